@@ -1,0 +1,196 @@
+// Package wire carries typed operations between Paddock's processes, many at
+// once, over any byte stream: a socket, vsock or a virtio port.
+//
+// An operation is declared once, as an [Op], and both sides use that value. Each
+// call is a stream of length-prefixed frames: the operation's name, its request,
+// its response, and then whatever else the operation defines.
+//
+// Either side may be hostile. Frames are bounded, a [Client] accepts no streams,
+// and a [Mux] serves a bounded number at once.
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/hashicorp/yamux"
+)
+
+const (
+	// maxStreams is how many operations a peer may have in progress.
+	maxStreams = 1024
+	// requestTimeout is how long a peer may take to say what it wants.
+	requestTimeout = time.Minute
+)
+
+var longAgo = time.Unix(1, 0)
+
+// None is the request or response of an operation that has none.
+type None struct{}
+
+// An Op names an operation and fixes the types of its request and response.
+type Op[Request, Response any] string
+
+func sessionConfig() *yamux.Config {
+	config := yamux.DefaultConfig()
+	config.LogOutput = io.Discard
+	// A throttled guest can be silent for long and still be well, so deadlines
+	// come from callers' contexts alone.
+	config.EnableKeepAlive = false
+	config.StreamOpenTimeout = 0
+	config.StreamCloseTimeout = 0
+	config.ConnectionWriteTimeout = 365 * 24 * time.Hour
+	return config
+}
+
+// A Client calls operations on one peer. It is safe for concurrent use.
+type Client struct{ session *yamux.Session }
+
+// NewClient takes ownership of conn, whose other end is served by a Mux.
+func NewClient(conn io.ReadWriteCloser) *Client {
+	session, err := yamux.Client(conn, sessionConfig())
+	if err != nil {
+		panic(err) // only an invalid configuration fails
+	}
+	go func() {
+		// A server has no business opening streams, and each would pin a buffer.
+		_, _ = session.Accept()
+		_ = session.Close()
+	}()
+	return &Client{session}
+}
+
+// Done is closed when the connection has ended.
+func (c *Client) Done() <-chan struct{} { return c.session.CloseChan() }
+
+// Close ends the connection and every call on it.
+func (c *Client) Close() error { return c.session.Close() }
+
+// Call performs an operation that ends with its response.
+func (op Op[Request, Response]) Call(ctx context.Context, c *Client, req Request) (Response, error) {
+	resp, stream, err := op.Open(ctx, c, req)
+	if err == nil {
+		_ = stream.Close()
+	}
+	return resp, err
+}
+
+// Open starts an operation and returns its response with the stream on which it
+// goes on. The caller closes the stream; ctx governs only the wait for the response.
+func (op Op[Request, Response]) Open(ctx context.Context, c *Client, req Request) (Response, *Stream, error) {
+	type opened struct {
+		resp   Response
+		stream *Stream
+		err    error
+	}
+	// Opening blocks while the peer is not reading, and yamux takes no context.
+	result := make(chan opened)
+	go func() {
+		var o opened
+		o.stream, o.err = c.exchange(ctx, string(op), req, &o.resp)
+		select {
+		case result <- o:
+		case <-ctx.Done():
+			if o.err == nil {
+				_ = o.stream.Close()
+			}
+		}
+	}()
+	select {
+	case o := <-result:
+		return o.resp, o.stream, o.err
+	case <-ctx.Done():
+		var zero Response
+		return zero, nil, context.Cause(ctx)
+	}
+}
+
+func (c *Client) exchange(ctx context.Context, op string, req, resp any) (*Stream, error) {
+	conn, err := c.session.Open()
+	if err != nil {
+		return nil, err
+	}
+	stream := &Stream{conn: conn}
+	stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
+	if err = stream.Send(op); err == nil {
+		err = stream.Send(req)
+	}
+	if err == nil {
+		err = stream.Receive(resp)
+	}
+	if !stop() {
+		return nil, context.Cause(ctx)
+	}
+	if err != nil {
+		_ = stream.Close()
+		return nil, err
+	}
+	return stream, nil
+}
+
+// A Mux maps operations to their handlers. Fill it before serving.
+type Mux map[string]func(context.Context, *Stream) error
+
+// Handle serves an operation that ends with its response.
+func (op Op[Request, Response]) Handle(m Mux, handle func(context.Context, Request) (Response, error)) {
+	op.HandleStream(m, func(ctx context.Context, req Request, s *Stream) error {
+		resp, err := handle(ctx, req)
+		if err != nil {
+			return err
+		}
+		return s.Send(resp)
+	})
+}
+
+// HandleStream serves an operation that goes on after its response. The handler
+// sends the response itself. Its error goes to the caller, and its stream is
+// closed when it returns.
+func (op Op[Request, Response]) HandleStream(m Mux, handle func(context.Context, Request, *Stream) error) {
+	m[string(op)] = func(ctx context.Context, s *Stream) error {
+		var req Request
+		if err := s.Receive(&req); err != nil {
+			return fmt.Errorf("read %s request: %w", op, err)
+		}
+		_ = s.conn.SetReadDeadline(time.Time{})
+		return handle(ctx, req, s)
+	}
+}
+
+// Serve answers calls on conn until it or ctx ends, then closes conn and cancels
+// the handlers' contexts. It does not wait for the handlers.
+func (m Mux) Serve(ctx context.Context, conn io.ReadWriteCloser) {
+	session, err := yamux.Server(conn, sessionConfig())
+	if err != nil {
+		panic(err) // only an invalid configuration fails
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	context.AfterFunc(ctx, func() { _ = session.Close() })
+
+	for {
+		conn, err := session.Accept()
+		if err != nil || session.NumStreams() > maxStreams {
+			return
+		}
+		go m.serveStream(ctx, &Stream{conn: conn})
+	}
+}
+
+func (m Mux) serveStream(ctx context.Context, s *Stream) {
+	defer s.Close()
+	_ = s.conn.SetReadDeadline(time.Now().Add(requestTimeout))
+
+	var op string
+	err := s.Receive(&op)
+	if handle, ok := m[op]; ok {
+		err = handle(ctx, s)
+	} else if err == nil {
+		err = errors.New("unknown operation " + op)
+	}
+	if err != nil {
+		_ = s.WriteFrame(Failure, []byte(err.Error()))
+	}
+}

@@ -1,0 +1,78 @@
+package policy
+
+import "time"
+
+// Isolation names the boundary between a workload and its host.
+type Isolation string
+
+// The isolations, strongest first.
+const (
+	CloudHypervisor Isolation = "cloud-hypervisor"
+	QEMU            Isolation = "qemu"
+	Namespace       Isolation = "namespace"
+)
+
+// Isolations lists every isolation, strongest first.
+func Isolations() []Isolation { return []Isolation{CloudHypervisor, QEMU, Namespace} }
+
+// A Plan is what one sandbox will do: validated, complete and free of secrets.
+// It survives a round trip through JSON, and is stored in the task's record.
+type Plan struct {
+	Profile    string    `json:"profile,omitempty"`
+	PolicyHash string    `json:"policy_hash,omitempty"`
+	Isolation  Isolation `json:"isolation"`
+
+	// Image is a fully qualified registry reference, or oci:DIR,
+	// docker-archive:FILE or dir:PATH with an absolute path.
+	Image string `json:"image"`
+	// Entrypoint replaces the image's entrypoint unless it is nil.
+	Entrypoint []string `json:"entrypoint,omitzero"`
+	// Command replaces the image's command unless it is empty.
+	Command []string          `json:"command,omitempty"`
+	Env     map[string]string `json:"env,omitempty"`
+	User    string            `json:"user,omitempty"`
+	WorkDir string            `json:"work_dir,omitempty"`
+
+	Limits      Limits       `json:"limits"`
+	Egress      Egress       `json:"egress"`
+	Credentials []Credential `json:"credentials,omitempty"`
+	VaultRole   string       `json:"vault_role,omitempty"`
+}
+
+// Limits bound what a sandbox may consume. In a plan all are positive, except
+// that a zero CPUTime leaves CPUs and Timeout as the only bound on computation.
+type Limits struct {
+	CPUs    float64       `json:"cpus"`
+	CPUTime time.Duration `json:"cpu_time_ns,omitempty"`
+	Timeout time.Duration `json:"timeout_ns"`
+	Memory  Size          `json:"memory"`
+	Disk    Size          `json:"disk"`
+	Output  Size          `json:"output"`
+	Pids    int           `json:"pids"`
+}
+
+// MemoryOverhead is the part of a task's memory that its gateway, guest agent
+// and VMM need. The workload, or its guest kernel, gets the rest.
+func (i Isolation) MemoryOverhead(memory Size) Size {
+	pageTables := memory / 128
+	switch i {
+	case CloudHypervisor:
+		return 48*MiB + pageTables
+	case QEMU:
+		return 104*MiB + pageTables
+	default:
+		return 32 * MiB
+	}
+}
+
+// MinMemory is the least memory in which the isolation runs a small program.
+func (i Isolation) MinMemory() Size {
+	switch i {
+	case CloudHypervisor:
+		return 192 * MiB
+	case QEMU:
+		return 256 * MiB
+	default:
+		return 64 * MiB
+	}
+}
