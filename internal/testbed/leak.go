@@ -1,0 +1,193 @@
+package testbed
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+// A Watch knows every sandbox that one state directory has held, and so can tell
+// their traces from those of other sandboxes on the machine.
+type Watch struct {
+	stateDir string
+	inotify  int
+	ids      map[string]bool
+	// eBPF IDs only grow, so objects up to these were there before.
+	lastProgram ebpf.ProgramID
+	lastMap     ebpf.MapID
+}
+
+// NewWatch starts to watch a state directory, making it if need be.
+func NewWatch(stateDir string) (*Watch, error) {
+	if !entered {
+		return nil, errNotEntered
+	}
+	sandboxes := filepath.Join(stateDir, "sandboxes")
+	if err := os.MkdirAll(sandboxes, 0o700); err != nil {
+		return nil, err
+	}
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err != nil {
+		return nil, fmt.Errorf("watch %s: %w", sandboxes, err)
+	}
+	if _, err := unix.InotifyAddWatch(fd, sandboxes, unix.IN_CREATE|unix.IN_MOVED_TO); err != nil {
+		unix.Close(fd)
+		return nil, fmt.Errorf("watch %s: %w", sandboxes, err)
+	}
+	w := &Watch{stateDir: stateDir, inotify: fd, ids: map[string]bool{}}
+	for w.lastProgram = range idsAfter(0, ebpf.ProgramGetNextID) {
+	}
+	for w.lastMap = range idsAfter(0, ebpf.MapGetNextID) {
+	}
+	return w, nil
+}
+
+// Close ends the watch.
+func (w *Watch) Close() error { return unix.Close(w.inotify) }
+
+// Check returns an error that lists what the sandboxes have left behind, if
+// anything. The kernel frees some things a moment after their last user has
+// gone, so only what stays for a while counts.
+func (w *Watch) Check(ctx context.Context) error {
+	var stayed []string
+	return Await(ctx, 15*time.Second, func() error {
+		found, err := w.Leaks()
+		if err != nil {
+			return err
+		}
+		if stayed != nil {
+			found = slices.DeleteFunc(found, func(leak string) bool { return !slices.Contains(stayed, leak) })
+		}
+		if stayed = found; len(stayed) > 0 {
+			return fmt.Errorf("left behind:\n\t%s", strings.Join(stayed, "\n\t"))
+		}
+		return nil
+	})
+}
+
+// Leaks describes each trace that the sandboxes have on the host right now.
+func (w *Watch) Leaks() ([]string, error) {
+	w.readIDs()
+	var (
+		leaks []string
+		errs  []error
+	)
+	for _, find := range []func() ([]string, error){
+		w.directories, w.processes, w.cgroups, w.mounts, w.loopDevices, networkDevices, w.ebpfObjects,
+	} {
+		found, err := find()
+		leaks, errs = append(leaks, found...), append(errs, err)
+	}
+	return leaks, errors.Join(errs...)
+}
+
+// readIDs learns of the sandboxes made since the last call, even if they are gone.
+func (w *Watch) readIDs() {
+	buf := make([]byte, 64<<10)
+	for {
+		n, err := unix.Read(w.inotify, buf)
+		if err != nil {
+			return
+		}
+		for events := buf[:n]; len(events) > 0; {
+			const header = unix.SizeofInotifyEvent // ends with the length of the name
+			end := header + int(binary.NativeEndian.Uint32(events[header-4:]))
+			if id := string(bytes.TrimRight(events[header:end], "\x00")); id != "" {
+				w.ids[id] = true
+			}
+			events = events[end:]
+		}
+	}
+}
+
+func (w *Watch) directories() (leaks []string, err error) {
+	entries, err := os.ReadDir(filepath.Join(w.stateDir, "sandboxes"))
+	for _, entry := range entries {
+		leaks = append(leaks, "sandbox directory "+entry.Name())
+	}
+	return leaks, err
+}
+
+// processes finds supervisors by their arguments and the rest by their cgroups.
+func (w *Watch) processes() (leaks []string, err error) {
+	all, err := Processes()
+	for _, p := range all {
+		if w.ids[p.Sandbox] || strings.Contains(p.Command, w.stateDir+"/sandboxes/") {
+			leaks = append(leaks, fmt.Sprintf("process %d (%s)", p.PID, p.Command))
+		}
+	}
+	return leaks, err
+}
+
+func (w *Watch) cgroups() (leaks []string, err error) {
+	roots, err := cgroupRoots()
+	for _, id := range slices.Sorted(maps.Keys(w.ids)) {
+		for _, root := range roots {
+			dir := filepath.Join(root, "paddock", id)
+			if _, err := os.Stat(dir); err == nil {
+				leaks = append(leaks, "cgroup "+dir)
+			}
+		}
+	}
+	return leaks, err
+}
+
+// cgroupRoots returns the top of every hierarchy, of either version.
+func cgroupRoots() (roots []string, err error) {
+	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
+	for _, m := range mounts {
+		roots = append(roots, m.Mountpoint)
+	}
+	return roots, err
+}
+
+func (w *Watch) mounts() (leaks []string, err error) {
+	mounts, err := mountinfo.GetMounts(nil)
+	for _, m := range mounts {
+		if strings.HasPrefix(m.Mountpoint, w.stateDir+"/") {
+			leaks = append(leaks, "mount "+m.Mountpoint)
+		}
+	}
+	return leaks, err
+}
+
+func (w *Watch) loopDevices() (leaks []string, err error) {
+	files, err := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, file := range files {
+		data, _ := os.ReadFile(file) // empty if it has just been detached
+		// Once the mount namespace that opened a file is gone, the path starts at
+		// the root of the file's filesystem.
+		path := strings.TrimSpace(string(data))
+		_, inSandboxes, _ := strings.Cut(path, "/sandboxes/")
+		id, _, _ := strings.Cut(inSandboxes, "/")
+		if w.ids[id] || strings.HasPrefix(path, w.stateDir+"/") {
+			leaks = append(leaks, fmt.Sprintf("loop device %s on %s", strings.Split(file, "/")[3], path))
+		}
+	}
+	return leaks, err
+}
+
+// networkDevices needs no attribution: a sandbox's devices belong in its own
+// namespaces, and nobody else is in this one.
+func networkDevices() (leaks []string, err error) {
+	devices, err := net.Interfaces()
+	for _, d := range devices {
+		if !furniture[d.Name] {
+			leaks = append(leaks, "network device "+d.Name)
+		}
+	}
+	return leaks, err
+}
