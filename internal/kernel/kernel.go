@@ -1,0 +1,134 @@
+// Package kernel finds a distribution's x86-64 Linux kernel and turns it into what
+// a VMM boots quickly: an uncompressed image, and an initramfs that holds an init
+// and the modules it needs. Nothing is compiled.
+package kernel
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Kernel is a kernel on disk, installed or merely unpacked.
+type Kernel struct {
+	Image   string // a vmlinuz (bzImage) or vmlinux (ELF) file
+	Release string // what `uname -r` prints under it
+	Modules string // its lib/modules/RELEASE directory; with none, all is taken to be built in
+}
+
+// Find returns the kernel at path, which is an image or a root directory that holds
+// boot/ and (usr/)lib/modules. An empty path means $PADDOCK_KERNEL, else
+// .tools/kernel beside the executable's directory, else the system's own.
+func Find(path string) (Kernel, error) {
+	if path = cmp.Or(path, os.Getenv("PADDOCK_KERNEL"), besideExecutable()); path == "" {
+		k, err := search("/")
+		if err != nil {
+			return Kernel{}, fmt.Errorf("no guest kernel: %w; run `make setup`, or set PADDOCK_KERNEL to a vmlinuz file or an unpacked kernel package", err)
+		}
+		return k, nil
+	}
+	k, err := at(path)
+	if err != nil {
+		return Kernel{}, fmt.Errorf("guest kernel: %w; name a vmlinuz file or an unpacked kernel package, such as the .tools/kernel that `make setup` makes", err)
+	}
+	return k, nil
+}
+
+// besideExecutable returns the kernel of the checkout that built this program, if any.
+func besideExecutable() string {
+	exe, err := os.Executable() // links, such as one in Nomad's plugin directory, are resolved
+	if err != nil {
+		return ""
+	}
+	dir := filepath.Join(filepath.Dir(exe), "..", ".tools", "kernel")
+	if _, err := os.Stat(dir); err != nil {
+		return ""
+	}
+	return dir
+}
+
+func at(path string) (Kernel, error) {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return Kernel{}, err
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return Kernel{}, err
+	}
+	if info.IsDir() {
+		return search(path)
+	}
+	if path, err = filepath.EvalSymlinks(path); err != nil {
+		return Kernel{}, err
+	}
+	return open(path, filepath.Dir(filepath.Dir(path)), "/")
+}
+
+// open identifies an image and takes its modules from the first root that has them.
+func open(image string, roots ...string) (Kernel, error) {
+	release, err := readRelease(image)
+	if err != nil {
+		return Kernel{}, err
+	}
+	k := Kernel{Image: image, Release: release}
+	for _, root := range roots {
+		for _, lib := range []string{"usr/lib", "lib"} {
+			dir := filepath.Join(root, lib, "modules", release)
+			if _, err := os.Stat(filepath.Join(dir, builtinList)); err == nil {
+				k.Modules = dir
+				return k, nil
+			}
+		}
+	}
+	return k, nil
+}
+
+// search returns the best kernel under root that has its modules.
+func search(root string) (Kernel, error) {
+	boot := filepath.Join(root, "boot")
+	entries, err := os.ReadDir(boot)
+	if err != nil {
+		return Kernel{}, err
+	}
+	var found []Kernel
+	unsuitable := errors.New(boot + " holds no vmlinuz")
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), "vmlinu") {
+			continue
+		}
+		switch k, err := open(filepath.Join(boot, e.Name()), root); {
+		case err != nil:
+			unsuitable = err
+		case k.Modules == "":
+			unsuitable = fmt.Errorf("%s has no modules in %s", k.Image, filepath.Join(root, "lib/modules", k.Release))
+		default:
+			found = append(found, k)
+		}
+	}
+	if len(found) == 0 {
+		return Kernel{}, unsuitable
+	}
+	return slices.MaxFunc(found, func(a, b Kernel) int { return slices.Compare(a.rank(), b.rank()) }), nil
+}
+
+var number = regexp.MustCompile(`\d+`)
+
+// rank orders kernels: flavours made for guests, which boot faster, and then versions.
+func (k Kernel) rank() []int {
+	rank := []int{0}
+	if strings.Contains(k.Release, "-cloud") || strings.Contains(k.Release, "-kvm") {
+		rank[0] = 1
+	}
+	for _, digits := range number.FindAllString(k.Release, -1) {
+		n, _ := strconv.Atoi(digits) // saturates
+		rank = append(rank, n)
+	}
+	return rank
+}
