@@ -1,6 +1,12 @@
 package policy
 
-import "fmt"
+import (
+	"fmt"
+	"math/big"
+	"regexp"
+	"strconv"
+	"strings"
+)
 
 // A Size is a number of bytes.
 type Size int64
@@ -10,6 +16,57 @@ const (
 	KiB Size = 1 << (10 * (iota + 1))
 	MiB
 	GiB
+	TiB
 )
 
-func (s Size) String() string { return fmt.Sprintf("%dB", int64(s)) }
+var (
+	sizeSyntax = regexp.MustCompile(`^` + decimal + `\s*(b|bytes?|([kmgt])i?b?)?$`)
+	sizeUnits  = map[string]Size{"": 1, "k": KiB, "m": MiB, "g": GiB, "t": TiB}
+)
+
+// decimal captures an unsigned number with an optional fraction.
+const decimal = `(\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})`
+
+// ParseSize reads a size such as 2G, 2GB, 2GiB or "1.5 gib". As in Docker,
+// every unit is a power of 1024. A number other than 0 needs its unit.
+func ParseSize(s string) (Size, error) {
+	m := sizeSyntax.FindStringSubmatch(foldQuantity(s))
+	if m == nil {
+		return 0, fmt.Errorf("%s is not a size: write a number and a unit, such as 512MiB or 1.5GiB", quote(s))
+	}
+	n, ok := scale(m[1], int64(sizeUnits[m[3]]))
+	switch {
+	case m[2] == "" && m[1] != "0":
+		return 0, fmt.Errorf("%s has no unit: write %[2]sMiB, %[2]sGiB or %[2]sB", quote(s), m[1])
+	case !ok:
+		return 0, fmt.Errorf("%s is too large a size", quote(s))
+	}
+	return Size(n), nil
+}
+
+// String uses the largest unit that fits, rounded to two decimals: 1.5GiB.
+func (s Size) String() string {
+	for i, unit := range []Size{TiB, GiB, MiB, KiB} {
+		if s >= unit {
+			n := strconv.FormatFloat(float64(s)/float64(unit), 'f', 2, 64)
+			return strings.TrimSuffix(strings.TrimRight(n, "0"), ".") + "TGMK"[i:i+1] + "iB"
+		}
+	}
+	return fmt.Sprintf("%dB", int64(s))
+}
+
+// foldQuantity lowers the case and turns every run of Unicode space into one space.
+func foldQuantity(s string) string {
+	return strings.ToLower(strings.Join(strings.Fields(s), " "))
+}
+
+// scale multiplies a decimal by a unit exactly, and reports whether that fits.
+func scale(number string, unit int64) (int64, bool) {
+	r, ok := new(big.Rat).SetString(number)
+	if !ok {
+		return 0, false
+	}
+	r.Mul(r, new(big.Rat).SetInt64(unit))
+	n := new(big.Int).Quo(r.Num(), r.Denom())
+	return n.Int64(), n.IsInt64()
+}

@@ -1,0 +1,230 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// A Request is a job's spec, with what Nomad or the command line knows about it.
+type Request struct {
+	Spec Spec
+	// Namespace chooses the profile. Job only labels the request, since anybody
+	// in a namespace can pick any job name.
+	Namespace, Job string
+	User           string
+	Env            map[string]string
+	// CPUs and Memory take the profile's defaults when zero.
+	CPUs   float64
+	Memory Size
+
+	// Operator is set for the caller of `paddock run`, who owns the host. It
+	// permits local images and the two fields below. A profile still applies.
+	Operator bool
+	// AllowPrivate lists more non-public ranges that the sandbox may reach.
+	AllowPrivate []string
+	// DefaultIsolation applies if the spec names none and the profile permits it.
+	DefaultIsolation Isolation
+}
+
+// Decide returns the plan for a request, or an error with one line for each
+// problem that says what would solve it. A plan never exceeds its profile, and
+// nothing that the job asked for is quietly reduced.
+//
+// The plan shares memory with the policy, and must not be modified in place.
+func (p *Policy) Decide(req Request) (Plan, error) {
+	profile, err := p.profileFor(req)
+	if err != nil {
+		return Plan{}, err
+	}
+	d := decision{policy: p, profile: profile, req: req, at: newReport()}
+	plan := Plan{
+		Profile:     profile.Name,
+		PolicyHash:  p.hash,
+		Isolation:   d.isolation(),
+		Image:       d.image(),
+		Credentials: d.credentials(),
+		VaultRole:   profile.VaultRole,
+	}
+	plan.process(d.at, req)
+	plan.Limits = d.limits(plan.Isolation)
+	plan.Egress = d.egress(plan.Credentials)
+	for _, c := range plan.Credentials {
+		if c.Env != "" {
+			plan.setEnv(c.Env, c.Placeholder())
+		}
+	}
+	if err := d.at.err(); err != nil {
+		return Plan{}, err
+	}
+	return plan, nil
+}
+
+func (p *Policy) profileFor(req Request) (*profile, error) {
+	switch {
+	case req.Operator && len(p.profiles) == 0:
+		return &profile{Isolations: Isolations(), Credentials: names(p.credentials), Observe: true}, nil
+	case p.hash == "":
+		return &profile{Isolations: []Isolation{CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
+	}
+	matching := slices.DeleteFunc(names(p.profiles), func(name string) bool { return !p.profiles[name].serves(req.Namespace) })
+	switch len(matching) {
+	case 0:
+		return nil, fmt.Errorf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces",
+			quote(req.Namespace))
+	case 1:
+		return p.profiles[matching[0]], nil
+	}
+	return nil, fmt.Errorf("namespace %s is covered by several profiles (%s): the operator must leave it in only one",
+		quote(req.Namespace), list(matching))
+}
+
+// A decision is one run of Decide. Each method settles one part of the plan,
+// and carries on after a problem so as to find the rest.
+type decision struct {
+	policy  *Policy
+	profile *profile
+	req     Request
+	at      report
+}
+
+// refuse reports that the profile's setting lacks what was asked for.
+func (d decision) refuse(at report, asked, setting, permitted string) {
+	if d.profile.Name == "" {
+		at.addf("%s is not permitted without a policy: the operator must write a profile whose %s permits it", asked, setting)
+		return
+	}
+	at.addf("%s is not permitted by profile %q, whose %s is: %s. The operator can change that", asked, d.profile.Name, setting, permitted)
+}
+
+func (d decision) isolation() Isolation {
+	permitted := d.profile.Isolations
+	if d.req.Spec.Isolation == "" {
+		if d.req.Operator && slices.Contains(permitted, d.req.DefaultIsolation) {
+			return d.req.DefaultIsolation
+		}
+		return permitted[0]
+	}
+	at := d.at.field("isolation")
+	isolation, ok := parseIsolation(at, d.req.Spec.Isolation)
+	if ok && !slices.Contains(permitted, isolation) {
+		d.refuse(at, quote(string(isolation)), "isolation list", list(permitted))
+	}
+	return isolation
+}
+
+func (d decision) image() string {
+	at := d.at.field("image")
+	img, err := parseImage(d.req.Spec.Image)
+	if at.add(err) {
+		return ""
+	}
+	free := d.req.Operator && (img.scheme != "" || d.profile.Name == "")
+	if !free && !slices.ContainsFunc(d.profile.Images, img.matches) {
+		asked := quote(img.String())
+		switch {
+		case img.scheme != "":
+			asked += ", a path on the host,"
+		case img.internal:
+			asked += ", in an internal registry that no wildcard matches,"
+		}
+		d.refuse(at, asked, "images list", list(d.profile.Images))
+	}
+	return img.String()
+}
+
+func (d decision) credentials() []Credential {
+	var granted []Credential
+	for at, name := range each(d.at.field("credentials"), d.req.Spec.Credentials) {
+		name = strings.TrimSpace(name)
+		switch {
+		case slices.ContainsFunc(granted, func(c Credential) bool { return c.Name == name }):
+		case slices.Contains(d.profile.Credentials, name):
+			c := d.policy.credentials[name]
+			for _, other := range granted {
+				at.add(c.conflict(other))
+			}
+			granted = append(granted, c)
+		case d.req.Operator && d.profile.Name == "":
+			at.addf("%s is not defined: pass --policy with a file that has that credential block (defined now: %s)",
+				quote(name), list(d.profile.Credentials))
+		default:
+			d.refuse(at, quote(name), "credentials list", list(d.profile.Credentials))
+		}
+	}
+	return granted
+}
+
+func (d decision) limits(isolation Isolation) Limits {
+	resources, block := d.at.field("resources"), d.at.field("limits")
+	if d.req.Operator {
+		resources = d.at // they are flags
+	}
+	asked := orZero(d.req.Spec.Limits).parse(block)
+	asked.CPUs = cpusLimit.check(resources, d.req.CPUs)
+	if d.req.Memory > 0 && d.req.Memory < isolation.MinMemory() {
+		asked.Memory = d.req.Memory // refused below, with the minimum that matters
+	} else {
+		asked.Memory = memoryLimit.check(resources, d.req.Memory)
+	}
+	limits := d.profile.settleLimits(resources, block, asked)
+	if least := isolation.MinMemory(); limits.Memory < least {
+		resources.field("memory").addf("%s is below the minimum of %s for %s isolation", limits.Memory, least, isolation)
+	}
+	return limits
+}
+
+func (d decision) egress(credentials []Credential) Egress {
+	at := d.at.field("egress")
+	e := orZero(d.req.Spec.Egress).parse(at)
+	e.Operator = d.req.Operator
+	e.Profile = d.profile.Egress
+	e.Budget = d.profile.settleBudget(at, e.Budget)
+	if e.Observe && !d.profile.Observe {
+		d.refuse(at.field("mode"), `"observe"`, "egress.observe", "false")
+	}
+
+	var bound []Destination
+	for _, c := range credentials {
+		bound = append(bound, c.Hosts...)
+		for _, host := range c.Hosts {
+			e.Allow = append(e.Allow, Grant{To: host, From: "credential " + c.Name})
+		}
+	}
+	e.Intercept = slices.Concat(d.profile.Intercept, bound)
+	if e.Profile != nil {
+		d.checkGrants(at.field("allow"), e.Allow, bound)
+	}
+
+	// An observing job picks its own hosts, so the profile's private ranges
+	// would open all that is in them.
+	if !e.Observe {
+		e.Private = d.profile.Private
+	}
+	if len(d.req.AllowPrivate) > 0 && !d.req.Operator {
+		d.at.field("allow-private").addf("only the operator can permit private addresses, with egress.private in a profile")
+	}
+	e.Private = slices.Concat(e.Private, parsePrefixes(d.at.field("allow-private"), d.req.AllowPrivate))
+	return e
+}
+
+// checkGrants holds the job's allow list to the profile's. The hosts bound to
+// its credentials need no entry there, and it may repeat them without a port.
+func (d decision) checkGrants(at report, grants []Grant, bound []Destination) {
+	profile := d.profile.Egress
+	ceiling := slices.Concat(profile.Ceiling, bound)
+	for i, g := range grants {
+		if j := slices.IndexFunc(profile.Deny, g.To.closedBy); j >= 0 {
+			at.addf("%s is denied by %q in profile %q. The operator can change that", g, profile.Deny[j], profile.Name)
+			continue
+		}
+		if g.To.within(ceiling) {
+			continue
+		}
+		if https := g.To.orHTTPS(); https.within(bound) {
+			grants[i].To = https
+			continue
+		}
+		d.refuse(at, g.String(), "egress.allow", list(profile.Ceiling))
+	}
+}

@@ -1,0 +1,203 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// Egress is the network part of a plan. The zero value denies everything.
+type Egress struct {
+	// Allow is all that the sandbox may reach, with presets expanded and the
+	// hosts of its rules and credentials added.
+	Allow []Grant `json:"allow,omitempty"`
+	// Deny and Rules are the job's own restrictions.
+	Deny  []Destination `json:"deny,omitempty"`
+	Rules []Rule        `json:"rules,omitempty"`
+	// Profile holds the operator's restrictions. It is nil without a profile.
+	Profile *ProfileEgress `json:"profile,omitempty"`
+	// Intercept lists the hosts that have a credential or that the operator
+	// wants inspected. A host with a rule is intercepted as well.
+	Intercept []Destination `json:"intercept,omitempty"`
+	// Private lists the non-public addresses that may be dialled.
+	Private []netip.Prefix `json:"private,omitempty"`
+	// Observe lets through what Allow lacks. Restrictions still apply.
+	Observe bool   `json:"observe,omitempty"`
+	Budget  Budget `json:"budget"`
+	// Operator makes fixes name the flags of `paddock run`.
+	Operator bool `json:"operator,omitempty"`
+}
+
+// A Grant is an allowed destination.
+type Grant struct {
+	To Destination `json:"to"`
+	// From names the preset, credential or rule that brought the destination.
+	// It is empty for one that the allow list spells out.
+	From string `json:"from,omitempty"`
+}
+
+// ProfileEgress is what a profile contributes to the verdicts of a plan.
+type ProfileEgress struct {
+	Name string `json:"name"`
+	// Ceiling is what the job could have asked for. It allows nothing, and only
+	// tells a denial whether the author or the operator has to act.
+	Ceiling []Destination `json:"ceiling,omitempty"`
+	Deny    []Destination `json:"deny,omitempty"`
+	Rules   []Rule        `json:"rules,omitempty"`
+}
+
+// A Budget bounds a task's use of the network. In a plan all are positive.
+type Budget struct {
+	Connections          int  `json:"connections"`
+	ConnectionsPerSecond int  `json:"connections_per_second"`
+	BytesSent            Size `json:"bytes_sent"`
+}
+
+// A Verdict is the answer to one question about egress. Its text is safe to
+// print, and holds no secret.
+type Verdict struct {
+	Allow bool
+	// Reason names the host and the entry or rule that decided.
+	Reason string
+	// Fix is the change that would turn a denial into a permission.
+	Fix string
+	// Intercept says that an allowed connection must carry HTTP, and that
+	// [Egress.Request] must judge each request on it.
+	Intercept bool
+}
+
+// Connect judges a TCP connection by the name or IP literal that the workload
+// asked for. What a name resolves to must then pass [Egress.Address].
+func (e Egress) Connect(host Host, port uint16) Verdict {
+	endpoint, target := Endpoint{host, port}, only(host)
+	restricts := func(d Destination) bool { return d.restricts(target, port) }
+
+	intercept := slices.ContainsFunc(e.Intercept, restricts)
+	for _, layer := range e.layers() {
+		if i := slices.IndexFunc(layer.Deny, restricts); i >= 0 {
+			return layer.denied(endpoint.String(), layer.Deny[i])
+		}
+		intercept = intercept || len(layer.rulesFor(endpoint)) > 0
+	}
+	v := e.granted(endpoint)
+	if !v.Allow {
+		return v
+	}
+	if addr, ok := host.Addr(); ok {
+		if v := e.Address(host, addr, false); !v.Allow {
+			return v
+		}
+	}
+	v.Intercept = intercept
+	return v
+}
+
+// granted looks an endpoint up in the allow list.
+func (e Egress) granted(endpoint Endpoint) Verdict {
+	target := only(endpoint.Host)
+	reason := fmt.Sprintf("%s is not in the allow list", endpoint)
+	for _, g := range e.Allow {
+		switch {
+		case g.To.opens(target, endpoint.Port):
+			return Verdict{Allow: true, Reason: fmt.Sprintf("%s is allowed by %s", endpoint, g)}
+		case g.To.includes(target):
+			reason = fmt.Sprintf("%s is not in the allow list: %s does not cover port %d", endpoint, g, endpoint.Port)
+		}
+	}
+	if e.Observe {
+		return Verdict{Allow: true, Reason: fmt.Sprintf("%s is not in the allow list, and observe mode lets it through", endpoint)}
+	}
+	return Verdict{Reason: reason, Fix: e.allowFix(endpoint)}
+}
+
+func (e Egress) allowFix(endpoint Endpoint) string {
+	entry, permitted := endpoint.entry(), true
+	if e.Profile != nil {
+		target := only(endpoint.Host)
+		bothWebPorts := target.within(e.Profile.Ceiling)
+		target.ports = portRange{endpoint.Port, endpoint.Port}
+		if permitted = target.within(e.Profile.Ceiling); permitted && !bothWebPorts {
+			entry = endpoint.String()
+		}
+	}
+	fix := fmt.Sprintf("add egress { allow = [%q] } to the job", entry)
+	if e.Operator {
+		fix = "pass --allow " + entry
+	}
+	if !permitted {
+		fix += fmt.Sprintf(", once the operator has added %q to egress.allow in profile %q", entry, e.Profile.Name)
+	}
+	return fix
+}
+
+// Request judges one HTTP request, and the connection that carries it. The path
+// is as sent, without its query, and must be forwarded unchanged.
+func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verdict {
+	v := e.Connect(host, port)
+	if !v.Allow {
+		return v
+	}
+	endpoint := Endpoint{host, port}
+	for _, layer := range e.layers() {
+		rules := layer.rulesFor(endpoint)
+		if len(rules) == 0 {
+			continue
+		}
+		request := fmt.Sprintf("%s on %s", quote(method+" "+escapedPath), endpoint)
+		switch ok, err := permits(rules, method, escapedPath); {
+		case err != nil:
+			return Verdict{
+				Reason: fmt.Sprintf("%s cannot be checked against the path rules of %s: %v", request, layer.owner, err),
+				Fix:    "send the path in its plain form",
+			}
+		case !ok:
+			return Verdict{
+				Reason: fmt.Sprintf("%s matches no rule of %s, which permits %s", request, layer.owner, list(rules)),
+				Fix:    fmt.Sprintf("add %s to the egress block of %s", ruleFor(endpoint, method, escapedPath), layer.owner),
+			}
+		}
+		v.Reason = fmt.Sprintf("%s is allowed by a rule of %s", request, layer.owner)
+	}
+	return v
+}
+
+func (g Grant) String() string {
+	if g.From == "" {
+		return fmt.Sprintf("%q", g.To)
+	}
+	return fmt.Sprintf("%q (from %s)", g.To, g.From)
+}
+
+// A layer is one party's restrictions. Every layer must agree.
+type layer struct {
+	owner string
+	Deny  []Destination
+	Rules []Rule
+}
+
+// layers puts the profile first, because a job's author cannot fix what it denies.
+func (e Egress) layers() []layer {
+	job := layer{"the job", e.Deny, e.Rules}
+	if e.Profile == nil {
+		return []layer{job}
+	}
+	return []layer{{fmt.Sprintf("profile %q", e.Profile.Name), e.Profile.Deny, e.Profile.Rules}, job}
+}
+
+func (l layer) denied(subject string, by Destination) Verdict {
+	return Verdict{
+		Reason: fmt.Sprintf("%s matches %q in the deny list of %s", subject, by, l.owner),
+		Fix:    fmt.Sprintf("remove %q from egress.deny in %s", by, l.owner),
+	}
+}
+
+func (l layer) rulesFor(endpoint Endpoint) []Rule {
+	target := only(endpoint.Host)
+	var rules []Rule
+	for _, r := range l.Rules {
+		if r.Host.restricts(target, endpoint.Port) {
+			rules = append(rules, r)
+		}
+	}
+	return rules
+}

@@ -1,0 +1,113 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+)
+
+// A limit describes one bounded quantity. Throughout, zero means "not set".
+type limit[T int | float64 | Size | time.Duration] struct {
+	name        string
+	fallback    T
+	least, most T
+}
+
+var (
+	cpusLimit    = limit[float64]{"cpus", 1, 0.01, 1024}
+	memoryLimit  = limit[Size]{"memory", 512 * MiB, Namespace.MinMemory(), 16 * TiB}
+	timeoutLimit = limit[time.Duration]{"timeout", 30 * time.Minute, 100 * time.Millisecond, 3650 * day}
+	cpuTimeLimit = limit[time.Duration]{"cpu_time", 0, 100 * time.Millisecond, 3650 * day}
+	diskLimit    = limit[Size]{"disk", GiB, 16 * MiB, 8 * TiB}
+	pidsLimit    = limit[int]{"pids", 1024, 1, 1 << 22} // the kernel's PID_MAX_LIMIT
+	outputLimit  = limit[Size]{"output", 64 * MiB, 1, 1024 * TiB}
+
+	connectionsLimit    = limit[int]{"max_connections", 100_000, 1, 1e9}
+	connectionRateLimit = limit[int]{"max_connections_per_second", 500, 1, 1e6}
+	bytesSentLimit      = limit[Size]{"max_bytes_sent", 16 * GiB, 1, 1024 * TiB}
+)
+
+func (limit[T]) format(v T) string {
+	if d, ok := any(v).(time.Duration); ok {
+		return formatDuration(d)
+	}
+	return fmt.Sprint(v)
+}
+
+// parse reads the limit from the block at, where it is text.
+func (l limit[T]) parse(at report, text string, parse func(string) (T, error)) T {
+	if text == "" {
+		return 0
+	}
+	v, err := parse(text)
+	if at.field(l.name).add(err) {
+		return 0
+	}
+	return l.inRange(at, v)
+}
+
+// check reads the limit from the block at, where it is a number.
+func (l limit[T]) check(at report, v T) T {
+	if v == 0 {
+		return 0
+	}
+	return l.inRange(at, v)
+}
+
+// optional is check for a block that can tell zero from absent.
+func (l limit[T]) optional(at report, v *T) T {
+	if v == nil {
+		return 0
+	}
+	return l.inRange(at, *v)
+}
+
+func (l limit[T]) inRange(at report, v T) T {
+	switch {
+	case cmp.Less(v, l.least): // true of NaN too
+		at.field(l.name).addf("%s is below the minimum of %s", l.format(v), l.format(l.least))
+	case v > l.most:
+		at.field(l.name).addf("%s is above the maximum of %s", l.format(v), l.format(l.most))
+	default:
+		return v
+	}
+	return 0
+}
+
+// settle picks the value that applies. A default gives way to the ceiling, but
+// what was asked for is never lowered silently.
+func (l limit[T]) settle(at report, profile string, asked, preferred, ceiling T) T {
+	v := cmp.Or(asked, preferred, l.fallback, ceiling)
+	if ceiling == 0 || v <= ceiling {
+		return v
+	}
+	if asked != 0 {
+		at.field(l.name).addf("%s is above the maximum of %s in profile %q: ask for less, or have the operator raise it",
+			l.format(asked), l.format(ceiling), profile)
+	}
+	return ceiling
+}
+
+// settleLimits reports on CPU and memory at resources, and on the rest at limits.
+func (p *profile) settleLimits(resources, limits report, asked Limits) Limits {
+	def, most := p.Defaults, p.Max
+	return Limits{
+		CPUs:    cpusLimit.settle(resources, p.Name, asked.CPUs, def.CPUs, most.CPUs),
+		Memory:  memoryLimit.settle(resources, p.Name, asked.Memory, def.Memory, most.Memory),
+		Timeout: timeoutLimit.settle(limits, p.Name, asked.Timeout, def.Timeout, most.Timeout),
+		CPUTime: cpuTimeLimit.settle(limits, p.Name, asked.CPUTime, def.CPUTime, most.CPUTime),
+		Disk:    diskLimit.settle(limits, p.Name, asked.Disk, def.Disk, most.Disk),
+		Pids:    pidsLimit.settle(limits, p.Name, asked.Pids, def.Pids, most.Pids),
+		Output:  outputLimit.settle(limits, p.Name, asked.Output, def.Output, most.Output),
+	}
+}
+
+// settleBudget takes the profile's budget as both default and ceiling.
+func (p *profile) settleBudget(at report, asked Budget) Budget {
+	b := p.Budget
+	return Budget{
+		Connections:          connectionsLimit.settle(at, p.Name, asked.Connections, b.Connections, b.Connections),
+		ConnectionsPerSecond: connectionRateLimit.settle(at, p.Name, asked.ConnectionsPerSecond, b.ConnectionsPerSecond, b.ConnectionsPerSecond),
+		BytesSent:            bytesSentLimit.settle(at, p.Name, asked.BytesSent, b.BytesSent, b.BytesSent),
+	}
+}

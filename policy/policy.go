@@ -1,0 +1,153 @@
+package policy
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// A Policy is what the operator permits: credentials, and profiles for
+// namespaces. The zero value is the absence of a policy.
+type Policy struct {
+	credentials map[string]Credential
+	profiles    map[string]*profile
+	hash        string
+}
+
+const maxFiles = 256
+
+var nameSyntax = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$`)
+
+// A policyFile is one decoded file of a policy.
+type policyFile struct {
+	source *source
+	blocks struct {
+		Credentials []credentialBlock `hcl:"credential,block"`
+		Profiles    []profileBlock    `hcl:"profile,block"`
+	}
+}
+
+// Load reads a policy from a file, or from the *.hcl files of a directory. The
+// empty path gives the rules that apply without a policy.
+func Load(path string) (*Policy, error) {
+	if path == "" {
+		return &Policy{}, nil
+	}
+	paths, err := policyPaths(path)
+	if err != nil {
+		return nil, fmt.Errorf("read policy: %w", err)
+	}
+	files := make([]policyFile, len(paths))
+	errs := make([]error, len(paths))
+	for i, path := range paths {
+		src, err := readFile(path)
+		if err != nil {
+			return nil, fmt.Errorf("read policy: %w", err)
+		}
+		files[i].source, errs[i] = decode(path, src, &files[i].blocks)
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, err
+	}
+	return assemble(files...)
+}
+
+// Parse reads a policy from one file's contents. The name appears in errors.
+func Parse(filename string, src []byte) (*Policy, error) {
+	var file policyFile
+	var err error
+	if file.source, err = decode(filename, src, &file.blocks); err != nil {
+		return nil, err
+	}
+	return assemble(file)
+}
+
+// Hash identifies what the policy says, whatever its comments, layout and
+// division into files. It is empty without a policy.
+func (p *Policy) Hash() string { return p.hash }
+
+func policyPaths(path string) ([]string, error) {
+	info, err := os.Stat(path)
+	if err != nil || !info.IsDir() {
+		return []string{path}, err
+	}
+	entries, err := os.ReadDir(path)
+	if err != nil {
+		return nil, err
+	}
+	var paths []string
+	for _, entry := range entries {
+		// Editors keep their locks and backups in hidden files.
+		if name := entry.Name(); strings.EqualFold(filepath.Ext(name), ".hcl") && name[0] != '.' {
+			paths = append(paths, filepath.Join(path, name))
+		}
+	}
+	switch {
+	case len(paths) == 0:
+		return nil, fmt.Errorf("%s has no *.hcl file", path)
+	case len(paths) > maxFiles:
+		return nil, fmt.Errorf("%s has %d *.hcl files, more than the limit of %d", path, len(paths), maxFiles)
+	}
+	return paths, nil
+}
+
+// readFile reads just enough of an oversized file for decode to refuse it.
+func readFile(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, int64(maxFileSize)+1))
+}
+
+func assemble(files ...policyFile) (*Policy, error) {
+	p := &Policy{credentials: map[string]Credential{}, profiles: map[string]*profile{}}
+	definedIn := map[[2]string]string{}
+	define := func(at report, kind, name, file string) {
+		if !nameSyntax.MatchString(name) {
+			at.addf("%s is not a name: use letters, digits, -, _ and .", quote(name))
+		} else if first, ok := definedIn[[2]string{kind, name}]; ok {
+			at.addf("%q is already defined in %s", name, first)
+		}
+		definedIn[[2]string{kind, name}] = file
+	}
+
+	// Credentials come first, since a profile may name those of any file.
+	reports := make([]report, len(files))
+	for i, f := range files {
+		reports[i] = newReport()
+		for at, b := range each(reports[i].field("credential"), f.blocks.Credentials) {
+			define(at, "credential", b.Name, f.source.name)
+			p.credentials[b.Name] = b.parse(at)
+		}
+	}
+	errs := make([]error, len(files))
+	for i, f := range files {
+		for at, b := range each(reports[i].field("profile"), f.blocks.Profiles) {
+			define(at, "profile", b.Name, f.source.name)
+			p.profiles[b.Name] = b.parse(at, p.credentials)
+		}
+		errs[i] = f.source.explain(reports[i])
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, err
+	}
+
+	meaning, err := json.Marshal([]any{p.credentials, p.profiles})
+	if err != nil {
+		return nil, fmt.Errorf("hash policy: %w", err)
+	}
+	p.hash = fmt.Sprintf("sha256:%x", sha256.Sum256(meaning))
+	return p, nil
+}
+
+func names[V any](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }

@@ -1,0 +1,41 @@
+package policy
+
+import (
+	"fmt"
+	"strings"
+)
+
+// presets name the hosts that each tool contacts in its default configuration.
+var presets = map[string][]Host{
+	"@pypi":   {"pypi.org", "files.pythonhosted.org"},
+	"@npm":    {"registry.npmjs.org", "registry.yarnpkg.com"},
+	"@go":     {"proxy.golang.org", "sum.golang.org"},
+	"@crates": {"crates.io", "index.crates.io", "static.crates.io"},
+	"@debian": {"deb.debian.org", "security.debian.org"},
+	"@ubuntu": {"archive.ubuntu.com", "security.ubuntu.com", "ports.ubuntu.com"},
+	"@github": {
+		"github.com", "api.github.com", "codeload.github.com", "raw.githubusercontent.com",
+		"objects.githubusercontent.com", "release-assets.githubusercontent.com", "github-cloud.githubusercontent.com",
+	},
+}
+
+// expand reads one entry of a list, which may be a preset.
+func expand(entry string) ([]Grant, error) {
+	name := strings.ToLower(strings.TrimSpace(entry))
+	if !strings.HasPrefix(name, "@") {
+		d, err := parseDestination(entry)
+		if err != nil {
+			return nil, err
+		}
+		return []Grant{{To: d}}, nil
+	}
+	hosts, ok := presets[name]
+	if !ok {
+		return nil, fmt.Errorf("%s is not a preset: choose from %s", quote(entry), list(names(presets)))
+	}
+	grants := make([]Grant, len(hosts))
+	for i, host := range hosts {
+		grants[i] = Grant{To: only(host), From: name}
+	}
+	return grants, nil
+}

@@ -1,0 +1,146 @@
+package policy
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// A profile is what the jobs of some namespaces may ask for. Its fields are
+// exported for the policy's hash.
+type profile struct {
+	Name        string // empty for the built-in profiles
+	Namespaces  []string
+	Isolations  []Isolation // the first is the default
+	Images      []string
+	Credentials []string
+	VaultRole   string
+
+	Egress    *ProfileEgress // nil leaves the job free to list any host
+	Intercept []Destination
+	Private   []netip.Prefix
+	Observe   bool
+	Budget    Budget
+
+	Defaults, Max Limits
+}
+
+type profileBlock struct {
+	Name        string       `hcl:"name,label"`
+	Namespaces  []string     `hcl:"namespaces"`
+	Isolation   []string     `hcl:"isolation,optional"`
+	Images      []string     `hcl:"images,optional"`
+	Credentials []string     `hcl:"credentials,optional"`
+	VaultRole   string       `hcl:"vault_role,optional"`
+	Egress      *egressBlock `hcl:"egress,block"`
+	Defaults    *limitsBlock `hcl:"defaults,block"`
+	Max         *limitsBlock `hcl:"max,block"`
+}
+
+type egressBlock struct {
+	Allow                   []string   `hcl:"allow,optional"`
+	Deny                    []string   `hcl:"deny,optional"`
+	Rules                   []RuleSpec `hcl:"rule,block"`
+	Private                 []string   `hcl:"private,optional"`
+	Intercept               []string   `hcl:"intercept,optional"`
+	Observe                 bool       `hcl:"observe,optional"`
+	MaxConnections          *int       `hcl:"max_connections,optional"`
+	MaxConnectionsPerSecond *int       `hcl:"max_connections_per_second,optional"`
+	MaxBytesSent            string     `hcl:"max_bytes_sent,optional"`
+}
+
+// In these blocks numbers are pointers, so that a ceiling of 0 is refused
+// instead of being taken for no ceiling.
+type limitsBlock struct {
+	CPUs    *float64 `hcl:"cpus,optional"`
+	Memory  string   `hcl:"memory,optional"`
+	Timeout string   `hcl:"timeout,optional"`
+	CPUTime string   `hcl:"cpu_time,optional"`
+	Disk    string   `hcl:"disk,optional"`
+	Pids    *int     `hcl:"pids,optional"`
+	Output  string   `hcl:"output,optional"`
+}
+
+func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
+	p := &profile{
+		Name:        b.Name,
+		Credentials: b.Credentials,
+		VaultRole:   cmp.Or(b.VaultRole, "paddock-"+b.Name),
+		Defaults:    orZero(b.Defaults).parse(at.field("defaults")),
+		Max:         orZero(b.Max).parse(at.field("max")),
+	}
+	p.settleLimits(at.field("defaults"), at.field("defaults"), p.Defaults)
+	orZero(b.Egress).parse(at.field("egress"), p)
+
+	if len(b.Namespaces) == 0 {
+		at.field("namespaces").addf(`name at least one, or "*" for all`)
+	}
+	for at, pattern := range each(at.field("namespaces"), b.Namespaces) {
+		pattern = strings.TrimSpace(pattern)
+		if !nameSyntax.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
+			at.addf("%s is not a namespace: use letters, digits, - and the wildcard *", quote(pattern))
+		}
+		p.Namespaces = append(p.Namespaces, pattern)
+	}
+
+	if b.Isolation == nil {
+		p.Isolations = []Isolation{CloudHypervisor}
+	} else if len(b.Isolation) == 0 {
+		at.field("isolation").addf("the list is empty: choose from %s", list(Isolations()))
+	}
+	for at, name := range each(at.field("isolation"), b.Isolation) {
+		if isolation, ok := parseIsolation(at, name); ok {
+			p.Isolations = append(p.Isolations, isolation)
+		}
+	}
+
+	if b.Images == nil {
+		p.Images = []string{anyRegistryImage}
+	}
+	for at, entry := range each(at.field("images"), b.Images) {
+		pattern, err := parseImagePattern(entry)
+		if err != nil {
+			at.addf("%s: %v", quote(entry), err)
+		}
+		p.Images = append(p.Images, pattern)
+	}
+
+	for at, name := range each(at.field("credentials"), b.Credentials) {
+		if _, ok := defined[name]; !ok {
+			at.addf("no credential block is named %s; the policy defines %s", quote(name), list(names(defined)))
+		}
+	}
+	if b.VaultRole != "" && !nameSyntax.MatchString(b.VaultRole) {
+		at.field("vault_role").addf("%s is not a role's name: use letters, digits, -, _ and .", quote(b.VaultRole))
+	}
+	return p
+}
+
+func (b egressBlock) parse(at report, p *profile) {
+	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules, MaxBytesSent: b.MaxBytesSent}.parse(at)
+	p.Egress = &ProfileEgress{Name: p.Name, Deny: e.Deny, Rules: e.Rules}
+	for _, g := range e.Allow {
+		p.Egress.Ceiling = append(p.Egress.Ceiling, g.To)
+	}
+	p.Intercept = parseDestinations(at.field("intercept"), b.Intercept, nil)
+	p.Private = parsePrefixes(at.field("private"), b.Private)
+	p.Observe = b.Observe
+	p.Budget = Budget{
+		Connections:          connectionsLimit.optional(at, b.MaxConnections),
+		ConnectionsPerSecond: connectionRateLimit.optional(at, b.MaxConnectionsPerSecond),
+		BytesSent:            e.Budget.BytesSent,
+	}
+}
+
+func (b limitsBlock) parse(at report) Limits {
+	l := LimitsSpec{Timeout: b.Timeout, CPUTime: b.CPUTime, Disk: b.Disk, Output: b.Output}.parse(at)
+	l.CPUs = cpusLimit.optional(at, b.CPUs)
+	l.Memory = memoryLimit.parse(at, b.Memory, ParseSize)
+	l.Pids = pidsLimit.optional(at, b.Pids)
+	return l
+}
+
+func (p *profile) serves(namespace string) bool {
+	return slices.ContainsFunc(p.Namespaces, func(pattern string) bool { return matchSegment(pattern, namespace) })
+}

@@ -1,0 +1,165 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// A Spec is the body of a job's config block, as its author wrote it. A zero
+// field is one that was left out.
+//
+// The driver derives Nomad's schema from these tags and decodes with them, so
+// fields keep to strings, numbers, booleans, string lists and blocks.
+type Spec struct {
+	Image       string      `hcl:"image,optional"`
+	Isolation   string      `hcl:"isolation,optional"`
+	Entrypoint  []string    `hcl:"entrypoint,optional"`
+	Command     string      `hcl:"command,optional"`
+	Args        []string    `hcl:"args,optional"`
+	WorkDir     string      `hcl:"work_dir,optional"`
+	Credentials []string    `hcl:"credentials,optional"`
+	Egress      *EgressSpec `hcl:"egress,block"`
+	Limits      *LimitsSpec `hcl:"limits,block"`
+}
+
+// EgressSpec is a job's egress block.
+type EgressSpec struct {
+	Allow []string   `hcl:"allow,optional"`
+	Deny  []string   `hcl:"deny,optional"`
+	Rules []RuleSpec `hcl:"rule,block"`
+	// Mode is "enforce", the default, or "observe".
+	Mode                    string `hcl:"mode,optional"`
+	MaxConnections          int    `hcl:"max_connections,optional"`
+	MaxConnectionsPerSecond int    `hcl:"max_connections_per_second,optional"`
+	MaxBytesSent            string `hcl:"max_bytes_sent,optional"`
+}
+
+// RuleSpec is a rule block, in a job or a profile.
+type RuleSpec struct {
+	Host    string   `hcl:"host"`
+	Methods []string `hcl:"methods,optional"`
+	Paths   []string `hcl:"paths,optional"`
+}
+
+// LimitsSpec is a job's limits block. CPU and memory come with the [Request].
+type LimitsSpec struct {
+	Timeout string `hcl:"timeout,optional"`
+	CPUTime string `hcl:"cpu_time,optional"`
+	Disk    string `hcl:"disk,optional"`
+	Pids    int    `hcl:"pids,optional"`
+	Output  string `hcl:"output,optional"`
+}
+
+// ParseSpec reads a file that holds the body of a config block. It refuses
+// malformed values here, where their lines are known, but not missing ones,
+// which flags may supply.
+func ParseSpec(filename string, src []byte) (Spec, error) {
+	var spec Spec
+	source, err := decode(filename, src, &spec)
+	if err != nil {
+		return Spec{}, err
+	}
+	at := newReport()
+	if spec.Isolation != "" {
+		parseIsolation(at.field("isolation"), spec.Isolation)
+	}
+	spec.checkProcess(at)
+	orZero(spec.Egress).parse(at.field("egress"))
+	orZero(spec.Limits).parse(at.field("limits"))
+	if err := source.explain(at); err != nil {
+		return Spec{}, err
+	}
+	return spec, nil
+}
+
+// orZero reads an absent block as an empty one.
+func orZero[T any](block *T) (value T) {
+	if block != nil {
+		value = *block
+	}
+	return value
+}
+
+func parseIsolation(at report, s string) (Isolation, bool) {
+	isolation := Isolation(strings.ToLower(strings.TrimSpace(s)))
+	if !slices.Contains(Isolations(), isolation) {
+		at.addf("%s is not an isolation: choose from %s", quote(s), list(Isolations()))
+		return "", false
+	}
+	return isolation, true
+}
+
+// parse reads the block, with no regard to any profile.
+func (s EgressSpec) parse(at report) Egress {
+	var e Egress
+	for at, entry := range each(at.field("allow"), s.Allow) {
+		grants, err := expand(entry)
+		at.add(err)
+		e.Allow = append(e.Allow, grants...)
+	}
+	for at, spec := range each(at.field("rule"), s.Rules) {
+		if rule := spec.parse(at); rule.Host != (Destination{}) {
+			e.Rules = append(e.Rules, rule)
+			e.Allow = append(e.Allow, Grant{To: rule.Host, From: "a rule"})
+		}
+	}
+	e.Deny = parseDestinations(at.field("deny"), s.Deny, func(d Destination) error {
+		if d.prefix.IsValid() && d.hasPorts() {
+			return fmt.Errorf("%q: an address is denied on every port, so write %q", d, Destination{prefix: d.prefix})
+		}
+		return nil
+	})
+	switch strings.ToLower(strings.TrimSpace(s.Mode)) {
+	case "", "enforce":
+	case "observe":
+		e.Observe = true
+	default:
+		at.field("mode").addf(`%s is not a mode: write "enforce" or "observe"`, quote(s.Mode))
+	}
+	e.Budget = Budget{
+		Connections:          connectionsLimit.check(at, s.MaxConnections),
+		ConnectionsPerSecond: connectionRateLimit.check(at, s.MaxConnectionsPerSecond),
+		BytesSent:            bytesSentLimit.parse(at, s.MaxBytesSent, ParseSize),
+	}
+	return e
+}
+
+// parseDestinations reads a list whose entries must also pass check, if it is not nil.
+func parseDestinations(at report, entries []string, check func(Destination) error) []Destination {
+	var out []Destination
+	for at, entry := range each(at, entries) {
+		grants, err := expand(entry)
+		at.add(err)
+		for _, g := range grants {
+			if check == nil || !at.add(check(g.To)) {
+				out = append(out, g.To)
+			}
+		}
+	}
+	return out
+}
+
+func parsePrefixes(at report, entries []string) []netip.Prefix {
+	var out []netip.Prefix
+	for at, entry := range each(at, entries) {
+		prefix, err := parsePrefix(strings.TrimSpace(entry))
+		if err != nil {
+			at.addf("%s: %v", quote(entry), err)
+			continue
+		}
+		out = append(out, prefix)
+	}
+	return out
+}
+
+func (s LimitsSpec) parse(at report) Limits {
+	return Limits{
+		Timeout: timeoutLimit.parse(at, s.Timeout, ParseDuration),
+		CPUTime: cpuTimeLimit.parse(at, s.CPUTime, ParseDuration),
+		Disk:    diskLimit.parse(at, s.Disk, ParseSize),
+		Pids:    pidsLimit.check(at, s.Pids),
+		Output:  outputLimit.parse(at, s.Output, ParseSize),
+	}
+}
