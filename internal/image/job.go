@@ -1,0 +1,156 @@
+package image
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+)
+
+// lockPoll is how often a lock is tried, since a blocking flock cannot be cancelled.
+const lockPoll = 20 * time.Millisecond
+
+func tryLock(f *os.File, how int) error {
+	return os.NewSyscallError("flock", syscall.Flock(int(f.Fd()), how|syscall.LOCK_NB))
+}
+
+// lock locks f, calling waiting, unless it is nil, each time that it cannot.
+func lock(ctx context.Context, f *os.File, how int, waiting func()) error {
+	for {
+		if err := tryLock(f, how); !errors.Is(err, syscall.EWOULDBLOCK) {
+			return err
+		}
+		if waiting != nil {
+			waiting()
+		}
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(lockPoll):
+		}
+	}
+}
+
+// openLocked opens a directory and locks it until it is closed.
+func openLocked(ctx context.Context, dir string, how int, waiting func()) (*os.File, error) {
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := lock(ctx, f, how, waiting); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// hold locks the whole store: pulls share it, and Prune has it alone.
+func (s *Store) hold(ctx context.Context, how int) (*os.File, error) {
+	return openLocked(ctx, s.dir, how, nil)
+}
+
+// A job is the sole right, among all processes, to do one piece of work, and a
+// directory to do it in.
+//
+// All who want the job share a lock on the directory, and the last to leave removes
+// it. So whoever takes over from a cancelled or killed holder finds what that one had
+// downloaded, and nothing stays when nobody does.
+type job struct {
+	dir      string
+	interest *os.File // the directory, locked shared
+	turn     *os.File // a file in it, locked exclusively
+}
+
+// begin waits for the job named k.
+func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, error) {
+	j := &job{dir: s.path(workDir, k)}
+	for {
+		err := os.Mkdir(j.dir, 0o700)
+		if err != nil && !errors.Is(err, fs.ErrExist) {
+			return nil, err
+		}
+		if j.interest, err = openLocked(ctx, j.dir, syscall.LOCK_SH, nil); err == nil {
+			if stillAt(j.interest, j.dir) {
+				break
+			}
+			j.interest.Close() // the last to leave removed it meanwhile
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+	}
+	var err error
+	if j.turn, err = os.Create(filepath.Join(j.dir, "turn")); err == nil {
+		err = lock(ctx, j.turn, syscall.LOCK_EX, waiting)
+	}
+	if err != nil {
+		j.end()
+		return nil, err
+	}
+	return j, nil
+}
+
+func (j *job) end() {
+	j.turn.Close()
+	// A child process between fork and exec shares the lock, so closing is not enough.
+	_ = tryLock(j.interest, syscall.LOCK_UN)
+	j.interest.Close()
+	removeIfIdle(j.dir)
+}
+
+// scratch returns an empty file that has no name, and so goes when it is closed.
+func (j *job) scratch() (*os.File, error) {
+	f, err := os.CreateTemp(j.dir, "scratch")
+	if err == nil {
+		_ = os.Remove(f.Name()) // or it goes with the directory
+	}
+	return f, err
+}
+
+// publish puts a read-only file at path, whole or not at all.
+func (j *job) publish(path string, fill func(*os.File) error) error {
+	f, err := os.CreateTemp(j.dir, "new")
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if err = fill(f); err == nil {
+		err = errors.Join(f.Chmod(0o444), f.Sync())
+	}
+	if err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(f.Name())
+	}
+	return err
+}
+
+// sweep removes the directories of jobs whose processes were killed.
+func (s *Store) sweep() {
+	entries, _ := os.ReadDir(s.path(workDir))
+	for _, e := range entries {
+		removeIfIdle(s.path(workDir, e.Name()))
+	}
+}
+
+// removeIfIdle removes a job's directory unless somebody wants the job. What it fails
+// to remove, the next sweep tries again.
+func removeIfIdle(dir string) {
+	f, err := os.Open(dir)
+	if err != nil {
+		return
+	}
+	defer f.Close()
+	if tryLock(f, syscall.LOCK_EX) == nil && stillAt(f, dir) {
+		_ = os.RemoveAll(dir)
+	}
+}
+
+func stillAt(f *os.File, path string) bool {
+	opened, err1 := f.Stat()
+	named, err2 := os.Stat(path)
+	return err1 == nil && err2 == nil && os.SameFile(opened, named)
+}

@@ -1,0 +1,88 @@
+package image
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"time"
+)
+
+const maxRedirects = 10
+
+var errStalled = errors.New("the registry sent nothing")
+
+func (s *Store) transport() *http.Transport {
+	return &http.Transport{
+		Proxy:              http.ProxyFromEnvironment,
+		DialContext:        (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
+		TLSClientConfig:    &tls.Config{RootCAs: s.RootCAs},
+		DisableCompression: true, // digests are of the bytes as stored
+	}
+}
+
+// isLoopback reports whether a host, with or without a port, is this machine by its spelling.
+func isLoopback(host string) bool {
+	host = (&url.URL{Host: host}).Hostname()
+	addr, err := netip.ParseAddr(host)
+	return host == "localhost" || err == nil && addr.IsLoopback()
+}
+
+// checkRedirect keeps a remote registry from sending requests to this host's own
+// services, which are all that guard lets it reach without TLS.
+func checkRedirect(req *http.Request, via []*http.Request) error {
+	switch {
+	case len(via) > maxRedirects:
+		return fmt.Errorf("more than %d redirects", maxRedirects)
+	case isLoopback(req.URL.Host) && !isLoopback(via[0].URL.Host):
+		return fmt.Errorf("refused a redirect from %s to this host", via[0].URL.Host)
+	}
+	return nil
+}
+
+// A guard stands under every request of a pull, those for tokens and after redirects
+// too. It refuses plain HTTP to other machines, and ends a request that has stalled.
+type guard struct {
+	next  http.RoundTripper
+	stall time.Duration
+}
+
+func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.URL.Scheme != "https" && !isLoopback(req.URL.Host) {
+		return nil, fmt.Errorf("refused plain HTTP to %s; only a registry on loopback may go without TLS", req.URL.Host)
+	}
+	ctx, cancel := context.WithCancelCause(req.Context())
+	timer := time.AfterFunc(g.stall, func() { cancel(fmt.Errorf("%w for %s", errStalled, g.stall)) })
+	resp, err := g.next.RoundTrip(req.WithContext(ctx))
+	timer.Stop()
+	if err != nil {
+		cancel(err)
+		return nil, err
+	}
+	resp.Body = &watchedBody{resp.Body, timer, g.stall, cancel}
+	return resp, nil
+}
+
+// A watchedBody runs its request's stall timer during each read.
+type watchedBody struct {
+	body   io.ReadCloser
+	timer  *time.Timer
+	stall  time.Duration
+	cancel context.CancelCauseFunc
+}
+
+func (b *watchedBody) Read(p []byte) (int, error) {
+	b.timer.Reset(b.stall)
+	defer b.timer.Stop()
+	return b.body.Read(p)
+}
+
+func (b *watchedBody) Close() error {
+	defer b.cancel(nil)
+	return b.body.Close()
+}
