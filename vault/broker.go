@@ -1,0 +1,167 @@
+// Package vault fetches the secrets behind a plan's credentials: from HashiCorp
+// Vault, a variable or a file.
+//
+// A [Broker] serves one task. Under Nomad it logs in with the task's workload
+// identity, keeps the token alive and revokes it at the end. No error from this
+// package contains a secret, an identity or a token.
+package vault
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// secretLifetime is how long a rotated or deleted secret may still be served.
+	secretLifetime = 5 * time.Second
+	// failureLifetime keeps a workload that retries in a loop from flooding Vault.
+	failureLifetime = time.Second
+)
+
+var errClosed = errors.New("the task's credentials have been revoked")
+
+// Config says how to reach Vault. It holds no secret.
+type Config struct {
+	Address string `json:"address,omitempty"`
+	// Mount is the path of the JWT auth method, by default jwt-paddock.
+	Mount string `json:"mount,omitempty"`
+	// Namespace is a Vault Enterprise namespace.
+	Namespace string `json:"namespace,omitempty"`
+	// CACert is a PEM file to trust in place of the system's roots.
+	CACert string `json:"ca_cert,omitempty"`
+	// Identity must be set for every Nomad task, and makes the broker ignore
+	// all VAULT_* variables. Without it the broker acts as the caller: it takes
+	// the token and any unset field from those variables, and neither renews
+	// nor revokes that token.
+	Identity *Identity `json:"identity,omitempty"`
+}
+
+// A Broker holds one task's secrets. It is safe for concurrent use.
+type Broker struct {
+	session *session // nil if no credential is in Vault
+	entries map[string]*entry
+	closed  atomic.Bool
+}
+
+// An entry is the source of one secret, and its latest answer.
+type entry struct {
+	read func(context.Context) (Secret, error)
+
+	lock    lock // held across a read, so that concurrent callers share it
+	secret  Secret
+	err     error
+	expires time.Time
+}
+
+// Open logs in to Vault under role if any credential is kept there, and reads
+// every secret once, so that a bad one stops the task before it starts. The
+// context bounds only the opening. The caller must Close the broker.
+func Open(ctx context.Context, config Config, role string, credentials []policy.Credential) (*Broker, error) {
+	b := &Broker{entries: map[string]*entry{}}
+	if i := slices.IndexFunc(credentials, func(c policy.Credential) bool { return c.Vault != nil }); i >= 0 {
+		var err error
+		if b.session, err = openSession(ctx, config, role); err != nil {
+			return nil, fmt.Errorf("credential %q: %w", credentials[i].Name, err)
+		}
+	}
+
+	var errs []error
+	for _, c := range credentials {
+		b.entries[c.Name] = &entry{read: b.source(c), lock: newLock()}
+		_, err := b.Secret(ctx, c.Name)
+		errs = append(errs, err)
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, errors.Join(err, b.Close(context.WithoutCancel(ctx)))
+	}
+	return b, nil
+}
+
+func (b *Broker) source(c policy.Credential) func(context.Context) (Secret, error) {
+	switch {
+	case c.Vault != nil:
+		return (&kvField{session: b.session, VaultSecret: *c.Vault}).read
+	case c.FromFile != "":
+		return func(context.Context) (Secret, error) { return fromFile(c.FromFile) }
+	}
+	return func(context.Context) (Secret, error) { return fromEnv(c.FromEnv) }
+}
+
+// Secret returns a credential's value, at most five seconds old and fit for an
+// HTTP header. It fails instead of serving an older one. Callers should ask for
+// every request, and not keep the answer.
+func (b *Broker) Secret(ctx context.Context, name string) (Secret, error) {
+	e, ok := b.entries[name]
+	if !ok {
+		return Secret{}, fmt.Errorf("credential %q is not one of this task's", name)
+	}
+	secret, err := e.get(ctx)
+	if b.closed.Load() {
+		secret, err = Secret{}, errClosed
+	}
+	if err != nil {
+		return Secret{}, fmt.Errorf("credential %q: %w", name, err)
+	}
+	return secret, nil
+}
+
+func (e *entry) get(ctx context.Context) (Secret, error) {
+	if err := e.lock.acquire(ctx); err != nil {
+		return Secret{}, err
+	}
+	defer e.lock.release()
+	asked := time.Now()
+	if asked.Before(e.expires) {
+		return e.secret, e.err
+	}
+	secret, err := e.read(ctx)
+	if ctx.Err() != nil {
+		return Secret{}, ctx.Err() // says nothing about the source, so it is not kept
+	}
+	e.secret, e.err, e.expires = secret, err, asked.Add(secretLifetime)
+	if err != nil {
+		e.expires = time.Now().Add(failureLifetime)
+	}
+	return secret, err
+}
+
+// Accessor names the task's latest token in Vault's audit log, and cannot be
+// used in its place. It is empty if the broker did not log in.
+func (b *Broker) Accessor() string {
+	if b.session == nil {
+		return ""
+	}
+	return orEmpty(b.session.accessor.Load())
+}
+
+// Close stops serving secrets, and revokes the task's token. It may be repeated,
+// and tries the revocation again if that failed.
+func (b *Broker) Close(ctx context.Context) error {
+	b.closed.Store(true)
+	if b.session == nil {
+		return nil
+	}
+	return b.session.close(ctx)
+}
+
+// A lock is a mutex whose waiters can give up.
+type lock chan struct{}
+
+func newLock() lock { return make(lock, 1) }
+
+func (l lock) acquire(ctx context.Context) error {
+	select {
+	case l <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (l lock) release() { <-l }

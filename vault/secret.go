@@ -1,0 +1,100 @@
+package vault
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"strings"
+	"syscall"
+	"unicode"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	redacted = "[redacted]"
+	// maxSize bounds a secret and a workload identity.
+	maxSize = 64 * policy.KiB
+)
+
+// A Secret is a value that shows as [redacted] under fmt, JSON and slog.
+type Secret struct {
+	// A pointer, because fmt calls no methods on another struct's unexported
+	// field, and would print a string found there.
+	value *string
+}
+
+// Reveal returns the secret itself.
+func (s Secret) Reveal() string { return orEmpty(s.value) }
+
+// Format implements [fmt.Formatter].
+func (Secret) Format(f fmt.State, _ rune) { fmt.Fprint(f, redacted) }
+
+// MarshalText implements [encoding.TextMarshaler].
+func (Secret) MarshalText() ([]byte, error) { return []byte(redacted), nil }
+
+// LogValue implements [slog.LogValuer].
+func (Secret) LogValue() slog.Value { return slog.StringValue(redacted) }
+
+func orEmpty(s *string) string {
+	if s == nil {
+		return ""
+	}
+	return *s
+}
+
+// newSecret drops the final newline that editors and echo add, and refuses what
+// a header cannot carry. The origin names the value in errors.
+func newSecret(origin, value string) (Secret, error) {
+	value = strings.TrimSpace(value)
+	switch {
+	case value == "":
+		return Secret{}, fmt.Errorf("%s is empty", origin)
+	case policy.Size(len(value)) > maxSize:
+		return Secret{}, fmt.Errorf("%s is larger than the limit of %s", origin, maxSize)
+	case strings.ContainsFunc(value, unicode.IsControl):
+		return Secret{}, fmt.Errorf("%s has a line break or other control character, which an HTTP header cannot carry: store one line of UTF-8", origin)
+	}
+	return Secret{&value}, nil
+}
+
+func fromEnv(name string) (Secret, error) {
+	value, ok := os.LookupEnv(name)
+	if !ok {
+		return Secret{}, fmt.Errorf("the variable %s is not set where Paddock runs (sudo drops variables unless given --preserve-env=%[1]s)", name)
+	}
+	return newSecret("the variable "+name, value)
+}
+
+func fromFile(path string) (Secret, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return Secret{}, err
+	}
+	defer f.Close()
+	data, err := readRegular(f)
+	if err != nil {
+		return Secret{}, fmt.Errorf("read %s: %w", path, err)
+	}
+	return newSecret(path, string(bytes.TrimPrefix(data, []byte("\uFEFF"))))
+}
+
+// readRegular reads a small regular file. Open it with O_NONBLOCK, or a FIFO
+// hangs before it can be refused.
+func readRegular(f *os.File) ([]byte, error) {
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, errors.New("it is not a regular file")
+	}
+	data, err := io.ReadAll(io.LimitReader(f, int64(maxSize)+1))
+	if policy.Size(len(data)) > maxSize {
+		return nil, fmt.Errorf("it is larger than the limit of %s", maxSize)
+	}
+	return data, err
+}

@@ -1,0 +1,225 @@
+package vault
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/http"
+	"path"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/vault/api"
+)
+
+const (
+	defaultMount = "jwt-paddock"
+	// maxTokenTTL is the most that we ask for at a time, whatever the role
+	// offers. It is how long a token outlives a supervisor that was killed.
+	maxTokenTTL = 5 * time.Minute
+	// retryPause is the longest wait after a failure to refresh the token.
+	retryPause = 5 * time.Second
+)
+
+// A session is a client with a token that works: the caller's own, or one that
+// it logs in for and then keeps alive.
+type session struct {
+	identity    *Identity // nil with the caller's token
+	mount, role string
+	accessor    atomic.Pointer[string]
+	stop        context.CancelFunc
+	keeper      sync.WaitGroup
+
+	// lock is held for each exchange with Vault, so that a token is never
+	// replaced and revoked under a read.
+	lock    lock
+	client  *api.Client
+	ttl     time.Duration // what a renewal should give
+	granted time.Duration // what the last login or renewal gave
+	closed  bool
+}
+
+func openSession(ctx context.Context, config Config, role string) (*session, error) {
+	client, err := newClient(config)
+	if err != nil {
+		return nil, err
+	}
+	s := &session{
+		identity: config.Identity,
+		mount:    cmp.Or(strings.TrimPrefix(strings.Trim(config.Mount, "/"), "auth/"), defaultMount),
+		role:     role,
+		stop:     func() {},
+		lock:     newLock(),
+		client:   client,
+	}
+	if s.identity == nil {
+		return s, useCallersToken(client)
+	}
+	if err := s.login(ctx); err != nil {
+		s.disconnect()
+		return nil, err
+	}
+	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
+	first := s.granted / 2
+	s.keeper.Go(func() { s.keep(ctx, first) })
+	return s, nil
+}
+
+// login gets a new token, and revokes the one that it replaces.
+func (s *session) login(ctx context.Context) error {
+	auth, err := s.authenticate(ctx)
+	if err != nil {
+		return err
+	}
+	if auth.Accessor == "" {
+		return fmt.Errorf("role %q gives batch tokens, which cannot be revoked: the Vault admin must set token_type=service", s.role)
+	}
+	ctx = context.WithoutCancel(ctx)
+	_ = s.revoke(ctx) // an old token that survives this is unrenewed, and soon expires
+	s.client.SetToken(auth.ClientToken)
+	s.accessor.Store(&auth.Accessor)
+	s.granted = max(time.Duration(auth.LeaseDuration), 1) * time.Second
+	s.ttl = min(s.granted, maxTokenTTL)
+	if s.granted > s.ttl {
+		s.granted = s.ttl
+		_ = s.renew(ctx) // shortens it; after a failure the next renewal does
+	}
+	return nil
+}
+
+func (s *session) authenticate(ctx context.Context) (*api.SecretAuth, error) {
+	jwt, err := s.identity.jwt(ctx)
+	if err != nil {
+		return nil, err
+	}
+	auth, err := s.present(ctx, jwt)
+	if hasStatus(err, http.StatusBadRequest) && sleep(ctx, rereadPause) == nil {
+		// A file cut short within the signature passes for a JWT.
+		if again, _ := s.identity.jwt(ctx); again != "" && again != jwt {
+			auth, err = s.present(ctx, again)
+		}
+	}
+	switch {
+	case hasStatus(err, http.StatusBadRequest):
+		err = fmt.Errorf("%w. The role must exist and accept the identity's audience and namespace %q", err, s.identity.Namespace)
+	case hasStatus(err, http.StatusForbidden), hasStatus(err, http.StatusNotFound):
+		err = fmt.Errorf("%w. A JWT auth method must be enabled there, and the role must accept this node's address", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("log in to Vault at auth/%s as role %q: %w", s.mount, s.role, err)
+	}
+	return auth, nil
+}
+
+func (s *session) present(ctx context.Context, jwt string) (*api.SecretAuth, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	// Abandoning a login would leave a token that nobody can revoke.
+	reply, err := s.client.Logical().WriteWithContext(context.WithoutCancel(ctx),
+		path.Join("auth", s.mount, "login"), map[string]any{"role": s.role, "jwt": jwt})
+	if err != nil {
+		return nil, sanitize(err, jwt, s.client.Token())
+	}
+	if reply == nil || reply.Auth == nil || reply.Auth.ClientToken == "" {
+		return nil, errNotVault
+	}
+	return reply.Auth, nil
+}
+
+func (s *session) renew(ctx context.Context) error {
+	reply, err := s.client.Auth().Token().RenewSelfWithContext(ctx, int(s.ttl.Seconds()))
+	if err != nil {
+		return sanitize(err, s.client.Token())
+	}
+	if reply == nil || reply.Auth == nil {
+		return errNotVault
+	}
+	s.granted = min(time.Duration(reply.Auth.LeaseDuration)*time.Second, s.ttl)
+	return nil
+}
+
+// keep refreshes the token until ctx ends. Its failures go unreported: if one
+// lasts until the token expires, the next read meets it too and says so.
+func (s *session) keep(ctx context.Context, wait time.Duration) {
+	for sleep(ctx, wait) == nil && s.lock.acquire(ctx) == nil {
+		err := s.renew(ctx)
+		// Near its maximum lifetime, a token is renewed for less than was asked.
+		if err != nil || s.granted < s.ttl*3/4 {
+			err = s.login(ctx)
+		}
+		wait = s.granted / 2
+		if err != nil {
+			wait = min(s.ttl/2, retryPause)
+		}
+		s.lock.release()
+	}
+}
+
+// read returns the data at a path of Vault's API, or nil if there is none.
+func (s *session) read(ctx context.Context, path string) (map[string]any, error) {
+	if err := s.lock.acquire(ctx); err != nil {
+		return nil, err
+	}
+	defer s.lock.release()
+	if s.closed {
+		return nil, errClosed
+	}
+	reply, err := s.client.Logical().ReadWithContext(ctx, path)
+	// The token may have expired while Vault was sealed or out of reach.
+	if s.identity != nil && hasStatus(sanitize(err), http.StatusForbidden) && hasStatus(s.renew(ctx), http.StatusForbidden) {
+		if err := s.login(ctx); err != nil {
+			return nil, err
+		}
+		reply, err = s.client.Logical().ReadWithContext(ctx, path)
+	}
+	if err != nil || reply == nil {
+		return nil, sanitize(err, s.client.Token())
+	}
+	return reply.Data, nil
+}
+
+// revoke ends the current token and its leases, if there is a token.
+func (s *session) revoke(ctx context.Context) error {
+	token := s.client.Token()
+	if token == "" {
+		return nil
+	}
+	err := sanitize(s.client.Auth().Token().RevokeSelfWithContext(ctx, ""), token)
+	// Only these words tell a token that is gone from one that may not revoke itself.
+	if err != nil && (!hasStatus(err, http.StatusForbidden) || !strings.Contains(err.Error(), "invalid token")) {
+		return err
+	}
+	s.client.ClearToken()
+	return nil
+}
+
+func (s *session) close(ctx context.Context) error {
+	s.stop()
+	err := s.lock.acquire(ctx)
+	if err == nil {
+		defer s.lock.release()
+		defer s.disconnect()
+		s.keeper.Wait()
+		s.closed = true
+		if s.identity != nil {
+			err = s.revoke(ctx)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("revoke the task's Vault token, which is left to expire: %w", err)
+	}
+	return nil
+}
+
+// principal names whoever Vault's policies are applied to.
+func (s *session) principal() string {
+	if s.identity == nil {
+		return "your token"
+	}
+	return fmt.Sprintf("role %q", s.role)
+}
+
+func (s *session) disconnect() { s.client.CloneConfig().HttpClient.CloseIdleConnections() }
