@@ -1,8 +1,73 @@
-export PATH := $(CURDIR)/.tools/bin:$(PATH)
+# Each target installs what it lacks. docs/development.md has the details.
+
+SHELL := bash
+.NOTPARALLEL:
+.PHONY: build guest testable setup demo test race lint generate check-generated lab lab-demo clean help
+
+export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
+export PADDOCK_BIN := $(CURDIR)/bin/paddock
+# Test binaries run from elsewhere, and would not find the checkout's kernel by themselves.
+export PADDOCK_KERNEL ?= $(shell test ! -d .tools/kernel || echo "$$PWD/.tools/kernel")
+
+# These reach the shell as typed, dollar signs and all.
+override TESTS := $(value TESTS)
+override CMD := $(value CMD)
+export TESTS PKGS CMD
 
 GO_BUILD := CGO_ENABLED=0 go build -trimpath
 
-.PHONY: build
-build: ## Build bin/paddock, with the guest agent inside it
-	$(GO_BUILD) -ldflags='-s -w' -o internal/guestbin/bin/paddock-guest ./cmd/paddock-guest
+build: guest ## Build bin/paddock, with the guest agent inside it
 	$(GO_BUILD) -o bin/paddock ./cmd/paddock
+
+guest: need-build
+	$(GO_BUILD) -ldflags='-s -w' -o internal/guestbin/bin/paddock-guest ./cmd/paddock-guest
+
+setup: ## Install what the demo, the tests and the lab need
+	@rm -f .tools/*.failed
+	@tools/setup demo test lab
+
+demo: need-demo build bin/demo ## Run an agent under a private Nomad and Vault
+	tools/as-root bin/demo
+
+test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
+	@tools/test unit e2e
+
+race: testable ## Run the unit tests under the race detector
+	@tools/test race
+
+lint: need-lint guest ## Lint Go, shell and Python
+	@tools/lint
+
+generate: need-generate ## Regenerate the protocol code and the eBPF objects
+	go generate ./...
+
+check-generated: need-generate ## Check that generated files and go.mod are current
+	@tools/check-generated
+
+lab: testable ## Run the end-to-end tests, or CMD='...', on an emulated host with KVM
+ifeq ($(CMD),)
+	@GOTESTSUM_FORMAT=$${GOTESTSUM_FORMAT:-standard-verbose} tools/test lab
+else
+	@tools/as-root bin/lab bash -c "$$CMD"
+endif
+
+lab-demo: need-demo need-lab build bin/lab bin/demo ## Run the demo in the lab
+	tools/as-root bin/lab bin/demo
+
+clean: ## Remove what was built, but keep .tools/
+	rm -rf bin internal/guestbin/bin/paddock-guest
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' GNUmakefile
+
+testable: need-demo need-test need-lab build bin/lab
+
+# Go knows best what is out of date, so these always run.
+bin/demo: need-build
+	$(GO_BUILD) -tags e2e -o $@ ./e2e/demo
+
+bin/lab: need-build
+	$(GO_BUILD) -ldflags='-s -w' -o $@ ./tools/lab
+
+need-%:
+	@tools/setup $*
