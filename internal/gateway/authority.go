@@ -1,0 +1,106 @@
+package gateway
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// maxLeaves is how many certificates are kept for reuse.
+const maxLeaves = 128
+
+// An authority is the sandbox's CA. Only that sandbox trusts it, and its keys
+// exist only in this process.
+type authority struct {
+	cert         *x509.Certificate
+	key, leafKey *ecdsa.PrivateKey
+
+	mu     sync.Mutex
+	leaves map[policy.Host]*tls.Certificate
+}
+
+func newAuthority() (a *authority, err error) {
+	a = &authority{leaves: map[policy.Host]*tls.Certificate{}}
+	if a.key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader); err != nil {
+		return nil, err
+	}
+	if a.leafKey, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader); err != nil {
+		return nil, err
+	}
+	// Strict verifiers want a key usage, basic constraints and key identifiers.
+	// Package x509 supplies the last, and the serial numbers.
+	template := &x509.Certificate{
+		Subject:               pkix.Name{Organization: []string{"Paddock"}, CommonName: "Paddock sandbox CA " + rand.Text()[:8]},
+		NotBefore:             time.Now().AddDate(-1, 0, 0), // a guest's clock may be far behind
+		NotAfter:              time.Now().AddDate(10, 0, 0),
+		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
+		BasicConstraintsValid: true,
+		IsCA:                  true,
+		MaxPathLenZero:        true,
+	}
+	der, err := x509.CreateCertificate(rand.Reader, template, template, a.key.Public(), a.key)
+	if err != nil {
+		return nil, err
+	}
+	a.cert, err = x509.ParseCertificate(der)
+	return a, err
+}
+
+// leaf returns a server certificate for host.
+func (a *authority) leaf(host policy.Host) (*tls.Certificate, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if leaf, ok := a.leaves[host]; ok {
+		return leaf, nil
+	}
+	template := &x509.Certificate{
+		// A common name has no room for a long host name, and clients ignore it.
+		Subject:               pkix.Name{Organization: []string{"Paddock"}, CommonName: "Paddock gateway"},
+		NotBefore:             a.cert.NotBefore,
+		NotAfter:              a.cert.NotAfter,
+		KeyUsage:              x509.KeyUsageDigitalSignature,
+		ExtKeyUsage:           []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+		BasicConstraintsValid: true,
+	}
+	if addr, ok := host.Addr(); ok {
+		template.IPAddresses = []net.IP{addr.AsSlice()}
+	} else {
+		template.DNSNames = []string{string(host)}
+	}
+	der, err := x509.CreateCertificate(rand.Reader, template, a.cert, a.leafKey.Public(), a.key)
+	if err != nil {
+		return nil, err
+	}
+	if len(a.leaves) == maxLeaves {
+		clear(a.leaves)
+	}
+	a.leaves[host] = &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: a.leafKey}
+	return a.leaves[host], nil
+}
+
+// fetchRoots gets the CAs that upstreams are verified against.
+func (g *gateway) fetchRoots(ctx context.Context) (*x509.CertPool, error) {
+	_, stream, err := OpRoots.Open(ctx, g.supervisor, wire.None{})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	pem, err := io.ReadAll(stream.Reader(wire.Stdout))
+	if err != nil {
+		return nil, err
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(pem) // with none, every upstream fails verification
+	return roots, nil
+}

@@ -1,0 +1,149 @@
+package gateway
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// dialTimeout covers connecting, and a proxy's answer.
+	dialTimeout = 30 * time.Second
+	// headStart is how long one address is tried alone (RFC 8305, section 5).
+	headStart = 250 * time.Millisecond
+	// maxProxyReply bounds a proxy's answer to CONNECT.
+	maxProxyReply = 16 << 10
+)
+
+// An upstream is a connection to a target. Its writes count against the budget.
+type upstream struct {
+	meteredConn
+	socket socket
+}
+
+// dial connects to a target if the supervisor agrees.
+func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
+	spend := func(n int) error { return g.spend(ctx, target, n) }
+	if g.plan.Egress.Connect(target.Host, target.Port).Allow {
+		if err := spend(0); err != nil {
+			return nil, err
+		}
+	}
+	if err := g.dials.take(ctx); err != nil {
+		return nil, err
+	}
+	defer g.dials.release()
+	route, permit, err := OpDial.Open(ctx, g.supervisor, target)
+	if err != nil {
+		return nil, err
+	}
+	defer permit.Close()
+	if route.Refusal != "" {
+		return nil, route.Refusal
+	}
+
+	dialCtx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	conn, err := dialFirst(dialCtx, route.Addrs)
+	if err != nil {
+		return nil, err
+	}
+	up := &upstream{meteredConn{&peeker{Conn: conn}, spend}, conn}
+	if route.Proxy != nil {
+		if err := route.Proxy.tunnel(dialCtx, up.peeker, target); err != nil {
+			_ = conn.Close()
+			return nil, fmt.Errorf("the operator's proxy: %w", err)
+		}
+	}
+	return up, nil
+}
+
+// spend counts bytes for an upstream. Once some did not fit, nothing more does.
+func (g *gateway) spend(ctx context.Context, target Target, n int) error {
+	if budget := g.plan.Egress.Budget.BytesSent; policy.Size(g.sent.Add(int64(n))) > budget {
+		return g.deny(ctx, target, "the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget)
+	}
+	return nil
+}
+
+// dialFirst returns the first connection to be made. Each address is tried when
+// the one before has failed or had its head start.
+func dialFirst(ctx context.Context, addrs []netip.AddrPort) (socket, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	returned := make(chan struct{})
+	defer close(returned)
+	made, failed := make(chan socket), make(chan error, len(addrs))
+	try := func(addr netip.AddrPort) {
+		conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, addr)
+		if err != nil {
+			failed <- err
+			return
+		}
+		select {
+		case made <- conn:
+		case <-returned:
+			_ = conn.Close()
+		}
+	}
+
+	errs := make([]error, 0, len(addrs))
+	for next := 0; len(errs) < len(addrs); next++ {
+		var slow <-chan time.Time
+		if next < len(addrs) {
+			go try(addrs[next])
+			slow = time.After(headStart)
+		}
+		select {
+		case conn := <-made:
+			return conn, nil
+		case err := <-failed:
+			errs = append(errs, err)
+		case <-slow:
+		}
+	}
+	return nil, fmt.Errorf("no address answered: %w", errors.Join(errs...))
+}
+
+// tunnel asks the proxy on conn for a tunnel to target. What the target has
+// already said is left to be read.
+func (p *Proxy) tunnel(ctx context.Context, conn *peeker, target Target) error {
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	defer stop()
+
+	req := &http.Request{Method: http.MethodConnect, URL: &url.URL{Host: target.String()}, Header: http.Header{"User-Agent": {"paddock"}}}
+	if p.Authorization != "" {
+		req.Header.Set("Proxy-Authorization", p.Authorization)
+	}
+	if err := req.Write(conn); err != nil {
+		return err
+	}
+	const endOfHeader = "\r\n\r\n"
+	for !bytes.Contains(conn.ahead, []byte(endOfHeader)) {
+		if len(conn.ahead) > maxProxyReply {
+			return fmt.Errorf("its answer is over the limit of %d bytes", maxProxyReply)
+		}
+		if err := conn.peek(); err != nil {
+			return fmt.Errorf("no answer to CONNECT: %w", err)
+		}
+	}
+	// The proxy has seen its password, so none of its words are repeated.
+	reply, err := http.ReadResponse(bufio.NewReader(bytes.NewReader(conn.ahead)), req)
+	if err != nil {
+		return errors.New("its answer to CONNECT is not HTTP")
+	}
+	if reply.StatusCode/100 != 2 {
+		return fmt.Errorf("it answered CONNECT with %d %s", reply.StatusCode, http.StatusText(reply.StatusCode))
+	}
+	_, conn.ahead, _ = bytes.Cut(conn.ahead, []byte(endOfHeader))
+	return nil
+}

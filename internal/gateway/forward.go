@@ -1,0 +1,227 @@
+package gateway
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"net/http/httputil"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// halfCloseTimeout is how long a plain request outlives the end of its client's
+// input. Such a client may be gone, or may be netcat awaiting the reply.
+const halfCloseTimeout = time.Minute
+
+// An exchange is one request on its way to the upstream, and the reply.
+type exchange struct {
+	*site
+	grant Grant
+	// guarded says that the upstream knows a secret. It may repeat it to any
+	// request, and not only to one that carried it.
+	guarded bool
+	// report has the reply's status recorded. Only its first call counts.
+	report func(status int)
+}
+
+// forward sends r upstream and streams the reply back.
+func (s *site) forward(w http.ResponseWriter, r *http.Request) {
+	x := &exchange{site: s, report: func(int) {}}
+	if s.intercepted {
+		if err := x.authorize(r); err != nil {
+			s.explain(w, err)
+			return
+		}
+		defer x.report(0)
+	} else if r.ProtoMajor == 1 {
+		ctx, cancel := linger(r.Context(), halfCloseTimeout)
+		defer cancel()
+		r = r.WithContext(ctx)
+	}
+	fail := func(w http.ResponseWriter, _ *http.Request, err error) {
+		x.report(statusOf(err))
+		s.explain(w, err)
+	}
+	transport, err := s.transportFor(r)
+	if err != nil {
+		fail(w, r, err)
+		return
+	}
+
+	reply := &replyWriter{ResponseWriter: w, exchange: x}
+	if r.ProtoMajor == 1 && r.ContentLength != 0 {
+		reply.uploading.Store(true)
+		r = r.WithContext(r.Context()) // the server still needs the original body
+		r.Body = uploadBody{r.Body, &reply.uploading}
+	}
+	proxy := &httputil.ReverseProxy{Rewrite: x.rewrite, Transport: transport, BufferPool: &copyBuffers, ErrorHandler: fail, ErrorLog: quiet}
+	proxy.ModifyResponse = func(res *http.Response) error {
+		if x.guarded {
+			if err := x.secrets.scrubber().response(res); err != nil {
+				return err
+			}
+		}
+		// An empty reply stays one HTTP/2 frame, which is how gRPC reports errors.
+		if res.ContentLength != 0 {
+			proxy.FlushInterval = -1
+		}
+		x.report(res.StatusCode)
+		return nil
+	}
+	proxy.ServeHTTP(reply, r)
+	reply.scrubHeader() // now it holds the trailers
+}
+
+// authorize asks the supervisor about r. If it succeeds, x.report must be called.
+func (x *exchange) authorize(r *http.Request) error {
+	req := Request{Target: x.target, Method: r.Method, Path: r.URL.EscapedPath(), TLS: x.secure}
+	if req.Path == "" {
+		req.Path = "/"
+	}
+	for _, name := range []string{"X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override"} {
+		req.Overrides = append(req.Overrides, r.Header.Values(name)...)
+	}
+	// The call keeps its slot in g.requests even if the workload hangs up.
+	grant, stream, err := OpRequest.Open(context.WithoutCancel(r.Context()), x.supervisor, req)
+	if err != nil {
+		return err
+	}
+	if grant.Refusal != "" {
+		_ = stream.Close()
+		return grant.Refusal
+	}
+	x.grant = grant
+	x.secrets.add(grant.Secret)
+	_, x.guarded = x.plan.CredentialFor(x.target.Host, x.target.Port)
+	x.report = func(status int) {
+		x.report = func(int) {}
+		defer stream.Close()
+		if stream.Send(status) == nil {
+			_ = stream.Receive(new(wire.None)) // it is recorded
+		}
+	}
+	return nil
+}
+
+// rewrite addresses the request to the target, adds its credential, and undoes
+// what ReverseProxy changes on behalf of proxies that are meant to be seen.
+func (x *exchange) rewrite(r *httputil.ProxyRequest) {
+	out := r.Out
+	out.URL.Scheme, out.URL.Host, out.URL.User = "http", x.target.String(), nil
+	if x.secure {
+		out.URL.Scheme = "https"
+	}
+	out.URL.RawQuery = r.In.URL.RawQuery
+	out.Trailer = r.In.Trailer // filled in when the body ends
+	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
+		if values, ok := r.In.Header[name]; ok {
+			out.Header[name] = values
+		}
+	}
+	if upgradeOf(out.Header) == "" {
+		out.Header.Del("Connection")
+		out.Header.Del("Upgrade")
+	}
+	if x.guarded {
+		askForPlainReply(out.Header)
+	}
+	if x.grant.Header != "" {
+		out.Header.Set(x.grant.Header, x.grant.Value)
+	}
+}
+
+// upgradeOf returns the protocol that a request wants to switch to, in lower case.
+// Offers of HTTP/2 and TLS do not count, and are not passed on: they would carry
+// further requests unseen, and clients do without them.
+func upgradeOf(h http.Header) string {
+	upgrade := strings.ToLower(h.Get("Upgrade"))
+	if !httpguts.HeaderValuesContainsToken(h["Connection"], "upgrade") ||
+		strings.Contains(upgrade, "h2") || strings.Contains(upgrade, "http/") || strings.Contains(upgrade, "tls") {
+		return ""
+	}
+	return upgrade
+}
+
+// linger returns a context that ends some time after ctx.
+func linger(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
+	later, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		select {
+		case <-time.After(d):
+			cancel()
+		case <-later.Done():
+		}
+	})
+	return later, func() { stop(); cancel() }
+}
+
+// A replyWriter has the last word on each header that goes to the workload,
+// those of informational replies included.
+type replyWriter struct {
+	http.ResponseWriter
+	exchange  *exchange
+	uploading atomic.Bool // an HTTP/1 request's body has not ended
+}
+
+func (w *replyWriter) WriteHeader(status int) {
+	w.scrubHeader()
+	h := w.Header()
+	if status >= http.StatusOK {
+		for _, name := range []string{"Content-Type", "Date"} {
+			if _, ok := h[name]; !ok {
+				h[name] = nil // or the server makes one up
+			}
+		}
+		if w.uploading.Load() {
+			// Otherwise the server would discard the rest of the body, which the
+			// upstream may still be reading, to get to the next request.
+			h.Set("Connection", "close")
+		}
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w *replyWriter) scrubHeader() {
+	if w.exchange.guarded {
+		w.exchange.secrets.scrubber().header(w.Header())
+	}
+}
+
+// Unwrap lets http.ResponseController flush and hijack.
+func (w *replyWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+// An uploadBody clears a flag when it ends.
+type uploadBody struct {
+	io.ReadCloser
+	uploading *atomic.Bool
+}
+
+func (b uploadBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		b.uploading.Store(false)
+	}
+	return n, err
+}
+
+// chunkSize is how much of a body is handled at once: one full TLS record.
+const chunkSize = 16 << 10
+
+var copyBuffers bufferPool
+
+type bufferPool struct{ pool sync.Pool }
+
+func (p *bufferPool) Get() []byte {
+	if buf, ok := p.pool.Get().(*[chunkSize]byte); ok {
+		return buf[:]
+	}
+	return make([]byte, chunkSize)
+}
+
+func (p *bufferPool) Put(buf []byte) { p.pool.Put((*[chunkSize]byte)(buf)) }

@@ -1,0 +1,225 @@
+// Package gateway is the only peer of a sandbox's network. It answers the
+// workload's DNS queries, accepts all its TCP connections, and carries those that
+// the plan allows.
+//
+// It parses hostile bytes, so it runs unprivileged and holds little: its
+// supervisor (package egress) decides again on every connection and intercepted
+// request, resolves names, hands out secrets and writes the record.
+//
+// A connection takes one of three paths. It is passed through (pass.go),
+// intercepted or turned away (terminate.go). On each, HTTP that the gateway can
+// read goes to one server (http.go), which judges every request.
+package gateway
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/subnet"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// maxConnections is how many connections the workload may have open.
+	maxConnections = 1024
+	// maxRequests is how many HTTP requests may be in progress.
+	maxRequests = 256
+	// maxCalls bounds dials, and reports, in progress. With maxRequests it keeps
+	// the gateway well below the number of streams that package wire tolerates.
+	maxCalls = 128
+	// acceptPause is the wait after a failed accept.
+	acceptPause = 20 * time.Millisecond
+)
+
+type gateway struct {
+	supervisor *wire.Client
+	plan       policy.Plan
+	ca         *authority
+	roots      func() (*x509.CertPool, error)
+	names      nameTable
+	secrets    secretSet
+	web        *handoff
+	sent       atomic.Int64 // bytes, to all upstreams
+
+	connections, requests, dials, reports slots
+}
+
+// Serve runs a gateway until ctx or the connection to the supervisor ends, which
+// is not an error. It closes its arguments.
+//
+// The local address of each connection from tcp must be the address that the
+// workload dialled. Queries to the sandbox's name server arrive on dns.
+func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener, dns net.PacketConn) error {
+	defer tcp.Close()
+	defer dns.Close()
+	client := wire.NewClient(supervisor)
+	defer client.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	ca, err := newAuthority()
+	if err != nil {
+		return fmt.Errorf("create the sandbox's CA: %w", err)
+	}
+	rules, err := OpHello.Call(ctx, client, Hello{CA: ca.cert.Raw})
+	if err != nil {
+		return fmt.Errorf("get rules from the supervisor: %w", err)
+	}
+	g := &gateway{
+		supervisor:  client,
+		plan:        policy.Plan{Egress: rules.Egress, Credentials: rules.Credentials},
+		ca:          ca,
+		web:         newHandoff(tcp.Addr()),
+		connections: make(slots, maxConnections),
+		requests:    make(slots, maxRequests),
+		dials:       make(slots, maxCalls),
+		reports:     make(slots, maxCalls),
+	}
+	g.roots = sync.OnceValues(func() (*x509.CertPool, error) { return g.fetchRoots(ctx) })
+	server := g.newServer(ctx)
+	defer server.Close()
+
+	failed := make(chan error, 3)
+	go func() { failed <- server.Serve(g.web) }()
+	go func() { failed <- g.serveDatagrams(ctx, dns) }()
+	go func() { failed <- g.accept(ctx, tcp) }()
+	select {
+	case err := <-failed:
+		if ctx.Err() == nil {
+			return err
+		}
+	case <-client.Done():
+	case <-ctx.Done():
+	}
+	return nil
+}
+
+// accept outlasts every error but the listener's closing. The usual one is a
+// lack of descriptors, which passes as connections end.
+func (g *gateway) accept(ctx context.Context, tcp net.Listener) error {
+	starved := false
+	for {
+		conn, err := tcp.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return err
+		}
+		if err != nil {
+			if !starved {
+				_ = g.deny(ctx, Target{}, "new connections wait until others are closed: %v", err)
+			}
+			starved = true
+			time.Sleep(acceptPause)
+			continue
+		}
+		starved = false
+
+		client, ok := conn.(socket)
+		if !ok {
+			_ = conn.Close()
+			return fmt.Errorf("the listener gave a %T, not a TCP connection", conn)
+		}
+		if !g.connections.tryTake() {
+			_ = g.deny(ctx, g.target(client), "the sandbox has %d connections open, which is the limit; close some first", maxConnections)
+			reset(client)
+			continue
+		}
+		go func() {
+			defer g.connections.release()
+			g.serveConn(ctx, client)
+		}()
+	}
+}
+
+func (g *gateway) serveConn(ctx context.Context, client socket) {
+	defer client.Close()
+	defer context.AfterFunc(ctx, func() { reset(client) })()
+
+	if destination(client) == netip.AddrPortFrom(subnet.Gateway, 53) {
+		g.serveQueries(ctx, client)
+		return
+	}
+	s := &session{gateway: g, target: g.target(client), socket: client, client: &peeker{Conn: client}}
+	if verdict := g.plan.Egress.Connect(s.target.Host, s.target.Port); verdict.Allow && verdict.Intercept {
+		s.intercept(ctx)
+		return
+	}
+	// A target that the plan denies is asked for too: the supervisor records it.
+	upstream, err := g.dial(ctx, s.target)
+	if err != nil {
+		s.turnAway(ctx, err)
+		return
+	}
+	s.passThrough(ctx, upstream)
+}
+
+// A session is one connection from the workload.
+type session struct {
+	*gateway
+	target Target
+	socket socket
+	client *peeker // reads socket
+}
+
+func destination(conn net.Conn) netip.AddrPort {
+	addr, _ := conn.LocalAddr().(*net.TCPAddr)
+	return netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), addr.AddrPort().Port())
+}
+
+func (g *gateway) target(conn net.Conn) Target {
+	dest := destination(conn)
+	host, ok := g.names.host(dest.Addr())
+	if !ok {
+		host = policy.Host(dest.Addr().String())
+	}
+	return Target{Host: host, Port: dest.Port()}
+}
+
+// spells reports whether name is a spelling of host.
+func spells(name string, host policy.Host) bool {
+	parsed, err := policy.ParseHost(name)
+	return err == nil && parsed == host
+}
+
+// deny records a refusal and then returns it.
+func (g *gateway) deny(ctx context.Context, target Target, format string, args ...any) error {
+	refusal := Refusal(fmt.Sprintf(format, args...))
+	ctx = context.WithoutCancel(ctx) // hanging up does not keep an attempt off the record
+	if g.reports.take(ctx) == nil {
+		defer g.reports.release()
+		// This fails only without a supervisor, and then the gateway is ending.
+		_, _ = OpDeny.Call(ctx, g.supervisor, Denial{target, refusal})
+	}
+	return refusal
+}
+
+// slots is a semaphore.
+type slots chan struct{}
+
+func (s slots) take(ctx context.Context) error {
+	select {
+	case s <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (s slots) tryTake() bool {
+	select {
+	case s <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
+func (s slots) release() { <-s }

@@ -1,0 +1,106 @@
+package gateway
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"io"
+)
+
+// A window scrubs a stream that comes in pieces.
+type window struct {
+	scrubber scrubber
+	buf      []byte
+	held     []byte // the end of buf, which may yet turn out to start a secret
+}
+
+// push adds a piece and returns the bytes that are now safe, which are valid
+// until the next push. Undecided says how many at the end are not.
+func (w *window) push(piece []byte, undecided func([]byte) int) []byte {
+	w.buf = append(append(w.buf[:0], w.held...), piece...)
+	w.scrubber.mask(w.buf)
+	safe := len(w.buf) - undecided(w.buf)
+	w.held = w.buf[safe:]
+	return w.buf[:safe]
+}
+
+// atEnd is for the end of a stream or message, where no secret can start.
+func atEnd([]byte) int { return 0 }
+
+// possibleStart returns the length of the longest end of data that starts a
+// secret. No less can be held back, so this suits live streams.
+func (s scrubber) possibleStart(data []byte) int {
+	longest := 0
+	for _, secret := range s {
+		for n := min(len(secret)-1, len(data)); n > longest; n-- {
+			if bytes.HasSuffix(data, secret[:n]) {
+				longest = n
+			}
+		}
+	}
+	return longest
+}
+
+// lineTail is like possibleStart, but depends on no secret's content. Otherwise a
+// workload could store guesses in a file and see at which one its download pauses.
+// A secret is a header's value, and so has no line break.
+func (s scrubber) lineTail(data []byte) int {
+	longest := 0
+	for _, secret := range s {
+		longest = max(longest, len(secret)-1)
+	}
+	tail := data[max(0, len(data)-longest):]
+	return len(tail) - 1 - bytes.LastIndexByte(tail, '\n')
+}
+
+// A scrubbedBody is the body of a reply, free of secrets.
+type scrubbedBody struct {
+	io.Closer
+	source    io.Reader
+	window    window
+	undecided func([]byte) int
+	messages  *grpcMessages // nil unless the body is gRPC
+
+	safe []byte
+	err  error
+}
+
+func (b *scrubbedBody) Read(p []byte) (int, error) {
+	for len(b.safe) == 0 && b.err == nil && len(p) > 0 {
+		var n int
+		n, b.err = b.source.Read(p)
+		undecided := b.undecided
+		if errors.Is(b.err, io.EOF) || b.messages != nil && b.messages.advance(p[:n]) {
+			undecided = atEnd
+		}
+		b.safe = b.window.push(p[:n], undecided)
+	}
+	n := copy(p, b.safe)
+	if b.safe = b.safe[n:]; len(b.safe) > 0 {
+		return n, nil
+	}
+	return n, b.err
+}
+
+// grpcMessages follows gRPC's framing: a flag, a length of four bytes, a message.
+// The peer may be waiting for an answer to one, so none of it can be held back.
+type grpcMessages struct {
+	prefix []byte
+	left   int64
+}
+
+// advance reports whether the stream is between messages after piece.
+func (m *grpcMessages) advance(piece []byte) bool {
+	for len(piece) > 0 {
+		if m.left > 0 {
+			n := min(m.left, int64(len(piece)))
+			m.left, piece = m.left-n, piece[n:]
+			continue
+		}
+		m.prefix, piece = append(m.prefix, piece[0]), piece[1:]
+		if len(m.prefix) == 5 {
+			m.left, m.prefix = int64(binary.BigEndian.Uint32(m.prefix[1:])), m.prefix[:0]
+		}
+	}
+	return m.left == 0 && len(m.prefix) == 0
+}
