@@ -116,11 +116,16 @@ func (s *Store) Prune(ctx context.Context, unusedFor time.Duration) (Pruned, err
 		}
 		for _, e := range entries {
 			path := s.path(dir, e.Name())
-			if info, err := e.Info(); err != nil || !dead(path, info) {
+			info, err := e.Info()
+			if err != nil || !dead(path, info) {
 				continue
-			} else if err := os.Remove(path); err != nil {
+			}
+			if err := os.Remove(path); err != nil {
 				failed = errors.Join(failed, err)
-			} else if pruned.Bytes += info.Size(); strings.HasSuffix(path, layerSuffix) {
+				continue
+			}
+			pruned.Bytes += info.Sys().(*syscall.Stat_t).Blocks * 512
+			if strings.HasSuffix(path, layerSuffix) {
 				pruned.Layers++
 			}
 		}

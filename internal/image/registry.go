@@ -8,22 +8,14 @@ import (
 	"io"
 	"net"
 	"net/http"
-	neturl "net/url"
-	"os"
+	"net/url"
 	"strings"
-	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"github.com/google/go-containerregistry/pkg/v1/types"
-)
-
-const (
-	// maxAttempts is how many times running a download may fail without gaining a byte.
-	maxAttempts = 3
-	retryPause  = 250 * time.Millisecond
 )
 
 var manifestTypes = strings.Join([]string{
@@ -50,7 +42,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	base := p.transport()
 	defer base.CloseIdleConnections()
 	var digest v1.Hash
-	r, err := connect(ctx, repo, guard{base, p.stall}, p.meter)
+	r, err := connect(ctx, repo, guard{next: base, local: isLoopback(repo.RegistryStr()), stall: p.stall}, p.meter)
 	if err == nil {
 		digest, err = r.lookUp(ctx, ref)
 	}
@@ -103,28 +95,28 @@ type registry struct {
 	meter  *meter
 }
 
-func connect(ctx context.Context, repo name.Repository, base http.RoundTripper, m *meter) (*registry, error) {
+func connect(ctx context.Context, repo name.Repository, g guard, m *meter) (*registry, error) {
 	auth, err := authn.Resolve(ctx, authn.DefaultKeychain, repo)
 	if err != nil {
 		return nil, fmt.Errorf("read Docker's credentials: %w", err)
 	}
-	if isLoopback(repo.RegistryStr()) {
+	if g.local {
 		if repo.Registry, err = name.NewRegistry(repo.RegistryStr(), name.Insecure); err != nil {
 			return nil, err
 		}
 	}
-	base = transport.NewRetry(transport.NewUserAgent(base, "paddock"))
+	base := transport.NewRetry(transport.NewUserAgent(g, "paddock"))
 	t, err := transport.NewWithContext(ctx, repo.Registry, auth, base, []string{repo.Scope(transport.PullScope)})
 	if err != nil {
 		return nil, err
 	}
-	return &registry{repo: repo, client: &http.Client{Transport: t, CheckRedirect: checkRedirect}, meter: m}, nil
+	return &registry{repo: repo, client: &http.Client{Transport: t}, meter: m}, nil
 }
 
 // request asks for a path under the repository, from a byte on.
 func (r *registry) request(ctx context.Context, method, path string, from int64) (*http.Response, error) {
-	url := fmt.Sprintf("%s://%s/v2/%s/%s", r.repo.Scheme(), r.repo.RegistryStr(), r.repo.RepositoryStr(), path)
-	req, err := http.NewRequestWithContext(ctx, method, url, nil)
+	target := fmt.Sprintf("%s://%s/v2/%s/%s", r.repo.Scheme(), r.repo.RegistryStr(), r.repo.RepositoryStr(), path)
+	req, err := http.NewRequestWithContext(ctx, method, target, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -135,7 +127,7 @@ func (r *registry) request(ctx context.Context, method, path string, from int64)
 		req.Header.Set("Range", fmt.Sprintf("bytes=%d-", from))
 	}
 	resp, err := r.client.Do(req)
-	if failed, ok := errors.AsType[*neturl.Error](err); ok {
+	if failed, ok := errors.AsType[*url.Error](err); ok {
 		return nil, failed.Err // without the URL, which after a redirect may be signed
 	}
 	if err := transport.CheckError(resp, http.StatusOK, http.StatusPartialContent); err != nil {
@@ -201,64 +193,4 @@ func (r *registry) layer(d v1.Descriptor) (*blob, error) {
 		return resp.Body.Close()
 	}
 	return b, nil
-}
-
-// download completes the copy of b at path, which another pull may have begun, and
-// returns it. It resumes a broken transfer for as long as that gets it further.
-func (r *registry) download(ctx context.Context, b *blob, path string) (io.ReadCloser, error) {
-	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	var furthest int64
-	for failures := 0; ; {
-		if err = r.resume(ctx, b, f); err == nil {
-			break
-		}
-		if reached, _ := f.Seek(0, io.SeekEnd); reached > furthest {
-			furthest, failures = reached, 0
-		}
-		if failures++; failures == maxAttempts || !unavailable(err) {
-			break
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Duration(failures) * retryPause):
-		}
-	}
-	if err == nil {
-		_, err = f.Seek(0, io.SeekStart)
-	}
-	if err != nil {
-		f.Close()
-		return nil, err
-	}
-	return f, nil
-}
-
-// resume appends to f what it lacks of b.
-func (r *registry) resume(ctx context.Context, b *blob, f *os.File) error {
-	have, err := f.Seek(0, io.SeekEnd)
-	if err != nil {
-		return err
-	}
-	if have >= b.size {
-		return b.confirm(ctx)
-	}
-	resp, err := r.request(ctx, http.MethodGet, "blobs/"+b.digest.String(), have)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusPartialContent { // the registry sends it all again
-		if have, err = f.Seek(0, io.SeekStart); err != nil {
-			return err
-		}
-	}
-	body := newTally(ctx, resp.Body, func(n int64) { r.meter.reach(b, have+n) })
-	n, err := io.CopyN(f, body, b.size-have)
-	if err != nil {
-		return fmt.Errorf("download ended after %d of %d bytes: %w", have+n, b.size, err)
-	}
-	return nil
 }

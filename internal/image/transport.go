@@ -13,8 +13,6 @@ import (
 	"time"
 )
 
-const maxRedirects = 10
-
 var errStalled = errors.New("the registry sent nothing")
 
 func (s *Store) transport() *http.Transport {
@@ -33,27 +31,20 @@ func isLoopback(host string) bool {
 	return host == "localhost" || err == nil && addr.IsLoopback()
 }
 
-// checkRedirect keeps a remote registry from sending requests to this host's own
-// services, which are all that guard lets it reach without TLS.
-func checkRedirect(req *http.Request, via []*http.Request) error {
-	switch {
-	case len(via) > maxRedirects:
-		return fmt.Errorf("more than %d redirects", maxRedirects)
-	case isLoopback(req.URL.Host) && !isLoopback(via[0].URL.Host):
-		return fmt.Errorf("refused a redirect from %s to this host", via[0].URL.Host)
-	}
-	return nil
-}
-
 // A guard stands under every request of a pull, those for tokens and after redirects
-// too. It refuses plain HTTP to other machines, and ends a request that has stalled.
+// too. It keeps plain HTTP on this host and remote registries off it, and ends a
+// request that has stalled.
 type guard struct {
 	next  http.RoundTripper
+	local bool // the registry is on loopback
 	stall time.Duration
 }
 
 func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
-	if req.URL.Scheme != "https" && !isLoopback(req.URL.Host) {
+	switch loopback := isLoopback(req.URL.Host); {
+	case loopback && !g.local:
+		return nil, fmt.Errorf("refused to follow a remote registry to %s on this host", req.URL.Host)
+	case !loopback && req.URL.Scheme != "https":
 		return nil, fmt.Errorf("refused plain HTTP to %s; only a registry on loopback may go without TLS", req.URL.Host)
 	}
 	ctx, cancel := context.WithCancelCause(req.Context())

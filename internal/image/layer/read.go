@@ -26,6 +26,7 @@ const (
 // OCI image specification.
 const (
 	whiteoutPrefix = ".wh."
+	aufsPrefix     = ".wh..wh." // the private files of Docker's first storage driver
 	opaqueMarker   = ".wh..wh..opq"
 )
 
@@ -55,7 +56,7 @@ func (b *Builder) Add(archive io.Reader) error {
 		h, err := r.Next()
 		if errors.Is(err, io.EOF) {
 			b.root = Merge(b.root, root)
-			return nil
+			return endSparse(b.scratch)
 		}
 		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
 			return fmt.Errorf("read tar archive: %w", err)
@@ -71,13 +72,13 @@ func (b *Builder) addEntry(root *Node, h *tar.Header, body io.Reader) error {
 	for key, value := range h.PAXRecords {
 		cost += len(key) + len(value)
 	}
-	if err := b.charge(cost); err != nil {
+	if err := b.charge(1, cost); err != nil {
 		return err
 	}
 	// A name cannot climb out: ".." at the root is the root.
 	parent, name := path.Split(path.Clean("/" + h.Name))
-	if h.Typeflag == tar.TypeXGlobalHeader || strings.Contains(parent, "/"+whiteoutPrefix) {
-		return nil // not a file, or the private files of the old aufs driver
+	if h.Typeflag == tar.TypeXGlobalHeader || name != opaqueMarker && strings.Contains(parent+name, "/"+aufsPrefix) {
+		return nil
 	}
 	dir, err := b.walk(root, parent, name)
 	if err != nil {
@@ -108,9 +109,9 @@ func (b *Builder) addEntry(root *Node, h *tar.Header, body io.Reader) error {
 	return nil
 }
 
-// charge counts an entry and the memory it takes.
-func (b *Builder) charge(metadata int) error {
-	b.entries++
+// charge counts entries and the memory they take.
+func (b *Builder) charge(entries int64, metadata int) error {
+	b.entries += entries
 	b.metadata += int64(metadata)
 	switch {
 	case b.entries > MaxEntries:
@@ -136,67 +137,6 @@ func (n *Node) hide(marker, target string) error {
 	return nil
 }
 
-// walk returns the directory at dir, which is to hold name. Like an unpacker confined
-// to root, it makes what is missing and follows the layer's own symbolic links.
-func (b *Builder) walk(root *Node, dir, name string) (*Node, error) {
-	type step struct {
-		node   *Node
-		length int // of the path to it
-	}
-	trail, links := []step{{root, 0}}, 0
-	fits := func(name string) error {
-		switch {
-		case len(name) > maxName:
-			return fmt.Errorf("a name is longer than the limit of %d bytes", maxName)
-		case trail[len(trail)-1].length+len(name) > maxPath:
-			return fmt.Errorf("the path is longer than the limit of %d bytes", maxPath)
-		case len(trail) > MaxDepth:
-			return fmt.Errorf("the path is deeper than the limit of %d directories", MaxDepth)
-		}
-		return nil
-	}
-	for dir != "" {
-		var part string
-		part, dir, _ = strings.Cut(dir, "/")
-		if part == ".." && len(trail) > 1 {
-			trail = trail[:len(trail)-1]
-		}
-		if part == "" || part == "." || part == ".." {
-			continue
-		}
-		if err := fits(part); err != nil {
-			return nil, err
-		}
-		here := trail[len(trail)-1]
-		next := here.node.Children[part]
-		switch {
-		case next == nil || next.Type == whiteout:
-			if err := b.charge(len(part)); err != nil {
-				return nil, err
-			}
-			made := impliedDir()
-			if next != nil {
-				made.replace()
-			}
-			part = strings.Clone(part) // or it would keep the whole path in memory
-			here.node.Children[part], next = made, made
-		case next.Type == tar.TypeSymlink:
-			if links++; links > maxSymlinks {
-				return nil, errors.New("too many levels of symbolic links")
-			}
-			if path.IsAbs(next.link) {
-				trail = trail[:1]
-			}
-			dir = next.link + "/" + dir
-			continue
-		case !next.isDir():
-			return nil, fmt.Errorf("%q is not a directory", part)
-		}
-		trail = append(trail, step{next, here.length + len(part) + 1})
-	}
-	return trail[len(trail)-1].node, fits(strings.TrimPrefix(name, whiteoutPrefix))
-}
-
 // node returns the file that h describes, and stores its contents.
 func (b *Builder) node(root *Node, h *tar.Header, body io.Reader) (*Node, error) {
 	if h.Typeflag == tar.TypeLink {
@@ -210,7 +150,7 @@ func (b *Builder) node(root *Node, h *tar.Header, body io.Reader) (*Node, error)
 		}
 		n.Type, n.offset, n.size = tar.TypeReg, b.size, h.Size
 		b.size += h.Size
-		if _, err := io.CopyBuffer(io.NewOffsetWriter(b.scratch, n.offset), body, b.buf); err != nil {
+		if _, err := io.CopyBuffer(sparseWriter{b.scratch}, body, b.buf); err != nil {
 			return nil, err
 		}
 	case tar.TypeDir:
@@ -219,7 +159,7 @@ func (b *Builder) node(root *Node, h *tar.Header, body io.Reader) (*Node, error)
 		if h.Linkname == "" || len(h.Linkname) > maxPath {
 			return nil, fmt.Errorf("a symbolic link needs a target of 1 to %d bytes", maxPath)
 		}
-		n.link = h.Linkname
+		n.link = strings.Clone(h.Linkname) // or it would keep the whole header in memory
 	case tar.TypeChar, tar.TypeBlock:
 		if h.Devmajor < 0 || h.Devmajor >= 1<<12 || h.Devminor < 0 || h.Devminor >= 1<<20 {
 			return nil, fmt.Errorf("device number %d:%d is out of range", h.Devmajor, h.Devminor)
@@ -239,6 +179,9 @@ func (b *Builder) node(root *Node, h *tar.Header, body io.Reader) (*Node, error)
 		Mode: h.Mode & 0o7777, UID: h.Uid, GID: h.Gid,
 		// tar2ext4 encodes other times wrongly.
 		Sec: min(max(h.ModTime.Unix(), 0), math.MaxInt32), Nsec: int64(h.ModTime.Nanosecond()),
+	}
+	if n.Type == tar.TypeSymlink {
+		n.Mode = 0o777
 	}
 	var err error
 	n.Xattrs, err = xattrs(h.PAXRecords, n.Type)

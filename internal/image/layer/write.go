@@ -35,9 +35,12 @@ func Write(ctx context.Context, dst *os.File, root *Node, contents io.ReaderAt) 
 		w.CloseWithError(err)
 	}()
 	// Twice MaxSize leaves room for the inodes and the partly filled blocks.
-	err := tar2ext4.ConvertTarToExt4(bufio.NewReaderSize(r, 256<<10), dst, tar2ext4.MaximumDiskSize(2*MaxSize))
+	err := tar2ext4.ConvertTarToExt4(bufio.NewReaderSize(r, 256<<10), sparseWriter{dst}, tar2ext4.MaximumDiskSize(2*MaxSize))
 	r.Close()
 	<-done
+	if err == nil {
+		err = endSparse(dst)
+	}
 	if err == nil {
 		err = finish(dst, root.Children[lostFound])
 	}

@@ -41,7 +41,7 @@ func xattrs(records map[string]string, typ byte) (map[string]string, error) {
 		if kept == nil {
 			kept = map[string]string{}
 		}
-		kept[name] = value
+		kept[strings.Clone(name)] = strings.Clone(value) // not the whole header
 	}
 	return kept, nil
 }
