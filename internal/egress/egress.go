@@ -16,6 +16,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/time/rate"
 
@@ -54,9 +55,10 @@ type Config struct {
 
 type server struct {
 	Config
-	proxy   *proxy
-	pace    *rate.Limiter // of new connections
-	denials *rate.Limiter
+	proxy     *proxy
+	pace      *rate.Limiter // of new connections
+	denials   *rate.Limiter
+	rootsSent atomic.Bool
 
 	mu          sync.Mutex
 	connections int

@@ -3,6 +3,7 @@ package egress
 import (
 	"context"
 	"encoding/pem"
+	"errors"
 	"os"
 
 	"github.com/paddock-sandbox/paddock/internal/wire"
@@ -32,6 +33,9 @@ func systemRoots() []byte {
 }
 
 func (s *server) serveRoots(_ context.Context, _ wire.None, stream *wire.Stream) error {
+	if s.rootsSent.Swap(true) {
+		return errors.New("the roots were already sent") // and are too large to send at will
+	}
 	if err := stream.Send(wire.None{}); err != nil {
 		return err
 	}

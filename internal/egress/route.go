@@ -103,7 +103,9 @@ func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 func (s *server) vet(target gateway.Target, addr netip.Addr, own []netip.Addr) error {
 	// Linux connects the unspecified address to loopback. And a service that is
 	// known by one local address may well listen on all.
-	isLocal := func(a netip.Addr) bool { return a.IsUnspecified() || a.IsLoopback() || slices.Contains(own, a) }
+	isLocal := func(a netip.Addr) bool {
+		return !a.IsValid() || a.IsUnspecified() || a.IsLoopback() || slices.Contains(own, a)
+	}
 	for _, f := range s.Forbidden {
 		if forbidden := plain(f.Addr()); f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr)) {
 			return refusef("%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))

@@ -84,13 +84,13 @@ func dialFirst(ctx context.Context, addrs []netip.AddrPort) (socket, error) {
 	defer close(returned)
 	made, failed := make(chan socket), make(chan error, len(addrs))
 	try := func(addr netip.AddrPort) {
-		conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, addr)
+		conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr.String())
 		if err != nil {
 			failed <- err
 			return
 		}
 		select {
-		case made <- conn:
+		case made <- conn.(*net.TCPConn):
 		case <-returned:
 			_ = conn.Close()
 		}

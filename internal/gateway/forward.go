@@ -45,7 +45,9 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		r = r.WithContext(ctx)
 	}
 	fail := func(w http.ResponseWriter, _ *http.Request, err error) {
-		x.report(statusOf(err))
+		if r.Context().Err() == nil { // or else the workload left without a reply
+			x.report(statusOf(err))
+		}
 		s.explain(w, err)
 	}
 	transport, err := s.transportFor(r)
@@ -63,7 +65,7 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 	proxy := &httputil.ReverseProxy{Rewrite: x.rewrite, Transport: transport, BufferPool: &copyBuffers, ErrorHandler: fail, ErrorLog: quiet}
 	proxy.ModifyResponse = func(res *http.Response) error {
 		if x.guarded {
-			if err := x.secrets.scrubber().response(res); err != nil {
+			if err := scrubResponse(res, &x.secrets); err != nil {
 				return err
 			}
 		}

@@ -15,6 +15,7 @@ import (
 // the target, HTTP is taken over by the HTTP server, and all else just goes on.
 func (s *session) passThrough(ctx context.Context, up *upstream) {
 	defer up.Close()
+	defer context.AfterFunc(ctx, func() { reset(up.socket) })()
 	down := s.startDownload(up)
 
 	// A message of some other protocol may look like the start of a request line,

@@ -90,11 +90,11 @@ func askForPlainReply(h http.Header) {
 	}
 }
 
-// response makes res free of secrets, but for the trailers still to come. It
+// scrubResponse makes res free of secrets, but for the trailers still to come. It
 // fails if res is encoded in a way that could hide one.
-func (s scrubber) response(res *http.Response) error {
-	s.header(res.Header)
-	s.header(res.Trailer)
+func scrubResponse(res *http.Response, secrets *secretSet) error {
+	secrets.scrubber().header(res.Header)
+	secrets.scrubber().header(res.Trailer)
 	res.Status = "" // the upstream's own words
 	for _, name := range []string{"Sec-WebSocket-Extensions", "Grpc-Encoding", "Connect-Content-Encoding"} {
 		if coding := codingOf(res.Header, name); coding != "" {
@@ -106,7 +106,7 @@ func (s scrubber) response(res *http.Response) error {
 		if !ok || upgradeOf(res.Header) != "websocket" {
 			return errUnscrubbable("Upgrade", res.Header.Get("Upgrade"))
 		}
-		res.Body = scrubWebSocket(conn, s)
+		res.Body = scrubWebSocket(conn, secrets)
 		return nil
 	}
 	if res.ContentLength == 0 || res.Request.Method == http.MethodHead ||
@@ -114,15 +114,15 @@ func (s scrubber) response(res *http.Response) error {
 		return nil
 	}
 
-	body := &scrubbedBody{Closer: res.Body, source: res.Body, window: window{scrubber: s}, undecided: s.possibleStart}
+	body := &scrubbedBody{Closer: res.Body, source: res.Body, window: window{secrets: secrets}, undecided: scrubber.possibleStart}
 	if res.ContentLength > 0 {
-		body.undecided = s.lineTail
+		body.undecided = scrubber.lineTail
 	}
 	if strings.HasPrefix(res.Header.Get("Content-Type"), "application/grpc") {
 		body.messages = new(grpcMessages)
 	}
 	if coding := codingOf(res.Header, "Content-Encoding"); coding != "" {
-		open, ok := decoders[coding]
+		open, ok := decoders[strings.ToLower(coding)]
 		if !ok {
 			return errUnscrubbable("Content-Encoding", coding)
 		}
@@ -137,7 +137,7 @@ func (s scrubber) response(res *http.Response) error {
 
 func codingOf(h http.Header, name string) string {
 	if coding := strings.Join(h.Values(name), ", "); !strings.EqualFold(coding, "identity") {
-		return strings.ToLower(coding)
+		return coding
 	}
 	return ""
 }

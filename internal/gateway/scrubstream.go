@@ -9,23 +9,24 @@ import (
 
 // A window scrubs a stream that comes in pieces.
 type window struct {
-	scrubber scrubber
-	buf      []byte
-	held     []byte // the end of buf, which may yet turn out to start a secret
+	secrets *secretSet // which may grow while the stream lasts
+	buf     []byte
+	held    []byte // the end of buf, which may yet turn out to start a secret
 }
 
 // push adds a piece and returns the bytes that are now safe, which are valid
 // until the next push. Undecided says how many at the end are not.
-func (w *window) push(piece []byte, undecided func([]byte) int) []byte {
+func (w *window) push(piece []byte, undecided func(scrubber, []byte) int) []byte {
 	w.buf = append(append(w.buf[:0], w.held...), piece...)
-	w.scrubber.mask(w.buf)
-	safe := len(w.buf) - undecided(w.buf)
+	s := w.secrets.scrubber()
+	s.mask(w.buf)
+	safe := len(w.buf) - undecided(s, w.buf)
 	w.held = w.buf[safe:]
 	return w.buf[:safe]
 }
 
 // atEnd is for the end of a stream or message, where no secret can start.
-func atEnd([]byte) int { return 0 }
+func atEnd(scrubber, []byte) int { return 0 }
 
 // possibleStart returns the length of the longest end of data that starts a
 // secret. No less can be held back, so this suits live streams.
@@ -58,7 +59,7 @@ type scrubbedBody struct {
 	io.Closer
 	source    io.Reader
 	window    window
-	undecided func([]byte) int
+	undecided func(scrubber, []byte) int
 	messages  *grpcMessages // nil unless the body is gRPC
 
 	safe []byte

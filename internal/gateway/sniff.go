@@ -22,7 +22,7 @@ type protocol int
 
 const (
 	protoUndecided protocol = iota
-	protoNone // the client hung up without a byte
+	protoNone               // the client hung up without a byte
 	protoTLS
 	protoHTTP // version 1, or 2 with prior knowledge
 	protoOther
@@ -49,13 +49,12 @@ func classify(opening []byte) protocol {
 		method, rest = line[:i], bytes.ToLower(line[i:])
 	}
 	notToken := func(r rune) bool { return !httpguts.IsTokenRune(r) }
-	isControl := func(r rune) bool { return r < '\t' || '\r' < r && r < ' ' }
 	switch {
 	case bytes.ContainsFunc(method, notToken):
 		return protoOther
 	case whole && namesHTTP(bytes.Fields(rest)):
 		return protoHTTP
-	case whole, bytes.ContainsFunc(rest, isControl):
+	case whole:
 		return protoOther
 	case len(opening) < maxOpening:
 		return protoUndecided

@@ -36,8 +36,8 @@ type webSocket struct {
 	left uint64 // of that frame's payload
 }
 
-func scrubWebSocket(conn io.ReadWriteCloser, s scrubber) *webSocket {
-	return &webSocket{WriteCloser: conn, in: bufio.NewReader(conn), window: window{scrubber: s}, piece: make([]byte, chunkSize)}
+func scrubWebSocket(conn io.ReadWriteCloser, secrets *secretSet) *webSocket {
+	return &webSocket{WriteCloser: conn, in: bufio.NewReader(conn), window: window{secrets: secrets}, piece: make([]byte, chunkSize)}
 }
 
 func (ws *webSocket) Read(p []byte) (int, error) {
@@ -61,7 +61,7 @@ func (ws *webSocket) next() error {
 			if _, err := io.ReadFull(ws.in, payload); err != nil {
 				return err
 			}
-			ws.window.scrubber.mask(payload)
+			ws.window.secrets.scrubber().mask(payload)
 			ws.emit(head, payload)
 			return nil
 		}
@@ -76,7 +76,7 @@ func (ws *webSocket) next() error {
 	if ws.left == 0 && ws.head&wsFinal != 0 {
 		ws.emit(ws.head, ws.window.push(piece, atEnd))
 	} else {
-		ws.emit(ws.head&^wsFinal, ws.window.push(piece, ws.window.scrubber.lineTail))
+		ws.emit(ws.head&^wsFinal, ws.window.push(piece, scrubber.lineTail))
 	}
 	ws.head &^= wsOpcode
 	return nil

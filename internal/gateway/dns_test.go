@@ -1,0 +1,82 @@
+package gateway
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/miekg/dns"
+
+	"github.com/paddock-sandbox/paddock/internal/subnet"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func question(t testing.TB, name string, qtype uint16) []byte {
+	packet, err := new(dns.Msg).SetQuestion(name, qtype).SetEdns0(1232, false).Pack()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return packet
+}
+
+func TestAnswers(t *testing.T) {
+	var names nameTable
+	longest := strings.Repeat(strings.Repeat("a", 62)+".", 4) + "b."
+	for _, tt := range []struct {
+		name  string
+		qtype uint16
+		want  string
+	}{
+		{"a.test.", dns.TypeA, "NOERROR 198.19.0.1"},
+		{"b.test.", dns.TypeA, "NOERROR 198.19.0.2"},
+		{"A.tEsT.", dns.TypeA, "NOERROR 198.19.0.1"},
+		{"c.test.", dns.TypeAAAA, "NOERROR"},
+		{"c.test.", dns.TypeHTTPS, "NOERROR"},
+		{"c.test.", dns.TypeTXT, "NOERROR"},
+		{longest, dns.TypeA, "NOERROR 198.19.0.3"},
+		{`a\.b.test.`, dns.TypeA, "NXDOMAIN"},
+		{`a\000.test.`, dns.TypeA, "NXDOMAIN"},
+		{"10.0.0.1.", dns.TypeA, "NXDOMAIN"},
+		{".", dns.TypeA, "NXDOMAIN"},
+	} {
+		var reply dns.Msg
+		packet := names.answer(question(t, tt.name, tt.qtype), nil)
+		if err := reply.Unpack(packet); err != nil || len(packet) > dns.MinMsgSize {
+			t.Fatalf("%s: %d bytes, %v", tt.name, len(packet), err)
+		}
+		got := dns.RcodeToString[reply.Rcode]
+		for _, rr := range reply.Answer {
+			got += " " + rr.(*dns.A).A.String()
+		}
+		if got != tt.want {
+			t.Errorf("%s %s: got %s, want %s", tt.name, dns.TypeToString[tt.qtype], got, tt.want)
+		}
+	}
+	if host, ok := names.host(subnet.Names.Addr()); ok {
+		t.Errorf("an address that was never given out belongs to %s", host)
+	}
+}
+
+func FuzzAnswer(f *testing.F) {
+	f.Add(question(f, "a.test.", dns.TypeA))
+	f.Add(question(f, "xn--bcher-kva.TEST.", dns.TypeA))
+	f.Add(question(f, "a.test.", dns.TypeAAAA))
+	f.Fuzz(func(t *testing.T, query []byte) {
+		var names nameTable
+		packet := names.answer(query, nil)
+		if packet == nil {
+			return
+		}
+		var reply dns.Msg
+		if err := reply.Unpack(packet); err != nil || !reply.Response || len(packet) > dns.MinMsgSize {
+			t.Fatalf("bad reply %x: %v", packet, err)
+		}
+		if len(reply.Answer) != len(names.hosts) {
+			t.Fatalf("%d answers, but the table has %q", len(reply.Answer), names.hosts)
+		}
+		for _, host := range names.hosts {
+			if want := policy.Host(strings.ToLower(strings.TrimSuffix(reply.Question[0].Name, "."))); host != want {
+				t.Fatalf("a query for %q stands for %q", want, host)
+			}
+		}
+	})
+}
