@@ -51,7 +51,8 @@ type Config struct {
 // A Store is a cache of images. Any number of goroutines and processes may share
 // its directory.
 type Store struct {
-	// RootCAs verifies registries; nil means the system's. Set it before the first Pull.
+	// RootCAs verifies registries, as in tls.Config: nil means the system's, and a pool
+	// that adds to them starts as x509.SystemCertPool. Set it before the first Pull.
 	RootCAs *x509.CertPool
 
 	dir   string

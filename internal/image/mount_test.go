@@ -159,11 +159,11 @@ func mounted(t testing.TB, img Image, f func(root string) error) {
 type listing map[string]string
 
 func describe(typ byte, mode int64, uid, gid int, content string, xattrs map[string]string) string {
-	text := strings.TrimSpace(fmt.Sprintf("%c %o %d:%d %s", typ, mode, uid, gid, content))
+	words := []string{strings.TrimSpace(fmt.Sprintf("%c %o %d:%d %s", typ, mode, uid, gid, content))}
 	for _, name := range slices.Sorted(maps.Keys(xattrs)) {
-		text += " " + name + "=" + xattrs[name]
+		words = append(words, name+"="+xattrs[name])
 	}
-	return text
+	return strings.Join(words, " ")
 }
 
 func list(root string) (listing, error) {

@@ -128,6 +128,35 @@ func TestRealRegistry(t *testing.T) {
 	wantError(t, err, "docker login "+host)
 }
 
+// Docker Hub and its like want a token, and send clients elsewhere for blobs.
+func TestTokensAndRedirects(t *testing.T) {
+	r, storage := newFaultyRegistry(t, httptest.NewServer), newFaultyRegistry(t, httptest.NewServer)
+	img := imageOf(files{{Name: "a"}})
+	ref := r.push(t, "app", img)
+	storage.push(t, "app", img)
+	storage.inject(func(_ http.ResponseWriter, req *http.Request) bool {
+		if req.Header.Get("Authorization") != "" {
+			t.Error("the token followed a redirect")
+		}
+		return false
+	})
+	r.inject(func(w http.ResponseWriter, req *http.Request) bool {
+		switch {
+		case req.URL.Path == "/token":
+			fmt.Fprintf(w, `{"token": %q}`, req.FormValue("scope"))
+		case req.Header.Get("Authorization") != "Bearer repository:app:pull":
+			w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="%s/token",service="test"`, r.URL))
+			w.WriteHeader(http.StatusUnauthorized)
+		case strings.Contains(req.URL.Path, "/blobs/"):
+			http.Redirect(w, req, storage.URL+req.URL.Path, http.StatusTemporaryRedirect)
+		default:
+			return false
+		}
+		return true
+	})
+	wantTree(t, mustPull(t, NewStore(t.TempDir()), ref), listing{"a": plainFile})
+}
+
 func TestTagsAndDigests(t *testing.T) {
 	r, s := newFaultyRegistry(t, httptest.NewServer), NewStore(t.TempDir())
 	ref := r.push(t, "app", imageOf(files{{Name: "old"}}))
