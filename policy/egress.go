@@ -48,6 +48,7 @@ type ProfileEgress struct {
 
 // A Budget bounds a task's use of the network. In a plan all are positive.
 type Budget struct {
+	// Connections counts over the task's whole life.
 	Connections          int  `json:"connections"`
 	ConnectionsPerSecond int  `json:"connections_per_second"`
 	BytesSent            Size `json:"bytes_sent"`
@@ -70,6 +71,9 @@ type Verdict struct {
 // asked for. What a name resolves to must then pass [Egress.Address].
 func (e Egress) Connect(host Host, port uint16) Verdict {
 	endpoint, target := Endpoint{host, port}, only(host)
+	if !endpoint.valid() { // another spelling of a name would slip past the deny lists
+		return Verdict{Reason: quote(endpoint.String()) + " is not a canonical host and port", Fix: "use a valid name, and a port from 1 to 65535"}
+	}
 	restricts := func(d Destination) bool { return d.restricts(target, port) }
 
 	intercept := slices.ContainsFunc(e.Intercept, restricts)

@@ -109,6 +109,12 @@ func (e Endpoint) String() string {
 	return net.JoinHostPort(string(e.Host), strconv.Itoa(int(e.Port)))
 }
 
+// valid guards against a Host that was converted or decoded instead of parsed.
+func (e Endpoint) valid() bool {
+	host, err := parseHost(string(e.Host))
+	return err == nil && host == e.Host && e.Port != 0
+}
+
 // entry is the usual way to write the endpoint in an allow list.
 func (e Endpoint) entry() string {
 	if e.Port == 80 || e.Port == 443 {

@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net"
 	"path"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -27,16 +27,15 @@ var (
 
 // An image is a reference in canonical form.
 type image struct {
-	// A local image has these.
-	scheme, path string
-	// An image in a registry has these. The tag and digest keep their : and @.
-	registry, repository, tag, digest string
-	internal                          bool // the registry is plainly not on the internet
+	scheme, path         string // of a local image
+	registry, repository string // of any other
+	tag, digest          string // with their : and @
+	internal             bool   // the registry is plainly not on the internet
 }
 
 func (i image) String() string {
 	if i.scheme != "" {
-		return i.scheme + i.path
+		return i.scheme + i.path + i.tag
 	}
 	return i.registry + "/" + i.repository + i.tag + i.digest
 }
@@ -49,20 +48,19 @@ func parseImage(s string) (image, error) {
 	case len(ref) > maxImageLength || printable(ref) != ref:
 		return image{}, fmt.Errorf("%s is too long or has an unprintable character", quote(s))
 	}
-	if scheme, file, ok := cutScheme(ref); ok {
-		file, err := cleanImagePath(file)
-		if err != nil {
-			return image{}, fmt.Errorf("%s: %w", quote(s), err)
+	if img, ok := parseLocal(ref); ok {
+		if !path.IsAbs(img.path) {
+			return image{}, fmt.Errorf("%s: the path must be absolute", quote(s))
 		}
-		return image{scheme: scheme, path: file}, nil
+		return img, nil
 	}
 	if _, rest, ok := strings.Cut(ref, "://"); ok {
 		return image{}, fmt.Errorf("a reference is not a URL: write %s", quote(rest))
 	}
 	registry, rest := splitRegistry(ref)
 	m := referenceSyntax.FindStringSubmatch(rest)
-	host, err := registryHost(registry)
-	if m == nil || err != nil {
+	host, ok := registryHost(registry)
+	if m == nil || !ok {
 		return image{}, fmt.Errorf("%s is not a reference: write [REGISTRY/]NAME[:TAG][@sha256:DIGEST] with NAME in lower case, "+
 			"or oci:DIR, docker-archive:FILE or dir:PATH", quote(s))
 	}
@@ -73,28 +71,21 @@ func parseImage(s string) (image, error) {
 	return img, nil
 }
 
-func cutScheme(ref string) (scheme, file string, ok bool) {
+// parseLocal reads a reference or a pattern that names a path on the host.
+func parseLocal(ref string) (image, bool) {
 	for _, scheme := range localSchemes {
-		if file, ok := strings.CutPrefix(ref, scheme); ok {
-			return scheme, file, true
+		file, ok := strings.CutPrefix(ref, scheme)
+		if !ok {
+			continue
 		}
-	}
-	return "", "", false
-}
-
-func cleanImagePath(file string) (string, error) {
-	if !path.IsAbs(file) {
-		return "", errors.New("the path must be absolute")
-	}
-	file = path.Clean(file)
-	// Cleaning overlooks the dots of /images/..:tag, which become a parent
-	// directory once the tag is cut off.
-	for _, hidden := range []string{"/:", "/.:", "/..:", "/@", "/.@", "/..@"} {
-		if strings.Contains(file, hidden) {
-			return "", errors.New("a tag or digest must follow the name of a file or directory")
+		// The tag goes first, or cleaning would overlook the dots of /images/..:tag.
+		var tag string
+		if i := strings.Index(file, ":"); i >= 0 && scheme == "oci:" {
+			file, tag = file[:i], file[i:]
 		}
+		return image{scheme: scheme, path: path.Clean(file), tag: tag}, true
 	}
-	return file, nil
+	return image{}, false
 }
 
 // splitRegistry applies Docker's defaults to a reference or a pattern.
@@ -115,19 +106,22 @@ func splitRegistry(ref string) (registry, rest string) {
 
 // registryHost insists on the canonical spelling, so that what a pattern matched
 // is what gets dialled.
-func registryHost(registry string) (Host, error) {
-	name := registry
-	if h, port, err := net.SplitHostPort(registry); err == nil {
-		if _, err := parsePorts(port); err != nil || strings.ContainsAny(port, "*-") {
-			return "", errors.New("bad port")
-		}
-		name = h
+func registryHost(registry string) (Host, bool) {
+	name, port, hasPort := splitPorts(registry)
+	if _, err := strconv.ParseUint(port, 10, 16); hasPort && err != nil {
+		return "", false
 	}
 	host, err := parseHost(name)
-	if err == nil && string(host) != strings.Trim(name, "[]") {
-		err = errors.New("not canonical")
+	canonical := string(host)
+	if strings.Contains(canonical, ":") {
+		canonical = "[" + canonical + "]"
 	}
-	return host, err
+	return host, err == nil && name == canonical
+}
+
+func withoutPort(registry string) string {
+	name, _, _ := splitPorts(registry)
+	return name
 }
 
 func isInternal(host Host) bool {
@@ -145,9 +139,11 @@ func parseImagePattern(s string) (string, error) {
 	if pattern == "*" || pattern == anyRegistryImage {
 		return anyRegistryImage, nil
 	}
-	if scheme, file, ok := cutScheme(pattern); ok {
-		file, err := cleanImagePath(file)
-		return scheme + file, cmp.Or(err, checkGlob(file))
+	if local, ok := parseLocal(pattern); ok {
+		if !path.IsAbs(local.path) {
+			return "", errors.New("the path must be absolute")
+		}
+		return local.String(), checkGlob(local.path)
 	}
 	if pattern == "" || strings.Contains(pattern, "//") || strings.HasSuffix(pattern, "/") || strings.Contains(pattern, " ") {
 		return "", errors.New(`write a reference with optional wildcards, such as "ghcr.io/acme/**"`)
@@ -161,12 +157,11 @@ func parseImagePattern(s string) (string, error) {
 }
 
 func (i image) matches(pattern string) bool {
-	scheme, file, local := cutScheme(pattern)
-	if local || i.scheme != "" {
-		return scheme == i.scheme && matchGlob(file, i.path)
+	if p, local := parseLocal(pattern); local || i.scheme != "" {
+		return p.scheme == i.scheme && matchGlob(p.path, i.path) && (p.tag == "" || matchSegment(p.tag, i.tag))
 	}
 	// The pull is made by root from the host's network, so no wildcard reaches inward.
-	if i.internal && !strings.HasPrefix(pattern, i.registry+"/") {
+	if registry, _, _ := strings.Cut(pattern, "/"); i.internal && withoutPort(registry) != withoutPort(i.registry) {
 		return false
 	}
 	// Beside a digest a tag is a comment: the registry is never asked about it.

@@ -22,7 +22,7 @@ type Plan struct {
 	PolicyHash string    `json:"policy_hash,omitempty"`
 	Isolation  Isolation `json:"isolation"`
 
-	// Image is a fully qualified registry reference, or oci:DIR,
+	// Image is a fully qualified registry reference, or oci:DIR[:TAG],
 	// docker-archive:FILE or dir:PATH with an absolute path.
 	Image string `json:"image"`
 	// Entrypoint replaces the image's entrypoint unless it is nil.

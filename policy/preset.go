@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -17,6 +18,25 @@ var presets = map[string][]Host{
 		"github.com", "api.github.com", "codeload.github.com", "raw.githubusercontent.com",
 		"objects.githubusercontent.com", "release-assets.githubusercontent.com", "github-cloud.githubusercontent.com",
 	},
+}
+
+// goArchives is where proxy.golang.org redirects for large modules
+// (https://go.dev/issue/52908). Anybody can receive uploads on that host, so
+// @go opens only this much of it.
+var goArchives = Rule{
+	Host:    only("storage.googleapis.com").orHTTPS(),
+	Methods: []string{"GET", "HEAD"},
+	Paths:   []string{"/proxy-golang-org-prod/**"},
+}
+
+// addPresetRules completes an allow list. A host that it opens in full stays so.
+func (e *Egress) addPresetRules() {
+	wanted := slices.ContainsFunc(e.Allow, func(g Grant) bool { return g.From == "@go" })
+	open := slices.ContainsFunc(e.Allow, func(g Grant) bool { return g.To.overlaps(goArchives.Host) })
+	if wanted && !open {
+		e.Allow = append(e.Allow, Grant{To: goArchives.Host, From: "@go"})
+		e.Rules = append(e.Rules, goArchives)
+	}
 }
 
 // expand reads one entry of a list, which may be a preset.

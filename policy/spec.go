@@ -99,6 +99,7 @@ func (s EgressSpec) parse(at report) Egress {
 		at.add(err)
 		e.Allow = append(e.Allow, grants...)
 	}
+	e.addPresetRules()
 	for at, spec := range each(at.field("rule"), s.Rules) {
 		if rule := spec.parse(at); rule.Host != (Destination{}) {
 			e.Rules = append(e.Rules, rule)

@@ -11,7 +11,7 @@ import (
 func Suggest(needed []Endpoint) string {
 	entries := map[string]bool{}
 	for _, e := range needed {
-		if host, err := ParseHost(string(e.Host)); err == nil && host == e.Host && e.Port != 0 {
+		if e.valid() {
 			entries[e.entry()] = true
 		}
 	}
