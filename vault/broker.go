@@ -141,7 +141,8 @@ func (b *Broker) Accessor() string {
 }
 
 // Close stops serving secrets, and revokes the task's token. It may be repeated,
-// and tries the revocation again if that failed.
+// and tries the revocation again if that failed. Revoking needs a live context,
+// so do not pass the one that ended with the task.
 func (b *Broker) Close(ctx context.Context) error {
 	b.closed.Store(true)
 	if b.session == nil {
