@@ -29,8 +29,9 @@ setup: ## Install what the demo, the tests and the lab need
 demo: need-demo build bin/demo ## Run an agent under a private Nomad and Vault
 	tools/as-root bin/demo
 
+# The e2e tag only adds tests, so named packages need one pass.
 test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
-	@tools/test unit e2e
+	@tools/test $(if $(PKGS),,unit) e2e
 
 race: testable ## Run the unit tests under the race detector
 	@tools/test race

@@ -57,7 +57,7 @@ func newResolver(dir string) (*resolver, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, path := range strings.Fields(string(builtin)) {
+	for path := range strings.FieldsSeq(string(builtin)) {
 		r.have[moduleName(path)] = true
 	}
 	return r, fs.WalkDir(os.DirFS(dir), ".", func(path string, d fs.DirEntry, err error) error {

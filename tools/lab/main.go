@@ -45,7 +45,7 @@ func main() {
 
 func run(args []string) (int, error) {
 	if len(args) == 0 {
-		return 0, errors.New("usage: lab COMMAND [ARG]...")
+		return 0, errors.New("usage: lab COMMAND [ARG...]")
 	}
 	if os.Geteuid() != 0 {
 		return 0, errors.New("sharing this machine's files needs root; use `make lab`")
