@@ -49,7 +49,7 @@ func TestParseHost(t *testing.T) {
 
 func TestParseDestination(t *testing.T) {
 	for in, want := range map[string]string{
-		" PyPI.org.\t":            "pypi.org",
+		"  PyPI.org.\t\t":         "pypi.org",
 		"*.Example.test:22":       "*.example.test:22",
 		"a.test:8000-8099":        "a.test:8000-8099",
 		"a.test:1-65535":          "a.test:*",
