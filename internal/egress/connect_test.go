@@ -23,8 +23,8 @@ import (
 
 func TestLookupsStayInside(t *testing.T) {
 	s := start(t, allow("a.test"))
-	addr := s.query("a.test", dns.TypeA).Answer[0].(*dns.A).A
-	equal(t, "answers for a name that is not allowed", len(s.query("b.test", dns.TypeA).Answer), 1)
+	addr := s.query("a.test").Answer[0].(*dns.A).A
+	equal(t, "answers for a name that is not allowed", len(s.query("b.test").Answer), 1)
 
 	overTCP := dns.Conn{Conn: s.dial(subnet.Gateway.String() + ":53")}
 	for range 2 {
@@ -231,7 +231,7 @@ func TestDisguisedRequests(t *testing.T) {
 		conn := s.dial(server.as("a.test"))
 		// The first word goes alone, when nothing yet says that this is HTTP.
 		must(io.WriteString(conn, request[:3]))
-		s.query("a.test", dns.TypeA)
+		s.query("a.test")
 		must(io.WriteString(conn, request[3:]))
 		res := must(http.ReadResponse(bufio.NewReader(conn), nil))
 		equal(t, "upgrade offered upstream", res.Header.Get("Saw-Upgrade"), "")

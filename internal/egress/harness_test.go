@@ -177,8 +177,8 @@ func (l *steering) dial(dest netip.AddrPort) (net.Conn, error) {
 	return conn, err
 }
 
-func (s *sandbox) query(name string, qtype uint16) *dns.Msg {
-	reply, _, err := (&dns.Client{Timeout: hang}).Exchange(new(dns.Msg).SetQuestion(dns.Fqdn(name), qtype), s.dnsAddr)
+func (s *sandbox) query(name string) *dns.Msg {
+	reply, _, err := (&dns.Client{Timeout: hang}).Exchange(new(dns.Msg).SetQuestion(dns.Fqdn(name), dns.TypeA), s.dnsAddr)
 	return must(reply, err)
 }
 
@@ -186,7 +186,7 @@ func (s *sandbox) query(name string, qtype uint16) *dns.Msg {
 func (s *sandbox) dialContext(_ context.Context, _, hostPort string) (net.Conn, error) {
 	host, port, _ := net.SplitHostPort(hostPort)
 	if net.ParseIP(host) == nil {
-		host = s.query(host, dns.TypeA).Answer[0].(*dns.A).A.String()
+		host = s.query(host).Answer[0].(*dns.A).A.String()
 	}
 	return s.listener.dial(netip.MustParseAddrPort(net.JoinHostPort(host, port)))
 }

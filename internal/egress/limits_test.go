@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -34,7 +35,7 @@ func TestConnectionRate(t *testing.T) {
 	s, url := start(t, withBudget(server.as("a.test"), "max_connections_per_second = 1")), "http://"+server.as("a.test")
 	s.get(url).want(200)
 	allowed := int32(1)
-	for ; s.get(url).StatusCode == 200; allowed++ {
+	for ; s.get(url).StatusCode == http.StatusOK; allowed++ {
 		if allowed == 100 {
 			t.Fatal("the rate is not limited")
 		}
@@ -75,7 +76,7 @@ func TestBytesSentBudgetCoversRequests(t *testing.T) {
 func TestFullNameTableIsReported(t *testing.T) {
 	s := start(t, options{})
 	n := 0
-	for s.query(fmt.Sprintf("n%d.test", n), dns.TypeA).Rcode == dns.RcodeSuccess {
+	for s.query(fmt.Sprintf("n%d.test", n)).Rcode == dns.RcodeSuccess {
 		n++
 	}
 	s.wantDenial(fmt.Sprintf("n%d.test", n), fmt.Sprint(n, " names"))

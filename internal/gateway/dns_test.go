@@ -43,11 +43,11 @@ func TestAnswers(t *testing.T) {
 		if err := reply.Unpack(packet); err != nil || len(packet) > dns.MinMsgSize {
 			t.Fatalf("%s: %d bytes, %v", tt.name, len(packet), err)
 		}
-		got := dns.RcodeToString[reply.Rcode]
+		words := []string{dns.RcodeToString[reply.Rcode]}
 		for _, rr := range reply.Answer {
-			got += " " + rr.(*dns.A).A.String()
+			words = append(words, rr.(*dns.A).A.String())
 		}
-		if got != tt.want {
+		if got := strings.Join(words, " "); got != tt.want {
 			t.Errorf("%s %s: got %s, want %s", tt.name, dns.TypeToString[tt.qtype], got, tt.want)
 		}
 	}

@@ -30,7 +30,7 @@ import (
 
 const (
 	// maxConnections is how many connections the workload may have open.
-	maxConnections = 1024
+	maxConnections = 512
 	// maxRequests is how many HTTP requests may be in progress.
 	maxRequests = 256
 	// maxCalls bounds dials, and reports, in progress. With maxRequests it keeps

@@ -131,7 +131,7 @@ func (s *site) explain(w http.ResponseWriter, err error) {
 		err, verb = refusal, "denied"
 	}
 	// An error may quote the upstream.
-	text := []byte(fmt.Sprintf("paddock: %s %s: %v", verb, s.target, err))
+	text := fmt.Appendf(nil, "paddock: %s %s: %v", verb, s.target, err)
 	s.secrets.scrubber().mask(text)
 	http.Error(w, string(text), status)
 }

@@ -28,8 +28,9 @@ func (s *secretSet) add(secret string) {
 	if secret == "" {
 		return
 	}
-	others := slices.DeleteFunc(slices.Clone(s.recent), func(b []byte) bool { return string(b) == secret })
-	s.recent = append(others[max(0, len(others)+1-maxSecrets):], []byte(secret))
+	recent := slices.DeleteFunc(slices.Clone(s.recent), func(b []byte) bool { return string(b) == secret })
+	recent = append(recent, []byte(secret))
+	s.recent = recent[max(0, len(recent)-maxSecrets):]
 }
 
 func (s *secretSet) scrubber() scrubber {

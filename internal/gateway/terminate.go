@@ -13,7 +13,7 @@ import (
 const (
 	// grace is how long a client that may be waiting for a greeting gets to show
 	// that it speaks HTTP or TLS, and so can be told why it is refused.
-	grace = 500 * time.Millisecond
+	grace = time.Second
 	// patience is how long a client that must speak next may take. Emulated guests
 	// load their certificates between connecting and saying hello.
 	patience = 30 * time.Second
