@@ -1,0 +1,70 @@
+// Package ebpf holds Paddock's kernel programs and their loaders:
+//
+//   - a [Firewall] confines the sockets of the gateway and the VMM,
+//   - [Steer] hands every connection of a workload to its gateway, and
+//   - an [Audit] reports the programs that a workload starts.
+//
+// The compiled objects are committed, so building needs no C compiler. They
+// serve every little-endian architecture and, through BTF, every kernel.
+package ebpf
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
+)
+
+//go:generate -command compile go tool bpf2go -target bpfel -go-package ebpf -cflags "-O2 -Wall -Werror -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu"
+//go:generate compile firewall c/firewall.c
+//go:generate compile steer c/steer.c
+//go:generate compile -type exec_header audit c/audit.c
+
+// A feed reads a ring buffer whose writer counts the samples it had no room for.
+type feed struct {
+	ring     *ringbuf.Reader
+	dropped  *ebpf.Map // one uint64
+	reported uint64
+}
+
+func newFeed(ring, dropped *ebpf.Map) (*feed, error) {
+	reader, err := ringbuf.NewReader(ring)
+	if err != nil {
+		return nil, fmt.Errorf("open ring buffer: %w", err)
+	}
+	return &feed{ring: reader, dropped: dropped}, nil
+}
+
+// run delivers samples, and counts of dropped ones, until the ring is flushed.
+// A sample is valid only during the call.
+func (f *feed) run(sample func([]byte) error, lost func(uint64)) error {
+	var rec ringbuf.Record
+	for {
+		err := f.ring.ReadInto(&rec)
+		if errors.Is(err, ringbuf.ErrFlushed) {
+			return f.reportDrops(lost)
+		}
+		if err == nil {
+			err = sample(rec.RawSample)
+		}
+		if err == nil && rec.Remaining == 0 {
+			err = f.reportDrops(lost)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (f *feed) reportDrops(lost func(uint64)) error {
+	var total uint64
+	if err := f.dropped.Lookup(uint32(0), &total); err != nil {
+		return fmt.Errorf("read count of dropped events: %w", err)
+	}
+	if total > f.reported {
+		lost(total - f.reported)
+		f.reported = total
+	}
+	return nil
+}
