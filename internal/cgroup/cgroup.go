@@ -1,0 +1,202 @@
+// Package cgroup creates, limits, measures and removes control groups, in the
+// same way on hosts with cgroups version 1, version 2 or both.
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"syscall"
+	"time"
+)
+
+// A Group is one cgroup, in each of the host's trees.
+type Group struct {
+	*hierarchy
+	path string // relative to the root of each tree
+}
+
+// At names the group at a path, whether or not it exists.
+func At(path string) (Group, error) {
+	h, err := host()
+	return Group{h, path}, err
+}
+
+// Child names a group inside g.
+func (g Group) Child(name string) Group { return Group{g.hierarchy, path.Join(g.path, name)} }
+
+func (g Group) parent() Group { return Group{g.hierarchy, path.Dir(g.path)} }
+
+func (g Group) isRoot() bool { return g.path == "." }
+
+func (g Group) in(tree string) string { return filepath.Join(tree, g.path) }
+
+// dir returns the directory that holds a controller's files.
+func (g Group) dir(controller string) string {
+	if g.isV2() {
+		return g.in(g.unified)
+	}
+	return g.in(g.v1[controller])
+}
+
+// Create makes the group and any missing ancestors.
+func (g Group) Create() error {
+	// The last sandbox to end removes the ancestors, perhaps under our feet.
+	var err error
+	for range 100 {
+		if err = g.create(); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENODEV) {
+			break
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("create cgroup %s: %w", g.path, err)
+	}
+	return nil
+}
+
+func (g Group) create() error {
+	if g.isRoot() {
+		return nil
+	}
+	parent := g.parent()
+	if err := parent.create(); err != nil {
+		return err
+	}
+	if g.isV2() {
+		if err := write(parent.in(g.unified), "cgroup.subtree_control", "+cpu +cpuset +memory +pids"); err != nil {
+			return fmt.Errorf("enable the cpu, cpuset, memory and pids controllers: %w", err)
+		}
+	}
+	for _, tree := range g.trees() {
+		if err := os.Mkdir(g.in(tree), 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+	}
+	if g.isV2() {
+		return nil
+	}
+	return g.inheritCPUSet()
+}
+
+// inheritCPUSet does for version 1 what version 2 does by itself. Until then no
+// process can join.
+func (g Group) inheritCPUSet() error {
+	for _, name := range []string{"cpuset.cpus", "cpuset.mems"} {
+		if own, err := readString(g.dir("cpuset"), name); err != nil {
+			return err
+		} else if own != "" {
+			continue
+		}
+		value, err := readString(g.parent().dir("cpuset"), name)
+		if err != nil {
+			return err
+		}
+		if err := write(g.dir("cpuset"), name, value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Open returns the group's version 2 directory, for eBPF and for clone3.
+func (g Group) Open() (*os.File, error) { return os.Open(g.in(g.unified)) }
+
+// ID returns the number by which eBPF programs know the group.
+func (g Group) ID() (uint64, error) {
+	info, err := os.Stat(g.in(g.unified))
+	if err != nil {
+		return 0, err
+	}
+	return info.Sys().(*syscall.Stat_t).Ino, nil
+}
+
+// EnterThread moves the calling thread, which must be locked, into the group's
+// version 1 trees. A child that it then starts with CgroupFD is born in the whole
+// group. Moving a process instead would wait out an RCU grace period.
+func (g Group) EnterThread() error {
+	for _, tree := range g.v1Trees() {
+		if err := write(g.in(tree), "tasks", "0"); err != nil {
+			return fmt.Errorf("enter cgroup: %w", err)
+		}
+	}
+	return nil
+}
+
+// Doors opens the files through which a thread that is about to call execve can
+// enter the group, by writing "0" to each. That needs no privilege.
+func (g Group) Doors() ([]*os.File, error) {
+	var doors []*os.File
+	for _, tree := range g.trees() {
+		name := "tasks"
+		if tree == g.unified {
+			name = "cgroup.procs"
+		}
+		door, err := os.OpenFile(filepath.Join(g.in(tree), name), os.O_WRONLY, 0)
+		if err != nil {
+			for _, door := range doors {
+				_ = door.Close()
+			}
+			return nil, err
+		}
+		doors = append(doors, door)
+	}
+	return doors, nil
+}
+
+// Kill sends SIGKILL to every process in and below the group, if it exists.
+func (g Group) Kill() error {
+	return ignoreMissing(write(g.in(g.unified), "cgroup.kill", "1"))
+}
+
+// Remove kills what is in and below the group, waits for that to die, and removes
+// the group with any ancestors that it leaves empty. It can be repeated.
+func (g Group) Remove(ctx context.Context) error {
+	for delay := time.Millisecond; ; delay = min(2*delay, 100*time.Millisecond) {
+		err := g.Kill()
+		for _, tree := range g.trees() {
+			err = errors.Join(err, removeTree(g.in(tree)))
+		}
+		if err == nil {
+			break
+		}
+		if !errors.Is(err, syscall.EBUSY) || ctx.Err() != nil {
+			return fmt.Errorf("remove cgroup: %w", err)
+		}
+		time.Sleep(delay)
+	}
+	for p := g.parent(); !p.isRoot(); p = p.parent() {
+		for _, tree := range g.trees() {
+			_ = syscall.Rmdir(p.in(tree)) // refused while it is in use
+		}
+	}
+	return nil
+}
+
+func removeTree(dir string) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	for _, entry := range entries {
+		if entry.IsDir() {
+			if err := removeTree(filepath.Join(dir, entry.Name())); err != nil {
+				return err
+			}
+		}
+	}
+	if err := ignoreMissing(syscall.Rmdir(dir)); err != nil {
+		return &fs.PathError{Op: "rmdir", Path: dir, Err: err}
+	}
+	return nil
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,50 @@
+package cgroup
+
+import (
+	"errors"
+	"strconv"
+	"time"
+)
+
+const (
+	cpuPeriod = 100 * time.Millisecond
+	minQuota  = time.Millisecond // the kernel's
+)
+
+// LimitCPU caps the group at a number of cores' worth of time. Zero lifts the cap.
+func (g Group) LimitCPU(cores float64) error {
+	period := strconv.FormatInt(cpuPeriod.Microseconds(), 10)
+	quota := strconv.FormatInt(max(time.Duration(cores*float64(cpuPeriod)), minQuota).Microseconds(), 10)
+	dir := g.dir("cpu")
+	switch {
+	case g.isV2() && cores == 0:
+		return write(dir, "cpu.max", "max")
+	case g.isV2():
+		return write(dir, "cpu.max", quota+" "+period)
+	case cores == 0:
+		return write(dir, "cpu.cfs_quota_us", "-1")
+	default:
+		return errors.Join(write(dir, "cpu.cfs_period_us", period), write(dir, "cpu.cfs_quota_us", quota))
+	}
+}
+
+// Pin confines the group to a list of CPUs such as "0,2-3". Call it before
+// creating children.
+func (g Group) Pin(cpus string) error { return write(g.dir("cpuset"), "cpuset.cpus", cpus) }
+
+// LimitMemory caps the group's memory, and denies it swap.
+func (g Group) LimitMemory(bytes int64) error {
+	dir, limit := g.dir("memory"), strconv.FormatInt(bytes, 10)
+	// The swap files are missing where the kernel does not account for swap.
+	if g.isV2() {
+		return errors.Join(write(dir, "memory.max", limit), ignoreMissing(write(dir, "memory.swap.max", "0")))
+	}
+	return errors.Join(
+		write(dir, "memory.limit_in_bytes", limit),
+		ignoreMissing(write(dir, "memory.memsw.limit_in_bytes", limit)),
+		write(dir, "memory.swappiness", "0"),
+	)
+}
+
+// LimitPids caps the number of processes and threads in the group.
+func (g Group) LimitPids(n int) error { return write(g.dir("pids"), "pids.max", strconv.Itoa(n)) }

@@ -1,0 +1,66 @@
+package jail
+
+import (
+	"bytes"
+	"os/exec"
+	"slices"
+	"strings"
+)
+
+// A Process is a running jail.
+type Process struct {
+	name   string
+	cmd    *exec.Cmd
+	output tail
+	done   chan struct{}
+}
+
+func (p *Process) wait() {
+	_ = p.cmd.Wait() // the status is in ProcessState
+	close(p.done)
+}
+
+// PID returns the process's number in our pid namespace.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Kill ends the process, and with it all that it started.
+func (p *Process) Kill() { _ = p.cmd.Process.Kill() }
+
+// Done is closed when nothing is left in the jail.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Epitaph waits for the process to end, and says how it did. The text includes
+// the process's last words, which may be hostile.
+func (p *Process) Epitaph() string {
+	<-p.done
+	epitaph := p.name + ": " + p.cmd.ProcessState.String()
+	if words := p.output.gist(); words != "" {
+		epitaph += ": " + words
+	}
+	return epitaph
+}
+
+// A tail keeps the end of what is written to it.
+type tail struct{ buf []byte }
+
+func (t *tail) Write(p []byte) (int, error) {
+	const size = 16 << 10
+	t.buf = append(t.buf, p...)
+	t.buf = t.buf[max(0, len(t.buf)-size):]
+	return len(p), nil
+}
+
+// gist returns the few lines most likely to explain a death: the first complaint,
+// since a stack trace follows it, or else the last lines.
+func (t *tail) gist() string {
+	const maxLines, maxLength = 3, 500
+	lines := strings.FieldsFunc(string(bytes.TrimSpace(t.buf)), func(r rune) bool { return r == '\n' || r == '\r' })
+	first := slices.IndexFunc(lines, func(line string) bool {
+		return strings.HasPrefix(line, "paddock") || strings.Contains(line, "panic") || strings.HasPrefix(line, "fatal error")
+	})
+	if first >= 0 {
+		lines = lines[first : first+1]
+	}
+	gist := strings.Join(lines[max(0, len(lines)-maxLines):], "; ")
+	return gist[:min(len(gist), maxLength)]
+}

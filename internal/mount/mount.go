@@ -1,0 +1,139 @@
+// Package mount builds filesystem views. Its callers are in mount namespaces of
+// their own, whose end undoes everything, so nothing here is ever unmounted.
+package mount
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Inert are the flags for a filesystem that holds only data.
+const Inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+
+// New mounts a filesystem on target, making that directory if need be.
+func New(fstype, source, target string, flags uintptr, options string) error {
+	if err := os.MkdirAll(target, 0o755); err != nil {
+		return err
+	}
+	if err := unix.Mount(source, target, fstype, flags, options); err != nil {
+		return fmt.Errorf("mount %s on %s: %w", source, target, err)
+	}
+	return nil
+}
+
+// Bind shows source, with what is mounted below it, at target, making that file
+// or directory if need be. Attr is a set of unix.MOUNT_ATTR flags to add.
+func Bind(source, target string, attr uint64) error {
+	info, err := os.Stat(source)
+	if err != nil {
+		return err
+	}
+	if err := makeMountPoint(target, info.IsDir()); err != nil {
+		return err
+	}
+	err = unix.Mount(source, target, "", unix.MS_BIND|unix.MS_REC, "")
+	if err == nil && attr != 0 {
+		err = unix.MountSetattr(unix.AT_FDCWD, target, unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attr})
+	}
+	if err != nil {
+		return fmt.Errorf("bind %s to %s: %w", source, target, err)
+	}
+	return nil
+}
+
+func makeMountPoint(path string, dir bool) error {
+	if _, err := os.Lstat(path); err == nil {
+		return nil
+	}
+	if dir {
+		return os.MkdirAll(path, 0o755)
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	return os.WriteFile(path, nil, 0o644)
+}
+
+// Detach keeps the caller's mounts from spreading to other namespaces, while
+// unmounts elsewhere still arrive. It is the first step in a new namespace.
+func Detach() error {
+	if err := unix.Mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
+		return fmt.Errorf("detach mounts: %w", err)
+	}
+	return nil
+}
+
+// Pivot makes the mount at dir the root of the caller's namespace, and drops all
+// that is outside it.
+func Pivot(dir string) error {
+	err := unix.Chdir(dir)
+	if err == nil {
+		// This leaves the old root stacked on the new; see pivot_root(2).
+		err = unix.PivotRoot(".", ".")
+	}
+	if err == nil {
+		err = unix.Unmount(".", unix.MNT_DETACH)
+	}
+	if err == nil {
+		err = unix.Chdir("/")
+	}
+	if err != nil {
+		return fmt.Errorf("pivot to %s: %w", dir, err)
+	}
+	return nil
+}
+
+// Root assembles a sandbox's root filesystem on target. Layers are the mounted
+// layers of its image, lowest first. Scratch is the ext4 device that takes every
+// write; it is mounted on a sibling of target. Owner is the ID of the sandbox's
+// root user and group.
+func Root(target string, layers []string, scratch string, owner int) error {
+	disk := target + ".scratch"
+	// Zeroing inode tables would be wasted on a disk that starts as zeros.
+	if err := New("ext4", scratch, disk, unix.MS_NOATIME, "noinit_itable,nobarrier"); err != nil {
+		return err
+	}
+	upper, work := filepath.Join(disk, "upper"), filepath.Join(disk, "work")
+	for _, dir := range []string{upper, work} {
+		if err := os.Mkdir(dir, 0o755); err != nil {
+			return err
+		}
+	}
+	if err := os.Chown(upper, owner, owner); err != nil {
+		return err
+	}
+
+	lower := make([]string, len(layers))
+	for i, layer := range layers {
+		lower[len(layers)-1-i] = layer
+	}
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", strings.Join(lower, ":"), upper, work)
+	return New("overlay", "overlay", target, unix.MS_NODEV|unix.MS_NOATIME, options)
+}
+
+// Layer mounts the device of an image's layer on target.
+func Layer(device, target string) error {
+	return New("ext4", device, target, unix.MS_RDONLY|unix.MS_NODEV, "")
+}
+
+// ShiftOwners covers the mount at dir with one on which files belong to the IDs
+// that their owners have in the user namespace mapping.
+func ShiftOwners(dir string, mapping *os.File) error {
+	tree, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err == nil {
+		defer unix.Close(tree)
+		attr := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(mapping.Fd())}
+		err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &attr)
+	}
+	if err == nil {
+		err = unix.MoveMount(tree, "", unix.AT_FDCWD, dir, unix.MOVE_MOUNT_F_EMPTY_PATH)
+	}
+	if err != nil {
+		return fmt.Errorf("id-map %s: %w", dir, err)
+	}
+	return nil
+}

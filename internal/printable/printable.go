@@ -1,0 +1,45 @@
+// Package printable makes untrusted text safe to show on a terminal.
+package printable
+
+import (
+	"strconv"
+	"strings"
+	"unicode/utf8"
+)
+
+// String returns s as one line, with whatever is not a visible character or a
+// space spelt as a Go escape.
+func String(s string) string {
+	var b strings.Builder
+	for len(s) > 0 {
+		r, size := utf8.DecodeRuneInString(s)
+		if strconv.IsPrint(r) && (r != utf8.RuneError || size > 1) {
+			b.WriteString(s[:size])
+		} else {
+			quoted := strconv.Quote(s[:size])
+			b.WriteString(quoted[1 : len(quoted)-1])
+		}
+		s = s[size:]
+	}
+	return b.String()
+}
+
+// Lines is like String, but keeps line breaks.
+func Lines(s string) string {
+	lines := strings.Split(s, "\n")
+	for i, line := range lines {
+		lines[i] = String(line)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// Command joins arguments with spaces, quoting those that would be ambiguous.
+func Command(argv []string) string {
+	words := make([]string, len(argv))
+	for i, arg := range argv {
+		if words[i] = arg; arg == "" || strings.ContainsAny(arg, ` "`) || String(arg) != arg {
+			words[i] = strconv.Quote(arg)
+		}
+	}
+	return strings.Join(words, " ")
+}

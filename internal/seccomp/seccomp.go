@@ -1,0 +1,87 @@
+// Package seccomp holds the system-call filters of the workload and the gateway.
+package seccomp
+
+import (
+	"fmt"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+)
+
+// Offsets into the kernel's struct seccomp_data, on a little-endian machine.
+const (
+	offsetNumber = 0
+	offsetArch   = 4
+	offsetArg0   = 16
+)
+
+// newest is the last call that the filters were written with in mind. Later ones
+// fail as they would on an older kernel, which programs are ready for.
+const newest = unix.SYS_MSEAL
+
+type action uint32
+
+const (
+	allow   action = unix.SECCOMP_RET_ALLOW
+	refuse  action = unix.SECCOMP_RET_ERRNO | action(unix.EPERM)
+	missing action = unix.SECCOMP_RET_ERRNO | action(unix.ENOSYS)
+)
+
+// A Filter is a program for the kernel, built from rules of which the first that
+// matches decides.
+type Filter []bpf.Instruction
+
+// newFilter starts a filter that no other architecture's calls get past, since
+// their numbers mean other things.
+func newFilter() Filter {
+	return Filter{
+		bpf.LoadAbsolute{Off: offsetArch, Size: 4},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: auditArch, SkipTrue: 1},
+		bpf.RetConstant{Val: unix.SECCOMP_RET_KILL_PROCESS},
+		bpf.LoadAbsolute{Off: offsetNumber, Size: 4},
+		bpf.JumpIf{Cond: bpf.JumpGreaterThan, Val: newest, SkipFalse: 1}, // x32 calls too
+		bpf.RetConstant{Val: uint32(missing)},
+	}
+}
+
+// on adds a rule for some calls.
+func (f Filter) on(then action, calls ...uint32) Filter {
+	for _, call := range calls {
+		f = append(f, bpf.JumpIf{Cond: bpf.JumpEqual, Val: call, SkipFalse: 1}, bpf.RetConstant{Val: uint32(then)})
+	}
+	return f
+}
+
+// onArg adds a rule for a call that depends on whether its first argument passes
+// the test against any of the values.
+func (f Filter) onArg(call uint32, test bpf.JumpTest, values []uint32, then, otherwise action) Filter {
+	f = append(f,
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: call, SkipFalse: uint8(len(values) + 3)},
+		bpf.LoadAbsolute{Off: offsetArg0, Size: 4})
+	for i, value := range values {
+		f = append(f, bpf.JumpIf{Cond: test, Val: value, SkipTrue: uint8(len(values) - i)})
+	}
+	return append(f, bpf.RetConstant{Val: uint32(otherwise)}, bpf.RetConstant{Val: uint32(then)})
+}
+
+// otherwise ends the filter.
+func (f Filter) otherwise(then action) Filter { return append(f, bpf.RetConstant{Val: uint32(then)}) }
+
+// Install applies the filter to every thread of this process and to all that it
+// starts, for good. The caller needs CAP_SYS_ADMIN or no_new_privs.
+func (f Filter) Install() error {
+	raw, err := bpf.Assemble(f)
+	if err != nil {
+		return fmt.Errorf("assemble seccomp filter: %w", err)
+	}
+	program := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
+	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
+	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	runtime.KeepAlive(raw)
+	if errno != 0 {
+		return fmt.Errorf("install seccomp filter: %w", errno)
+	}
+	return nil
+}
