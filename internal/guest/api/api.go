@@ -1,0 +1,128 @@
+// Package api is the protocol between a supervisor and its guest agent. The
+// supervisor calls and the agent serves. Both come from one build, so the protocol
+// has no versions.
+package api
+
+import (
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// The agent's first argument says how it was started, and so where its channel to
+// the supervisor is.
+const (
+	// OverVsock: in a VM. The agent dials the host on VsockPort.
+	OverVsock = "vsock"
+	// OverSerial: in a VM. The channel is the virtio port named SerialPort.
+	OverSerial = "virtio-serial"
+	// InNamespace: on the host. The channel is descriptor 3, the second argument
+	// counts the doors to the workload's cgroup that follow it, and the root
+	// filesystem is mounted on RootDir.
+	InNamespace = "namespace"
+)
+
+// DoNothing, as its first argument, makes the agent a program that only succeeds,
+// with which to try a sandbox out.
+const DoNothing = "true"
+
+// Where the agent finds things.
+const (
+	VsockPort   = 1024
+	SerialPort  = "paddock"
+	RootDir     = "/rootfs"
+	ScratchDisk = "scratch" // a serial number
+)
+
+// LayerDisk returns the serial number of the disk with an image's nth layer.
+func LayerDisk(n int) string { return "layer" + strconv.Itoa(n) }
+
+// Devices lists the character devices that a workload gets.
+func Devices() []string {
+	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
+}
+
+// The operations, in the order of a sandbox's life.
+const (
+	// Hello does nothing, and so shows that the agent is up.
+	Hello wire.Op[wire.None, wire.None] = "hello"
+	// Setup prepares the workload's namespaces. It comes before the rest, and once.
+	Setup wire.Op[SetupRequest, SetupResponse] = "setup"
+	// Trust adds certificate authorities to the image's.
+	Trust wire.Op[TrustRequest, wire.None] = "trust"
+	// Unpack goes on with a tar archive in Stdin frames, and ends with a None
+	// once the files are in place and belong to the workload's user.
+	Unpack wire.Op[UnpackRequest, wire.None] = "unpack"
+	// WriteFile replaces a file.
+	WriteFile wire.Op[File, wire.None] = "write-file"
+	// Audit, in a VM only, goes on with AuditEvents until Finish.
+	Audit wire.Op[wire.None, wire.None] = "audit"
+	// Run starts a command, and goes on as package process describes.
+	Run wire.Op[RunRequest, RunResponse] = "run"
+	// Signal signals the main command.
+	Signal wire.Op[syscall.Signal, wire.None] = "signal"
+	// Finish kills every process of the workload.
+	Finish wire.Op[wire.None, Report] = "finish"
+)
+
+// SetupRequest holds what all of a workload's commands have in common.
+type SetupRequest struct {
+	Now time.Time
+	// Layers and Pids are for a VM; under namespace isolation the host sees to them.
+	Layers int
+	Pids   int
+	// SharedMemory is the size of /dev/shm in bytes.
+	SharedMemory int64
+
+	User    string
+	Env     map[string]string
+	WorkDir string
+	// ImageWorkDir is created if the image names it but lacks it, as Docker does.
+	ImageWorkDir string
+}
+
+// SetupResponse describes the guest.
+type SetupResponse struct {
+	// HasRoots says that the image has certificate authorities of its own.
+	HasRoots bool
+}
+
+// TrustRequest holds PEM certificates.
+type TrustRequest struct {
+	Extra []byte
+	// Roots stand in for the image's, if it has none.
+	Roots []byte
+}
+
+// UnpackRequest names the directory to fill.
+type UnpackRequest struct{ Dir string }
+
+// A File is a small file that all may read.
+type File struct {
+	Path    string
+	Content []byte
+}
+
+// RunRequest describes a command.
+type RunRequest struct {
+	Argv []string
+	TTY  bool
+	// Main marks the task's own command, whose end is the end of the workload.
+	Main bool
+}
+
+// RunResponse is empty if the command started.
+type RunResponse struct {
+	Failure  string
+	ExitCode int
+}
+
+// A Report says which limits the workload ran into.
+type Report struct {
+	// Hits is set in a VM only.
+	Hits     cgroup.Hits
+	DiskFull bool
+}

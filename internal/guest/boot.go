@@ -1,0 +1,102 @@
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/mdlayher/vsock"
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/mount"
+)
+
+// boot turns a bare initramfs into a system, and returns the channel to the supervisor.
+func boot(transport string) (io.ReadWriteCloser, error) {
+	if os.Getpid() != 1 {
+		return nil, errors.New("only a VM's first process may boot it")
+	}
+	if err := leaveInitramfs(); err != nil {
+		return nil, fmt.Errorf("leave the initramfs: %w", err)
+	}
+	for _, fs := range []struct{ kind, dir string }{
+		{"proc", "/proc"}, {"sysfs", "/sys"}, {"cgroup2", "/sys/fs/cgroup"}, {"devtmpfs", "/dev"},
+	} {
+		if err := mount.New(fs.kind, fs.kind, fs.dir, unix.MS_NOSUID, ""); err != nil {
+			return nil, err
+		}
+	}
+	if err := loadModules(); err != nil {
+		return nil, err
+	}
+	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}); err != nil {
+		return nil, fmt.Errorf("raise the limit on open files: %w", err)
+	}
+
+	if transport == api.OverVsock {
+		return vsock.Dial(vsock.Host, api.VsockPort, nil)
+	}
+	port, err := findDevice("/sys/class/virtio-ports/*/name", api.SerialPort)
+	if err != nil {
+		return nil, err
+	}
+	return os.OpenFile(port, os.O_RDWR, 0)
+}
+
+// leaveInitramfs moves to a second mount of the same files, because nothing can
+// pivot away from the kernel's first.
+func leaveInitramfs() error {
+	const stage = "/stage"
+	if err := mount.Bind("/", stage, 0); err != nil {
+		return err
+	}
+	if err := unix.Chdir(stage); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return err
+	}
+	return unix.Chroot(".")
+}
+
+func loadModules() error {
+	modules, err := filepath.Glob("/modules/*.ko") // named in the order they need
+	if err != nil {
+		return err
+	}
+	for _, path := range modules {
+		f, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		err = unix.FinitModule(int(f.Fd()), "", 0)
+		_ = f.Close()
+		if err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("load %s: %w", path, err)
+		}
+	}
+	return os.RemoveAll("/modules") // the initramfs is memory
+}
+
+// findDevice waits for a sysfs attribute that matches pattern to hold the value
+// want, and returns the node of its device.
+func findDevice(pattern, want string) (string, error) {
+	const patience = time.Minute
+	for start := time.Now(); time.Since(start) < patience; time.Sleep(5 * time.Millisecond) {
+		attributes, err := filepath.Glob(pattern)
+		if err != nil {
+			return "", err
+		}
+		for _, path := range attributes {
+			if value, _ := os.ReadFile(path); strings.TrimSpace(string(value)) == want {
+				return "/dev/" + filepath.Base(filepath.Dir(path)), nil
+			}
+		}
+	}
+	return "", fmt.Errorf("the VM has no device named %s", want)
+}

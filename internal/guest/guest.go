@@ -1,0 +1,182 @@
+// Package guest is the agent inside a sandbox, the same under every isolation.
+// One binary plays three parts:
+//
+//   - The agent is the sandbox's first process, and serves the supervisor.
+//   - The keeper is the first process of the workload's namespaces. It builds
+//     their view of the filesystem and then only exists, so that they do.
+//   - A launcher is born in those namespaces for each command, sheds its
+//     privileges and becomes the command.
+//
+// The workload can see the keeper but not the agent, and can act on neither.
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strconv"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+const (
+	keeperRole   = "keep"
+	launcherRole = "launch"
+)
+
+// Main plays the part that args name.
+func Main(args []string) error {
+	// Without this, a workload with our user ID could trace us or read our memory.
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		return fmt.Errorf("become undumpable: %w", err)
+	}
+	syscall.Umask(0o022)
+	if len(args) == 0 {
+		return errors.New("this program is started by paddock")
+	}
+
+	switch args[0] {
+	case api.DoNothing:
+		return nil
+	case keeperRole:
+		return keep()
+	case launcherRole:
+		return launch()
+	case api.OverVsock, api.OverSerial:
+		channel, err := boot(args[0])
+		if err != nil {
+			return err
+		}
+		return serve(channel, &agent{vm: new(vm)})
+	case api.InNamespace:
+		doors, err := strconv.Atoi(args[len(args)-1])
+		if err != nil {
+			return fmt.Errorf("count of doors: %w", err)
+		}
+		files := inherited(1 + doors)
+		return serve(files[0], &agent{doors: files[1:]})
+	}
+	return fmt.Errorf("unknown part %q", args[0])
+}
+
+// inherited returns the first n descriptors after the standard three, and keeps
+// them from being passed on.
+func inherited(n int) []*os.File {
+	files := make([]*os.File, n)
+	for i := range files {
+		syscall.CloseOnExec(3 + i)
+		files[i] = os.NewFile(uintptr(3+i), "inherited")
+	}
+	return files
+}
+
+// An agent serves one supervisor, which it trusts to call Setup first.
+type agent struct {
+	vm    *vm        // nil under namespace isolation
+	doors []*os.File // to the workload's cgroup
+
+	mu       sync.Mutex
+	workload *workload
+}
+
+func serve(channel io.ReadWriteCloser, a *agent) error {
+	// Commands must not inherit whatever signals our ancestors ignored.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT)
+
+	mux := wire.Mux{}
+	api.Hello.Handle(mux, func(context.Context, wire.None) (wire.None, error) { return wire.None{}, nil })
+	api.Setup.Handle(mux, a.setup)
+	api.Trust.Handle(mux, func(_ context.Context, req api.TrustRequest) (wire.None, error) {
+		return wire.None{}, a.current().trust(req)
+	})
+	api.Unpack.HandleStream(mux, func(_ context.Context, req api.UnpackRequest, s *wire.Stream) error {
+		return a.current().unpack(req.Dir, s)
+	})
+	api.WriteFile.Handle(mux, func(_ context.Context, f api.File) (wire.None, error) {
+		return wire.None{}, a.current().inside(func() error { return replaceFile(f.Path, f.Content) })
+	})
+	api.Run.HandleStream(mux, func(ctx context.Context, req api.RunRequest, s *wire.Stream) error {
+		return a.current().run(ctx, req, s)
+	})
+	api.Signal.Handle(mux, func(_ context.Context, sig syscall.Signal) (wire.None, error) {
+		return wire.None{}, a.current().signal(sig)
+	})
+	api.Finish.Handle(mux, a.finish)
+	if a.vm != nil {
+		api.Audit.HandleStream(mux, a.vm.streamAudit)
+	}
+	mux.Serve(context.Background(), channel)
+	return errors.New("the supervisor hung up")
+}
+
+func (a *agent) current() *workload {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.workload
+}
+
+func (a *agent) setup(_ context.Context, req api.SetupRequest) (resp api.SetupResponse, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+
+	if a.vm != nil {
+		if err := a.vm.setup(req); err != nil {
+			return resp, err
+		}
+		if a.doors, err = a.vm.group.Doors(); err != nil {
+			return resp, err
+		}
+	} else if err := rationHostResources(); err != nil {
+		return resp, err
+	}
+	if err := configureNetwork(); err != nil {
+		return resp, fmt.Errorf("configure the network: %w", err)
+	}
+	// A VM's kernel is the workload's alone; the host's deserves another fence.
+	if a.workload, err = newWorkload(req, a.doors, a.vm == nil); err != nil {
+		return resp, err
+	}
+	err = a.workload.inside(func() error {
+		resp.HasRoots = imageRoots() != nil
+		return nil
+	})
+	return resp, err
+}
+
+func (a *agent) finish(context.Context, wire.None) (report api.Report, err error) {
+	a.current().end()
+	report.DiskFull = diskFull()
+	if a.vm != nil {
+		report.Hits, err = a.vm.finish()
+	}
+	return report, err
+}
+
+// rationHostResources limits what the kernel would otherwise let a user namespace
+// take from the quota of its creator, the host's root.
+func rationHostResources() error {
+	for name, limit := range map[string]string{
+		"max_user_namespaces":   "0",
+		"max_inotify_instances": "32",
+		"max_inotify_watches":   "32768",
+	} {
+		if err := os.WriteFile("/proc/sys/user/"+name, []byte(limit), 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func diskFull() bool {
+	const slack = 256 << 10 // a failed write can leave this much
+	var fs unix.Statfs_t
+	return unix.Statfs(api.RootDir, &fs) == nil && (fs.Bavail*uint64(fs.Bsize) < slack || fs.Ffree == 0)
+}

@@ -1,0 +1,125 @@
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/mount"
+)
+
+// workloadNamespaces are those that part the workload from the agent.
+const workloadNamespaces = unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+
+type keeperOrders struct{ SharedMemory int64 }
+
+// keep is the life of a keeper.
+func keep() error {
+	// Ignoring SIGCHLD has the kernel reap orphans for us. The three that we do
+	// hear are how reboot, halt and poweroff ask the first process to shut down.
+	signal.Ignore()
+	shutdown := make(chan os.Signal, 1)
+	signal.Notify(shutdown, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2)
+
+	if obey(furnish) {
+		<-shutdown
+	}
+	return nil
+}
+
+// furnish gives the workload's namespaces their root filesystem and name.
+func furnish(orders keeperOrders) error {
+	if err := mount.Detach(); err != nil {
+		return err
+	}
+	// A user namespace may pivot only to a mount of its own.
+	if err := mount.Bind(api.RootDir, api.RootDir, 0); err != nil {
+		return err
+	}
+	if err := os.Chdir(api.RootDir); err != nil {
+		return err
+	}
+	for _, dir := range []string{"proc", "sys", "dev"} {
+		// The image could make these links, to divert what is mounted on them.
+		if info, err := os.Lstat(dir); err == nil && !info.IsDir() {
+			if err := os.Remove(dir); err != nil {
+				return err
+			}
+		}
+	}
+	if err := errors.Join(mountProc(), mountSys(), mountDev(orders.SharedMemory)); err != nil {
+		return err
+	}
+	if err := unix.Sethostname([]byte(hostname)); err != nil {
+		return fmt.Errorf("set host name: %w", err)
+	}
+	return mount.Pivot(".")
+}
+
+func mountProc() error {
+	if err := mount.New("proc", "proc", "proc", mount.Inert, ""); err != nil {
+		return err
+	}
+	for _, name := range []string{"bus", "fs", "irq", "mtrr", "sys", "sysrq-trigger"} {
+		path := filepath.Join("proc", name)
+		if err := mount.Bind(path, path, unix.MOUNT_ATTR_RDONLY); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return hide("proc/acpi", "proc/asound", "proc/interrupts", "proc/kcore", "proc/keys", "proc/kmsg",
+		"proc/latency_stats", "proc/sched_debug", "proc/scsi", "proc/timer_list")
+}
+
+func mountSys() error {
+	if err := mount.New("sysfs", "sysfs", "sys", mount.Inert|unix.MS_RDONLY, ""); err != nil {
+		return err
+	}
+	return hide("sys/firmware", "sys/devices/virtual/powercap", "sys/devices/virtual/block")
+}
+
+// hide covers those of the paths that exist with something empty.
+func hide(paths ...string) error {
+	for _, path := range paths {
+		info, err := os.Stat(path)
+		switch {
+		case err != nil:
+			continue
+		case info.IsDir():
+			err = mount.New("tmpfs", "tmpfs", path, mount.Inert|unix.MS_RDONLY, "")
+		default:
+			err = mount.Bind(os.DevNull, path, unix.MOUNT_ATTR_RDONLY)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func mountDev(sharedMemory int64) error {
+	if err := mount.New("tmpfs", "tmpfs", "dev", mount.Inert, "mode=755,size=1m,nr_inodes=1k"); err != nil {
+		return err
+	}
+	err := errors.Join(
+		mount.New("devpts", "devpts", "dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
+		mount.New("tmpfs", "shm", "dev/shm", mount.Inert, fmt.Sprintf("mode=1777,size=%d", sharedMemory)),
+	)
+	for _, device := range api.Devices() {
+		// Read-only protects the node's mode and owner. The device still takes writes.
+		err = errors.Join(err, mount.Bind(device, "."+device, unix.MOUNT_ATTR_RDONLY))
+	}
+	for name, target := range map[string]string{
+		"ptmx": "pts/ptmx", "fd": "/proc/self/fd",
+		"stdin": "/proc/self/fd/0", "stdout": "/proc/self/fd/1", "stderr": "/proc/self/fd/2",
+	} {
+		err = errors.Join(err, os.Symlink(target, "dev/"+name))
+	}
+	return err
+}

@@ -1,0 +1,60 @@
+package guest
+
+import (
+	"fmt"
+	"net"
+	"os"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/subnet"
+)
+
+const hostname = "paddock"
+
+// networkFiles are the files that tell programs about the network.
+func networkFiles() map[string]string {
+	return map[string]string{
+		"/etc/hostname":    hostname + "\n",
+		"/etc/hosts":       fmt.Sprintf("127.0.0.1 localhost\n::1 localhost ip6-localhost\n%s %s\n", subnet.Guest, hostname),
+		"/etc/resolv.conf": fmt.Sprintf("nameserver %s\n", subnet.Gateway),
+	}
+}
+
+// configureNetwork is a courtesy to the workload. Nothing here confines it.
+func configureNetwork() error {
+	for name, value := range map[string]string{
+		// As under Docker, any user may serve on any port.
+		"ipv4/ip_unprivileged_port_start": "0",
+		// With no IPv6 address, clients go straight to IPv4.
+		"ipv6/conf/eth0/disable_ipv6": "1",
+	} {
+		if err := os.WriteFile("/proc/sys/net/"+name, []byte(value), 0); err != nil && !os.IsNotExist(err) {
+			return err
+		}
+	}
+	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}); err != nil {
+		return err
+	}
+	eth0, err := netlink.LinkByName("eth0")
+	if err != nil {
+		return err
+	}
+	address := &net.IPNet{IP: subnet.Guest.AsSlice(), Mask: net.CIDRMask(subnet.Link.Bits(), 32)}
+	if err := netlink.AddrAdd(eth0, &netlink.Addr{IPNet: address}); err != nil {
+		return err
+	}
+	if err := netlink.LinkSetUp(eth0); err != nil {
+		return err
+	}
+	if err := netlink.RouteAdd(&netlink.Route{LinkIndex: eth0.Attrs().Index, Gw: subnet.Gateway.AsSlice()}); err != nil {
+		return err
+	}
+
+	// The far end of the link takes every address for its own, and would answer a
+	// ping to any. Failing here tells the truth, and at once.
+	noPing := netlink.NewRule()
+	noPing.Family, noPing.IPProto, noPing.Type = unix.AF_INET, unix.IPPROTO_ICMP, unix.FR_ACT_UNREACHABLE
+	return netlink.RuleAdd(noPing)
+}

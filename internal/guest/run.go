@@ -1,0 +1,123 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+var errShutDown = errors.New("the workload rebooted or shut down its sandbox")
+
+// run serves one command from its start to its exit.
+func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) error {
+	if len(req.Argv) == 0 {
+		return errors.New("no command was given")
+	}
+	command, streams, err := w.start(req)
+	if f, ok := errors.AsType[*failure](err); ok {
+		return s.Send(api.RunResponse{Failure: f.Message, ExitCode: f.ExitCode})
+	} else if err != nil {
+		return err
+	}
+	defer streams.close()
+	if req.Main {
+		w.mu.Lock()
+		w.main = command
+		w.mu.Unlock()
+	}
+	// If this fails, so does the stream below, and that ends the command.
+	_ = s.Send(api.RunResponse{})
+
+	return process.Serve(ctx, s, func(ctx context.Context, stdio process.IO) (process.Exit, error) {
+		drain := streams.connect(ctx, stdio)
+		stop := context.AfterFunc(ctx, func() { _ = syscall.Kill(-command.Pid, syscall.SIGKILL) })
+		state, err := command.Wait()
+		stop()
+		if req.Main {
+			w.end()
+		}
+		drain()
+
+		switch {
+		case err != nil:
+			return process.Exit{}, err
+		case req.Main && w.shutDown:
+			return process.Exit{}, errShutDown
+		}
+		return exitOf(state), nil
+	})
+}
+
+func (w *workload) start(req api.RunRequest) (*os.Process, *streams, error) {
+	orders := launchOrders{Argv: req.Argv, WorkDir: w.workDir, User: w.user, Doors: len(w.doors)}
+	w.mu.Lock()
+	orders.Env = maps.Clone(w.env)
+	w.mu.Unlock()
+	open := openPipes
+	if req.TTY {
+		open = openTerminal
+		orders.Env = withDefaults(orders.Env, map[string]string{"TERM": "xterm"})
+	}
+
+	var (
+		s        *streams
+		launcher *helper
+		started  = make(chan error)
+	)
+	w.nursery <- func() {
+		var err error
+		if s, err = open(); err == nil {
+			attr := &syscall.SysProcAttr{Setsid: true, Setctty: req.TTY}
+			launcher, err = startHelper(launcherRole, append(s.theirs[:], w.doors...), attr)
+			s.closeTheirs()
+		}
+		started <- err
+	}
+	err := <-started
+	if err != nil {
+		err = fmt.Errorf("start a process in the sandbox: %w", err)
+	} else {
+		err = launcher.order(orders)
+	}
+	if err != nil {
+		s.close()
+		return nil, nil, err
+	}
+	return launcher.Process, s, nil
+}
+
+// signal signals the main command. An interrupt goes to its whole process group,
+// as it does from a terminal.
+func (w *workload) signal(sig syscall.Signal) error {
+	w.mu.Lock()
+	main := w.main
+	w.mu.Unlock()
+
+	var err error
+	switch {
+	case main == nil:
+		return errors.New("the command has not started")
+	case sig == syscall.SIGINT:
+		err = syscall.Kill(-main.Pid, sig)
+	default:
+		err = main.Signal(sig)
+	}
+	if errors.Is(err, os.ErrProcessDone) || errors.Is(err, syscall.ESRCH) {
+		return nil
+	}
+	return err
+}
+
+func exitOf(state *os.ProcessState) process.Exit {
+	if status := state.Sys().(syscall.WaitStatus); status.Signaled() {
+		return process.Killed(int(status.Signal()))
+	}
+	return process.Exit{Code: state.ExitCode()}
+}

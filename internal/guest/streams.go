@@ -1,0 +1,148 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/process"
+)
+
+// streams are a command's standard input, output and error: three pipes, or one terminal.
+type streams struct {
+	theirs                [3]*os.File
+	stdin, stdout, stderr *os.File // ours; a terminal has no stderr
+}
+
+func (s *streams) isTerminal() bool { return s.stdin == s.stdout }
+
+func openPipes() (*streams, error) {
+	var s streams
+	var errs [3]error
+	s.theirs[0], s.stdin, errs[0] = os.Pipe()
+	s.stdout, s.theirs[1], errs[1] = os.Pipe()
+	s.stderr, s.theirs[2], errs[2] = os.Pipe()
+	return &s, errors.Join(errs[:]...)
+}
+
+// openTerminal runs inside the workload's namespaces, which have their own terminals.
+func openTerminal() (*streams, error) {
+	master, err := os.OpenFile("/dev/pts/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
+	if err != nil {
+		return nil, err
+	}
+	s := &streams{stdin: master, stdout: master}
+	return s, control(master, func(fd int) error {
+		if err := unix.IoctlSetPointerInt(fd, unix.TIOCSPTLCK, 0); err != nil {
+			return err
+		}
+		// Unlike a path, this leaves the workload nothing to swap.
+		peer, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+		if errno != 0 {
+			return fmt.Errorf("open terminal: %w", errno)
+		}
+		terminal := os.NewFile(peer, "terminal")
+		s.theirs = [3]*os.File{terminal, terminal, terminal}
+		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: 24, Col: 80})
+	})
+}
+
+// control calls f with a file's descriptor. Fd would turn off its deadlines.
+func control(file *os.File, f func(fd int) error) error {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var result error
+	err = raw.Control(func(fd uintptr) { result = f(int(fd)) })
+	return errors.Join(err, result)
+}
+
+func (s *streams) closeTheirs() {
+	for _, f := range s.theirs {
+		_ = f.Close()
+	}
+}
+
+func (s *streams) close() {
+	if s == nil {
+		return
+	}
+	s.closeTheirs()
+	for _, f := range []*os.File{s.stdin, s.stdout, s.stderr} {
+		_ = f.Close()
+	}
+}
+
+// connect relays between the streams and stdio. Call drain once the command has
+// exited; it returns when all that the command wrote has been passed on.
+func (s *streams) connect(ctx context.Context, stdio process.IO) (drain func()) {
+	go s.feed(stdio.Stdin)
+	if s.isTerminal() {
+		go s.resize(ctx, stdio.Resize)
+	}
+	var pumps sync.WaitGroup
+	pumps.Go(func() { pump(stdio.Stdout, s.stdout) })
+	if !s.isTerminal() {
+		pumps.Go(func() { pump(stdio.Stderr, s.stderr) })
+	}
+	return func() {
+		_ = s.stdout.SetReadDeadline(time.Now())
+		_ = s.stderr.SetReadDeadline(time.Now())
+		pumps.Wait()
+	}
+}
+
+func (s *streams) feed(input io.Reader) {
+	_, _ = io.Copy(s.stdin, input)
+	if s.isTerminal() {
+		const endOfFile = 4 // Ctrl-D
+		_, _ = s.stdin.Write([]byte{endOfFile})
+	} else {
+		_ = s.stdin.Close()
+	}
+	_, _ = io.Copy(io.Discard, input) // what the command would not take
+}
+
+func (s *streams) resize(ctx context.Context, sizes <-chan process.Size) {
+	for {
+		select {
+		case size := <-sizes:
+			_ = control(s.stdin, func(fd int) error {
+				return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
+			})
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// pump copies until the end of output. A process left in the background can put
+// that off for ever, so a deadline means: take what is there now, and stop.
+func pump(to io.Writer, from *os.File) {
+	const maxPipeSize = 1 << 20
+	if _, err := io.Copy(to, from); !errors.Is(err, os.ErrDeadlineExceeded) {
+		return
+	}
+	_ = control(from, func(fd int) error {
+		buf := make([]byte, 32<<10)
+		for left := maxPipeSize; left > 0; {
+			n, err := syscall.Read(fd, buf)
+			if n <= 0 {
+				return err
+			}
+			if _, err := to.Write(buf[:n]); err != nil {
+				return err
+			}
+			left -= n
+		}
+		return nil
+	})
+}

@@ -1,0 +1,110 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime/debug"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/ebpf"
+	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// A vm does for a workload what, under namespace isolation, the host does: it
+// mounts the root filesystem, sets limits and keeps the audit.
+type vm struct {
+	group cgroup.Group
+	audit *ebpf.Audit
+}
+
+func (v *vm) setup(req api.SetupRequest) (err error) {
+	now := unix.NsecToTimespec(req.Now.UnixNano())
+	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+		return fmt.Errorf("set the clock: %w", err)
+	}
+	if err := mountRoot(req.Layers); err != nil {
+		return err
+	}
+
+	if v.group, err = cgroup.At("workload"); err != nil {
+		return err
+	}
+	if err := v.group.Create(); err != nil {
+		return err
+	}
+	id, err := v.group.ID()
+	if err != nil {
+		return err
+	}
+	if v.audit, err = ebpf.NewAudit(id); err != nil {
+		return err
+	}
+	debug.FreeOSMemory() // loading it indexed the kernel's types
+
+	memory, err := spareMemory()
+	if err != nil {
+		return err
+	}
+	return errors.Join(v.group.LimitMemory(memory), v.group.LimitPids(req.Pids))
+}
+
+func mountRoot(layers int) error {
+	const serials = "/sys/block/*/serial"
+	dirs := make([]string, layers)
+	for i := range dirs {
+		device, err := findDevice(serials, api.LayerDisk(i))
+		if err != nil {
+			return err
+		}
+		dirs[i] = "/layers/" + strconv.Itoa(i)
+		if err := mount.Layer(device, dirs[i]); err != nil {
+			return err
+		}
+	}
+	scratch, err := findDevice(serials, api.ScratchDisk)
+	if err != nil {
+		return err
+	}
+	return mount.Root(api.RootDir, dirs, scratch, 0)
+}
+
+// spareMemory returns how much the workload may use so that it, and not the agent,
+// is what runs out.
+func spareMemory() (int64, error) {
+	const reserve = 12 << 20
+	info, err := os.ReadFile("/proc/meminfo")
+	if err != nil {
+		return 0, err
+	}
+	_, rest, _ := strings.Cut(string(info), "MemAvailable:")
+	var kib int64
+	if _, err := fmt.Sscan(rest, &kib); err != nil {
+		return 0, fmt.Errorf("read MemAvailable: %w", err)
+	}
+	if kib<<10 < 2*reserve {
+		return 0, errors.New("the guest kernel leaves no memory for the workload; raise the memory limit")
+	}
+	return kib<<10 - reserve, nil
+}
+
+func (v *vm) streamAudit(_ context.Context, _ wire.None, s *wire.Stream) error {
+	if err := s.Send(wire.None{}); err != nil {
+		return err
+	}
+	return api.WatchAudit(v.audit, 0, func(e api.AuditEvent) {
+		_ = s.Send(e) // fails only when the supervisor has gone
+	})
+}
+
+func (v *vm) finish() (cgroup.Hits, error) {
+	hits, err := v.group.Hits()
+	return hits, errors.Join(err, v.audit.Flush())
+}
