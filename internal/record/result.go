@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -74,6 +75,14 @@ type Result struct {
 	AuditHead string `json:"audit_head,omitempty"`
 }
 
+// Note adds a remark to the result's message.
+func (r *Result) Note(remark string) {
+	if r.Message != "" {
+		r.Message += "; "
+	}
+	r.Message += printable.String(remark)
+}
+
 // Usage is what a sandbox has consumed, as the host measures it: the workload
 // with its gateway and VMM.
 type Usage struct {
@@ -84,6 +93,18 @@ type Usage struct {
 	Memory       uint64        `json:"memory_bytes,omitempty"`
 	PeakMemory   uint64        `json:"peak_memory_bytes"`
 	Output       int64         `json:"output_bytes"`
+}
+
+// Create makes dir an empty record. It never overwrites one.
+func Create(dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return fmt.Errorf("create the record: %w", err)
+	}
+	_, err := os.Lstat(filepath.Join(dir, ResultFile))
+	if info, logErr := os.Lstat(filepath.Join(dir, AuditFile)); err == nil || logErr == nil && info.Size() > 0 {
+		return fmt.Errorf("%s already holds a record; choose another directory", dir)
+	}
+	return nil
 }
 
 // WriteResult stores r in the record at dir, whole or not at all.

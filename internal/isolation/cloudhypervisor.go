@@ -1,0 +1,150 @@
+package isolation
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/jail"
+	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/unixsock"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// apiSocket is in the sandbox's directory, where the VMM cannot replace it.
+	apiSocket = "vmm.sock"
+	// vsockDir is the only directory that the VMM can write, and vsockName the
+	// socket that it makes there.
+	vsockDir  = "/run"
+	vsockName = "vsock"
+)
+
+// cloudHypervisor runs the guest in a KVM microVM.
+type cloudHypervisor struct{}
+
+func (cloudHypervisor) check(tools Tools) (string, error) {
+	if err := KVM(); err != nil {
+		return "", err
+	}
+	name := cmp.Or(tools.CloudHypervisor, os.Getenv("PADDOCK_CLOUD_HYPERVISOR"), "cloud-hypervisor")
+	program, err := exec.LookPath(name)
+	if err != nil {
+		return "", fmt.Errorf("%s was not found; put Cloud Hypervisor's static build on PATH, "+
+			"or name it in PADDOCK_CLOUD_HYPERVISOR (`make setup` fetches it)", name)
+	}
+	program, err = filepath.Abs(program)
+	return program, errors.Join(err, checkVM(tools))
+}
+
+func (ch cloudHypervisor) start(ctx context.Context, c Config, program string) (*Machine, error) {
+	v, err := newVM(ctx, c, policy.CloudHypervisor, "virtio_pci", "vmw_vsock_virtio_transport")
+	if err != nil {
+		return nil, err
+	}
+	defer v.tap.Close()
+
+	sockets := filepath.Join(c.Dir, "vsock")
+	guests, err := listenForGuest(sockets, c.ID)
+	if err != nil {
+		return nil, err
+	}
+	// The agent calls before any of the workload runs. After that nobody is listening.
+	defer guests.Close()
+
+	v.jail.Program = program
+	v.jail.Devices = append(v.jail.Devices, "/dev/kvm")
+	v.jail.Binds = append(v.jail.Binds, jail.Bind{From: sockets, To: vsockDir, Writable: true})
+	process, err := ch.launch(v.jail, filepath.Join(c.Dir, apiSocket))
+	if err != nil {
+		return nil, err
+	}
+
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() { cancel(errors.New("the VM ended while it was booting: " + process.Epitaph())) }()
+
+	version, err := boot(ctx, filepath.Join(c.Dir, apiSocket), v)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, func() { _ = guests.Close() })
+	agent, err := guests.Accept()
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	return &Machine{Process: process, Agent: agent, Description: v.describe("Cloud Hypervisor " + version)}, nil
+}
+
+// listenForGuest gives the VMM a small directory, and listens there for the
+// connection that the agent makes over vsock.
+func listenForGuest(dir string, owner int) (net.Listener, error) {
+	options := fmt.Sprintf("mode=700,size=64k,nr_inodes=16,uid=%d,gid=%[1]d", owner)
+	if err := mount.New("tmpfs", "vsock", dir, mount.Inert|unix.MS_NOSYMFOLLOW, options); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(dir, fmt.Sprintf("%s_%d", vsockName, api.VsockPort))
+	listener, err := unixsock.Listen(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chown(path, owner, owner); err != nil {
+		_ = listener.Close()
+		return nil, err
+	}
+	return listener, nil
+}
+
+// launch starts a VMM that has no VM yet, and serves its API at socket.
+func (cloudHypervisor) launch(j jail.Jail, socket string) (*jail.Process, error) {
+	listener, err := unixsock.ListenFile(socket)
+	if err != nil {
+		return nil, err
+	}
+	defer listener.Close()
+	events, monitor, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer monitor.Close()
+
+	j.Files = []*os.File{listener, monitor}
+	j.Args = []string{"--api-socket", "fd=3", "--event-monitor", "fd=4", "--seccomp", "true"}
+	process, err := j.Start()
+	if err != nil {
+		_ = events.Close()
+		return nil, err
+	}
+	go func() {
+		defer events.Close()
+		if awaitReboot(events) {
+			process.Kill()
+		}
+	}()
+	return process, nil
+}
+
+// awaitReboot reads a VMM's events to their end, and reports whether it stopped
+// early because the guest reset. Cloud Hypervisor would boot it again.
+func awaitReboot(events io.Reader) bool {
+	const limit = 1 << 20 // a guest can cause events
+	for decoder := json.NewDecoder(io.LimitReader(events, limit)); ; {
+		var e struct{ Source, Event string }
+		if decoder.Decode(&e) != nil {
+			return false
+		}
+		if e.Source == "vm" && e.Event == "rebooting" {
+			return true
+		}
+	}
+}

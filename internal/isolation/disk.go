@@ -1,0 +1,87 @@
+package isolation
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// DiskFile is the name, in a sandbox's directory, of the disk that takes its writes.
+const DiskFile = "disk"
+
+// headroom is what a new disk must leave free, for the records of running sandboxes.
+const headroom = 32 * policy.MiB
+
+func findMkfs() (string, error) {
+	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("mkfs.ext4 is missing; install e2fsprogs")
+}
+
+// makeDisk creates the sandbox's empty disk, and returns its path.
+func (c Config) makeDisk(ctx context.Context) (string, error) {
+	path := filepath.Join(c.Dir, DiskFile)
+	if err := reserve(path, c.Limits.Disk&^(4*policy.KiB-1)); err != nil {
+		return "", err
+	}
+	mkfs, err := findMkfs()
+	if err != nil {
+		return "", err
+	}
+	// Nothing is read after a crash, so there is no journal and no spare superblock.
+	output, err := exec.CommandContext(ctx, mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0",
+		path).CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("format the sandbox's disk: %w: %s", err, bytes.TrimSpace(output))
+	}
+	return path, nil
+}
+
+// reserve creates a file whose blocks are set aside but not written, so that a
+// host that fills up refuses new sandboxes instead of breaking running ones.
+func reserve(path string, size policy.Size) error {
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	var fs unix.Statfs_t
+	if err := unix.Fstatfs(int(f.Fd()), &fs); err != nil {
+		return fmt.Errorf("measure free space: %w", err)
+	}
+	free := policy.Size(fs.Bavail) * policy.Size(fs.Bsize)
+
+	err = unix.ENOSPC
+	if size+headroom <= free {
+		err = unix.Fallocate(int(f.Fd()), 0, 0, int64(size))
+	}
+	switch {
+	case errors.Is(err, unix.EOPNOTSUPP):
+		return f.Truncate(int64(size))
+	case errors.Is(err, unix.ENOSPC):
+		return fmt.Errorf("no space for a disk of %s: the state directory has %s free, and %s must stay so; "+
+			"lower the disk limit or free some space", size, free, headroom)
+	case err != nil:
+		return fmt.Errorf("reserve %s for the sandbox's disk: %w", size, err)
+	}
+	return nil
+}
+
+// bypassesCache reports whether a file can be used without the host's page cache,
+// whose dirty pages would count against the task's memory.
+func bypassesCache(path string) bool {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
+	return err == nil && f.Close() == nil
+}

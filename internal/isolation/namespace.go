@@ -1,0 +1,120 @@
+package isolation
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/guestbin"
+	"github.com/paddock-sandbox/paddock/internal/jail"
+	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/unixsock"
+)
+
+// namespace runs the agent on the host's kernel, as root of a user namespace.
+type namespace struct{}
+
+func (namespace) check(Tools) (string, error) {
+	// Linux 5.19 brought overlays of id-mapped mounts, and Landlock's second ABI.
+	err := errors.Join(needKernel(5, 19), needDevice(loopControl, "loop"))
+	if err == nil && landlockABI() < 2 {
+		err = errors.New("the kernel has Landlock turned off; add landlock to lsm= on its command line")
+	}
+	if limit, _ := os.ReadFile("/proc/sys/user/max_user_namespaces"); len(limit) == 0 || limit[0] == '0' {
+		err = errors.Join(err, errors.New("user namespaces are turned off; raise the sysctl user.max_user_namespaces"))
+	}
+	return "", err
+}
+
+// landlockABI returns zero if the kernel has no Landlock.
+func landlockABI() int {
+	abi, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION)
+	if errno != 0 {
+		return 0
+	}
+	return int(abi)
+}
+
+func (namespace) start(ctx context.Context, c Config, _ string) (*Machine, error) {
+	program, err := guestbin.Install(c.CacheDir)
+	if err != nil {
+		return nil, err
+	}
+	scratch, err := c.makeDisk(ctx)
+	if err != nil {
+		return nil, err
+	}
+	mapping, err := jail.IDMapping(c.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer mapping.Close()
+	doors, err := c.Workload.Doors()
+	if err != nil {
+		return nil, err
+	}
+	agent, channel, err := unixsock.Pair()
+	defer func() {
+		for _, f := range append(doors, channel) {
+			_ = f.Close()
+		}
+	}()
+	if err != nil {
+		return nil, err
+	}
+
+	process, err := jail.Jail{
+		Dir:           filepath.Join(c.Dir, "agent"),
+		Group:         c.Group,
+		ID:            c.ID,
+		UserNamespace: true,
+		Program:       program,
+		Args:          []string{api.InNamespace, strconv.Itoa(len(doors))},
+		Env:           []string{"GOMAXPROCS=2"},
+		Files:         append([]*os.File{channel}, doors...),
+		Devices:       api.Devices(),
+		Furnish: func() error {
+			// A user namespace may mount these two only where it can already see them.
+			return errors.Join(
+				mount.New("proc", "proc", "proc", mount.Inert, ""),
+				mount.New("sysfs", "sysfs", "sys", mount.Inert|unix.MS_RDONLY, ""),
+				c.mountRoot(scratch, mapping),
+			)
+		},
+	}.Start()
+	if err == nil {
+		err = c.Network.Veth(process.PID())
+	}
+	if err != nil {
+		_ = agent.Close()
+		return nil, err
+	}
+	return &Machine{Process: process, Agent: agent, Description: "namespaces on Linux " + kernelRelease()}, nil
+}
+
+// mountRoot assembles the workload's root filesystem in the working directory. The
+// image's owners are shifted into the range of mapping, a user namespace.
+func (c Config) mountRoot(scratch string, mapping *os.File) error {
+	dirs := make([]string, len(c.Layers))
+	for i, layer := range c.Layers {
+		dirs[i] = "layers/" + strconv.Itoa(i)
+		err := withLoop(layer, os.O_RDONLY, func(device string) error { return mount.Layer(device, dirs[i]) })
+		if err == nil {
+			err = mount.ShiftOwners(dirs[i], mapping)
+		}
+		if err != nil {
+			return fmt.Errorf("mount the image: %w", err)
+		}
+	}
+	mode := os.O_RDWR
+	if bypassesCache(scratch) {
+		mode |= unix.O_DIRECT
+	}
+	return withLoop(scratch, mode, func(device string) error { return mount.Root("."+api.RootDir, dirs, device, c.ID) })
+}

@@ -1,0 +1,3 @@
+package isolation
+
+func readTSC() uint64

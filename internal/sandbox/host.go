@@ -1,0 +1,142 @@
+// Package sandbox starts sandboxes and finds them again. Each is run by a detached
+// supervisor, so a caller holds nothing that it cannot lose: all there is to know
+// is in the sandbox's [Dir], and no process is ever identified by its number.
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+
+	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/isolation"
+	"github.com/paddock-sandbox/paddock/internal/pemcert"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// DefaultStateDir is where a host keeps its sandboxes and images.
+const DefaultStateDir = "/var/lib/paddock"
+
+// A Host is the operator's settings for this machine. Empty fields have defaults.
+type Host struct {
+	StateDir string `json:"state_dir"`
+	// UpstreamCA is a PEM file of authorities to trust besides the system's.
+	UpstreamCA string `json:"upstream_ca,omitempty"`
+	// UpstreamProxy is an HTTP proxy for all egress but that to NoProxy.
+	UpstreamProxy string   `json:"upstream_proxy,omitempty"`
+	NoProxy       []string `json:"no_proxy,omitempty"`
+
+	Kernel          string `json:"kernel,omitempty"`
+	CloudHypervisor string `json:"cloud_hypervisor,omitempty"`
+}
+
+func (h Host) path(elem ...string) string {
+	dir := cmp.Or(h.StateDir, DefaultStateDir)
+	if abs, err := filepath.Abs(dir); err == nil {
+		dir = abs
+	}
+	return filepath.Join(dir, filepath.Join(elem...))
+}
+
+// Tools returns the settings that isolations need.
+func (h Host) Tools() isolation.Tools {
+	return isolation.Tools{Kernel: h.Kernel, CloudHypervisor: h.CloudHypervisor, CacheDir: h.path("boot")}
+}
+
+// Probe returns the version of what an isolation runs on, or says what it lacks
+// and how to get that. It is quick, and boots nothing.
+func (h Host) Probe(i policy.Isolation) (version string, err error) {
+	return isolation.Probe(context.Background(), i, h.Tools())
+}
+
+// ReadUpstreamCA returns the certificates in UpstreamCA, or nil if that is unset.
+func (h Host) ReadUpstreamCA() ([]byte, error) {
+	if h.UpstreamCA == "" {
+		return nil, nil
+	}
+	file, err := os.ReadFile(h.UpstreamCA)
+	if err != nil {
+		return nil, fmt.Errorf("upstream CA: %w", err)
+	}
+	certificates := pemcert.Only(file)
+	if len(certificates) == 0 {
+		return nil, fmt.Errorf("upstream CA: %s holds no PEM certificate", h.UpstreamCA)
+	}
+	return certificates, nil
+}
+
+// Images returns the host's store of images.
+func (h Host) Images() (*image.Store, error) {
+	store := image.NewStore(h.path("images"))
+	extra, err := h.ReadUpstreamCA()
+	if extra == nil {
+		return store, err
+	}
+	if store.RootCAs, err = x509.SystemCertPool(); err != nil {
+		return nil, err
+	}
+	store.RootCAs.AppendCertsFromPEM(extra)
+	return store, nil
+}
+
+var validID = regexp.MustCompile(`^[a-zA-Z0-9][a-zA-Z0-9_-]{0,63}$`)
+
+func (h Host) dir(id string) (Dir, error) {
+	if !validID.MatchString(id) {
+		return "", fmt.Errorf("%q is not a sandbox ID", id)
+	}
+	return Dir(h.path("sandboxes", id)), nil
+}
+
+// Open finds a sandbox that is starting, running or ended. The error is
+// fs.ErrNotExist if there is none.
+func (h Host) Open(id string) (*Sandbox, error) {
+	dir, err := h.dir(id)
+	if err != nil {
+		return nil, err
+	}
+	state, err := dir.ReadState()
+	if err != nil {
+		return nil, err
+	}
+	return &Sandbox{dir: dir, state: state}, nil
+}
+
+// List returns the sandboxes that have not been destroyed. It goes on past those
+// that it cannot read.
+func (h Host) List() (sandboxes []*Sandbox, err error) {
+	entries, err := os.ReadDir(h.path("sandboxes"))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if s, openErr := h.Open(entry.Name()); openErr == nil {
+			sandboxes = append(sandboxes, s)
+		} else if !errors.Is(openErr, fs.ErrNotExist) {
+			err = errors.Join(err, openErr)
+		}
+	}
+	return sandboxes, err
+}
+
+// Sweep destroys the sandboxes that were not detached and whose starter has gone.
+// One is left only if its supervisor was killed too. It returns how many there were.
+func (h Host) Sweep(ctx context.Context) (swept int, err error) {
+	sandboxes, err := h.List()
+	for _, s := range sandboxes {
+		if s.state.Detach {
+			continue
+		}
+		if tether, lockErr := tryLock(s.dir.statePath()); lockErr == nil {
+			err = errors.Join(err, s.Destroy(ctx), tether.Close())
+			swept++
+		}
+	}
+	return swept, err
+}

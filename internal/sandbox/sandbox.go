@@ -1,0 +1,198 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/unixsock"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// ErrEnded is the error of operations that need a running sandbox.
+var ErrEnded = errors.New("the sandbox has ended")
+
+// A Sandbox is a handle on one sandbox. It is safe for concurrent use, and any
+// number of processes may have handles on the same one.
+type Sandbox struct {
+	dir   Dir
+	state State
+	// result spares callers of Wait from a concurrent Destroy.
+	result atomic.Pointer[record.Result]
+
+	// These are set only in the process that started the sandbox.
+	tether *os.File
+	reaped chan struct{}
+}
+
+// ID returns the sandbox's ID.
+func (s *Sandbox) ID() string { return s.state.ID }
+
+// Labels returns the labels it was started with.
+func (s *Sandbox) Labels() map[string]string { return s.state.Labels }
+
+// RecordDir returns the directory of its record.
+func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
+
+// connect runs use on a new connection to the supervisor.
+func (s *Sandbox) connect(use func(*wire.Client) error) error {
+	conn, err := unixsock.Dial(s.dir.controlPath())
+	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) {
+		return ErrEnded
+	} else if err != nil {
+		return err
+	}
+	client := wire.NewClient(conn)
+	defer client.Close()
+	return use(client)
+}
+
+func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Request, Response], req Request) (resp Response, err error) {
+	err = s.connect(func(client *wire.Client) error {
+		resp, err = op.Call(ctx, client, req)
+		if _, answered := errors.AsType[wire.RemoteError](err); err != nil && !answered && ctx.Err() == nil {
+			return ErrEnded // nothing else breaks a local connection
+		}
+		return err
+	})
+	return resp, err
+}
+
+// Started waits until the command has started, though it may have ended since. If
+// it never will, the error is a *StartError.
+func (s *Sandbox) Started(ctx context.Context) error {
+	if _, err := call(ctx, s, control.Started, wire.None{}); err == nil || ctx.Err() != nil {
+		return err
+	}
+	result, err := s.Wait(ctx)
+	if err == nil && result.StartedAt.IsZero() {
+		return &StartError{result}
+	}
+	return err
+}
+
+// Wait returns the sandbox's result, once nothing of it is left running.
+func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
+	err := s.connect(func(client *wire.Client) error {
+		_, _ = control.Claim.Call(ctx, client, wire.None{}) // it may be on its way out
+		select {
+		case <-client.Done():
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	})
+	if err != nil && !errors.Is(err, ErrEnded) {
+		return record.Result{}, err
+	}
+	result, err := s.settle(ctx)
+	if known := s.result.Load(); known != nil {
+		return *known, nil
+	}
+	return result, err
+}
+
+// settle waits for the supervisor to be gone, and does what it left undone.
+func (s *Sandbox) settle(ctx context.Context) (record.Result, error) {
+	owner, err := lock(ctx, string(s.dir))
+	if err != nil {
+		return record.Result{}, err
+	}
+	defer owner.Close()
+	if s.reaped != nil {
+		<-s.reaped
+	}
+	result, err := record.ReadResult(string(s.dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		if _, err = s.dir.ReadState(); err == nil { // or else it was destroyed while we waited
+			result = s.bury(ctx)
+		}
+	}
+	if err == nil {
+		s.result.Store(&result)
+	}
+	return result, err
+}
+
+// bury cleans up after a supervisor that died, and gives the sandbox a result.
+func (s *Sandbox) bury(ctx context.Context) record.Result {
+	result := s.state.NewResult()
+	result.Outcome, result.ExitCode = record.Lost, record.ExitFailure
+	result.Note("the sandbox's supervisor ended before the command did")
+	if log, _ := os.ReadFile(s.dir.logPath()); len(log) > 0 {
+		lastWords, _, _ := bytes.Cut(log, []byte("\n"))
+		result.Note(string(lastWords))
+	}
+	if err := s.dir.Release(ctx, s.state); err != nil {
+		result.Note(err.Error())
+	}
+	// What can be read or stored is a bonus by now; the caller has the result either way.
+	_, _ = record.Read(s.state.RecordDir, func(e record.Event) {
+		if e.Type == record.TypeStart {
+			result.StartedAt = e.Time
+		}
+	})
+	if sealed, err := record.ReadResult(s.state.RecordDir); err == nil {
+		return sealed // it died between its last two steps
+	}
+	log, _ := record.OpenLog(s.state.RecordDir)
+	_ = s.dir.Seal(s.state, log, &result)
+	return result
+}
+
+// Stop sends the command a signal, kills the sandbox if it is still there after
+// the grace period, and waits for it to end. Signal zero is the image's stop
+// signal, or else SIGTERM.
+func (s *Sandbox) Stop(ctx context.Context, signal syscall.Signal, grace time.Duration) error {
+	_, err := call(ctx, s, control.Stop, control.StopRequest{Signal: signal, Grace: grace})
+	if err == nil || errors.Is(err, ErrEnded) {
+		_, err = s.Wait(ctx)
+	}
+	return err
+}
+
+// Signal sends the command a signal.
+func (s *Sandbox) Signal(ctx context.Context, signal syscall.Signal) error {
+	_, err := call(ctx, s, control.Signal, signal)
+	return err
+}
+
+// Usage returns what the sandbox has consumed so far.
+func (s *Sandbox) Usage(ctx context.Context) (record.Usage, error) {
+	return call(ctx, s, control.Usage, wire.None{})
+}
+
+// Exec runs a command beside the task's own, with its user, environment and limits.
+// The command is killed if ctx ends.
+func (s *Sandbox) Exec(ctx context.Context, argv []string, tty bool, stdio process.IO) (exit process.Exit, err error) {
+	err = s.connect(func(client *wire.Client) error {
+		_, stream, err := control.Exec.Open(ctx, client, control.ExecRequest{Argv: argv, TTY: tty})
+		if err == nil {
+			exit, err = process.Attach(ctx, stream, stdio)
+		}
+		return err
+	})
+	return exit, err
+}
+
+// Destroy kills the sandbox if it is running, and removes all of it but a record
+// that has a directory of its own. It can be repeated.
+func (s *Sandbox) Destroy(ctx context.Context) error {
+	if err := s.Stop(ctx, syscall.SIGKILL, 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
+	}
+	if err := s.dir.Release(ctx, s.state); err != nil {
+		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
+	}
+	_ = s.tether.Close() // nil unless we started it
+	return s.dir.Remove()
+}

@@ -1,0 +1,137 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/unixsock"
+)
+
+// SuperviseCommand is the argument that makes this program a supervisor. The next
+// is the sandbox's directory.
+const SuperviseCommand = "supervise"
+
+// The descriptors with which a supervisor starts.
+const (
+	LockFD    = 3 + iota // its directory, locked
+	ControlFD            // listening
+	StdinFD              // the workload's three
+	StdoutFD
+	StderrFD
+)
+
+// Stdio is the workload's standard input, output and error. Nil means /dev/null.
+// The supervisor gets copies, so the caller may close these after Start.
+type Stdio struct{ Stdin, Stdout, Stderr *os.File }
+
+// A StartError says why a sandbox's command never ran.
+type StartError struct{ Result record.Result }
+
+func (e *StartError) Error() string { return e.Result.Message }
+
+// Start returns once the sandbox's command is running. If it fails, nothing is left
+// but the record. The error is fs.ErrExist if the ID is taken.
+func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, error) {
+	dir, err := h.dir(config.ID)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(string(dir), 0o700); err != nil {
+		return nil, fmt.Errorf("state directory: %w", err)
+	}
+	// The supervisor inherits this lock, so the directory is never without an owner.
+	owner, err := tryLock(string(dir))
+	if err != nil && !errors.Is(err, syscall.EWOULDBLOCK) {
+		return nil, fmt.Errorf("lock %s: %w", dir, err)
+	}
+	if _, statErr := os.Stat(dir.statePath()); err != nil || statErr == nil {
+		_ = owner.Close()
+		return nil, fmt.Errorf("sandbox %s: %w", config.ID, fs.ErrExist)
+	}
+
+	s := &Sandbox{dir: dir, state: State{Version: stateVersion, Host: h, CreatedAt: time.Now().UTC(), Config: config}}
+	if err = s.store(); err == nil {
+		err = s.spawn(owner, stdio)
+	}
+	if err != nil {
+		_ = errors.Join(os.RemoveAll(string(dir)), s.tether.Close(), owner.Close())
+		return nil, err
+	}
+	_ = owner.Close()
+
+	if err := s.Started(ctx); err != nil {
+		return nil, errors.Join(err, s.Destroy(context.WithoutCancel(ctx)))
+	}
+	return s, nil
+}
+
+// store prepares the record and writes the state.
+func (s *Sandbox) store() (err error) {
+	if s.state.RecordDir == "" {
+		s.state.RecordDir = string(s.dir)
+	}
+	if s.state.RecordDir, err = filepath.Abs(s.state.RecordDir); err != nil {
+		return err
+	}
+	if err := record.Create(s.state.RecordDir); err != nil {
+		return err
+	}
+	// The state takes its name only once it is locked, or Sweep could find it free.
+	draft := s.dir.statePath() + ".new"
+	if err := atomicfile.WriteJSON(draft, s.state); err != nil {
+		return fmt.Errorf("store the sandbox's state: %w", err)
+	}
+	if !s.state.Detach {
+		if s.tether, err = tryLock(draft); err != nil {
+			return err
+		}
+	}
+	return os.Rename(draft, s.dir.statePath())
+}
+
+func (s *Sandbox) spawn(owner *os.File, stdio Stdio) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	listener, err := unixsock.ListenFile(s.dir.controlPath())
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	log, err := os.Create(s.dir.logPath())
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer null.Close()
+
+	cmd := exec.Command(self, SuperviseCommand, string(s.dir))
+	cmd.Stderr = log
+	cmd.ExtraFiles = []*os.File{owner, listener, cmp.Or(stdio.Stdin, null), cmp.Or(stdio.Stdout, null), cmp.Or(stdio.Stderr, null)}
+	// When the first process of a pid namespace dies, the kernel kills the rest.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS}
+	if err := cmd.Start(); err != nil {
+		return fmt.Errorf("start the supervisor: %w", err)
+	}
+	s.reaped = make(chan struct{})
+	go func() {
+		_ = cmd.Wait() // the result says how it went, or its absence does
+		close(s.reaped)
+	}()
+	return nil
+}

@@ -1,0 +1,185 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/isolation"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+// stateVersion is the format of a sandbox's directory.
+const stateVersion = 1
+
+// A Config describes a sandbox to start.
+type Config struct {
+	// ID is unique on the host: letters, digits, hyphens and underscores.
+	ID     string            `json:"id"`
+	Labels map[string]string `json:"labels,omitempty"`
+	Plan   policy.Plan       `json:"plan"`
+	Image  image.Image       `json:"image"`
+	// RecordDir receives the record. Without one, that goes when the sandbox does.
+	RecordDir string       `json:"record_dir,omitempty"`
+	Copies    []Copy       `json:"copies,omitempty"`
+	Vault     vault.Config `json:"vault"`
+
+	// Network is the path of the network namespace to dial from and listen in, if
+	// that is not the caller's.
+	Network string `json:"network,omitempty"`
+	Ports   []Port `json:"ports,omitempty"`
+	// Forbidden can never be dialled; nor can Vault. An unspecified address stands
+	// for all of the host's own.
+	Forbidden []netip.AddrPort `json:"forbidden,omitempty"`
+	// CPUSet lists the only CPUs to run on, if it is not empty.
+	CPUSet string `json:"cpu_set,omitempty"`
+
+	// Detach lets the sandbox outlive its starter, provided that somebody waits for
+	// it within ClaimWindow of its start.
+	Detach bool `json:"detach,omitempty"`
+}
+
+// ClaimWindow is how long a detached sandbox runs that nobody has waited for. Its
+// starter must have died before it could remember it.
+const ClaimWindow = time.Minute
+
+// A Copy is a directory of the host whose content the workload starts with. Links
+// are copied as links, and From must not be one. It need not exist.
+type Copy struct {
+	From string `json:"from"`
+	To   string `json:"to"`
+}
+
+// A Port is a TCP port of the guest that is reachable from outside.
+type Port struct {
+	Label string         `json:"label"`
+	Host  netip.AddrPort `json:"host"`
+	Guest uint16         `json:"guest"`
+}
+
+// State is what is stored of a sandbox before its supervisor starts. It never changes.
+type State struct {
+	Version   int       `json:"version"`
+	Host      Host      `json:"host"`
+	CreatedAt time.Time `json:"created_at"`
+	Config
+}
+
+// Cgroup names the sandbox's cgroup.
+func (s State) Cgroup() (cgroup.Group, error) { return cgroup.At("paddock/" + s.ID) }
+
+// NewResult returns as much of the sandbox's result as is known from the start.
+func (s State) NewResult() record.Result {
+	return record.Result{
+		Version: record.Version, ID: s.ID, Labels: s.Labels,
+		Plan: s.Plan, ImageDigest: s.Image.Digest, CreatedAt: s.CreatedAt,
+	}
+}
+
+// A Dir is a sandbox's directory. Its supervisor holds a lock on it for as long as
+// it lives, and a starter that did not detach holds one on its state file.
+type Dir string
+
+func (d Dir) join(name string) string { return filepath.Join(string(d), name) }
+
+func (d Dir) statePath() string   { return d.join("sandbox.json") }
+func (d Dir) controlPath() string { return d.join("control.sock") }
+func (d Dir) logPath() string     { return d.join("supervisor.log") }
+
+// NoticesPath returns the file of lines that are worth a task event each.
+func (d Dir) NoticesPath() string { return d.join("notices") }
+
+// ReadState returns the sandbox's state.
+func (d Dir) ReadState() (State, error) {
+	data, err := os.ReadFile(d.statePath())
+	if err != nil {
+		return State{}, err
+	}
+	var s State
+	if err := json.Unmarshal(data, &s); err != nil {
+		return State{}, fmt.Errorf("read %s: %w", d.statePath(), err)
+	}
+	if s.Version != stateVersion {
+		return State{}, fmt.Errorf("%s has format version %d; this Paddock reads %d", d.statePath(), s.Version, stateVersion)
+	}
+	return s, nil
+}
+
+// AwaitOrphaning blocks until the starter of a sandbox that is not detached has gone.
+func (d Dir) AwaitOrphaning() error {
+	f, err := os.Open(d.statePath())
+	if err != nil {
+		return err
+	}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(int(f.Fd()), unix.LOCK_EX)
+	}
+	return errors.Join(err, f.Close())
+}
+
+// Release kills what is left of a sandbox, and frees its cgroup and its disk.
+func (d Dir) Release(ctx context.Context, s State) error {
+	group, err := s.Cgroup()
+	if err == nil {
+		err = group.Remove(ctx)
+	}
+	return errors.Join(err, os.RemoveAll(d.join(isolation.DiskFile)))
+}
+
+// Seal ends the log, if there is one, and stores the result: in the record, and
+// then in d, where it is the sign that the sandbox ended in good order.
+func (d Dir) Seal(s State, log *record.Log, r *record.Result) (err error) {
+	r.EndedAt = time.Now().UTC()
+	if log != nil {
+		err = log.End(r)
+	}
+	if s.RecordDir != string(d) {
+		err = errors.Join(err, record.WriteResult(s.RecordDir, *r))
+	}
+	if err != nil {
+		r.Note("the record is incomplete: " + err.Error())
+	}
+	return record.WriteResult(string(d), *r)
+}
+
+// Remove deletes the directory. The state goes first, so that nobody takes what
+// remains for a sandbox that was lost.
+func (d Dir) Remove() error { return errors.Join(os.RemoveAll(d.statePath()), os.RemoveAll(string(d))) }
+
+// tryLock locks a file or directory until the result is closed.
+func tryLock(path string) (*os.File, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		_ = f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// lock is like tryLock, but waits. It is for locks that are about to be released.
+func lock(ctx context.Context, path string) (*os.File, error) {
+	for delay := time.Millisecond; ; delay = min(2*delay, 200*time.Millisecond) {
+		if f, err := tryLock(path); !errors.Is(err, unix.EWOULDBLOCK) {
+			return f, err
+		}
+		select {
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}

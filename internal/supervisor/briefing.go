@@ -1,0 +1,55 @@
+package supervisor
+
+import (
+	"bytes"
+	"text/template"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// briefingPath describes the sandbox, in words meant for an agent's prompt.
+const briefingPath = "/run/paddock/policy.md"
+
+const briefingTemplate = `# This sandbox
+
+## Network
+{{with .Egress}}
+{{if .Observe}}Any public host can be reached, and every connection is recorded.
+{{else if .Allow}}Only these destinations can be reached, on ports 80 and 443 unless a port is given:
+
+{{range .Allow}}- {{.}}
+{{end}}{{else}}No host can be reached.
+{{end}}
+{{- template "restrictions" .}}{{with .Profile}}{{template "restrictions" .}}{{end}}
+Only TCP leaves: UDP, QUIC and ping do not. No proxy settings are needed. A refused HTTP request gets a 403 that
+says why, and ` + deniedPath + ` lists recent refusals. Only the task's owner can change these rules.
+{{end}}
+{{- with .Credentials}}
+## Credentials
+
+These are added to HTTPS requests outside the sandbox. Their values cannot be read here.
+
+{{range .}}- {{.Name}}, for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}
+{{- with .MaxRequests}}; at most {{.}} requests{{end}}
+{{end}}{{end}}
+## Limits
+{{with .Limits}}
+- Time: {{.Timeout}}{{with .CPUTime}}, and {{.}} of CPU time{{end}}
+- CPUs: {{printf "%.3g" .CPUs}}
+- Memory: {{.Memory}}, of which the sandbox itself takes {{$.Isolation.MemoryOverhead .Memory}}
+- Disk: {{.Disk}}
+- Processes and threads: {{.Pids}}
+- Standard output and error: {{.Output}}
+{{end}}{{with .Egress.Budget}}- Connections: {{.Connections}}, at most {{.ConnectionsPerSecond}} a second, sending {{.BytesSent}} in all
+{{end}}
+{{- define "restrictions"}}{{range .Deny}}
+Never allowed: {{.}}
+{{end}}{{range .Rules}}
+Restricted to some requests: {{.}}
+{{end}}{{end}}`
+
+func briefing(plan policy.Plan) ([]byte, error) {
+	var text bytes.Buffer
+	err := template.Must(template.New("briefing").Parse(briefingTemplate)).Execute(&text, plan)
+	return text.Bytes(), err
+}

@@ -1,0 +1,130 @@
+package supervisor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/printable"
+	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// serveControl answers callers for as long as this process lives. They take the
+// end of their connection to mean that it has ended.
+func (s *supervisor) serveControl() error {
+	socket := os.NewFile(sandbox.ControlFD, "control socket")
+	defer socket.Close()
+	listener, err := net.FileListener(socket)
+	if err != nil {
+		return err
+	}
+
+	mux := wire.Mux{}
+	control.Started.Handle(mux, func(ctx context.Context, _ wire.None) (wire.None, error) {
+		return wire.None{}, s.awaitStart(ctx)
+	})
+	control.Claim.Handle(mux, func(context.Context, wire.None) (wire.None, error) {
+		s.claim()
+		return wire.None{}, nil
+	})
+	control.Stop.Handle(mux, func(_ context.Context, req control.StopRequest) (wire.None, error) {
+		go s.stop(req)
+		return wire.None{}, nil
+	})
+	control.Signal.Handle(mux, func(ctx context.Context, signal syscall.Signal) (wire.None, error) {
+		return wire.None{}, s.signal(ctx, signal)
+	})
+	control.Usage.Handle(mux, func(context.Context, wire.None) (record.Usage, error) { return s.usage() })
+	control.AwaitNotice.Handle(mux, func(ctx context.Context, size int64) (wire.None, error) {
+		return wire.None{}, s.notices.await(ctx, size)
+	})
+	control.Exec.HandleStream(mux, s.exec)
+
+	go func() {
+		for {
+			if conn, err := listener.Accept(); err == nil {
+				go mux.Serve(context.Background(), conn)
+			} else {
+				time.Sleep(100 * time.Millisecond) // out of descriptors, for now
+			}
+		}
+	}()
+	return nil
+}
+
+func (s *supervisor) awaitStart(ctx context.Context) error {
+	select {
+	case <-s.started:
+	case <-s.running.Done():
+	case <-ctx.Done():
+	}
+	if !s.hasStarted() {
+		return errors.New("the command did not start")
+	}
+	return nil
+}
+
+func (s *supervisor) stop(req control.StopRequest) {
+	if !s.hasStarted() {
+		s.end(killed("stopped before the command started"))
+		return
+	}
+	imageSignal, _ := process.ParseSignal(s.Image.Config.StopSignal)
+	signal := cmp.Or(req.Signal, imageSignal, syscall.SIGTERM)
+	go func() { _ = s.signal(s.running, signal) }() // the deadline holds whatever comes of it
+	if s.sleep(req.Grace) && signal != syscall.SIGKILL {
+		s.end(killed("the command did not stop within %s of its stop signal, and was killed", req.Grace))
+	}
+}
+
+func (s *supervisor) signal(ctx context.Context, signal syscall.Signal) error {
+	if signal == syscall.SIGKILL {
+		s.end(killed("killed on request")) // which needs no help from the guest
+		return nil
+	}
+	if err := s.awaitStart(ctx); err != nil {
+		return err
+	}
+	_, err := api.Signal.Call(ctx, s.agent, signal)
+	return fromGuest(err)
+}
+
+func (s *supervisor) exec(ctx context.Context, req control.ExecRequest, caller *wire.Stream) error {
+	if err := s.awaitStart(ctx); err != nil {
+		return err
+	}
+	s.log.Add(record.Event{Type: record.TypeSession, Source: record.Host, Argv: req.Argv})
+	command, err := s.spawn(ctx, api.RunRequest{Argv: req.Argv, TTY: req.TTY})
+	failed, isFailure := errors.AsType[*ending](err)
+	if err != nil && !isFailure {
+		return fromGuest(err)
+	}
+	// If this fails, so does the stream below, and that ends the command.
+	_ = caller.Send(wire.None{})
+
+	return fromGuest(process.Serve(ctx, caller, func(ctx context.Context, stdio process.IO) (process.Exit, error) {
+		if isFailure {
+			_, err := fmt.Fprintln(stdio.Stderr, "paddock:", printable.String(failed.message))
+			return failed.exit, err
+		}
+		return process.Attach(ctx, command, stdio)
+	}))
+}
+
+// fromGuest makes an error whose text the guest may have chosen fit to pass on.
+func fromGuest(err error) error {
+	if err == nil {
+		return nil
+	}
+	return errors.New(printable.String(err.Error()))
+}

@@ -1,0 +1,63 @@
+package supervisor
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/netip"
+	"net/url"
+	"os"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+// openBroker makes sure that the plan's secrets can be had, and returns the means
+// to get them.
+func (s *supervisor) openBroker(ctx context.Context) (func(context.Context, string) (string, error), error) {
+	broker, err := vault.Open(ctx, s.Vault, s.Plan.VaultRole, s.Plan.Credentials)
+	if err != nil {
+		return nil, err
+	}
+	report := func(what string) {
+		if accessor := broker.Accessor(); accessor != "" {
+			s.log.Add(record.Event{Type: record.TypeCredential, Source: record.Host, Reason: what + " Vault token with accessor " + accessor})
+		}
+	}
+	report("got")
+	s.undo = append(s.undo, func() {
+		ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
+		defer cancel()
+		if err := broker.Close(ctx); err != nil {
+			report("could not revoke")
+			s.result.Note("its Vault token is left to expire: " + err.Error())
+			return
+		}
+		report("revoked")
+	})
+	return func(ctx context.Context, name string) (string, error) {
+		secret, err := broker.Secret(ctx, name)
+		return secret.Reveal(), err
+	}, nil
+}
+
+// vaultAddresses returns where Vault listens, as far as that can be found out.
+func (s *supervisor) vaultAddresses(ctx context.Context) (addresses []netip.AddrPort) {
+	address, err := url.Parse(cmp.Or(s.Vault.Address, os.Getenv("VAULT_ADDR")))
+	if err != nil || address.Host == "" {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", cmp.Or(address.Port(), address.Scheme))
+	if err != nil {
+		return nil
+	}
+	// A name that does not resolve for us does not for the workload either.
+	addrs, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", address.Hostname())
+	for _, addr := range addrs {
+		addresses = append(addresses, netip.AddrPortFrom(addr.Unmap(), uint16(port)))
+	}
+	return addresses
+}

@@ -1,0 +1,153 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/ebpf"
+	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/egress"
+	"github.com/paddock-sandbox/paddock/internal/jail"
+	"github.com/paddock-sandbox/paddock/internal/network"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/unixsock"
+)
+
+// GatewayCommand is the argument that makes this program a gateway.
+const GatewayCommand = "gateway"
+
+// The descriptors with which a gateway starts.
+const (
+	GatewaySupervisorFD = 3 + iota
+	GatewayTCPFD
+	GatewayDNSFD
+)
+
+// startEgress connects the sandbox's network to the world, and returns the
+// certificate authorities that the workload must trust.
+func (s *supervisor) startEgress(ctx, services context.Context, net *network.Network, id int) ([]byte, error) {
+	config := egress.Config{
+		Plan: s.Plan, Proxy: s.Host.UpstreamProxy, NoProxy: s.Host.NoProxy,
+		Forbidden: append(s.vaultAddresses(ctx), s.Forbidden...), Record: s.recordTraffic,
+	}
+	var err error
+	if config.UpstreamCA, err = s.Host.ReadUpstreamCA(); err != nil {
+		return nil, err
+	}
+	if s.Network != "" {
+		if config.Network, err = os.Open(s.Network); err != nil {
+			return nil, fmt.Errorf("network namespace: %w", err)
+		}
+	}
+	if config.Secret, err = s.openBroker(ctx); err != nil {
+		return nil, err
+	}
+	if config.Permit, err = s.startFirewall(); err != nil {
+		return nil, err
+	}
+	for _, port := range s.Ports {
+		if err := net.Publish(services, config.Network, port.Host, port.Guest); err != nil {
+			return nil, fmt.Errorf("port %s: %w", port.Label, err)
+		}
+	}
+
+	channel, err := s.startGateway(net, config.Network, id)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, s.gateway.Kill)
+	defer stop()
+	ca, err := egress.Serve(services, channel, config)
+	if err != nil {
+		return nil, fmt.Errorf("start the gateway: %w", err)
+	}
+	return slices.Concat(ca, config.UpstreamCA), nil
+}
+
+// startGateway starts a gateway that serves net and dials from the network
+// namespace outside, or from ours if that is nil. It returns the channel to it.
+func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int) (*os.File, error) {
+	defer net.TCP.Close()
+	defer net.DNS.Close()
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	ours, theirs, err := unixsock.Pair()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+
+	s.gateway, err = jail.Jail{
+		Dir: filepath.Join(string(s.dir), "gateway"), Group: s.groups.gateway, ID: id,
+		EnterNetwork: func() error {
+			if outside == nil {
+				return nil
+			}
+			return unix.Setns(int(outside.Fd()), unix.CLONE_NEWNET)
+		},
+		Program: self, Args: []string{GatewayCommand},
+		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=16MiB"},
+		Files: []*os.File{theirs, net.TCP, net.DNS},
+	}.Start()
+	if err != nil {
+		_ = ours.Close()
+		return nil, err
+	}
+	go func() { s.end(s.death("gateway", s.gateway)) }()
+	return ours, nil
+}
+
+// startFirewall has the kernel refuse whatever the gateway or the machine would
+// dial, and returns the means to make exceptions for the gateway.
+func (s *supervisor) startFirewall() (permit func(netip.AddrPort) (func(), error), err error) {
+	gateway, err := s.groups.gateway.ID()
+	if err != nil {
+		return nil, err
+	}
+	firewall, err := ebpf.NewFirewall()
+	if err != nil {
+		return nil, err
+	}
+	s.follow(firewall, func() error {
+		return firewall.Watch(func(d ebpf.Denial) {
+			s.recordTraffic(kernelDenial(d, d.Cgroup == gateway))
+		}, func(n uint64) {
+			s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Count: n, Reason: "the kernel refused connections faster than they could be recorded"})
+		})
+	})
+
+	for _, group := range []cgroup.Group{s.groups.gateway, s.groups.machine} {
+		dir, err := group.Open()
+		if err == nil {
+			err = errors.Join(firewall.Guard(dir), dir.Close())
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return func(to netip.AddrPort) (func(), error) { return firewall.Permit(gateway, to) }, nil
+}
+
+func kernelDenial(d ebpf.Denial, byGateway bool) record.Event {
+	who := "the VMM or agent, which may dial nothing"
+	if byGateway {
+		who = "the gateway, which may dial only what the supervisor has vetted"
+	}
+	e := record.Event{
+		Type: record.TypeNet, Source: record.Host, Verdict: record.Deny,
+		Reason: fmt.Sprintf("the kernel refused IP protocol %d to %s", d.Protocol, who),
+	}
+	if d.To.IsValid() {
+		e.Host, e.Port = d.To.Addr().String(), d.To.Port()
+	}
+	return e
+}
