@@ -1,0 +1,23 @@
+// Command paddock runs AI-agent tasks in sandboxes. The one binary is the command
+// line, the Nomad plugin, and each sandbox's supervisor and gateway.
+package main
+
+import (
+	"os"
+
+	"github.com/paddock-sandbox/paddock/driver"
+	"github.com/paddock-sandbox/paddock/driver"
+	"github.com/paddock-sandbox/paddock/internal/cli"
+)
+
+func main() {
+	if driver.Launched() {
+		driver.Serve()
+		return
+	}
+	if driver.Launched() {
+		driver.Serve()
+		return
+	}
+	os.Exit(cli.Main(os.Args[1:]))
+}

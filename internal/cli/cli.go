@@ -1,0 +1,91 @@
+// Package cli is the paddock command line.
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/paddock-sandbox/paddock/internal/printable"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/version"
+)
+
+// Statuses of every command but run, which must keep clear of its workload's.
+const (
+	exitNo    = 1 // the answer is no
+	exitError = 2 // there is no answer
+)
+
+// An exitStatus ends a command that has said all it has to.
+type exitStatus int
+
+func (s exitStatus) Error() string { return "exit status " + strconv.Itoa(int(s)) }
+
+// Main runs the command that args name, and returns the status to exit with.
+func Main(args []string) int {
+	root := &cobra.Command{
+		Use:           "paddock",
+		Short:         "Run AI agents in microVMs, with allowlists, brokered credentials, limits and an audit log",
+		Version:       version.Version,
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
+	})
+	run := runCommand()
+	root.AddCommand(run, auditCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
+		superviseCommand(), gatewayCommand())
+	root.SetArgs(args)
+
+	cmd, err := root.ExecuteC()
+	if err == nil {
+		return 0
+	}
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
+	say(err.Error())
+	if cmd == run {
+		return record.ExitFailure
+	}
+	return exitError
+}
+
+// say writes Paddock's own words. They often quote what is not Paddock's own.
+func say(message string) { fmt.Fprintln(os.Stderr, "paddock:", printable.Lines(message)) }
+
+// group returns a command that only holds others.
+func group(name, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: name, Short: short, Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+func stateDirFlag(flags *pflag.FlagSet, host *sandbox.Host) {
+	flags.StringVar(&host.StateDir, "state-dir", sandbox.DefaultStateDir, "keep sandboxes and images in `DIR`")
+}
+
+func machineFlags(flags *pflag.FlagSet, host *sandbox.Host) {
+	stateDirFlag(flags, host)
+	flags.StringVar(&host.Kernel, "kernel", "", "boot guests from the kernel at `PATH` (default: $PADDOCK_KERNEL, or the system's)")
+	flags.StringVar(&host.CloudHypervisor, "cloud-hypervisor", "", "use the Cloud Hypervisor at `PATH` (default: $PADDOCK_CLOUD_HYPERVISOR, or on PATH)")
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "version", Short: "Print Paddock's version", Args: cobra.NoArgs,
+		Run: func(cmd *cobra.Command, _ []string) {
+			fmt.Fprintln(cmd.OutOrStdout(), "paddock version", version.Version)
+		},
+	}
+}

@@ -1,0 +1,161 @@
+package cli
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/isolation"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// stopGrace is how long a command has to obey an interrupt.
+const stopGrace = 10 * time.Second
+
+func runCommand() *cobra.Command {
+	var options runOptions
+	cmd := &cobra.Command{
+		Use:   "run [flags] [-- COMMAND [ARG]...]",
+		Short: "Run a command in a sandbox, with no Nomad",
+		Long: `Run a command in a sandbox, passing standard input, output and error through.
+
+The exit status is the command's, or 124 for a time limit, 125 for Paddock's own
+failure or refusal, 126 and 127 as from a shell, or 128 plus a signal.`,
+		Example: "  paddock run --image python:3.13-slim --allow @pypi -- pip download requests",
+		RunE: func(cmd *cobra.Command, argv []string) error {
+			config, err := options.config(cmd.Flags(), argv)
+			if err != nil {
+				return err
+			}
+			return run(cmd.Context(), options.host, config)
+		},
+	}
+	options.declare(cmd.Flags())
+	return cmd
+}
+
+func run(ctx context.Context, host sandbox.Host, config sandbox.Config) error {
+	if err := checkIsolation(host, config.Plan.Isolation); err != nil {
+		return err
+	}
+	signals := make(chan os.Signal, 8)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2)
+	defer signal.Stop(signals)
+
+	box, err := startInterruptibly(ctx, host, config, signals)
+	if failed, ok := errors.AsType[*sandbox.StartError](err); ok {
+		return report(failed.Result)
+	} else if err != nil {
+		return err
+	}
+	go forward(ctx, signals, box)
+	// Denials are said as they happen: a program may well hide the reply that explains one.
+	noticesErr := box.Notices(ctx, say)
+	result, err := box.Wait(ctx)
+	if err := errors.Join(noticesErr, err, box.Destroy(ctx)); err != nil {
+		return err
+	}
+	return report(result)
+}
+
+// checkIsolation says, if an isolation cannot run here, which weaker ones can.
+func checkIsolation(host sandbox.Host, wanted policy.Isolation) error {
+	if err := isolation.CheckHost(); err != nil {
+		return err
+	}
+	err := isolation.Check(wanted, host.Tools())
+	if err == nil {
+		return nil
+	}
+	err = fmt.Errorf("%s isolation cannot run here: %w", wanted, err)
+	for _, other := range policy.Isolations() {
+		if isolation.Check(other, host.Tools()) == nil {
+			return fmt.Errorf("%w\nto use the strongest that can, add --isolation %s", err, other)
+		}
+	}
+	return err
+}
+
+// startInterruptibly gives up at the first signal, as a program would that had not
+// yet set up its handlers.
+func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, signals <-chan os.Signal) (*sandbox.Sandbox, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var (
+		box  *sandbox.Sandbox
+		done = make(chan error, 1)
+	)
+	go func() {
+		var err error
+		box, err = start(ctx, host, config)
+		done <- err
+	}()
+
+	select {
+	case err := <-done:
+		return box, err
+	case sig := <-signals:
+		cancel()
+		if <-done == nil {
+			_ = box.Destroy(context.WithoutCancel(ctx)) // it ends with us in any case
+		}
+		return nil, exitStatus(record.ExitSignalBase + sig.(syscall.Signal))
+	}
+}
+
+func start(ctx context.Context, host sandbox.Host, config sandbox.Config) (*sandbox.Sandbox, error) {
+	if _, err := host.Sweep(ctx); err != nil {
+		say("while removing abandoned sandboxes: " + err.Error())
+	}
+	images, err := host.Images()
+	if err != nil {
+		return nil, err
+	}
+	var progress pullProgress
+	config.Image, err = images.Pull(ctx, config.Plan.Image, progress.show)
+	progress.clear()
+	if err != nil {
+		return nil, err
+	}
+	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
+	return host.Start(ctx, config, sandbox.Stdio{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr})
+}
+
+// forward passes signals on. One that asks for an end starts the grace period, and
+// a second cuts that short.
+func forward(ctx context.Context, signals <-chan os.Signal, box *sandbox.Sandbox) {
+	stopping := false
+	for received := range signals {
+		// Errors here mean that the sandbox has ended, which Wait reports.
+		switch sig := received.(syscall.Signal); {
+		case sig == syscall.SIGUSR1 || sig == syscall.SIGUSR2:
+			go func() { _ = box.Signal(ctx, sig) }()
+		case stopping:
+			_ = box.Signal(ctx, syscall.SIGKILL)
+		default:
+			stopping = true
+			go func() { _ = box.Stop(ctx, sig, stopGrace) }()
+		}
+	}
+}
+
+func report(result record.Result) error {
+	// A writer whose reader has left ends without a word, as under a shell.
+	if result.Message != "" && result.Signal != int(syscall.SIGPIPE) {
+		say(result.Message)
+	}
+	if result.ExitCode == 0 {
+		return nil
+	}
+	return exitStatus(result.ExitCode)
+}

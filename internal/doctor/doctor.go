@@ -1,0 +1,138 @@
+// Package doctor finds out what a machine can run, and what would fix the rest.
+package doctor
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/guestbin"
+	"github.com/paddock-sandbox/paddock/internal/isolation"
+	"github.com/paddock-sandbox/paddock/internal/kernel"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// bootTimeout is many times what emulation needs.
+const bootTimeout = 2 * time.Minute
+
+// A Status sums up a finding.
+type Status string
+
+// The statuses.
+const (
+	OK   Status = "ok"
+	Warn Status = "warn"
+	Fail Status = "FAIL"
+)
+
+// A Finding is the answer to one question. The detail of a failure includes its fix.
+type Finding struct {
+	Status  Status
+	Subject string
+	Detail  string
+}
+
+// Examine reports its findings as it makes them, and returns the isolations under
+// which a command really ran, strongest first.
+func Examine(ctx context.Context, host sandbox.Host, report func(Finding)) (working []policy.Isolation) {
+	check := func(subject, detail string, err error) bool {
+		if err != nil {
+			report(Finding{Fail, subject, err.Error()})
+		} else {
+			report(Finding{OK, subject, detail})
+		}
+		return err == nil
+	}
+	if !check("host", "root, a recent kernel, mkfs.ext4 and the guest agent", isolation.CheckHost()) {
+		return nil
+	}
+	cgroups, err := cgroup.Version()
+	check("cgroups", cgroups, err)
+	check("BTF", "the kernel describes its types, for the audit of namespace sandboxes", checkBTF())
+	guest, err := kernel.Find(host.Kernel)
+	check("guest kernel", guest.Image, err)
+	check("KVM", "the processor and /dev/kvm", isolation.KVM())
+
+	for _, name := range policy.Isolations() {
+		version, err := host.Probe(name)
+		detail := ""
+		if err == nil {
+			detail, err = try(ctx, host, name)
+		}
+		if check(string(name), detail, err) {
+			working = append(working, name)
+		}
+		for _, warning := range warnings(name, version) {
+			report(Finding{Warn, string(name), warning})
+		}
+	}
+	return working
+}
+
+func checkBTF() error {
+	if _, err := os.Stat("/sys/kernel/btf/vmlinux"); err != nil {
+		return errors.New("the kernel has no BTF, which namespace isolation needs; use one built with CONFIG_DEBUG_INFO_BTF")
+	}
+	return nil
+}
+
+// try runs a command that does nothing, and checks that the audit saw it.
+func try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail string, err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf(
+		"no guest answered within %s; if this machine is itself a VM, its nested virtualisation may be at fault", bootTimeout))
+	defer cancel()
+	config, err := trialConfig(ctx, host, name)
+	if err != nil {
+		return "", err
+	}
+	box, err := host.Start(ctx, config, sandbox.Stdio{})
+	if err != nil {
+		return "", err
+	}
+	defer func() { err = errors.Join(err, box.Destroy(context.WithoutCancel(ctx))) }()
+
+	result, err := box.Wait(ctx)
+	if err != nil {
+		return "", err
+	}
+	if result.Outcome != record.Exited || result.ExitCode != 0 {
+		return "", fmt.Errorf("the trial command ended as %s, with status %d: %s", result.Outcome, result.ExitCode, result.Message)
+	}
+	audited := false
+	_, err = record.Read(box.RecordDir(), func(e record.Event) { audited = audited || slices.Equal(e.Argv, config.Plan.Command) })
+	if err == nil && !audited {
+		err = errors.New("the trial command ran, but the audit did not see it")
+	}
+	return fmt.Sprintf("%s: ran a command in %s", result.Machine, result.EndedAt.Sub(result.CreatedAt).Round(10*time.Millisecond)), err
+}
+
+// trialConfig makes an image of the one program that every Paddock has at hand.
+func trialConfig(ctx context.Context, host sandbox.Host, name policy.Isolation) (sandbox.Config, error) {
+	config := sandbox.Config{ID: "doctor-" + rand.Text()[:12]}
+	program, err := guestbin.Install(host.Tools().CacheDir)
+	if err != nil {
+		return config, fmt.Errorf("state directory: %w", err)
+	}
+	config.Plan, err = new(policy.Policy).Decide(policy.Request{Operator: true, Spec: policy.Spec{
+		Isolation: string(name), Image: "dir:" + filepath.Dir(program),
+		Command: "/" + filepath.Base(program), Args: []string{api.DoNothing},
+		Limits: &policy.LimitsSpec{Disk: "16MiB"},
+	}})
+	if err != nil {
+		return config, err
+	}
+	images, err := host.Images()
+	if err == nil {
+		config.Image, err = images.Pull(ctx, config.Plan.Image, nil)
+	}
+	return config, err
+}
