@@ -1,0 +1,91 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path/filepath"
+	"reflect"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+// config is the body of the agent's `plugin "paddock" { config { ... } }`.
+type config struct {
+	Policy          string       `hcl:"policy,optional"`
+	StateDir        string       `hcl:"state_dir,optional"`
+	UpstreamCA      string       `hcl:"upstream_ca,optional"`
+	UpstreamProxy   string       `hcl:"upstream_proxy,optional"`
+	NoProxy         []string     `hcl:"no_proxy,optional"`
+	Kernel          string       `hcl:"kernel,optional"`
+	CloudHypervisor string       `hcl:"cloud_hypervisor,optional"`
+	Vault           *vaultConfig `hcl:"vault,block"`
+}
+
+type vaultConfig struct {
+	Address   string `hcl:"address,optional"`
+	Mount     string `hcl:"mount,optional"`
+	Namespace string `hcl:"namespace,optional"`
+	CACert    string `hcl:"ca_cert,optional"`
+}
+
+// A node is the machine as the operator and Nomad describe it. It never changes.
+type node struct {
+	host       sandbox.Host
+	policyPath string
+	vault      vault.Config // without an identity
+	coreMHz    float64      // zero if Nomad has not said
+}
+
+func (*driver) ConfigSchema(context.Context, *pb.ConfigSchemaRequest) (*pb.ConfigSchemaResponse, error) {
+	return &pb.ConfigSchemaResponse{Spec: schemaOf(reflect.TypeFor[config]())}, nil
+}
+
+func (*driver) TaskConfigSchema(context.Context, *pb.TaskConfigSchemaRequest) (*pb.TaskConfigSchemaResponse, error) {
+	return &pb.TaskConfigSchemaResponse{Spec: schemaOf(reflect.TypeFor[policy.Spec]())}, nil
+}
+
+// SetConfig has no effects on the host, because an agent that is starting calls
+// it in throwaway processes too. An error stops the agent, so what may be mended
+// while it runs, such as the policy, is left to Fingerprint.
+func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.SetConfigResponse, error) {
+	c, err := decode[config](req.GetMsgpackConfig())
+	if err != nil {
+		return nil, fmt.Errorf("read the plugin's config: %w", err)
+	}
+	v := cmp.Or(c.Vault, new(vaultConfig))
+	for setting, path := range map[string]string{
+		"policy": c.Policy, "state_dir": c.StateDir, "upstream_ca": c.UpstreamCA,
+		"kernel": c.Kernel, "cloud_hypervisor": c.CloudHypervisor, "vault.ca_cert": v.CACert,
+	} {
+		if path != "" && !filepath.IsAbs(path) {
+			return nil, fmt.Errorf("%s must be an absolute path, not %q", setting, path)
+		}
+	}
+	d.node.Store(&node{
+		host: sandbox.Host{
+			StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
+			UpstreamCA:      c.UpstreamCA,
+			UpstreamProxy:   c.UpstreamProxy,
+			NoProxy:         c.NoProxy,
+			Kernel:          c.Kernel,
+			CloudHypervisor: c.CloudHypervisor,
+		},
+		policyPath: c.Policy,
+		vault:      vault.Config{Address: v.Address, Mount: v.Mount, Namespace: v.Namespace, CACert: v.CACert},
+		coreMHz:    coreMHz(req.GetNomadConfig().GetDriver().GetTopology()),
+	})
+	return &pb.SetConfigResponse{}, nil
+}
+
+// coreMHz returns what the scheduler counts as one core: the node's total, spread evenly.
+func coreMHz(topology *pb.Topology) float64 {
+	var total uint64
+	for _, core := range topology.GetCores() {
+		total += cmp.Or(core.GetBaseSpeed(), core.GetMaxSpeed(), core.GetGuessSpeed())
+	}
+	return float64(cmp.Or(topology.GetOverrideTotalCompute(), total)) / float64(max(1, len(topology.GetCores())))
+}

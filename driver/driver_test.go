@@ -1,0 +1,114 @@
+package driver
+
+import (
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/hashicorp/go-hclog"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/record"
+)
+
+func configured(t *testing.T, settings object) (*driver, error) {
+	d := newDriver(hclog.NewNullLogger())
+	_, err := d.SetConfig(t.Context(), &pb.SetConfigRequest{MsgpackConfig: encode(t, settings)})
+	return d, err
+}
+
+func TestRelativePathStopsTheAgent(t *testing.T) {
+	_, err := configured(t, object{"vault": object{"ca_cert": "ca.pem"}})
+	wantError(t, err, "vault.ca_cert must be an absolute path")
+}
+
+func TestBrokenPolicyMakesTheNodeUnhealthy(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "policy.hcl")
+	must(t, os.WriteFile(file, []byte("profile {"), 0o600))
+	d, err := configured(t, object{"policy": file})
+	must(t, err)
+	got := d.node.Load().fingerprint()
+	if got.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(got.GetHealthDescription(), "policy.hcl") {
+		t.Errorf("the fingerprint is %v", got)
+	}
+}
+
+func TestOnlyACleanExitIsASuccess(t *testing.T) {
+	for _, outcome := range []record.Outcome{
+		record.Exited, record.Timeout, record.CPUTime, record.OOM, record.OutputLimit, record.Killed, record.Lost, record.StartFailed,
+	} {
+		exit := exitOf(record.Result{Outcome: outcome, Message: "because"})
+		if shown := strings.Contains(exit.GetErr(), "because"); shown != (outcome != record.Exited) {
+			t.Errorf("%s with status 0 is reported as %v", outcome, exit)
+		}
+	}
+}
+
+func TestWorkloadsTextCannotBreakAReply(t *testing.T) {
+	exit := exitOf(record.Result{Outcome: record.Lost, Message: "a\xff\x1b[2J\nb"})
+	if _, err := proto.Marshal(exit); err != nil || strings.ContainsAny(exit.GetErr(), "\x1b\n") {
+		t.Errorf("%q, %v", exit.GetErr(), err)
+	}
+}
+
+func TestTaskWhoseSandboxIsGone(t *testing.T) {
+	d, err := configured(t, object{"state_dir": t.TempDir()})
+	must(t, err)
+	task, ctx := testTask(t), t.Context()
+	wait := func() *pb.WaitTaskResponse {
+		_, err := d.RecoverTask(ctx, &pb.RecoverTaskRequest{Handle: &pb.TaskHandle{Config: task}})
+		must(t, err)
+		exit, err := d.WaitTask(ctx, &pb.WaitTaskRequest{TaskId: task.Id})
+		must(t, err)
+		return exit
+	}
+	if exit := wait(); !strings.HasPrefix(exit.GetErr(), "lost") {
+		t.Errorf("with no record it ends as %v", exit)
+	}
+
+	dir, err := d.node.Load().reserveRecord(task)
+	must(t, err)
+	must(t, os.Mkdir(dir, 0o700))
+	must(t, record.WriteResult(dir, record.Result{Version: record.Version, Outcome: record.Exited, ExitCode: 7}))
+	if exit := wait(); exit.GetResult().GetExitCode() != 7 {
+		t.Errorf("with a record it ends as %v", exit)
+	}
+
+	_, err = d.StopTask(ctx, &pb.StopTaskRequest{TaskId: task.Id})
+	must(t, err)
+	_, err = d.DestroyTask(ctx, &pb.DestroyTaskRequest{TaskId: task.Id})
+	must(t, err)
+}
+
+func TestLogsGoOnlyToAFIFOOfTheAllocation(t *testing.T) {
+	alloc, outside := t.TempDir(), t.TempDir()
+	for _, dir := range []string{alloc, outside} {
+		must(t, syscall.Mkfifo(dir+"/fifo", 0o600))
+	}
+	must(t, os.WriteFile(alloc+"/file", nil, 0o600))
+	must(t, os.Symlink(outside+"/fifo", alloc+"/link"))
+
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	for name, want := range map[string]string{"file": "not a FIFO", "link": "escapes", "fifo": "nothing reads"} {
+		_, err := openLog(cancelled, alloc, filepath.Join(alloc, name))
+		wantError(t, err, want)
+	}
+
+	reader, err := os.OpenFile(alloc+"/fifo", os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	must(t, err)
+	defer reader.Close()
+	log, err := openLog(t.Context(), alloc, alloc+"/fifo")
+	must(t, err)
+	_, err = log.WriteString("line")
+	must(t, err)
+	must(t, log.Close())
+	if got, err := io.ReadAll(reader); string(got) != "line" {
+		t.Errorf("read %q, %v", got, err)
+	}
+}

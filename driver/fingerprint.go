@@ -1,0 +1,80 @@
+package driver
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/version"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// choreInterval is how often the driver looks at the host again, and sweeps.
+const choreInterval = 30 * time.Second
+
+// Fingerprint reports the node's health at once, then whenever it changes. Only
+// the plugin process that stays gets this call, so the sweeping starts here too.
+func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_FingerprintServer) error {
+	node, ctx := d.node.Load(), stream.Context()
+	go every(ctx, choreInterval, func() {
+		d.agent.endpoints() // while the agent is there to be seen
+		if err := node.sweep(ctx); err != nil {
+			d.log.Warn("could not remove what collected allocations left", "error", err)
+		}
+	})
+	var last *pb.FingerprintResponse
+	every(ctx, choreInterval, func() {
+		if now := node.fingerprint(); !proto.Equal(now, last) && stream.Send(now) == nil {
+			last = now
+		}
+	})
+	return nil
+}
+
+// every calls f now and at each interval, until ctx ends.
+func every(ctx context.Context, interval time.Duration, f func()) {
+	for tick := time.Tick(interval); ctx.Err() == nil; {
+		f()
+		select {
+		case <-ctx.Done():
+		case <-tick:
+		}
+	}
+}
+
+func (n *node) fingerprint() *pb.FingerprintResponse {
+	attributes := map[string]*pb.Attribute{}
+	set := func(key, value string) {
+		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}
+	}
+	var ready, missing []string
+	for _, isolation := range policy.Isolations() {
+		found, err := n.host.Probe(isolation)
+		if err != nil {
+			found = "" // withdraws the attribute
+			missing = append(missing, fmt.Sprintf("No %s: %v.", isolation, err))
+		} else {
+			ready = append(ready, string(isolation))
+		}
+		set("isolation."+string(isolation), found)
+	}
+	set("isolations", strings.Join(ready, ","))
+	set("version", version.Version)
+
+	health, description := pb.FingerprintResponse_UNHEALTHY, strings.Join(missing, " ")
+	switch _, err := policy.Load(n.policyPath); {
+	case err != nil:
+		description = fmt.Sprintf("The policy cannot be used: %v", err)
+	case os.Geteuid() != 0:
+		description = "Paddock needs the Nomad client to run as root."
+	case len(ready) > 0:
+		health = pb.FingerprintResponse_HEALTHY
+		description = strings.TrimSpace(fmt.Sprintf("Ready: %s. %s", strings.Join(ready, ", "), description))
+	}
+	return &pb.FingerprintResponse{Attributes: attributes, Health: health, HealthDescription: oneLine(description)}
+}

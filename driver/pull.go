@@ -1,0 +1,47 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/image"
+)
+
+// progressInterval spaces out progress events, since Nomad keeps only a task's last ten.
+const progressInterval = 30 * time.Second
+
+// pull has no deadline: a slow registry is no fault, and the store gives up on a silent one.
+func (d *driver) pull(ctx context.Context, node *node, task *pb.TaskConfig, ref string) (image.Image, error) {
+	store, err := node.host.Images()
+	if err != nil {
+		return image.Image{}, err
+	}
+	var last image.Progress
+	img, err := store.Pull(ctx, ref, func(p image.Progress) {
+		if p.Stage != last.Stage || p.Elapsed-last.Elapsed >= progressInterval {
+			last = p
+			d.announce(task, p.String())
+		}
+	})
+	if mayPass(err) {
+		err = recoverable{err}
+	}
+	return img, err
+}
+
+// mayPass reports whether a pull failed for want of an answer, rather than
+// because of the answer that it got.
+func mayPass(err error) bool {
+	if reply, ok := errors.AsType[*transport.Error](err); ok {
+		return reply.StatusCode == http.StatusTooManyRequests || reply.StatusCode >= http.StatusInternalServerError
+	}
+	_, network := errors.AsType[*net.OpError](err)
+	return network || errors.Is(err, io.ErrUnexpectedEOF)
+}

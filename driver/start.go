@@ -1,0 +1,93 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+)
+
+// handleVersion is the format of a task's handle, which only names the task.
+const handleVersion = 1
+
+// StartTask returns once the task's command runs. After an error Nomad calls
+// nothing more, so nothing but a record may be left.
+func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.StartTaskResponse, error) {
+	node, task := d.node.Load(), req.GetTask()
+	// If a plugin dies during this call, its successor gets the same call again.
+	box, err := node.open(task.GetId())
+	if err == nil {
+		err = adopt(ctx, box)
+	} else if errors.Is(err, fs.ErrNotExist) {
+		box, err = d.start(ctx, node, task)
+	}
+	if err != nil {
+		return nil, startStatus(err)
+	}
+	// Nomad stores the handle unencrypted, so it gets no environment.
+	brief := &pb.TaskConfig{Id: task.GetId(), Name: task.GetName(), AllocId: task.GetAllocId()}
+	go d.relayNotices(brief, box)
+	return &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: brief}}, nil
+}
+
+// adopt sees through a start that another plugin process began.
+func adopt(ctx context.Context, box *sandbox.Sandbox) error {
+	if err := box.Started(ctx); err != nil {
+		return recoverable{errors.Join(err, box.Destroy(context.WithoutCancel(ctx)))}
+	}
+	return nil
+}
+
+func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ *sandbox.Sandbox, err error) {
+	// The logs come first: Nomad lingers for seconds over ones that were never opened.
+	var stdio sandbox.Stdio
+	if stdio.Stdout, err = openLog(ctx, task.GetAllocDir(), task.GetStdoutPath()); err != nil {
+		return nil, recoverable{err}
+	}
+	defer stdio.Stdout.Close()
+	if stdio.Stderr, err = openLog(ctx, task.GetAllocDir(), task.GetStderrPath()); err != nil {
+		return nil, recoverable{err}
+	}
+	defer stdio.Stderr.Close()
+
+	// Nomad runs one attempt at a task at a time, so it has forgotten any other.
+	err = node.destroyWhere(ctx, func(labels map[string]string) bool {
+		return labels[labelAlloc] == task.GetAllocId() && labels[labelTask] == task.GetName()
+	})
+	if err != nil {
+		return nil, recoverable{fmt.Errorf("remove the task's earlier sandbox: %w", err)}
+	}
+	config, err := node.translate(task)
+	if err != nil {
+		return nil, err
+	}
+	config.Forbidden = d.agent.endpoints()
+	if config.Image, err = d.pull(ctx, node, task, config.Plan.Image); err != nil {
+		return nil, err
+	}
+
+	if config.RecordDir, err = node.reserveRecord(task); err != nil {
+		return nil, err
+	}
+	d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
+	return node.host.Start(ctx, config, stdio)
+}
+
+// A recoverable error may pass, so the task's restart policy applies. Any other
+// fails the task.
+type recoverable struct{ error }
+
+func startStatus(err error) error {
+	_, retry := errors.AsType[recoverable](err)
+	s, detailErr := status.New(codes.FailedPrecondition, oneLine(err.Error())).WithDetails(&pb.RecoverableError{Recoverable: retry})
+	if detailErr != nil {
+		return errors.Join(err, detailErr)
+	}
+	return s.Err()
+}

@@ -1,0 +1,158 @@
+package driver
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+// identityFile is where a task's `identity` block puts its token, below the
+// task's directory.
+const identityFile = "private/paddock.jwt"
+
+// translate checks a task against the policy and describes its sandbox, but for
+// the image and the record. Paths come from Nomad's own fields, never from the
+// environment, which the job can override.
+func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
+	request, err := n.request(task)
+	if err != nil {
+		return sandbox.Config{}, err
+	}
+	rules, err := policy.Load(n.policyPath)
+	if err != nil {
+		return sandbox.Config{}, recoverable{fmt.Errorf("the node's policy cannot be used: %w", err)}
+	}
+	plan, err := rules.Decide(request)
+	if err != nil {
+		return sandbox.Config{}, err
+	}
+	ports, err := portsOf(task)
+	if err != nil {
+		return sandbox.Config{}, err
+	}
+
+	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
+	login := n.vault
+	login.Identity = &vault.Identity{
+		File:      filepath.Join(taskDir, identityFile),
+		AllocID:   task.GetAllocId(),
+		Namespace: task.GetNamespace(),
+		Task:      task.GetName(),
+	}
+	return sandbox.Config{
+		ID: sandboxID(task.GetId()),
+		Labels: map[string]string{
+			labelNamespace: task.GetNamespace(),
+			labelJob:       task.GetJobId(),
+			labelAlloc:     task.GetAllocId(),
+			labelAllocDir:  task.GetAllocDir(),
+			labelTask:      task.GetName(),
+		},
+		Plan: plan,
+		Copies: []sandbox.Copy{
+			{From: filepath.Join(taskDir, "local"), To: "/local"},
+			{From: filepath.Join(task.GetAllocDir(), "alloc", "data"), To: "/alloc/data"},
+		},
+		Vault:   login,
+		Network: task.GetNetworkIsolation().GetPath(),
+		Ports:   ports,
+		CPUSet:  task.GetResources().GetLinux().GetCpusetCpus(),
+		Detach:  true,
+	}, nil
+}
+
+// request says what a task asks of the policy.
+func (n *node) request(task *pb.TaskConfig) (policy.Request, error) {
+	if err := unsupported(task); err != nil {
+		return policy.Request{}, err
+	}
+	spec, err := decode[policy.Spec](task.GetMsgpackDriverConfig())
+	if err != nil {
+		return policy.Request{}, fmt.Errorf("read the task's config: %w", err)
+	}
+	cpus, err := n.cpus(task.GetResources())
+	if err != nil {
+		return policy.Request{}, err
+	}
+	env := maps.Clone(task.GetEnv())
+	delete(env, "NOMAD_SECRETS_DIR")
+	memory := task.GetResources().GetAllocated().GetMemory()
+	return policy.Request{
+		Spec:      spec,
+		Namespace: task.GetNamespace(),
+		Job:       task.GetJobId(),
+		User:      task.GetUser(),
+		Env:       env,
+		CPUs:      cpus,
+		Memory:    policy.Size(max(memory.GetMib(), memory.GetMaxMib())) * policy.MiB,
+	}, nil
+}
+
+// unsupported names what the task asks of Nomad that a sandbox cannot be given.
+func unsupported(task *pb.TaskConfig) error {
+	var refused []string
+	for _, mount := range task.GetMounts() {
+		refused = append(refused, fmt.Sprintf(
+			"volume_mount at %s: no host directory is shared with a sandbox; put files in local/ with artifact or template", mount.GetTaskPath()))
+	}
+	for _, device := range task.GetDevices() {
+		refused = append(refused, fmt.Sprintf("device %s: no host device is passed to a sandbox", device.GetHostPath()))
+	}
+	if len(task.GetDevices()) == 0 && len(task.GetDeviceEnv()) > 0 { // as NVIDIA's plugin hands out GPUs
+		refused = append(refused, "device: no host device is passed to a sandbox")
+	}
+	if dns := task.GetDns(); len(dns.GetServers())+len(dns.GetSearches())+len(dns.GetOptions()) > 0 {
+		refused = append(refused, "dns: a sandbox's names are resolved as the host resolves them; remove the block from network")
+	}
+	for _, variable := range slices.Sorted(maps.Keys(task.GetEnv())) {
+		switch {
+		case variable == "VAULT_TOKEN":
+			refused = append(refused, "VAULT_TOKEN in the environment: the workload must hold no secret; set env = false in the vault block")
+		case strings.HasPrefix(variable, "NOMAD_TOKEN"):
+			refused = append(refused, variable+" in the environment: the workload must hold no secret; set env = false in the identity block")
+		}
+	}
+	if refused == nil {
+		return nil
+	}
+	return errors.New("refused " + strings.Join(refused, "; refused "))
+}
+
+// cpus turns Nomad's reserved cores or MHz into a number of cores.
+func (n *node) cpus(resources *pb.Resources) (float64, error) {
+	if cores := resources.GetLinux().GetCpusetCpus(); cores != "" {
+		return float64(strings.Count(cores, ",") + 1), nil
+	}
+	if n.coreMHz == 0 {
+		return 0, errors.New("the speed of this node's cores is unknown: set cpu_total_compute in the Nomad client's config")
+	}
+	return float64(resources.GetAllocated().GetCpu().GetMhz()) / n.coreMHz, nil
+}
+
+// portsOf says where to listen for each of the group's ports.
+func portsOf(task *pb.TaskConfig) (ports []sandbox.Port, err error) {
+	for _, port := range task.GetResources().GetPorts() {
+		inner := uint16(cmp.Or(max(port.GetTo(), 0), port.GetValue()))
+		// Into a network of the group's own, Nomad forwards the host's port itself.
+		listen := netip.AddrPortFrom(netip.IPv4Unspecified(), inner)
+		if task.GetNetworkIsolation().GetPath() == "" {
+			addr, err := netip.ParseAddr(port.GetHostIp())
+			if err != nil {
+				return nil, fmt.Errorf("port %s: %w", port.GetLabel(), err)
+			}
+			listen = netip.AddrPortFrom(addr, uint16(port.GetValue()))
+		}
+		ports = append(ports, sandbox.Port{Label: port.GetLabel(), Host: listen, Guest: inner})
+	}
+	return ports, nil
+}
