@@ -6,15 +6,10 @@ import (
 	"os"
 
 	"github.com/paddock-sandbox/paddock/driver"
-	"github.com/paddock-sandbox/paddock/driver"
 	"github.com/paddock-sandbox/paddock/internal/cli"
 )
 
 func main() {
-	if driver.Launched() {
-		driver.Serve()
-		return
-	}
 	if driver.Launched() {
 		driver.Serve()
 		return
