@@ -61,13 +61,13 @@ func expectOutput(t *testing.T, run *local.Run, script, want string) {
 
 func checkImage(t *testing.T, run *local.Run) {
 	for script, want := range map[string]string{
-		`echo $FROM_IMAGE $OVERRIDDEN $HOME $PWD $(hostname)`:                         "image flag /root /made/for/us paddock",
-		`echo $(find /data -type f) $(ls /many | wc -l)`:                              "/data/dir/new 16",
-		`echo $(stat -c '%a:%u:%g' /odd/* /tmp)`:                                      "0:0:0 644:1234:5678 4755:0:0 1777:0:0",
-		`su agent -c '/capable/cat /proc/self/status' | grep CapEff`:                  "CapEff:\t0000000000002000",
-		`su agent -c 'cat /proc/self/status' | grep CapEff`:                           "CapEff:\t0000000000000000",
-		`mv /data/dir /data/moved && chown 99 /data/moved/new && cat /data/moved/new`: "3",
-		`(sleep 0 &); sleep 1; ps -o stat | grep -c Z || true`:                        "0",
+		`echo $FROM_IMAGE $OVERRIDDEN $HOME $PWD $(hostname)`:                               "image flag /root /made/for/us paddock",
+		`echo $(find /data -type f) $(ls /many | wc -l)`:                                    "/data/dir/new 16",
+		`echo $(stat -c '%a:%u:%g' /odd/* /tmp)`:                                            "0:0:0 644:1234:5678 4755:0:0 1777:0:0",
+		`su agent -c '/capable/cat /proc/self/status' | grep CapEff`:                        "CapEff:\t0000000000002000",
+		`su agent -c 'cat /proc/self/status' | grep CapEff`:                                 "CapEff:\t0000000000000000",
+		`mv /many /moved && mv /moved /many && chown 99 /data/dir/new && cat /data/dir/new`: "3",
+		`(sleep 0 &); sleep 1; ps -o stat | grep -c Z || true`:                              "0",
 	} {
 		expectOutput(t, run, script, want)
 	}

@@ -1,0 +1,22 @@
+package jail
+
+import (
+	"io"
+	"strings"
+	"testing"
+)
+
+func TestGistFindsTheCause(t *testing.T) {
+	for output, want := range map[string]string{
+		"":                 "",
+		"1\r\n2\r\n3\r\n4": "2; 3; 4",
+		"noise\npaddock-guest: no disk\nKernel panic - not syncing\ntrace\ntrace\ntrace": "paddock-guest: no disk",
+		"panic: forgotten\n" + strings.Repeat("x", 1<<20):                                strings.Repeat("x", 500),
+	} {
+		var kept tail
+		_, _ = io.WriteString(&kept, output)
+		if got := kept.gist(); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
