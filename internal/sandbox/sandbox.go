@@ -157,6 +157,9 @@ func (s *Sandbox) Stop(ctx context.Context, signal syscall.Signal, grace time.Du
 	if err == nil || errors.Is(err, ErrEnded) {
 		_, err = s.Wait(ctx)
 	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil // its owner has already destroyed it
+	}
 	return err
 }
 
@@ -187,7 +190,7 @@ func (s *Sandbox) Exec(ctx context.Context, argv []string, tty bool, stdio proce
 // Destroy kills the sandbox if it is running, and removes all of it but a record
 // that has a directory of its own. It can be repeated.
 func (s *Sandbox) Destroy(ctx context.Context) error {
-	if err := s.Stop(ctx, syscall.SIGKILL, 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := s.Stop(ctx, syscall.SIGKILL, 0); err != nil {
 		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
 	}
 	if err := s.dir.Release(ctx, s.state); err != nil {
