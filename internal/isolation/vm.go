@@ -105,6 +105,8 @@ func commandLine(transport string, extra ...string) string {
 		"console=ttyS0", "8250.nr_uarts=1", "quiet", "loglevel=2",
 		// Any of these ends the VM, and so the task.
 		"panic=-1", "oops=panic", "reboot=t",
+		// As on a large host, memory may be asked for freely and runs out when used.
+		"sysctl.vm.overcommit_memory=1",
 		// These only save time.
 		"cryptomgr.notests", "no_timer_check", "noreplace-smp", "rcupdate.rcu_expedited=1",
 		"i8042.noaux", "i8042.nokbd", "swiotlb=noforce",
