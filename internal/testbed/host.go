@@ -102,6 +102,9 @@ func (n Network) AddHost(name string) (_ *Host, err error) {
 	return h, nil
 }
 
+// Do runs f in the host's network namespace.
+func (h *Host) Do(f func() error) error { return thread.InNetwork(h.ns, f) }
+
 // Listen accepts TCP connections on a port until the host is closed.
 func (h *Host) Listen(port uint16) (net.Listener, error) {
 	var l net.Listener
