@@ -133,8 +133,11 @@ func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error
 	if _, err := api.Hello.Call(ctx, s.agent, wire.None{}); err != nil {
 		return err
 	}
+	// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
+	memory := s.Plan.Limits.Memory
+	sharedMemory := (memory - s.Plan.Isolation.MemoryOverhead(memory)) / 4
 	guest, err := api.Setup.Call(ctx, s.agent, api.SetupRequest{
-		Now: time.Now(), Layers: len(s.Image.Layers), Pids: s.Plan.Limits.Pids, SharedMemory: int64(s.Plan.Limits.Memory / 2),
+		Now: time.Now(), Layers: len(s.Image.Layers), Pids: s.Plan.Limits.Pids, SharedMemory: int64(sharedMemory),
 		User: cmp.Or(s.Plan.User, config.User), Env: env,
 		WorkDir: cmp.Or(s.Plan.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
 	})
