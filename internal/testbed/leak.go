@@ -157,7 +157,7 @@ func cgroupRoots() (roots []string, err error) {
 func (w *Watch) mounts() (leaks []string, err error) {
 	mounts, err := mountinfo.GetMounts(nil)
 	for _, m := range mounts {
-		if strings.HasPrefix(m.Mountpoint, w.stateDir+"/") {
+		if strings.HasPrefix(m.Mountpoint, w.stateDir+"/") && m.Mountpoint != w.stateDir+"/sandboxes" { // which a test may mount
 			leaks = append(leaks, "mount "+m.Mountpoint)
 		}
 	}

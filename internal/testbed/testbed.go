@@ -56,6 +56,9 @@ func Enter() error {
 	return nil
 }
 
+// Entered reports whether this process is in a testbed.
+func Entered() bool { return entered }
+
 // reexec returns only if it fails. Namespaces belong to threads, and exec makes
 // the calling thread the whole process.
 func reexec(marker string) error {

@@ -1,0 +1,82 @@
+// Package cluster runs a real Nomad and a real Vault, from PATH, inside a testbed.
+package cluster
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+)
+
+// dataDirLength is the length of the path of Nomad's data directory. It leaves no
+// room for a socket's name, so that nothing can come to depend on a short one.
+const dataDirLength = 100
+
+// A Cluster is a Nomad and a Vault with a directory of their own. A testbed has
+// room for one at a time.
+type Cluster struct {
+	Nomad *Nomad
+	Vault *Vault
+
+	dir   string
+	watch *testbed.Watch
+}
+
+// Start returns once the cluster can run Paddock tasks, under a policy made of
+// the given files.
+func Start(ctx context.Context, policyFiles map[string]string) (_ *Cluster, err error) {
+	// Unlike /tmp, this is seldom a tmpfs, whose pages would count as a task's memory.
+	dir, err := os.MkdirTemp("/var/tmp", "paddock-")
+	if err != nil {
+		return nil, err
+	}
+	c := &Cluster{dir: dir}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, c.Close())
+		}
+	}()
+	paths := Paths{
+		Dir:      dir,
+		DataDir:  filepath.Join(dir, "nomad"+strings.Repeat("_", dataDirLength-len(dir+"/nomad"))),
+		StateDir: filepath.Join(dir, "state"),
+		Policy:   filepath.Join(dir, "policy.d"),
+	}
+	if err := os.Mkdir(paths.Policy, 0o755); err != nil {
+		return nil, err
+	}
+	for name, content := range policyFiles {
+		if err := os.WriteFile(filepath.Join(paths.Policy, name), []byte(content), 0o644); err != nil {
+			return nil, err
+		}
+	}
+	if c.watch, err = testbed.NewWatch(paths.StateDir); err != nil {
+		return nil, err
+	}
+	if c.Vault, err = startVault(ctx, dir); err != nil {
+		return nil, err
+	}
+	if c.Nomad, err = startNomad(ctx, paths); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// Close ends the tasks, Nomad and Vault, and removes their files. It is an error
+// for anything of a sandbox to remain.
+func (c *Cluster) Close() error {
+	var errs []error
+	if c.Nomad != nil {
+		errs = append(errs, c.Nomad.close())
+	}
+	if c.Vault != nil {
+		c.Vault.close()
+	}
+	if c.watch != nil {
+		errs = append(errs, c.watch.Check(context.Background()), c.watch.Close())
+	}
+	return errors.Join(append(errs, os.RemoveAll(c.dir))...)
+}

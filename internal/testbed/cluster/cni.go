@@ -1,0 +1,30 @@
+package cluster
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+)
+
+// IslandMode is a group's network mode that gives it a namespace connected to
+// nothing. Nomad's own mode for that, "none", fails to start in version 1.11.3.
+const IslandMode = "cni/island"
+
+// The CNI plugin behind it does nothing, and reports the address that Nomad insists on.
+const (
+	islandNetwork = `{"cniVersion": "1.0.0", "name": "island", "plugins": [{"type": "loopback"}]}`
+	islandPlugin  = `#!/bin/sh
+cat >/dev/null
+echo '{"cniVersion": "1.0.0", "interfaces": [{"name": "'$CNI_IFNAME'", "sandbox": "'$CNI_NETNS'"}],
+  "ips": [{"interface": 0, "address": "192.0.2.2/32"}]}'
+`
+)
+
+func (n *Nomad) installIsland() error {
+	dir := filepath.Join(n.Dir, "cni")
+	return errors.Join(
+		os.Mkdir(dir, 0o755),
+		os.WriteFile(filepath.Join(dir, "island.conflist"), []byte(islandNetwork), 0o644),
+		os.WriteFile(filepath.Join(dir, "loopback"), []byte(islandPlugin), 0o755),
+	)
+}

@@ -1,0 +1,168 @@
+package cluster
+
+import (
+	"bytes"
+	"context"
+	_ "embed"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"syscall"
+	"text/template"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+)
+
+const (
+	// serverAddress is where Nomad's server listens, and clientAddress its client.
+	serverAddress = "http://127.0.0.1:4646"
+	clientAddress = "http://127.0.0.1:14646"
+
+	// CoreMHz is what a job's resources must ask for to get one core.
+	CoreMHz = 10000
+)
+
+var (
+	//go:embed nomad.hcl.tmpl
+	configSource string
+	configs      = template.Must(template.New("").Parse(configSource))
+)
+
+// Paths say where a Nomad keeps things.
+type Paths struct {
+	Dir      string // for configuration, plugins, logs and the server's data
+	DataDir  string // the client's
+	StateDir string // Paddock's
+	Policy   string // Paddock's policy directory
+}
+
+// A Nomad is a server and a client, which keep their state on disk. The client's
+// only driver is the paddock under test, which trusts the testbed's authority and
+// uses its Vault.
+type Nomad struct {
+	*nomad.Client // calls the client agent
+	Paths
+
+	server, client *daemon
+	newCgroups     []string // which did not exist before the client
+}
+
+// startNomad returns once the client can run Paddock tasks.
+func startNomad(ctx context.Context, paths Paths) (_ *Nomad, err error) {
+	n := &Nomad{Paths: paths, newCgroups: missingCgroups()}
+	if n.Client, err = nomad.NewClient(&nomad.Config{Address: clientAddress}); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(n.installPlugin(), n.installIsland()); err != nil {
+		return nil, err
+	}
+	if n.server, err = n.startAgent(ctx, "server", hasSigningKey); err != nil {
+		return nil, err
+	}
+	if err := n.StartClient(ctx); err != nil {
+		return nil, errors.Join(err, n.close())
+	}
+	return n, nil
+}
+
+func (n *Nomad) plugin() string { return filepath.Join(n.Dir, "plugins", "paddock") }
+
+func (n *Nomad) installPlugin() error {
+	binary, err := testbed.Binary()
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(n.plugin()), 0o755); err != nil {
+		return err
+	}
+	return os.Symlink(binary, n.plugin())
+}
+
+// startAgent starts the "server" or the "client".
+func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error) (*daemon, error) {
+	var config bytes.Buffer
+	err := configs.ExecuteTemplate(&config, role, struct {
+		Paths
+		TotalMHz  int
+		CA, Vault string
+	}{n.Paths, CoreMHz * runtime.NumCPU(), testbed.CAFile, vaultAddress})
+	if err != nil {
+		return nil, err
+	}
+	base := filepath.Join(n.Dir, role)
+	if err := os.WriteFile(base+".hcl", config.Bytes(), 0o600); err != nil {
+		return nil, err
+	}
+	return startDaemon(ctx, base+".log", ready, "nomad", "agent", "-config", base+".hcl")
+}
+
+// hasSigningKey is the last thing to become true of a new server. A client that
+// comes sooner is refused, and waits up to half a minute to try again.
+func hasSigningKey() error {
+	reply, err := testbed.Client().Get(serverAddress + "/.well-known/jwks.json")
+	if err != nil {
+		return err
+	}
+	defer reply.Body.Close()
+	var set struct{ Keys []any }
+	if err := json.NewDecoder(reply.Body).Decode(&set); err != nil || len(set.Keys) == 0 {
+		return errors.New("the server has no signing key yet")
+	}
+	return nil
+}
+
+// StartClient starts the client again after StopClient, and waits until it can run tasks.
+func (n *Nomad) StartClient(ctx context.Context) error {
+	client, err := n.startAgent(ctx, "client", n.ready)
+	if err == nil {
+		n.client = client
+	}
+	return err
+}
+
+func (n *Nomad) ready() error {
+	node, err := n.Node()
+	if err != nil {
+		return err
+	}
+	if driver := node.Drivers["paddock"]; node.Status != nomad.NodeStatusReady || driver == nil {
+		return fmt.Errorf("the node is %s", node.Status)
+	} else if !driver.Healthy {
+		return fmt.Errorf("the driver is unhealthy: %s", driver.HealthDescription)
+	}
+	return nil
+}
+
+// Node returns the cluster's only node.
+func (n *Nomad) Node() (*nomad.Node, error) {
+	nodes, _, err := n.Nodes().List(nil)
+	if err != nil {
+		return nil, err
+	} else if len(nodes) == 0 {
+		return nil, errors.New("the node has not registered")
+	}
+	node, _, err := n.Nodes().Info(nodes[0].ID, nil)
+	return node, err
+}
+
+// StopClient ends the client with a signal. Its tasks go on.
+func (n *Nomad) StopClient(sig syscall.Signal) { n.client.stop(sig) }
+
+// Log returns the end of the client's log.
+func (n *Nomad) Log() string { return n.client.tail() }
+
+// PluginPID returns the process ID of the driver plugin.
+func (n *Nomad) PluginPID() (int, error) {
+	all, err := testbed.Processes()
+	for _, p := range all {
+		if p.Command == n.plugin() {
+			return p.PID, nil
+		}
+	}
+	return 0, errors.Join(errors.New("the plugin is not running"), err)
+}
