@@ -1,0 +1,22 @@
+// Package jobs holds the example files, so that the demo and the tests run
+// exactly what a reader sees.
+package jobs
+
+import _ "embed"
+
+var (
+	// Agent is a job that runs a Python agent.
+	//
+	//go:embed agent.nomad.hcl
+	Agent string
+
+	// Policy is a node policy that admits Agent.
+	//
+	//go:embed policy.hcl
+	Policy string
+
+	// VaultSetup is a shell script that prepares Vault for Policy.
+	//
+	//go:embed vault-setup.sh
+	VaultSetup string
+)
