@@ -112,3 +112,21 @@ func TestLogsGoOnlyToAFIFOOfTheAllocation(t *testing.T) {
 		t.Errorf("read %q, %v", got, err)
 	}
 }
+
+func TestSweepKeepsWhatIsNotNomadsOrStillIs(t *testing.T) {
+	d, err := configured(t, object{"state_dir": t.TempDir()})
+	must(t, err)
+	node := d.node.Load()
+	for alloc, dir := range map[string]string{"collected": filepath.Join(t.TempDir(), "gone"), "live": t.TempDir()} {
+		_, err := node.reserveRecord(&pb.TaskConfig{AllocId: alloc, AllocDir: dir})
+		must(t, err)
+	}
+	must(t, os.Mkdir(filepath.Join(node.records(), "other"), 0o700))
+
+	must(t, node.sweep(t.Context()))
+	for name, want := range map[string]bool{"collected": true, "live": false, "other": false} {
+		if got := gone(filepath.Join(node.records(), name)); got != want {
+			t.Errorf("the records in %s are gone: %t", name, got)
+		}
+	}
+}

@@ -136,9 +136,9 @@ func (k task) await(done func(cluster.State) bool) cluster.State {
 }
 
 // awaitEvent waits until `nomad alloc status` shows a phrase.
-func (k task) awaitEvent(phrase string) cluster.State {
+func (k task) awaitEvent(phrase string) {
 	k.t.Helper()
-	return k.await(func(s cluster.State) bool { return strings.Contains(s.String(), phrase) })
+	k.await(func(s cluster.State) bool { return strings.Contains(s.String(), phrase) })
 }
 
 // awaitOutput waits until the task runs and has printed a phrase, and returns its output.

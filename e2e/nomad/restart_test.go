@@ -117,6 +117,26 @@ func TestPluginKilledDuringAStartAdoptsTheVM(t *testing.T) {
 	}
 }
 
+func TestVMThatNomadNeverHeardOfIsRemoved(t *testing.T) {
+	nomad := begin(t)
+	booting := job{isolation: vm(t), script: idle}.start(t)
+	forgotten := booting.sandboxID()
+	plugin, err := nomad.PluginPID()
+	must(t, err)
+	vmm := booting.vmm()
+	// A stopped plugin can neither finish the start nor undo it.
+	must(t, syscall.Kill(vmm, syscall.SIGSTOP))
+	must(t, syscall.Kill(plugin, syscall.SIGSTOP))
+	whileNomadIsDown(t, syscall.SIGKILL, func() { _ = syscall.Kill(plugin, syscall.SIGKILL) }) // being orphaned may have ended it
+
+	booting.awaitOutput("ready")
+	boxes, err := sandbox.Host{StateDir: nomad.StateDir}.List()
+	must(t, err)
+	if len(boxes) != 1 || boxes[0].ID() == forgotten {
+		t.Errorf("the task has %d sandboxes, and should have only a new one", len(boxes))
+	}
+}
+
 func TestRecordsLastAsLongAsTheirAllocation(t *testing.T) {
 	nomad := begin(t)
 	collected, kept := job{script: "true"}.start(t), job{script: idle}.start(t)

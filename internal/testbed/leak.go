@@ -47,12 +47,10 @@ func NewWatch(stateDir string) (*Watch, error) {
 		unix.Close(fd)
 		return nil, fmt.Errorf("watch %s: %w", sandboxes, err)
 	}
-	w := &Watch{stateDir: stateDir, inotify: fd, ids: map[string]bool{}}
-	for w.lastProgram = range idsAfter(0, ebpf.ProgramGetNextID) {
-	}
-	for w.lastMap = range idsAfter(0, ebpf.MapGetNextID) {
-	}
-	return w, nil
+	return &Watch{
+		stateDir: stateDir, inotify: fd, ids: map[string]bool{},
+		lastProgram: lastID(ebpf.ProgramGetNextID), lastMap: lastID(ebpf.MapGetNextID),
+	}, nil
 }
 
 // Close ends the watch.

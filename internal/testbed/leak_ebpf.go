@@ -58,6 +58,13 @@ func idsAfter[ID ~uint32](start ID, next func(ID) (ID, error)) iter.Seq[ID] {
 	}
 }
 
+func lastID[ID ~uint32](next func(ID) (ID, error)) (last ID) {
+	for id := range idsAfter(0, next) {
+		last = id
+	}
+	return last
+}
+
 type ebpfObject[Info any] interface {
 	Info() (Info, error)
 	Close() error

@@ -51,7 +51,7 @@ func (r *Run) keyUnseen() error {
 	if placeholder := (policy.Credential{Name: "model"}).Placeholder(); !strings.Contains(r.Stdout, "MODEL_API_KEY="+placeholder+"\n") {
 		return errors.New("the agent did not print the placeholder")
 	}
-	if strings.Contains(r.Stdout+r.Stderr+r.State.String(), r.world.key) {
+	if strings.Contains(r.Stdout+r.Stderr+r.String(), r.world.key) {
 		return errors.New("the key is in the task's output or events")
 	}
 	return filepath.WalkDir(r.Record, func(path string, entry fs.DirEntry, err error) error {
@@ -88,7 +88,7 @@ func (r *Run) denied() error {
 }
 
 func (r *Run) exited() error {
-	if exit := r.State.Exit(); exit.ExitCode != exitCode {
+	if exit := r.Exit(); exit.ExitCode != exitCode {
 		return fmt.Errorf("it reports %s", exit.DisplayMessage)
 	}
 	return nil

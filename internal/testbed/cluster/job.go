@@ -79,4 +79,3 @@ func (j *Job) Tasks(ctx context.Context, count int) (tasks []*Task, err error) {
 	})
 	return tasks, err
 }
-
