@@ -2,10 +2,14 @@ package guest
 
 import (
 	"bytes"
+	"encoding/pem"
+	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/keystore"
 	"github.com/paddock-sandbox/paddock/internal/pemcert"
 )
 
@@ -37,18 +41,13 @@ func imageRoots() []byte {
 	return nil
 }
 
-// trust adds authorities to every bundle that the image has or names. It never
+// trust adds authorities to every store that the image has or names. It never
 // takes one away.
 func (w *workload) trust(req api.TrustRequest) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	bundles := pemcert.Bundles()
-	for name := range trustVariables {
-		if path := w.env[name]; path != "" {
-			bundles = append(bundles, path)
-		}
-	}
-	w.env = withDefaults(w.env, trustVariables)
+	env := w.env
+	w.env = withDefaults(env, trustVariables)
 
 	return w.inside(func() error {
 		roots := imageRoots()
@@ -58,25 +57,80 @@ func (w *workload) trust(req api.TrustRequest) error {
 		if err := replaceFile(extraFile, req.Extra); err != nil {
 			return err
 		}
-		if err := replaceFile(bundleFile, joinPEM(roots, req.Extra)); err != nil {
+		bundle := joinPEM(roots, req.Extra)
+		if err := replaceFile(bundleFile, bundle); err != nil {
 			return err
 		}
-		for _, path := range bundles {
-			if err := extendBundle(path, req.Extra); err != nil {
-				return err
-			}
+		if err := extend(findBundles(env), req.Extra, addToBundle); err != nil {
+			return err
 		}
+		if err := extend(findKeystores(env), req.Extra, addToKeystore); err != nil {
+			return err
+		}
+		fillDefaults(bundle)
+		leaveAnchors(req.Extra)
 		return nil
 	})
 }
 
-// extendBundle adds certificates to the bundle at path, if there is one.
-func extendBundle(path string, extra []byte) error {
-	path, _ = filepath.EvalSymlinks(path)
-	if bundle, _ := readFile(path); bundle != nil && !bytes.Contains(bundle, extra) {
-		return replaceFile(path, joinPEM(bundle, extra))
+// extend replaces each readable store with what add makes of it.
+func extend(paths []string, extra []byte, add func(store, extra []byte) []byte) error {
+	for _, path := range paths {
+		store, err := readFile(path)
+		if err != nil {
+			continue
+		}
+		if extended := add(store, extra); len(extended) > len(store) {
+			if err := replaceFile(path, extended); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
+}
+
+func addToBundle(bundle, extra []byte) []byte {
+	if bytes.Contains(bundle, extra) {
+		return bundle
+	}
+	return joinPEM(bundle, extra)
+}
+
+// addToKeystore leaves alone a store that it cannot change: the task may never use it.
+func addToKeystore(store, extra []byte) []byte {
+	for block, rest := pem.Decode(extra); block != nil; block, rest = pem.Decode(rest) {
+		if extended, err := keystore.Add(store, block.Bytes); err == nil {
+			store = extended
+		}
+	}
+	return store
+}
+
+// fillDefaults serves programs that run with no environment, by giving them a
+// bundle where they look and the image has none. An image in which these places
+// cannot be written does without.
+func fillDefaults(bundle []byte) {
+	if _, err := os.Stat(systemBundle); err != nil {
+		_ = replaceFile(systemBundle, bundle)
+	}
+	for _, path := range openSSLBundles {
+		if os.MkdirAll(filepath.Dir(path), 0o755) == nil {
+			_ = os.Symlink(systemBundle, path)
+		}
+	}
+}
+
+// leaveAnchors keeps the authorities trusted when the workload installs a package
+// that rebuilds the stores. As with fillDefaults, an odd image does without.
+func leaveAnchors(extra []byte) {
+	dirs := append(existing(otherAnchorDirs...), debianAnchorDir)
+	n := 0
+	for block, rest := pem.Decode(extra); block != nil; block, rest = pem.Decode(rest) {
+		n++
+		for _, dir := range dirs {
+			_ = replaceFile(fmt.Sprintf("%s/paddock-%d.crt", dir, n), pem.EncodeToMemory(block))
+		}
+	}
 }
 
 func joinPEM(a, b []byte) []byte { return slices.Concat(a, []byte("\n"), b) }

@@ -1,0 +1,51 @@
+package keystore
+
+import (
+	"bytes"
+	"crypto/sha1" //nolint:gosec // the format's choice
+	"encoding/binary"
+	"errors"
+	"slices"
+	"time"
+)
+
+// A JKS file is a magic number, a version, a count, that many entries and a digest.
+const (
+	jksMagic       = "\xfe\xed\xfe\xed"
+	jksVersion     = "\x00\x00\x00\x02"
+	jksCountOffset = len(jksMagic + jksVersion)
+	jksHeaderSize  = jksCountOffset + 4
+
+	jksTrustedCertificate = 2
+	// jksPassword is that of every distribution's cacerts.
+	jksPassword = "changeit"
+)
+
+func addToJKS(store []byte, alias string, certificate []byte) ([]byte, error) {
+	end := len(store) - sha1.Size
+	if end < jksHeaderSize || !bytes.HasPrefix(store, []byte(jksMagic+jksVersion)) {
+		return nil, errors.New("the keystore is not a whole JKS file of version 2")
+	}
+	if !bytes.Equal(jksDigest(store[:end]), store[end:]) {
+		return nil, ErrProtected
+	}
+	order, b := binary.BigEndian, slices.Clone(store[:end])
+	order.PutUint32(b[jksCountOffset:], order.Uint32(b[jksCountOffset:])+1)
+
+	b = order.AppendUint32(b, jksTrustedCertificate)
+	b = appendJavaString(b, alias)
+	b = order.AppendUint64(b, uint64(time.Now().UnixMilli()))
+	b = appendJavaString(b, "X.509")
+	b = append(order.AppendUint32(b, uint32(len(certificate))), certificate...)
+	return append(b, jksDigest(b)...), nil
+}
+
+func appendJavaString(b []byte, ascii string) []byte {
+	return append(binary.BigEndian.AppendUint16(b, uint16(len(ascii))), ascii...)
+}
+
+func jksDigest(content []byte) []byte {
+	const salt = "Mighty Aphrodite"                                                    // fixed by the format
+	sum := sha1.Sum(slices.Concat(bigEndianUTF16(jksPassword), []byte(salt), content)) //nolint:gosec // as above
+	return sum[:]
+}
