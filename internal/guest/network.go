@@ -27,6 +27,10 @@ func configureNetwork() error {
 	for name, value := range map[string]string{
 		// As under Docker, any user may serve on any port.
 		"ipv4/ip_unprivileged_port_start": "0",
+		// Start sockets with more room than a server's HTTP/2 window usually is. The
+		// libcurl of Debian 12 may send part of an upload twice if its socket fills
+		// before the window does, which corrupts a `git push`.
+		"ipv4/tcp_wmem": "4096 2097152 4194304",
 		// With no IPv6 address, clients go straight to IPv4.
 		"ipv6/conf/eth0/disable_ipv6": "1",
 	} {
