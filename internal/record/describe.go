@@ -3,7 +3,9 @@ package record
 import (
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/printable"
 )
@@ -21,6 +23,14 @@ func (e Event) Summary() string {
 		if e.UID != nil {
 			text += fmt.Sprintf("  (pid %d, uid %d)", e.PID, *e.UID)
 		}
+	case TypeExit, TypeFile, TypeSocket, TypeSyscall:
+		text = fmt.Sprintf("%s  (pid %d)", e.deed(endpoint), e.PID)
+	case TypeCounts:
+		var total uint64
+		for _, count := range e.Calls {
+			total += count
+		}
+		text = fmt.Sprintf("%d system calls of %d kinds", total, len(e.Calls))
 	case TypeNet:
 		text = e.Verdict + " " + endpoint
 	case TypeHTTP:
@@ -28,10 +38,25 @@ func (e Event) Summary() string {
 		if e.Credential != "" {
 			text += ", with credential " + e.Credential
 		}
+	case TypeDNS, TypeClose, TypeUsage:
+		text = e.measurement()
+		if u := e.ModelUse; u.Tokens() > 0 {
+			text += fmt.Sprintf(", %d tokens in and %d out, %d tool calls", u.InputTokens, u.OutputTokens, u.ToolCalls)
+			if u.Model != "" {
+				text += ", by " + u.Model
+			}
+			if u.Estimated {
+				text += " (estimated)"
+			}
+		}
+	case TypeApproval:
+		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
+	case TypeCredential:
+		text = e.Accessor
 	case TypeLimit:
 		text = e.Limit
 	case TypeLost:
-		text = fmt.Sprintf("%d events", e.Count)
+		text = words(strconv.FormatUint(e.Count, 10), string(e.Of), "events")
 	case TypeEnd:
 		text = string(e.Outcome)
 		if e.ExitCode != nil {
@@ -41,5 +66,31 @@ func (e Event) Summary() string {
 	if text != "" && e.Reason != "" {
 		text += ": "
 	}
+	if e.Untrusted {
+		text = "[untrusted] " + text
+	}
 	return printable.String(text + e.Reason)
+}
+
+// deed describes an exit or a system call.
+func (e Event) deed(endpoint string) string {
+	if e.ExitCode != nil {
+		return fmt.Sprintf("status %d", *e.ExitCode)
+	}
+	var args, result string
+	if e.Host == "" {
+		endpoint = ""
+	}
+	if len(e.Args) > 0 {
+		args = fmt.Sprint(e.Args)
+	}
+	if e.Result != "" && e.Result != OK {
+		result = "-> " + e.Result
+	}
+	return words(e.Signal, e.Verdict, e.Syscall, string(e.Op), endpoint, e.Path, e.Target, e.Mode, args, result)
+}
+
+// words joins those that are not empty.
+func words(all ...string) string {
+	return strings.Join(slices.DeleteFunc(all, func(word string) bool { return word == "" }), " ")
 }

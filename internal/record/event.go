@@ -1,6 +1,10 @@
 package record
 
-import "time"
+import (
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/usage"
+)
 
 // A Source says who saw an event.
 type Source string
@@ -25,8 +29,12 @@ const (
 	TypeCounts     Type = "counts"     // how often each system call was made: Calls; at level full, once, near the end
 	TypeTripwire   Type = "tripwire"   // the VMM or the gateway misbehaved and the sandbox was killed: Reason
 	TypeNet        Type = "net"        // a connection or request was allowed or denied
+	TypeDNS        Type = "dns"        // a name was looked up for the first time: Host, Query
+	TypeClose      Type = "close"      // an allowed connection ended: Host, Port, Sent, Received, Duration
+	TypeUsage      Type = "usage"      // a sample of what the sandbox has consumed: Usage
 	TypeHTTP       Type = "http"       // an intercepted request was answered
 	TypeCredential Type = "credential" // a credential's source was opened, failed or was revoked
+	TypeApproval   Type = "approval"   // a request began to wait for approval, or has a verdict
 	TypeSession    Type = "session"    // a command was started from outside
 	TypeLimit      Type = "limit"      // a limit was reached
 	TypeLost       Type = "lost"       // events happened that are not in the log
@@ -106,9 +114,23 @@ type Event struct {
 	Status     int    `json:"status,omitempty"`
 	Credential string `json:"credential,omitempty"` // a name, never a value
 
+	// Lookups, the ends of connections, and samples.
+	Query    string        `json:"query,omitempty"` // a DNS type, such as "A"
+	Sent     int64         `json:"sent_bytes,omitempty"`
+	Received int64         `json:"received_bytes,omitempty"`
+	Duration time.Duration `json:"duration_ns,omitempty"`
+	Usage    *Usage        `json:"usage,omitempty"`
+
+	// Credentials.
+	ModelUse usage.Usage `json:"model_use,omitzero"`
+	Approval string      `json:"approval,omitempty"` // the ID of a request that needed one
+	Approver string      `json:"approver,omitempty"`
+	Accessor string      `json:"accessor,omitempty"` // of a Vault token
+
 	// Life cycle.
 	Limit    string  `json:"limit,omitempty"`
 	Count    uint64  `json:"count,omitempty"`
+	Of       Type    `json:"of,omitempty"` // the type of the events that were lost, if it is known
 	Outcome  Outcome `json:"outcome,omitempty"`
 	ExitCode *int    `json:"exit_code,omitempty"`
 

@@ -7,19 +7,37 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 )
 
-// What a workload can cause without limit is counted instead of written once the
-// log is this large. Programs give way first, so that starting very many cannot
-// hide a connection.
-const (
-	maxSizeForExec    = 48 << 20
-	maxSizeForTraffic = 64 << 20
-)
+// A share is a part of the log's room. Each type of event draws on one, so that a
+// flood of some cannot crowd out the others. What does not fit is counted.
+type share struct {
+	name string
+	size int64
+}
+
+func shareOf(e Event) share {
+	kind := e.Type
+	if kind == TypeLost && e.Of != "" {
+		kind = e.Of
+	}
+	switch kind {
+	case TypeExec, TypeExit, TypeCounts:
+		return share{"processes", 32 << 20}
+	case TypeFile, TypeSocket, TypeSyscall:
+		return share{"system calls", 48 << 20}
+	case TypeNet, TypeHTTP, TypeDNS, TypeClose, TypeApproval:
+		return share{"traffic", 32 << 20}
+	}
+	return share{"the sandbox's life", 16 << 20}
+}
 
 // A Log appends to an audit log. It is safe for concurrent use.
 type Log struct {
@@ -27,7 +45,11 @@ type Log struct {
 	file    *os.File // nil once the log has ended
 	size    int64
 	chain   chain
-	dropped uint64
+	used    map[share]int64
+	dropped map[Type]uint64
+
+	overflowed chan struct{}
+	overflow   func()
 }
 
 // A chain is the state that links one line to the next.
@@ -48,7 +70,8 @@ func OpenLog(dir string) (*Log, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Log{file: file}
+	l := &Log{file: file, used: map[share]int64{}, dropped: map[Type]uint64{}, overflowed: make(chan struct{})}
+	l.overflow = sync.OnceFunc(func() { close(l.overflowed) })
 	for line, err := range lines(file) {
 		if err != nil {
 			break
@@ -65,31 +88,34 @@ func (l *Log) Add(e Event) {
 	if l.file == nil {
 		return
 	}
-	if l.isFullFor(e.Type) || l.write(e) != nil {
-		if e.Type == TypeLost {
-			l.dropped += e.Count
-		} else {
-			l.dropped++
-		}
+	kind, count := e.Type, uint64(1)
+	if e.Type == TypeLost {
+		kind, count = e.Of, e.Count
+		l.overflow()
+	}
+	room, before := shareOf(e), l.size
+	if l.used[room] >= room.size || l.write(e) != nil {
+		// A guest could claim a loss so great that the count wraps around.
+		l.dropped[kind] += min(count, math.MaxUint64-l.dropped[kind])
+		l.overflow()
+		return
+	}
+	if l.used[room] += l.size - before; l.used[room] >= room.size {
+		// This is said now, for a log whose writer does not live to give the count.
+		reason := fmt.Sprintf("the log's %d MiB for %s are full, so more such events are only counted", room.size>>20, room.name)
+		_ = l.write(Event{Type: TypeLimit, Source: Host, Limit: "audit", Reason: reason})
 	}
 }
 
-func (l *Log) isFullFor(t Type) bool {
-	switch t {
-	case TypeExec, TypeLost:
-		return l.size >= maxSizeForExec
-	case TypeNet, TypeHTTP:
-		return l.size >= maxSizeForTraffic
-	}
-	return false
-}
+// Overflowed is closed when an event is first dropped, or reported as lost.
+func (l *Log) Overflowed() <-chan struct{} { return l.overflowed }
 
 func (l *Log) write(e Event) error {
 	e.Seq, e.Time, e.Prev = l.chain.seq+1, time.Now().UTC(), l.chain.head
 	var line bytes.Buffer
 	encoder := json.NewEncoder(&line)
 	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(e); err != nil {
+	if err := encoder.Encode(e.redacted()); err != nil {
 		return err
 	}
 	// If a full disk takes only part of the line, the next overwrites that.
@@ -105,8 +131,9 @@ func (l *Log) End(r *Result) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var err error
-	if l.dropped > 0 {
-		err = l.write(Event{Type: TypeLost, Source: Host, Count: l.dropped, Reason: "the log or its disk was full"})
+	for _, kind := range slices.Sorted(maps.Keys(l.dropped)) {
+		lost := Event{Type: TypeLost, Source: Host, Of: kind, Count: l.dropped[kind], Reason: "the log or its disk was full"}
+		err = errors.Join(err, l.write(lost))
 	}
 	err = errors.Join(err,
 		l.write(Event{Type: TypeEnd, Source: Host, Outcome: r.Outcome, ExitCode: &r.ExitCode, Reason: r.Message}),

@@ -7,14 +7,46 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"iter"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // maxLine is more than the largest event that a guest can send comes to.
 const maxLine = 8 << 20
+
+// Files are the files of one record, wherever they are.
+type Files interface {
+	// Open returns the content of a file from an offset on. The error is
+	// fs.ErrNotExist if the record has no such file.
+	Open(name string, offset int64) (io.ReadCloser, error)
+}
+
+// A Dir is a record on this machine.
+type Dir string
+
+// Open implements [Files].
+func (d Dir) Open(name string, offset int64) (io.ReadCloser, error) {
+	// A record that somebody sent could have a FIFO in it.
+	file, err := os.OpenFile(filepath.Join(string(d), name), os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := file.Seek(offset, io.SeekStart); err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return file, nil
+}
+
+// A Flaw is something in a record that its writer cannot have put there. Any other
+// error is a failure to read it.
+type Flaw string
+
+func (f Flaw) Error() string { return string(f) }
+
+func flawf(format string, args ...any) error { return Flaw(fmt.Sprintf(format, args...)) }
 
 var errCutOff = errors.New("the line is cut off")
 
@@ -43,57 +75,80 @@ func lines(r io.Reader) iter.Seq2[[]byte, error] {
 	}
 }
 
-// Read calls visit for each event of the record at dir, in order, and returns the
-// hash of the last line. It stops with an error at the first line that does not
-// follow from the one before.
-func Read(dir string, visit func(Event)) (head string, err error) {
-	path := filepath.Join(dir, AuditFile)
-	file, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer file.Close()
+// A Cursor is a place between two lines of an audit log. The zero value is the start.
+type Cursor struct {
+	Offset int64  `json:"offset"`
+	Seq    uint64 `json:"seq"`
+	Head   string `json:"head"` // the hash of the line before
 
-	var c chain
-	for line, err := range lines(file) {
-		var e Event
-		if err == nil {
-			err = json.Unmarshal(line, &e)
-		}
-		switch {
-		case err != nil:
-			return "", fmt.Errorf("%s:%d: %w", path, c.seq+1, err)
-		case e.Seq != c.seq+1:
-			return "", fmt.Errorf("%s:%d: this is event %d, so lines were removed, added or reordered", path, c.seq+1, e.Seq)
-		case e.Prev != c.head:
-			return "", fmt.Errorf("%s:%d: its prev is not the hash of the line before, so one of the two was changed", path, c.seq+1)
-		}
-		visit(e)
-		c = c.next(line)
-	}
-	return c.head, nil
+	cutOff bool // part of a line follows
 }
 
-// Verify checks that the audit log at dir is unbroken and is the one that its
-// result vouches for. It returns the number of events.
-func Verify(dir string) (events uint64, err error) {
-	var last Event
-	head, err := Read(dir, func(e Event) { last = e })
+// Advance moves over each whole line that the log has by now, and gives it to
+// visit, which must copy the line to keep it. It stops before a line for which visit
+// fails, and with a [Flaw] before one that does not follow from the last.
+func (c *Cursor) Advance(files Files, visit func(e Event, line []byte) error) error {
+	log, err := files.Open(AuditFile, c.Offset)
 	if err != nil {
-		return 0, err
+		return err
 	}
-	result, err := ReadResult(dir)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return 0, fmt.Errorf("%s has no %s: the sandbox is still running, or the file was removed", dir, ResultFile)
-	case err != nil:
-		return 0, err
-	case last.Type != TypeEnd:
-		return 0, fmt.Errorf("the log stops at event %d, without its end", last.Seq)
-	case head != result.AuditHead:
-		return 0, fmt.Errorf("the log's last line is not the one that %s names", ResultFile)
-	case last.Outcome != result.Outcome || last.ExitCode == nil || *last.ExitCode != result.ExitCode:
-		return 0, fmt.Errorf("the log and %s disagree on how the sandbox ended", ResultFile)
+	defer log.Close()
+
+	c.cutOff = false
+	for line, err := range lines(log) {
+		switch {
+		case errors.Is(err, errCutOff):
+			c.cutOff = true
+			return nil
+		case errors.Is(err, bufio.ErrTooLong):
+			return c.flaw("the line is over the limit of %d bytes", maxLine)
+		case err != nil:
+			return fmt.Errorf("read %s: %w", AuditFile, err)
+		}
+		var e Event
+		switch err := json.Unmarshal(line, &e); {
+		case err != nil:
+			return c.flaw("this is not an event: %v", err)
+		case e.Seq != c.Seq+1:
+			return c.flaw("this is event %d, so lines were removed, added or reordered", e.Seq)
+		case e.Prev != c.Head:
+			return c.flaw("its prev is not the hash of the line before, so one of the two was changed")
+		}
+		if err := visit(e, line); err != nil {
+			return err
+		}
+		c.Offset, c.Seq, c.Head = c.Offset+int64(len(line)), e.Seq, chain{}.next(line).head
 	}
-	return last.Seq, nil
+	return nil
+}
+
+// flaw is about the next line.
+func (c *Cursor) flaw(format string, args ...any) error {
+	return flawf("%s:%d: %s", AuditFile, c.Seq+1, fmt.Sprintf(format, args...))
+}
+
+// Read calls visit for each event that the record at dir has by now, in order, and
+// returns the hash of the last line. It checks the chain, but not the seal.
+func Read(dir string, visit func(Event)) (head string, err error) {
+	var c Cursor
+	err = c.Advance(Dir(dir), func(e Event, _ []byte) error {
+		visit(e)
+		return nil
+	})
+	return c.Head, err
+}
+
+// readFile returns one of a record's small files.
+func readFile(files Files, name string) ([]byte, error) {
+	const limit = 32 << 20
+	file, err := files.Open(name, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, limit+1))
+	if len(data) > limit {
+		return nil, flawf("%s is over the limit of %d bytes", name, limit)
+	}
+	return data, err
 }

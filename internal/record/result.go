@@ -1,10 +1,13 @@
 // Package record writes and reads what a sandbox leaves behind: result.json,
-// which says how it ended, and audit.jsonl, a hash chain of what it did.
+// which says how it ended, audit.jsonl, a hash chain of what it did, and seal.json,
+// the node's signature on both.
 package record
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"time"
@@ -21,6 +24,13 @@ const Version = 1
 const (
 	ResultFile = "result.json"
 	AuditFile  = "audit.jsonl"
+	SealFile   = "seal.json"
+)
+
+// The labels that tie a result to the Nomad task that it is of.
+const (
+	LabelAlloc = "nomad.alloc"
+	LabelTask  = "nomad.task"
 )
 
 // An Outcome says why a sandbox ended.
@@ -73,6 +83,9 @@ type Result struct {
 
 	// AuditHead is the hash of the audit log's last line.
 	AuditHead string `json:"audit_head,omitempty"`
+	// SealedLate says that the supervisor died, so that whoever found it dead ended
+	// and sealed the log as it then was.
+	SealedLate bool `json:"sealed_late,omitempty"`
 }
 
 // Note adds a remark to the result's message.
@@ -93,6 +106,8 @@ type Usage struct {
 	Memory       uint64        `json:"memory_bytes,omitempty"`
 	PeakMemory   uint64        `json:"peak_memory_bytes"`
 	Output       int64         `json:"output_bytes"`
+	// Disk is the room that the sandbox's disk takes on the host.
+	Disk int64 `json:"disk_bytes,omitempty"`
 }
 
 // Create makes dir an empty record. It never overwrites one.
@@ -107,25 +122,52 @@ func Create(dir string) error {
 	return nil
 }
 
-// WriteResult stores r in the record at dir, whole or not at all.
+// WriteResult stores r in dir, whole or not at all, and without what looks like a secret.
 func WriteResult(dir string, r Result) error {
-	return atomicfile.WriteJSON(filepath.Join(dir, ResultFile), r)
+	data, err := r.encode()
+	if err != nil {
+		return err
+	}
+	return storeResult(dir, data)
+}
+
+func (r Result) encode() ([]byte, error) {
+	var data bytes.Buffer
+	encoder := json.NewEncoder(&data)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	err := encoder.Encode(r.redacted())
+	return data.Bytes(), err
+}
+
+func storeResult(dir string, data []byte) error {
+	return atomicfile.Write(filepath.Join(dir, ResultFile), 0o600, func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	})
 }
 
 // ReadResult returns the result in the record at dir. The error is
 // fs.ErrNotExist while there is none.
 func ReadResult(dir string) (Result, error) {
-	path := filepath.Join(dir, ResultFile)
-	data, err := os.ReadFile(path)
+	data, err := readFile(Dir(dir), ResultFile)
 	if err != nil {
 		return Result{}, err
 	}
+	r, err := decodeResult(data)
+	if err != nil {
+		return Result{}, fmt.Errorf("%s: %w", dir, err)
+	}
+	return r, nil
+}
+
+func decodeResult(data []byte) (Result, error) {
 	var r Result
 	if err := json.Unmarshal(data, &r); err != nil {
-		return Result{}, fmt.Errorf("read %s: %w", path, err)
+		return Result{}, fmt.Errorf("read %s: %w", ResultFile, err)
 	}
 	if r.Version < 1 || r.Version > Version {
-		return Result{}, fmt.Errorf("%s has format version %d; this Paddock reads up to %d", path, r.Version, Version)
+		return Result{}, fmt.Errorf("%s has format version %d; this Paddock reads up to %d", ResultFile, r.Version, Version)
 	}
 	return r, nil
 }

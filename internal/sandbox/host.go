@@ -18,6 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/pemcert"
+	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -85,6 +86,9 @@ func (h Host) Images() (*image.Store, error) {
 	store.RootCAs.AppendCertsFromPEM(extra)
 	return store, nil
 }
+
+// Key returns the key that seals the host's records, which is made on first use.
+func (h Host) Key() (record.Key, error) { return record.LoadKey(h.path("node.key")) }
 
 var validID = regexp.MustCompile(`^[a-zA-Z0-9][a-zA-Z0-9_-]{0,63}$`)
 

@@ -11,10 +11,10 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/unixsock"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
@@ -43,21 +43,8 @@ func (s *Sandbox) Labels() map[string]string { return s.state.Labels }
 // RecordDir returns the directory of its record.
 func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
 
-// connect runs use on a new connection to the supervisor.
-func (s *Sandbox) connect(use func(*wire.Client) error) error {
-	conn, err := unixsock.Dial(s.dir.controlPath())
-	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) {
-		return ErrEnded
-	} else if err != nil {
-		return err
-	}
-	client := wire.NewClient(conn)
-	defer client.Close()
-	return use(client)
-}
-
 func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Request, Response], req Request) (resp Response, err error) {
-	err = s.connect(func(client *wire.Client) error {
+	err = s.Connect(func(client *wire.Client) error {
 		resp, err = op.Call(ctx, client, req)
 		if _, answered := errors.AsType[wire.RemoteError](err); err != nil && !answered && ctx.Err() == nil {
 			return ErrEnded // nothing else breaks a local connection
@@ -82,7 +69,7 @@ func (s *Sandbox) Started(ctx context.Context) error {
 
 // Wait returns the sandbox's result, once nothing of it is left running.
 func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
-	err := s.connect(func(client *wire.Client) error {
+	err := s.Connect(func(client *wire.Client) error {
 		_, _ = control.Claim.Call(ctx, client, wire.None{}) // it may be on its way out
 		select {
 		case <-client.Done():
@@ -132,7 +119,7 @@ func (s *Sandbox) bury(ctx context.Context) record.Result {
 		lastWords, _, _ := bytes.Cut(log, []byte("\n"))
 		result.Note(string(lastWords))
 	}
-	if err := s.dir.Release(ctx, s.state); err != nil {
+	if err := errors.Join(s.dir.Release(ctx, s.state), ebpf.SweepAudits()); err != nil {
 		result.Note(err.Error())
 	}
 	// What can be read or stored is a bonus by now; the caller has the result either way.
@@ -144,6 +131,8 @@ func (s *Sandbox) bury(ctx context.Context) record.Result {
 	if sealed, err := record.ReadResult(s.state.RecordDir); err == nil {
 		return sealed // it died between its last two steps
 	}
+	result.SealedLate = true
+	result.Note("the record was ended and sealed afterwards")
 	log, _ := record.OpenLog(s.state.RecordDir)
 	_ = s.dir.Seal(s.state, log, &result)
 	return result
@@ -177,7 +166,7 @@ func (s *Sandbox) Usage(ctx context.Context) (record.Usage, error) {
 // Exec runs a command beside the task's own, with its user, environment and limits.
 // The command is killed if ctx ends.
 func (s *Sandbox) Exec(ctx context.Context, argv []string, tty bool, stdio process.IO) (exit process.Exit, err error) {
-	err = s.connect(func(client *wire.Client) error {
+	err = s.Connect(func(client *wire.Client) error {
 		_, stream, err := control.Exec.Open(ctx, client, control.ExecRequest{Argv: argv, TTY: tty})
 		if err == nil {
 			exit, err = process.Attach(ctx, stream, stdio)

@@ -83,6 +83,9 @@ func (s *Sandbox) store() (err error) {
 	if s.state.RecordDir, err = filepath.Abs(s.state.RecordDir); err != nil {
 		return err
 	}
+	if _, err := s.state.Host.Key(); err != nil {
+		return err // what cannot be sealed does not start
+	}
 	if err := record.Create(s.state.RecordDir); err != nil {
 		return err
 	}

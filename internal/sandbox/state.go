@@ -137,18 +137,21 @@ func (d Dir) Release(ctx context.Context, s State) error {
 	return errors.Join(err, os.RemoveAll(d.join(isolation.DiskFile)))
 }
 
-// Seal ends the log, if there is one, and stores the result: in the record, and
-// then in d, where it is the sign that the sandbox ended in good order.
+// Seal ends the log, if there is one, and stores the result: in the record, signed,
+// and then in d, where it is the sign that the sandbox ended in good order.
 func (d Dir) Seal(s State, log *record.Log, r *record.Result) (err error) {
 	r.EndedAt = time.Now().UTC()
 	if log != nil {
 		err = log.End(r)
 	}
-	if s.RecordDir != string(d) {
-		err = errors.Join(err, record.WriteResult(s.RecordDir, *r))
+	key, sealErr := s.Host.Key()
+	if sealErr == nil {
+		sealErr = record.Seal(s.RecordDir, *r, key)
 	}
-	if err != nil {
+	if err = errors.Join(err, sealErr); err != nil {
 		r.Note("the record is incomplete: " + err.Error())
+	} else if s.RecordDir == string(d) {
+		return nil
 	}
 	return record.WriteResult(string(d), *r)
 }

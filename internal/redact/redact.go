@@ -1,0 +1,124 @@
+// Package redact takes what looks like a secret out of text that is about to be
+// recorded. It goes by shape and by name, so it is a net for accidents: brokered
+// credentials never come near it, and a workload that wants a secret of its own in
+// the record can always spell it another way.
+//
+// What it removes never spans white space or a shell's punctuation unless it was
+// quoted or a whole argument, so a command cannot hide behind "password=".
+package redact
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Mark stands where something was removed.
+const Mark = "[redacted]"
+
+// value is what a shell would take for one literal word.
+const value = `(?:"[^"$` + "`" + `]*"|'[^']*'|[^\s"'$&;|<>(){},` + "`" + `]+)`
+
+// secretName is the end of a name whose value is a secret.
+const secretName = `(?:pass(?:word|wd|phrase)|secret|token|(?:api|access|secret|private)[-_]?key)`
+
+// A rule removes the second group of its pattern, and keeps the first.
+type rule struct {
+	// hints are lower-case strings, one of which is in every match. Nearly all text
+	// has none, and so neither compiles nor runs a pattern.
+	hints   []string
+	pattern func() *regexp.Regexp
+	// named rules know a secret only by what comes before it.
+	named bool
+}
+
+func lazy(pattern string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
+}
+
+var nameHints = []string{"pass", "secret", "token", "key"}
+
+var rules = []rule{
+	{hints: []string{"private key"}, pattern: lazy(`(-----BEGIN [A-Z ]*PRIVATE KEY-----)((?:\s+[A-Za-z0-9+/=]{16,})+(?:\s+[A-Za-z0-9+/=]+\s)?)`)},
+	{hints: []string{"://"}, pattern: lazy(`(://[^\s/:@]*:)([^\s/"'$` + "`" + `]+)@`)},
+	{hints: []string{"authorization"}, pattern: lazy(`(?i)(authorization["']?\s*[:=]\s*["']?(?:(?:basic|bearer|token) +)?)([\w.~+/=-]{7,})`)},
+	{hints: []string{"bearer "}, pattern: lazy(`(?i)(\bbearer +)([\w.~+/=-]{16,})`)},
+	{hints: []string{"eyj"}, pattern: lazy(`\b(eyJ)([\w-]{8,}\.[\w-]{8,}\.[\w-]*)`)},
+	{hints: []string{"akia", "asia"}, pattern: lazy(`\b(A[KS]IA)([A-Z0-9]{16})\b`)},
+	{hints: []string{"curl"}, pattern: lazy(`(\bcurl\b[^;|&]*\s(?:-u\s*|--user[\s=])["']?[^\s:]*:)(` + value + `)`)},
+	{hints: nameHints, named: true, pattern: lazy(`(?i)(` + secretName + `(?:=|["']\s*:\s*))(` + value + `)`)},
+	{hints: nameHints, named: true, pattern: lazy(`(?i)((?:^|\s)--[\w-]*` + secretName + ` +|\b(?:x-[\w-]*|private-)?` + `(?:api-key|-token): *)(` + value + `)`)},
+}
+
+// Text returns s without its secrets.
+func Text(s string) string {
+	s = tokens(s)
+	lower := strings.ToLower(s)
+	for _, r := range rules {
+		if slices.ContainsFunc(r.hints, func(hint string) bool { return strings.Contains(lower, hint) }) {
+			s = r.apply(s)
+		}
+	}
+	return s
+}
+
+func (r rule) apply(s string) string {
+	var b strings.Builder
+	done := 0
+	for _, match := range r.pattern().FindAllStringSubmatchIndex(s, -1) {
+		start, end := match[4], match[5]
+		if quote := s[start]; quote == '"' || quote == '\'' {
+			start, end = start+1, end-1
+		}
+		if !r.named || !isHarmless(s[start:end]) {
+			b.WriteString(s[done:start] + Mark)
+			done = end
+		}
+	}
+	return b.String() + s[done:]
+}
+
+var (
+	harmless       = lazy(`^(?:|true|false|--?[a-z-]+|\$\{?\w+\}?|(?:~|\.{0,2})/[a-z0-9_./-]*)$`)
+	endsSecretName = lazy(`(?i)^[\w.-]*` + secretName + `$`)
+)
+
+// isHarmless reports whether what follows a secret's name only says where the
+// secret is, or is the next flag.
+func isHarmless(value string) bool { return harmless().MatchString(value) }
+
+func isSecretName(name string) bool {
+	lower := strings.ToLower(name)
+	return slices.ContainsFunc(nameHints, func(hint string) bool { return strings.Contains(lower, hint) }) &&
+		endsSecretName().MatchString(name)
+}
+
+// Args returns a copy of a command's arguments without their secrets.
+func Args(argv []string) []string {
+	out := slices.Clone(argv)
+	for i, arg := range argv {
+		before := argv[max(0, i-1)]
+		name, value, assigns := strings.Cut(arg, "=")
+		user, _, hasPassword := strings.Cut(arg, ":")
+		switch {
+		case i > 0 && strings.HasPrefix(before, "-") && !strings.HasPrefix(before, "--no-") && isSecretName(before) && !isHarmless(arg):
+			out[i] = Mark
+		case assigns && before != "-c" && isSecretName(name):
+			out[i] = name + "=" + Variable(name, value)
+		case hasPassword && (before == "-u" || before == "--user") && strings.HasSuffix(argv[0], "curl"):
+			out[i] = Text(user) + ":" + Mark
+		default:
+			out[i] = Text(arg)
+		}
+	}
+	return out
+}
+
+// Variable returns the value of an environment variable without its secrets.
+func Variable(name, value string) string {
+	if isSecretName(name) && !isHarmless(value) {
+		return Mark
+	}
+	return Text(value)
+}
