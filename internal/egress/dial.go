@@ -47,6 +47,7 @@ func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *w
 		}
 		defer release()
 	}
+	s.Ledger.opened(target)
 	if err := stream.Send(route); err != nil {
 		return err
 	}

@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/paddock-sandbox/paddock/internal/approval"
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/wire"
@@ -47,8 +48,13 @@ type Config struct {
 	// Secret returns a credential's current value. It is called for each request,
 	// and its errors are shown to the workload.
 	Secret func(ctx context.Context, credential string) (string, error)
+	// Desk holds the requests that need approval, which name Task as their sender.
+	Desk *approval.Desk
+	Task string
 	// Record adds an event to the audit log. It does not block for long.
 	Record func(record.Event)
+	// Ledger is told of each connection. It may be nil if nobody will settle it.
+	Ledger *Ledger
 
 	resolver *net.Resolver // nil but in tests
 }
@@ -58,11 +64,11 @@ type server struct {
 	proxy     *proxy
 	pace      *rate.Limiter // of new connections
 	denials   *rate.Limiter
+	budgets   map[string]*budget // by credential
 	rootsSent atomic.Bool
 
 	mu          sync.Mutex
 	connections int
-	requests    map[string]int // by credential
 }
 
 // Serve answers a gateway in the background until ctx or the connection ends, and
@@ -87,6 +93,7 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 	gateway.OpDial.HandleStream(mux, s.serveDial)
 	gateway.OpRequest.HandleStream(mux, s.serveRequest)
 	gateway.OpDeny.Handle(mux, s.serveDeny)
+	s.handleTraffic(mux)
 	go func() {
 		defer close(ended)
 		mux.Serve(ctx, gatewayConn)
@@ -112,16 +119,23 @@ func newServer(cfg Config) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
+	if cfg.Ledger == nil {
+		cfg.Ledger = NewLedger()
+	}
 	if cfg.resolver == nil {
 		// The C library would not find a name with a final dot in /etc/hosts.
 		cfg.resolver = &net.Resolver{PreferGo: true}
 	}
+	budgets := map[string]*budget{}
+	for _, c := range cfg.Plan.Credentials {
+		budgets[c.Name] = newBudget(c)
+	}
 	perSecond := cfg.Plan.Egress.Budget.ConnectionsPerSecond
 	return &server{
-		Config:   cfg,
-		proxy:    proxy,
-		pace:     rate.NewLimiter(rate.Limit(perSecond), perSecond),
-		denials:  rate.NewLimiter(denialsPerSecond, denialBurst),
-		requests: map[string]int{},
+		Config:  cfg,
+		proxy:   proxy,
+		pace:    rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		denials: rate.NewLimiter(denialsPerSecond, denialBurst),
+		budgets: budgets,
 	}, nil
 }

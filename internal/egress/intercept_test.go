@@ -222,7 +222,13 @@ func TestAbandonedRequestIsCancelledAndRecorded(t *testing.T) {
 		close(cancelled)
 	}).as("a.test")
 	o := withCredential(host)
-	o.configure = func(c *Config) { c.Record = func(e record.Event) { recorded <- e } }
+	o.configure = func(c *Config) {
+		c.Record = func(e record.Event) {
+			if e.Type == record.TypeNet || e.Type == record.TypeHTTP {
+				recorded <- e
+			}
+		}
+	}
 	s := start(t, o)
 	conn := tls.Client(s.dial(host), &tls.Config{ServerName: "a.test", RootCAs: s.roots})
 	converse(t, conn, "GET /slow HTTP/1.1\r\nHost: a.test\r\n\r\n", "")

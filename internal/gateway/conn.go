@@ -66,8 +66,6 @@ func (p *peeker) CloseWrite() error {
 // A meter is told of bytes before they are sent, and may forbid it.
 type meter func(n int) error
 
-func unmetered(int) error { return nil }
-
 // A meteredConn puts its writes to a meter.
 type meteredConn struct {
 	*peeker

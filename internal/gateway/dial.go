@@ -28,6 +28,7 @@ const (
 type upstream struct {
 	meteredConn
 	socket socket
+	tally  *tally
 }
 
 // dial connects to a target if the supervisor agrees.
@@ -51,16 +52,19 @@ func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
 		return nil, route.Refusal
 	}
 
+	tally := g.startTally(ctx, target)
 	dialCtx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	conn, err := dialFirst(dialCtx, route.Addrs)
 	if err != nil {
+		tally.end(err.Error())
 		return nil, err
 	}
-	up := &upstream{meteredConn{&peeker{Conn: conn}, spend}, conn}
+	up := &upstream{meteredConn{&peeker{Conn: conn}, tally.sending(spend)}, conn, tally}
 	if route.Proxy != nil {
 		if err := route.Proxy.tunnel(dialCtx, up.peeker, target); err != nil {
 			_ = conn.Close()
+			tally.end("the operator's proxy opened no tunnel")
 			return nil, fmt.Errorf("the operator's proxy: %w", err)
 		}
 	}

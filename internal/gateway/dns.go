@@ -110,6 +110,7 @@ func (t *nameTable) lookup(name string, full func(policy.Host)) (answer []dns.RR
 }
 
 func (g *gateway) answer(ctx context.Context, query []byte) []byte {
+	g.reportLookup(ctx, query)
 	return g.names.answer(query, func(host policy.Host) {
 		g.names.reportFull.Do(func() {
 			_ = g.deny(ctx, Target{Host: host, Port: 53}, "the sandbox has looked up %d names, which is the limit; no other name will resolve, so split the work into several tasks", maxNames)

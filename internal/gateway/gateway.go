@@ -23,6 +23,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/paddock-sandbox/paddock/internal/subnet"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -47,7 +49,9 @@ type gateway struct {
 	roots      func() (*x509.CertPool, error)
 	names      nameTable
 	secrets    secretSet
+	held       *semaphore.Weighted // bytes of requests' bodies
 	web        *handoff
+	traffic    *traffic
 	sent       atomic.Int64 // bytes, to all upstreams
 
 	connections, requests, dials, reports slots
@@ -78,7 +82,9 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 		supervisor:  client,
 		plan:        policy.Plan{Egress: rules.Egress, Credentials: rules.Credentials},
 		ca:          ca,
+		held:        semaphore.NewWeighted(maxHeld),
 		web:         newHandoff(tcp.Addr()),
+		traffic:     newTraffic(),
 		connections: make(slots, maxConnections),
 		requests:    make(slots, maxRequests),
 		dials:       make(slots, maxCalls),
@@ -88,6 +94,7 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	server := g.newServer(ctx)
 	defer server.Close()
 
+	go g.settle(ctx)
 	failed := make(chan error, 3)
 	go func() { failed <- server.Serve(g.web) }()
 	go func() { failed <- g.serveDatagrams(ctx, dns) }()
@@ -192,12 +199,7 @@ func spells(name string, host policy.Host) bool {
 // deny records a refusal and then returns it.
 func (g *gateway) deny(ctx context.Context, target Target, format string, args ...any) error {
 	refusal := Refusal(fmt.Sprintf(format, args...))
-	ctx = context.WithoutCancel(ctx) // hanging up does not keep an attempt off the record
-	if g.reports.take(ctx) == nil {
-		defer g.reports.release()
-		// This fails only without a supervisor, and then the gateway is ending.
-		_, _ = OpDeny.Call(ctx, g.supervisor, Denial{target, refusal})
-	}
+	report(ctx, g, OpDeny, Denial{target, refusal})
 	return refusal
 }
 

@@ -109,7 +109,7 @@ func (s *session) startDownload(up *upstream) *download {
 		if !d.claimed.CompareAndSwap(false, true) {
 			return
 		}
-		if err != nil && !errors.Is(err, io.EOF) || pump(s.socket, up.socket, up.ahead, unmetered) != nil {
+		if err != nil && !errors.Is(err, io.EOF) || pump(s.socket, up.socket, up.ahead, up.tally.receive) != nil {
 			reset(s.socket)
 			reset(up.socket)
 		}

@@ -35,7 +35,8 @@ const (
 func (s *supervisor) startEgress(ctx, services context.Context, net *network.Network, id int) ([]byte, error) {
 	config := egress.Config{
 		Plan: s.Plan, Proxy: s.Host.UpstreamProxy, NoProxy: s.Host.NoProxy,
-		Forbidden: append(s.vaultAddresses(ctx), s.Forbidden...), Record: s.recordTraffic,
+		Forbidden: append(s.vaultAddresses(ctx), s.Forbidden...), Record: s.recordTraffic, Ledger: s.ledger,
+		Desk: &s.desk, Task: s.taskName(),
 	}
 	var err error
 	if config.UpstreamCA, err = s.Host.ReadUpstreamCA(); err != nil {
@@ -117,11 +118,16 @@ func (s *supervisor) startFirewall() (permit func(netip.AddrPort) (func(), error
 	if err != nil {
 		return nil, err
 	}
+	var lately vetted
 	s.follow(firewall, func() error {
 		return firewall.Watch(func(d ebpf.Denial) {
-			s.recordTraffic(kernelDenial(d, d.Cgroup == gateway))
+			byGateway := d.Cgroup == gateway
+			if !byGateway || !lately.excuses(d) {
+				s.trip(byGateway, "tried to use the network without a permit")
+			}
+			s.recordTraffic(kernelDenial(d, byGateway))
 		}, func(n uint64) {
-			s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Count: n, Reason: "the kernel refused connections faster than they could be recorded"})
+			s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeNet, Count: n, Reason: "the kernel refused connections faster than they could be recorded"})
 		})
 	})
 
@@ -134,7 +140,10 @@ func (s *supervisor) startFirewall() (permit func(netip.AddrPort) (func(), error
 			return nil, err
 		}
 	}
-	return func(to netip.AddrPort) (func(), error) { return firewall.Permit(gateway, to) }, nil
+	return func(to netip.AddrPort) (func(), error) {
+		lately.add(to)
+		return firewall.Permit(gateway, to)
+	}, nil
 }
 
 func kernelDenial(d ebpf.Denial, byGateway bool) record.Event {

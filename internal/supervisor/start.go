@@ -21,7 +21,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/syscalls"
 	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // start builds the sandbox and starts its command. What it starts in the background
@@ -45,6 +47,7 @@ func (s *supervisor) start(services context.Context) error {
 		return err
 	}
 	s.undo = append(s.undo, func() { _ = ids.Close() })
+	startAudit := s.prepareAudit(ids.Machine)
 	net, err := network.New()
 	if err != nil {
 		return err
@@ -56,7 +59,7 @@ func (s *supervisor) start(services context.Context) error {
 		return err
 	}
 	s.machine, err = isolation.Start(ctx, s.Plan.Isolation, isolation.Config{
-		Tools: s.Host.Tools(), Limits: s.Plan.Limits, Layers: s.Image.Layers, Dir: string(s.dir),
+		Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
 		Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
 	})
 	if err != nil {
@@ -68,7 +71,7 @@ func (s *supervisor) start(services context.Context) error {
 
 	err = s.prepareGuest(ctx, authorities)
 	if err == nil {
-		err = s.startAudit(ctx, ids.Machine)
+		err = startAudit(ctx)
 	}
 	if err == nil {
 		err = s.run(ctx, services, argv)
@@ -136,8 +139,12 @@ func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error
 	// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
 	memory := s.Plan.Limits.Memory
 	sharedMemory := (memory - s.Plan.Isolation.MemoryOverhead(memory)) / 4
+	if err := s.armTripwire(); err != nil {
+		return err
+	}
 	guest, err := api.Setup.Call(ctx, s.agent, api.SetupRequest{
 		Now: time.Now(), Layers: len(s.Image.Layers), Pids: s.Plan.Limits.Pids, SharedMemory: int64(sharedMemory),
+		Audit: s.Plan.Audit.Level != policy.AuditOff, FullAudit: s.Plan.Audit.Level == policy.AuditFull, Seccomp: syscalls.Profile(s.Plan),
 		User: cmp.Or(s.Plan.User, config.User), Env: env,
 		WorkDir: cmp.Or(s.Plan.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
 	})
@@ -190,6 +197,7 @@ func (s *supervisor) run(ctx, services context.Context, argv []string) error {
 	go s.watchClock()
 	go s.watchCPUTime(before.CPU)
 	go s.watchClaim()
+	go s.sampleUsage()
 	s.draining.Go(func() {
 		exit, err := process.Attach(services, stream, process.IO{
 			Stdin:  os.NewFile(sandbox.StdinFD, "standard input"),

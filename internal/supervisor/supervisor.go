@@ -14,10 +14,13 @@ import (
 	"os/signal"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/approval"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/egress"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/jail"
@@ -32,6 +35,9 @@ const (
 	bootTimeout = 5 * time.Minute
 	// finishTimeout is how long a guest has to hand over its last output and events.
 	finishTimeout = 10 * time.Second
+	// cutOffTimeout is how long the gateway of a sandbox that is being killed has to
+	// report its connections.
+	cutOffTimeout = 250 * time.Millisecond
 	// cleanUpTimeout bounds each wait for the kernel or for Vault at the end.
 	cleanUpTimeout = 30 * time.Second
 )
@@ -48,10 +54,13 @@ type supervisor struct {
 	started chan struct{}
 	claimed chan struct{}
 	claim   func()
+	tripped atomic.Pointer[ending] // by the first tripwire to fire
 
 	log     *record.Log
 	notices *notices
 	denials denials
+	desk    approval.Desk
+	ledger  *egress.Ledger
 	output  *output
 	groups  groups
 	gateway *jail.Process
@@ -84,7 +93,7 @@ func Main(dir sandbox.Dir) error {
 		return err
 	}
 	s := &supervisor{
-		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group),
+		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewLedger(),
 		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
 	}
 	s.running, s.decide = context.WithCancelCause(context.Background())
@@ -138,6 +147,7 @@ func (s *supervisor) heedOutsiders() (orphaned <-chan struct{}) {
 func (s *supervisor) tearDown(stopServices func()) {
 	decided := context.Cause(s.running).(*ending)
 	if s.gateway != nil && decided.outcome != record.Exited {
+		s.settleTraffic(cutOffTimeout)
 		s.gateway.Kill()
 	}
 	var report api.Report
@@ -145,6 +155,9 @@ func (s *supervisor) tearDown(stopServices func()) {
 		// Even dying takes CPU time.
 		_ = s.groups.sandbox.LimitCPU(0)
 		report = s.finishGuest()
+	}
+	if decided.outcome == record.Exited {
+		s.settleTraffic(finishTimeout)
 	}
 	s.conclude(*decided, report)
 
@@ -157,6 +170,7 @@ func (s *supervisor) tearDown(stopServices func()) {
 	for _, undo := range slices.Backward(s.undo) {
 		undo()
 	}
+	s.concludeTripwire(decided)
 }
 
 // finishGuest has the agent kill the workload, and waits for its last output and

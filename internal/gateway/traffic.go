@@ -1,0 +1,157 @@
+package gateway
+
+import (
+	"context"
+	"hash/maphash"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// The operations by which a gateway accounts for traffic that it had no need to ask about.
+const (
+	// OpLookup reports the first query for a name, before that is answered.
+	OpLookup wire.Op[Lookup, wire.None] = "lookup"
+	// OpClosed follows each OpDial that gave a route.
+	OpClosed wire.Op[Closed, wire.None] = "closed"
+	// OpSettle is answered when the sandbox ends. The gateway then reports the
+	// connections that are still open as closed, and closes the stream.
+	OpSettle wire.Op[wire.None, wire.None] = "settle"
+)
+
+// MaxLookups is how many names are recorded. One more is reported, so that the
+// record can say that the list is not complete.
+const MaxLookups = maxNames
+
+// A Lookup is a DNS question.
+type Lookup struct{ Name, Type string }
+
+// Closed is the account of one connection to an upstream.
+type Closed struct {
+	Target Target
+	// Sent and Received are bytes of TCP payload, TLS included.
+	Sent, Received int64
+	Duration       time.Duration
+	// Remark is empty for a connection that was made and has ended.
+	Remark string `json:",omitempty"`
+}
+
+// traffic is what a gateway has yet to report, or need not report again.
+type traffic struct {
+	mu     sync.Mutex
+	seed   maphash.Seed
+	lookup map[uint64]bool // hashes, as the names could take megabytes
+	open   map[*tally]bool
+}
+
+func newTraffic() *traffic {
+	return &traffic{seed: maphash.MakeSeed(), lookup: map[uint64]bool{}, open: map[*tally]bool{}}
+}
+
+// reportLookup has a query recorded, of whatever type, if its name is new.
+func (g *gateway) reportLookup(ctx context.Context, packet []byte) {
+	var query dns.Msg
+	if query.Unpack(packet) != nil || len(query.Question) == 0 {
+		return
+	}
+	question := query.Question[0]
+	name := strings.ToLower(strings.TrimSuffix(question.Name, "."))
+
+	t := g.traffic
+	t.mu.Lock()
+	hash := maphash.String(t.seed, name)
+	isNew := !t.lookup[hash] && len(t.lookup) <= MaxLookups
+	if isNew {
+		t.lookup[hash] = true
+	}
+	t.mu.Unlock()
+	if isNew {
+		report(ctx, g, OpLookup, Lookup{name, dns.Type(question.Qtype).String()})
+	}
+}
+
+// report returns when the supervisor has recorded something, or has gone.
+func report[T any](ctx context.Context, g *gateway, op wire.Op[T, wire.None], what T) {
+	ctx = context.WithoutCancel(ctx) // hanging up keeps nothing off the record
+	if g.reports.take(ctx) == nil {
+		defer g.reports.release()
+		_, _ = op.Call(ctx, g.supervisor, what)
+	}
+}
+
+// A tally counts one connection's bytes.
+type tally struct {
+	sent, received atomic.Int64
+	// end reports them. Later calls only wait for the first.
+	end func(remark string)
+}
+
+func (g *gateway) startTally(ctx context.Context, target Target) *tally {
+	var (
+		t     tally
+		once  sync.Once
+		began = time.Now()
+	)
+	t.end = func(remark string) {
+		once.Do(func() {
+			report(ctx, g, OpClosed, Closed{target, t.sent.Load(), t.received.Load(), time.Since(began), remark})
+			g.traffic.mu.Lock()
+			defer g.traffic.mu.Unlock()
+			delete(g.traffic.open, &t)
+		})
+	}
+	g.traffic.mu.Lock()
+	defer g.traffic.mu.Unlock()
+	g.traffic.open[&t] = true
+	return &t
+}
+
+// sending returns a meter that counts what budget lets through.
+func (t *tally) sending(budget meter) meter {
+	return func(n int) error {
+		err := budget(n)
+		if err == nil {
+			t.sent.Add(int64(n))
+		}
+		return err
+	}
+}
+
+// receive is a meter for bytes that are spliced, and so never read.
+func (t *tally) receive(n int) error {
+	t.received.Add(int64(n))
+	return nil
+}
+
+func (u *upstream) Read(p []byte) (int, error) {
+	n, err := u.meteredConn.Read(p)
+	u.tally.received.Add(int64(n))
+	return n, err
+}
+
+func (u *upstream) Close() error {
+	defer u.tally.end("")
+	return u.meteredConn.Close()
+}
+
+// settle serves [OpSettle].
+func (g *gateway) settle(ctx context.Context) {
+	_, stream, err := OpSettle.Open(ctx, g.supervisor, wire.None{})
+	if err != nil {
+		return
+	}
+	defer stream.Close()
+	g.traffic.mu.Lock()
+	open := slices.Collect(maps.Keys(g.traffic.open))
+	g.traffic.mu.Unlock()
+	for _, t := range open {
+		t.end("open until the sandbox ended")
+	}
+}

@@ -1,0 +1,19 @@
+package supervisor
+
+import (
+	"testing"
+	"time"
+)
+
+func TestSamplesAreFewHoweverLongTheRun(t *testing.T) {
+	const year = 365 * 24 * time.Hour
+	for length, most := range map[time.Duration]int{time.Hour: 255, year: 625, 250 * year: 850} {
+		samples := 0
+		for age := time.Duration(0); age < length; age += sampleAfter(age) {
+			samples++
+		}
+		if samples > most || samples < most*9/10 {
+			t.Errorf("%s takes %d samples, want about %d", length, samples, most)
+		}
+	}
+}
