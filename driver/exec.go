@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/process"
 )
 
@@ -74,6 +75,9 @@ func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty boo
 	box, err := d.node.Load().open(taskID)
 	if err != nil {
 		return nil, err
+	}
+	if argv[0] == control.Command && stdio.Stdin != nil {
+		return &pb.ExitResult{}, box.Relay(ctx, stdio.Stdin, stdio.Stdout)
 	}
 	exit, err := box.Exec(ctx, argv, tty, stdio)
 	if err != nil {

@@ -28,6 +28,17 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 	if err != nil {
 		return sandbox.Config{}, err
 	}
+	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
+	login := n.vault
+	login.Identity = &vault.Identity{
+		File:      filepath.Join(taskDir, identityFile),
+		AllocID:   task.GetAllocId(),
+		Namespace: task.GetNamespace(),
+		Task:      task.GetName(),
+	}
+	if err := screenTask(task, login.Identity); err != nil {
+		return sandbox.Config{}, err
+	}
 	rules, err := policy.Load(n.policyPath)
 	if err != nil {
 		return sandbox.Config{}, recoverable{fmt.Errorf("the node's policy cannot be used: %w", err)}
@@ -41,14 +52,6 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 		return sandbox.Config{}, err
 	}
 
-	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
-	login := n.vault
-	login.Identity = &vault.Identity{
-		File:      filepath.Join(taskDir, identityFile),
-		AllocID:   task.GetAllocId(),
-		Namespace: task.GetNamespace(),
-		Task:      task.GetName(),
-	}
 	return sandbox.Config{
 		ID: sandboxID(task.GetId()),
 		Labels: map[string]string{

@@ -50,8 +50,8 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 	plan.Limits = d.limits(plan.Isolation)
 	plan.Egress = d.egress(plan.Credentials)
 	for _, c := range plan.Credentials {
-		if c.Env != "" {
-			plan.setEnv(c.Env, c.Placeholder())
+		for _, name := range c.Variables() {
+			plan.setEnv(name, c.Placeholder())
 		}
 	}
 	if err := d.at.err(); err != nil {
@@ -186,8 +186,8 @@ func (d decision) egress(credentials []Credential) Egress {
 
 	var bound []Destination
 	for _, c := range credentials {
-		bound = append(bound, c.Hosts...)
-		for _, host := range c.Hosts {
+		bound = append(bound, c.Hosts()...)
+		for _, host := range c.Hosts() {
 			e.Allow = append(e.Allow, Grant{To: host, From: "credential " + c.Name})
 		}
 	}

@@ -66,7 +66,7 @@ func TestAgentJob(t *testing.T) {
 		t.Errorf("got %+v", plan)
 	}
 	c, ok := plan.CredentialFor("api.anthropic.com", 443)
-	if !ok || c.HeaderValue("k") != "k" || c.MaxRequests != 500 || plan.Env[c.Env] != c.Placeholder() || env[c.Env] != "pasted" {
+	if !ok || c.Injections[0].Fill("k") != "k" || c.MaxRequests != 500 || plan.Env[c.Env] != c.Placeholder() || env[c.Env] != "pasted" {
 		t.Errorf("credential %+v with environment %v", c, plan.Env)
 	}
 	if v := plan.Egress.Connect("api.anthropic.com", 443); !v.Allow || !v.Intercept {
@@ -137,7 +137,7 @@ func TestOperator(t *testing.T) {
 	operator := Request{Operator: true, DefaultIsolation: QEMU, AllowPrivate: []string{"127.0.0.1"}}
 	const config = "image = \"dir:/srv/../root/\"\ncredentials = [\"a\", \"a\"]\negress { allow = [\"127.0.0.1:8080\"] }"
 	plan := mustDecide(t, credentialFor("a", "a.test", ""), config, operator)
-	if plan.Isolation != QEMU || plan.Image != "dir:/root" || len(plan.Credentials) != 1 || plan.Credentials[0].HeaderValue("k") != "Bearer k" {
+	if plan.Isolation != QEMU || plan.Image != "dir:/root" || len(plan.Credentials) != 1 || plan.Credentials[0].Injections[0].Fill("k") != "Bearer k" {
 		t.Errorf("got %+v", plan)
 	}
 	wantVerdict(t, plan.Egress.Connect("127.0.0.1", 8080), true, "")

@@ -15,7 +15,7 @@ import (
 // A Rule restricts a host to some HTTP requests. An empty list restricts
 // nothing. Where several rules of one party apply, a request needs only one.
 type Rule struct {
-	Host    Destination `json:"host"`
+	Host    Destination `json:"host,omitzero"`
 	Methods []string    `json:"methods,omitempty"`
 	Paths   []string    `json:"paths,omitempty"`
 }
@@ -126,22 +126,28 @@ func permits(rules []Rule, method, path string) (bool, error) {
 func (s RuleSpec) parse(at report) Rule {
 	host, err := parseDestination(s.Host)
 	at.field("host").add(err)
-	rule := Rule{Host: host}
+	rule := parseRequests(at, s.Methods, s.Paths)
+	rule.Host = host
+	return rule
+}
+
+// parseRequests returns a rule with no host.
+func parseRequests(at report, methods, paths []string) (rule Rule) {
 	// An empty list would read as "nothing" and act as "everything".
-	if s.Methods != nil && len(s.Methods) == 0 {
+	if methods != nil && len(methods) == 0 {
 		at.field("methods").addf("the list is empty: name some methods, or leave it out to permit all")
 	}
-	if s.Paths != nil && len(s.Paths) == 0 {
+	if paths != nil && len(paths) == 0 {
 		at.field("paths").addf("the list is empty: name some paths, or leave it out to permit all")
 	}
-	for at, method := range each(at.field("methods"), s.Methods) {
+	for at, method := range each(at.field("methods"), methods) {
 		upper := strings.ToUpper(strings.TrimSpace(method))
 		if !methodSyntax.MatchString(upper) {
 			at.addf(`%s is not an HTTP method: write one to an entry, such as "GET", or leave the list out to permit all`, quote(method))
 		}
 		rule.Methods = append(rule.Methods, upper)
 	}
-	for at, path := range each(at.field("paths"), s.Paths) {
+	for at, path := range each(at.field("paths"), paths) {
 		path = strings.TrimSpace(path)
 		if err := cmp.Or(checkPath(path), checkGlob(path)); err != nil {
 			at.addf("%s: %v", quote(path), err)

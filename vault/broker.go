@@ -42,6 +42,14 @@ type Config struct {
 	Identity *Identity `json:"identity,omitempty"`
 }
 
+// A TokenEvent is a change in the life of one of the task's tokens.
+type TokenEvent struct {
+	// Accessor names the token in Vault's audit log, and cannot be used in its place.
+	Accessor string
+	// Revoked is false when the token is new.
+	Revoked bool
+}
+
 // A Broker holds one task's secrets. It is safe for concurrent use.
 type Broker struct {
 	session *session // nil if no credential is in Vault
@@ -57,16 +65,19 @@ type entry struct {
 	secret  Secret
 	err     error
 	expires time.Time
+	token   string // the accessor of the token that was current
 }
 
 // Open logs in to Vault under role if any credential is kept there, and reads
 // every secret once, so that a bad one stops the task before it starts. The
 // context bounds only the opening. The caller must Close the broker.
-func Open(ctx context.Context, config Config, role string, credentials []policy.Credential) (*Broker, error) {
+//
+// Report hears of every token that the broker gets or revokes, one at a time.
+func Open(ctx context.Context, config Config, role string, credentials []policy.Credential, report func(TokenEvent)) (*Broker, error) {
 	b := &Broker{entries: map[string]*entry{}}
 	if i := slices.IndexFunc(credentials, func(c policy.Credential) bool { return c.Vault != nil }); i >= 0 {
 		var err error
-		if b.session, err = openSession(ctx, config, role); err != nil {
+		if b.session, err = openSession(ctx, config, role, report); err != nil {
 			return nil, fmt.Errorf("credential %q: %w", credentials[i].Name, err)
 		}
 	}
@@ -86,7 +97,15 @@ func Open(ctx context.Context, config Config, role string, credentials []policy.
 func (b *Broker) source(c policy.Credential) func(context.Context) (Secret, error) {
 	switch {
 	case c.Vault != nil:
-		return (&kvField{session: b.session, VaultSecret: *c.Vault}).read
+		where := *c.Vault
+		var err error
+		if where.Path, err = b.session.expand(where.Path); err != nil {
+			return func(context.Context) (Secret, error) { return Secret{}, err }
+		}
+		if where.Dynamic != "" {
+			return (&dynamicSecret{session: b.session, VaultSecret: where}).read
+		}
+		return (&kvSecret{session: b.session, VaultSecret: where}).read
 	case c.FromFile != "":
 		return func(context.Context) (Secret, error) { return fromFile(c.FromFile) }
 	}
@@ -101,7 +120,7 @@ func (b *Broker) Secret(ctx context.Context, name string) (Secret, error) {
 	if !ok {
 		return Secret{}, fmt.Errorf("credential %q is not one of this task's", name)
 	}
-	secret, err := e.get(ctx)
+	secret, err := e.get(ctx, b.Accessor)
 	if b.closed.Load() {
 		secret, err = Secret{}, errClosed
 	}
@@ -111,20 +130,20 @@ func (b *Broker) Secret(ctx context.Context, name string) (Secret, error) {
 	return secret, nil
 }
 
-func (e *entry) get(ctx context.Context) (Secret, error) {
+func (e *entry) get(ctx context.Context, accessor func() string) (Secret, error) {
 	if err := e.lock.acquire(ctx); err != nil {
 		return Secret{}, err
 	}
 	defer e.lock.release()
-	asked := time.Now()
-	if asked.Before(e.expires) {
+	asked, token := time.Now(), accessor()
+	if asked.Before(e.expires) && token == e.token { // a lease ends with its token
 		return e.secret, e.err
 	}
 	secret, err := e.read(ctx)
 	if ctx.Err() != nil {
 		return Secret{}, ctx.Err() // says nothing about the source, so it is not kept
 	}
-	e.secret, e.err, e.expires = secret, err, asked.Add(secretLifetime)
+	e.secret, e.err, e.expires, e.token = secret, err, asked.Add(secretLifetime), token
 	if err != nil {
 		e.expires = time.Now().Add(failureLifetime)
 	}
@@ -140,8 +159,8 @@ func (b *Broker) Accessor() string {
 	return orEmpty(b.session.accessor.Load())
 }
 
-// Close stops serving secrets, and revokes the task's token. It may be repeated,
-// and tries the revocation again if that failed. Revoking needs a live context,
+// Close stops serving secrets, and revokes the task's tokens and leases. It may be
+// repeated, and tries again what failed. Revoking needs a live context,
 // so do not pass the one that ended with the task.
 func (b *Broker) Close(ctx context.Context) error {
 	b.closed.Store(true)

@@ -23,6 +23,14 @@ const requestTimeout = 10 * time.Second
 // environment is held while a client is made, which may change the process's variables.
 var environment sync.Mutex
 
+func (c Config) address() string {
+	return cmp.Or(c.Address, os.Getenv(api.EnvVaultAgentAddr), os.Getenv(api.EnvVaultAddress))
+}
+
+func (c Config) mount() string {
+	return cmp.Or(strings.TrimPrefix(strings.Trim(c.Mount, "/"), "auth/"), defaultMount)
+}
+
 func newClient(config Config) (*api.Client, error) {
 	environment.Lock()
 	defer environment.Unlock()
@@ -30,7 +38,7 @@ func newClient(config Config) (*api.Client, error) {
 		defer hideVaultVariables()()
 	}
 
-	address := cmp.Or(config.Address, os.Getenv(api.EnvVaultAgentAddr), os.Getenv(api.EnvVaultAddress))
+	address := config.address()
 	switch u, err := url.Parse(address); {
 	case address == "" && config.Identity != nil:
 		return nil, errors.New(`this node has no Vault: the operator must add vault { address = "https://..." } to the plugin's config`)

@@ -61,22 +61,27 @@ func (id Identity) jwt(ctx context.Context) (string, error) {
 }
 
 func (id Identity) read() (string, error) {
-	f, err := id.open()
+	jwt, err := id.readFile(id.File)
+	if err != nil {
+		return "", err
+	}
+	return jwt, id.checkClaims(jwt)
+}
+
+// readFile returns the text of a file in the allocation's directory.
+func (id Identity) readFile(path string) (string, error) {
+	f, err := id.open(path)
 	if err != nil {
 		return "", err
 	}
 	defer f.Close()
 	data, err := readRegular(f)
-	if err != nil {
-		return "", err
-	}
-	jwt := strings.TrimSpace(string(data))
-	return jwt, id.checkClaims(jwt)
+	return strings.TrimSpace(string(data)), err
 }
 
-func (id Identity) open() (*os.File, error) {
-	trusted, rest := "/", id.File
-	if before, after, ok := strings.Cut(id.File, "/"+id.AllocID+"/"); ok {
+func (id Identity) open(path string) (*os.File, error) {
+	trusted, rest := "/", path
+	if before, after, ok := strings.Cut(path, "/"+id.AllocID+"/"); ok {
 		trusted, rest = filepath.Join("/", before, id.AllocID), after
 	}
 	dir, err := os.OpenFile(trusted, unix.O_PATH|unix.O_DIRECTORY, 0)
@@ -94,20 +99,29 @@ func (id Identity) open() (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return os.NewFile(uintptr(fd), id.File), nil
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+// claimsOf returns what a JWT says, without verifying it. A struct would match
+// keys in any case, as Vault does not.
+func claimsOf(jwt string) (claims map[string]any, err error) {
+	parts := strings.Split(jwt, ".")
+	if len(parts) != 3 || parts[2] == "" {
+		return nil, errMalformed
+	}
+	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
+	if err != nil || json.Unmarshal(payload, &claims) != nil {
+		return nil, errMalformed
+	}
+	return claims, nil
 }
 
 // checkClaims refuses an identity that a template planted from another task.
 // Vault verifies the signature, and with it these claims.
 func (id Identity) checkClaims(jwt string) error {
-	parts := strings.Split(jwt, ".")
-	if len(parts) != 3 || parts[2] == "" {
-		return errMalformed
-	}
-	var claims map[string]any // a struct would match keys in any case, as Vault does not
-	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
-	if err != nil || json.Unmarshal(payload, &claims) != nil {
-		return errMalformed
+	claims, err := claimsOf(jwt)
+	if err != nil {
+		return err
 	}
 	for _, want := range []struct{ claim, value string }{
 		{"nomad_allocation_id", id.AllocID},

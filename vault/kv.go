@@ -2,7 +2,6 @@ package vault
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -11,8 +10,10 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// A kvField reads one field of a secret in a KV engine of either version.
-type kvField struct {
+const mountsPath = "sys/internal/ui/mounts/"
+
+// A kvSecret reads a secret in a KV engine of either version.
+type kvSecret struct {
 	policy.VaultSecret
 	session *session
 
@@ -22,7 +23,7 @@ type kvField struct {
 	versioned bool
 }
 
-func (f *kvField) read(ctx context.Context) (Secret, error) {
+func (f *kvSecret) read(ctx context.Context) (Secret, error) {
 	secret, err := f.fetch(ctx)
 	if err == nil {
 		return secret, nil
@@ -34,7 +35,7 @@ func (f *kvField) read(ctx context.Context) (Secret, error) {
 	return Secret{}, fmt.Errorf("read %s: %w", f.Path, err)
 }
 
-func (f *kvField) fetch(ctx context.Context) (Secret, error) {
+func (f *kvSecret) fetch(ctx context.Context) (Secret, error) {
 	if f.apiPath == "" {
 		if err := f.locate(ctx); err != nil {
 			return Secret{}, err
@@ -53,43 +54,38 @@ func (f *kvField) fetch(ctx context.Context) (Secret, error) {
 	if data == nil {
 		return Secret{}, errors.New("there is no such secret in Vault, or it has been deleted")
 	}
-	field := fmt.Sprintf("its field %q", f.Field)
-	switch value := data[f.Field].(type) {
-	case string:
-		return newSecret(field, value)
-	case json.Number:
-		return newSecret(field, value.String())
-	case nil:
-		return Secret{}, fmt.Errorf("it has no field %q", f.Field)
-	}
-	return Secret{}, fmt.Errorf("%s is not text", field)
+	return pick(data, f.Fields)
 }
 
 // locate finds the secret's mount as `vault kv get` does. Any token with access
 // to something in a mount may ask this.
-func (f *kvField) locate(ctx context.Context) error {
-	mount, err := f.session.read(ctx, "sys/internal/ui/mounts/"+f.Path)
+func (f *kvSecret) locate(ctx context.Context) error {
+	mount, err := f.session.read(ctx, mountsPath+f.Path)
 	if hasStatus(err, http.StatusForbidden) {
 		return fmt.Errorf("%w. A KV engine must be mounted there, and %s must be valid and able to read the secret", err, f.session.principal())
 	}
 	if err != nil {
 		return err
 	}
+	f.apiPath, f.versioned, err = kvPath(mount, f.Path)
+	return err
+}
+
+// kvPath returns where the API has a secret, given what Vault says of its mount.
+func kvPath(mount map[string]any, path string) (apiPath string, versioned bool, err error) {
 	prefix, _ := mount["path"].(string)
-	key, inMount := strings.CutPrefix(f.Path, prefix)
+	key, inMount := strings.CutPrefix(path, prefix)
 	options, _ := mount["options"].(map[string]any)
 	switch kind := mount["type"]; {
 	case kind == nil:
-		return errNotVault
+		return "", false, errNotVault
 	case kind != "kv" && kind != "generic":
 		// Reading a dynamic engine every few seconds would issue a new secret each time.
-		return fmt.Errorf("%q is a %q engine, and only KV is supported", prefix, kind)
+		return "", false, fmt.Errorf(`%q is a %q engine, not KV: if it issues leases, add dynamic = "read" or "write" to the vault block`, prefix, kind)
 	case !inMount:
-		return fmt.Errorf("the path must name a secret under the mount %q", prefix)
+		return "", false, fmt.Errorf("the path must name a secret under the mount %q", prefix)
 	case options["version"] == "2":
-		f.apiPath, f.versioned = prefix+"data/"+key, true
-	default:
-		f.apiPath = f.Path
+		return prefix + "data/" + key, true, nil
 	}
-	return nil
+	return path, false, nil
 }

@@ -2,11 +2,14 @@ package vault
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"maps"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"unicode"
@@ -59,6 +62,41 @@ func newSecret(origin, value string) (Secret, error) {
 		return Secret{}, fmt.Errorf("%s has a line break or other control character, which an HTTP header cannot carry: store one line of UTF-8", origin)
 	}
 	return Secret{&value}, nil
+}
+
+// pick makes a secret of some fields of what Vault returned. A third field may be
+// missing, as AWS's session token is from a lasting key.
+func pick(data map[string]any, fields []string) (Secret, error) {
+	if len(fields) == 0 {
+		if fields = slices.Collect(maps.Keys(data)); len(fields) != 1 {
+			return Secret{}, fmt.Errorf("it has %d fields: name one with field in the vault block", len(fields))
+		}
+	}
+	var parts []string
+	for i, name := range fields {
+		var text string
+		switch value := data[name].(type) {
+		case string:
+			text = value
+		case json.Number:
+			text = value.String()
+		case nil:
+			if i < 2 {
+				return Secret{}, fmt.Errorf("it has no field %q", name)
+			}
+		default:
+			return Secret{}, fmt.Errorf("its field %q is not text", name)
+		}
+		if text == "" && i >= 2 {
+			continue
+		}
+		part, err := newSecret(fmt.Sprintf("its field %q", name), text)
+		if err != nil {
+			return Secret{}, err
+		}
+		parts = append(parts, part.Reveal())
+	}
+	return newSecret("it", strings.Join(parts, ":"))
 }
 
 func fromEnv(name string) (Secret, error) {

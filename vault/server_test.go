@@ -152,7 +152,7 @@ func (s *server) task(t *testing.T, namespace string) Config {
 
 func (s *server) open(t *testing.T, role string, credentials ...policy.Credential) *Broker {
 	t.Helper()
-	b, err := Open(t.Context(), s.task(t, "agents"), role, credentials)
+	b, err := Open(t.Context(), s.task(t, "agents"), role, credentials, ignore)
 	must(t, err)
 	return b
 }
@@ -194,7 +194,7 @@ func writeIdentity(t *testing.T, signer ed25519.PrivateKey, namespace string) (i
 }
 
 func kv(path string) policy.Credential {
-	return policy.Credential{Name: path, Vault: &policy.VaultSecret{Path: path, Field: "value"}}
+	return policy.Credential{Name: path, Vault: &policy.VaultSecret{Path: path, Fields: []string{"value"}}}
 }
 
 // wantError fails unless err has the phrase, and nothing that looks like a
@@ -217,3 +217,5 @@ func wantSecret(t *testing.T, b *Broker, name, want string) {
 		t.Errorf("%s is %q, %v, want %q", name, secret.Reveal(), err, want)
 	}
 }
+
+func ignore(TokenEvent) {}

@@ -1,17 +1,19 @@
 package vault
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/http"
 	"path"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/vault/api"
+
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 const (
@@ -23,11 +25,18 @@ const (
 	retryPause = 5 * time.Second
 )
 
+// markedClaims maps the marks in a path to the claims that they stand for. The job
+// of a dispatched or periodic task is its parent.
+var markedClaims = map[string]string{policy.NamespaceMark: "nomad_namespace", policy.JobMark: "nomad_job_id"}
+
+const segmentCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
+
 // A session is a client with a token that works: the caller's own, or one that
 // it logs in for and then keeps alive.
 type session struct {
 	identity    *Identity // nil with the caller's token
 	mount, role string
+	report      func(TokenEvent)
 	accessor    atomic.Pointer[string]
 	stop        context.CancelFunc
 	keeper      sync.WaitGroup
@@ -36,20 +45,24 @@ type session struct {
 	// replaced and revoked under a read.
 	lock    lock
 	client  *api.Client
-	ttl     time.Duration // what a renewal should give
-	granted time.Duration // what the last login or renewal gave
+	ttl     time.Duration  // what a renewal should give
+	granted time.Duration  // what the last login or renewal gave
+	claims  map[string]any // of the identity that Vault last accepted
+	leases  []string       // issued to the current token
+	retired []token        // replaced, and left to expire with their leases
 	closed  bool
 }
 
-func openSession(ctx context.Context, config Config, role string) (*session, error) {
+func openSession(ctx context.Context, config Config, role string, report func(TokenEvent)) (*session, error) {
 	client, err := newClient(config)
 	if err != nil {
 		return nil, err
 	}
 	s := &session{
 		identity: config.Identity,
-		mount:    cmp.Or(strings.TrimPrefix(strings.Trim(config.Mount, "/"), "auth/"), defaultMount),
+		mount:    config.mount(),
 		role:     role,
+		report:   report,
 		stop:     func() {},
 		lock:     newLock(),
 		client:   client,
@@ -67,7 +80,7 @@ func openSession(ctx context.Context, config Config, role string) (*session, err
 	return s, nil
 }
 
-// login gets a new token, and revokes the one that it replaces.
+// login gets a new token, and retires the one that it replaces.
 func (s *session) login(ctx context.Context) error {
 	auth, err := s.authenticate(ctx)
 	if err != nil {
@@ -77,9 +90,10 @@ func (s *session) login(ctx context.Context) error {
 		return fmt.Errorf("role %q gives batch tokens, which cannot be revoked: the Vault admin must set token_type=service", s.role)
 	}
 	ctx = context.WithoutCancel(ctx)
-	_ = s.revoke(ctx) // an old token that survives this is unrenewed, and soon expires
+	s.retire(ctx)
 	s.client.SetToken(auth.ClientToken)
 	s.accessor.Store(&auth.Accessor)
+	s.report(TokenEvent{Accessor: auth.Accessor})
 	s.granted = max(time.Duration(auth.LeaseDuration), 1) * time.Second
 	s.ttl = min(s.granted, maxTokenTTL)
 	if s.granted > s.ttl {
@@ -126,6 +140,7 @@ func (s *session) present(ctx context.Context, jwt string) (*api.SecretAuth, err
 	if reply == nil || reply.Auth == nil || reply.Auth.ClientToken == "" {
 		return nil, errNotVault
 	}
+	s.claims, _ = claimsOf(jwt) // they have been read before
 	return reply.Auth, nil
 }
 
@@ -160,6 +175,15 @@ func (s *session) keep(ctx context.Context, wait time.Duration) {
 
 // read returns the data at a path of Vault's API, or nil if there is none.
 func (s *session) read(ctx context.Context, path string) (map[string]any, error) {
+	reply, err := s.call(ctx, func(vault *api.Logical) (*api.Secret, error) { return vault.ReadWithContext(ctx, path) })
+	if reply == nil {
+		return nil, err
+	}
+	return reply.Data, nil
+}
+
+// call makes a request with a token that works, and notes any lease in the reply.
+func (s *session) call(ctx context.Context, request func(*api.Logical) (*api.Secret, error)) (*api.Secret, error) {
 	if err := s.lock.acquire(ctx); err != nil {
 		return nil, err
 	}
@@ -167,51 +191,44 @@ func (s *session) read(ctx context.Context, path string) (map[string]any, error)
 	if s.closed {
 		return nil, errClosed
 	}
-	reply, err := s.client.Logical().ReadWithContext(ctx, path)
+	reply, err := request(s.client.Logical())
 	// The token may have expired while Vault was sealed or out of reach.
 	if s.identity != nil && hasStatus(sanitize(err), http.StatusForbidden) && hasStatus(s.renew(ctx), http.StatusForbidden) {
 		if err := s.login(ctx); err != nil {
 			return nil, err
 		}
-		reply, err = s.client.Logical().ReadWithContext(ctx, path)
-	}
-	if err != nil || reply == nil {
-		return nil, sanitize(err, s.client.Token())
-	}
-	return reply.Data, nil
-}
-
-// revoke ends the current token and its leases, if there is a token.
-func (s *session) revoke(ctx context.Context) error {
-	token := s.client.Token()
-	if token == "" {
-		return nil
-	}
-	err := sanitize(s.client.Auth().Token().RevokeSelfWithContext(ctx, ""), token)
-	// Only these words tell a token that is gone from one that may not revoke itself.
-	if err != nil && (!hasStatus(err, http.StatusForbidden) || !strings.Contains(err.Error(), "invalid token")) {
-		return err
-	}
-	s.client.ClearToken()
-	return nil
-}
-
-func (s *session) close(ctx context.Context) error {
-	s.stop()
-	err := s.lock.acquire(ctx)
-	if err == nil {
-		defer s.lock.release()
-		defer s.disconnect()
-		s.keeper.Wait()
-		s.closed = true
-		if s.identity != nil {
-			err = s.revoke(ctx)
-		}
+		reply, err = request(s.client.Logical())
 	}
 	if err != nil {
-		return fmt.Errorf("revoke the task's Vault token, which is left to expire: %w", err)
+		return nil, sanitize(err, s.client.Token())
 	}
-	return nil
+	if reply != nil && reply.LeaseID != "" && !slices.Contains(s.leases, reply.LeaseID) {
+		s.leases = append(s.leases, reply.LeaseID)
+	}
+	return reply, nil
+}
+
+// expand fills a path in from the identity, which Vault has verified by now.
+func (s *session) expand(path string) (string, error) {
+	_ = s.lock.acquire(context.Background())
+	defer s.lock.release()
+	segments := strings.Split(path, "/")
+	for i, segment := range segments {
+		claim, ok := markedClaims[segment]
+		if !ok {
+			continue
+		}
+		// Whoever submits a job chooses its ID, and may choose ../other.
+		switch value, _ := s.claims[claim].(string); {
+		case s.identity == nil:
+			return "", fmt.Errorf("%s comes from a workload identity, which only a Nomad task has: write the path %q in full", segment, path)
+		case strings.Trim(value, ".") == "" || strings.Trim(value, segmentCharacters) != "":
+			return "", fmt.Errorf("%.100q cannot stand for %s in a Vault path: use only letters, digits, -, _ and . in that name", value, segment)
+		default:
+			segments[i] = value
+		}
+	}
+	return strings.Join(segments, "/"), nil
 }
 
 // principal names whoever Vault's policies are applied to.

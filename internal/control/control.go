@@ -7,9 +7,14 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/approval"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
+
+// Command is reserved in `nomad alloc exec`: nothing runs, and its input and output
+// carry this protocol.
+const Command = "paddock:control"
 
 // The operations.
 const (
@@ -25,6 +30,10 @@ const (
 	AwaitNotice wire.Op[int64, wire.None] = "await-notice"
 	// Exec starts a command, and goes on as package process describes.
 	Exec wire.Op[ExecRequest, wire.None] = "exec"
+	// Approvals lists the requests that wait for a decision.
+	Approvals wire.Op[wire.None, []approval.Request] = "approvals"
+	// Decide answers one of them. Anybody may call it: the signature is what counts.
+	Decide wire.Op[approval.Decision, wire.None] = "decide"
 )
 
 // A StopRequest asks for a signal, and for SIGKILL if that has not worked in time.

@@ -39,6 +39,7 @@ type Config struct {
 	NoProxy []string
 	// Forbidden is never dialled, whatever the plan says. An unspecified address,
 	// or any of the host's own, stands for loopback and all of the host's own.
+	// An unspecified one stands for every other non-public address as well.
 	Forbidden []netip.AddrPort
 	// Network is the namespace that the gateway dials from, or nil for the caller's.
 	Network *os.File

@@ -42,7 +42,7 @@ func TestSupervisorDecidesForItself(t *testing.T) {
 	}
 	secretFor := func(host policy.Host, port uint16, tls bool) string {
 		req := gateway.Request{Target: gateway.Target{Host: host, Port: port}, Method: "GET", Path: "/", TLS: tls}
-		return must(gateway.OpRequest.Call(t.Context(), client, req)).Secret
+		return strings.Join(must(gateway.OpRequest.Call(t.Context(), client, req)).Secrets, "")
 	}
 	for _, host := range []policy.Host{"c.test", "no.b.test", "NO.b.test", "c.test\x00.b.test", ""} {
 		if route := dial(host); route.Refusal == "" || len(route.Addrs) > 0 {
@@ -70,7 +70,7 @@ func TestReportsAreSanitised(t *testing.T) {
 
 func TestOnlyCertificatesReachTheGateway(t *testing.T) {
 	key := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: []byte("key")})
-	t.Setenv("SSL_CERT_FILE", t.TempDir()+"/absent")
+	t.Setenv("SSL_CERT_FILE", os.DevNull)
 	_, client := impersonate(t, options{configure: func(c *Config) { c.UpstreamCA = slices.Concat(key, c.UpstreamCA) }})
 	_, stream, err := gateway.OpRoots.Open(t.Context(), client, wire.None{})
 	equal(t, "error", err, nil)

@@ -21,6 +21,7 @@ const (
 // The most bytes of each field that are recorded.
 const (
 	maxMethod = 32
+	maxModel  = 128
 	maxPath   = 1024
 	maxReason = 1024
 )
@@ -41,6 +42,7 @@ func (s *server) record(e record.Event) {
 	e.Source = record.Host
 	e.Truncated = len(e.Method) > maxMethod || len(e.Path) > maxPath || len(e.Reason) > maxReason
 	e.Method, e.Path, e.Reason = printable(e.Method, maxMethod), printable(e.Path, maxPath), printable(e.Reason, maxReason)
+	e.ModelUse.Model = printable(e.ModelUse.Model, maxModel)
 	s.Record(e)
 }
 

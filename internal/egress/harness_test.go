@@ -20,6 +20,7 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/paddock-sandbox/paddock/internal/approval"
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -63,6 +64,7 @@ type sandbox struct {
 	dnsAddr  string
 	resolver *hostResolver
 	secret   atomic.Value
+	desk     approval.Desk
 	stop     func()
 
 	mu        sync.Mutex
@@ -87,6 +89,7 @@ func newSandbox(t testing.TB, o options) (*sandbox, Config) {
 	s.secret.Store(secret)
 	cfg := Config{
 		Plan:       o.plan(t),
+		Desk:       &s.desk,
 		UpstreamCA: upstreamCert().pem,
 		Secret:     func(context.Context, string) (string, error) { return s.secret.Load().(string), nil },
 		Record: func(e record.Event) {

@@ -7,96 +7,195 @@ import (
 	"net/http"
 	"strings"
 
-	"golang.org/x/net/http/httpguts"
-
+	"github.com/paddock-sandbox/paddock/internal/approval"
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
+// A call is one intercepted request, from the gateway's asking to its last report.
+type call struct {
+	*server
+	gateway.Request
+	stream  *wire.Stream
+	reports chan gateway.Report // closed when the gateway ends the stream
+	event   record.Event
+	budget  *budget // nil unless a credential goes with it
+}
+
 // serveRequest decides on one intercepted request. Once it is granted it is
 // recorded, whatever the gateway does or fails to do next.
 func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
-	event, err := netEvent(req.Target)
-	event.Method, event.Path = req.Method, req.Path
+	c := &call{server: s, Request: req, stream: stream, reports: make(chan gateway.Report)}
+	wanted, withdraw := context.WithCancel(ctx)
+	defer withdraw()
+	go func() {
+		defer withdraw()
+		c.listen(wanted)
+	}()
 
-	var grant gateway.Grant
-	if err == nil {
-		err = s.judge(req)
-	}
-	if credential, ok := s.credentialFor(req); ok && err == nil {
-		event.Credential = credential.Name
-		grant, err = s.lend(ctx, credential)
-	}
+	grant, err := c.decide(wanted)
 	if why, ok := errors.AsType[gateway.Refusal](err); ok {
-		s.deny(ctx, event, why)
-		return stream.Send(gateway.Grant{Refusal: why})
+		s.deny(ctx, c.event, why)
+		later, _ := errors.AsType[throttled](err)
+		return stream.Send(gateway.Grant{Refusal: why, RetryAfter: later.wait})
 	}
-
-	event.Type = record.TypeHTTP
+	c.event.Type = record.TypeHTTP
 	if err != nil {
-		event.Status, event.Reason = http.StatusBadGateway, err.Error()
-		s.record(event)
+		c.event.Status, c.event.Reason = http.StatusBadGateway, err.Error()
+		s.record(c.event)
 		return err
 	}
-	if stream.Send(grant) != nil || stream.Receive(&event.Status) != nil || event.Status < 100 || event.Status > 999 {
-		event.Status, event.Reason = 0, "no reply was reported"
+	if stream.Send(grant) == nil {
+		c.follow()
 	}
-	s.record(event)
+	if c.event.Status < 100 || c.event.Status > 999 {
+		c.event.Status, c.event.Reason = 0, "no reply was reported"
+	}
+	s.record(c.event)
 	return stream.Send(wire.None{})
 }
 
-// judge returns a refusal unless the plan allows req, under each of its methods.
-func (s *server) judge(req gateway.Request) error {
-	for _, method := range methodsOf(req) {
-		if err := refusal(s.Plan.Egress.Request(req.Target.Host, req.Target.Port, method, req.Path)); err != nil {
+func (c *call) listen(ctx context.Context) {
+	defer close(c.reports)
+	for {
+		var report gateway.Report
+		if c.stream.Receive(&report) != nil {
+			return
+		}
+		select {
+		case c.reports <- report:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// follow takes the gateway's reports, and answers all but the last.
+func (c *call) follow() {
+	charged := 0
+	for report := range c.reports {
+		c.event.Status = report.Status
+		if c.budget != nil && c.budget.Metered {
+			c.event.ModelUse = report.Usage
+			c.budget.charge(report.Usage.Tokens() - charged)
+			charged = max(charged, report.Usage.Tokens())
+		}
+		if !report.More || c.stream.Send(wire.None{}) != nil {
+			return
+		}
+	}
+}
+
+func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
+	c.event, err = netEvent(c.Target)
+	c.event.Method, c.event.Path = c.Method, c.Path
+	if err != nil {
+		return grant, err
+	}
+	credential, bound := c.Plan.CredentialFor(c.Target.Host, c.Target.Port)
+	for _, method := range c.Methods() {
+		if err := refusal(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
+			return grant, err
+		}
+	}
+	if !bound || !c.TLS || c.asksForEcho() {
+		return grant, nil
+	}
+
+	c.event.Credential = credential.Name
+	if err := c.judge(credential); err != nil {
+		return grant, err
+	}
+	// Nobody is asked to approve what the budget would refuse.
+	c.budget = c.budgets[credential.Name]
+	if err := c.budget.take(); err != nil {
+		return grant, err
+	}
+	if err = c.awaitApproval(ctx, credential); err == nil {
+		grant, err = c.lend(ctx, credential)
+	}
+	if err != nil {
+		c.budget.giveBack()
+	}
+	return grant, err
+}
+
+func (c *call) asksForEcho() bool {
+	for _, method := range c.Methods() {
+		// TRACK is IIS's name for TRACE.
+		if strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK") {
+			return true
+		}
+	}
+	return false
+}
+
+// judge returns a refusal unless the credential is for this request, under each of its methods.
+func (c *call) judge(credential policy.Credential) error {
+	for _, method := range c.Methods() {
+		if err := refusal(credential.Request(c.Target, method, c.Path)); err != nil {
+			return err
+		}
+	}
+	if !credential.ChecksPush(c.Path) {
+		return nil
+	}
+	if c.Push == nil {
+		return refusef("the gateway did not say which refs this push changes")
+	}
+	for _, ref := range c.Push.Refs {
+		if err := refusal(credential.Push(ref)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func methodsOf(req gateway.Request) []string {
-	return append([]string{req.Method}, req.Overrides...)
+// awaitApproval returns a refusal if the request needs approval and does not get it.
+func (c *call) awaitApproval(ctx context.Context, credential policy.Credential) error {
+	rule, marked := credential.ApprovalFor(c.Methods(), c.Path)
+	if !marked {
+		return nil
+	}
+	url := "https://" + strings.TrimSuffix(c.Target.String(), ":443") + c.Path
+	if c.Query != "" {
+		url += "?" + c.Query
+	}
+	ticket, err := c.Desk.Submit(approval.Request{
+		Task: c.Task, Credential: credential.Name, Methods: c.Methods(), URL: url, Body: c.Body, Partial: c.Partial,
+	}, rule)
+	if err != nil {
+		return refusef("%v", err)
+	}
+	c.event.Approval = ticket.ID()
+	event := c.event
+	event.Type, event.Reason = record.TypeApproval, "waits for "+strings.Join(ticket.Approvers, " or ")
+	c.record(event)
+	_ = c.stream.Send(gateway.Grant{Pending: true}) // if the gateway has gone, ctx ends
+
+	outcome := ticket.Wait(ctx)
+	event.Verdict, event.Approver, event.Reason = record.Deny, outcome.Approver, outcome.Reason
+	if outcome.Approved {
+		event.Verdict = record.Allow
+	}
+	c.record(event)
+	if !outcome.Approved {
+		return refusef("credential %q needs approval for this request, and %s; only %s can approve it", credential.Name, outcome.Reason, strings.Join(ticket.Approvers, " or "))
+	}
+	return nil
 }
 
-// credentialFor returns the credential that goes with req, if one does.
-func (s *server) credentialFor(req gateway.Request) (policy.Credential, bool) {
-	for _, method := range methodsOf(req) {
-		// These ask for the request to be echoed. TRACK is IIS's name for TRACE.
-		if strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK") {
-			return policy.Credential{}, false
-		}
-	}
-	credential, ok := s.Plan.CredentialFor(req.Target.Host, req.Target.Port)
-	return credential, ok && req.TLS
-}
-
-// lend fetches a credential for one request, and counts it.
-func (s *server) lend(ctx context.Context, c policy.Credential) (gateway.Grant, error) {
-	if !s.countRequests(c, 1) {
-		return gateway.Grant{}, refusef("the task has used all %d requests of credential %q; the operator can raise max_requests in that credential's block", c.MaxRequests, c.Name)
-	}
-	secret, err := s.Secret(ctx, c.Name)
-	secret = strings.TrimSpace(secret) // files end in a newline
-	if err == nil && (secret == "" || !httpguts.ValidHeaderFieldValue(secret)) {
-		err = errors.New("its value is empty or has a control character, so it cannot go in a header")
+// lend fetches a credential for one request.
+func (c *call) lend(ctx context.Context, credential policy.Credential) (grant gateway.Grant, err error) {
+	secret, err := c.Secret(ctx, credential.Name)
+	if err == nil {
+		injection, _ := credential.InjectionFor(c.Target)
+		grant, err = inject(ctx, injection, secret, c.Request)
 	}
 	if err != nil {
-		s.countRequests(c, -1)
-		return gateway.Grant{}, fmt.Errorf("credential %q is not available: %w", c.Name, err)
+		return grant, fmt.Errorf("credential %q is not available: %w", credential.Name, err)
 	}
-	return gateway.Grant{Header: c.Header, Value: c.HeaderValue(secret), Secret: secret}, nil
-}
-
-// countRequests adds n to the uses of c, unless that would exceed its limit.
-func (s *server) countRequests(c policy.Credential, n int) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if c.MaxRequests > 0 && s.requests[c.Name]+n > c.MaxRequests {
-		return false
-	}
-	s.requests[c.Name] += n
-	return true
+	return grant, nil
 }

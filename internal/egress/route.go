@@ -106,8 +106,11 @@ func (s *server) vet(target gateway.Target, addr netip.Addr, own []netip.Addr) e
 	isLocal := func(a netip.Addr) bool {
 		return !a.IsValid() || a.IsUnspecified() || a.IsLoopback() || slices.Contains(own, a)
 	}
+	// A cluster's other agents, whose addresses nobody tells us, use the same ports.
+	nearby := !policy.Egress{}.Address(target.Host, addr, false).Allow
 	for _, f := range s.Forbidden {
-		if forbidden := plain(f.Addr()); f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr)) {
+		forbidden := plain(f.Addr())
+		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nearby) {
 			return refusef("%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
 		}
 	}

@@ -1,8 +1,11 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httputil"
 	"strings"
@@ -12,6 +15,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/paddock-sandbox/paddock/internal/usage"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
@@ -26,19 +30,32 @@ type exchange struct {
 	// guarded says that the upstream knows a secret. It may repeat it to any
 	// request, and not only to one that carried it.
 	guarded bool
-	// report has the reply's status recorded. Only its first call counts.
-	report func(status int)
+
+	// What was read of the request to judge it.
+	head    []byte
+	release func() // gives back the room that head takes
+	push    *push
+
+	reports  *wire.Stream // nil unless the supervisor awaits one
+	status   int
+	meter    *usage.Meter // nil unless the request may use tokens
+	uploaded atomic.Int64 // counted only with a meter
 }
 
 // forward sends r upstream and streams the reply back.
 func (s *site) forward(w http.ResponseWriter, r *http.Request) {
-	x := &exchange{site: s, report: func(int) {}}
+	x := &exchange{site: s, release: func() {}}
+	r = r.WithContext(r.Context()) // the server still needs the original body
 	if s.intercepted {
-		if err := x.authorize(r); err != nil {
-			s.explain(w, err)
+		err := x.authorize(r)
+		defer x.release()
+		if err != nil {
+			if _, refused := errors.AsType[Refusal](err); !refused || !x.push.reject(w, r, "paddock: "+err.Error()) {
+				s.explain(w, err)
+			}
 			return
 		}
-		defer x.report(0)
+		defer x.finish()
 	} else if r.ProtoMajor == 1 {
 		ctx, cancel := linger(r.Context(), halfCloseTimeout)
 		defer cancel()
@@ -46,7 +63,7 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 	}
 	fail := func(w http.ResponseWriter, _ *http.Request, err error) {
 		if r.Context().Err() == nil { // or else the workload left without a reply
-			x.report(statusOf(err))
+			x.settle(statusOf(err))
 		}
 		s.explain(w, err)
 	}
@@ -59,7 +76,6 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 	reply := &replyWriter{ResponseWriter: w, exchange: x}
 	if r.ProtoMajor == 1 && r.ContentLength != 0 {
 		reply.uploading.Store(true)
-		r = r.WithContext(r.Context()) // the server still needs the original body
 		r.Body = uploadBody{r.Body, &reply.uploading}
 	}
 	proxy := &httputil.ReverseProxy{Rewrite: x.rewrite, Transport: transport, BufferPool: &copyBuffers, ErrorHandler: fail, ErrorLog: quiet}
@@ -73,42 +89,11 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		if res.ContentLength != 0 {
 			proxy.FlushInterval = -1
 		}
-		x.report(res.StatusCode)
+		x.answered(res)
 		return nil
 	}
 	proxy.ServeHTTP(reply, r)
 	reply.scrubHeader() // now it holds the trailers
-}
-
-// authorize asks the supervisor about r. If it succeeds, x.report must be called.
-func (x *exchange) authorize(r *http.Request) error {
-	req := Request{Target: x.target, Method: r.Method, Path: r.URL.EscapedPath(), TLS: x.secure}
-	if req.Path == "" {
-		req.Path = "/"
-	}
-	for _, name := range []string{"X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override"} {
-		req.Overrides = append(req.Overrides, r.Header.Values(name)...)
-	}
-	// The call keeps its slot in g.requests even if the workload hangs up.
-	grant, stream, err := OpRequest.Open(context.WithoutCancel(r.Context()), x.supervisor, req)
-	if err != nil {
-		return err
-	}
-	if grant.Refusal != "" {
-		_ = stream.Close()
-		return grant.Refusal
-	}
-	x.grant = grant
-	x.secrets.add(grant.Secret)
-	_, x.guarded = x.plan.CredentialFor(x.target.Host, x.target.Port)
-	x.report = func(status int) {
-		x.report = func(int) {}
-		defer stream.Close()
-		if stream.Send(status) == nil {
-			_ = stream.Receive(new(wire.None)) // it is recorded
-		}
-	}
-	return nil
 }
 
 // rewrite addresses the request to the target, adds its credential, and undoes
@@ -119,7 +104,7 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	if x.secure {
 		out.URL.Scheme = "https"
 	}
-	out.URL.RawQuery = r.In.URL.RawQuery
+	out.Host, out.URL.RawQuery = cmp.Or(x.grant.Host, out.Host), cmp.Or(x.grant.Query, r.In.URL.RawQuery)
 	out.Trailer = r.In.Trailer // filled in when the body ends
 	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
 		if values, ok := r.In.Header[name]; ok {
@@ -133,9 +118,7 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	if x.guarded {
 		askForPlainReply(out.Header)
 	}
-	if x.grant.Header != "" {
-		out.Header.Set(x.grant.Header, x.grant.Value)
-	}
+	maps.Copy(out.Header, x.grant.Header)
 }
 
 // upgradeOf returns the protocol that a request wants to switch to, in lower case.

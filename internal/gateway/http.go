@@ -127,6 +127,12 @@ func (s *site) checkRequest(r *http.Request) error {
 // explain answers a request with the reason that it was refused or failed.
 func (s *site) explain(w http.ResponseWriter, err error) {
 	status, verb := statusOf(err), "could not reach"
+	if later, ok := errors.AsType[throttled](err); ok {
+		status = http.StatusTooManyRequests
+		w.Header().Set("Retry-After", strconv.Itoa(int(later.wait.Seconds())))
+	} else if status == http.StatusForbidden {
+		w.Header().Set("X-Should-Retry", "false") // which the model providers' SDKs obey
+	}
 	if refusal, ok := errors.AsType[Refusal](err); ok {
 		err, verb = refusal, "denied"
 	}

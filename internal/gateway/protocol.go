@@ -1,8 +1,11 @@
 package gateway
 
 import (
+	"net/http"
 	"net/netip"
+	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/usage"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -19,8 +22,9 @@ const (
 	// OpDial asks for a connection. The kernel lets the gateway connect to the
 	// route's addresses until the stream is closed.
 	OpDial wire.Op[Target, Route] = "dial"
-	// OpRequest asks to forward an intercepted request. After a grant the gateway
-	// sends the reply's status, and the supervisor answers with a wire.None.
+	// OpRequest asks to forward an intercepted request. A pending grant is followed
+	// by another, unless the gateway withdraws by closing the stream. After a grant the
+	// gateway sends Reports, and the supervisor answers each with a wire.None.
 	OpRequest wire.Op[Request, Grant] = "request"
 	// OpDeny reports a refusal that the gateway decided on by itself.
 	OpDeny wire.Op[Denial, wire.None] = "deny"
@@ -55,7 +59,7 @@ type Proxy struct {
 	Authorization string
 }
 
-// A Request describes an intercepted request, without its query or content.
+// A Request describes an intercepted request.
 type Request struct {
 	Target Target
 	Method string
@@ -65,15 +69,52 @@ type Request struct {
 	Path string
 	// TLS says that it will travel over verified TLS.
 	TLS bool
+
+	// The rest is set only if the credential needs it, and is never recorded.
+
+	Query string `json:",omitempty"`
+	// Body is for an approver to read. It is only the start if Partial is set.
+	Body    []byte      `json:",omitempty"`
+	Partial bool        `json:",omitempty"`
+	Push    *Push       `json:",omitempty"`
+	AWS     *AWSRequest `json:",omitempty"`
+}
+
+// Methods lists every method that the upstream might take the request to have.
+func (r Request) Methods() []string { return append([]string{r.Method}, r.Overrides...) }
+
+// A Push lists the refs that a git push would change. A probe has none.
+type Push struct{ Refs []string }
+
+// An AWSRequest is the rest of what goes into an AWS signature.
+type AWSRequest struct {
+	Region, Service, PayloadHash string
+	Header                       http.Header
 }
 
 // A Grant lets one request through, or says why not.
 type Grant struct {
+	// Pending says that the request waits for approval.
+	Pending bool    `json:",omitempty"`
 	Refusal Refusal `json:",omitempty"`
-	// Header, unless empty, is to be set to Value.
-	Header, Value string
-	// Secret is the part of Value that must not reach the workload.
-	Secret string
+	// RetryAfter is set if the refusal will not last.
+	RetryAfter time.Duration `json:",omitempty"`
+
+	// These replace the request's own, unless they are empty. A header with no value is removed.
+	Header      http.Header `json:",omitempty"`
+	Host, Query string      `json:",omitempty"`
+	// Secrets are the parts of those that must not reach the workload.
+	Secrets []string `json:",omitempty"`
+}
+
+// A Report says what has come of a granted request.
+type Report struct {
+	// Status is zero if the workload left before the reply.
+	Status int
+	// Usage is all that the request has used so far.
+	Usage usage.Usage `json:",omitzero"`
+	// More is set in all but the last.
+	More bool `json:",omitempty"`
 }
 
 // A Denial is a refusal to be recorded. Its target is zero if there was none.

@@ -30,7 +30,10 @@ says why, and ` + deniedPath + ` lists recent refusals. Only the task's owner ca
 These are added to HTTPS requests outside the sandbox. Their values cannot be read here.
 
 {{range .}}- {{.Name}}, for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}
-{{- with .MaxRequests}}; at most {{.}} requests{{end}}
+{{- with .MaxRequests}}; at most {{.}} requests{{end}}{{with .MaxRequestsPerMinute}}; at most {{.}} a minute{{end}}
+{{- with .MaxTokens}}; at most {{.}} tokens{{end}}{{range .Rules}}; only {{.}}{{end}}
+{{- with .GitHub}}{{with .Repos}}; only the repositories {{.}}{{end}}{{with .PushBranches}}; pushes only to the branches {{.}}{{end}}{{end}}
+{{- range .Approvals}}; {{.Requests}} waits up to {{.Timeout}} for a person's approval{{end}}
 {{end}}{{end}}
 ## Limits
 {{with .Limits}}

@@ -49,6 +49,7 @@ func (s *supervisor) serveControl() error {
 		return wire.None{}, s.notices.await(ctx, size)
 	})
 	control.Exec.HandleStream(mux, s.exec)
+	s.serveApprovals(mux)
 
 	go func() {
 		for {

@@ -40,7 +40,7 @@ func (s *supervisor) copyIn(ctx context.Context, c sandbox.Copy) error {
 
 	frames := stream.Writer(wire.Stdin)
 	buffer := bufio.NewWriterSize(frames, 64<<10)
-	a := archiver{tar.NewWriter(buffer), int64(s.Plan.Limits.Disk)}
+	a := archiver{tar.NewWriter(io.MultiWriter(s.Vault.Identity.Screen(), buffer)), int64(s.Plan.Limits.Disk)}
 	if err := a.add(root, "."); err != nil {
 		return err
 	}

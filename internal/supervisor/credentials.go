@@ -16,30 +16,33 @@ import (
 // openBroker makes sure that the plan's secrets can be had, and returns the means
 // to get them.
 func (s *supervisor) openBroker(ctx context.Context) (func(context.Context, string) (string, error), error) {
-	broker, err := vault.Open(ctx, s.Vault, s.Plan.VaultRole, s.Plan.Credentials)
+	broker, err := vault.Open(ctx, s.Vault, s.Plan.VaultRole, s.Plan.Credentials, func(e vault.TokenEvent) {
+		if e.Revoked {
+			s.recordToken(e.Accessor, "revoked this Vault token")
+		} else {
+			s.recordToken(e.Accessor, "logged in to Vault as role "+s.Plan.VaultRole)
+		}
+	})
 	if err != nil {
 		return nil, err
 	}
-	report := func(what string) {
-		if accessor := broker.Accessor(); accessor != "" {
-			s.log.Add(record.Event{Type: record.TypeCredential, Source: record.Host, Reason: what + " Vault token with accessor " + accessor})
-		}
-	}
-	report("got")
 	s.undo = append(s.undo, func() {
 		ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 		defer cancel()
 		if err := broker.Close(ctx); err != nil {
-			report("could not revoke")
-			s.result.Note("its Vault token is left to expire: " + err.Error())
-			return
+			s.recordToken(broker.Accessor(), "could not "+err.Error())
+			s.result.Note("could not " + err.Error())
 		}
-		report("revoked")
 	})
 	return func(ctx context.Context, name string) (string, error) {
 		secret, err := broker.Secret(ctx, name)
 		return secret.Reveal(), err
 	}, nil
+}
+
+// recordToken names a token as Vault's own audit log does, so that the two can be joined.
+func (s *supervisor) recordToken(accessor, what string) {
+	s.log.Add(record.Event{Type: record.TypeCredential, Source: record.Host, Accessor: accessor, Reason: what})
 }
 
 // vaultAddresses returns where Vault listens, as far as that can be found out.

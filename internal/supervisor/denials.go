@@ -31,6 +31,10 @@ type denials struct {
 // and the workload hear of it too, before the connection is refused.
 func (s *supervisor) recordTraffic(e record.Event) {
 	s.log.Add(e)
+	if e.Type == record.TypeApproval {
+		s.announceApproval(e)
+		return
+	}
 	if e.Verdict != record.Deny {
 		return
 	}

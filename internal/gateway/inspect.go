@@ -1,0 +1,137 @@
+package gateway
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// maxPreview is how much of a body an approver is shown.
+	maxPreview = 16 << 10
+	// maxSigned bounds a body that must be held for its hash.
+	maxSigned = 4 << 20
+	// maxHeld is for all the bodies that are held at one time. Others wait their turn.
+	maxHeld = maxSigned + 1<<20
+)
+
+// inspect adds to req what the supervisor needs to know for this credential.
+func (x *exchange) inspect(r *http.Request, c policy.Credential, req *Request) (err error) {
+	injection, _ := c.InjectionFor(x.target)
+	_, marked := c.ApprovalFor(req.Methods(), req.Path)
+	if marked || injection.AWS || injection.Query != "" {
+		req.Query = r.URL.RawQuery
+	}
+	if injection.AWS {
+		if req.AWS, err = x.describeForAWS(r); err != nil {
+			return err
+		}
+	}
+	if c.ChecksPush(req.Path) {
+		if x.push, err = x.readPush(r); err != nil {
+			return err
+		}
+		req.Push = &Push{Refs: x.push.refs}
+	}
+	if marked {
+		head, err := x.peek(r, maxPreview)
+		if err != nil {
+			return err
+		}
+		req.Body, req.Partial = head[:min(len(head), maxPreview)], len(head) > maxPreview
+	}
+	return nil
+}
+
+// peek returns r's body if that is within limit, and otherwise some more than limit
+// of it. The upstream still gets it all. Only a request's first call reads, so the
+// one with the largest limit must come first.
+func (x *exchange) peek(r *http.Request, limit int64) ([]byte, error) {
+	if x.head != nil || r.ContentLength == 0 {
+		return x.head, nil
+	}
+	if r.ContentLength > 0 {
+		limit = min(limit, r.ContentLength)
+	}
+	if err := x.held.Acquire(r.Context(), limit+1); err != nil {
+		return nil, err
+	}
+	x.release = sync.OnceFunc(func() { x.held.Release(limit + 1) })
+
+	head := make([]byte, limit+1)
+	n := 0
+	var err error
+	for n < len(head) && err == nil {
+		var more int
+		more, err = r.Body.Read(head[n:])
+		n += more
+	}
+	if err != nil && err != io.EOF { //nolint:errorlint // a body that was cut short wraps none
+		return nil, fmt.Errorf("read the request's body: %w", err)
+	}
+	x.head = head[:n]
+	r.Body = &heldBody{head: x.head, ReadCloser: r.Body, sent: x.release}
+	return x.head, nil
+}
+
+// A heldBody lets go of its start once that is sent, since a reply may take minutes.
+type heldBody struct {
+	head []byte
+	io.ReadCloser
+	sent func()
+}
+
+func (b *heldBody) Read(p []byte) (int, error) {
+	if len(b.head) == 0 {
+		return b.ReadCloser.Read(p)
+	}
+	n := copy(p, b.head)
+	if b.head = b.head[n:]; len(b.head) == 0 {
+		b.head = nil
+		b.sent()
+	}
+	return n, nil
+}
+
+// describeForAWS reads the signature that the workload's SDK made with the
+// placeholder, for what it covers.
+func (x *exchange) describeForAWS(r *http.Request) (*AWSRequest, error) {
+	parts := map[string]string{}
+	fields, ok := strings.CutPrefix(r.Header.Get("Authorization"), "AWS4-HMAC-SHA256 ")
+	for field := range strings.SplitSeq(fields, ",") {
+		name, value, _ := strings.Cut(strings.TrimSpace(field), "=")
+		parts[name] = value
+	}
+	scope := strings.Split(parts["Credential"], "/") // key, date, region, service, aws4_request
+	if !ok || len(scope) != 5 {
+		return nil, x.deny(r.Context(), x.target, "this host takes AWS Signature Version 4, and the request names no region and service; "+
+			"sign it in its Authorization header with any key, as an AWS SDK or curl --aws-sigv4 does")
+	}
+	aws := &AWSRequest{Region: scope[2], Service: scope[3], Header: http.Header{}, PayloadHash: r.Header.Get("X-Amz-Content-Sha256")}
+	askForPlainReply(r.Header) // now, since what it changes may be signed
+	for name := range strings.SplitSeq(parts["SignedHeaders"], ";") {
+		if name = http.CanonicalHeaderKey(name); r.Header[name] != nil {
+			aws.Header[name] = r.Header[name]
+		}
+	}
+
+	if strings.HasPrefix(aws.PayloadHash, "STREAMING-AWS4") {
+		return nil, x.deny(r.Context(), x.target, "each chunk of this upload is signed, and cannot be signed again; turn off chunked encoding or payload signing in the SDK")
+	}
+	if aws.PayloadHash == "" {
+		body, err := x.peek(r, maxSigned)
+		if err != nil {
+			return nil, err
+		}
+		if len(body) > maxSigned {
+			return nil, x.deny(r.Context(), x.target, "a body over %s cannot be held to be signed; send its hash in X-Amz-Content-Sha256", policy.Size(maxSigned))
+		}
+		aws.PayloadHash = fmt.Sprintf("%x", sha256.Sum256(body))
+	}
+	return aws, nil
+}

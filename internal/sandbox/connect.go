@@ -1,0 +1,50 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"net"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/unixsock"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+func (s *Sandbox) dial() (net.Conn, error) {
+	conn, err := unixsock.Dial(s.dir.controlPath())
+	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrEnded
+	}
+	return conn, err
+}
+
+// Connect runs use on a new connection to the supervisor, which speaks package control.
+func (s *Sandbox) Connect(use func(*wire.Client) error) error {
+	conn, err := s.dial()
+	if err != nil {
+		return err
+	}
+	client := wire.NewClient(conn)
+	defer client.Close()
+	return use(client)
+}
+
+// Relay joins a remote caller to the supervisor, until either hangs up.
+func (s *Sandbox) Relay(ctx context.Context, from io.Reader, to io.Writer) error {
+	conn, err := s.dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	go func() {
+		_, _ = io.Copy(conn, from)
+		_ = conn.Close()
+	}()
+	if _, err := io.Copy(to, conn); !errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return nil
+}

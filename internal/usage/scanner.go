@@ -1,0 +1,116 @@
+package usage
+
+import "bytes"
+
+const (
+	// maxDepth is how many containers deep values are looked at.
+	maxDepth = 8
+	// maxKept is how much of a key or a value is kept.
+	maxKept = 128
+)
+
+// A scanner reports the scalars in a stream of JSON objects as it is written, in
+// constant memory. (A json.Decoder holds each string whole, and one can be an
+// image.) It skips what is between the objects, such as the framing of server-sent
+// events, and does not validate.
+type scanner struct {
+	// scalar gets the keys that lead to a value, joined by dots and without array
+	// indexes; the start of the value, with escapes unresolved; and its full length.
+	scalar func(path, value []byte, length int)
+	// ended is called after each outermost object.
+	ended func()
+
+	depth int
+	open  [maxDepth]container
+	path  []byte
+
+	text              []byte
+	length            int
+	inString, escaped bool
+	wantKey           bool
+}
+
+type container struct {
+	object bool
+	path   int // the length of the path that leads to it
+}
+
+func (s *scanner) write(p []byte) {
+	for len(p) > 0 {
+		if s.inString {
+			p = s.readString(p)
+		} else {
+			s.step(p[0])
+			p = p[1:]
+		}
+	}
+}
+
+// readString takes the part of p that is in the current string, and returns the rest.
+func (s *scanner) readString(p []byte) []byte {
+	if s.escaped {
+		s.escaped = false
+		s.keep(p[:1])
+		return p[1:]
+	}
+	i := bytes.IndexAny(p, `"\`)
+	if i < 0 {
+		s.keep(p)
+		return nil
+	}
+	s.keep(p[:i])
+	if s.escaped = p[i] == '\\'; !s.escaped {
+		s.inString = false
+		s.flush()
+	}
+	return p[i+1:]
+}
+
+func (s *scanner) step(c byte) {
+	if s.depth == 0 && c != '{' {
+		return
+	}
+	switch c {
+	case '"':
+		s.inString = true
+	case '{', '[':
+		if s.depth < maxDepth {
+			s.open[s.depth] = container{c == '{', len(s.path)}
+		}
+		s.depth++
+		s.wantKey = c == '{'
+	case '}', ']':
+		s.flush()
+		if s.depth--; s.depth < maxDepth {
+			s.path = s.path[:s.open[s.depth].path]
+		}
+		if s.depth == 0 {
+			s.ended()
+		}
+	case ',':
+		s.flush()
+		s.wantKey = s.depth <= maxDepth && s.open[s.depth-1].object
+	case ':':
+		s.wantKey = false
+	case ' ', '\t', '\r', '\n':
+	default:
+		s.keep([]byte{c})
+	}
+}
+
+func (s *scanner) keep(p []byte) {
+	s.text = append(s.text, p[:min(len(p), maxKept-len(s.text))]...)
+	s.length += len(p)
+}
+
+// flush hands over the key or scalar that has been read, if one has.
+func (s *scanner) flush() {
+	switch {
+	case s.depth > maxDepth:
+	case s.wantKey:
+		s.path = append(append(s.path[:s.open[s.depth-1].path], '.'), s.text...)
+	case s.length > 0:
+		s.scalar(s.path, s.text, s.length)
+	}
+	s.text, s.length = s.text[:0], 0
+}

@@ -1,0 +1,125 @@
+package policy
+
+import (
+	"cmp"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"unicode"
+
+	"golang.org/x/net/http/httpguts"
+)
+
+// An Injection says how a secret is sent to some hosts. Exactly one of Header,
+// Basic, Query and AWS is set.
+type Injection struct {
+	// Hosts always have ports: 443 where the policy gave none.
+	Hosts  []Destination `json:"hosts"`
+	Header string        `json:"header,omitempty"`
+	// Basic sends Format, which is then USER:PASSWORD, as Basic authentication.
+	Basic bool   `json:"basic,omitempty"`
+	Query string `json:"query,omitempty"`
+	// AWS signs requests. The secret is KEY_ID:SECRET_KEY[:SESSION_TOKEN].
+	AWS bool `json:"aws_sigv4,omitempty"`
+	// Format is what is sent, with {secret} standing for the secret.
+	Format string `json:"format"`
+}
+
+const secretMark = "{secret}"
+
+// Fill returns Format with the secret filled in.
+func (i Injection) Fill(secret string) string {
+	return strings.ReplaceAll(i.Format, secretMark, secret)
+}
+
+type injectBlock struct {
+	Hosts  []string `hcl:"hosts"`
+	Header string   `hcl:"header,optional"`
+	Format string   `hcl:"format,optional"`
+	Basic  string   `hcl:"basic,optional"`
+	Query  string   `hcl:"query,optional"`
+	AWS    bool     `hcl:"aws_sigv4,optional"`
+}
+
+// ways counts the settings that each choose a way to send the secret.
+func (b injectBlock) ways() int {
+	chosen := []bool{b.Header != "" || b.Format != "", b.Basic != "", b.Query != "", b.AWS}
+	return len(slices.DeleteFunc(chosen, func(set bool) bool { return !set }))
+}
+
+// parseInjections puts together the provider's, the block's own and its inject blocks.
+func (b credentialBlock) parseInjections(at report, p provider) (all []Injection) {
+	add := func(at report, block injectBlock) {
+		next := block.parse(at)
+		for _, host := range next.Hosts {
+			if slices.ContainsFunc(Credential{Injections: all}.Hosts(), host.overlaps) {
+				at.field("hosts").addf("the credential already says how it is sent to %s", host)
+			}
+		}
+		all = append(all, next)
+	}
+
+	own := injectBlock{b.Hosts, b.Header, b.Format, b.Basic, b.Query, b.AWS}
+	written := own.Hosts != nil || own.ways() > 0
+	switch {
+	case p.github && (written || len(b.Inject) > 0):
+		at.field("provider").addf("github fixes its hosts and how the secret is sent, since repos could not narrow any others")
+	case own.ways() > 0 && p.inject != nil:
+		at.field("provider").addf("a provider says how the secret is sent: remove header, format, basic, query and aws_sigv4, or the provider")
+	case p.inject != nil:
+		for _, block := range p.inject {
+			if own.Hosts != nil { // a proxy in front of the provider
+				block.Hosts = own.Hosts
+			}
+			add(at, block)
+		}
+	case written || len(b.Inject) == 0 && b.Provider == "":
+		add(at, own)
+	}
+	for at, block := range each(at.field("inject"), b.Inject) {
+		add(at, block)
+	}
+	return all
+}
+
+// framingHeaders route or delimit a request, and do not reach a server as written.
+var framingHeaders = []string{
+	"Connection", "Content-Length", "Expect", "Host", "Keep-Alive", "Proxy-Authorization",
+	"Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
+}
+
+func (b injectBlock) parse(at report) Injection {
+	i := Injection{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts), Format: secretMark}
+	switch {
+	case b.ways() > 1:
+		at.addf("choose one of header and format, basic, query and aws_sigv4; an inject block can give other hosts another")
+	case b.AWS:
+		i.AWS = true
+	case b.Query != "":
+		if i.Query = strings.TrimSpace(b.Query); i.Query == "" || url.QueryEscape(i.Query) != i.Query {
+			at.field("query").addf(`write the parameter's name alone, such as "key"`)
+		}
+	case b.Basic != "":
+		i.Basic, i.Format = true, strings.TrimSpace(b.Basic)
+		checkFormat(at.field("basic"), i.Format, "user:"+secretMark)
+	default:
+		i.Header = cmp.Or(strings.TrimSpace(b.Header), "Authorization")
+		i.Format = cmp.Or(strings.TrimSpace(b.Format), "Bearer "+secretMark)
+		if !httpguts.ValidHeaderFieldName(i.Header) {
+			at.field("header").addf(`write the header's name alone, such as "x-api-key", and put its value in format`)
+		} else if slices.Contains(framingHeaders, http.CanonicalHeaderKey(i.Header)) {
+			at.field("header").addf("%s belongs to HTTP itself and cannot carry a credential", i.Header)
+		}
+		checkFormat(at.field("format"), i.Format, "Bearer "+secretMark)
+	}
+	return i
+}
+
+func checkFormat(at report, format, example string) {
+	if strings.ContainsFunc(format, unicode.IsControl) {
+		at.addf("a header's value cannot have a line break or other control character")
+	} else if !strings.Contains(format, secretMark) {
+		at.addf("it must contain %s, as in %q", secretMark, example)
+	}
+}

@@ -1,0 +1,50 @@
+package policy
+
+import "strings"
+
+// A provider is a ready-made definition of a credential, but for its source.
+type provider struct {
+	inject []injectBlock
+	env    string
+	// metered lists, for a model's API, the paths that report whatever they spend.
+	metered []string
+	github  bool
+}
+
+var providers = map[string]provider{
+	"anthropic": {
+		inject:  []injectBlock{{Hosts: []string{"api.anthropic.com"}, Header: "x-api-key", Format: secretMark}},
+		env:     "ANTHROPIC_API_KEY",
+		metered: []string{"/v1/messages", "/v1/messages/count_tokens", "/v1/models/**"},
+	},
+	"openai": {
+		inject:  []injectBlock{{Hosts: []string{"api.openai.com"}}},
+		env:     "OPENAI_API_KEY",
+		metered: []string{"/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/models/**"},
+	},
+	"openrouter": {
+		inject: []injectBlock{{Hosts: []string{"openrouter.ai"}}},
+		env:    "OPENROUTER_API_KEY",
+		metered: []string{
+			"/api/v1/chat/completions", "/api/v1/completions", "/api/v1/embeddings", "/api/v1/messages", "/api/v1/responses", "/api/v1/models/**",
+		},
+	},
+	"github": {
+		inject: []injectBlock{{Hosts: []string{githubGit}, Basic: "x-access-token:" + secretMark}, {Hosts: []string{githubAPI}}},
+		env:    "GITHUB_TOKEN",
+		github: true,
+	},
+	"npm": {
+		inject: []injectBlock{{Hosts: []string{"registry.npmjs.org"}}},
+		env:    "NPM_TOKEN",
+	},
+}
+
+// lookUpProvider returns the zero provider for no name.
+func lookUpProvider(at report, name string) provider {
+	p, ok := providers[strings.ToLower(strings.TrimSpace(name))]
+	if !ok && name != "" {
+		at.addf("%s is not a provider: choose from %s, or leave it out and name hosts", quote(name), list(names(providers)))
+	}
+	return p
+}

@@ -1,0 +1,209 @@
+package vault
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/vault/api"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// accessorMark stands in a policy for the accessor that Vault will give the mount.
+const accessorMark = "@MOUNT_ACCESSOR@"
+
+// A Cluster is what Vault must be told about Nomad.
+type Cluster struct {
+	// JWKSURL is where Vault finds the keys that sign workload identities, and
+	// JWKSCA the PEM certificates that it needs for that, if any.
+	JWKSURL, JWKSCA string
+	// Nodes are the only addresses from which a task's token can be got or used.
+	Nodes []netip.Prefix
+}
+
+// A Setup is all that Vault needs for a Paddock policy, but the secrets.
+type Setup struct {
+	client *api.Client // nil if there is no Vault to ask
+	mount  string
+	writes []write
+}
+
+// A write is one call to Vault, which can be repeated.
+type write struct {
+	path string
+	data map[string]any
+	acl  string // in place of data, for a policy
+}
+
+// NewSetup works out a JWT mount, and a role and a policy for each profile. If the
+// caller's variables name a Vault, it is asked about each KV engine. Otherwise each
+// is taken for version 2, mounted at the first segment of its path.
+func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []policy.VaultRole) (*Setup, error) {
+	if len(roles) == 0 {
+		return nil, errors.New("no profile of the policy has a credential that is kept in Vault")
+	}
+	s := &Setup{mount: config.mount()}
+	if config.address() != "" {
+		var err error
+		if s.client, err = newClient(config); err != nil {
+			return nil, err
+		}
+		if useCallersToken(s.client) != nil {
+			return nil, errors.New("VAULT_ADDR is set, and there is no token: set VAULT_TOKEN, or run `vault login`")
+		}
+	}
+	s.writes = []write{{path: "auth/" + s.mount + "/config", data: map[string]any{
+		"jwks_url": cluster.JWKSURL, "jwks_ca_pem": cluster.JWKSCA, "jwt_supported_algs": []string{"RS256", "EdDSA"},
+	}}}
+	for i, role := range roles {
+		if j := slices.IndexFunc(roles, func(r policy.VaultRole) bool { return strings.EqualFold(r.Name, role.Name) }); j < i {
+			return nil, fmt.Errorf("profiles %q and %q share the role %q, and would share its secrets: give each its own vault_role", roles[j].Profile, role.Profile, role.Name)
+		}
+		acl, err := s.acl(ctx, role)
+		if err != nil {
+			return nil, fmt.Errorf("profile %q: %w", role.Profile, err)
+		}
+		// The prefix keeps a role from overwriting a policy that is not Paddock's.
+		name := "paddock-" + role.Profile
+		s.writes = append(s.writes,
+			write{path: "sys/policies/acl/" + name, acl: acl},
+			write{path: "auth/" + s.mount + "/role/" + role.Name, data: roleData(role, name, cluster.Nodes)})
+	}
+	return s, nil
+}
+
+func roleData(role policy.VaultRole, policyName string, nodes []netip.Prefix) map[string]any {
+	mappings := map[string]string{}
+	for _, claim := range markedClaims {
+		mappings[claim] = claim
+	}
+	return map[string]any{
+		"role_type":         "jwt",
+		"bound_audiences":   []string{"paddock"},
+		"bound_claims_type": "glob",
+		"bound_claims":      map[string]any{"nomad_namespace": role.Namespaces},
+		// Policies read the claims of the user's latest login, so the user must determine them.
+		"user_claim":              "sub",
+		"claim_mappings":          mappings,
+		"token_bound_cidrs":       nodes,
+		"token_type":              "service",
+		"token_policies":          []string{policyName},
+		"token_no_default_policy": true,
+		"token_ttl":               "5m",
+		"token_max_ttl":           "1h",
+	}
+}
+
+// acl writes the least that a role's tasks need.
+func (s *Setup) acl(ctx context.Context, role policy.VaultRole) (string, error) {
+	grants := map[string][]string{"auth/token/renew-self": {"update"}, "auth/token/revoke-self": {"update"}}
+	for _, secret := range role.Secrets {
+		if strings.ContainsAny(secret.Path, "*+") {
+			return "", fmt.Errorf("a Vault policy would take the * or + in %q for a wildcard: rename the secret", secret.Path)
+		}
+		path, err := s.apiPath(ctx, secret)
+		if err != nil {
+			return "", fmt.Errorf("find the engine of %s: %w", secret.Path, err)
+		}
+		for mark, claim := range markedClaims {
+			path = strings.ReplaceAll(path, mark, "{{identity.entity.aliases."+accessorMark+".metadata."+claim+"}}")
+		}
+		if !slices.Contains(grants[path], capability(secret)) {
+			grants[path] = append(grants[path], capability(secret))
+		}
+		if secret.Dynamic != "" {
+			grants["sys/leases/lookup"], grants["sys/leases/renew"] = []string{"update"}, []string{"update"}
+		}
+	}
+	var acl strings.Builder
+	for _, path := range slices.Sorted(maps.Keys(grants)) {
+		fmt.Fprintf(&acl, "path %s { capabilities = [\"%s\"] }\n", strconv.Quote(path), strings.Join(grants[path], `", "`))
+	}
+	return acl.String(), nil
+}
+
+func (s *Setup) apiPath(ctx context.Context, secret policy.VaultSecret) (string, error) {
+	if secret.Dynamic != "" {
+		return secret.Path, nil
+	}
+	if s.client == nil {
+		return strings.Replace(secret.Path, "/", "/data/", 1), nil
+	}
+	mount, err := s.client.Logical().ReadWithContext(ctx, mountsPath+secret.Path)
+	if err != nil || mount == nil {
+		return "", errors.Join(errors.New("mount it first, and use a token that can see it"), sanitize(err, s.client.Token()))
+	}
+	path, _, err := kvPath(mount.Data, secret.Path)
+	return path, err
+}
+
+// Apply writes the set-up to Vault. It leaves alone the roles of profiles that are gone.
+func (s *Setup) Apply(ctx context.Context) error {
+	if s.client == nil {
+		return errors.New("set VAULT_ADDR and VAULT_TOKEN to those of Vault's administrator")
+	}
+	accessor, err := s.enable(ctx)
+	if err != nil {
+		return fmt.Errorf("enable JWT auth at %s: %w", s.mount, err)
+	}
+	for _, w := range s.writes {
+		if w.acl != "" {
+			w.data = map[string]any{"policy": strings.ReplaceAll(w.acl, accessorMark, accessor)}
+		}
+		if _, err := s.client.Logical().WriteWithContext(ctx, w.path, w.data); err != nil {
+			return fmt.Errorf("write %s: %w", w.path, sanitize(err, s.client.Token()))
+		}
+	}
+	return nil
+}
+
+// enable makes the mount unless it exists, and returns its accessor.
+func (s *Setup) enable(ctx context.Context) (string, error) {
+	sys := s.client.Sys()
+	mounts, err := sys.ListAuthWithContext(ctx)
+	if err == nil && mounts[s.mount+"/"] == nil {
+		if err = sys.EnableAuthWithOptionsWithContext(ctx, s.mount, &api.EnableAuthOptions{Type: "jwt"}); err == nil {
+			mounts, err = sys.ListAuthWithContext(ctx)
+		}
+	}
+	if err != nil {
+		return "", sanitize(err, s.client.Token())
+	}
+	if mount := mounts[s.mount+"/"]; mount != nil && mount.Type == "jwt" {
+		return mount.Accessor, nil
+	}
+	return "", errors.New("another auth method is there: choose another mount")
+}
+
+// Script returns a shell script that does what Apply does.
+func (s *Setup) Script() string {
+	var b strings.Builder
+	b.WriteString("#!/bin/sh\n# Prepares Vault for a Paddock policy. Run it as Vault's administrator, as often as you like.\n")
+	if s.client == nil {
+		b.WriteString("# VAULT_ADDR was not set, so each KV engine is taken for version 2, at the first segment of its path.\n")
+	}
+	fmt.Fprintf(&b, `set -eu
+
+mount=%s
+vault read "sys/auth/$mount" >/dev/null 2>&1 || vault auth enable -path="$mount" jwt
+accessor=$(vault read -field=accessor "sys/auth/$mount")
+`, shellQuote(s.mount))
+	for _, w := range s.writes {
+		if w.acl != "" {
+			fmt.Fprintf(&b, "\nsed \"s/%s/$accessor/g\" <<'EOF' | vault write %s policy=-\n%sEOF\n", accessorMark, shellQuote(w.path), w.acl)
+			continue
+		}
+		data, _ := json.MarshalIndent(w.data, "", "  ") // text, lists and addresses
+		fmt.Fprintf(&b, "\nvault write %s - <<'EOF'\n%s\nEOF\n", shellQuote(w.path), data)
+	}
+	return b.String()
+}
+
+func shellQuote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
