@@ -48,6 +48,8 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 	}
 	plan.process(d.at, req)
 	plan.Limits = d.limits(plan.Isolation)
+	plan.Audit, plan.Privileged = d.audit(), d.privileged(plan.Isolation)
+	plan.DenySyscalls = orZero(req.Spec.Syscalls).parse(d.at.field("syscalls"))
 	plan.Egress = d.egress(plan.Credentials)
 	for _, c := range plan.Credentials {
 		for _, name := range c.Variables() {
@@ -63,7 +65,7 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 func (p *Policy) profileFor(req Request) (*profile, error) {
 	switch {
 	case req.Operator && len(p.profiles) == 0:
-		return &profile{Isolations: Isolations(), Credentials: names(p.credentials), Observe: true}, nil
+		return &profile{Isolations: Isolations(), Credentials: names(p.credentials), Observe: true, Audit: Audit{Level: AuditOff}, Privileged: true}, nil
 	case p.hash == "":
 		return &profile{Isolations: []Isolation{CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
 	}

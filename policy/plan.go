@@ -37,6 +37,12 @@ type Plan struct {
 	Egress      Egress       `json:"egress"`
 	Credentials []Credential `json:"credentials,omitempty"`
 	VaultRole   string       `json:"vault_role,omitempty"`
+
+	Audit Audit `json:"audit"`
+	// DenySyscalls names calls to refuse besides the usual ones. Some may be of another architecture.
+	DenySyscalls []string `json:"deny_syscalls,omitempty"`
+	// Privileged gives the workload the whole of its guest, which is always a VM.
+	Privileged bool `json:"privileged,omitempty"`
 }
 
 // Limits bound what a sandbox may consume. In a plan all are positive, except

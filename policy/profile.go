@@ -24,6 +24,9 @@ type profile struct {
 	Budget    Budget
 
 	Defaults, Max Limits
+
+	Audit      Audit // with no level, the least is standard
+	Privileged bool
 }
 
 type profileBlock struct {
@@ -36,6 +39,8 @@ type profileBlock struct {
 	Egress      *egressBlock `hcl:"egress,block"`
 	Defaults    *limitsBlock `hcl:"defaults,block"`
 	Max         *limitsBlock `hcl:"max,block"`
+	Audit       *auditBlock  `hcl:"audit,block"`
+	Privileged  bool         `hcl:"privileged,optional"`
 }
 
 type egressBlock struct {
@@ -69,6 +74,8 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 		VaultRole:   cmp.Or(b.VaultRole, "paddock-"+b.Name),
 		Defaults:    orZero(b.Defaults).parse(at.field("defaults")),
 		Max:         orZero(b.Max).parse(at.field("max")),
+		Audit:       orZero(b.Audit).parse(at.field("audit")),
+		Privileged:  b.Privileged,
 	}
 	p.settleLimits(at.field("defaults"), at.field("defaults"), p.Defaults)
 	orZero(b.Egress).parse(at.field("egress"), p)

@@ -20,8 +20,13 @@ type Spec struct {
 	Args        []string    `hcl:"args,optional"`
 	WorkDir     string      `hcl:"work_dir,optional"`
 	Credentials []string    `hcl:"credentials,optional"`
+	Ports       []string    `hcl:"ports,optional"`
 	Egress      *EgressSpec `hcl:"egress,block"`
 	Limits      *LimitsSpec `hcl:"limits,block"`
+
+	Audit      *AuditSpec    `hcl:"audit,block"`
+	Syscalls   *SyscallsSpec `hcl:"syscalls,block"`
+	Privileged bool          `hcl:"privileged,optional"`
 }
 
 // EgressSpec is a job's egress block.
@@ -68,6 +73,8 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 	spec.checkProcess(at)
 	orZero(spec.Egress).parse(at.field("egress"))
 	orZero(spec.Limits).parse(at.field("limits"))
+	orZero(spec.Audit).parse(at.field("audit"))
+	orZero(spec.Syscalls).parse(at.field("syscalls"))
 	if err := source.explain(at); err != nil {
 		return Spec{}, err
 	}
