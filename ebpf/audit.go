@@ -4,85 +4,150 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"strings"
+	"os"
+	"time"
 
-	"github.com/cilium/ebpf/link"
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
 )
 
-// An Audit reports the programs that the processes of one cgroup start.
+const (
+	// ringSize is RING_SIZE of audit.c.
+	ringSize = 1 << 20
+	// guestKey is what the programs call a guest's one workload.
+	guestKey = 1
+
+	// A batch is complete at batchSize. After one that is not, Watch lingers, so that
+	// a busy workload does not wake it for every event.
+	batchSize = 128 << 10
+	linger    = 10 * time.Millisecond
+)
+
+// Heartbeat is the longest that Watch goes without a report, given the CPU time.
+const Heartbeat = 3 * time.Second
+
+// CountedCalls is how many system calls, from number 0 on, a full audit counts.
+const CountedCalls = len(auditTally{}.Calls)
+
+// An Audit reports what one workload does. A full one adds the files that it reads
+// and a count of its system calls.
 type Audit struct {
-	objects auditObjects
-	feed    *feed
-	link    link.Link
+	probes *probes
+	key    uint64
+	ring   *ringbuf.Reader
+	// release undoes what was done besides, once the probes are closed.
+	release func() error
 }
 
-// An Exec is the start of a program. Its strings are arbitrary bytes.
-type Exec struct {
-	Path string
-	Argv []string
-	// Truncated says that Argv is only the first 16 KiB of the arguments.
-	Truncated bool
-	// PID and PPID are as the process sees them. PPID is zero if the parent is
-	// outside its pid namespace.
-	PID, PPID uint32
-	// UID is as the kernel's first user namespace sees it.
-	UID uint32
+// A Batch is what has happened since the last one. It is left undecoded, so that a
+// guest has only to pass it on.
+type Batch struct {
+	// Samples holds events, each after its length.
+	Samples []byte `json:",omitempty"`
+	// Lost counts, by Kind, the events for which the kernel had no room.
+	Lost [kinds]uint64 `json:",omitzero"`
+	// Calls counts system calls by number, in the last batch of a full audit.
+	Calls []uint64 `json:",omitempty"`
+	// Skipped, in the last batch, is how often the kernel did not run a probe because it
+	// had preempted the same one. It cannot say for which process, or if an event was due.
+	Skipped uint64 `json:",omitempty"`
 }
 
-// NewAudit starts to collect events from the version 2 cgroup with the given ID.
-func NewAudit(cgroup uint64) (*Audit, error) {
-	a := new(Audit)
-	spec, err := loadAudit()
-	if err == nil {
-		err = spec.Variables["watched_cgroup"].Set(cgroup)
-	}
-	if err == nil {
-		err = spec.LoadAndAssign(&a.objects, nil)
-	}
+// AuditGuest audits every process of this machine that is outside the root cgroup.
+// They must be below one pid namespace, which is a child of the first.
+func AuditGuest(full bool) (*Audit, error) {
+	p, err := attachProbes(full, true)
 	if err != nil {
-		return nil, fmt.Errorf("load eBPF audit: %w", err)
-	}
-
-	a.link, err = link.AttachRawTracepoint(link.RawTracepointOptions{
-		Name: "sched_process_exec", Program: a.objects.PaddockExec,
-	})
-	if err != nil {
-		_ = a.objects.Close()
-		return nil, fmt.Errorf("attach eBPF audit: %w", err)
-	}
-	if a.feed, err = newFeed(a.objects.PaddockEvents, a.objects.PaddockDropped); err != nil {
-		_ = errors.Join(a.link.Close(), a.objects.Close())
 		return nil, err
+	}
+	a := &Audit{probes: p, key: guestKey, release: func() error { return nil }}
+	if err := a.enrol(); err != nil {
+		return nil, errors.Join(err, p.close())
 	}
 	return a, nil
 }
 
-// Watch reports events in order, and the number of those that came too fast to
-// report, until Flush is called.
-func (a *Audit) Watch(exec func(Exec), lost func(uint64)) error {
-	return a.feed.run(func(sample []byte) error {
-		var h auditExecHeader
-		n, err := binary.Decode(sample, binary.NativeEndian, &h)
-		if err != nil {
-			return fmt.Errorf("decode exec event: %w", err)
+// enrol has the probes watch the audit's key, and gives that a ring.
+func (a *Audit) enrol() error {
+	ring, err := ebpf.NewMap(&ebpf.MapSpec{Name: "paddock_ring", Type: ebpf.RingBuf, MaxEntries: ringSize})
+	if err != nil {
+		return fmt.Errorf("create the audit's ring buffer: %w", err)
+	}
+	if a.ring, err = ringbuf.NewReader(ring); err == nil {
+		err = errors.Join(a.probes.tallies.Put(a.key, new(auditTally)), a.probes.rings.Put(a.key, ring))
+	}
+	if err != nil {
+		return errors.Join(fmt.Errorf("start the audit: %w", err), ring.Close())
+	}
+	release := a.release
+	a.release = func() error { return errors.Join(a.ring.Close(), ring.Close(), release()) }
+	return nil
+}
+
+// Watch reports batches until Flush is called, or report fails. A batch is valid
+// only during the call.
+func (a *Audit) Watch(report func(Batch) error) error {
+	var (
+		b        Batch
+		tally    auditTally
+		reported [kinds]uint64
+	)
+	skippedBefore, err := a.probes.skipped()
+	if err != nil {
+		return err
+	}
+	for last := false; !last; {
+		b.Samples, err = a.read(b.Samples[:0])
+		if last = errors.Is(err, ringbuf.ErrFlushed); err != nil && !last {
+			return fmt.Errorf("read the audit: %w", err)
 		}
-		data := string(sample[n:])
-		exec(Exec{
-			Path:      data[:h.PathSize],
-			Argv:      strings.Split(strings.TrimSuffix(data[h.PathSize:], "\x00"), "\x00"),
-			Truncated: h.Truncated != 0,
-			PID:       h.Pid,
-			PPID:      h.Ppid,
-			UID:       h.Uid,
-		})
-		return nil
-	}, lost)
+		if err := a.probes.tallies.Lookup(a.key, &tally); err != nil {
+			return fmt.Errorf("read the audit's count of lost events: %w", err)
+		}
+		for kind, total := range tally.Lost {
+			b.Lost[kind], reported[kind] = total-reported[kind], total
+		}
+		if last && a.probes.full {
+			b.Calls = tally.Calls[:]
+		}
+		if last {
+			if b.Skipped, err = a.probes.skipped(); err != nil {
+				return err
+			}
+			b.Skipped -= skippedBefore
+		}
+		if err := report(b); err != nil {
+			return err
+		}
+		if !last && len(b.Samples) < batchSize {
+			time.Sleep(linger)
+		}
+	}
+	return nil
+}
+
+// read waits up to a Heartbeat for a sample, and appends it and those behind it.
+func (a *Audit) read(samples []byte) ([]byte, error) {
+	a.ring.SetDeadline(time.Now().Add(Heartbeat))
+	var rec ringbuf.Record
+	for {
+		if err := a.ring.ReadInto(&rec); errors.Is(err, os.ErrDeadlineExceeded) {
+			return samples, nil
+		} else if err != nil {
+			return samples, err
+		}
+		samples = binary.LittleEndian.AppendUint16(samples, uint16(len(rec.RawSample)))
+		samples = append(samples, rec.RawSample...)
+		if rec.Remaining == 0 || len(samples) >= batchSize {
+			return samples, nil
+		}
+	}
 }
 
 // Flush makes Watch return once it has reported all that has happened so far.
-func (a *Audit) Flush() error { return a.feed.ring.Flush() }
+func (a *Audit) Flush() error { return a.ring.Flush() }
 
-// Close detaches the audit.
+// Close ends the audit.
 func (a *Audit) Close() error {
-	return errors.Join(a.link.Close(), a.feed.ring.Close(), a.objects.Close())
+	return errors.Join(a.probes.forget(a.key), a.probes.close(), a.release())
 }

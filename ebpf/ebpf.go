@@ -1,11 +1,12 @@
 // Package ebpf holds Paddock's kernel programs and their loaders:
 //
 //   - a [Firewall] confines the sockets of the gateway and the VMM,
-//   - [Steer] hands every connection of a workload to its gateway, and
-//   - an [Audit] reports the programs that a workload starts.
+//   - [Steer] hands every connection of a workload to its gateway,
+//   - an [Audit] reports what a workload asks of its kernel, and
+//   - a [Tripwire] kills any program that the gateway or the VMM starts.
 //
 // The compiled objects are committed, so building needs no C compiler. They
-// serve every little-endian architecture and, through BTF, every kernel.
+// serve amd64 and arm64 and, through BTF, every kernel.
 package ebpf
 
 import (
@@ -16,10 +17,11 @@ import (
 	"github.com/cilium/ebpf/ringbuf"
 )
 
-//go:generate -command compile go tool bpf2go -target bpfel -go-package ebpf -cflags "-O2 -Wall -Werror -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu"
-//go:generate compile firewall c/firewall.c
-//go:generate compile steer c/steer.c
-//go:generate compile -type exec_header audit c/audit.c
+//go:generate -command compile go tool bpf2go -go-package ebpf -cflags "-O2 -Wall -Werror -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu"
+//go:generate compile -target bpfel firewall c/firewall.c
+//go:generate compile -target bpfel steer c/steer.c
+//go:generate compile -target bpfel -type trip tripwire c/tripwire.c
+//go:generate compile -target amd64,arm64 -type event -type kind -type flag -type method audit c/audit.c
 
 // A feed reads a ring buffer whose writer counts the samples it had no room for.
 type feed struct {

@@ -1,101 +1,310 @@
-// Reports each program that a process in one cgroup starts.
+// Reports what the processes of some cgroups do, each cgroup to a ring of its own.
+//
+// System calls are seen as they return. By then the result is known, the kernel has
+// paged in the names, and a call that seccomp refused has not been skipped, as it is
+// on entry.
 
-#include "common.h"
-#include <bpf/bpf_core_read.h>
+#include "event.h"
 
-#define MAX_PATH 4096
-#define MAX_ARGS 16384
+#define CALLS 512
+#define MAX_WATCHED 4096
+#define RING_SIZE (1 << 20)
+#define ROOT_CGROUP 1
 
-// The few kernel fields that are read. The loader finds their real offsets.
-#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct upid {
-	int nr;
-};
-struct pid {
-	unsigned int level;
-	struct upid numbers[1];
-};
-struct mm_struct {
-	unsigned long arg_start, arg_end;
-};
-struct task_struct {
-	struct mm_struct *mm;
-	struct task_struct *real_parent, *group_leader;
-	struct pid *thread_pid;
-};
-struct linux_binprm {
-	const char *filename;
-};
-#pragma clang attribute pop
-
-// An event is this header, the path, and the NUL-terminated arguments.
-struct exec_header {
-	__u32 pid, ppid, uid;
-	__u32 path_size;
-	__u32 truncated;
-};
-const struct exec_header *export_exec_header __attribute__((unused));
-
-struct exec {
-	struct exec_header header;
-	char data[MAX_PATH + MAX_ARGS];
+// How to treat a system call. Any that is refused is reported, whatever its rule.
+enum method {
+	METHOD_NONE,
+	METHOD_PROBE, // programs try it and fall back, so ENOSYS is not news
+	METHOD_CALL,
+	METHOD_CLONE, // a call if it makes a namespace
+	METHOD_PTRACE, // a call if it attaches
+	METHOD_PRCTL, // a call if it installs a seccomp filter
+	METHOD_FILE,
+	METHOD_OPEN,
+	METHOD_OPEN_HOW, // its flags are behind a pointer
+	METHOD_CONNECT,
+	METHOD_BIND,
 };
 
-// An event is too large for the stack.
+// Arguments are counted from 1, and 0 is none.
+struct name_rule {
+	__u8 dir, text;
+	__u8 literal; // the text is not a path to look up
+};
+struct rule {
+	__u8 method;
+	__u8 flags; // without them an open is for writing
+	struct name_rule names[2];
+};
+
+// The loader sets these.
+volatile const struct rule rules[CALLS];
+volatile const __u8 report_reads;
+// In a guest all that is outside the root cgroup is one workload, whose key is 1.
+volatile const __u8 in_guest;
+
+struct tally {
+	__u64 lost[KINDS];
+	__u64 last_exit;
+	__u64 calls[CALLS];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_WATCHED);
+	__type(key, __u64);
+	__type(value, struct tally);
+} paddock_tallies SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH_OF_MAPS);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_WATCHED);
+	__type(key, __u64);
+	__array(values, struct {
+		__uint(type, BPF_MAP_TYPE_RINGBUF);
+		__uint(max_entries, RING_SIZE);
+	});
+} paddock_rings SEC(".maps");
+
+// A draft is too large for the stack. One program can preempt another, so each has its own.
+enum { EXEC_DRAFT, EXIT_DRAFT, CALL_DRAFT, DRAFTS };
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-	__uint(max_entries, 1);
+	__uint(max_entries, DRAFTS);
 	__type(key, __u32);
-	__uint(value_size, sizeof(struct exec));
-} paddock_scratch SEC(".maps");
+	__uint(value_size, sizeof(struct draft));
+} paddock_drafts SEC(".maps");
 
-FEED(1 << 20);
+const enum method *export_method __attribute__((unused));
 
-volatile const __u64 watched_cgroup;
-
-// pid_at returns a process's number in the pid namespace at the given depth, or
-// zero if it lives further out.
-static __always_inline __u32 pid_at(struct task_struct *task, unsigned int level)
+static __always_inline __u64 watch_key(void)
 {
-	struct pid *pid = BPF_CORE_READ(task, group_leader, thread_pid);
-	if (BPF_CORE_READ(pid, level) < level)
-		return 0;
-	struct upid *upid = (void *)pid + bpf_core_field_offset(pid->numbers) +
-			    level * bpf_core_type_size(struct upid);
-	return BPF_CORE_READ(upid, nr);
+	__u64 cgroup = bpf_get_current_cgroup_id();
+	return in_guest ? cgroup > ROOT_CGROUP : cgroup;
 }
 
-// This fires after the new program is in place and before it runs, so nothing
-// can change the arguments under us.
+// watched returns NULL for a process that is none of our business.
+static __always_inline struct tally *watched(void)
+{
+	__u64 key = watch_key();
+	return bpf_map_lookup_elem(&paddock_tallies, &key);
+}
+
+// begin starts an event about the current process. Numbers and paths are those that
+// the first process of the workload would use, even after a chroot.
+__noinline int begin(struct draft *d, enum kind kind)
+{
+	if (!d)
+		return 0;
+	struct task_struct *task = current();
+	unsigned int level = in_guest ? 1 : BPF_CORE_READ(task, thread_pid, level);
+	struct upid *self = upid_at(task, level), *parent = upid_at(BPF_CORE_READ(task, real_parent), level);
+	struct fs_struct *fs = BPF_CORE_READ(self, ns, child_reaper, fs);
+
+	d->size = 0;
+	d->root_mount = (__u64)BPF_CORE_READ(fs, root.mnt);
+	d->root_dentry = (__u64)BPF_CORE_READ(fs, root.dentry);
+	d->event = (struct event){ .kind = kind, .uid = bpf_get_current_uid_gid() };
+	d->event.pid = BPF_CORE_READ(self, nr);
+	d->event.ppid = BPF_CORE_READ(parent, nr);
+	return 0;
+}
+
+// submit sends an event, or counts it as lost. The last quarter of the ring is kept
+// for programs, so that a flood of other events cannot hide one.
+__noinline int submit(struct draft *d)
+{
+	__u64 key = watch_key();
+	void *ring = bpf_map_lookup_elem(&paddock_rings, &key);
+	if (!d)
+		return 0;
+	__u64 kind = d->event.kind, size = d->size;
+	if (ring && size <= sizeof(d->data) &&
+	    (kind == KIND_EXEC || bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) < RING_SIZE / 4 * 3) &&
+	    bpf_ringbuf_output(ring, &d->event, sizeof(d->event) + size, 0) == 0)
+		return 0;
+
+	struct tally *tally = watched();
+	barrier_var(kind);
+	if (tally && kind < KINDS)
+		__sync_fetch_and_add(&tally->lost[kind], 1);
+	return 0;
+}
+
+static __always_inline struct draft *draft(__u32 which, enum kind kind)
+{
+	struct draft *d = bpf_map_lookup_elem(&paddock_drafts, &which);
+	begin(d, kind);
+	return d;
+}
+
+// This fires after the new program is in place and before it runs, so nothing can
+// change the arguments under us. The names are the path as given with the working
+// directory, and the arguments with the file that was loaded.
 SEC("raw_tracepoint/sched_process_exec") int paddock_exec(struct bpf_raw_tracepoint_args *ctx)
 {
-	if (bpf_get_current_cgroup_id() != watched_cgroup)
+	struct draft *d = watched() ? draft(EXEC_DRAFT, KIND_EXEC) : NULL;
+	if (!d)
 		return 0;
-	__u32 zero = 0;
-	struct exec *e = bpf_map_lookup_elem(&paddock_scratch, &zero);
-	if (!e)
-		return 0;
-
 	struct task_struct *task = (void *)ctx->args[0];
 	struct linux_binprm *program = (void *)ctx->args[2];
-	unsigned int level = BPF_CORE_READ(task, thread_pid, level);
-	e->header.pid = pid_at(task, level);
-	e->header.ppid = pid_at(BPF_CORE_READ(task, real_parent), level);
-	e->header.uid = bpf_get_current_uid_gid();
 
-	long copied = bpf_probe_read_kernel_str(e->data, MAX_PATH, BPF_CORE_READ(program, filename));
-	__u64 path_size = (copied > 0 ? copied - 1 : 0) & (MAX_PATH - 1);
-	e->header.path_size = path_size;
+	long n = bpf_probe_read_kernel_str(d->data, MAX_PATH, BPF_CORE_READ(program, filename));
+	d->size = n > 0 ? n - 1 : 0;
+	end_part(d, 0);
+	struct fs_struct *fs = BPF_CORE_READ(task, fs);
+	add_place(d, 0, place_of(fs, pwd));
 
 	unsigned long start = BPF_CORE_READ(task, mm, arg_start);
 	__u64 whole = BPF_CORE_READ(task, mm, arg_end) - start;
-	__u64 args_size = whole < MAX_ARGS ? whole : MAX_ARGS - 1;
-	barrier_var(args_size); // keeps the mask, which the verifier needs
-	args_size &= MAX_ARGS - 1;
-	if (bpf_probe_read_user(e->data + path_size, args_size, (void *)start))
-		args_size = 0;
-	e->header.truncated = args_size < whole;
+	__u64 size = whole < MAX_ARGS ? whole : MAX_ARGS - 1;
+	barrier_var(size); // keeps the mask, which the verifier needs
+	size &= MAX_ARGS - 1;
+	char *to = room(d, MAX_ARGS);
+	if (!to || bpf_probe_read_user(to, size, (void *)start))
+		size = 0;
+	if (size < whole)
+		d->event.flags |= FLAG_TRUNCATED;
+	d->size += size;
+	end_part(d, 2);
+	struct file *file = BPF_CORE_READ(program, file);
+	add_place(d, 1, place_of(file, f_path));
+	return submit(d);
+}
 
-	emit(e, sizeof(e->header) + path_size + args_size);
+SEC("raw_tracepoint/sched_process_exit") int paddock_exit(struct bpf_raw_tracepoint_args *ctx)
+{
+	struct tally *tally = watched();
+	struct task_struct *task = (void *)ctx->args[0];
+	if (!tally || BPF_CORE_READ(task, signal, live.counter) != 0)
+		return 0;
+	// Two threads that end together can each find that none is left.
+	__u64 process = BPF_CORE_READ(task, group_leader, start_time);
+	if (tally->last_exit == process)
+		return 0;
+	tally->last_exit = process;
+
+	struct draft *d = draft(EXIT_DRAFT, KIND_EXIT);
+	if (!d)
+		return 0;
+	d->event.result = BPF_CORE_READ(task, exit_code);
+	return submit(d);
+}
+
+SEC("raw_tracepoint/sys_enter") int paddock_count(struct bpf_raw_tracepoint_args *ctx)
+{
+	struct tally *tally = watched();
+	__u64 call = ctx->args[1];
+	if (tally && call < CALLS)
+		__sync_fetch_and_add(&tally->calls[call], 1);
 	return 0;
+}
+
+static __always_inline __u64 arg(const __u64 args[6], __u64 position)
+{
+	__u64 i = position - 1;
+	barrier_var(i);
+	return i < 6 ? args[i] : 0;
+}
+
+// add_argument adds the name that a rule finds among the call's arguments.
+__noinline int add_argument(struct draft *d, __u32 name, __u32 dir, __u32 text, __u32 literal)
+{
+	if (!d || (!dir && !text))
+		return 0;
+	__s64 from = dir ? (int)arg(d->event.args, dir) : AT_FDCWD;
+	return add_name(d, name, literal ? NOWHERE : from, arg(d->event.args, text));
+}
+
+enum { UNNAMED, NAMED, IGNORED };
+
+// add_opened says what an open did, and names the file if the kernel can.
+__noinline int add_opened(struct draft *d, __u32 method, __u32 position)
+{
+	if (!d)
+		return IGNORED;
+	__u64 flags = position ? arg(d->event.args, position) : O_TRUNC;
+	if (method == METHOD_OPEN_HOW)
+		bpf_probe_read_user(&flags, sizeof(flags), (void *)flags);
+	struct file *file = d->event.result >= 0 ? open_file(d->event.result) : NULL;
+	unsigned int mode = file ? BPF_CORE_READ(file, f_mode) : 0;
+
+	if (mode & FMODE_CREATED) {
+		d->event.flags |= FLAG_CREATED;
+	} else if (!(mode & FMODE_WRITE) && !(flags & (O_ACCMODE | O_CREAT | O_TRUNC))) {
+		if (!report_reads && d->event.result != -EPERM)
+			return IGNORED;
+		d->event.flags |= FLAG_READ_ONLY;
+	}
+	// A pipe is its own parent. The caller's name for it, such as /dev/stdout, says more.
+	struct dentry *dentry = file ? BPF_CORE_READ(file, f_path.dentry) : NULL;
+	if (!dentry || (BPF_CORE_READ(dentry, d_parent) == dentry && BPF_CORE_READ(file, f_path.mnt, mnt_root) != dentry))
+		return UNNAMED;
+	add_place(d, 0, place_of(file, f_path));
+	return NAMED;
+}
+
+#define NEW_NAMESPACES 0x7e020000
+#define PR_SET_SECCOMP 22
+enum { PTRACE_TRACEME = 0, PTRACE_ATTACH = 16, PTRACE_SEIZE = 0x4206 };
+
+// is_routine tells the everyday uses of some calls from those to report.
+static __always_inline int is_routine(__u32 method, __u64 first, __s64 result)
+{
+	if (method == METHOD_CLONE) // it returns in the child too
+		return !(first & NEW_NAMESPACES) || result == 0;
+	if (method == METHOD_PRCTL)
+		return (int)first != PR_SET_SECCOMP;
+	return method == METHOD_PTRACE && first != PTRACE_TRACEME && first != PTRACE_ATTACH && first != PTRACE_SEIZE;
+}
+
+SEC("raw_tracepoint/sys_exit") int paddock_call(struct bpf_raw_tracepoint_args *ctx)
+{
+	if (!watched())
+		return 0;
+	struct task_struct *task = current();
+	struct pt_regs *regs = (void *)ctx->args[0];
+	__s64 result = ctx->args[1];
+	__u64 call = call_number(regs);
+	if (call == (__u32)-1) // sigreturn, whose result is the interrupted code's register
+		return 0;
+
+	int foreign = call_is_32_bit(task);
+	__u64 index = call;
+	barrier_var(index);
+	struct rule rule = {};
+	if (!foreign && index < CALLS)
+		bpf_probe_read_kernel(&rule, sizeof(rule), (void *)&rules[index]);
+	int refused = foreign || result == -EPERM || (result == -ENOSYS && rule.method != METHOD_PROBE);
+	if (rule.method <= METHOD_PROBE && !refused)
+		return 0;
+
+	struct draft *d = draft(CALL_DRAFT, KIND_CALL);
+	if (!d)
+		return 0;
+	struct event *e = &d->event;
+	e->call = call;
+	e->result = result;
+	e->flags = foreign ? FLAG_FOREIGN : 0;
+	call_args(e->args, regs);
+	if (!refused && is_routine(rule.method, e->args[0], result))
+		return 0;
+
+	if (rule.method >= METHOD_CONNECT) {
+		e->kind = KIND_SOCKET;
+		add_address(d, rule.method == METHOD_CONNECT, arg(e->args, rule.names[0].text), e->args[2]);
+		return submit(d);
+	}
+	if (rule.method >= METHOD_FILE)
+		e->kind = KIND_FILE;
+	int opened = rule.method >= METHOD_OPEN ? add_opened(d, rule.method, rule.flags) : UNNAMED;
+	if (opened == IGNORED)
+		return 0;
+	if (opened == UNNAMED) {
+		add_argument(d, 0, rule.names[0].dir, rule.names[0].text, rule.names[0].literal);
+		add_argument(d, 1, rule.names[1].dir, rule.names[1].text, rule.names[1].literal);
+	}
+	return submit(d);
 }

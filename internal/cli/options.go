@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -28,9 +29,11 @@ type runOptions struct {
 	observe                           bool
 
 	// These override the config file.
-	spec   policy.Spec
-	egress policy.EgressSpec
-	limits policy.LimitsSpec
+	spec     policy.Spec
+	egress   policy.EgressSpec
+	limits   policy.LimitsSpec
+	audit    policy.AuditSpec
+	syscalls policy.SyscallsSpec
 }
 
 func (o *runOptions) declare(flags *pflag.FlagSet) {
@@ -62,6 +65,10 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&o.limits.Timeout, "timeout", "", "limit wall-clock time to `DURATION`")
 	flags.StringVar(&o.limits.CPUTime, "cpu-time", "", "limit CPU time to `DURATION`")
 	flags.StringVar(&o.limits.Output, "output", "", "limit standard output and error to `SIZE`")
+
+	flags.StringVar(&o.audit.Level, "audit", "", "audit system calls at `LEVEL`: off, standard (default) or full")
+	flags.StringSliceVar(&o.syscalls.Deny, "deny-syscall", nil, "refuse the system call `NAME`, besides the usual ones")
+	flags.BoolVar(&o.spec.Privileged, "privileged", false, "give the command the whole of its VM, as Docker Engine needs")
 
 	flags.StringVar(&o.host.UpstreamCA, "upstream-ca", "", "also trust the authorities in the PEM `FILE`")
 	flags.StringVar(&o.host.UpstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
@@ -96,14 +103,26 @@ func (o *runOptions) config(flags *pflag.FlagSet, argv []string) (sandbox.Config
 func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.Request, err error) {
 	req = o.request
 	req.Operator, req.DefaultIsolation = true, policy.Isolation(os.Getenv("PADDOCK_ISOLATION"))
+	if name := req.DefaultIsolation; name != "" && !slices.Contains(policy.Isolations(), name) {
+		return req, fmt.Errorf("PADDOCK_ISOLATION is %q; use one of %v", name, policy.Isolations())
+	}
 	if req.Spec, err = readSpec(o.configFile); err != nil {
 		return req, err
+	}
+	if len(req.Spec.Ports) > 0 {
+		return req, fmt.Errorf("%s: ports names a Nomad group's ports; use --publish", o.configFile)
 	}
 	o.override(&req.Spec)
 	if flags.Changed("entrypoint") {
 		req.Spec.Entrypoint = []string{o.entrypoint}
 	}
+	if flags.Changed("privileged") {
+		req.Spec.Privileged = o.spec.Privileged
+	}
 	if len(argv) > 0 {
+		if argv[0] == "" {
+			return req, errors.New("the command is an empty string")
+		}
 		req.Spec.Command, req.Spec.Args = argv[0], argv[1:]
 	}
 	if req.Spec.Image, err = absoluteImage(req.Spec.Image); err != nil {
@@ -149,6 +168,12 @@ func (o *runOptions) override(spec *policy.Spec) {
 		spec.Egress.Mode = "observe"
 	}
 
+	if o.audit.Level != "" {
+		spec.Audit = &o.audit
+	}
+	spec.Syscalls = cmp.Or(spec.Syscalls, new(policy.SyscallsSpec))
+	spec.Syscalls.Deny = append(spec.Syscalls.Deny, o.syscalls.Deny...)
+
 	limits := cmp.Or(spec.Limits, new(policy.LimitsSpec))
 	spec.Limits = &policy.LimitsSpec{
 		Timeout: cmp.Or(o.limits.Timeout, limits.Timeout),
@@ -190,6 +215,10 @@ func absoluteImage(ref string) (string, error) {
 	for _, scheme := range []string{"oci:", "docker-archive:", "dir:"} {
 		if path, ok := strings.CutPrefix(ref, scheme); ok && path != "" {
 			path, err := filepath.Abs(path)
+			// The store follows no link to a directory, but these are the caller's own.
+			if resolved, linkErr := filepath.EvalSymlinks(path); linkErr == nil {
+				path = resolved
+			}
 			return scheme + path, err
 		}
 	}

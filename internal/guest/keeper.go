@@ -18,7 +18,10 @@ import (
 // workloadNamespaces are those that part the workload from the agent.
 const workloadNamespaces = unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
 
-type keeperOrders struct{ SharedMemory int64 }
+type keeperOrders struct {
+	SharedMemory int64
+	Privileged   bool
+}
 
 // keep is the life of a keeper.
 func keep() error {
@@ -54,7 +57,13 @@ func furnish(orders keeperOrders) error {
 			}
 		}
 	}
-	if err := errors.Join(mountProc(), mountSys(), mountDev(orders.SharedMemory)); err != nil {
+	var err error
+	if orders.Privileged {
+		err = mountWholeGuest(orders.SharedMemory)
+	} else {
+		err = errors.Join(mountProc(), mountSys(), mountDev(orders.SharedMemory))
+	}
+	if err != nil {
 		return err
 	}
 	if err := unix.Sethostname([]byte(hostname)); err != nil {
@@ -107,14 +116,20 @@ func mountDev(sharedMemory int64) error {
 	if err := mount.New("tmpfs", "tmpfs", "dev", mount.Inert, "mode=755,size=1m,nr_inodes=1k"); err != nil {
 		return err
 	}
-	err := errors.Join(
-		mount.New("devpts", "devpts", "dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
-		mount.New("tmpfs", "shm", "dev/shm", mount.Inert, fmt.Sprintf("mode=1777,size=%d", sharedMemory)),
-	)
+	err := completeDev(sharedMemory)
 	for _, device := range api.Devices() {
 		// Read-only protects the node's mode and owner. The device still takes writes.
 		err = errors.Join(err, mount.Bind(device, "."+device, unix.MOUNT_ATTR_RDONLY))
 	}
+	return err
+}
+
+// completeDev adds what is not a device node.
+func completeDev(sharedMemory int64) error {
+	err := errors.Join(
+		mount.New("devpts", "devpts", "dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
+		mount.New("tmpfs", "shm", "dev/shm", mount.Inert, fmt.Sprintf("mode=1777,size=%d", sharedMemory)),
+	)
 	for name, target := range map[string]string{
 		"ptmx": "pts/ptmx", "fd": "/proc/self/fd",
 		"stdin": "/proc/self/fd/0", "stdout": "/proc/self/fd/1", "stderr": "/proc/self/fd/2",

@@ -35,6 +35,7 @@ type launchOrders struct {
 	Env     map[string]string
 	WorkDir string
 	User    account
+	Seccomp seccomp.Profile
 	Doors   int // how many descriptors, from 4 on, lead to the workload's cgroup
 }
 
@@ -54,16 +55,18 @@ func become(orders launchOrders) error {
 	}
 	for fd := range 3 {
 		// Lets any user open /dev/stdout.
-		if err := unix.Fchown(fd, orders.User.UID, -1); err != nil {
+		if err := unix.Fchown(fd, orders.User.UID, -1); errors.Is(err, unix.EINVAL) {
+			return fmt.Errorf("user %d: a namespace sandbox has only the IDs up to 65535", orders.User.UID)
+		} else if err != nil {
 			return fmt.Errorf("hand standard input and output to user %d: %w", orders.User.UID, err)
 		}
 	}
-	// Installed while we are privileged, the filter needs no no_new_privs, which
-	// would break sudo and file capabilities.
-	if err := seccomp.Workload().Install(); err != nil {
-		return err
+	if !orders.Seccomp.Privileged {
+		if err := limitCapabilities(); err != nil {
+			return fmt.Errorf("limit capabilities: %w", err)
+		}
 	}
-	if err := shedPrivileges(orders.User); err != nil {
+	if err := changeUser(orders.User); err != nil {
 		return fmt.Errorf("become user %d: %w", orders.User.UID, err)
 	}
 	if err := unix.Chdir(orders.WorkDir); err != nil {
@@ -74,6 +77,15 @@ func become(orders launchOrders) error {
 		return err
 	}
 	env := environ(orders.Env)
+
+	// The filter may refuse any of the calls above. With CAP_SYS_ADMIN it needs no
+	// no_new_privs, which would break sudo and file capabilities.
+	if err := raiseAdmin(); err != nil {
+		return fmt.Errorf("raise CAP_SYS_ADMIN: %w", err)
+	}
+	if err := orders.Seccomp.Filter().InstallOnThread(); err != nil {
+		return err
+	}
 
 	// This comes last because our own threads may be more than the cgroup allows.
 	// Raw calls give the runtime no cause to start another.
@@ -97,8 +109,9 @@ func setResourceLimits() error {
 	return errors.Join(syscall.Setrlimit(unix.RLIMIT_NOFILE, &files), syscall.Setrlimit(unix.RLIMIT_CORE, &syscall.Rlimit{}))
 }
 
-// shedPrivileges changes this thread alone. The others do not survive execve.
-func shedPrivileges(user account) error {
+// limitCapabilities bounds what this thread has after execve, and what it uses until
+// then. Like the two functions below it changes no other, since they do not survive.
+func limitCapabilities() error {
 	for c := uintptr(0); ; c++ {
 		if capabilities>>c&1 == 1 {
 			continue
@@ -109,8 +122,25 @@ func shedPrivileges(user account) error {
 			return err
 		}
 	}
-	sets := [2]unix.CapUserData{{Effective: uint32(capabilities), Permitted: uint32(capabilities)}}
-	if err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]); err != nil {
+	sets := [2]unix.CapUserData{{Effective: uint32(capabilities), Permitted: uint32(capabilities | 1<<unix.CAP_SYS_ADMIN)}}
+	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+}
+
+// raiseAdmin makes CAP_SYS_ADMIN effective. Execve derives capabilities afresh from
+// the bounding set and the user, so the command does not inherit it.
+func raiseAdmin() error {
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var sets [2]unix.CapUserData
+	if err := unix.Capget(&header, &sets[0]); err != nil {
+		return err
+	}
+	sets[0].Effective |= 1 << unix.CAP_SYS_ADMIN
+	return unix.Capset(&header, &sets[0])
+}
+
+// changeUser leaves a user other than root no effective capability.
+func changeUser(user account) error {
+	if err := unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0); err != nil {
 		return err
 	}
 	if err := unix.Setgroups(user.Groups); err != nil {

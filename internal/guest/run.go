@@ -56,7 +56,7 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 }
 
 func (w *workload) start(req api.RunRequest) (*os.Process, *streams, error) {
-	orders := launchOrders{Argv: req.Argv, WorkDir: w.workDir, User: w.user, Doors: len(w.doors)}
+	orders := launchOrders{Argv: req.Argv, WorkDir: w.workDir, User: w.user, Seccomp: w.seccomp, Doors: len(w.doors)}
 	w.mu.Lock()
 	orders.Env = maps.Clone(w.env)
 	w.mu.Unlock()

@@ -22,7 +22,7 @@ import (
 // mounts the root filesystem, sets limits and keeps the audit.
 type vm struct {
 	group cgroup.Group
-	audit *ebpf.Audit
+	audit *ebpf.Audit // nil if it is off
 }
 
 func (v *vm) setup(req api.SetupRequest) (err error) {
@@ -40,14 +40,12 @@ func (v *vm) setup(req api.SetupRequest) (err error) {
 	if err := v.group.Create(); err != nil {
 		return err
 	}
-	id, err := v.group.ID()
-	if err != nil {
-		return err
+	if req.Audit {
+		if v.audit, err = ebpf.AuditGuest(req.FullAudit); err != nil {
+			return err
+		}
+		debug.FreeOSMemory() // loading it indexed the kernel's types
 	}
-	if v.audit, err = ebpf.NewAudit(id); err != nil {
-		return err
-	}
-	debug.FreeOSMemory() // loading it indexed the kernel's types
 
 	memory, err := spareMemory()
 	if err != nil {
@@ -99,12 +97,13 @@ func (v *vm) streamAudit(_ context.Context, _ wire.None, s *wire.Stream) error {
 	if err := s.Send(wire.None{}); err != nil {
 		return err
 	}
-	return api.WatchAudit(v.audit, 0, func(e api.AuditEvent) {
-		_ = s.Send(e) // fails only when the supervisor has gone
-	})
+	return v.audit.Watch(func(b ebpf.Batch) error { return s.Send(b) })
 }
 
 func (v *vm) finish() (cgroup.Hits, error) {
 	hits, err := v.group.Hits()
-	return hits, errors.Join(err, v.audit.Flush())
+	if v.audit != nil {
+		err = errors.Join(err, v.audit.Flush())
+	}
+	return hits, err
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/thread"
 )
 
@@ -25,6 +26,7 @@ type workload struct {
 	doors   []*os.File
 	user    account
 	workDir string
+	seccomp seccomp.Profile
 	// nursery runs functions on the thread that all launchers are born of, so that
 	// they share one Landlock domain and can debug one another.
 	nursery chan func()
@@ -35,22 +37,30 @@ type workload struct {
 }
 
 func newWorkload(req api.SetupRequest, doors []*os.File, landlock bool) (*workload, error) {
-	w := &workload{ended: make(chan struct{}), doors: doors, workDir: cmp.Or(req.WorkDir, "/"), nursery: make(chan func())}
-	if err := w.startKeeper(req.SharedMemory); err != nil {
+	w := &workload{
+		ended: make(chan struct{}), nursery: make(chan func()),
+		doors: doors, workDir: cmp.Or(req.WorkDir, "/"), seccomp: req.Seccomp,
+	}
+	if err := w.startKeeper(keeperOrders{req.SharedMemory, req.Seccomp.Privileged}); err != nil {
 		return nil, fmt.Errorf("create the workload's namespaces: %w", err)
 	}
 	if err := w.inside(func() error { return w.prepare(req) }); err != nil {
 		return nil, err
 	}
+	if req.Seccomp.Privileged {
+		if err := w.provideDockerData(); err != nil {
+			return nil, fmt.Errorf("mount a directory for Docker: %w", err)
+		}
+	}
 	return w, w.startNursery(landlock)
 }
 
-func (w *workload) startKeeper(sharedMemory int64) (err error) {
+func (w *workload) startKeeper(orders keeperOrders) (err error) {
 	attr := &syscall.SysProcAttr{Cloneflags: workloadNamespaces, Setsid: true, PidFD: &w.pidfd}
 	if w.keeper, err = startHelper(keeperRole, []*os.File{nil, nil, nil}, attr); err != nil {
 		return err
 	}
-	if err := w.keeper.order(keeperOrders{sharedMemory}); err != nil {
+	if err := w.keeper.order(orders); err != nil {
 		return err
 	}
 	go func() {

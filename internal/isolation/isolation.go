@@ -31,6 +31,8 @@ type Tools struct {
 type Config struct {
 	Tools
 	Limits policy.Limits
+	// Privileged adds the modules that a container engine needs to a guest's kernel.
+	Privileged bool
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
 	// Dir is the sandbox's own directory. The machine's files go in it.

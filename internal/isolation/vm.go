@@ -65,6 +65,10 @@ func newVM(ctx context.Context, c Config, name policy.Isolation, modules ...stri
 	if err != nil {
 		return nil, err
 	}
+	if c.Privileged {
+		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
+			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
+	}
 	boot, err := v.kernel.Prepare(c.CacheDir, agent, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
 	if err != nil {
 		return nil, err

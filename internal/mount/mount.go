@@ -92,7 +92,7 @@ func Pivot(dir string) error {
 // write; it is mounted on a sibling of target. Owner is the ID of the sandbox's
 // root user and group.
 func Root(target string, layers []string, scratch string, owner int) error {
-	disk := target + ".scratch"
+	disk := Scratch(target)
 	// Zeroing inode tables would be wasted on a disk that starts as zeros.
 	if err := New("ext4", scratch, disk, unix.MS_NOATIME, "noinit_itable,nobarrier"); err != nil {
 		return err
@@ -114,6 +114,9 @@ func Root(target string, layers []string, scratch string, owner int) error {
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", strings.Join(lower, ":"), upper, work)
 	return New("overlay", "overlay", target, unix.MS_NODEV|unix.MS_NOATIME, options)
 }
+
+// Scratch returns where Root mounts the scratch disk itself.
+func Scratch(target string) string { return target + ".scratch" }
 
 // Layer mounts the device of an image's layer on target.
 func Layer(device, target string) error {

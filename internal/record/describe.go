@@ -38,8 +38,6 @@ func (e Event) Summary() string {
 		if e.Credential != "" {
 			text += ", with credential " + e.Credential
 		}
-	case TypeDNS, TypeClose, TypeUsage:
-		text = e.measurement()
 		if u := e.ModelUse; u.Tokens() > 0 {
 			text += fmt.Sprintf(", %d tokens in and %d out, %d tool calls", u.InputTokens, u.OutputTokens, u.ToolCalls)
 			if u.Model != "" {
@@ -49,6 +47,8 @@ func (e Event) Summary() string {
 				text += " (estimated)"
 			}
 		}
+	case TypeDNS, TypeClose, TypeUsage:
+		text = e.measurement()
 	case TypeApproval:
 		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
 	case TypeCredential:

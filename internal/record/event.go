@@ -41,6 +41,14 @@ const (
 	TypeEnd        Type = "end"        // the sandbox is gone; always the last event
 )
 
+// Types lists every type of event.
+func Types() []Type {
+	return []Type{
+		TypeStart, TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeTripwire, TypeNet, TypeDNS,
+		TypeClose, TypeUsage, TypeHTTP, TypeCredential, TypeApproval, TypeSession, TypeLimit, TypeLost, TypeEnd,
+	}
+}
+
 // The verdicts of a net event.
 const (
 	Allow = "allow"

@@ -1,6 +1,8 @@
 package seccomp
 
 import (
+	"slices"
+
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
@@ -8,18 +10,42 @@ import (
 const newNamespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET |
 	unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP
 
-// Workload lets ordinary programs, compilers and debuggers work. It closes the
-// ways out of the sandbox's namespaces, the way to the host (vsock), and the parts
-// of the kernel that exploits favour and programs can do without.
-func Workload() Filter {
+// A Profile describes the filter of a workload.
+type Profile struct {
+	// Deny lists calls to refuse besides the usual ones.
+	Deny []uint32
+	// Privileged refuses no more than Deny and what the audit could not follow.
+	Privileged bool
+}
+
+// Explain says why the profile's filter gave a call an error, and what would permit it.
+func (p Profile) Explain(call uint32, errno unix.Errno) string {
+	switch {
+	case errno == unix.ENOSYS:
+		return "no sandbox has this call, which the audit could not follow"
+	case slices.Contains(p.Deny, call):
+		return "the job lists it in syscalls.deny"
+	}
+	return "only a privileged task may make this call"
+}
+
+// Filter lets ordinary programs, compilers, debuggers and browsers work. It closes
+// the ways out of the sandbox's namespaces, the way to the host (vsock), and the
+// parts of the kernel that exploits favour and programs can do without.
+func (p Profile) Filter() Filter {
+	f := newFilter().
+		// Neither a filter nor the audit can see what these are asked to do. Their users fall back.
+		on(missing, unix.SYS_CLONE3, unix.SYS_IO_URING_SETUP, unix.SYS_IO_URING_ENTER, unix.SYS_IO_URING_REGISTER).
+		on(refuse, p.Deny...)
+	if p.Privileged {
+		return f.otherwise(allow)
+	}
 	families := []uint32{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK}
-	return newFilter().
+	return f.
 		onArg(unix.SYS_SOCKET, bpf.JumpEqual, families, allow, refuse).
 		onArg(unix.SYS_SOCKETPAIR, bpf.JumpEqual, families, allow, refuse).
 		onArg(unix.SYS_CLONE, bpf.JumpBitsSet, []uint32{newNamespaces}, refuse, allow).
 		onArg(unix.SYS_UNSHARE, bpf.JumpBitsSet, []uint32{newNamespaces | unix.CLONE_NEWTIME}, refuse, allow).
-		// A filter cannot see what these are asked to do. Their users fall back.
-		on(missing, unix.SYS_CLONE3, unix.SYS_IO_URING_SETUP, unix.SYS_IO_URING_ENTER, unix.SYS_IO_URING_REGISTER).
 		on(refuse, unix.SYS_SETNS, unix.SYS_MOUNT, unix.SYS_UMOUNT2, unix.SYS_PIVOT_ROOT, unix.SYS_OPEN_TREE,
 			unix.SYS_MOVE_MOUNT, unix.SYS_MOUNT_SETATTR, unix.SYS_FSOPEN, unix.SYS_FSCONFIG, unix.SYS_FSMOUNT,
 			unix.SYS_FSPICK, unix.SYS_OPEN_BY_HANDLE_AT).

@@ -2,6 +2,7 @@
 package seccomp
 
 import (
+	"encoding/binary"
 	"fmt"
 	"runtime"
 	"unsafe"
@@ -69,16 +70,38 @@ func (f Filter) onArg(call uint32, test bpf.JumpTest, values []uint32, then, oth
 // otherwise ends the filter.
 func (f Filter) otherwise(then action) Filter { return append(f, bpf.RetConstant{Val: uint32(then)}) }
 
+// Errno returns the error that the filter gives a call of this architecture, or zero.
+func (f Filter) Errno(call uint32, arg0 uint64) unix.Errno {
+	// This machine is made for packets, and so loads big-endian words.
+	var data [offsetArg0 + 4]byte
+	binary.BigEndian.PutUint32(data[offsetNumber:], call)
+	binary.BigEndian.PutUint32(data[offsetArch:], auditArch)
+	binary.BigEndian.PutUint32(data[offsetArg0:], uint32(arg0))
+	machine, err := bpf.NewVM(f)
+	if err != nil {
+		return 0 // the kernel would not have taken it either
+	}
+	verdict, _ := machine.Run(data[:])
+	return unix.Errno(verdict & unix.SECCOMP_RET_DATA)
+}
+
 // Install applies the filter to every thread of this process and to all that it
 // starts, for good. The caller needs CAP_SYS_ADMIN or no_new_privs.
 func (f Filter) Install() error {
+	return f.install(unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH)
+}
+
+// InstallOnThread is Install for a locked thread that is about to call execve. The
+// runtime's other threads, which that ends, stay free to make any call.
+func (f Filter) InstallOnThread() error { return f.install(0) }
+
+func (f Filter) install(flags uintptr) error {
 	raw, err := bpf.Assemble(f)
 	if err != nil {
 		return fmt.Errorf("assemble seccomp filter: %w", err)
 	}
 	program := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
-	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
-	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	_, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
 	runtime.KeepAlive(raw)
 	if errno != 0 {
 		return fmt.Errorf("install seccomp filter: %w", errno)

@@ -6,31 +6,59 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/syscalls"
 	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// startAudit records the workload's programs, as seen by the kernel that runs them.
-// RootID is its root user's ID on the host, if the host runs it.
-func (s *supervisor) startAudit(ctx context.Context, rootID int) error {
-	if s.isVM() {
-		return s.auditInGuest(ctx)
+// maxSilence is how long a guest may compute without a word from its audit.
+const maxSilence = 5 * ebpf.Heartbeat
+
+// prepareAudit returns the function that starts to record what the workload does, as
+// seen by the kernel that runs it. RootID is its root user's ID on the host, if the
+// host runs it.
+func (s *supervisor) prepareAudit(rootID int) (start func(context.Context) error) {
+	if s.Plan.Audit.StopOnOverflow {
+		go s.watchOverflow()
 	}
-	group, err := s.groups.workload.ID()
-	if err != nil {
-		return err
+	switch {
+	case s.Plan.Audit.Level == policy.AuditOff:
+		return func(context.Context) error { return nil }
+	case s.isVM():
+		return s.auditInGuest
 	}
-	audit, err := ebpf.NewAudit(group)
-	if err != nil {
-		return err
-	}
-	s.follow(audit, func() error {
-		return api.WatchAudit(audit, uint32(rootID), func(e api.AuditEvent) { s.recordExec(record.Host, e) })
+
+	// This is mostly waiting for the kernel, so the sandbox is built meanwhile.
+	open := sync.OnceValues(func() (*ebpf.Audit, error) {
+		group, err := s.groups.workload.ID()
+		if err != nil {
+			return nil, err
+		}
+		return ebpf.AuditCgroup(group, s.Plan.Audit.Level == policy.AuditFull)
 	})
-	return nil
+	go func() { _, _ = open() }()
+	followed := false
+	s.undo = append(s.undo, func() {
+		if audit, err := open(); err == nil && !followed {
+			_ = audit.Close()
+		}
+	})
+	return func(context.Context) error {
+		audit, err := open()
+		if err != nil {
+			return err
+		}
+		scribe := syscalls.NewScribe(s.Plan, record.Host, uint32(rootID), s.log.Add)
+		followed = true
+		s.follow(audit, func() error { return audit.Watch(scribe.Record) })
+		return nil
+	}
 }
 
 func (s *supervisor) auditInGuest(ctx context.Context) error {
@@ -38,29 +66,64 @@ func (s *supervisor) auditInGuest(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("start the guest's audit: %w", err)
 	}
+	var heard atomic.Bool
+	go s.watchSilence(&heard)
+
+	scribe := syscalls.NewScribe(s.Plan, record.Guest, 0, s.log.Add)
 	s.draining.Go(func() {
 		defer stream.Close()
 		for {
-			var e api.AuditEvent
-			if err := stream.Receive(&e); err != nil {
+			var batch ebpf.Batch
+			err := stream.Receive(&batch)
+			if err == nil {
+				heard.Store(true)
+				err = scribe.Record(batch)
+			}
+			if err != nil {
 				s.auditEnded(s.blame(err))
 				return
 			}
-			s.recordExec(record.Guest, e)
 		}
 	})
 	return nil
 }
 
-func (s *supervisor) recordExec(source record.Source, e api.AuditEvent) {
-	if e.Lost > 0 {
-		s.log.Add(record.Event{Type: record.TypeLost, Source: source, Count: e.Lost, Reason: "programs started faster than they could be recorded"})
-		return
+// A silence measures how long a guest has computed since its audit was last heard.
+// The clock would be unfair to a guest that is throttled, or whose host is busy.
+type silence struct{ length, cpu time.Duration }
+
+// silenceTick is how often a silence is measured.
+const silenceTick = time.Second
+
+// tick takes the CPU time that the guest has used in all, and reports whether the
+// silence is too long. No tick counts for more than its length, so that neither many
+// CPUs nor a pause of the supervisor shorten the guest's time to answer.
+func (q *silence) tick(heard bool, cpu time.Duration) bool {
+	q.length, q.cpu = q.length+min(cpu-q.cpu, silenceTick), cpu
+	if heard {
+		q.length = 0
 	}
-	s.log.Add(record.Event{
-		Type: record.TypeExec, Source: source,
-		Path: e.Path, Argv: e.Argv, Truncated: e.Truncated, PID: e.PID, PPID: e.PPID, UID: &e.UID,
-	})
+	return q.length >= maxSilence
+}
+
+func (s *supervisor) watchSilence(heard *atomic.Bool) {
+	var quiet silence
+	for s.sleep(silenceTick) {
+		if stats, err := s.groups.machine.Stats(); err != nil {
+			s.end(lost("CPU time cannot be measured: %v", err))
+		} else if quiet.tick(heard.Swap(false), stats.CPU) {
+			message := fmt.Sprintf("the guest's audit went silent while it used %s of CPU time", maxSilence)
+			s.abort(&ending{record.Killed, byForce, message, "audit"})
+		}
+	}
+}
+
+func (s *supervisor) watchOverflow() {
+	select {
+	case <-s.log.Overflowed():
+		s.end(&ending{record.Killed, byForce, `audit events were lost, and the profile's audit.overflow is "stop"`, "audit"})
+	case <-s.running.Done():
+	}
 }
 
 // A feed is an eBPF program's stream of events.

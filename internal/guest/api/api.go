@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
@@ -58,7 +59,8 @@ const (
 	Unpack wire.Op[UnpackRequest, wire.None] = "unpack"
 	// WriteFile replaces a file.
 	WriteFile wire.Op[File, wire.None] = "write-file"
-	// Audit, in a VM only, goes on with AuditEvents until Finish.
+	// Audit, in a VM only, goes on with an ebpf.Batch at least every
+	// ebpf.Heartbeat, until Finish.
 	Audit wire.Op[wire.None, wire.None] = "audit"
 	// Run starts a command, and goes on as package process describes.
 	Run wire.Op[RunRequest, RunResponse] = "run"
@@ -76,6 +78,10 @@ type SetupRequest struct {
 	Pids   int
 	// SharedMemory is the size of /dev/shm in bytes.
 	SharedMemory int64
+	// Audit and FullAudit are for a VM too.
+	Audit, FullAudit bool
+	// Seccomp also says whether the workload is privileged.
+	Seccomp seccomp.Profile
 
 	User    string
 	Env     map[string]string

@@ -1,0 +1,3 @@
+package ebpf
+
+func oldRules() map[int]auditRule { return nil }

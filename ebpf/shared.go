@@ -1,0 +1,161 @@
+package ebpf
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"math"
+	"os"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+)
+
+// A program on a system-call tracepoint runs for every call of the machine, so the
+// audits of a host share one set of probes for each level and build. Nothing is
+// pinned: each audit holds descriptors, and the last to end takes the probes with it.
+//
+// They find one another through the registry, a file that lists the IDs of probes.
+// Its first byte is locked while it is in use. An audit also locks the byte at its
+// cgroup's ID for as long as it lives, which tells a sweep what to leave alone.
+const registryPath = "/run/paddock.audit"
+
+type registry struct {
+	file   *os.File
+	probes map[string]probeIDs // by edition
+}
+
+// AuditCgroup audits the processes of the version 2 cgroup with the given ID, which
+// must not be able to create cgroups or pid namespaces.
+func AuditCgroup(cgroup uint64, full bool) (*Audit, error) {
+	r, err := openRegistry(os.O_CREATE)
+	if err != nil {
+		return nil, err
+	}
+	p, err := r.share(full)
+	if err != nil {
+		return nil, errors.Join(err, r.file.Close())
+	}
+	a := &Audit{probes: p, key: cgroup, release: r.file.Close}
+	if err = errors.Join(r.lock(cgroup, unix.F_WRLCK), r.lock(0, unix.F_UNLCK)); err == nil {
+		err = a.enrol()
+	}
+	if err != nil {
+		return nil, errors.Join(err, a.Close())
+	}
+	return a, nil
+}
+
+// SweepAudits frees the rings that audits whose processes were killed have left with
+// the probes of those that go on.
+func SweepAudits() error {
+	r, err := openRegistry(0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer r.file.Close()
+	for _, full := range []bool{false, true} {
+		if p, openErr := r.probes[edition(full)].open(full); openErr == nil {
+			err = errors.Join(err, r.sweep(p), p.close())
+		}
+	}
+	return err
+}
+
+// openRegistry returns the registry with its first byte locked.
+func openRegistry(flags int) (*registry, error) {
+	file, err := os.OpenFile(registryPath, os.O_RDWR|flags, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	r := &registry{file: file}
+	if err := r.lock(0, unix.F_WRLCK); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	// An unreadable list costs no more than a second set of probes.
+	if json.NewDecoder(io.NewSectionReader(file, 0, math.MaxInt64)).Decode(&r.probes) != nil || r.probes == nil {
+		r.probes = map[string]probeIDs{}
+	}
+	return r, nil
+}
+
+// edition names probes that can stand in for one another. IDs start again at boot.
+func edition(full bool) string {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	hash := sha256.New()
+	hash.Write(_AuditBytes)
+	fmt.Fprint(hash, rules(), full, boot)
+	return fmt.Sprintf("%.12x", hash.Sum(nil))
+}
+
+// share takes hold of the host's probes, and attaches them first if need be.
+func (r *registry) share(full bool) (*probes, error) {
+	name := edition(full)
+	if p, err := r.probes[name].open(full); err == nil {
+		return p, nil
+	}
+	p, err := attachProbes(full, false)
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(r.probes, func(_ string, ids probeIDs) bool {
+		m, err := ebpf.NewMapFromID(ids.Tallies)
+		_ = m.Close()
+		return errors.Is(err, fs.ErrNotExist)
+	})
+	if r.probes[name], err = p.ids(); err == nil {
+		err = r.save()
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("share the eBPF audit: %w", err), p.close())
+	}
+	return p, nil
+}
+
+// save writes in place, since the locks are on this very file.
+func (r *registry) save() error {
+	text, err := json.Marshal(r.probes)
+	if err != nil {
+		return err
+	}
+	_, err = r.file.WriteAt(text, 0)
+	return errors.Join(err, r.file.Truncate(int64(len(text))))
+}
+
+// sweep forgets the cgroups whose bytes nobody has locked.
+func (r *registry) sweep(p *probes) error {
+	var abandoned []uint64
+	var key uint64
+	err := p.tallies.NextKey(nil, &key)
+	for ; err == nil; err = p.tallies.NextKey(key, &key) {
+		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(key), Len: 1}
+		if unix.FcntlFlock(r.file.Fd(), unix.F_OFD_GETLK, &lock) == nil && lock.Type == unix.F_UNLCK {
+			abandoned = append(abandoned, key)
+		}
+	}
+	if errors.Is(err, ebpf.ErrKeyNotExist) {
+		err = nil
+	}
+	for _, key := range abandoned {
+		err = errors.Join(err, p.forget(key))
+	}
+	return err
+}
+
+// lock waits to lock one byte, or unlocks it.
+func (r *registry) lock(offset uint64, kind int16) error {
+	for {
+		err := unix.FcntlFlock(r.file.Fd(), unix.F_OFD_SETLKW, &unix.Flock_t{Type: kind, Start: int64(offset), Len: 1})
+		if err == nil {
+			return nil
+		} else if !errors.Is(err, unix.EINTR) {
+			return fmt.Errorf("lock %s: %w", registryPath, err)
+		}
+	}
+}

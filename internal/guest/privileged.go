@@ -1,0 +1,52 @@
+package guest
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/mount"
+)
+
+// mountWholeGuest is for a privileged workload what mountProc, mountSys and mountDev
+// are for another. It hides nothing.
+func mountWholeGuest(sharedMemory int64) error {
+	return errors.Join(
+		mount.New("proc", "proc", "proc", mount.Inert, ""),
+		mount.New("sysfs", "sysfs", "sys", mount.Inert, ""),
+		mount.New("cgroup2", "cgroup2", "sys/fs/cgroup", mount.Inert, ""),
+		mount.New("devtmpfs", "devtmpfs", "dev", unix.MS_NOSUID, ""),
+		os.Remove("dev/ptmx"),
+		completeDev(sharedMemory),
+	)
+}
+
+// mountDockerData gives Docker Engine a directory of the scratch disk, since it cannot
+// stack its overlays on ours. An image that brings data of its own keeps that, and
+// Docker then copies layers instead. This runs inside, where links lead nowhere else.
+func mountDockerData(data int) error {
+	const dir = "/var/lib/docker"
+	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
+		return nil
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	return unix.MoveMount(data, "", unix.AT_FDCWD, dir, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+}
+
+// provideDockerData calls mountDockerData with a mount that it takes from outside.
+func (w *workload) provideDockerData() error {
+	dir := mount.Scratch(api.RootDir) + "/docker"
+	if err := os.Mkdir(dir, 0o710); err != nil {
+		return err
+	}
+	data, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(data)
+	return w.inside(func() error { return mountDockerData(data) })
+}

@@ -1,0 +1,44 @@
+package record
+
+import (
+	"math"
+	"strings"
+	"testing"
+)
+
+func TestAFloodLeavesRoomForTheHost(t *testing.T) {
+	dir := t.TempDir()
+	log, err := OpenLog(dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	const flood = 3000
+	name := strings.Repeat("x", 20<<10)
+	for range flood {
+		log.Add(Event{Type: TypeFile, Source: Guest, Path: name})
+	}
+	select {
+	case <-log.Overflowed():
+	default:
+		t.Error("the overflow is not announced")
+	}
+	log.Add(Event{Type: TypeNet, Source: Host})
+	for range 2 {
+		log.Add(Event{Type: TypeLost, Source: Guest, Of: TypeSocket, Count: 1 << 63})
+	}
+	if err := log.End(new(Result)); err != nil {
+		t.Fatal(err)
+	}
+
+	recorded, lost := map[Type]uint64{}, map[Type]uint64{}
+	if _, err := Read(dir, func(e Event) {
+		recorded[e.Type]++
+		lost[e.Of] += e.Count
+	}); err != nil {
+		t.Fatal(err)
+	}
+	if lost[TypeFile] == 0 || recorded[TypeFile]+lost[TypeFile] != flood || lost[TypeSocket] != math.MaxUint64 ||
+		recorded[TypeNet] != 1 || recorded[TypeLimit] != 1 {
+		t.Errorf("recorded %v and lost %v", recorded, lost)
+	}
+}
