@@ -51,34 +51,18 @@ func Attach(ctx context.Context, s *wire.Stream, stdio IO) (Exit, error) {
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = s.Close() })
 
-	go func() {
-		stdin := s.Writer(wire.Stdin)
-		if stdio.Stdin != nil {
-			_, _ = io.Copy(stdin, stdio.Stdin) // to the command, a failed read is the end of input
-		}
-		_ = stdin.Close()
-	}()
-	go func() {
-		for {
-			select {
-			case size, ok := <-stdio.Resize:
-				if !ok || s.Send(size) != nil {
-					return
-				}
-			case <-ctx.Done():
-				return
-			}
-		}
-	}()
+	unpaid := make(chan struct{}, chunksInFlight)
+	go sendInput(ctx, s, stdio.Stdin, unpaid)
+	go sendSizes(ctx, s, stdio.Resize)
 
-	exit, err := receiveOutput(s, stdio)
+	exit, err := receiveOutput(s, stdio, unpaid)
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return exit, err
 }
 
-func receiveOutput(s *wire.Stream, stdio IO) (Exit, error) {
+func receiveOutput(s *wire.Stream, stdio IO, unpaid <-chan struct{}) (Exit, error) {
 	outputs := map[wire.Kind]io.Writer{wire.Stdout: stdio.Stdout, wire.Stderr: stdio.Stderr}
 	for {
 		kind, payload, err := s.ReadFrame()
@@ -87,21 +71,27 @@ func receiveOutput(s *wire.Stream, stdio IO) (Exit, error) {
 		} else if err != nil {
 			return Exit{}, err
 		}
-		if kind == wire.Message {
+		switch kind {
+		case wire.Message:
 			var exit Exit
 			if err := json.Unmarshal(payload, &exit); err != nil || !exit.possible() {
 				return Exit{}, errors.New("the command's exit status is malformed")
 			}
 			return exit, nil
-		}
-		w, ok := outputs[kind]
-		if !ok {
-			return Exit{}, fmt.Errorf("unexpected frame of kind %d", kind)
-		}
-		if w != nil {
-			if _, err := w.Write(payload); err != nil {
-				return Exit{}, err
+		case wire.Stdin:
+			select {
+			case <-unpaid:
+			default:
+				return Exit{}, errors.New("the command took input that it was not sent")
 			}
+		case wire.Stdout, wire.Stderr:
+			if w := outputs[kind]; w != nil {
+				if _, err := w.Write(payload); err != nil {
+					return Exit{}, err
+				}
+			}
+		default:
+			return Exit{}, fmt.Errorf("unexpected frame of kind %d", kind)
 		}
 	}
 }
@@ -118,7 +108,6 @@ func Serve(ctx context.Context, s *wire.Stream, run func(context.Context, IO) (E
 	go func() {
 		receiveInput(s, input, resize)
 		cancel()
-		_ = input.Close()
 		_ = s.Close() // nobody reads the output now, so writes would block
 	}()
 
@@ -127,26 +116,4 @@ func Serve(ctx context.Context, s *wire.Stream, run func(context.Context, IO) (E
 		return err
 	}
 	return s.Send(exit)
-}
-
-// receiveInput returns when the stream ends.
-func receiveInput(s *wire.Stream, stdin io.WriteCloser, resize chan Size) {
-	for {
-		kind, payload, err := s.ReadFrame()
-		var size Size
-		switch {
-		case err != nil:
-			return
-		case kind == wire.Stdin && len(payload) == 0:
-			_ = stdin.Close()
-		case kind == wire.Stdin:
-			_, _ = stdin.Write(payload) // a command need not read its input
-		case kind == wire.Message && json.Unmarshal(payload, &size) == nil:
-			select {
-			case <-resize: // only the latest size matters
-			default:
-			}
-			resize <- size
-		}
-	}
 }

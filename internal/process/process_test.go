@@ -49,9 +49,10 @@ func TestEverythingCrosses(t *testing.T) {
 func TestLeavingEndsTheCommand(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	ended := make(chan struct{})
-	_, err := attach(ctx, t, IO{}, func(ctx context.Context, stdio IO) (Exit, error) {
+	unread := strings.NewReader(strings.Repeat("x", 4<<20))
+	_, err := attach(ctx, t, IO{Stdin: unread}, func(ctx context.Context, stdio IO) (Exit, error) {
 		defer close(ended)
-		_, _ = io.Copy(io.Discard, stdio.Stdin) // ends once Attach has begun
+		_, _ = stdio.Stdin.Read(make([]byte, 1)) // and the rest backs up
 		cancel()
 		<-ctx.Done()
 		return Exit{}, nil

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -92,11 +93,13 @@ func errTooLarge(size int) error {
 
 // Send writes v as a Message.
 func (s *Stream) Send(v any) error {
-	payload, err := json.Marshal(v)
-	if err != nil {
+	var payload bytes.Buffer
+	encoder := json.NewEncoder(&payload)
+	encoder.SetEscapeHTML(false) // or markup would take six times its size
+	if err := encoder.Encode(v); err != nil {
 		return err
 	}
-	return s.WriteFrame(Message, payload)
+	return s.WriteFrame(Message, payload.Bytes())
 }
 
 // Receive reads a Message into v.
