@@ -4,12 +4,16 @@ package conformance
 
 import (
 	"bytes"
+	"io"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/creack/pty"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
@@ -114,4 +118,28 @@ func TestCommandEndsWhenItsReaderLeaves(t *testing.T) {
 	must(t, err)
 	must(t, reader.Close())
 	run.Expect(record.Killed, 128+int(syscall.SIGPIPE))
+}
+
+func TestRunInTheBackgroundLeavesTheTerminalToTheShell(t *testing.T) {
+	run := sh(t, needNamespace(t), `echo ready; read line; echo "the workload got $line"`)
+	keyboard, terminal, err := pty.Open()
+	must(t, err)
+	defer keyboard.Close()
+	defer terminal.Close()
+	// The pause gives a supervisor that would read the terminal time to do so.
+	const session = `"$@" & until [ -e typed ]; do sleep 0.1; done; sleep 1; read line; echo "the shell got $line"; fg`
+	run.Path, err = exec.LookPath("bash")
+	must(t, err)
+	run.Args, run.Dir = append([]string{"bash", "-mc", session, "bash"}, run.Args...), t.TempDir()
+	run.Stdin, run.Stderr, run.SysProcAttr = terminal, terminal, &syscall.SysProcAttr{Setsid: true, Setctty: true}
+
+	run.Start().Await("ready")
+	_, err = io.WriteString(keyboard, "a password\n")
+	must(t, err)
+	must(t, os.WriteFile(run.Dir+"/typed", nil, 0o600))
+	run.Await("the shell got a password")
+	_, err = io.WriteString(keyboard, "its input\n")
+	must(t, err)
+	run.Expect(record.Exited, 0)
+	contains(t, run.Out.String(), "the workload got its input")
 }

@@ -49,7 +49,10 @@ func run(ctx context.Context, host sandbox.Host, config sandbox.Config) error {
 		return err
 	}
 	signals := make(chan os.Signal, 8)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGTSTP)
+	if !signal.Ignored(syscall.SIGHUP) { // as by nohup
+		signal.Notify(signals, syscall.SIGHUP)
+	}
 	defer signal.Stop(signals)
 
 	box, err := startInterruptibly(ctx, host, config, signals)
@@ -128,7 +131,11 @@ func start(ctx context.Context, host sandbox.Host, config sandbox.Config) (*sand
 		return nil, err
 	}
 	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
-	return host.Start(ctx, config, sandbox.Stdio{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr})
+	stdin, err := workloadStdin()
+	if err != nil {
+		return nil, err
+	}
+	return host.Start(ctx, config, sandbox.Stdio{Stdin: stdin, Stdout: os.Stdout, Stderr: os.Stderr})
 }
 
 // forward passes signals on. One that asks for an end starts the grace period, and
@@ -138,6 +145,8 @@ func forward(ctx context.Context, signals <-chan os.Signal, box *sandbox.Sandbox
 	for received := range signals {
 		// Errors here mean that the sandbox has ended, which Wait reports.
 		switch sig := received.(syscall.Signal); {
+		case sig == syscall.SIGTSTP:
+			say("a sandbox cannot be suspended; interrupt it to stop it")
 		case sig == syscall.SIGUSR1 || sig == syscall.SIGUSR2:
 			go func() { _ = box.Signal(ctx, sig) }()
 		case stopping:
