@@ -2,13 +2,7 @@ package driver
 
 import (
 	"context"
-	"errors"
-	"io"
-	"net"
-	"net/http"
 	"time"
-
-	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/image"
@@ -30,18 +24,8 @@ func (d *driver) pull(ctx context.Context, node *node, task *pb.TaskConfig, ref 
 			d.announce(task, p.String())
 		}
 	})
-	if mayPass(err) {
+	if image.Unavailable(err) {
 		err = recoverable{err}
 	}
 	return img, err
-}
-
-// mayPass reports whether a pull failed for want of an answer, rather than
-// because of the answer that it got.
-func mayPass(err error) bool {
-	if reply, ok := errors.AsType[*transport.Error](err); ok {
-		return reply.StatusCode == http.StatusTooManyRequests || reply.StatusCode >= http.StatusInternalServerError
-	}
-	_, network := errors.AsType[*net.OpError](err)
-	return network || errors.Is(err, io.ErrUnexpectedEOF)
 }

@@ -30,7 +30,7 @@ func (r *registry) download(ctx context.Context, b *blob, path string) (io.ReadC
 		if reached, _ := f.Seek(0, io.SeekEnd); reached > furthest {
 			furthest, failures = reached, 0
 		}
-		if failures++; failures == maxAttempts || !unavailable(err) {
+		if failures++; failures == maxAttempts || !Unavailable(err) {
 			break
 		}
 		select {

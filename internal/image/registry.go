@@ -46,7 +46,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	if err == nil {
 		digest, err = r.lookUp(ctx, ref)
 	}
-	if known && ctx.Err() == nil && unavailable(err) {
+	if known && ctx.Err() == nil && Unavailable(err) {
 		p.meter.send(Offline)
 		return last, nil
 	} else if err != nil {
@@ -59,9 +59,9 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	return img, p.remember(ctx, keyOf(ref.Identifier()), img)
 }
 
-// unavailable reports whether err says that the registry could not answer, as opposed
+// Unavailable reports whether err says that the registry could not answer, as opposed
 // to its answering no or having a bad certificate.
-func unavailable(err error) bool {
+func Unavailable(err error) bool {
 	if reply, ok := errors.AsType[*transport.Error](err); ok {
 		return reply.StatusCode >= http.StatusInternalServerError || reply.StatusCode == http.StatusTooManyRequests
 	}
@@ -158,7 +158,7 @@ func (r *registry) lookUp(ctx context.Context, ref name.Reference) (v1.Hash, err
 		if digest, err := v1.NewHash(resp.Header.Get("Docker-Content-Digest")); err == nil {
 			return digest, nil
 		}
-	} else if unavailable(err) {
+	} else if Unavailable(err) {
 		return v1.Hash{}, err
 	}
 	body, err := r.get(ctx, path) // whose refusal, unlike HEAD's, says why
