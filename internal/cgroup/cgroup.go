@@ -157,6 +157,7 @@ func (g Group) Kill() error {
 func (g Group) Remove(ctx context.Context) error {
 	for delay := time.Millisecond; ; delay = min(2*delay, 100*time.Millisecond) {
 		err := g.Kill()
+		_ = g.LimitCPU(0) // a throttled process is slow to die
 		for _, tree := range g.trees() {
 			err = errors.Join(err, removeTree(g.in(tree)))
 		}

@@ -181,6 +181,8 @@ func addProgram(path string) (string, error) {
 	}
 	if info, err := os.Stat(path); err != nil {
 		return "", err
+	} else if unix.Access(path, unix.X_OK) != nil && info.Mode()&0o001 != 0 {
+		return "", fmt.Errorf("%s is on a filesystem that is mounted noexec", path)
 	} else if info.Mode()&0o001 == 0 {
 		return "", fmt.Errorf("%s runs under an ID of its own, so it must be executable by all: chmod a+rx it", path)
 	}

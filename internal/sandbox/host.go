@@ -124,7 +124,7 @@ func (h Host) List() (sandboxes []*Sandbox, err error) {
 		if s, openErr := h.Open(entry.Name()); openErr == nil {
 			sandboxes = append(sandboxes, s)
 		} else if !errors.Is(openErr, fs.ErrNotExist) {
-			err = errors.Join(err, openErr)
+			err = errors.Join(err, fmt.Errorf("%w; if nothing runs from that directory, remove it", openErr))
 		}
 	}
 	return sandboxes, err
