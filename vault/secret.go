@@ -94,6 +94,9 @@ func pick(data map[string]any, fields []string) (Secret, error) {
 		if err != nil {
 			return Secret{}, err
 		}
+		if i < len(fields)-1 && strings.Contains(text, ":") {
+			return Secret{}, fmt.Errorf("its field %q has a colon, so it cannot come before another: for a user's name, set the engine's username_template", name)
+		}
 		parts = append(parts, part.Reveal())
 	}
 	return newSecret("it", strings.Join(parts, ":"))

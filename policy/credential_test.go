@@ -1,0 +1,159 @@
+package policy
+
+import (
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"testing"
+)
+
+const aliceKey = `approvers = { alice = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIDtqJ7zOtqQtYqOo0CpvDXNlMhV3HeJDpjrASKGLWdop alice@example" }`
+
+func credentialBlockWith(body string) string { return "credential \"c\" {\n" + body + "\n}\n" }
+
+// planWith also checks that the credential reaches a supervisor as it was.
+func planWith(t *testing.T, body string) Plan {
+	t.Helper()
+	plan := mustDecide(t, credentialBlockWith("from_env = \"K\"\n"+body), alpine+`credentials = ["c"]`, Request{Operator: true})
+	var stored Plan
+	text, err := json.Marshal(plan)
+	if err != nil || json.Unmarshal(text, &stored) != nil || !reflect.DeepEqual(stored.Credentials, plan.Credentials) {
+		t.Fatalf("%+v came back from %s as %+v (%v)", plan.Credentials, text, stored.Credentials, err)
+	}
+	return stored
+}
+
+func TestProviders(t *testing.T) {
+	for _, c := range []struct{ body, host, env, want string }{
+		{`provider = "anthropic"`, "api.anthropic.com", "ANTHROPIC_API_KEY", "x-api-key false k"},
+		{`provider = "OpenAI"`, "api.openai.com", "OPENAI_API_KEY", "Authorization false Bearer k"},
+		{`provider = "openrouter"`, "openrouter.ai", "OPENROUTER_API_KEY", "Authorization false Bearer k"},
+		{`provider = "npm"`, "registry.npmjs.org", "NPM_TOKEN", "Authorization false Bearer k"},
+		{`provider = "github"`, "api.github.com", "GITHUB_TOKEN", "Authorization false Bearer k"},
+		{`provider = "github"`, "github.com", "GITHUB_TOKEN", " true x-access-token:k"},
+		{"provider = \"anthropic\"\nhosts = [\"proxy.test\"]\nenv = \"KEY\"", "proxy.test", "KEY", "x-api-key false k"},
+		{"hosts = [\"api.test\"]\nenv = \"KEY\"\ninject {\nhosts = [\"git.test\"]\nbasic = \"me:{secret}\"\n}", "git.test", "KEY", " true me:k"},
+	} {
+		plan := planWith(t, c.body)
+		i, _ := plan.Credentials[0].InjectionFor(Endpoint{Host(c.host), 443})
+		if got := fmt.Sprint(i.Header, " ", i.Basic, " ", i.Fill("k")); got != c.want || plan.Env[c.env] != "paddock-placeholder-c" {
+			t.Errorf("%s: %s gets %q, and the workload %v", c.body, c.host, got, plan.Env)
+		}
+		if v := plan.Egress.Connect(Host(c.host), 443); !v.Allow || !v.Intercept {
+			t.Errorf("%s: %+v", c.body, v)
+		}
+	}
+}
+
+func TestCredentialRequests(t *testing.T) {
+	const (
+		github   = "provider = \"github\"\n"
+		narrow   = github + "repos = [\"acme/app.git\", \"tools/*\"]\npush_branches = [\"agent/**\"]"
+		budgeted = "provider = \"anthropic\"\nmax_tokens = 5"
+		own      = "hosts = [\"a.test\"]\nmethods = [\"get\"]\npaths = [\"/v1/**\"]"
+	)
+	for _, c := range []struct{ body, method, host, path, refusal string }{
+		{own, "GET", "a.test", "/v1/x", ""},
+		{own, "POST", "a.test", "/v1/x", "permits GET /v1/**"},
+		{own, "GET", "a.test", "/v1/../admin", "dot segment"},
+		{budgeted, "POST", "api.anthropic.com", "/v1/messages", ""},
+		{budgeted, "POST", "api.anthropic.com", "/v1/messages/batches", "is outside"},
+		{`provider = "anthropic"`, "POST", "api.anthropic.com", "/v1/messages/batches", ""},
+
+		{github, "PUT", githubAPI, "/repos/any/one/contents/x", ""},
+		{github, "GET", githubAPI, "/search/code", ""},
+		{github, "POST", githubAPI, "/user/keys", "is outside"},
+		{github, "POST", githubAPI, "/graphql", "cannot narrow GraphQL"},
+		{github + "graphql = true", "POST", githubAPI, "/graphql", ""},
+
+		{narrow, "POST", githubGit, "/acme/app.git/git-receive-pack", ""},
+		{narrow, "GET", githubGit, "/tools/lint/info/refs", ""},
+		{narrow, "GET", githubAPI, "/repos/acme/app", ""},
+		{narrow, "POST", githubAPI, "/repos/acme/app/issues/1/comments", ""},
+		{narrow, "POST", githubAPI, "/repos/acme/app/pulls/1/reviews", ""},
+		{narrow, "GET", githubGit, "/acme/apple/info/refs", "matching acme/app, tools/*"},
+		{narrow, "GET", githubGit, "/repos/acme/app", "is outside"},
+		{narrow, "POST", githubGit, "/acme/app/git-receive-pack;x", "is outside"},
+		{narrow, "GET", githubAPI, "/repos/acme/app/..%2Fpayroll", "is outside"},
+		{narrow, "GET", githubAPI, "/repositories/42/contents", "is outside"},
+		{narrow, "GET", githubAPI, "/search/code", "is outside"},
+		{narrow, "POST", githubAPI, "/repos/acme/app/merges", "may not merge"},
+		{narrow, "POST", githubAPI, "/repos/acme/app/pulls/1%2Fmerge", "may not merge"},
+		{narrow, "POST", githubAPI, "/repos/acme/app/git/refs", "may not merge"},
+	} {
+		v := planWith(t, c.body).Credentials[0].Request(Endpoint{Host(c.host), 443}, c.method, c.path)
+		if c.refusal != "" {
+			wantVerdict(t, v, false, c.refusal)
+		} else if !v.Allow {
+			t.Errorf("%s: %+v", c.body, v)
+		}
+	}
+}
+
+func TestPushBranches(t *testing.T) {
+	c := planWith(t, "provider = \"github\"\npush_branches = [\"agent/*\", \"refs/heads/docs\"]").Credentials[0]
+	for ref, want := range map[string]bool{
+		"refs/heads/agent/x": true, "refs/heads/docs": true,
+		"refs/heads/main": false, "refs/heads/agent/x/y": false, "refs/heads/agent/..": false, "refs/tags/docs": false, "docs": false,
+	} {
+		if c.Push(ref).Allow != want {
+			t.Errorf("%s: %+v", ref, c.Push(ref))
+		}
+	}
+	if !c.ChecksPush("/a/b/git%2Dreceive-pack") || c.ChecksPush("/a/b/git-upload-pack") {
+		t.Error("pushes, however spelt, and only they are checked")
+	}
+	none := planWith(t, "provider = \"github\"\npush_branches = []").Credentials[0]
+	if !none.ChecksPush("/a/b/git-receive-pack") || none.Push("refs/heads/x").Allow {
+		t.Error("an empty list permits a push")
+	}
+}
+
+func TestApprovalMarksEverySpelling(t *testing.T) {
+	c := planWith(t, "hosts = [\"a.test\"]\napproval {\nmethods = [\"POST\"]\npaths = [\"/repos/*/*/releases\"]\n"+aliceKey+"\n}").Credentials[0]
+	for path, want := range map[string]bool{
+		"/repos/a/b/releases": true, "/repos/a/b/releases/": true, "/repos/a/b/RELEASES": true, "/repos/a/b/%72eleases": true,
+		"/repos/a/b/releases;x": true, "/repos/a%2Fb/releases": true, "/repos/a/b//releases": true, "/x/../repos/a/b/releases": true,
+		"/repos/a/b/releases.": true, "/repos/a/b/issues": false, "/repos/a/b/releases/1": false,
+	} {
+		if _, got := c.ApprovalFor([]string{"GET", "post"}, path); got != want {
+			t.Errorf("%s is marked: %t", path, got)
+		}
+	}
+	if _, marked := c.ApprovalFor([]string{"GET"}, "/repos/a/b/releases"); marked {
+		t.Error("another method is marked")
+	}
+}
+
+func TestBadCredentialsSayWhy(t *testing.T) {
+	const local, host = "from_env = \"K\"\n", "hosts = [\"a.test\"]\n"
+	vault := func(body string) string { return host + "vault {\n" + body + "\n}" }
+	for body, want := range map[string]string{
+		local:                                                  "name at least one host",
+		local + `provider = "gitlab"`:                          "choose from anthropic, github",
+		local + host + `provider = "github"`:                   "github fixes its hosts",
+		local + "provider = \"npm\"\nquery = \"k\"":            "a provider says how",
+		local + host + "query = \"k\"\naws_sigv4 = true":       "choose one of",
+		local + host + `query = "k=v"`:                         "name alone",
+		local + host + `basic = "me"`:                          "must contain {secret}",
+		local + host + "inject {\n" + host + "}":               "already says how",
+		local + host + `repos = ["a/b"]`:                       `need provider = "github"`,
+		local + "provider = \"github\"\nrepos = [\"app\"]":     "write OWNER/NAME",
+		local + "provider = \"github\"\nrepos = [\"a/**\"]":    "write OWNER/NAME",
+		local + host + "max_tokens = 0":                        "at least 1",
+		local + host + "approval {\napprovers = {}\n}":         "name at least one",
+		local + host + "approval {\napprovers = {a = \"\"}\n}": "public Ed25519 key",
+
+		local + host + "approval {\ntimeout = \"2d\"\n" + aliceKey + "\n}": "from 1s to 24h",
+
+		vault(`path = "secret/{namespace}-{job}"`):              "alone between slashes",
+		vault(`path = "{namespace}/key"`):                       "after the mount",
+		vault(`path = "secret/{task}"`):                         "only {namespace} and {job}",
+		vault("path = \"a/b\"\ndynamic = \"yes\""):              `write "read" or "write"`,
+		vault("path = \"a/b\"\ndata = { ttl = \"1h\" }"):        "only a write has data",
+		vault("path = \"a/b\"\nfield = \"a\"\nfields = [\"\"]"): "not both",
+	} {
+		_, err := Parse("policy.hcl", []byte(credentialBlockWith(body)))
+		wantError(t, err, want)
+	}
+}

@@ -1,0 +1,56 @@
+package vault
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestSetupWithNoVaultToAsk(t *testing.T) {
+	t.Setenv("VAULT_ADDR", "")
+	t.Setenv("VAULT_AGENT_ADDR", "")
+	role := func(profile, path string) policy.VaultRole {
+		return policy.VaultRole{Name: "agents", Profile: profile, Secrets: []policy.VaultSecret{{Path: path}}}
+	}
+	setup, err := NewSetup(t.Context(), Config{Mount: "it's"}, Cluster{}, []policy.VaultRole{role("a", "secret/{job}/$HOME")})
+	must(t, err)
+	for _, want := range []string{
+		"taken for version 2", `mount='it'\''s'`, "<<'EOF'",
+		`path "secret/data/{{identity.entity.aliases.@MOUNT_ACCESSOR@.metadata.nomad_job_id}}/$HOME" { capabilities = ["read"] }`,
+	} {
+		if !strings.Contains(setup.Script(), want) {
+			t.Errorf("%q is missing from:\n%s", want, setup.Script())
+		}
+	}
+	wantError(t, setup.Apply(t.Context()), "set VAULT_ADDR")
+
+	for want, roles := range map[string][]policy.VaultRole{
+		"no profile":     nil,
+		"for a wildcard": {role("a", "secret/*")},
+		"share the role": {role("a", "secret/a"), role("b", "secret/b")},
+	} {
+		_, err := NewSetup(t.Context(), Config{}, Cluster{}, roles)
+		wantError(t, err, want)
+	}
+}
+
+func TestPick(t *testing.T) {
+	aws := []string{"id", "key", "token"}
+	for _, c := range []struct {
+		data   map[string]any
+		fields []string
+		want   string
+	}{
+		{map[string]any{"only": "a"}, nil, "a"},
+		{map[string]any{"id": "a", "key": "b", "token": "c"}, aws, "a:b:c"},
+		{map[string]any{"id": "a", "key": "b", "token": nil}, aws, "a:b"},
+		{map[string]any{"id": "a", "key": "b"}, nil, "it has 2 fields"},
+		{map[string]any{"id": "a:b", "key": "c"}, aws, `"id" has a colon`},
+		{map[string]any{"id": "a"}, aws, `it has no field "key"`},
+	} {
+		if secret, err := pick(c.data, c.fields); secret.Reveal() != c.want {
+			wantError(t, err, c.want)
+		}
+	}
+}
