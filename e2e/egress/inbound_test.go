@@ -1,0 +1,76 @@
+//go:build e2e
+
+package egress_test
+
+import (
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+)
+
+// testInbound is part of TestSandbox, which publishes port 8080 as 18080.
+func testInbound(t *testing.T, b *box) {
+	const url = "http://127.0.0.1:18080/large"
+	if reply, err := testbed.Client().Get(url); err == nil {
+		t.Errorf("got %s before the guest listened", reply.Status)
+		must(t, reply.Body.Close())
+	}
+	b.ok(t, "mkdir /www; head -c 1048576 /dev/zero >/www/large; httpd -p 8080 -h /www")
+	if page := get(t, url); len(page) != 1<<20 {
+		t.Errorf("got %d bytes, want 1 MiB", len(page))
+	}
+}
+
+func get(t *testing.T, url string) string {
+	t.Helper()
+	reply, err := testbed.Client().Get(url)
+	must(t, err)
+	defer reply.Body.Close()
+	page, err := io.ReadAll(reply.Body)
+	must(t, err)
+	return string(page)
+}
+
+// listeners returns the addresses at which the host takes TCP or UDP.
+func listeners(t *testing.T) (addrs []string) {
+	t.Helper()
+	for line := range strings.Lines(onHost(t, "", "ss", "--no-header", "--listening", "--numeric", "--tcp", "--udp")) {
+		addrs = append(addrs, strings.Fields(line)[4])
+	}
+	return addrs
+}
+
+func TestOnlyPublishedPortsListen(t *testing.T) {
+	isolation := hostSide(t)
+	before := listeners(t)
+	added := func() []string {
+		return slices.DeleteFunc(listeners(t), func(addr string) bool { return slices.Contains(before, addr) })
+	}
+	const server = "echo served >/tmp/index.html; httpd -p 80 -h /tmp"
+	start(t, isolation, curlImage(t)).ok(t, server)
+	if addrs := added(); len(addrs) > 0 {
+		t.Errorf("with no port published, the host listens at %v", addrs)
+	}
+
+	b := start(t, isolation, curlImage(t), "--publish", "18080:80", "--user", "agent")
+	b.ok(t, server)
+	if addrs := added(); !slices.Equal(addrs, []string{"127.0.0.1:18080"}) {
+		t.Errorf("the host listens at %v, want the published port on loopback", addrs)
+	}
+	wantText(t, get(t, "http://127.0.0.1:18080"), "served")
+
+	out, err := paddockRun(t, isolation, curlImage(t), "--publish", "18080:80").CombinedOutput()
+	if err == nil {
+		t.Error("two sandboxes published one port")
+	}
+	wantText(t, string(out), "18080", "address already in use")
+	b.stop()
+	if conn, err := net.Dial("tcp", "127.0.0.1:18080"); err == nil {
+		t.Error("the port outlived its sandbox")
+		must(t, conn.Close())
+	}
+}
