@@ -23,6 +23,7 @@ const briefingTemplate = `# This sandbox
 {{- template "restrictions" .}}{{with .Profile}}{{template "restrictions" .}}{{end}}
 Only TCP leaves: UDP, QUIC and ping do not. No proxy settings are needed. A refused HTTP request gets a 403 that
 says why, and ` + deniedPath + ` lists recent refusals. Only the task's owner can change these rules.
+If a program rejects a certificate, have it trust /run/paddock/ca-bundle.pem.
 {{end}}
 {{- with .Credentials}}
 ## Credentials

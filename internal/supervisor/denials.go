@@ -46,6 +46,9 @@ func (s *supervisor) recordTraffic(e record.Event) {
 	if len(d.noticed) < maxNoticedHosts && !slices.Contains(d.noticed, e.Host) {
 		d.noticed = append(d.noticed, e.Host)
 		s.notices.add("Egress: " + line)
+		if len(d.noticed) == maxNoticedHosts {
+			s.notices.add("Egress: denials of further hosts are in the audit log only")
+		}
 	}
 	if slices.Contains(d.listed, line) {
 		return
