@@ -19,4 +19,14 @@ var (
 	//
 	//go:embed vault-setup.sh
 	VaultSetup string
+
+	// CodingAgent is a job that changes a repository and opens a pull request.
+	//
+	//go:embed coding-agent.nomad.hcl
+	CodingAgent string
+
+	// CodingPolicy is a node policy that admits CodingAgent.
+	//
+	//go:embed coding-policy.hcl
+	CodingPolicy string
 )

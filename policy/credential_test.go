@@ -3,7 +3,10 @@ package policy
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"reflect"
+	"regexp"
+	"strings"
 	"testing"
 )
 
@@ -155,5 +158,23 @@ func TestBadCredentialsSayWhy(t *testing.T) {
 	} {
 		_, err := Parse("policy.hcl", []byte(credentialBlockWith(body)))
 		wantError(t, err, want)
+	}
+}
+
+func TestCredentialsManual(t *testing.T) {
+	read := func(path string) string {
+		text, err := os.ReadFile("../" + path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return string(text)
+	}
+	examples := regexp.MustCompile("(?s)```hcl\n(.*?)```").FindAllStringSubmatch(read("docs/credentials.md"), -1)
+	for _, example := range examples[:len(examples)-1] {
+		mustParse(t, example[1])
+	}
+	config := strings.TrimSuffix(strings.TrimPrefix(examples[len(examples)-1][1], "config {"), "}\n")
+	if plan := mustDecide(t, read("jobs/coding-policy.hcl"), config, Request{Namespace: "coding"}); len(plan.Credentials) != 2 {
+		t.Errorf("got %+v", plan)
 	}
 }

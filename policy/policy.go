@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 )
 
 // A Policy is what the operator permits: credentials, and profiles for
@@ -24,7 +25,17 @@ type Policy struct {
 
 const maxFiles = 256
 
-var nameSyntax = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$`)
+var nameSyntax = lazySyntax(`^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$`)
+
+// A syntax is compiled at its first use. Counted repeats are slow to compile, and
+// supervisors and gateways, which start with every sandbox, parse no policy.
+type syntax func() *regexp.Regexp
+
+func lazySyntax(expression string) syntax {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expression) })
+}
+
+func (s syntax) MatchString(text string) bool { return s().MatchString(text) }
 
 // A policyFile is one decoded file of a policy.
 type policyFile struct {

@@ -23,7 +23,7 @@ type Rule struct {
 const maxPathLength = 8 << 10
 
 var (
-	methodSyntax  = regexp.MustCompile(`^[A-Z][A-Z_-]{0,31}$`)
+	methodSyntax  = lazySyntax(`^[A-Z][A-Z_-]{0,31}$`)
 	percentEscape = regexp.MustCompile(`%[0-9a-fA-F]{2}`)
 )
 

@@ -35,6 +35,11 @@ type Config struct {
 	Namespace string `json:"namespace,omitempty"`
 	// CACert is a PEM file to trust in place of the system's roots.
 	CACert string `json:"ca_cert,omitempty"`
+	// ClientCert and ClientKey are PEM files, for a Vault that asks for a certificate.
+	ClientCert string `json:"client_cert,omitempty"`
+	ClientKey  string `json:"client_key,omitempty"`
+	// TLSServerName is the name in Vault's certificate, if Address has another.
+	TLSServerName string `json:"tls_server_name,omitempty"`
 	// Identity must be set for every Nomad task, and makes the broker ignore
 	// all VAULT_* variables. Without it the broker acts as the caller: it takes
 	// the token and any unset field from those variables, and neither renews

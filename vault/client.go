@@ -54,10 +54,9 @@ func newClient(config Config) (*api.Client, error) {
 	}
 	c.Address, c.AgentAddress = address, ""
 	c.Timeout, c.MinRetryWait, c.MaxRetryWait = requestTimeout, 100*time.Millisecond, 200*time.Millisecond
-	if config.CACert != "" {
-		if err := c.ConfigureTLS(&api.TLSConfig{CACert: config.CACert}); err != nil {
-			return nil, fmt.Errorf("load Vault's CA certificate: %w", err)
-		}
+	settings := &api.TLSConfig{CACert: config.CACert, ClientCert: config.ClientCert, ClientKey: config.ClientKey, TLSServerName: config.TLSServerName}
+	if err := c.ConfigureTLS(settings); err != nil {
+		return nil, fmt.Errorf("load the certificates for Vault: %w", err)
 	}
 	client, err := api.NewClient(c)
 	if err != nil {

@@ -88,6 +88,7 @@ func TestTokensAreChargedBeforeAStreamEnds(t *testing.T) {
 			<-r.Context().Done()
 		})
 		s, url := start(t, withCredential(u.as("a.test"), "max_tokens = 50")), "https://"+u.as("a.test")
+		s.get(url, "Connection", "upgrade", "Upgrade", "websocket").want(http.StatusForbidden, "cannot be counted on a WebSocket")
 		stream := must(s.client(version).Post(url, "", strings.NewReader("{}")))
 		must(io.ReadFull(stream.Body, make([]byte, len(event))))
 		res := s.post(version, url, "{}").want(http.StatusForbidden, "has used 70 tokens", "raise max_tokens")

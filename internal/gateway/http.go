@@ -3,6 +3,7 @@ package gateway
 import (
 	"context"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -139,7 +140,14 @@ func (s *site) explain(w http.ResponseWriter, err error) {
 	// An error may quote the upstream.
 	text := fmt.Appendf(nil, "paddock: %s %s: %v", verb, s.target, err)
 	s.secrets.scrubber().mask(text)
-	http.Error(w, string(text), status)
+	if credential, _ := s.plan.CredentialFor(s.target.Host, s.target.Port); !credential.Metered {
+		http.Error(w, string(text), status)
+		return
+	}
+	// A model's SDK may drop an error's text unless it has the providers' shape.
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(map[string]any{"type": "error", "error": map[string]string{"type": "paddock_error", "message": string(text)}})
 }
 
 func statusOf(err error) int {

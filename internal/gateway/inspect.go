@@ -22,6 +22,9 @@ const (
 
 // inspect adds to req what the supervisor needs to know for this credential.
 func (x *exchange) inspect(r *http.Request, c policy.Credential, req *Request) (err error) {
+	if c.MaxTokens > 0 && upgradeOf(r.Header) != "" {
+		return x.deny(r.Context(), x.target, "credential %q has max_tokens, and tokens cannot be counted on a WebSocket; use HTTP requests", c.Name)
+	}
 	injection, _ := c.InjectionFor(x.target)
 	_, marked := c.ApprovalFor(req.Methods(), req.Path)
 	if marked || injection.AWS || injection.Query != "" {

@@ -1,0 +1,115 @@
+//go:build e2e
+
+package broker_test
+
+import (
+	"cmp"
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestOfficialSDKs(t *testing.T) {
+	begin(t)
+	packages, err := filepath.Abs("../../.tools/sdks/packages")
+	must(t, err)
+	_, err = os.Stat(packages)
+	testenv.Need(t, err == nil, "the Python SDKs in .tools/sdks; `make setup` installs them")
+	script, err := filepath.Abs("testdata/sdks.py")
+	must(t, err)
+
+	key := newSecret(t, "default/team")
+	serveAnthropic(t, key)
+	serveOpenAI(t, key)
+	aws := awsKey{"ASIA" + rand.Text(), rand.Text(), "session/+" + rand.Text()}
+	write(t, "secret/data/aws", map[string]any{"data": map[string]any{"access_key": aws.id, "secret_key": aws.secret, "session_token": aws.token}})
+	serve(t, "aws.test", aws.ServeHTTP)
+
+	k := job{
+		isolation: policy.Namespace, credentials: "claude openai aws", script: "PYTHONPATH=" + packages + " python " + script,
+		image: image(t, "sdks", func() (v1.Image, error) {
+			base, err := testimage.Python()
+			must(t, err)
+			return testimage.WithPrograms(base, packages, script)
+		}),
+	}.place(t)
+	wantText(t, k.output(),
+		"anthropic: Hello\n", "anthropic stream: Hello bash\n", `has used 310 tokens, and credential "claude" permits 300`,
+		"chat: Hello\nchat stream: Hello\nchat stream: Hello\nresponse: Hello\n", "'response.completed'", "models: ['gpt-test']",
+		`has used all 6 requests of credential "openai"`,
+		"s3: s3 in eu-west-1 verified GET with token ****", "lambda: lambda in eu-west-1 verified POST")
+
+	wantText(t, summaries(k.events(record.TypeHTTP)),
+		"120 tokens in and 30 out, 0 tool calls, by claude-test\n", "120 tokens in and 40 out, 1 tool calls, by claude-test\n",
+		"11 tokens in and 5 out, 1 tool calls, by gpt-test\n", "12 tokens in and 6 out, 1 tool calls, by gpt-test\n",
+		"1 tool calls, by gpt-test (estimated)\n", "13 tokens in and 7 out, 1 tool calls, by gpt-test\n")
+	denials := summaries(k.events(record.TypeNet))
+	if strings.Count(denials, "max_tokens") != 1 || strings.Count(denials, "max_requests") != 1 {
+		t.Errorf("an SDK retried a spent budget:\n%s", denials)
+	}
+	if stored := string(filesUnder(t, k.Records()[0])); strings.Contains(stored, "confidential") || strings.Contains(stored, "Hello") {
+		t.Error("a prompt or a reply was recorded")
+	}
+}
+
+type awsKey struct{ id, secret, token string }
+
+var awsAuthorization = regexp.MustCompile(`^AWS4-HMAC-SHA256 Credential=(\w+)/(\d+/[\w-]+/\w+/aws4_request), SignedHeaders=(\S+), Signature=(\w+)$`)
+
+// ServeHTTP verifies a signature by AWS's specification, with none of its SDK's code.
+func (k awsKey) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	body, _ := io.ReadAll(r.Body) // a short one fails below
+	auth := awsAuthorization.FindStringSubmatch(r.Header.Get("Authorization"))
+	if auth == nil || auth[1] != k.id || r.Header.Get("X-Amz-Security-Token") != k.token {
+		http.Error(w, "who are you?", http.StatusForbidden)
+		return
+	}
+	scope, signed := strings.Split(auth[2], "/"), strings.Split(auth[3], ";")
+	r.Header.Set("Host", r.Host)
+	var headers strings.Builder
+	for _, name := range signed {
+		fmt.Fprintf(&headers, "%s:%s\n", name, strings.Join(strings.Fields(r.Header.Get(name)), " "))
+	}
+	for name := range r.Header {
+		if name = strings.ToLower(name); strings.HasPrefix(name, "x-amz-") && !strings.Contains(auth[3], name) {
+			http.Error(w, name+" is not signed", http.StatusForbidden)
+			return
+		}
+	}
+	path, _, _ := strings.Cut(r.RequestURI, "?")
+	if scope[2] != "s3" {
+		path = strings.ReplaceAll(path, "%", "%25")
+	}
+	request := strings.Join([]string{
+		r.Method, path, strings.ReplaceAll(r.URL.Query().Encode(), "+", "%20"), headers.String(), auth[3],
+		cmp.Or(r.Header.Get("X-Amz-Content-Sha256"), fmt.Sprintf("%x", sha256.Sum256(body))),
+	}, "\n")
+	signature := []byte("AWS4" + k.secret)
+	for _, part := range append(scope, fmt.Sprintf("AWS4-HMAC-SHA256\n%s\n%s\n%x", r.Header.Get("X-Amz-Date"), auth[2], sha256.Sum256([]byte(request)))) {
+		mac := hmac.New(sha256.New, signature)
+		mac.Write([]byte(part))
+		signature = mac.Sum(nil)
+	}
+	if fmt.Sprintf("%x", signature) != auth[4] {
+		http.Error(w, "wrong signature for:\n"+request, http.StatusForbidden)
+		return
+	}
+	if r.Method != http.MethodPut { // whose reply has no body
+		fmt.Fprintf(w, "%s in %s verified %s with token %s", scope[2], scope[1], r.Method, k.token)
+	}
+}
