@@ -97,7 +97,7 @@ func TestUnderNomad(t *testing.T) {
 		e := finish(t, submit(t, c.Nomad, "", "for url in http://first.test https://first.test https://second.test https://web.allowed.test; do curl -s $url; done"))
 		wantText(t, e.Stdout, "hello from web.allowed.test", `add egress { allow = ["first.test"] } to the job`)
 		for host, want := range map[string]int{"first.test": 1, "second.test": 1, "web.allowed.test": 0} {
-			if got := strings.Count(e.State.String(), "Egress: deny "+host); got != want {
+			if got := strings.Count(e.String(), "Egress: deny "+host); got != want {
 				t.Errorf("%d events about %s, want %d: %s", got, host, want, e.State)
 			}
 		}
