@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"path/filepath"
 	"reflect"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
@@ -15,14 +14,15 @@ import (
 
 // config is the body of the agent's `plugin "paddock" { config { ... } }`.
 type config struct {
-	Policy          string       `hcl:"policy,optional"`
-	StateDir        string       `hcl:"state_dir,optional"`
-	UpstreamCA      string       `hcl:"upstream_ca,optional"`
-	UpstreamProxy   string       `hcl:"upstream_proxy,optional"`
-	NoProxy         []string     `hcl:"no_proxy,optional"`
-	Kernel          string       `hcl:"kernel,optional"`
-	CloudHypervisor string       `hcl:"cloud_hypervisor,optional"`
-	Vault           *vaultConfig `hcl:"vault,block"`
+	Policy          string         `hcl:"policy,optional"`
+	StateDir        string         `hcl:"state_dir,optional"`
+	UpstreamCA      string         `hcl:"upstream_ca,optional"`
+	UpstreamProxy   string         `hcl:"upstream_proxy,optional"`
+	NoProxy         []string       `hcl:"no_proxy,optional"`
+	Kernel          string         `hcl:"kernel,optional"`
+	CloudHypervisor string         `hcl:"cloud_hypervisor,optional"`
+	Vault           *vaultConfig   `hcl:"vault,block"`
+	Records         *recordsConfig `hcl:"records,block"`
 }
 
 type vaultConfig struct {
@@ -30,11 +30,16 @@ type vaultConfig struct {
 	Mount     string `hcl:"mount,optional"`
 	Namespace string `hcl:"namespace,optional"`
 	CACert    string `hcl:"ca_cert,optional"`
+
+	ClientCert    string `hcl:"client_cert,optional"`
+	ClientKey     string `hcl:"client_key,optional"`
+	TLSServerName string `hcl:"tls_server_name,optional"`
 }
 
 // A node is the machine as the operator and Nomad describe it. It never changes.
 type node struct {
 	host       sandbox.Host
+	records    *records
 	policyPath string
 	vault      vault.Config // without an identity
 	coreMHz    float64      // zero if Nomad has not said
@@ -60,12 +65,13 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 	for setting, path := range map[string]string{
 		"policy": c.Policy, "state_dir": c.StateDir, "upstream_ca": c.UpstreamCA,
 		"kernel": c.Kernel, "cloud_hypervisor": c.CloudHypervisor, "vault.ca_cert": v.CACert,
+		"vault.client_cert": v.ClientCert, "vault.client_key": v.ClientKey,
 	} {
-		if path != "" && !filepath.IsAbs(path) {
-			return nil, fmt.Errorf("%s must be an absolute path, not %q", setting, path)
+		if err := checkAbsolute(setting, path); err != nil {
+			return nil, err
 		}
 	}
-	d.node.Store(&node{
+	n := &node{
 		host: sandbox.Host{
 			StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
 			UpstreamCA:      c.UpstreamCA,
@@ -75,9 +81,16 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 			CloudHypervisor: c.CloudHypervisor,
 		},
 		policyPath: c.Policy,
-		vault:      vault.Config{Address: v.Address, Mount: v.Mount, Namespace: v.Namespace, CACert: v.CACert},
-		coreMHz:    coreMHz(req.GetNomadConfig().GetDriver().GetTopology()),
-	})
+		vault: vault.Config{
+			Address: v.Address, Mount: v.Mount, Namespace: v.Namespace,
+			CACert: v.CACert, ClientCert: v.ClientCert, ClientKey: v.ClientKey, TLSServerName: v.TLSServerName,
+		},
+		coreMHz: coreMHz(req.GetNomadConfig().GetDriver().GetTopology()),
+	}
+	if n.records, err = newRecords(*cmp.Or(c.Records, new(recordsConfig)), n.host, d.log); err != nil {
+		return nil, err
+	}
+	d.node.Store(n)
 	return &pb.SetConfigResponse{}, nil
 }
 

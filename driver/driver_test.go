@@ -30,7 +30,7 @@ func TestRelativePathStopsTheAgent(t *testing.T) {
 func TestBrokenPolicyMakesTheNodeUnhealthy(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "policy.hcl")
 	must(t, os.WriteFile(file, []byte("profile {"), 0o600))
-	d, err := configured(t, object{"policy": file})
+	d, err := configured(t, object{"policy": file, "state_dir": t.TempDir()})
 	must(t, err)
 	got := d.node.Load().fingerprint()
 	if got.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(got.GetHealthDescription(), "policy.hcl") {
@@ -118,14 +118,14 @@ func TestSweepKeepsWhatIsNotNomadsOrStillIs(t *testing.T) {
 	must(t, err)
 	node := d.node.Load()
 	for alloc, dir := range map[string]string{"collected": filepath.Join(t.TempDir(), "gone"), "live": t.TempDir()} {
-		_, err := node.reserveRecord(&pb.TaskConfig{AllocId: alloc, AllocDir: dir})
+		_, err := node.reserveRecord(&pb.TaskConfig{Id: alloc, AllocId: alloc, AllocDir: dir})
 		must(t, err)
 	}
-	must(t, os.Mkdir(filepath.Join(node.records(), "other"), 0o700))
+	must(t, os.Mkdir(filepath.Join(node.host.StateDir, "records", "other"), 0o700))
 
 	must(t, node.sweep(t.Context()))
 	for name, want := range map[string]bool{"collected": true, "live": false, "other": false} {
-		if got := gone(filepath.Join(node.records(), name)); got != want {
+		if got := gone(filepath.Join(node.host.StateDir, "records", name)); got != want {
 			t.Errorf("the records in %s are gone: %t", name, got)
 		}
 	}

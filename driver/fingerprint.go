@@ -21,6 +21,7 @@ const choreInterval = 30 * time.Second
 // the plugin process that stays gets this call, so the sweeping starts here too.
 func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_FingerprintServer) error {
 	node, ctx := d.node.Load(), stream.Context()
+	go node.records.serve(ctx, d.log)
 	go every(ctx, choreInterval, func() {
 		d.agent.endpoints() // while the agent is there to be seen
 		if err := node.sweep(ctx); err != nil {
@@ -65,6 +66,10 @@ func (n *node) fingerprint() *pb.FingerprintResponse {
 	}
 	set("isolations", strings.Join(ready, ","))
 	set("version", version.Version)
+	key, keyErr := n.host.Key()
+	if keyErr == nil {
+		set("record_key", key.Public().String())
+	}
 
 	health, description := pb.FingerprintResponse_UNHEALTHY, strings.Join(missing, " ")
 	switch _, err := policy.Load(n.policyPath); {
@@ -72,8 +77,13 @@ func (n *node) fingerprint() *pb.FingerprintResponse {
 		description = fmt.Sprintf("The policy cannot be used: %v", err)
 	case os.Geteuid() != 0:
 		description = "Paddock needs the Nomad client to run as root."
+	case keyErr != nil:
+		description = fmt.Sprintf("Records cannot be sealed: %v", keyErr)
 	case len(ready) > 0:
 		health = pb.FingerprintResponse_HEALTHY
+		if n.policyPath == "" && ready[0] != string(policy.CloudHypervisor) {
+			description += " Jobs may use the others only where a policy permits, and this node has none."
+		}
 		description = strings.TrimSpace(fmt.Sprintf("Ready: %s. %s", strings.Join(ready, ", "), description))
 	}
 	return &pb.FingerprintResponse{Attributes: attributes, Health: health, HealthDescription: oneLine(description)}

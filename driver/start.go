@@ -27,6 +27,7 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 	} else if errors.Is(err, fs.ErrNotExist) {
 		box, err = d.start(ctx, node, task)
 	}
+	node.records.Publish(ctx, sandboxID(task.GetId()))
 	if err != nil {
 		return nil, startStatus(err)
 	}

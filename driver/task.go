@@ -35,6 +35,7 @@ func (d *driver) WaitTask(ctx context.Context, req *pb.WaitTaskRequest) (*pb.Wai
 	} else if err != nil {
 		return nil, err
 	}
+	node.records.Publish(ctx, sandboxID(req.GetTaskId()))
 	exit := exitOf(result)
 	if exit.Err == "" && result.Message != "" { // a success that ran into a limit on its way
 		d.announce(&pb.TaskConfig{Id: req.GetTaskId(), AllocId: result.Labels[labelAlloc], Name: result.Labels[labelTask]}, result.Message)

@@ -18,7 +18,7 @@ func (e Event) measurement() string {
 	case e.Type == TypeClose:
 		return fmt.Sprintf("%s, sent %s and received %s in %s", e.Endpoint(), Bytes(e.Sent), Bytes(e.Received), Brief(e.Duration))
 	case u != nil:
-		return fmt.Sprintf("CPU %s, memory %s, disk %s, output %s", Brief(u.CPU), Bytes(u.Memory), Bytes(u.Disk), Bytes(u.Output))
+		return fmt.Sprintf("CPU %s, memory %s, output %s", Brief(u.CPU), Bytes(u.Memory), Bytes(u.Output))
 	}
 	return ""
 }
@@ -45,4 +45,9 @@ func Brief(d time.Duration) string {
 		return d.Round(10 * time.Millisecond).String()
 	}
 	return d.Round(time.Millisecond).String()
+}
+
+// IsAlarming reports whether a reviewer should not miss the event.
+func (e Event) IsAlarming() bool {
+	return e.Verdict == Deny || e.Type == TypeLimit || e.Type == TypeLost || e.Type == TypeTripwire
 }

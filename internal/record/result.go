@@ -27,6 +27,10 @@ const (
 	SealFile   = "seal.json"
 )
 
+// Parts returns the files of a record in the order in which to copy them, so that a
+// copy with a result is whole.
+func Parts() []string { return []string{AuditFile, SealFile, ResultFile} }
+
 // The labels that tie a result to the Nomad task that it is of.
 const (
 	LabelAlloc = "nomad.alloc"
@@ -106,8 +110,6 @@ type Usage struct {
 	Memory       uint64        `json:"memory_bytes,omitempty"`
 	PeakMemory   uint64        `json:"peak_memory_bytes"`
 	Output       int64         `json:"output_bytes"`
-	// Disk is the room that the sandbox's disk takes on the host.
-	Disk int64 `json:"disk_bytes,omitempty"`
 }
 
 // Create makes dir an empty record. It never overwrites one.
@@ -115,11 +117,17 @@ func Create(dir string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return fmt.Errorf("create the record: %w", err)
 	}
-	_, err := os.Lstat(filepath.Join(dir, ResultFile))
-	if info, logErr := os.Lstat(filepath.Join(dir, AuditFile)); err == nil || logErr == nil && info.Size() > 0 {
-		return fmt.Errorf("%s already holds a record; choose another directory", dir)
+	taken := fmt.Errorf("%s already holds a record; choose another directory", dir)
+	if _, err := os.Lstat(filepath.Join(dir, ResultFile)); err == nil {
+		return taken
 	}
-	return nil
+	log, err := os.OpenFile(filepath.Join(dir, AuditFile), os.O_CREATE|os.O_EXCL, 0o600)
+	if os.IsExist(err) {
+		return taken
+	} else if err != nil {
+		return fmt.Errorf("create the record: %w", err)
+	}
+	return log.Close()
 }
 
 // WriteResult stores r in dir, whole or not at all, and without what looks like a secret.

@@ -130,7 +130,7 @@ func whyUnsealed(last Event) string {
 }
 
 func firstFlaw(byFile map[string]error) error {
-	for _, name := range []string{AuditFile, ResultFile, SealFile} {
+	for _, name := range Parts() {
 		if err := byFile[name]; isMissing(err) {
 			return flawf("%s is missing from a record that has ended", name)
 		} else if err != nil {

@@ -61,7 +61,7 @@ func sealed(t testing.TB, key Key, r Result, events ...Event) memory {
 		t.Fatal(err)
 	}
 	m := memory{}
-	for _, name := range []string{AuditFile, ResultFile, SealFile} {
+	for _, name := range Parts() {
 		m[name] = must(os.ReadFile(filepath.Join(dir, name)))
 	}
 	return m

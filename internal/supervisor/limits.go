@@ -62,7 +62,7 @@ func (s *supervisor) usage() (record.Usage, error) {
 	return record.Usage{
 		CPU: stats.CPU, UserCPU: stats.UserCPU, SystemCPU: stats.SystemCPU, ThrottledCPU: stats.Throttled,
 		Memory: stats.Memory, PeakMemory: stats.PeakMemory,
-		Output: min(s.output.total.Load(), int64(s.Plan.Limits.Output)), Disk: s.diskUsed(),
+		Output: min(s.output.total.Load(), int64(s.Plan.Limits.Output)),
 	}, err
 }
 

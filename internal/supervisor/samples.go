@@ -2,12 +2,8 @@ package supervisor
 
 import (
 	"context"
-	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/record"
 )
 
@@ -25,19 +21,12 @@ func (s *supervisor) sampleUsage() {
 	}
 }
 
-// diskUsed is zero if there is no disk.
-func (s *supervisor) diskUsed() int64 {
-	var stat unix.Stat_t
-	_ = unix.Stat(filepath.Join(string(s.dir), isolation.DiskFile), &stat)
-	return stat.Blocks * 512
-}
-
 // settleTraffic records the connections that are open at the end, before their
 // gateway is killed. It holds that up for no longer than patience.
 func (s *supervisor) settleTraffic(patience time.Duration) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	if n := s.ledger.Settle(ctx); n > 0 {
-		s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Count: uint64(n), Reason: "the gateway did not report how its last connections ended"})
+		s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeClose, Count: uint64(n), Reason: "the gateway did not report how its last connections ended"})
 	}
 }
