@@ -8,6 +8,7 @@
 package redact
 
 import (
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -104,7 +105,8 @@ func Args(argv []string) []string {
 		switch {
 		case i > 0 && strings.HasPrefix(before, "-") && !strings.HasPrefix(before, "--no-") && isSecretName(before) && !isHarmless(arg):
 			out[i] = Mark
-		case assigns && before != "-c" && isSecretName(name):
+		// Elsewhere an argument that starts with an assignment may be a whole script.
+		case assigns && isSecretName(name) && (strings.HasPrefix(name, "-") || path.Base(before) == "env"):
 			out[i] = name + "=" + Variable(name, value)
 		case hasPassword && (before == "-u" || before == "--user") && strings.HasSuffix(argv[0], "curl"):
 			out[i] = Text(user) + ":" + Mark

@@ -71,6 +71,8 @@ func TestArgs(t *testing.T) {
 		{[]string{"env", "DB_PASSWORD=a;b c", "x"}, []string{"env", "DB_PASSWORD=" + Mark, "x"}},
 		{[]string{"/bin/curl", "-u", "bob:pw"}, []string{"/bin/curl", "-u", "bob:" + Mark}},
 		{[]string{"sh", "-c", "TOKEN=abc; rm -rf /"}, []string{"sh", "-c", "TOKEN=" + Mark + "; rm -rf /"}},
+		{[]string{"bash", "-lc", "API_KEY=abc make"}, []string{"bash", "-lc", "API_KEY=" + Mark + " make"}},
+		{[]string{"login", "--password=a b"}, []string{"login", "--password=" + Mark}},
 		{[]string{"psql", "--no-password", "db"}, nil},
 		{[]string{"docker", "run", "-u", "1:1", "--secret", "./key"}, nil},
 		{[]string{"grep", "password", "file"}, nil},
