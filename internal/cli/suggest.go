@@ -14,16 +14,16 @@ import (
 
 func suggestCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "suggest RECORD_DIR...",
+		Use:   "suggest RECORD...",
 		Short: "Print the egress block that some runs needed",
 		Long: `Print an egress block that allows each host that the recorded runs reached, or were
 refused only because the allow list lacked it. Other denials are listed in comments.
 Read the block before you use it: the workload chose these hosts.`,
 		Args: cobra.MinimumNArgs(1),
-		RunE: func(cmd *cobra.Command, dirs []string) error {
+		RunE: func(cmd *cobra.Command, names []string) error {
 			s := newSuggestion()
-			for _, dir := range dirs {
-				if _, err := record.Read(dir, s.add); err != nil {
+			for _, name := range names {
+				if _, err := readRecord(cmd.Context(), name, s.add); err != nil {
 					return err
 				}
 			}
