@@ -25,9 +25,22 @@ type Cluster struct {
 	watch *testbed.Watch
 }
 
+// Options are what few tests need of a cluster.
+type Options struct {
+	// ACLs turns Nomad's on. The cluster's own client then has a management token.
+	ACLs bool
+	// PluginConfig is added to the plugin's config block.
+	PluginConfig string
+}
+
 // Start returns once the cluster can run Paddock tasks, under a policy made of
 // the given files.
-func Start(ctx context.Context, policyFiles map[string]string) (_ *Cluster, err error) {
+func Start(ctx context.Context, policyFiles map[string]string) (*Cluster, error) {
+	return Options{}.Start(ctx, policyFiles)
+}
+
+// Start is like the function, with options.
+func (o Options) Start(ctx context.Context, policyFiles map[string]string) (_ *Cluster, err error) {
 	// Unlike /tmp, this is seldom a tmpfs, whose pages would count as a task's memory.
 	dir, err := os.MkdirTemp("/var/tmp", "paddock-")
 	if err != nil {
@@ -59,7 +72,7 @@ func Start(ctx context.Context, policyFiles map[string]string) (_ *Cluster, err 
 	if c.Vault, err = startVault(ctx, dir); err != nil {
 		return nil, err
 	}
-	if c.Nomad, err = startNomad(ctx, paths); err != nil {
+	if c.Nomad, err = startNomad(ctx, paths, o); err != nil {
 		return nil, err
 	}
 	return c, nil

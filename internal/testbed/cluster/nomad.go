@@ -48,13 +48,14 @@ type Nomad struct {
 	*nomad.Client // calls the client agent
 	Paths
 
+	options        Options
 	server, client *daemon
 	newCgroups     []string // which did not exist before the client
 }
 
 // startNomad returns once the client can run Paddock tasks.
-func startNomad(ctx context.Context, paths Paths) (_ *Nomad, err error) {
-	n := &Nomad{Paths: paths, newCgroups: missingCgroups()}
+func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, err error) {
+	n := &Nomad{Paths: paths, options: options, newCgroups: missingCgroups()}
 	if n.Client, err = nomad.NewClient(&nomad.Config{Address: clientAddress}); err != nil {
 		return nil, err
 	}
@@ -64,10 +65,28 @@ func startNomad(ctx context.Context, paths Paths) (_ *Nomad, err error) {
 	if n.server, err = n.startAgent(ctx, "server", hasSigningKey); err != nil {
 		return nil, err
 	}
+	if err := n.bootstrapACLs(); err != nil {
+		return nil, errors.Join(err, n.close())
+	}
 	if err := n.StartClient(ctx); err != nil {
 		return nil, errors.Join(err, n.close())
 	}
 	return n, nil
+}
+
+func (n *Nomad) bootstrapACLs() error {
+	if !n.options.ACLs {
+		return nil
+	}
+	server, err := nomad.NewClient(&nomad.Config{Address: serverAddress})
+	if err != nil {
+		return err
+	}
+	token, _, err := server.ACLTokens().Bootstrap(nil)
+	if err == nil {
+		n.SetSecretID(token.SecretID)
+	}
+	return err
 }
 
 func (n *Nomad) plugin() string { return filepath.Join(n.Dir, "plugins", "paddock") }
@@ -88,9 +107,10 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 	var config bytes.Buffer
 	err := configs.ExecuteTemplate(&config, role, struct {
 		Paths
+		Options
 		TotalMHz  int
 		CA, Vault string
-	}{n.Paths, CoreMHz * runtime.NumCPU(), testbed.CAFile, vaultAddress})
+	}{n.Paths, n.options, CoreMHz * runtime.NumCPU(), testbed.CAFile, vaultAddress})
 	if err != nil {
 		return nil, err
 	}
