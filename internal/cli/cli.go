@@ -40,8 +40,8 @@ func Main(args []string) int {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
 	run := runCommand()
-	root.AddCommand(run, auditCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
-		superviseCommand(), gatewayCommand())
+	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
+		approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
 	root.SetArgs(args)
 
 	cmd, err := root.ExecuteC()
