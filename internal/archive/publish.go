@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/record"
 )
 
-// PublicDir, in an allocation's directory, has a copy of each record at
+// PublicDir is in an allocation's directory. It has a copy of each record at
 // TASK/ATTEMPT, where Nomad's file API serves it under Nomad's ACLs.
 const PublicDir = "paddock-records"
 
