@@ -112,8 +112,11 @@ func taskOf(t *testing.T, job *cluster.Job) task {
 	must(t, err)
 	t.Cleanup(func() {
 		must(t, job.Stop())
-		_, err := placed[0].Await(context.Background(), cluster.State.Dead)
+		e, err := placed[0].Wait(context.Background())
 		must(t, err)
+		if t.Failed() {
+			t.Logf("job %s is %s\n%s%s", job.ID, e.State, e.Stdout, e.Stderr)
+		}
 	})
 	return task{placed[0], t}
 }

@@ -17,14 +17,14 @@ import (
 
 // A killed VMM is in TestNoSecretIsAnywhere, which has booted one.
 func TestTokenAndLeasesEndWithTheTask(t *testing.T) {
-	const idle = "; trap exit TERM; sleep 86400 & wait"
+	const use = "curl -sS https://queue.test/ 'https://otp.test/?a=b&otp=mine'"
 	for name, c := range map[string]struct {
 		job
 		outcome record.Outcome
 	}{
-		"exit":    {job{}, record.Exited},
-		"timeout": {job{script: idle, config: `limits { timeout = "3s" }`}, record.Timeout},
-		"stop":    {job{script: "; trap '' TERM; sleep 86400", task: `kill_timeout = "1s"`}, record.Killed},
+		"exit":    {job{script: use}, record.Exited},
+		"timeout": {job{script: use + "; sleep 86400", config: `limits { timeout = "3s" }`}, record.Timeout},
+		"stop":    {job{script: "trap '' TERM; " + use + "; sleep 86400", task: `kill_timeout = "1s"`}, record.Killed},
 	} {
 		t.Run(name, func(t *testing.T) {
 			begin(t)
@@ -34,7 +34,7 @@ func TestTokenAndLeasesEndWithTheTask(t *testing.T) {
 					fmt.Fprintln(w, "verified", verified.Data["username"], "with", r.URL.RawQuery)
 				}
 			})
-			c.credentials, c.script = "queue otp", "curl -sS https://queue.test/ 'https://otp.test/?a=b&otp=mine'"+c.script
+			c.credentials = "queue otp"
 			k := c.place(t)
 			if name == "stop" {
 				eventually(t, func() error {
@@ -136,7 +136,7 @@ func TestRotationAndDeletionNeedNoRestart(t *testing.T) {
 		t.Helper()
 		eventually(t, func() error {
 			k.sh("sleep 0.2; curl -sS https://queue.test/") // keeps the lease in use
-			printed, _ = k.Output("stdout") // there is none at first
+			printed, _ = k.Output("stdout")                 // there is none at first
 			return lacking(printed, phrases...)
 		})
 	}

@@ -74,7 +74,7 @@ func (x *exchange) peek(r *http.Request, limit int64) ([]byte, error) {
 		more, err = r.Body.Read(head[n:])
 		n += more
 	}
-	if err != nil && err != io.EOF { //nolint:errorlint // a body that was cut short wraps none
+	if err != nil && err != io.EOF {
 		return nil, fmt.Errorf("read the request's body: %w", err)
 	}
 	x.head = head[:n]
