@@ -2,7 +2,7 @@
 
 SHELL := bash
 .NOTPARALLEL:
-.PHONY: build guest testable setup demo test race lint generate check-generated lab lab-demo clean help
+.PHONY: build guest testable setup demo test test-slow race lint generate check-generated lab lab-demo clean help
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 export PADDOCK_BIN := $(CURDIR)/bin/paddock
@@ -32,6 +32,9 @@ demo: need-demo build bin/demo ## Run an agent under a private Nomad and Vault
 # The e2e tag only adds tests, so named packages need one pass.
 test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
 	@tools/test $(if $(PKGS),,unit) e2e
+
+test-slow: testable need-slow ## Run Docker and Chromium in sandboxes
+	@TESTS=$${TESTS:-^TestSlow} tools/test slow
 
 race: testable ## Run the unit tests under the race detector
 	@tools/test race

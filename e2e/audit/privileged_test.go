@@ -11,9 +11,19 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
+// starveAgent waits for the end of its input, and then takes all of the guest's one CPU.
+const starveAgent = `echo ready; cat
+mount -t debugfs none /sys/kernel/debug
+echo -1 >/proc/sys/kernel/sched_rt_runtime_us
+for f in /sys/kernel/debug/sched/fair_server/cpu*/runtime; do echo 0 >$f; done
+probe hog`
+
 func TestPrivileged(t *testing.T) {
 	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
-		run := sleeper(t, isolation, "--privileged", "--deny-syscall", "getpgid")
+		run := sh(t, isolation, starveAgent, "--privileged", "--deny-syscall", "getpgid")
+		cue, err := run.StdinPipe()
+		must(t, err)
+		run.Start().Await("ready")
 		output, status := run.Shell(t, `set -e
 			mount -t tmpfs none /tmp
 			ip link add br0 type bridge
@@ -39,10 +49,7 @@ func TestPrivileged(t *testing.T) {
 		}
 
 		// It can starve the agent, but cannot go on unobserved.
-		run.Shell(t, `mount -t debugfs none /sys/kernel/debug
-			echo -1 >/proc/sys/kernel/sched_rt_runtime_us
-			for f in /sys/kernel/debug/sched/fair_server/cpu*/runtime; do echo 0 >$f; done
-			(sleep 2; exec probe hog) >/dev/null 2>&1 &`)
+		must(t, cue.Close())
 		run.Expect(record.Killed, 137, "audit went silent")
 	})
 }

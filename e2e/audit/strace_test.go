@@ -34,6 +34,10 @@ gcc -o test add.o test.o
 rm add.o test.o
 `
 
+// traceBuild prints lines like "pid.7:call". A file for each process keeps them whole.
+const traceBuild = `strace -ff -o pid --seccomp-bpf --successful-only --decode-fds=path --string-limit=4096 \
+	-e 'trace=/^(execve|open|creat|rename|unlink|rmdir|mkdir)' sh /build.sh && grep '' pid.*`
+
 // toolchain is the host's git, C compiler and strace.
 var toolchain = local.Image(func() (v1.Image, error) {
 	programs := []string{"git", "gcc", "as", "ld", "strace", "/usr/include/stdc-predef.h"}
@@ -58,9 +62,7 @@ func TestAgreesWithStrace(t *testing.T) {
 		testenv.Need(t, err == nil, program)
 	}
 	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
-		run := local.Command(t, isolation, toolchain(t), "--work-dir", "/tmp", "--",
-			"strace", "-f", "--seccomp-bpf", "--successful-only", "--decode-fds=path", "--string-limit=4096", "-o", "/dev/stdout",
-			"-e", "trace=/^(execve|open|creat|rename|unlink|rmdir|mkdir)", "sh", "/build.sh")
+		run := local.Command(t, isolation, toolchain(t), "--work-dir", "/tmp", "--", "sh", "-c", traceBuild)
 		run.Expect(record.Exited, 0)
 
 		traced, pids := readTrace(run.Out.String())
@@ -77,7 +79,7 @@ func TestAgreesWithStrace(t *testing.T) {
 		if lost := run.Events(record.TypeLost); len(lost) > 0 {
 			t.Errorf("events were lost: %+v", lost)
 		}
-		t.Logf("%d facts about %d processes agree", len(traced), len(pids))
+		t.Logf("compared %d facts about %d processes", len(traced), len(pids))
 	})
 }
 
@@ -93,9 +95,8 @@ var (
 func readTrace(trace string) (facts []string, pids map[uint32]bool) {
 	pids = map[uint32]bool{}
 	for line := range strings.Lines(trace) {
-		number, call, _ := strings.Cut(line, " ")
+		number, call, _ := strings.Cut(strings.TrimPrefix(line, "pid."), ":")
 		pid, _ := strconv.ParseUint(number, 10, 32)
-		call = strings.TrimSpace(call)
 		var fact string
 		if m := tracedExec.FindStringSubmatch(call); m != nil {
 			fact = "exec " + m[1] + " " + strings.ReplaceAll(m[2], `", "`, `" "`)

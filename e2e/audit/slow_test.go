@@ -1,0 +1,109 @@
+//go:build e2e && slow
+
+package audit
+
+import (
+	"fmt"
+	"image/color"
+	"image/png"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// serve starts allowed.test and denied.test, which both have the page.
+func serve(t *testing.T, page string) (allowed, denied *testbed.Host) {
+	t.Helper()
+	allowed, denied = testbed.Internet.Host(t, "allowed.test"), testbed.Internet.Host(t, "denied.test")
+	for _, h := range []*testbed.Host{allowed, denied} {
+		must(t, h.ServeHTTP(80, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, page) })))
+	}
+	return allowed, denied
+}
+
+// hostFiles returns the files that match the patterns, each of which must match some.
+func hostFiles(t *testing.T, patterns ...string) (files []string) {
+	t.Helper()
+	for _, pattern := range patterns {
+		pattern, err := filepath.Abs(pattern)
+		must(t, err)
+		matches, err := filepath.Glob(pattern)
+		must(t, err)
+		testenv.Need(t, len(matches) > 0, pattern+", which `make test-slow` installs")
+		files = append(files, matches...)
+	}
+	return files
+}
+
+const dockerScript = `set -e
+dockerd >/tmp/dockerd.log 2>&1 &
+until docker info >/dev/null 2>&1; do kill -0 $! || { cat /tmp/dockerd.log; exit 1; }; sleep 1; done
+docker info --format 'storage: {{.Driver}}'
+mkdir /tmp/context && cd /tmp/context && cp /bin/busybox .
+cat >Dockerfile <<END
+FROM scratch
+COPY busybox /bin/
+RUN ["/bin/busybox", "--install", "/bin"]
+END
+docker build -q -t made-here .
+docker run --rm made-here sh -c 'wget -q -O - http://allowed.test; wget -q -O - http://denied.test || echo refused'
+`
+
+func TestSlowDocker(t *testing.T) {
+	const unpacked = "../../.tools/docker/usr/"
+	engine := hostFiles(t, unpacked+"sbin/dockerd", unpacked+"sbin/docker-proxy", unpacked+"bin/docker", unpacked+"bin/containerd",
+		unpacked+"bin/containerd-shim-runc-v2", unpacked+"*bin/runc")
+	firewall := hostFiles(t, "/usr/sbin/iptables", "/usr/lib/*/xtables")
+	image := local.Image(func() (v1.Image, error) { return busyboxWith(slices.Concat(engine, firewall)) })
+	path := fmt.Sprintf("PATH=%s:%s:/usr/sbin:/bin", filepath.Dir(engine[0]), filepath.Dir(engine[2]))
+
+	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+		allowed, denied := serve(t, "a page\n")
+		run := local.Command(t, isolation, image(t), "--privileged", "--memory", "1GiB", "--allow", "allowed.test", "--env", path,
+			"--", "sh", "-c", dockerScript)
+		run.Expect(record.Exited, 0)
+		contains(t, run.Out.String(), "storage: overlay2\n", "a page\nrefused\n")
+		if allowed.Connections() != 1 || denied.Connections() != 0 {
+			t.Errorf("the allowed host saw %d connections and the denied one %d, want 1 and 0", allowed.Connections(), denied.Connections())
+		}
+		await(t, run, record.TypeNet, "deny denied.test:80")
+		contains(t, strings.Join(deeds(t, allEvents(t, run), "wget", "-q", "-O", "-", "http://allowed.test"), "\n"), "[untrusted] connect 198.19.")
+	})
+}
+
+// Chromium's own sandbox needs the namespaces that ours refuses.
+const chromiumScript = `/usr/lib/chromium/chromium --headless --no-sandbox --disable-gpu --disable-quic --no-first-run \
+	--disable-background-networking --disable-component-update --disable-sync --user-data-dir=/tmp/profile \
+	--window-size=400,300 --screenshot=/tmp/page.png http://allowed.test >&2 && cat /tmp/page.png`
+
+func TestSlowChromium(t *testing.T) {
+	// The libraries of NSS are loaded late, so ldd does not know of them.
+	browser := hostFiles(t, "/usr/lib/chromium", "/usr/lib/*/libsoftokn3.so", "/usr/lib/*/libfreeblpriv3.so", "/usr/lib/*/libnssckbi.so",
+		"/etc/fonts/fonts.conf", "/usr/share/fonts/truetype/*/DejaVuSans.ttf")
+	image := local.Image(func() (v1.Image, error) { return busyboxWith(browser) })
+
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		_, denied := serve(t, `<body style="background: #123456">Hello <img src="http://denied.test/pixel.png">`)
+		run := local.Command(t, isolation, image(t), "--memory", "2GiB", "--allow", "allowed.test", "--", "sh", "-c", chromiumScript)
+		run.Expect(record.Exited, 0)
+		screenshot, err := png.Decode(strings.NewReader(run.Out.String()))
+		must(t, err)
+		if got := color.RGBAModel.Convert(screenshot.At(300, 100)); got != (color.RGBA{0x12, 0x34, 0x56, 0xff}) {
+			t.Errorf("the page's background is %v", got)
+		}
+		await(t, run, record.TypeNet, "deny denied.test:80")
+		if denied.Connections() != 0 {
+			t.Error("the browser reached the denied host")
+		}
+	})
+}
