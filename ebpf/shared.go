@@ -90,7 +90,7 @@ func edition(full bool) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	hash := sha256.New()
 	hash.Write(_AuditBytes)
-	fmt.Fprint(hash, rules(), full, boot)
+	fmt.Fprint(hash, rules(), full, string(boot))
 	return fmt.Sprintf("%.12x", hash.Sum(nil))
 }
 

@@ -112,7 +112,7 @@ func (s *Scribe) describeCall(e *record.Event, from ebpf.Event) {
 		e.Path, e.Target = absolute(from.Names[0]), absolute(from.Names[1])
 	}
 
-	if errno := s.filter.Errno(from.Call, from.Args[0]); errno != 0 && from.Result == -int64(errno) {
+	if errno := syscall.Errno(-from.Result); from.Result < 0 && errno == s.filter.Errno(from.Call, from.Args[0]) {
 		e.Type, e.Syscall, e.Verdict, e.Reason = record.TypeSyscall, name, record.Deny, s.profile.Explain(from.Call, errno)
 		return
 	}

@@ -26,7 +26,7 @@ const (
 	InNamespace = "namespace"
 )
 
-// DoNothing, as its first argument, makes the agent a program that only succeeds,
+// DoNothing is a first argument that makes the agent a program that only succeeds,
 // with which to try a sandbox out.
 const DoNothing = "true"
 
