@@ -34,7 +34,7 @@ test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
 	@tools/test $(if $(PKGS),,unit) e2e
 
 test-slow: testable need-slow ## Run Docker and Chromium in sandboxes
-	@TESTS=$${TESTS:-^TestSlow} tools/test slow
+	@TESTS=$${TESTS:-^TestSlow} PADDOCK_TEST_SLOWDOWN=$${PADDOCK_TEST_SLOWDOWN:-4} tools/test slow
 
 race: testable ## Run the unit tests under the race detector
 	@tools/test race
