@@ -35,6 +35,8 @@ const (
 	bootTimeout = 5 * time.Minute
 	// finishTimeout is how long a guest has to hand over its last output and events.
 	finishTimeout = 10 * time.Second
+	// finishCPUs is the least that it gets for that, since even dying takes CPU time.
+	finishCPUs = 0.5
 	// cutOffTimeout is how long the gateway of a sandbox that is being killed has to
 	// report its connections.
 	cutOffTimeout = 250 * time.Millisecond
@@ -152,8 +154,7 @@ func (s *supervisor) tearDown(stopServices func()) {
 	}
 	var report api.Report
 	if s.hasStarted() {
-		// Even dying takes CPU time.
-		_ = s.groups.sandbox.LimitCPU(0)
+		_ = s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, finishCPUs))
 		report = s.finishGuest()
 	}
 	if decided.outcome == record.Exited {
