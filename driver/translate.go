@@ -47,7 +47,7 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	ports, err := portsOf(task)
+	ports, err := portsOf(task, request.Spec.Ports)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
@@ -121,6 +121,8 @@ func unsupported(task *pb.TaskConfig) error {
 		switch {
 		case variable == "VAULT_TOKEN":
 			refused = append(refused, "VAULT_TOKEN in the environment: the workload must hold no secret; set env = false in the vault block")
+		case variable == "CONSUL_TOKEN" || variable == "CONSUL_HTTP_TOKEN":
+			refused = append(refused, variable+" in the environment: the workload must hold no secret; move the consul block from the task to its group")
 		case strings.HasPrefix(variable, "NOMAD_TOKEN"):
 			refused = append(refused, variable+" in the environment: the workload must hold no secret; set env = false in the identity block")
 		}
@@ -142,9 +144,19 @@ func (n *node) cpus(resources *pb.Resources) (float64, error) {
 	return float64(resources.GetAllocated().GetCpu().GetMhz()) / n.coreMHz, nil
 }
 
-// portsOf says where to listen for each of the group's ports.
-func portsOf(task *pb.TaskConfig) (ports []sandbox.Port, err error) {
-	for _, port := range task.GetResources().GetPorts() {
+// portsOf says where to listen for each of the group's ports that labels names, or
+// for all of them if it is nil.
+func portsOf(task *pb.TaskConfig, labels []string) (ports []sandbox.Port, err error) {
+	declared := task.GetResources().GetPorts()
+	for _, label := range labels {
+		if !slices.ContainsFunc(declared, func(p *pb.Port) bool { return p.GetLabel() == label }) {
+			return nil, fmt.Errorf("ports: the group's network block has no port %q", label)
+		}
+	}
+	for _, port := range declared {
+		if labels != nil && !slices.Contains(labels, port.GetLabel()) {
+			continue
+		}
 		inner := uint16(cmp.Or(max(port.GetTo(), 0), port.GetValue()))
 		// Into a network of the group's own, Nomad forwards the host's port itself.
 		listen := netip.AddrPortFrom(netip.IPv4Unspecified(), inner)

@@ -102,3 +102,15 @@ func TestPortsListenWhereNomadSendsThem(t *testing.T) {
 		}
 	}
 }
+
+func TestPortsChoosesAmongTheGroups(t *testing.T) {
+	task := testTask(t)
+	task.Resources.Ports = []*pb.Port{{Label: "web", Value: 1, HostIp: "10.0.0.1"}, {Label: "db", Value: 2, HostIp: "10.0.0.1"}}
+	for want, labels := range [][]string{{}, {"db"}, nil} {
+		if ports, err := portsOf(task, labels); err != nil || len(ports) != want {
+			t.Errorf("ports = %#v gives %v, %v", labels, ports, err)
+		}
+	}
+	_, err := portsOf(task, []string{"wbe"})
+	wantError(t, err, `no port "wbe"`)
+}
