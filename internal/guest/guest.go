@@ -7,7 +7,8 @@
 //   - A launcher is born in those namespaces for each command, sheds its
 //     privileges and becomes the command.
 //
-// The workload can see the keeper but not the agent, and can act on neither.
+// The workload cannot see the agent. All it can do to the keeper is to ask for a
+// shutdown, which ends its own sandbox.
 package guest
 
 import (
