@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 )
@@ -27,9 +26,9 @@ type Request struct {
 	DefaultIsolation Isolation
 }
 
-// Decide returns the plan for a request, or an error with one line for each
-// problem that says what would solve it. A plan never exceeds its profile, and
-// nothing that the job asked for is quietly reduced.
+// Decide returns the plan for a request, or the [Problems] that refuse it. A
+// plan never exceeds its profile, and nothing that the job asked for is quietly
+// reduced.
 //
 // The plan shares memory with the policy, and must not be modified in place.
 func (p *Policy) Decide(req Request) (Plan, error) {
@@ -70,15 +69,17 @@ func (p *Policy) profileFor(req Request) (*profile, error) {
 		return &profile{Isolations: []Isolation{CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
 	}
 	matching := slices.DeleteFunc(names(p.profiles), func(name string) bool { return !p.profiles[name].serves(req.Namespace) })
+	at := newReport().field("namespace").about(req.Namespace)
 	switch len(matching) {
 	case 0:
-		return nil, fmt.Errorf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces",
+		at.addf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces",
 			quote(req.Namespace))
 	case 1:
 		return p.profiles[matching[0]], nil
+	default:
+		at.addf("%s is covered by several profiles (%s): the operator must leave it in only one", quote(req.Namespace), list(matching))
 	}
-	return nil, fmt.Errorf("namespace %s is covered by several profiles (%s): the operator must leave it in only one",
-		quote(req.Namespace), list(matching))
+	return nil, at.err()
 }
 
 // A decision is one run of Decide. Each method settles one part of the plan,
@@ -107,7 +108,7 @@ func (d decision) isolation() Isolation {
 		}
 		return permitted[0]
 	}
-	at := d.at.field("isolation")
+	at := d.at.field("isolation").about(d.req.Spec.Isolation)
 	isolation, ok := parseIsolation(at, d.req.Spec.Isolation)
 	if ok && !slices.Contains(permitted, isolation) {
 		d.refuse(at, quote(string(isolation)), "isolation list", list(permitted))
@@ -116,7 +117,7 @@ func (d decision) isolation() Isolation {
 }
 
 func (d decision) image() string {
-	at := d.at.field("image")
+	at := d.at.field("image").about(d.req.Spec.Image)
 	img, err := parseImage(d.req.Spec.Image)
 	if at.add(err) {
 		return ""
@@ -195,7 +196,7 @@ func (d decision) egress(credentials []Credential) Egress {
 	}
 	e.Intercept = slices.Concat(d.profile.Intercept, bound)
 	if e.Profile != nil {
-		d.checkGrants(at.field("allow"), e.Allow, bound)
+		d.checkGrants(e.Allow, bound)
 	}
 
 	// An observing job picks its own hosts, so the profile's private ranges
@@ -212,12 +213,12 @@ func (d decision) egress(credentials []Credential) Egress {
 
 // checkGrants holds the job's allow list to the profile's. The hosts bound to
 // its credentials need no entry there, and it may repeat them without a port.
-func (d decision) checkGrants(at report, grants []Grant, bound []Destination) {
+func (d decision) checkGrants(grants []Grant, bound []Destination) {
 	profile := d.profile.Egress
 	ceiling := slices.Concat(profile.Ceiling, bound)
 	for i, g := range grants {
 		if j := slices.IndexFunc(profile.Deny, g.To.closedBy); j >= 0 {
-			at.addf("%s is denied by %q in profile %q. The operator can change that", g, profile.Deny[j], profile.Name)
+			d.origin(g).addf("%s is denied by %q in profile %q. The operator can change that", g, profile.Deny[j], profile.Name)
 			continue
 		}
 		if g.To.within(ceiling) {
@@ -227,6 +228,27 @@ func (d decision) checkGrants(at report, grants []Grant, bound []Destination) {
 			grants[i].To = https
 			continue
 		}
-		d.refuse(at, g.String(), "egress.allow", list(profile.Ceiling))
+		d.refuse(d.origin(g), g.String(), "egress.allow", list(profile.Ceiling))
 	}
+}
+
+// origin finds the place in the job that brought a grant.
+func (d decision) origin(g Grant) report {
+	egress, spec := d.at.field("egress"), orZero(d.req.Spec.Egress)
+	for at, entry := range each(egress.field("allow"), spec.Allow) {
+		if grants, _ := expand(entry); slices.Contains(grants, g) || len(grants) > 0 && g.From != "" && grants[0].From == g.From {
+			return at
+		}
+	}
+	for at, rule := range each(egress.field("rule"), spec.Rules) {
+		if rule.parse(newReport().field("rule")).Host == g.To {
+			return at.field("host").about(rule.Host)
+		}
+	}
+	for at, name := range each(d.at.field("credentials"), d.req.Spec.Credentials) {
+		if g.From == "credential "+strings.TrimSpace(name) {
+			return at
+		}
+	}
+	return egress.field("allow")
 }

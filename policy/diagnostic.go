@@ -73,22 +73,22 @@ func (s *source) diagnose(diags hcl.Diagnostics) error {
 func (s *source) explain(r report) error {
 	var errs []error
 	for _, p := range *r.problems {
-		errs = append(errs, s.errorAt(s.locate(p.path), p.String()))
+		errs = append(errs, s.errorAt(s.locate(p.Path), p.String()))
 	}
 	return join(errs)
 }
 
 // locate follows a path as far as the file has it, and returns the offset.
-func (s *source) locate(path []step) int {
+func (s *source) locate(path []Step) int {
 	body, offset := s.body, 0
 	for _, step := range path {
-		if attr, ok := body.Attributes[step.name]; ok {
-			if tuple, ok := attr.Expr.(*hclsyntax.TupleConsExpr); ok && step.index >= 0 && step.index < len(tuple.Exprs) {
-				return tuple.Exprs[step.index].Range().Start.Byte
+		if attr, ok := body.Attributes[step.Name]; ok {
+			if tuple, ok := attr.Expr.(*hclsyntax.TupleConsExpr); ok && step.Index >= 0 && step.Index < len(tuple.Exprs) {
+				return tuple.Exprs[step.Index].Range().Start.Byte
 			}
 			return attr.Expr.Range().Start.Byte
 		}
-		block := nthBlock(body, step.name, max(step.index, 0))
+		block := nthBlock(body, step.Name, max(step.Index, 0))
 		if block == nil {
 			break
 		}

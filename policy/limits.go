@@ -40,7 +40,7 @@ func (l limit[T]) parse(at report, text string, parse func(string) (T, error)) T
 		return 0
 	}
 	v, err := parse(text)
-	if at.field(l.name).add(err) {
+	if at.field(l.name).about(text).add(err) {
 		return 0
 	}
 	return l.inRange(at, v)
@@ -82,7 +82,7 @@ func (l limit[T]) settle(at report, profile string, asked, preferred, ceiling T)
 		return v
 	}
 	if asked != 0 {
-		at.field(l.name).addf("%s is above the maximum of %s in profile %q: ask for less, or have the operator raise it",
+		at.field(l.name).about(l.format(asked)).addf("%s is above the maximum of %s in profile %q: ask for less, or have the operator raise it",
 			l.format(asked), l.format(ceiling), profile)
 	}
 	return ceiling

@@ -52,40 +52,57 @@ func Load(path string) (*Policy, error) {
 	if path == "" {
 		return &Policy{}, nil
 	}
-	paths, err := policyPaths(path)
+	files, err := Read(path)
+	if err != nil {
+		return nil, err
+	}
+	return ParseFiles(files...)
+}
+
+// A File is one file of a policy. The name appears in errors.
+type File struct {
+	Name string
+	Text []byte
+}
+
+// Read returns the files that [Load] would parse.
+func Read(path string) ([]File, error) {
+	paths, err := Paths(path)
 	if err != nil {
 		return nil, fmt.Errorf("read policy: %w", err)
 	}
-	files := make([]policyFile, len(paths))
-	errs := make([]error, len(paths))
+	files := make([]File, len(paths))
 	for i, path := range paths {
-		src, err := readFile(path)
-		if err != nil {
+		files[i].Name = path
+		if files[i].Text, err = readFile(path); err != nil {
 			return nil, fmt.Errorf("read policy: %w", err)
 		}
-		files[i].source, errs[i] = decode(path, src, &files[i].blocks)
+	}
+	return files, nil
+}
+
+// Parse reads a policy from one file's contents. The name appears in errors.
+func Parse(filename string, src []byte) (*Policy, error) { return ParseFiles(File{filename, src}) }
+
+// ParseFiles reads a policy from all of its files.
+func ParseFiles(files ...File) (*Policy, error) {
+	decoded := make([]policyFile, len(files))
+	errs := make([]error, len(files))
+	for i, f := range files {
+		decoded[i].source, errs[i] = decode(f.Name, f.Text, &decoded[i].blocks)
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, err
 	}
-	return assemble(files...)
-}
-
-// Parse reads a policy from one file's contents. The name appears in errors.
-func Parse(filename string, src []byte) (*Policy, error) {
-	var file policyFile
-	var err error
-	if file.source, err = decode(filename, src, &file.blocks); err != nil {
-		return nil, err
-	}
-	return assemble(file)
+	return assemble(decoded...)
 }
 
 // Hash identifies what the policy says, whatever its comments, layout and
 // division into files. It is empty without a policy.
 func (p *Policy) Hash() string { return p.hash }
 
-func policyPaths(path string) ([]string, error) {
+// Paths lists the files of the policy at path, which is a file or a directory.
+func Paths(path string) ([]string, error) {
 	info, err := os.Stat(path)
 	if err != nil || !info.IsDir() {
 		return []string{path}, err

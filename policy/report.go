@@ -20,26 +20,21 @@ const (
 // It stands at one place in the configuration; field and each descend from
 // there, and every descendant adds to the same collection.
 type report struct {
-	problems *[]problem
-	path     []step
+	problems *Problems
+	path     []Step
+	value    string
 }
 
-type problem struct {
-	path []step
-	text string
-}
-
-// A step selects an attribute or block by name, and then perhaps one of its
-// elements or repeats.
-type step struct {
-	name  string
-	index int // -1 for the whole
-}
-
-func newReport() report { return report{problems: new([]problem)} }
+func newReport() report { return report{problems: new(Problems)} }
 
 func (r report) field(name string) report {
-	return report{r.problems, append(slices.Clip(r.path), step{name, -1})}
+	return report{problems: r.problems, path: append(slices.Clip(r.path), Step{name, -1})}
+}
+
+// about notes what the user wrote at this place.
+func (r report) about(value string) report {
+	r.value = value
+	return r
 }
 
 // each yields the elements of the list at r, each with its own place.
@@ -51,8 +46,9 @@ func each[T any](r report, items []T) iter.Seq2[report, T] {
 		}
 		for i, item := range items {
 			path := slices.Clone(r.path)
-			path[len(path)-1].index = i
-			if !yield(report{r.problems, path}, item) {
+			path[len(path)-1].Index = i
+			text, _ := any(item).(string)
+			if !yield(report{r.problems, path, text}, item) {
 				return
 			}
 		}
@@ -60,7 +56,7 @@ func each[T any](r report, items []T) iter.Seq2[report, T] {
 }
 
 func (r report) addf(format string, args ...any) {
-	*r.problems = append(*r.problems, problem{r.path, fmt.Sprintf(format, args...)})
+	*r.problems = append(*r.problems, Problem{r.path, r.value, fmt.Sprintf(format, args...)})
 }
 
 // add records err, if there is one, and reports whether there was.
@@ -71,21 +67,12 @@ func (r report) add(err error) bool {
 	return err != nil
 }
 
-// err returns the problems, one to a line, or nil.
+// err returns the [Problems], or nil.
 func (r report) err() error {
-	var errs []error
-	for _, p := range *r.problems {
-		errs = append(errs, errors.New(p.String()))
+	if len(*r.problems) == 0 {
+		return nil
 	}
-	return join(errs)
-}
-
-func (p problem) String() string {
-	names := make([]string, len(p.path))
-	for i, s := range p.path {
-		names[i] = s.name
-	}
-	return strings.Join(names, ".") + ": " + p.text
+	return *r.problems
 }
 
 func join(errs []error) error {
