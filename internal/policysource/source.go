@@ -1,0 +1,106 @@
+// Package policysource follows a policy's files while a process runs, and keeps
+// the last good policy through a broken edit.
+package policysource
+
+import (
+	"fmt"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// quiet is how long files must have been left alone before they are read. Half
+	// of an edit can be a valid policy, and a looser one than the whole.
+	quiet = 250 * time.Millisecond
+	// patience is how many times that a caller waits for an edit to end.
+	patience = 8
+)
+
+// A Source gives the policy that is in force. It is safe for concurrent use.
+type Source struct {
+	path string
+
+	mu   sync.Mutex
+	seen []stamp // of the files that gave good, or err
+	good *policy.Policy
+	err  error
+}
+
+// New follows the file or directory at path. The empty path gives the rules that
+// apply without a policy. Nothing is read before the first call of Current.
+func New(path string) *Source { return &Source{path: path} }
+
+// Current returns the last good policy, and why the files as they are now cannot
+// be used, if they cannot. The policy is nil only if none has ever been good. The
+// error quotes the files, so it is for operators and not for job authors.
+//
+// While the files are unchanged a call costs a stat of each. Just after a change
+// it waits, for two seconds at most, until they have stopped changing.
+func (s *Source) Current() (*policy.Policy, error) {
+	if s.path == "" {
+		return policy.Load("")
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for range patience {
+		before := stamps(s.path)
+		if slices.Equal(before, s.seen) {
+			return s.good, s.err
+		}
+		time.Sleep(untilQuiet(before))
+		files, err := policy.Read(s.path)
+		if !slices.Equal(before, stamps(s.path)) {
+			continue
+		}
+		if err != nil { // perhaps for want of descriptors, so the next call tries again
+			s.seen = nil
+			return s.good, err
+		}
+		s.seen, s.err = before, s.adopt(files)
+		return s.good, s.err
+	}
+	return s.good, fmt.Errorf("read policy: %s keeps changing", s.path)
+}
+
+func (s *Source) adopt(files []policy.File) error {
+	p, err := policy.ParseFiles(files...)
+	if err != nil {
+		return err
+	}
+	s.good = p
+	return nil
+}
+
+// A stamp changes whenever its file does. Unlike the time of modification, that
+// of the last change cannot be set back.
+type stamp struct {
+	path    string
+	inode   uint64
+	size    int64
+	changed syscall.Timespec
+}
+
+// stamps describes path and the policy's files in it. What cannot be seen has an
+// empty stamp, and is left for reading to report.
+func stamps(path string) []stamp {
+	paths, _ := policy.Paths(path)
+	var all []stamp
+	for _, path := range append(paths, path) {
+		var st syscall.Stat_t
+		_ = syscall.Stat(path, &st)
+		all = append(all, stamp{path, st.Ino, st.Size, st.Ctim})
+	}
+	return all
+}
+
+// untilQuiet is bounded, since a file server's clock may be ahead of ours.
+func untilQuiet(stamps []stamp) (wait time.Duration) {
+	for _, s := range stamps {
+		wait = max(wait, quiet-time.Since(time.Unix(s.changed.Unix())))
+	}
+	return min(wait, quiet)
+}
