@@ -147,7 +147,7 @@ func (s *supervisor) heedOutsiders() (orphaned <-chan struct{}) {
 
 // tearDown leaves nothing of the sandbox, and completes the result.
 func (s *supervisor) tearDown(stopServices func()) {
-	decided := context.Cause(s.running).(*ending)
+	decided, _ := errors.AsType[*ending](context.Cause(s.running)) // end gives no other cause
 	if s.gateway != nil && decided.outcome != record.Exited {
 		s.settleTraffic(cutOffTimeout)
 		s.gateway.Kill()
