@@ -8,14 +8,15 @@ import (
 // A Request is a job's spec, with what Nomad or the command line knows about it.
 type Request struct {
 	Spec Spec
-	// Namespace chooses the profile. Job only labels the request, since anybody
-	// in a namespace can pick any job name.
+	// Namespace and Job, which is an ID, choose the profile. Only the namespace is a
+	// boundary, since anybody in it can pick any ID.
 	Namespace, Job string
 	User           string
 	Env            map[string]string
 	// CPUs and Memory take the profile's defaults when zero.
 	CPUs   float64
 	Memory Size
+	Mounts []Mount
 
 	// Operator is set for the caller of `paddock run`, who owns the host. It
 	// permits local images and the two fields below. A profile still applies.
@@ -37,13 +38,17 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 		return Plan{}, err
 	}
 	d := decision{policy: p, profile: profile, req: req, at: newReport()}
+	isolation, img := d.isolation(), d.image()
 	plan := Plan{
-		Profile:     profile.Name,
-		PolicyHash:  p.hash,
-		Isolation:   d.isolation(),
-		Image:       d.image(),
-		Credentials: d.credentials(),
-		VaultRole:   profile.VaultRole,
+		Profile:       profile.Name,
+		PolicyHash:    p.hash,
+		Isolation:     isolation,
+		Image:         img.String(),
+		AnonymousPull: d.anonymous(img),
+		Credentials:   d.credentials(),
+		VaultRole:     profile.VaultRole,
+		Volumes:       d.volumes(),
+		MaxSandboxes:  profile.MaxSandboxes,
 	}
 	plan.process(d.at, req)
 	plan.Limits = d.limits(plan.Isolation)
@@ -59,27 +64,6 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 		return Plan{}, err
 	}
 	return plan, nil
-}
-
-func (p *Policy) profileFor(req Request) (*profile, error) {
-	switch {
-	case req.Operator && len(p.profiles) == 0:
-		return &profile{Isolations: Isolations(), Credentials: names(p.credentials), Observe: true, Audit: Audit{Level: AuditOff}, Privileged: true}, nil
-	case p.hash == "":
-		return &profile{Isolations: []Isolation{CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
-	}
-	matching := slices.DeleteFunc(names(p.profiles), func(name string) bool { return !p.profiles[name].serves(req.Namespace) })
-	at := newReport().field("namespace").about(req.Namespace)
-	switch len(matching) {
-	case 0:
-		at.addf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces",
-			quote(req.Namespace))
-	case 1:
-		return p.profiles[matching[0]], nil
-	default:
-		at.addf("%s is covered by several profiles (%s): the operator must leave it in only one", quote(req.Namespace), list(matching))
-	}
-	return nil, at.err()
 }
 
 // A decision is one run of Decide. Each method settles one part of the plan,
@@ -116,11 +100,11 @@ func (d decision) isolation() Isolation {
 	return isolation
 }
 
-func (d decision) image() string {
+func (d decision) image() image {
 	at := d.at.field("image").about(d.req.Spec.Image)
 	img, err := parseImage(d.req.Spec.Image)
 	if at.add(err) {
-		return ""
+		return image{}
 	}
 	free := d.req.Operator && (img.scheme != "" || d.profile.Name == "")
 	if !free && !slices.ContainsFunc(d.profile.Images, img.matches) {
@@ -132,8 +116,11 @@ func (d decision) image() string {
 			asked += ", in an internal registry that no wildcard matches,"
 		}
 		d.refuse(at, asked, "images list", list(d.profile.Images))
+	} else if !free && d.profile.RequireDigest && img.digest == "" {
+		at.addf("%s has no digest, which profile %q requires: add @sha256:DIGEST, as `docker buildx imagetools inspect` shows it",
+			quote(img.String()), d.profile.Name)
 	}
-	return img.String()
+	return img
 }
 
 func (d decision) credentials() []Credential {

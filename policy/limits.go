@@ -25,6 +25,8 @@ var (
 	connectionsLimit    = limit[int]{"max_connections", 100_000, 1, 1e9}
 	connectionRateLimit = limit[int]{"max_connections_per_second", 500, 1, 1e6}
 	bytesSentLimit      = limit[Size]{"max_bytes_sent", 16 * GiB, 1, 1024 * TiB}
+
+	sandboxesLimit = limit[int]{"max_sandboxes_per_node", 0, 1, 1e6}
 )
 
 func (limit[T]) format(v T) string {
@@ -102,12 +104,20 @@ func (p *profile) settleLimits(resources, limits report, asked Limits) Limits {
 	}
 }
 
-// settleBudget takes the profile's budget as both default and ceiling.
 func (p *profile) settleBudget(at report, asked Budget) Budget {
-	b := p.Budget
+	def, most := p.DefaultBudget, p.MaxBudget
 	return Budget{
-		Connections:          connectionsLimit.settle(at, p.Name, asked.Connections, b.Connections, b.Connections),
-		ConnectionsPerSecond: connectionRateLimit.settle(at, p.Name, asked.ConnectionsPerSecond, b.ConnectionsPerSecond, b.ConnectionsPerSecond),
-		BytesSent:            bytesSentLimit.settle(at, p.Name, asked.BytesSent, b.BytesSent, b.BytesSent),
+		Connections:          connectionsLimit.settle(at, p.Name, asked.Connections, def.Connections, most.Connections),
+		ConnectionsPerSecond: connectionRateLimit.settle(at, p.Name, asked.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
+		BytesSent:            bytesSentLimit.settle(at, p.Name, asked.BytesSent, def.BytesSent, most.BytesSent),
+	}
+}
+
+// or takes from other what b leaves unset.
+func (b Budget) or(other Budget) Budget {
+	return Budget{
+		Connections:          cmp.Or(b.Connections, other.Connections),
+		ConnectionsPerSecond: cmp.Or(b.ConnectionsPerSecond, other.ConnectionsPerSecond),
+		BytesSent:            cmp.Or(b.BytesSent, other.BytesSent),
 	}
 }

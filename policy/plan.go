@@ -25,6 +25,9 @@ type Plan struct {
 	// Image is a fully qualified registry reference, or oci:DIR[:TAG],
 	// docker-archive:FILE or dir:PATH with an absolute path.
 	Image string `json:"image"`
+	// AnonymousPull keeps the host's login to the registry from being used, and
+	// with it all that the login has brought into the cache.
+	AnonymousPull bool `json:"anonymous_pull,omitempty"`
 	// Entrypoint replaces the image's entrypoint unless it is nil.
 	Entrypoint []string `json:"entrypoint,omitzero"`
 	// Command replaces the image's command unless it is empty.
@@ -32,6 +35,10 @@ type Plan struct {
 	Env     map[string]string `json:"env,omitempty"`
 	User    string            `json:"user,omitempty"`
 	WorkDir string            `json:"work_dir,omitempty"`
+	Volumes []Volume          `json:"volumes,omitempty"`
+
+	// MaxSandboxes is how many of the profile's tasks a node runs at once, if positive.
+	MaxSandboxes int `json:"max_sandboxes_per_node,omitempty"`
 
 	Limits      Limits       `json:"limits"`
 	Egress      Egress       `json:"egress"`

@@ -3,7 +3,6 @@ package policy
 import (
 	"cmp"
 	"net/netip"
-	"slices"
 	"strings"
 )
 
@@ -12,18 +11,25 @@ import (
 type profile struct {
 	Name        string // empty for the built-in profiles
 	Namespaces  []string
+	Jobs        []string    // nil for all
 	Isolations  []Isolation // the first is the default
 	Images      []string
 	Credentials []string
 	VaultRole   string
 
+	RequireDigest  bool
+	RegistryLogins []string
+	HostPaths      []string
+	Closed         map[Access]bool
+	MaxSandboxes   int
+
 	Egress    *ProfileEgress // nil leaves the job free to list any host
 	Intercept []Destination
 	Private   []netip.Prefix
 	Observe   bool
-	Budget    Budget
 
-	Defaults, Max Limits
+	Defaults, Max            Limits
+	DefaultBudget, MaxBudget Budget
 
 	Audit      Audit // with no level, the least is standard
 	Privileged bool
@@ -32,6 +38,7 @@ type profile struct {
 type profileBlock struct {
 	Name        string       `hcl:"name,label"`
 	Namespaces  []string     `hcl:"namespaces"`
+	Jobs        []string     `hcl:"jobs,optional"`
 	Isolation   []string     `hcl:"isolation,optional"`
 	Images      []string     `hcl:"images,optional"`
 	Credentials []string     `hcl:"credentials,optional"`
@@ -41,6 +48,13 @@ type profileBlock struct {
 	Max         *limitsBlock `hcl:"max,block"`
 	Audit       *auditBlock  `hcl:"audit,block"`
 	Privileged  bool         `hcl:"privileged,optional"`
+
+	RequireDigest  bool     `hcl:"require_digest,optional"`
+	RegistryLogins []string `hcl:"registry_logins,optional"`
+	HostPaths      []string `hcl:"host_paths,optional"`
+	Exec           *bool    `hcl:"exec,optional"`
+	Control        *bool    `hcl:"control,optional"`
+	MaxSandboxes   *int     `hcl:"max_sandboxes_per_node,optional"`
 }
 
 type egressBlock struct {
@@ -65,6 +79,10 @@ type limitsBlock struct {
 	Disk    string   `hcl:"disk,optional"`
 	Pids    *int     `hcl:"pids,optional"`
 	Output  string   `hcl:"output,optional"`
+
+	MaxConnections          *int   `hcl:"max_connections,optional"`
+	MaxConnectionsPerSecond *int   `hcl:"max_connections_per_second,optional"`
+	MaxBytesSent            string `hcl:"max_bytes_sent,optional"`
 }
 
 func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
@@ -76,9 +94,17 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 		Max:         orZero(b.Max).parse(at.field("max")),
 		Audit:       orZero(b.Audit).parse(at.field("audit")),
 		Privileged:  b.Privileged,
+
+		Jobs:           parseJobs(at.field("jobs"), b.Jobs),
+		RequireDigest:  b.RequireDigest,
+		RegistryLogins: parseRegistries(at.field("registry_logins"), b.RegistryLogins),
+		HostPaths:      parseHostPaths(at.field("host_paths"), b.HostPaths),
+		Closed:         map[Access]bool{Exec: isFalse(b.Exec), Control: isFalse(b.Control)},
+		MaxSandboxes:   sandboxesLimit.optional(at, b.MaxSandboxes),
 	}
 	p.settleLimits(at.field("defaults"), at.field("defaults"), p.Defaults)
 	orZero(b.Egress).parse(at.field("egress"), p)
+	b.parseBudgets(at, p)
 
 	if len(b.Namespaces) == 0 {
 		at.field("namespaces").addf(`name at least one, or "*" for all`)
@@ -109,6 +135,8 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 		pattern, err := parseImagePattern(entry)
 		if err != nil {
 			at.addf("%s: %v", quote(entry), err)
+		} else if b.RequireDigest && !canBePinned(pattern) {
+			at.addf("%s matches no image with a digest, and require_digest is set: name a registry's repository, without a tag", quote(entry))
 		}
 		p.Images = append(p.Images, pattern)
 	}
@@ -125,7 +153,7 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 }
 
 func (b egressBlock) parse(at report, p *profile) {
-	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules, MaxBytesSent: b.MaxBytesSent}.parse(at)
+	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules}.parse(at)
 	p.Egress = &ProfileEgress{Name: p.Name, Deny: e.Deny, Rules: e.Rules}
 	for _, g := range e.Allow {
 		p.Egress.Ceiling = append(p.Egress.Ceiling, g.To)
@@ -133,10 +161,26 @@ func (b egressBlock) parse(at report, p *profile) {
 	p.Intercept = parseDestinations(at.field("intercept"), b.Intercept, nil)
 	p.Private = parsePrefixes(at.field("private"), b.Private)
 	p.Observe = b.Observe
-	p.Budget = Budget{
+}
+
+// parseBudgets reads the limits on egress. One in the egress block stands for the
+// same value in both defaults and max.
+func (b profileBlock) parseBudgets(at report, p *profile) {
+	e := orZero(b.Egress)
+	both := limitsBlock{MaxConnections: e.MaxConnections, MaxConnectionsPerSecond: e.MaxConnectionsPerSecond, MaxBytesSent: e.MaxBytesSent}.budget(at.field("egress"))
+	most, preferred := orZero(b.Max).budget(at.field("max")), orZero(b.Defaults).budget(at.field("defaults"))
+	if most.or(both) != both.or(most) {
+		at.field("max").addf("a limit has one value here and another in the egress block: remove one")
+	}
+	p.MaxBudget, p.DefaultBudget = most.or(both), preferred.or(both)
+	p.settleBudget(at.field("defaults"), preferred)
+}
+
+func (b limitsBlock) budget(at report) Budget {
+	return Budget{
 		Connections:          connectionsLimit.optional(at, b.MaxConnections),
 		ConnectionsPerSecond: connectionRateLimit.optional(at, b.MaxConnectionsPerSecond),
-		BytesSent:            e.Budget.BytesSent,
+		BytesSent:            bytesSentLimit.parse(at, b.MaxBytesSent, ParseSize),
 	}
 }
 
@@ -146,8 +190,4 @@ func (b limitsBlock) parse(at report) Limits {
 	l.Memory = memoryLimit.parse(at, b.Memory, ParseSize)
 	l.Pids = pidsLimit.optional(at, b.Pids)
 	return l
-}
-
-func (p *profile) serves(namespace string) bool {
-	return slices.ContainsFunc(p.Namespaces, func(pattern string) bool { return matchSegment(pattern, namespace) })
 }

@@ -1,0 +1,76 @@
+package policy
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// childSuffix is what Nomad adds to a job's ID to name a dispatched or periodic
+// run of it. Nomad tells a driver nothing else of the parent.
+var childSuffix = regexp.MustCompile(`(?s)/(dispatch|periodic)-.*`)
+
+// profileFor chooses a request's profile. Of those that cover it, one that lists
+// jobs comes before one that does not, and a tie is refused: no order of files or
+// blocks ever decides.
+func (p *Policy) profileFor(req Request) (*profile, error) {
+	switch {
+	case req.Operator && len(p.profiles) == 0:
+		return &profile{Isolations: Isolations(), Credentials: names(p.credentials), Observe: true, Audit: Audit{Level: AuditOff}, Privileged: true}, nil
+	case p.hash == "":
+		return &profile{Isolations: []Isolation{CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
+	}
+
+	job := childSuffix.ReplaceAllString(req.Job, "")
+	var forJob, forNamespace, forOtherJobs []string
+	for _, name := range names(p.profiles) {
+		switch profile := p.profiles[name]; {
+		case !matchAny(profile.Namespaces, req.Namespace):
+		case profile.Jobs == nil:
+			forNamespace = append(forNamespace, name)
+		case matchAny(profile.Jobs, job):
+			forJob = append(forJob, name)
+		default:
+			forOtherJobs = append(forOtherJobs, name)
+		}
+	}
+
+	at, namespace := newReport().field("namespace").about(req.Namespace), quote(req.Namespace)
+	switch {
+	case len(forJob) == 1:
+		return p.profiles[forJob[0]], nil
+	case len(forJob) > 1:
+		at.addf("job %s in %s is listed by several profiles (%s): the operator must leave it in only one", quote(job), namespace, list(forJob))
+	case len(forNamespace) == 1:
+		return p.profiles[forNamespace[0]], nil
+	case len(forNamespace) > 1:
+		at.addf("%s is covered by several profiles (%s): the operator must leave it in only one", namespace, list(forNamespace))
+	case len(forOtherJobs) > 0:
+		at.addf("no profile of the policy covers job %s in %s: have the operator add it to the jobs of a profile (%s)", quote(job), namespace, list(forOtherJobs))
+	default:
+		at.addf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces", namespace)
+	}
+	return nil, at.err()
+}
+
+func matchAny(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return matchSegment(pattern, name) })
+}
+
+// parseJobs reads a profile's jobs. Nil stands for all.
+func parseJobs(at report, entries []string) (patterns []string) {
+	if entries != nil && len(entries) == 0 {
+		at.addf("the list is empty: leave it out to cover every job")
+	}
+	for at, entry := range each(at, entries) {
+		pattern := strings.TrimSpace(entry)
+		switch {
+		case pattern == "" || strings.Contains(pattern, " ") || printable(pattern) != pattern:
+			at.addf("%s is not a job's ID: write one with no spaces, and * as a wildcard", quote(entry))
+		case childSuffix.MatchString(pattern):
+			at.addf("a dispatched or periodic job goes by its parent's ID: write %s", quote(childSuffix.ReplaceAllString(pattern, "")))
+		}
+		patterns = append(patterns, pattern)
+	}
+	return patterns
+}

@@ -1,0 +1,32 @@
+package policy
+
+import (
+	"slices"
+	"strings"
+)
+
+// parseRegistries reads a list of registries, and spells each as references do.
+func parseRegistries(at report, entries []string) (registries []string) {
+	for at, entry := range each(at, entries) {
+		name := strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(entry)), "https://"), "/")
+		registry, rest := splitRegistry(name + "/a/b")
+		if _, ok := registryHost(registry); !ok || rest != "a/b" {
+			at.addf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, quote(entry))
+		}
+		registries = append(registries, registry)
+	}
+	return registries
+}
+
+// canBePinned reports whether an image pattern can match a reference with a digest.
+func canBePinned(pattern string) bool {
+	_, local := parseLocal(pattern)
+	_, name, _ := strings.Cut(pattern, "/")
+	return !local && (strings.Contains(name, "@") || !strings.Contains(name, ":"))
+}
+
+// anonymous reports whether an image must be pulled without the host's login. The
+// caller of `paddock run` uses a login of their own.
+func (d decision) anonymous(img image) bool {
+	return img.scheme == "" && !d.req.Operator && d.profile.Name != "" && !slices.Contains(d.profile.RegistryLogins, img.registry)
+}
