@@ -2,6 +2,7 @@ package policy
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -36,6 +37,15 @@ func (e sourceError) Error() string {
 	return fmt.Sprintf("%s:%d:%d: %s\n%5d | %s", e.source.name, line, utf8.RuneCount(head)+1, printable(e.text), line, printable(excerpt))
 }
 
+// Summary says where the first problem of an error from [Load] is, and repeats
+// nothing that the policy's files say.
+func Summary(err error) string {
+	if e, ok := errors.AsType[sourceError](err); ok {
+		return fmt.Sprintf("see line %d of %s", 1+bytes.Count(e.source.text[:e.offset], []byte("\n")), e.source.name)
+	}
+	return err.Error() // a file could not be read
+}
+
 // printable keeps a file's contents from acting on a terminal.
 func printable(s string) string {
 	return strings.Map(func(r rune) rune {
@@ -49,7 +59,7 @@ func printable(s string) string {
 	}, s)
 }
 
-// diagnose turns HCL's own diagnostics into an error, in the order of the file.
+// diagnose turns diagnostics into an error, in the order of the file.
 func (s *source) diagnose(diags hcl.Diagnostics) error {
 	offset := func(d *hcl.Diagnostic) int {
 		if d.Subject == nil {
@@ -58,9 +68,9 @@ func (s *source) diagnose(diags hcl.Diagnostics) error {
 		return d.Subject.Start.Byte
 	}
 	slices.SortStableFunc(diags, func(a, b *hcl.Diagnostic) int { return offset(a) - offset(b) })
-	// One mistake often brings a second complaint about the same place.
+	// One mistake often brings a second complaint of HCL's about the same place.
 	diags = slices.CompactFunc(diags, func(a, b *hcl.Diagnostic) bool {
-		return a.Subject != nil && b.Subject != nil && *a.Subject == *b.Subject && a.Summary != b.Summary
+		return a.Severity == hcl.DiagError && a.Subject != nil && b.Subject != nil && *a.Subject == *b.Subject && a.Summary != b.Summary
 	})
 	var errs []error
 	for _, d := range diags {
@@ -69,32 +79,37 @@ func (s *source) diagnose(diags hcl.Diagnostics) error {
 	return join(errs)
 }
 
-// explain turns a report about this file into an error.
+// explain returns all that is wrong with the file: its misfits, and a report about it.
 func (s *source) explain(r report) error {
-	var errs []error
+	diags := slices.Clone(s.misfits)
 	for _, p := range *r.problems {
-		errs = append(errs, s.errorAt(s.locate(p.Path), p.String()))
+		// A misfit leaves a setting empty, and complaints about that would mislead.
+		place := s.locate(p.Path)
+		echoes := func(d *hcl.Diagnostic) bool { return d.Subject != nil && place.ContainsOffset(d.Subject.Start.Byte) }
+		if len(s.misfits) > maxProblems || !slices.ContainsFunc(s.misfits, echoes) {
+			diags = append(diags, &hcl.Diagnostic{Summary: p.Field(), Detail: p.Message, Subject: &place})
+		}
 	}
-	return join(errs)
+	return s.diagnose(diags)
 }
 
-// locate follows a path as far as the file has it, and returns the offset.
-func (s *source) locate(path []Step) int {
-	body, offset := s.body, 0
+// locate follows a path as far as the file has it.
+func (s *source) locate(path []Step) hcl.Range {
+	body, place := s.body, s.body.Range()
 	for _, step := range path {
 		if attr, ok := body.Attributes[step.Name]; ok {
 			if tuple, ok := attr.Expr.(*hclsyntax.TupleConsExpr); ok && step.Index >= 0 && step.Index < len(tuple.Exprs) {
-				return tuple.Exprs[step.Index].Range().Start.Byte
+				return tuple.Exprs[step.Index].Range()
 			}
-			return attr.Expr.Range().Start.Byte
+			return attr.Expr.Range()
 		}
 		block := nthBlock(body, step.Name, max(step.Index, 0))
 		if block == nil {
 			break
 		}
-		body, offset = block.Body, block.TypeRange.Start.Byte
+		body, place = block.Body, block.Range()
 	}
-	return offset
+	return place
 }
 
 func nthBlock(body *hclsyntax.Body, kind string, n int) *hclsyntax.Block {

@@ -22,9 +22,13 @@ type source struct {
 	name string
 	text []byte
 	body *hclsyntax.Body
+	// misfits are the settings that are unknown, missing or of the wrong type.
+	misfits hcl.Diagnostics
 }
 
-// decode parses a file into v, a pointer to a struct with hcl tags.
+// decode parses a file into v, a pointer to a struct with hcl tags. It fails only
+// if the file cannot be parsed. What does not fit v is left for explain, so that
+// it is reported together with the bad values.
 func decode(name string, raw []byte, v any) (*source, error) {
 	if Size(len(raw)) > maxFileSize {
 		return nil, fmt.Errorf("%s: the file is larger than the limit of %s", name, maxFileSize)
@@ -41,7 +45,8 @@ func decode(name string, raw []byte, v any) (*source, error) {
 		return nil, s.diagnose(diags)
 	}
 	s.body = file.Body.(*hclsyntax.Body)
-	return s, s.diagnose(gohcl.DecodeBody(s.body, nil, v))
+	s.misfits = gohcl.DecodeBody(s.body, nil, v)
+	return s, nil
 }
 
 // normalize undoes what editors add: a byte order mark, UTF-16 and carriage returns.
