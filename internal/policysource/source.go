@@ -16,13 +16,13 @@ const (
 	// quiet is how long files must have been left alone before they are read. Half
 	// of an edit can be a valid policy, and a looser one than the whole.
 	quiet = 250 * time.Millisecond
-	// patience is how many times that a caller waits for an edit to end.
+	// patience is how many times a caller waits for an edit to end.
 	patience = 8
 )
 
 // A Source gives the policy that is in force. It is safe for concurrent use.
 type Source struct {
-	path string
+	path, backup string
 
 	mu   sync.Mutex
 	seen []stamp // of the files that gave good, or err
@@ -46,10 +46,18 @@ func (s *Source) Current() (*policy.Policy, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	err := s.refresh()
+	if s.good == nil {
+		s.good = s.restore()
+	}
+	return s.good, err
+}
+
+func (s *Source) refresh() error {
 	for range patience {
 		before := stamps(s.path)
 		if slices.Equal(before, s.seen) {
-			return s.good, s.err
+			return s.err
 		}
 		time.Sleep(untilQuiet(before))
 		files, err := policy.Read(s.path)
@@ -58,12 +66,12 @@ func (s *Source) Current() (*policy.Policy, error) {
 		}
 		if err != nil { // perhaps for want of descriptors, so the next call tries again
 			s.seen = nil
-			return s.good, err
+			return err
 		}
 		s.seen, s.err = before, s.adopt(files)
-		return s.good, s.err
+		return s.err
 	}
-	return s.good, fmt.Errorf("read policy: %s keeps changing", s.path)
+	return fmt.Errorf("read policy: %s keeps changing", s.path)
 }
 
 func (s *Source) adopt(files []policy.File) error {
@@ -72,6 +80,7 @@ func (s *Source) adopt(files []policy.File) error {
 		return err
 	}
 	s.good = p
+	s.save(files)
 	return nil
 }
 
