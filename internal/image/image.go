@@ -54,6 +54,9 @@ type Store struct {
 	// RootCAs verifies registries, as in tls.Config: nil means the system's, and a pool
 	// that adds to them starts as x509.SystemCertPool. Set it before the first Pull.
 	RootCAs *x509.CertPool
+	// Anonymous pulls without Docker's credentials, and without the images that they
+	// have brought into the cache. Set it before the first Pull.
+	Anonymous bool
 
 	dir   string
 	stall time.Duration // how long a registry may be silent

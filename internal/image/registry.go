@@ -32,7 +32,11 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 		return Image{}, fmt.Errorf("want [REGISTRY/]NAME[:TAG][@DIGEST] in lower case, oci:DIR, docker-archive:FILE or dir:PATH: %w", err)
 	}
 	repo := ref.Context()
-	keyOf := func(identifier string) string { return key("registry", repo.Name(), identifier) }
+	source, keychain := "registry", authn.Keychain(authn.DefaultKeychain)
+	if p.Anonymous {
+		source, keychain = "anonymous", authn.NewMultiKeychain()
+	}
+	keyOf := func(identifier string) string { return key(source, repo.Name(), identifier) }
 	last, known := p.recall(keyOf(ref.Identifier()))
 	_, pinned := ref.(name.Digest)
 	if known && pinned {
@@ -42,7 +46,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	base := p.transport()
 	defer base.CloseIdleConnections()
 	var digest v1.Hash
-	r, err := connect(ctx, repo, guard{next: base, local: isLoopback(repo.RegistryStr()), stall: p.stall}, p.meter)
+	r, err := connect(ctx, repo, keychain, guard{next: base, local: isLoopback(repo.RegistryStr()), stall: p.stall}, p.meter)
 	if err == nil {
 		digest, err = r.lookUp(ctx, ref)
 	}
@@ -50,11 +54,11 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 		p.meter.send(Offline)
 		return last, nil
 	} else if err != nil {
-		return Image{}, explain(err, repo)
+		return Image{}, p.explain(err, repo)
 	}
 	img, err := p.cached(ctx, keyOf(digest.String()), func() (Image, error) { return p.fromRepository(ctx, r, digest) })
 	if err != nil || pinned || known && last.Digest == img.Digest {
-		return img, explain(err, repo)
+		return img, p.explain(err, repo)
 	}
 	return img, p.remember(ctx, keyOf(ref.Identifier()), img)
 }
@@ -73,13 +77,16 @@ func Unavailable(err error) bool {
 }
 
 // explain adds to a registry's refusal what to do about it.
-func explain(err error, repo name.Repository) error {
+func (p *pull) explain(err error, repo name.Repository) error {
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return fmt.Errorf("the registry's certificate is not trusted; give its CA as upstream_ca: %w", err)
 	}
 	if reply, ok := errors.AsType[*transport.Error](err); ok {
 		switch reply.StatusCode {
 		case http.StatusUnauthorized, http.StatusForbidden:
+			if p.Anonymous {
+				return fmt.Errorf("access denied without a login; check the name, or have the operator add %q to the profile's registry_logins: %w", repo.RegistryStr(), err)
+			}
 			return fmt.Errorf("access denied; check the name, or run `docker login %s` as the user that runs Paddock: %w", repo.RegistryStr(), err)
 		case http.StatusNotFound:
 			return fmt.Errorf("not found in %s: %w", repo, err)
@@ -95,8 +102,8 @@ type registry struct {
 	meter  *meter
 }
 
-func connect(ctx context.Context, repo name.Repository, g guard, m *meter) (*registry, error) {
-	auth, err := authn.Resolve(ctx, authn.DefaultKeychain, repo)
+func connect(ctx context.Context, repo name.Repository, keychain authn.Keychain, g guard, m *meter) (*registry, error) {
+	auth, err := authn.Resolve(ctx, keychain, repo)
 	if err != nil {
 		return nil, fmt.Errorf("read Docker's credentials: %w", err)
 	}

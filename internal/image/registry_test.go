@@ -299,3 +299,33 @@ func TestGuard(t *testing.T) {
 		resp.Body.Close()
 	}
 }
+
+func TestAnonymousPullGetsNothingFromTheLogin(t *testing.T) {
+	r, dir := newFaultyRegistry(t, httptest.NewServer), t.TempDir()
+	img := imageOf(files{{Name: "a"}})
+	private, public := r.push(t, "private:v1", img), r.push(t, "public:v1", img)
+	pinned := private + "@" + must(img.Digest()).String()
+	useCredentials(t, fmt.Sprintf(`{"auths": {%q: {"username": "alice", "password": "x"}}}`, r.Listener.Addr()))
+	r.inject(func(w http.ResponseWriter, req *http.Request) bool {
+		if _, _, ok := req.BasicAuth(); ok || strings.Contains(req.URL.Path, "/public/") {
+			return false
+		}
+		w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
+		w.WriteHeader(http.StatusUnauthorized)
+		return true
+	})
+	anonymous := NewStore(dir)
+	anonymous.Anonymous = true
+	mustPull(t, anonymous, public)
+	for _, ref := range []string{private, pinned} {
+		mustPull(t, NewStore(dir), ref)
+		_, err := anonymous.Pull(t.Context(), ref, nil)
+		wantError(t, err, "registry_logins")
+	}
+
+	// Nor does an outage open the cache.
+	r.inject(refuse("/", http.StatusTooManyRequests))
+	mustPull(t, anonymous, public)
+	_, err := anonymous.Pull(t.Context(), private, nil)
+	wantError(t, err, "429")
+}
