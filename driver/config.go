@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"path/filepath"
 	"reflect"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
@@ -38,11 +40,11 @@ type vaultConfig struct {
 
 // A node is the machine as the operator and Nomad describe it. It never changes.
 type node struct {
-	host       sandbox.Host
-	records    *records
-	policyPath string
-	vault      vault.Config // without an identity
-	coreMHz    float64      // zero if Nomad has not said
+	host    sandbox.Host
+	records *records
+	policy  *policysource.Source
+	vault   vault.Config // without an identity
+	coreMHz float64      // zero if Nomad has not said
 }
 
 func (*driver) ConfigSchema(context.Context, *pb.ConfigSchemaRequest) (*pb.ConfigSchemaResponse, error) {
@@ -80,13 +82,13 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 			Kernel:          c.Kernel,
 			CloudHypervisor: c.CloudHypervisor,
 		},
-		policyPath: c.Policy,
 		vault: vault.Config{
 			Address: v.Address, Mount: v.Mount, Namespace: v.Namespace,
 			CACert: v.CACert, ClientCert: v.ClientCert, ClientKey: v.ClientKey, TLSServerName: v.TLSServerName,
 		},
 		coreMHz: coreMHz(req.GetNomadConfig().GetDriver().GetTopology()),
 	}
+	n.policy = policysource.NewDurable(c.Policy, filepath.Join(n.host.StateDir, policyBackup))
 	if n.records, err = newRecords(*cmp.Or(c.Records, new(recordsConfig)), n.host, d.log); err != nil {
 		return nil, err
 	}

@@ -72,6 +72,7 @@ type driver struct {
 	log    hclog.Logger
 	node   atomic.Pointer[node] // set before any call about a task
 	agent  agentPorts
+	quota  quota
 	events chan *pb.TaskEvent
 }
 

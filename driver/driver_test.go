@@ -27,17 +27,6 @@ func TestRelativePathStopsTheAgent(t *testing.T) {
 	wantError(t, err, "vault.ca_cert must be an absolute path")
 }
 
-func TestBrokenPolicyMakesTheNodeUnhealthy(t *testing.T) {
-	file := filepath.Join(t.TempDir(), "policy.hcl")
-	must(t, os.WriteFile(file, []byte("profile {"), 0o600))
-	d, err := configured(t, object{"policy": file, "state_dir": t.TempDir()})
-	must(t, err)
-	got := d.node.Load().fingerprint()
-	if got.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(got.GetHealthDescription(), "policy.hcl") {
-		t.Errorf("the fingerprint is %v", got)
-	}
-}
-
 func TestOnlyACleanExitIsASuccess(t *testing.T) {
 	for _, outcome := range []record.Outcome{
 		record.Exited, record.Timeout, record.CPUTime, record.OOM, record.OutputLimit, record.Killed, record.Lost, record.StartFailed,

@@ -9,6 +9,7 @@ import (
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // maxScriptOutput is how much of each of a script's streams ExecTask returns.
@@ -72,12 +73,16 @@ func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty boo
 	if len(argv) == 0 {
 		return nil, errors.New("no command to run")
 	}
-	box, err := d.node.Load().open(taskID)
+	node := d.node.Load()
+	box, err := node.open(taskID)
 	if err != nil {
 		return nil, err
 	}
 	if argv[0] == control.Command && stdio.Stdin != nil {
-		return &pb.ExitResult{}, box.Relay(ctx, stdio.Stdin, stdio.Stdout)
+		return &pb.ExitResult{}, node.relay(ctx, box, stdio.Stdin, stdio.Stdout)
+	}
+	if err := node.permit(box, policy.Exec); err != nil {
+		return nil, err
 	}
 	exit, err := box.Exec(ctx, argv, tty, stdio)
 	if err != nil {

@@ -14,8 +14,13 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// choreInterval is how often the driver looks at the host again, and sweeps.
-const choreInterval = 30 * time.Second
+const (
+	// choreInterval is how often the driver looks at the host again, and sweeps.
+	choreInterval = 30 * time.Second
+	// policyInterval is how often it looks for an edit of the policy to report.
+	// Requests do not wait for that.
+	policyInterval = time.Second
+)
 
 // Fingerprint reports the node's health at once, then whenever it changes. Only
 // the plugin process that stays gets this call, so the sweeping starts here too.
@@ -28,9 +33,21 @@ func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_Fingerpr
 			d.log.Warn("could not remove what collected allocations left", "error", err)
 		}
 	})
-	var last *pb.FingerprintResponse
-	every(ctx, choreInterval, func() {
-		if now := node.fingerprint(); !proto.Equal(now, last) && stream.Send(now) == nil {
+	var (
+		last   *pb.FingerprintResponse
+		known  policyStatus
+		probed time.Time
+	)
+	every(ctx, policyInterval, func() {
+		status := node.policyStatus()
+		if status == known && time.Since(probed) < choreInterval {
+			return
+		}
+		if status != known && status.log != "" {
+			d.log.Error("the policy's files cannot be used", "error", status.log, "policy_in_force", status.hash)
+		}
+		known, probed = status, time.Now()
+		if now := node.fingerprint(status); !proto.Equal(now, last) && stream.Send(now) == nil {
 			last = now
 		}
 	})
@@ -48,7 +65,7 @@ func every(ctx context.Context, interval time.Duration, f func()) {
 	}
 }
 
-func (n *node) fingerprint() *pb.FingerprintResponse {
+func (n *node) fingerprint(rules policyStatus) *pb.FingerprintResponse {
 	attributes := map[string]*pb.Attribute{}
 	set := func(key, value string) {
 		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}
@@ -66,25 +83,27 @@ func (n *node) fingerprint() *pb.FingerprintResponse {
 	}
 	set("isolations", strings.Join(ready, ","))
 	set("version", version.Version)
+	set("policy_hash", rules.hash)
 	key, keyErr := n.host.Key()
 	if keyErr == nil {
 		set("record_key", key.Public().String())
 	}
 
 	health, description := pb.FingerprintResponse_UNHEALTHY, strings.Join(missing, " ")
-	switch _, err := policy.Load(n.policyPath); {
-	case err != nil:
-		description = fmt.Sprintf("The policy cannot be used: %v", err)
+	switch {
+	case !rules.usable:
+		description = ""
 	case os.Geteuid() != 0:
 		description = "Paddock needs the Nomad client to run as root."
 	case keyErr != nil:
 		description = fmt.Sprintf("Records cannot be sealed: %v", keyErr)
 	case len(ready) > 0:
 		health = pb.FingerprintResponse_HEALTHY
-		if n.policyPath == "" && ready[0] != string(policy.CloudHypervisor) {
+		if rules.hash == "" && ready[0] != string(policy.CloudHypervisor) {
 			description += " Jobs may use the others only where a policy permits, and this node has none."
 		}
-		description = strings.TrimSpace(fmt.Sprintf("Ready: %s. %s", strings.Join(ready, ", "), description))
+		description = fmt.Sprintf("Ready: %s. %s", strings.Join(ready, ", "), description)
 	}
+	description = strings.TrimSpace(rules.health + " " + description)
 	return &pb.FingerprintResponse{Attributes: attributes, Health: health, HealthDescription: oneLine(description)}
 }

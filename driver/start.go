@@ -68,8 +68,13 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	if err != nil {
 		return nil, err
 	}
+	release, err := d.quota.reserve(node.host, config)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	config.Forbidden = d.agent.endpoints()
-	if config.Image, err = d.pull(ctx, node, task, config.Plan.Image); err != nil {
+	if config.Image, err = d.pull(ctx, node, task, config.Plan); err != nil {
 		return nil, err
 	}
 

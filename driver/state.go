@@ -17,6 +17,7 @@ import (
 const (
 	labelNamespace = "nomad.namespace"
 	labelJob       = "nomad.job"
+	labelProfile   = "paddock.profile"
 	labelAlloc     = record.LabelAlloc
 	labelAllocDir  = "nomad.alloc_dir"
 	labelTask      = record.LabelTask

@@ -39,11 +39,15 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 	if err := screenTask(task, login.Identity); err != nil {
 		return sandbox.Config{}, err
 	}
-	rules, err := policy.Load(n.policyPath)
+	rules, err := n.rules()
 	if err != nil {
-		return sandbox.Config{}, recoverable{fmt.Errorf("the node's policy cannot be used: %w", err)}
+		return sandbox.Config{}, err
 	}
 	plan, err := rules.Decide(request)
+	if err != nil {
+		return sandbox.Config{}, err
+	}
+	volumes, err := copiesOf(plan.Volumes)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
@@ -57,15 +61,16 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 		Labels: map[string]string{
 			labelNamespace: task.GetNamespace(),
 			labelJob:       task.GetJobId(),
+			labelProfile:   plan.Profile,
 			labelAlloc:     task.GetAllocId(),
 			labelAllocDir:  task.GetAllocDir(),
 			labelTask:      task.GetName(),
 		},
 		Plan: plan,
-		Copies: []sandbox.Copy{
+		Copies: append([]sandbox.Copy{
 			{From: filepath.Join(taskDir, "local"), To: "/local"},
 			{From: filepath.Join(task.GetAllocDir(), "alloc", "data"), To: "/alloc/data"},
-		},
+		}, volumes...),
 		Vault:   login,
 		Network: task.GetNetworkIsolation().GetPath(),
 		Ports:   ports,
@@ -98,16 +103,13 @@ func (n *node) request(task *pb.TaskConfig) (policy.Request, error) {
 		Env:       env,
 		CPUs:      cpus,
 		Memory:    policy.Size(max(memory.GetMib(), memory.GetMaxMib())) * policy.MiB,
+		Mounts:    mountsOf(task),
 	}, nil
 }
 
 // unsupported names what the task asks of Nomad that a sandbox cannot be given.
 func unsupported(task *pb.TaskConfig) error {
 	var refused []string
-	for _, mount := range task.GetMounts() {
-		refused = append(refused, fmt.Sprintf(
-			"volume_mount at %s: no host directory is shared with a sandbox; put files in local/ with artifact or template", mount.GetTaskPath()))
-	}
 	for _, device := range task.GetDevices() {
 		refused = append(refused, fmt.Sprintf("device %s: no host device is passed to a sandbox", device.GetHostPath()))
 	}

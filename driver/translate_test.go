@@ -6,11 +6,12 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-var testNode = &node{coreMHz: 2000}
+var testNode = &node{coreMHz: 2000, policy: policysource.New("")}
 
 func testTask(t *testing.T) *pb.TaskConfig {
 	return &pb.TaskConfig{

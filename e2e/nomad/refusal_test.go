@@ -48,7 +48,7 @@ func TestBadJobGetsOneClearError(t *testing.T) {
 		"mount": {job{
 			group: "volume \"v\" {\ntype = \"host\"\nsource = \"plugins\"\nread_only = true\n}",
 			task:  "volume_mount {\nvolume = \"v\"\ndestination = \"/mnt/data\"\nread_only = true\n}",
-		}, []string{"volume_mount at /mnt/data"}},
+		}, []string{"volume_mount", "/mnt/data", "host_paths"}},
 		"name servers": {job{group: "network {\ndns { servers = [\"127.0.0.1\"] }\n}"}, []string{"refused dns"}},
 		"Nomad token":  {job{task: "identity { env = true }"}, []string{"NOMAD_TOKEN", "env = false"}},
 		"Vault token":  {job{task: `env { VAULT_TOKEN = "x" }`}, []string{"VAULT_TOKEN"}},

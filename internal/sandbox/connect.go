@@ -1,9 +1,7 @@
 package sandbox
 
 import (
-	"context"
 	"errors"
-	"io"
 	"io/fs"
 	"net"
 	"syscall"
@@ -29,22 +27,4 @@ func (s *Sandbox) Connect(use func(*wire.Client) error) error {
 	client := wire.NewClient(conn)
 	defer client.Close()
 	return use(client)
-}
-
-// Relay joins a remote caller to the supervisor, until either hangs up.
-func (s *Sandbox) Relay(ctx context.Context, from io.Reader, to io.Writer) error {
-	conn, err := s.dial()
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	go func() {
-		_, _ = io.Copy(conn, from)
-		_ = conn.Close()
-	}()
-	if _, err := io.Copy(to, conn); !errors.Is(err, net.ErrClosed) {
-		return err
-	}
-	return nil
 }

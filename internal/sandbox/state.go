@@ -59,6 +59,23 @@ const ClaimWindow = time.Minute
 type Copy struct {
 	From string `json:"from"`
 	To   string `json:"to"`
+	// Within, if set, is a directory above From whose content is not trusted. From may
+	// then be or go through a link, but not one that leads out of Within.
+	Within string `json:"within,omitempty"`
+}
+
+// OpenWithin opens From, for a Copy that has Within.
+func (c Copy) OpenWithin() (*os.File, error) {
+	below, err := filepath.Rel(c.Within, c.From)
+	if err != nil {
+		return nil, err
+	}
+	root, err := os.OpenRoot(c.Within)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	return root.OpenFile(below, os.O_RDONLY|unix.O_DIRECTORY, 0)
 }
 
 // A Port is a TCP port of the guest that is reachable from outside.

@@ -24,7 +24,7 @@ const maxCopyDepth = 128
 
 // copyIn sends a directory of the host to the guest.
 func (s *supervisor) copyIn(ctx context.Context, c sandbox.Copy) error {
-	root, err := openBeneath(unix.AT_FDCWD, c.From)
+	root, err := openSource(c)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
@@ -48,6 +48,13 @@ func (s *supervisor) copyIn(ctx context.Context, c sandbox.Copy) error {
 		return err
 	}
 	return stream.Receive(&wire.None{})
+}
+
+func openSource(c sandbox.Copy) (*os.File, error) {
+	if c.Within != "" {
+		return c.OpenWithin()
+	}
+	return openBeneath(unix.AT_FDCWD, c.From)
 }
 
 // An archiver writes a tree that others can change as it reads. It goes by

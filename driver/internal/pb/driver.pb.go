@@ -1127,6 +1127,8 @@ func (x *Port) GetHostIp() string {
 type Mount struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	TaskPath      string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath      string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	Readonly      bool                   `protobuf:"varint,3,opt,name=readonly,proto3" json:"readonly,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1166,6 +1168,20 @@ func (x *Mount) GetTaskPath() string {
 		return x.TaskPath
 	}
 	return ""
+}
+
+func (x *Mount) GetHostPath() string {
+	if x != nil {
+		return x.HostPath
+	}
+	return ""
+}
+
+func (x *Mount) GetReadonly() bool {
+	if x != nil {
+		return x.Readonly
+	}
+	return false
 }
 
 type Device struct {
@@ -2946,9 +2962,11 @@ const file_driver_proto_rawDesc = "" +
 	"\x05label\x18\x01 \x01(\tR\x05label\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value\x12\x0e\n" +
 	"\x02to\x18\x03 \x01(\x05R\x02to\x12\x17\n" +
-	"\ahost_ip\x18\x04 \x01(\tR\x06hostIp\"$\n" +
+	"\ahost_ip\x18\x04 \x01(\tR\x06hostIp\"]\n" +
 	"\x05Mount\x12\x1b\n" +
-	"\ttask_path\x18\x01 \x01(\tR\btaskPath\"%\n" +
+	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
+	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12\x1a\n" +
+	"\breadonly\x18\x03 \x01(\bR\breadonly\"%\n" +
 	"\x06Device\x12\x1b\n" +
 	"\thost_path\x18\x02 \x01(\tR\bhostPath\"C\n" +
 	"\x10NetworkIsolation\x12\x12\n" +

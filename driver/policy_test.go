@@ -1,0 +1,99 @@
+package driver
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func nodeWithPolicy(t *testing.T, text string) *node {
+	file := filepath.Join(t.TempDir(), "policy.hcl")
+	must(t, os.WriteFile(file, []byte(text), 0o600))
+	d, err := configured(t, object{"policy": file, "state_dir": t.TempDir()})
+	must(t, err)
+	n := d.node.Load()
+	n.coreMHz = 2000
+	return n
+}
+
+func TestPolicyThatWasNeverGoodIsReportedAndNotQuoted(t *testing.T) {
+	n := nodeWithPolicy(t, "\nprofile \"p\" { namespaces = [\"classified name\"] }")
+	status := n.policyStatus()
+	health := n.fingerprint(status)
+	if health.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(health.GetHealthDescription(), "line 2 of /") {
+		t.Errorf("the fingerprint is %v", health)
+	}
+	_, err := n.translate(testTask(t))
+	if _, retry := errors.AsType[recoverable](err); !retry {
+		t.Fatalf("a task gets %v", err)
+	}
+	if shown := health.String() + err.Error(); strings.Contains(shown, "classified") || !strings.Contains(status.log, "classified") {
+		t.Errorf("authors see %q, and the log has %q", shown, status.log)
+	}
+}
+
+func TestVolumesStayWithinTheListedPath(t *testing.T) {
+	listed, outside := t.TempDir(), t.TempDir()
+	must(t, os.MkdirAll(listed+"/v2/sub", 0o700))
+	must(t, os.WriteFile(listed+"/file", nil, 0o600))
+	for link, target := range map[string]string{"latest": "v2", "absolute": outside, "relative": "../" + filepath.Base(outside), "parent": ".."} {
+		must(t, os.Symlink(target, filepath.Join(listed, link)))
+	}
+	n := nodeWithPolicy(t, fmt.Sprintf("profile \"p\" {\nnamespaces = [\"default\"]\nhost_paths = [%q]\n}", listed))
+	for below, refusal := range map[string]string{
+		"": "", "/v2": "", "/latest": "", "/latest/sub": "",
+		"/absolute": "must stay within", "/relative": "must stay within", "/parent/" + filepath.Base(outside): "must stay within",
+		"/..": "not permitted", "-sibling": "not permitted", "/file": "not a directory", "/absent": "not a directory",
+	} {
+		task := testTask(t)
+		task.Mounts = []*pb.Mount{{HostPath: listed + below, TaskPath: "/data", Readonly: true}}
+		config, err := n.translate(task)
+		if refusal != "" {
+			wantError(t, err, refusal)
+		} else if want := (sandbox.Copy{From: listed + below, To: "/data", Within: listed}); err != nil || config.Copies[2] != want {
+			t.Errorf("%s gives %v, %v", below, config.Copies, err)
+		}
+	}
+}
+
+func TestSimultaneousStartsCannotExceedTheQuota(t *testing.T) {
+	var (
+		q        quota
+		host     = sandbox.Host{StateDir: t.TempDir()}
+		wg       sync.WaitGroup
+		admitted atomic.Int64
+		releases = make(chan func(), 50)
+	)
+	reserve := func(id, profile string) (func(), error) {
+		return q.reserve(host, sandbox.Config{ID: id, Plan: policy.Plan{Profile: profile, MaxSandboxes: 3}})
+	}
+	for i := range cap(releases) {
+		wg.Go(func() {
+			release, err := reserve(fmt.Sprint(i), "p")
+			if err == nil {
+				admitted.Add(1)
+				releases <- release
+			} else if _, retry := errors.AsType[recoverable](err); !retry {
+				t.Errorf("a full node gives %v", err)
+			}
+		})
+	}
+	wg.Wait()
+	if admitted.Load() != 3 {
+		t.Fatalf("%d starts were admitted", admitted.Load())
+	}
+	_, err := reserve("other", "another profile")
+	must(t, err)
+	(<-releases)()
+	_, err = reserve("next", "p")
+	must(t, err)
+}

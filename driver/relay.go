@@ -1,0 +1,49 @@
+package driver
+
+import (
+	"context"
+	"io"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// relay serves the control stream to a remote caller, until either it or the
+// supervisor hangs up. The policy judges each operation, and one that is not
+// listed here is refused.
+func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, to io.Writer) error {
+	mayControl := func() error { return n.permit(box, policy.Control) }
+	mayExec := func() error { return n.permit(box, policy.Control, policy.Exec) }
+	if err := mayControl(); err != nil {
+		return err
+	}
+	return box.Connect(func(supervisor *wire.Client) error {
+		mux := wire.Mux{}
+		control.Started.Forward(mux, supervisor, mayControl)
+		control.Stop.Forward(mux, supervisor, mayControl)
+		control.Signal.Forward(mux, supervisor, mayControl)
+		control.Usage.Forward(mux, supervisor, mayControl)
+		control.AwaitNotice.Forward(mux, supervisor, mayControl)
+		control.Approvals.Forward(mux, supervisor, mayControl)
+		control.Decide.Forward(mux, supervisor, mayControl)
+		control.Exec.Forward(mux, supervisor, mayExec)
+
+		// Closing must interrupt a read, which the caller's own stream cannot do.
+		requests, feed := io.Pipe()
+		go func() {
+			_, err := io.Copy(feed, from)
+			feed.CloseWithError(err)
+		}()
+		go func() {
+			<-supervisor.Done()
+			feed.Close()
+		}()
+		mux.Serve(ctx, struct {
+			io.ReadCloser
+			io.Writer
+		}{requests, to})
+		return nil
+	})
+}
