@@ -18,8 +18,13 @@ import (
 // Mark stands where something was removed.
 const Mark = "[redacted]"
 
-// value is what a shell would take for one literal word.
-const value = `(?:"[^"$` + "`" + `]*"|'[^']*'|[^\s"'$&;|<>(){},` + "`" + `]+)`
+// value is what a shell would take for one literal word, or would once its own
+// quotes were gone. A quote before a space or a separator is taken to close a string,
+// as in `grep "token=" log`, if what it would open has a space in it.
+const value = `(?:\\"(?:[^"\\$\x60\s]*|[^"\\$\x60\s,;|&)][^"\\$\x60]*)\\"` +
+	`|"(?:[^"$\x60\s]*|[^"$\x60\s,;|&)][^"$\x60]*)"` +
+	`|'(?:[^'\s]*|[^'\s,;|&)][^']*)'` +
+	`|[^\s"'$&;|<>(){},\x60]+)`
 
 // secretName is the end of a name whose value is a secret.
 const secretName = `(?:pass(?:word|wd|phrase)|secret|token|(?:api|access|secret|private)[-_]?key)`
@@ -47,8 +52,8 @@ var rules = []rule{
 	{hints: []string{"bearer "}, pattern: lazy(`(?i)(\bbearer +)([\w.~+/=-]{16,})`)},
 	{hints: []string{"eyj"}, pattern: lazy(`\b(eyJ)([\w-]{8,}\.[\w-]{8,}\.[\w-]*)`)},
 	{hints: []string{"akia", "asia"}, pattern: lazy(`\b(A[KS]IA)([A-Z0-9]{16})\b`)},
-	{hints: []string{"curl"}, pattern: lazy(`(\bcurl\b[^;|&]*\s(?:-u\s*|--user[\s=])["']?[^\s:]*:)(` + value + `)`)},
-	{hints: nameHints, named: true, pattern: lazy(`(?i)(` + secretName + `(?:=|["']\s*:\s*))(` + value + `)`)},
+	{hints: []string{"curl"}, pattern: lazy(`(\bcurl\b(?:[^;|&\n]|\\\n)*?\s(?:-u\s*|--user[\s=])["']?[^\s:]*:)(` + value + `)`)},
+	{hints: nameHints, named: true, pattern: lazy(`(?i)(` + secretName + `(?:=|\\?["']\s*:\s*))(` + value + `)`)},
 	{hints: nameHints, named: true, pattern: lazy(`(?i)((?:^|\s)--[\w-]*` + secretName + ` +|\b(?:x-[\w-]*|private-)?` + `(?:api-key|-token): *)(` + value + `)`)},
 }
 
@@ -69,8 +74,11 @@ func (r rule) apply(s string) string {
 	done := 0
 	for _, match := range r.pattern().FindAllStringSubmatchIndex(s, -1) {
 		start, end := match[4], match[5]
-		if quote := s[start]; quote == '"' || quote == '\'' {
-			start, end = start+1, end-1
+		for _, quote := range []string{`\"`, `"`, `'`} {
+			if strings.HasPrefix(s[start:end], quote) {
+				start, end = start+len(quote), end-len(quote)
+				break
+			}
 		}
 		if !r.named || !isHarmless(s[start:end]) {
 			b.WriteString(s[done:start] + Mark)
@@ -81,12 +89,12 @@ func (r rule) apply(s string) string {
 }
 
 var (
-	harmless       = lazy(`^(?:|true|false|--?[a-z-]+|\$\{?\w+\}?|(?:~|\.{0,2})/[a-z0-9_./-]*)$`)
+	harmless       = lazy(`^(?:|true|false|\\|=[a-z_.:]*|--?[a-z-]+|\$\{?\w+\}?|(?:~|\.{0,2})/[a-z0-9_./-]*)$`)
 	endsSecretName = lazy(`(?i)^[\w.-]*` + secretName + `$`)
 )
 
 // isHarmless reports whether what follows a secret's name only says where the
-// secret is, or is the next flag.
+// secret is, or is the next flag, or the rest of a comparison.
 func isHarmless(value string) bool { return harmless().MatchString(value) }
 
 func isSecretName(name string) bool {
