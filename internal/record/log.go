@@ -27,6 +27,8 @@ func shareOf(e Event) share {
 	kind := e.Type
 	if kind == TypeLost && e.Of != "" {
 		kind = e.Of
+	} else if kind == TypeLost && e.Source == Guest {
+		kind = TypeSyscall
 	}
 	switch kind {
 	case TypeExec, TypeExit, TypeCounts:

@@ -42,3 +42,11 @@ func TestAFloodLeavesRoomForTheHost(t *testing.T) {
 		t.Errorf("recorded %v and lost %v", recorded, lost)
 	}
 }
+
+func TestAGuestCannotReachTheHostsShares(t *testing.T) {
+	// A guest's report of skipped probes names no type of event.
+	skipped, tripwire := Event{Type: TypeLost, Source: Guest}, Event{Type: TypeTripwire, Source: Host}
+	if shareOf(skipped) == shareOf(tripwire) {
+		t.Errorf("a guest can fill the share for %s", shareOf(tripwire).name)
+	}
+}
