@@ -2,10 +2,12 @@ package egress
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -106,4 +108,25 @@ func TestSilentGatewayLeavesConnectionsUnreported(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	equal(t, "unreported", ledger.Settle(ctx), 1)
+}
+
+func TestDialThatTheWorkloadAbandonsIsAccountedFor(t *testing.T) {
+	server := serveWeb(t, "https", 1, hello)
+	ctx, leave := context.WithCancel(t.Context())
+	left := make(chan struct{})
+	o := withCredential(server.as("a.test"))
+	o.configure = func(c *Config) {
+		c.Permit = func(netip.AddrPort) (func(), error) {
+			leave()
+			<-left
+			return func() {}, nil
+		}
+	}
+	s := start(t, o)
+	_, err := s.client(1).Do(must(http.NewRequestWithContext(ctx, http.MethodGet, "https://"+server.as("a.test"), nil)))
+	equal(t, "abandoned", errors.Is(err, context.Canceled), true)
+	await(t, "the request's end", func() bool { return len(s.recorded(isRequest)) == 1 })
+	s.query("b.test") // a round trip, in which the gateway closes the connection
+	close(left)
+	await(t, "the connection's end", func() bool { return len(s.recorded(ofType(record.TypeClose))) == 1 })
 }

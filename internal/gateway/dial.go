@@ -43,7 +43,8 @@ func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
 		return nil, err
 	}
 	defer g.dials.release()
-	route, permit, err := OpDial.Open(ctx, g.supervisor, target)
+	// The call keeps its slot even if the workload hangs up, and a route is always accounted for.
+	route, permit, err := OpDial.Open(context.WithoutCancel(ctx), g.supervisor, target)
 	if err != nil {
 		return nil, err
 	}
