@@ -181,3 +181,15 @@ func TestAGatewayGetsNoMoreThanItsRequestNeeds(t *testing.T) {
 		t.Errorf("a push with no refs named was granted %+v", grant)
 	}
 }
+
+// Without the secret a request can still carry the workload's own key, and its data.
+func TestRequestsThatGetNoSecretMustPassTheCredentialsPaths(t *testing.T) {
+	for _, scheme := range []string{"https", "http"} {
+		u := serveWeb(t, scheme, 1, hello)
+		s, url := start(t, withCredential(u.as("a.test"), `paths = ["/v1/**"]`)), scheme+"://"+u.as("a.test")
+		s.get(url+"/v1/x", "X-Method-Override", "TRACE").want(http.StatusOK, "stranger")
+		s.get(url+"/admin", "X-Method-Override", "TRACE").want(http.StatusForbidden, `outside credential "key"`)
+		s.get(url+"/admin").want(http.StatusForbidden, `outside credential "key"`)
+		equal(t, "requests", u.requests.Load(), 1)
+	}
+}

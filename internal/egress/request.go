@@ -100,8 +100,12 @@ func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
 			return grant, err
 		}
 	}
-	if !bound || !c.TLS || c.asksForEcho() {
+	if !bound {
 		return grant, nil
+	}
+	if !c.TLS || c.asksForEcho() {
+		// It gets no secret, but could carry a key of the workload's own to any path.
+		return grant, c.judge(credential)
 	}
 
 	c.event.Credential = credential.Name
