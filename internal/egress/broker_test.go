@@ -3,6 +3,7 @@ package egress
 import (
 	"context"
 	"crypto/ed25519"
+	"crypto/tls"
 	"encoding/base64"
 	"fmt"
 	"io"
@@ -192,4 +193,15 @@ func TestRequestsThatGetNoSecretMustPassTheCredentialsPaths(t *testing.T) {
 		s.get(url+"/admin").want(http.StatusForbidden, `outside credential "key"`)
 		equal(t, "requests", u.requests.Load(), 1)
 	}
+}
+
+// IDNA drops a soft hyphen, and Punycode makes another name of it.
+func TestHostsThatOnlyNormaliseToTheTargetAreRefused(t *testing.T) {
+	u := serveWeb(t, "https", 1, hello)
+	s := start(t, withCredential(u.as("a.test")))
+	for host, want := range map[string]string{"A.test.": "HTTP/1.1 200", "a.te%C2%ADst": "HTTP/1.1 403"} {
+		conn := tls.Client(s.dial(u.as("a.test")), &tls.Config{RootCAs: s.roots, ServerName: "a.test"})
+		converse(t, conn, "GET https://"+host+"/ HTTP/1.1\r\nHost: a.test\r\n\r\n", want)
+	}
+	equal(t, "requests", u.requests.Load(), 1)
 }

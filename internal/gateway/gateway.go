@@ -19,9 +19,11 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unicode"
 
 	"golang.org/x/sync/semaphore"
 
@@ -190,10 +192,11 @@ func (g *gateway) target(conn net.Conn) Target {
 	return Target{Host: host, Port: dest.Port()}
 }
 
-// spells reports whether name is a spelling of host.
+// spells reports whether name, which an upstream will read, is a spelling of host.
+// It must be ASCII: what IDNA maps to host may be sent on as another name.
 func spells(name string, host policy.Host) bool {
 	parsed, err := policy.ParseHost(name)
-	return err == nil && parsed == host
+	return err == nil && parsed == host && !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
 // deny records a refusal and then returns it.
