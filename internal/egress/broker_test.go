@@ -205,3 +205,11 @@ func TestHostsThatOnlyNormaliseToTheTargetAreRefused(t *testing.T) {
 	}
 	equal(t, "requests", u.requests.Load(), 1)
 }
+
+// CGI and its heirs give a server the same variable for either spelling.
+func TestOverrideWithUnderscoresIsJudged(t *testing.T) {
+	u := serveWeb(t, "https", 1, hello)
+	s, url := start(t, withCredential(u.as("a.test"), `methods = ["GET"]`)), "https://"+u.as("a.test")
+	s.get(url, "X_HTTP_Method_Override", "GET").want(http.StatusOK, "friend")
+	s.get(url, "X_HTTP_Method_Override", "DELETE").want(http.StatusForbidden, "DELETE")
+}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"io"
 	"net/http"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -15,12 +17,9 @@ import (
 // x.finish must be called.
 func (x *exchange) authorize(r *http.Request) error {
 	defer func() { x.head = nil }() // the body has it
-	req := Request{Target: x.target, Method: r.Method, Path: r.URL.EscapedPath(), TLS: x.secure}
+	req := Request{Target: x.target, Method: r.Method, Overrides: overrides(r.Header), Path: r.URL.EscapedPath(), TLS: x.secure}
 	if req.Path == "" {
 		req.Path = "/"
-	}
-	for _, name := range []string{"X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override"} {
-		req.Overrides = append(req.Overrides, r.Header.Values(name)...)
 	}
 	credential, guarded := x.plan.CredentialFor(x.target.Host, x.target.Port)
 	if guarded && x.secure {
@@ -61,6 +60,19 @@ func (x *exchange) authorize(r *http.Request) error {
 		r.Body = countedBody{r.Body, &x.uploaded}
 	}
 	return nil
+}
+
+// overrides returns the methods that a header asks the upstream to use. Servers in
+// the manner of CGI cannot tell an underscore in a name from a hyphen.
+func overrides(h http.Header) (methods []string) {
+	for name, values := range h {
+		switch strings.ToLower(strings.ReplaceAll(name, "_", "-")) {
+		case "x-http-method-override", "x-http-method", "x-method-override":
+			methods = append(methods, values...)
+		}
+	}
+	slices.Sort(methods)
+	return methods
 }
 
 // A throttled request would be allowed a little later.
