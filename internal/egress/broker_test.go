@@ -213,3 +213,23 @@ func TestOverrideWithUnderscoresIsJudged(t *testing.T) {
 	s.get(url, "X_HTTP_Method_Override", "GET").want(http.StatusOK, "friend")
 	s.get(url, "X_HTTP_Method_Override", "DELETE").want(http.StatusForbidden, "DELETE")
 }
+
+func TestTokensAreChargedHoweverTheyWereAskedFor(t *testing.T) {
+	u := serveWeb(t, "https", 1, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Encoding", r.URL.RawQuery)
+		fmt.Fprint(w, `{"usage": {"input_tokens": 70}}`)
+	})
+	url := "https://" + u.as("a.test")
+	for name, ask := range map[string]func(*sandbox){
+		"by override":   func(s *sandbox) { s.get(url, "X-HTTP-Method-Override", "POST").want(http.StatusOK) },
+		"in lower case": func(s *sandbox) { s.do(s.client(1), "post", url).want(http.StatusOK) },
+		"withheld":      func(s *sandbox) { s.post(1, url+"?br", "a long prompt").want(http.StatusBadGateway, "withheld") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := start(t, withCredential(u.as("a.test"), "max_tokens = 1"))
+			s.get(url).want(http.StatusOK) // fetching an earlier reply costs nothing
+			ask(s)
+			s.post(1, url, "{}").want(http.StatusForbidden, "raise max_tokens")
+		})
+	}
+}

@@ -55,7 +55,8 @@ func (x *exchange) authorize(r *http.Request) error {
 	for _, secret := range grant.Secrets {
 		x.secrets.add(secret)
 	}
-	if credential.Metered && r.Method == http.MethodPost {
+	// Other requests only repeat the usage of an earlier one.
+	if credential.Metered && slices.ContainsFunc(req.Methods(), func(m string) bool { return strings.EqualFold(m, http.MethodPost) }) {
 		x.meter = usage.NewMeter()
 		r.Body = countedBody{r.Body, &x.uploaded}
 	}
@@ -91,6 +92,14 @@ func (x *exchange) answered(res *http.Response) {
 	}
 	x.status = res.StatusCode
 	res.Body = &meteredBody{ReadCloser: res.Body, exchange: x}
+}
+
+// withheld reports a reply that the workload will not get. It was paid for all the same.
+func (x *exchange) withheld(res *http.Response) {
+	if res.StatusCode/100 == 2 {
+		x.status = http.StatusBadGateway
+		x.finish()
+	}
 }
 
 // settle ends the report of a request that used no tokens.

@@ -82,6 +82,7 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 	proxy.ModifyResponse = func(res *http.Response) error {
 		if x.guarded {
 			if err := scrubResponse(res, &x.secrets); err != nil {
+				x.withheld(res)
 				return err
 			}
 		}
