@@ -85,7 +85,8 @@ func (m *Meter) observe(path, value []byte, length int) {
 			m.tools++
 		}
 	case ".delta", ".delta.text", ".delta.thinking", ".delta.partial_json",
-		".choices.text", ".choices.delta.content", ".choices.delta.reasoning", ".choices.delta.tool_calls.function.arguments":
+		".choices.text", ".choices.delta.content", ".choices.delta.refusal", ".choices.delta.reasoning", ".choices.delta.reasoning_content",
+		".choices.delta.tool_calls.function.arguments", ".choices.delta.function_call.arguments":
 		if string(value) != "null" {
 			m.generated += length
 		}

@@ -32,6 +32,7 @@ var replies = map[string]struct {
 	"a stream cut short":   {opening, Usage{"claude", 15, 5, 1, true}},
 	"chunks with usage":    {chunk + `data: {"choices":[],"usage":{"prompt_tokens":2,"completion_tokens":3}}` + "\n\ndata: [DONE]\n\n", Usage{"gpt", 2, 3, 0, false}},
 	"chunks without":       {": PROCESSING\n\n" + chunk + chunk + "data: [DONE]\n\n", Usage{"gpt", 100, 4, 0, true}},
+	"other kinds of chunk": {`data: {"model":"gpt","choices":[{"delta":{"function_call":{"arguments":"1234"},"reasoning_content":"1234","refusal":"1234"}}]}`, Usage{"gpt", 100, 3, 0, true}},
 	"embeddings":           {`{"data":[{"embedding":[0.1,-2e3]}],"model":"e","usage":{"prompt_tokens":8}}`, Usage{"e", 8, 0, 0, false}},
 	"a count of tokens":    {`{"input_tokens": 12}`, Usage{}},
 	"no reply":             {"", Usage{"", 100, 0, 0, true}},
