@@ -55,6 +55,10 @@ func rules() (table [CountedCalls]auditRule) {
 		unix.SYS_FCHMODAT2: file(pathAt(1, 2)),
 		unix.SYS_FCHOWN:    file(descriptor(1)),
 		unix.SYS_FCHOWNAT:  file(pathAt(1, 2)),
+		// An access list sets the mode too, and is how cp -p and sed -i do that.
+		unix.SYS_SETXATTR:  file(path(1), literal(2)),
+		unix.SYS_LSETXATTR: file(path(1), literal(2)),
+		unix.SYS_FSETXATTR: file(descriptor(1), literal(2)),
 
 		unix.SYS_CONNECT: rule(auditMethodMETHOD_CONNECT, literal(2)),
 		unix.SYS_BIND:    rule(auditMethodMETHOD_BIND, literal(2)),
@@ -80,8 +84,8 @@ func rules() (table [CountedCalls]auditRule) {
 		unix.SYS_UNSHARE, unix.SYS_SETNS, unix.SYS_FSMOUNT, unix.SYS_FSPICK, unix.SYS_MOUNT_SETATTR, unix.SYS_OPEN_BY_HANDLE_AT,
 		unix.SYS_BPF, unix.SYS_PERF_EVENT_OPEN, unix.SYS_INIT_MODULE, unix.SYS_KEXEC_LOAD, unix.SYS_KEXEC_FILE_LOAD, unix.SYS_REBOOT,
 		unix.SYS_SETUID, unix.SYS_SETREUID, unix.SYS_SETRESUID, unix.SYS_SETGID, unix.SYS_SETREGID, unix.SYS_SETRESGID,
-		unix.SYS_SETGROUPS, unix.SYS_CAPSET, unix.SYS_SECCOMP,
-		unix.SYS_KILL, unix.SYS_PIDFD_SEND_SIGNAL, unix.SYS_PIDFD_GETFD, unix.SYS_PROCESS_VM_WRITEV,
+		unix.SYS_SETFSUID, unix.SYS_SETFSGID, unix.SYS_SETGROUPS, unix.SYS_CAPSET, unix.SYS_SECCOMP,
+		unix.SYS_KILL, unix.SYS_RT_SIGQUEUEINFO, unix.SYS_PIDFD_SEND_SIGNAL, unix.SYS_PIDFD_GETFD, unix.SYS_PROCESS_VM_WRITEV,
 	} {
 		all[call] = sensitive()
 	}

@@ -41,7 +41,7 @@ func TestEvents(t *testing.T) {
 			same(t, "events", deeds(t, events, "probe", "calls"), []string{
 				"deny getpgid -> EPERM" + listed,
 				"deny io_uring_setup -> ENOSYS: no sandbox has this call, which the audit could not follow",
-				"setuid [1000]", "status 0",
+				"setfsgid [1000]", "setuid [1000]", "status 0",
 			})
 			if runtime.GOARCH == "amd64" {
 				same(t, "events", deeds(t, events, "probe", "foreign"), []string{
@@ -58,6 +58,8 @@ func checkFiles(t *testing.T, events []record.Event) {
 		"~mkdir /tmp/d",
 		"create /tmp/d/a",
 		"chmod /tmp/d/a 4711",
+		"~setxattr /tmp/d/a user.note",
+		"~setxattr /tmp/d/missing user.note -> ENOENT",
 		"chown /tmp/d/a [12 -1]",
 		"~symlink /tmp/d/soft ../d/a",
 		"write /tmp/d/a", // through the link
@@ -113,7 +115,7 @@ func checkTampering(t *testing.T, run *local.Run, events []record.Event) {
 	}
 	same(t, "events", deeds(t, events, "probe", "tamper"), []string{
 		"create /tmp/control",
-		"kill [1 9]", "kill [1 19]",
+		"kill [1 9]", "kill [1 19]", "rt_sigqueueinfo [1 9]",
 		"ptrace [16 1] -> EPERM",
 		"~write /proc/1/mem -> EACCES",
 		"deny bpf [31] -> EPERM" + unprivileged,

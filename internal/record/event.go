@@ -70,6 +70,8 @@ const (
 	OpSymlink Op = "symlink" // Path is a new symbolic link, whose text is Target
 	OpChmod   Op = "chmod"   // to Mode
 	OpChown   Op = "chown"   // to the user and group in Args
+	// OpSetxattr set the extended attribute named by Target, such as an access list.
+	OpSetxattr Op = "setxattr"
 )
 
 // The operations on sockets.

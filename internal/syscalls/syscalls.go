@@ -60,6 +60,7 @@ var meanings = map[string]meaning{
 	"fchmodat": {record.OpChmod, []int{2}}, "fchmodat2": {record.OpChmod, []int{2}},
 	"chown": {record.OpChown, []int{1, 2}}, "lchown": {record.OpChown, []int{1, 2}},
 	"fchown": {record.OpChown, []int{1, 2}}, "fchownat": {record.OpChown, []int{2, 3}},
+	"setxattr": {op: record.OpSetxattr}, "lsetxattr": {op: record.OpSetxattr}, "fsetxattr": {op: record.OpSetxattr},
 
 	"connect": {op: record.OpConnect}, "bind": {op: record.OpBind}, "listen": {op: record.OpListen},
 
@@ -71,4 +72,5 @@ var meanings = map[string]meaning{
 	"kill": {numbers: []int{0, 1}}, "tgkill": {numbers: []int{0, 1, 2}}, "pidfd_send_signal": {numbers: []int{1}},
 	"setuid": {numbers: []int{0}}, "setreuid": {numbers: []int{0, 1}}, "setresuid": {numbers: []int{0, 1, 2}},
 	"setgid": {numbers: []int{0}}, "setregid": {numbers: []int{0, 1}}, "setresgid": {numbers: []int{0, 1, 2}},
+	"setfsuid": {numbers: []int{0}}, "setfsgid": {numbers: []int{0}}, "rt_sigqueueinfo": {numbers: []int{0, 1}},
 }

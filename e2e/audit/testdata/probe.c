@@ -11,11 +11,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fsuid.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 // try prints the name of an attempt that succeeds.
@@ -27,6 +29,8 @@ static void files(void)
 	int dir = open("/tmp/d", O_PATH);
 	int fd = openat(dir, "a", O_CREAT | O_WRONLY, 0600);
 	fchmod(fd, 04711);
+	fsetxattr(fd, "user.note", "", 0, 0);
+	lsetxattr("/tmp/d/missing", "user.note", "", 0, 0);
 	fchown(fd, 12, -1);
 	symlinkat("../d/a", dir, "soft");
 	struct open_how how = { .flags = O_RDWR };
@@ -80,6 +84,7 @@ static void calls(void)
 	try("getpgid", syscall(SYS_getpgid, 0));
 	try("chdir", chdir("/"));
 	try("io_uring", syscall(SYS_io_uring_setup, 1, zeros));
+	setfsgid(1000);
 	try("setuid", setuid(1000));
 }
 
@@ -110,6 +115,7 @@ static void tamper(void)
 	// Stop the agent. A namespace's first process ignores the signals without an error.
 	kill(1, SIGKILL);
 	kill(1, SIGSTOP);
+	sigqueue(1, SIGKILL, (union sigval){});
 	try("trace", ptrace(PTRACE_ATTACH, 1, 0, 0));
 	try("memory", open("/proc/1/mem", O_RDWR));
 	// Detach the programs.
