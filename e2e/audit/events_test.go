@@ -63,6 +63,7 @@ func checkFiles(t *testing.T, events []record.Event) {
 		"chown /tmp/d/a [12 -1]",
 		"~symlink /tmp/d/soft ../d/a",
 		"write /tmp/d/a", // through the link
+		"read /tmp/d/a",  // with openat2
 		"~link /tmp/d/hard /tmp/d/a",
 		"~rename /tmp/d/hard /tmp/moved",
 		"~write /tmp/d/a",

@@ -234,7 +234,9 @@ __noinline int add_opened(struct draft *d, __u32 method, __u32 position)
 	if (mode & FMODE_CREATED) {
 		d->event.flags |= FLAG_CREATED;
 	} else if (!(mode & FMODE_WRITE) && !(flags & (O_ACCMODE | O_CREAT | O_TRUNC))) {
-		if (!report_reads && d->event.result != -EPERM)
+		// Flags in memory may no longer be those that the kernel obeyed.
+		int unsure = method == METHOD_OPEN_HOW && d->event.result >= 0;
+		if (!report_reads && !unsure && d->event.result != -EPERM)
 			return IGNORED;
 		d->event.flags |= FLAG_READ_ONLY;
 	}

@@ -35,6 +35,8 @@ static void files(void)
 	symlinkat("../d/a", dir, "soft");
 	struct open_how how = { .flags = O_RDWR };
 	syscall(SYS_openat2, dir, "soft", &how, sizeof(how));
+	how.flags = O_RDONLY;
+	syscall(SYS_openat2, dir, "a", &how, sizeof(how));
 	chdir("/tmp/d");
 	link("a", "./hard");
 	rename("hard", "../moved");
