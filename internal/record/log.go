@@ -35,8 +35,10 @@ func shareOf(e Event) share {
 		return share{"processes", 32 << 20}
 	case TypeFile, TypeSocket, TypeSyscall:
 		return share{"system calls", 48 << 20}
-	case TypeNet, TypeHTTP, TypeDNS, TypeClose, TypeApproval:
-		return share{"traffic", 32 << 20}
+	case TypeNet, TypeDNS, TypeClose:
+		return share{"connections", 32 << 20}
+	case TypeHTTP, TypeApproval:
+		return share{"requests", 32 << 20}
 	}
 	return share{"the sandbox's life", 16 << 20}
 }

@@ -50,3 +50,22 @@ func TestAGuestCannotReachTheHostsShares(t *testing.T) {
 		t.Errorf("a guest can fill the share for %s", shareOf(tripwire).name)
 	}
 }
+
+func TestDenialsDoNotHideTheUseOfCredentials(t *testing.T) {
+	dir := t.TempDir()
+	log := must(OpenLog(dir))
+	denial := Event{Type: TypeNet, Source: Host, Verdict: Deny, Host: strings.Repeat("x", 1<<20)}
+	for size := int64(0); size <= shareOf(denial).size; size += 1 << 20 {
+		log.Add(denial)
+	}
+	log.Add(Event{Type: TypeApproval, Source: Host, Verdict: Allow})
+	log.Add(Event{Type: TypeHTTP, Source: Host, Credential: "github"})
+	if err := log.End(new(Result)); err != nil {
+		t.Fatal(err)
+	}
+	recorded := map[Type]int{}
+	must(Read(dir, func(e Event) { recorded[e.Type]++ }))
+	if recorded[TypeLimit] != 1 || recorded[TypeApproval] != 1 || recorded[TypeHTTP] != 1 {
+		t.Errorf("recorded %v", recorded)
+	}
+}
