@@ -81,6 +81,9 @@ func Inspect(files Files, trusted []PublicKey, visit func(Event)) (Finding, erro
 		visit(e)
 		return nil
 	})
+	if isMissing(resultErr) && sealErr == nil { // it has ended meanwhile
+		result, resultErr = readFile(files, ResultFile)
+	}
 	for _, err := range []error{resultErr, sealErr, logErr} {
 		if _, isFlaw := errors.AsType[Flaw](err); err != nil && !isFlaw && !isMissing(err) {
 			return Finding{}, err

@@ -132,6 +132,28 @@ func TestInspect(t *testing.T) {
 	}
 }
 
+// ending is a record that gets its result just after its seal has been read.
+type ending struct {
+	memory
+	result []byte
+}
+
+func (e ending) Open(name string, offset int64) (io.ReadCloser, error) {
+	if name == SealFile {
+		e.memory[ResultFile] = e.result
+	}
+	return e.memory.Open(name, offset)
+}
+
+func TestEndingDuringAnInspectionIsNotTampering(t *testing.T) {
+	m := sealed(t, newKey(t), Result{}, programs("one")...)
+	files := ending{m, m[ResultFile]}
+	delete(m, ResultFile)
+	if got := must(Inspect(files, nil, func(Event) {})); got.Condition != Intact {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestEveryByteIsCovered(t *testing.T) {
 	key := newKey(t)
 	original := sealed(t, key, Result{}, programs("one")...)
