@@ -41,6 +41,8 @@ func NewScribe(plan policy.Plan, source record.Source, rootID uint32, add func(r
 // Record writes down a batch. It fails if the batch is malformed.
 func (s *Scribe) Record(b ebpf.Batch) error {
 	if err := b.Each(func(e ebpf.Event) { s.add(s.describe(e)) }); err != nil {
+		// If the outcome has been decided, nothing else will tell of it.
+		s.add(record.Event{Type: record.TypeLost, Reason: err.Error()})
 		return err
 	}
 	for kind, count := range b.Lost {

@@ -38,6 +38,15 @@ func TestLossIsWrittenDown(t *testing.T) {
 	}
 }
 
+func TestAMalformedBatchIsALoss(t *testing.T) {
+	var got []record.Event
+	batch := ebpf.Batch{Samples: append(sample(ebpf.Exit, 0, ""), 0xff)}
+	err := NewScribe(policy.Plan{}, record.Guest, 0, func(e record.Event) { got = append(got, e) }).Record(batch)
+	if err == nil || len(got) != 2 || got[0].Type != record.TypeExit || got[1].Type != record.TypeLost {
+		t.Errorf("got %+v and %v", got, err)
+	}
+}
+
 // sample returns a batch's samples for one event, whose first text is given.
 func sample(kind ebpf.Kind, call uint32, text string) []byte {
 	event := make([]byte, 88)
@@ -56,7 +65,7 @@ func FuzzHostileGuest(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, samples []byte) {
 		_ = NewScribe(policy.Plan{Privileged: true}, record.Guest, 0, func(e record.Event) {
-			if e.Source != record.Guest || !e.Untrusted || e.UID == nil || !utf8.ValidString(e.Path+e.Target+e.Dir) {
+			if e.Source != record.Guest || !e.Untrusted || (e.UID == nil) != (e.Type == record.TypeLost) || !utf8.ValidString(e.Path+e.Target+e.Dir) {
 				t.Errorf("got %+v", e)
 			}
 		}).Record(ebpf.Batch{Samples: samples})
