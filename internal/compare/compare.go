@@ -17,6 +17,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // A Run is what one record says was done.
@@ -124,6 +125,9 @@ func Diff(a, b *Run) (text string, differ bool) {
 		if r.lost || r.Result == nil || r.Result.SealedLate {
 			fmt.Fprintf(&out, "%s lost events or has not ended, so it may have done more.\n", printable.String(r.name))
 		}
+		if r.Result != nil && r.Result.Plan.Audit.Level == policy.AuditOff {
+			fmt.Fprintf(&out, "%s had its audit off, so its programs and files are not known.\n", printable.String(r.name))
+		}
 	}
 	settings := diffSettings(a.Result, b.Result)
 	if settings != "" {
@@ -172,7 +176,8 @@ func settingsOf(r *record.Result) map[string]string {
 		"image": r.ImageDigest, "isolation": string(plan.Isolation), "policy": plan.PolicyHash,
 		"command": printable.Command(slices.Concat(plan.Entrypoint, plan.Command)),
 		"user":    plan.User, "work_dir": plan.WorkDir, "allow": fmt.Sprint(plan.Egress.Allow),
-		"limits": fmt.Sprintf("%+v", plan.Limits),
+		"limits": fmt.Sprintf("%+v", plan.Limits), "audit": string(plan.Audit.Level),
+		"privileged": fmt.Sprint(plan.Privileged), "syscalls.deny": strings.Join(plan.DenySyscalls, " "),
 	}
 	for name, value := range plan.Env {
 		if !strings.HasPrefix(name, "NOMAD_") || strings.HasPrefix(name, "NOMAD_META_") {

@@ -66,3 +66,26 @@ They did different things, earliest first:
 		t.Errorf("got:\n%s\nwant:\n%s", got, want)
 	}
 }
+
+func TestRunsThatWereNotWatchedAlike(t *testing.T) {
+	a, b := runOf("a"), runOf("b")
+	a.Result.Plan = policy.Plan{Audit: policy.Audit{Level: policy.AuditOff}}
+	b.Result.Plan = policy.Plan{Audit: policy.Audit{Level: policy.AuditFull}, DenySyscalls: []string{"ptrace"}, Privileged: true}
+
+	const want = `--- a
++++ b
+a had its audit off, so its programs and files are not known.
+
+They were set up differently:
+- audit: off
++ audit: full
+- privileged: false
++ privileged: true
++ syscalls.deny: ptrace
+
+They did the same.
+`
+	if got, differ := Diff(a, b); !differ || got != want {
+		t.Errorf("got:\n%s\nwant:\n%s", got, want)
+	}
+}
