@@ -20,6 +20,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 var (
@@ -170,6 +171,9 @@ func (r *Report) caveats(f record.Finding) []string {
 	}
 	if r.gaps {
 		caveats = append(caveats, fmt.Sprintf("The log has gaps, of %d events or more. Its \"lost\" events say why.", r.lost))
+	}
+	if f.Result != nil && f.Result.Plan.Audit.Level == policy.AuditOff {
+		caveats = append(caveats, "The system-call audit was off, so the programs that ran and the files that changed are not known.")
 	}
 	if r.untrusted {
 		caveats = append(caveats, "The workload was privileged, and could forge or withhold the events whose source is the guest.")
