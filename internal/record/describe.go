@@ -2,7 +2,6 @@ package record
 
 import (
 	"fmt"
-	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,7 +11,7 @@ import (
 
 // Summary says what happened, in one line that is safe for a terminal.
 func (e Event) Summary() string {
-	endpoint := net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port)))
+	endpoint := e.Endpoint()
 	var text string
 	switch e.Type {
 	case TypeExec, TypeSession:
@@ -56,7 +55,11 @@ func (e Event) Summary() string {
 	case TypeLimit:
 		text = e.Limit
 	case TypeLost:
-		text = words(strconv.FormatUint(e.Count, 10), string(e.Of), "events")
+		count := "an unknown number of"
+		if e.Count > 0 {
+			count = strconv.FormatUint(e.Count, 10)
+		}
+		text = words(count, string(e.Of), "events")
 	case TypeEnd:
 		text = string(e.Outcome)
 		if e.ExitCode != nil {
