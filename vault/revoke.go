@@ -18,9 +18,9 @@ type token struct {
 
 // retire stops using the current token, if there is one. Revoking it would end its
 // leases under requests that are in progress, so one that has any is left to run
-// out, which it soon will, or to be revoked at the end.
+// out or to be revoked at the end. That may take long if no renewal has shortened it.
 func (s *session) retire(ctx context.Context) {
-	old := token{s.client.Token(), orEmpty(s.accessor.Load()), time.Now().Add(max(s.ttl, maxTokenTTL))}
+	old := token{s.client.Token(), orEmpty(s.accessor.Load()), time.Now().Add(max(s.longest, maxTokenTTL))}
 	s.retired = slices.DeleteFunc(s.retired, func(t token) bool { return time.Now().After(t.expires) })
 	if old.value != "" && (len(s.leases) > 0 || s.revoke(ctx, old) != nil) {
 		s.retired = append(s.retired, old)

@@ -47,6 +47,7 @@ type session struct {
 	client  *api.Client
 	ttl     time.Duration  // what a renewal should give
 	granted time.Duration  // what the last login or renewal gave
+	longest time.Duration  // the most that Vault has given any token at a time
 	claims  map[string]any // of the identity that Vault last accepted
 	leases  []string       // issued to the current token
 	retired []token        // replaced, and left to expire with their leases
@@ -95,7 +96,7 @@ func (s *session) login(ctx context.Context) error {
 	s.accessor.Store(&auth.Accessor)
 	s.report(TokenEvent{Accessor: auth.Accessor})
 	s.granted = max(time.Duration(auth.LeaseDuration), 1) * time.Second
-	s.ttl = min(s.granted, maxTokenTTL)
+	s.ttl, s.longest = min(s.granted, maxTokenTTL), max(s.longest, s.granted)
 	if s.granted > s.ttl {
 		s.granted = s.ttl
 		_ = s.renew(ctx) // shortens it; after a failure the next renewal does
