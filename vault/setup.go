@@ -66,6 +66,9 @@ func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []polic
 		if j := slices.IndexFunc(roles, func(r policy.VaultRole) bool { return strings.EqualFold(r.Name, role.Name) }); j < i {
 			return nil, fmt.Errorf("profiles %q and %q share the role %q, and would share its secrets: give each its own vault_role", roles[j].Profile, role.Profile, role.Name)
 		}
+		if j := slices.IndexFunc(roles, func(r policy.VaultRole) bool { return strings.EqualFold(r.Profile, role.Profile) }); j < i {
+			return nil, fmt.Errorf("profiles %q and %q differ only in case, so Vault would give them one policy: rename one", roles[j].Profile, role.Profile)
+		}
 		acl, err := s.acl(ctx, role)
 		if err != nil {
 			return nil, fmt.Errorf("profile %q: %w", role.Profile, err)

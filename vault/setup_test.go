@@ -29,6 +29,7 @@ func TestSetupWithNoVaultToAsk(t *testing.T) {
 		"no profile":     nil,
 		"for a wildcard": {role("a", "secret/*")},
 		"share the role": {role("a", "secret/a"), role("b", "secret/b")},
+		"only in case":   {role("a", "secret/a"), {Name: "other", Profile: "A"}},
 	} {
 		_, err := NewSetup(t.Context(), Config{}, Cluster{}, roles)
 		wantError(t, err, want)
