@@ -45,9 +45,15 @@ func (s *supervisor) recordToken(accessor, what string) {
 	s.log.Add(record.Event{Type: record.TypeCredential, Source: record.Host, Accessor: accessor, Reason: what})
 }
 
-// vaultAddresses returns where Vault listens, as far as that can be found out.
-func (s *supervisor) vaultAddresses(ctx context.Context) (addresses []netip.AddrPort) {
-	address, err := url.Parse(cmp.Or(s.Vault.Address, os.Getenv("VAULT_ADDR")))
+// vaultAddresses returns where Vault listens, as far as that can be found out. A
+// Vault agent counts, since it may add its own token to whatever it is sent.
+func (s *supervisor) vaultAddresses(ctx context.Context) []netip.AddrPort {
+	server := cmp.Or(s.Vault.Address, os.Getenv("VAULT_ADDR"))
+	return append(addressesOf(ctx, server), addressesOf(ctx, os.Getenv("VAULT_AGENT_ADDR"))...)
+}
+
+func addressesOf(ctx context.Context, rawURL string) (addresses []netip.AddrPort) {
+	address, err := url.Parse(rawURL)
 	if err != nil || address.Host == "" {
 		return nil
 	}
