@@ -33,6 +33,8 @@ type profile struct {
 
 	Audit      Audit // with no level, the least is standard
 	Privileged bool
+
+	Admission Admission `json:",omitzero"`
 }
 
 type profileBlock struct {
@@ -55,6 +57,8 @@ type profileBlock struct {
 	Exec           *bool    `hcl:"exec,optional"`
 	Control        *bool    `hcl:"control,optional"`
 	MaxSandboxes   *int     `hcl:"max_sandboxes_per_node,optional"`
+
+	Admission *admissionBlock `hcl:"admission,block"`
 }
 
 type egressBlock struct {
@@ -105,6 +109,7 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 	p.settleLimits(at.field("defaults"), at.field("defaults"), p.Defaults)
 	orZero(b.Egress).parse(at.field("egress"), p)
 	b.parseBudgets(at, p)
+	p.Admission = orZero(b.Admission).parse(at.field("admission"))
 
 	if len(b.Namespaces) == 0 {
 		at.field("namespaces").addf(`name at least one, or "*" for all`)

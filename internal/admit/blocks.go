@@ -1,0 +1,79 @@
+package admit
+
+import (
+	"cmp"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The identity that Paddock logs in to Vault with.
+const (
+	identityName = "paddock"
+	identityFile = "private/paddock.jwt"
+)
+
+// blocks judges what Nomad does for a task on the node itself, where no egress
+// rule applies and the task's identity is at hand.
+func (j *judge) blocks(t task) {
+	need := func(block policy.Block, why string, path ...string) {
+		if err := j.permitted.Block(block); err != nil {
+			j.refuse(t.at.field(string(block), path...), "%s, or %v", why, err)
+		}
+	}
+	for i, template := range present(t.Templates) {
+		if value(template.SourcePath) != "" {
+			need(policy.TemplateBlock, "a source is read and evaluated on the node, where it can reach secrets: put plain text in data", "Templates", i, "SourcePath")
+		} else if strings.Contains(value(template.EmbeddedTmpl), cmp.Or(value(template.LeftDelim), "{{")) {
+			need(policy.TemplateBlock, "its actions run on the node, where they can reach secrets: if it is plain text, set a left_delimiter that it lacks",
+				"Templates", i, "EmbeddedTmpl")
+		}
+	}
+	for i := range present(t.Artifacts) {
+		need(policy.ArtifactBlock, "the node downloads it, outside the egress rules: fetch it from inside the task", "Artifacts", i)
+	}
+	for i := range present(t.Secrets) {
+		need(policy.SecretBlock, "it hands a secret to the task: use credentials", "Secrets", i)
+	}
+	if t.Vault != nil {
+		need(policy.VaultBlock, "it gets the task a Vault token, which Paddock does not need: use credentials", "Vault")
+		if t.Driver == driverName && j.permitted.Block(policy.VaultBlock) == nil && (t.Vault.Env == nil || *t.Vault.Env) {
+			j.refuse(t.at.field("vault.env", "Vault", "Env"), "the workload must hold no secret: set env = false")
+		}
+	}
+
+	identity := func(id *api.WorkloadIdentity, path ...string) {
+		at := t.at.field("identity", path...)
+		switch {
+		case id.Filepath != "" && (!filepath.IsLocal(id.Filepath) || strings.Contains(id.Filepath, "${")):
+			j.refuse(at.field("filepath", "Filepath"), "write a plain path inside the task's directory, such as %q", identityFile)
+		case id.Env && t.Driver == driverName:
+			j.refuse(at.field("env", "Env"), "the workload must hold no secret: set env = false")
+		case isImplicit(id), t.Driver == driverName && isOwn(id):
+		default:
+			need(policy.IdentityBlock, `it can be used to log in as the job: keep to Paddock's own, which has name "`+identityName+
+				`", aud ["`+identityName+`"], a ttl and filepath "`+identityFile+`"`, path...)
+		}
+	}
+	if t.Identity != nil {
+		identity(t.Identity, "Identity")
+	}
+	for i, id := range present(t.Identities) {
+		identity(id, "Identities", i)
+	}
+}
+
+func isOwn(id *api.WorkloadIdentity) bool {
+	return id.Name == identityName && slices.Equal(id.Audience, []string{identityName}) && id.TTL > 0 && id.Filepath == identityFile
+}
+
+// isImplicit recognises the identities that Nomad adds to the jobs it stores, and
+// keeps to itself.
+func isImplicit(id *api.WorkloadIdentity) bool {
+	added := id.Name == "" || id.Name == "default" || strings.HasPrefix(id.Name, "vault_") || strings.HasPrefix(id.Name, "consul_")
+	return added && !id.Env && !id.File
+}

@@ -1,0 +1,208 @@
+// Package admit judges whole Nomad jobs before they are stored: [Judge] does so
+// for any caller, and [Proxy] for every job on its way to Nomad's API.
+//
+// It sees more of a job than the driver does, and less of its values: the node
+// fills in references such as ${NOMAD_META_x}, and knows the speed of its cores.
+// So the node decides again, through the same [policy.Policy.Decide].
+package admit
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	driverName  = "paddock"
+	maxFindings = 50 // of each kind
+)
+
+// A Verdict is what [Judge] makes of a job. The job is admitted if it has no problems.
+type Verdict struct {
+	Namespace, Job string
+	// Problems and Warnings hold the first 50 of each.
+	Problems, Warnings []Finding
+	// Tasks are those on Paddock's driver.
+	Tasks []Task
+}
+
+// A Task is what one task asks of the policy, and what it would get.
+type Task struct {
+	Group, Name string
+	Request     policy.Request
+	// Plan is nil if the task's config is refused. Where the task gives its CPU in
+	// MHz, the plan has the profile's default.
+	Plan *policy.Plan
+}
+
+// A Finding is a problem or a warning. Its text may quote the job.
+type Finding struct {
+	Group string `json:"group,omitempty"`
+	Task  string `json:"task,omitempty"`
+	// Field names the setting as an HCL job does, such as config.egress.allow.
+	Field   string `json:"field"`
+	Message string `json:"message"`
+	// Path leads to the setting, in the form that jobspec's Locate takes.
+	Path []string `json:"-"`
+}
+
+func (f Finding) String() string {
+	text := f.Field + ": " + f.Message
+	switch {
+	case f.Task != "":
+		return fmt.Sprintf("task %.100q: %s", f.Group+"/"+f.Task, text)
+	case f.Group != "":
+		return fmt.Sprintf("group %.100q: %s", f.Group, text)
+	}
+	return text
+}
+
+// Judge checks a job, in the namespace that it names, and does not change it. A
+// job with no Paddock task is judged only if a profile covers its namespace.
+func Judge(rules *policy.Policy, job *api.Job) Verdict {
+	j := &judge{rules: rules, job: job, Verdict: Verdict{
+		Namespace: cmp.Or(value(job.Namespace), api.DefaultNamespace),
+		Job:       cmp.Or(value(job.ID), value(job.Name)),
+	}}
+	tasks := tasksOf(job)
+	if !rules.Covers(j.Namespace) && !slices.ContainsFunc(tasks, func(t task) bool { return t.Driver == driverName }) {
+		return j.Verdict
+	}
+	var err error
+	if j.permitted, err = rules.Admission(j.Namespace, j.Job); err != nil {
+		j.explain(site{}, err)
+		return j.Verdict
+	}
+	for _, t := range tasks {
+		if t.Driver == driverName && !t.injected {
+			j.sandbox(t)
+			j.reruns(t)
+		} else if err := j.permitted.Driver(t.Driver); err != nil {
+			j.refuse(t.at.field("driver", "Driver"), "%.100q runs the task outside any sandbox, with the namespace's identity and the group's files: use %q, or %v",
+				t.Driver, driverName, err)
+		}
+		j.blocks(t)
+	}
+	return j.Verdict
+}
+
+// A judge is one run of Judge.
+type judge struct {
+	Verdict
+	rules     *policy.Policy
+	job       *api.Job
+	permitted policy.Admission
+}
+
+func (j *judge) refuse(at site, format string, args ...any) { at.note(&j.Problems, format, args...) }
+func (j *judge) warn(at site, format string, args ...any)   { at.note(&j.Warnings, format, args...) }
+
+// explain records the policy's problems with the task at a site.
+func (j *judge) explain(task site, err error) {
+	problems, ok := errors.AsType[policy.Problems](err)
+	if !ok {
+		j.refuse(task, "%v", err)
+	}
+	for _, p := range problems {
+		j.refuse(task.follow(p.Path), "%s", p.Message)
+	}
+}
+
+// A task is one of a job's, with its group.
+type task struct {
+	*api.Task
+	group       *api.TaskGroup
+	at, groupAt site
+	// injected marks the proxy that Nomad will add for a Consul Connect service.
+	injected bool
+}
+
+func tasksOf(job *api.Job) (tasks []task) {
+	for g, group := range present(job.TaskGroups) {
+		groupAt := site{group: value(group.Name), path: []string{"TaskGroups", g}}
+		for i, t := range present(group.Tasks) {
+			at := groupAt.field("", "Tasks", i)
+			at.task = t.Name
+			tasks = append(tasks, task{Task: t, group: group, at: at, groupAt: groupAt})
+		}
+		for i, service := range present(group.Services) {
+			if c := service.Connect; c != nil && (c.SidecarService != nil || c.Gateway != nil) {
+				sidecar := value(c.SidecarTask)
+				tasks = append(tasks, task{
+					Task:  &api.Task{Driver: cmp.Or(sidecar.Driver, "docker"), Identities: sidecar.Identities},
+					group: group, at: groupAt.field("service.connect", "Services", i, "Connect", "SidecarTask"), injected: true,
+				})
+			}
+		}
+	}
+	return tasks
+}
+
+// present yields a list's items with their indexes, but for the nulls that JSON permits.
+func present[T any](items []*T) func(func(string, *T) bool) {
+	return func(yield func(string, *T) bool) {
+		for i, item := range items {
+			if item != nil && !yield(strconv.Itoa(i), item) {
+				return
+			}
+		}
+	}
+}
+
+// value reads an unset field as an empty one.
+func value[T any](p *T) (v T) {
+	if p != nil {
+		v = *p
+	}
+	return v
+}
+
+// A site is a part of a job that a finding can be about.
+type site struct {
+	group, task string
+	name        string   // in HCL, from the task or group
+	path        []string // in api.Job
+}
+
+func (s site) field(name string, path ...string) site {
+	s.name = strings.Trim(s.name+"."+name, ".")
+	s.path = slices.Concat(s.path, path)
+	return s
+}
+
+// follow leads from a task to where the policy found a problem.
+func (s site) follow(path []policy.Step) site {
+	outside := map[string]string{
+		"user": "User", "env": "Env", "volume_mount": "VolumeMounts", "resources": "Resources",
+		"resources.memory": "MemoryMB", "resources.cpus": "Cores",
+	}
+	if len(path) > 0 && path[0].Name == "namespace" {
+		return site{}.field("namespace", "Namespace")
+	} else if len(path) > 0 && outside[path[0].Name] == "" {
+		s = s.field("config", "Config")
+	}
+	for _, step := range path {
+		s = s.field(step.Name)
+		if s = s.field("", cmp.Or(outside[s.name], step.Name)); step.Index >= 0 {
+			s = s.field("", strconv.Itoa(step.Index))
+		}
+	}
+	return s
+}
+
+func (s site) note(findings *[]Finding, format string, args ...any) {
+	if len(*findings) == maxFindings {
+		return
+	}
+	f := Finding{Group: s.group, Task: s.task, Field: s.name, Path: s.path, Message: fmt.Sprintf(format, args...)}
+	if !slices.ContainsFunc(*findings, func(g Finding) bool { return g.Message == f.Message && slices.Equal(g.Path, f.Path) }) {
+		*findings = append(*findings, f)
+	}
+}

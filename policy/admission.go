@@ -1,0 +1,97 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// A Block is a kind of block in a Nomad job that acts on the node, outside any
+// sandbox, and that the driver never sees.
+type Block string
+
+// The blocks that need a profile's permission.
+const (
+	ArtifactBlock Block = "artifact"
+	IdentityBlock Block = "identity"
+	SecretBlock   Block = "secret"
+	TemplateBlock Block = "template"
+	VaultBlock    Block = "vault"
+)
+
+// An Admission is what a profile permits of the parts of a job that only a check
+// at submission can see. The zero value permits none.
+type Admission struct {
+	Profile string `json:"-"`
+	Blocks  []Block
+	// Drivers are patterns for the other drivers that tasks may use.
+	Drivers []string
+}
+
+type admissionBlock struct {
+	Blocks  []string `hcl:"blocks,optional"`
+	Drivers []string `hcl:"drivers,optional"`
+}
+
+func (b admissionBlock) parse(at report) (a Admission) {
+	known := []Block{ArtifactBlock, IdentityBlock, SecretBlock, TemplateBlock, VaultBlock}
+	for at, name := range each(at.field("blocks"), b.Blocks) {
+		block := Block(strings.ToLower(strings.TrimSpace(name)))
+		if !slices.Contains(known, block) {
+			at.addf("%s is not a block that needs permission: choose from %s", quote(name), list(known))
+		}
+		a.Blocks = append(a.Blocks, block)
+	}
+	for at, name := range each(at.field("drivers"), b.Drivers) {
+		name = strings.TrimSpace(name)
+		if !nameSyntax.MatchString(strings.ReplaceAll(name, "*", "x")) {
+			at.addf(`%s is not a driver's name: write one such as "docker", or "*" for all`, quote(name))
+		}
+		a.Drivers = append(a.Drivers, name)
+	}
+	return a
+}
+
+// Covers reports whether some profile lists a namespace.
+func (p *Policy) Covers(namespace string) bool {
+	for _, profile := range p.profiles {
+		if matchAny(profile.Namespaces, namespace) {
+			return true
+		}
+	}
+	return false
+}
+
+// Admission returns what a job's profile permits, or the [Problems] of having none.
+func (p *Policy) Admission(namespace, job string) (Admission, error) {
+	profile, err := p.profileFor(Request{Namespace: namespace, Job: job})
+	if err != nil {
+		return Admission{}, err
+	}
+	a := profile.Admission
+	a.Profile = profile.Name
+	return a, nil
+}
+
+// Block returns nil if a kind of block is permitted, and otherwise what would permit it.
+func (a Admission) Block(block Block) error {
+	if slices.Contains(a.Blocks, block) {
+		return nil
+	}
+	return a.lacks(string(block), "blocks")
+}
+
+// Driver is like [Admission.Block], for a task on another driver.
+func (a Admission) Driver(name string) error {
+	if matchAny(a.Drivers, name) {
+		return nil
+	}
+	return a.lacks(name, "drivers")
+}
+
+func (a Admission) lacks(name, setting string) error {
+	if a.Profile == "" {
+		return fmt.Errorf("the operator can write a profile with %s in admission.%s", quote(name), setting)
+	}
+	return fmt.Errorf("the operator can add %s to admission.%s in profile %q", quote(name), setting, a.Profile)
+}
