@@ -14,8 +14,10 @@ type operand struct {
 
 func path(text uint8) operand        { return operand{text: text} }
 func pathAt(dir, text uint8) operand { return operand{dir: dir, text: text} }
-func descriptor(fd uint8) operand    { return operand{dir: fd} }
 func literal(text uint8) operand     { return operand{text: text, literal: true} }
+
+// descriptor is an open file, which every such call takes first.
+var descriptor = operand{dir: 1}
 
 func rule(method auditMethod, operands ...operand) auditRule {
 	r := auditRule{Method: uint8(method)}
@@ -50,15 +52,15 @@ func rules() (table [CountedCalls]auditRule) {
 		unix.SYS_RENAMEAT2: file(pathAt(1, 2), pathAt(3, 4)),
 		unix.SYS_LINKAT:    file(pathAt(3, 4), pathAt(1, 2)),
 		unix.SYS_SYMLINKAT: file(pathAt(2, 3), literal(1)),
-		unix.SYS_FCHMOD:    file(descriptor(1)),
+		unix.SYS_FCHMOD:    file(descriptor),
 		unix.SYS_FCHMODAT:  file(pathAt(1, 2)),
 		unix.SYS_FCHMODAT2: file(pathAt(1, 2)),
-		unix.SYS_FCHOWN:    file(descriptor(1)),
+		unix.SYS_FCHOWN:    file(descriptor),
 		unix.SYS_FCHOWNAT:  file(pathAt(1, 2)),
 		// An access list sets the mode too, and is how cp -p and sed -i do that.
 		unix.SYS_SETXATTR:  file(path(1), literal(2)),
 		unix.SYS_LSETXATTR: file(path(1), literal(2)),
-		unix.SYS_FSETXATTR: file(descriptor(1), literal(2)),
+		unix.SYS_FSETXATTR: file(descriptor, literal(2)),
 
 		unix.SYS_CONNECT: rule(auditMethodMETHOD_CONNECT, literal(2)),
 		unix.SYS_BIND:    rule(auditMethodMETHOD_BIND, literal(2)),
@@ -74,7 +76,7 @@ func rules() (table [CountedCalls]auditRule) {
 		unix.SYS_MOVE_MOUNT:   sensitive(pathAt(3, 4)),
 		unix.SYS_OPEN_TREE:    sensitive(pathAt(1, 2)),
 		unix.SYS_FSOPEN:       sensitive(literal(1)),
-		unix.SYS_FINIT_MODULE: sensitive(descriptor(1)),
+		unix.SYS_FINIT_MODULE: sensitive(descriptor),
 		// Once these have returned, their paths are no longer looked up from the same root.
 		unix.SYS_CHROOT:        sensitive(literal(1)),
 		unix.SYS_PIVOT_ROOT:    sensitive(literal(1), literal(2)),
