@@ -189,6 +189,11 @@ type uploadBody struct {
 }
 
 func (b uploadBody) Read(p []byte) (int, error) {
+	// The transport reads once past the end. By then the reply may have begun, and the
+	// server have closed the body, and an error would make the transport cut that reply.
+	if !b.uploading.Load() {
+		return 0, io.EOF
+	}
 	n, err := b.ReadCloser.Read(p)
 	if err == io.EOF {
 		b.uploading.Store(false)
