@@ -5,9 +5,11 @@ import (
 	"crypto/ed25519"
 	"crypto/tls"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -199,7 +201,7 @@ func TestRequestsThatGetNoSecretMustPassTheCredentialsPaths(t *testing.T) {
 func TestHostsThatOnlyNormaliseToTheTargetAreRefused(t *testing.T) {
 	u := serveWeb(t, "https", 1, hello)
 	s := start(t, withCredential(u.as("a.test")))
-	for host, want := range map[string]string{"A.test.": "HTTP/1.1 200", "a.te%C2%ADst": "HTTP/1.1 403"} {
+	for host, want := range map[string]string{"A.test.": "HTTP/1.1 200", "a.te%C2%ADst": "HTTP/1.1 403", "a.xn--test-": "HTTP/1.1 403"} {
 		conn := tls.Client(s.dial(u.as("a.test")), &tls.Config{RootCAs: s.roots, ServerName: "a.test"})
 		converse(t, conn, "GET https://"+host+"/ HTTP/1.1\r\nHost: a.test\r\n\r\n", want)
 	}
@@ -232,4 +234,21 @@ func TestTokensAreChargedHoweverTheyWereAskedFor(t *testing.T) {
 			s.post(1, url, "{}").want(http.StatusForbidden, "raise max_tokens")
 		})
 	}
+}
+
+func TestPushIsJudgedByItsRefs(t *testing.T) {
+	// github.com is 127.0.0.1 here, and the kernel's stand-in keeps even that from being dialled.
+	o := options{job: `credentials = ["key"]`, policy: "credential \"key\" {\nprovider = \"github\"\nfrom_env = \"K\"\npush_branches = [\"agent/**\"]\n}"}
+	o.configure = func(c *Config) {
+		c.Permit = func(netip.AddrPort) (func(), error) { return nil, errors.New("it got as far as dialling") }
+	}
+	s := start(t, o)
+	push := func(ref string, headers ...string) reply {
+		line := strings.Repeat(strings.Repeat("a", 40)+" ", 2) + ref
+		return s.post(1, "https://github.com/acme/app.git/git-receive-pack", fmt.Sprintf("%04x%s0000", 4+len(line), line), headers...)
+	}
+	push("refs/heads/agent/x").want(http.StatusBadGateway, "as far as dialling")
+	push("refs/heads/main").want(http.StatusForbidden, "may not push")
+	push("refs/heads/main", "X-Method-Override", "TRACE").want(http.StatusForbidden, "is outside")
+	push("refs/heads/agent/x", "Content-Encoding", "gzip").want(http.StatusForbidden, "it is compressed")
 }
