@@ -63,7 +63,7 @@ func (r *Run) describe(e record.Event) string {
 		r.lost = true
 		return ""
 	case record.TypeExec:
-		r.programs[e.PID] = printable.Command(e.Argv)
+		r.programs[e.PID] = e.Command()
 		return r.programs[e.PID]
 	case record.TypeExit:
 		program := cmp.Or(r.programs[e.PID], "a forked process")

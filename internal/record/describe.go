@@ -1,7 +1,9 @@
 package record
 
 import (
+	"cmp"
 	"fmt"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,7 +17,7 @@ func (e Event) Summary() string {
 	var text string
 	switch e.Type {
 	case TypeExec, TypeSession:
-		text = printable.Command(e.Argv)
+		text = e.Command()
 		if e.Truncated {
 			text += " ..."
 		}
@@ -73,6 +75,21 @@ func (e Event) Summary() string {
 		text = "[untrusted] " + text
 	}
 	return printable.String(text + e.Reason)
+}
+
+// Command returns the arguments of an exec or a session. A program can be given any
+// name, so its file is added if they do not show it.
+func (e Event) Command() string {
+	command := printable.Command(e.Argv)
+	names := func(arg string) bool { return arg == e.Path || arg == path.Base(e.Path) }
+	switch {
+	case e.Path == "" || e.Path == "/proc/self/exe": // the latter has been shown already
+	case len(e.Argv) > 0 && names(strings.TrimPrefix(e.Argv[0], "-")): // as a login shell has
+	case slices.Contains(e.Argv[:min(3, len(e.Argv))], e.Path): // a script, after its interpreter
+	default:
+		command += "  [file " + printable.String(cmp.Or(e.Target, e.Path)) + "]"
+	}
+	return command
 }
 
 // deed describes an exit or a system call.

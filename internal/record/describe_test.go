@@ -12,3 +12,20 @@ func TestSummaryOfALoss(t *testing.T) {
 		}
 	}
 }
+
+func TestAProgramCannotPassForAnother(t *testing.T) {
+	for want, e := range map[string]Event{
+		"ls -l":                    {Argv: []string{"ls", "-l"}, Path: "/bin/ls", Target: "/bin/busybox"},
+		"-sh":                      {Argv: []string{"-sh"}, Path: "/bin/sh"},
+		"sleep 1":                  {Argv: []string{"sleep", "1"}, Path: "/proc/self/exe", Target: "/bin/busybox"},
+		"/bin/sh -e ./build":       {Argv: []string{"/bin/sh", "-e", "./build"}, Path: "./build", Target: "/bin/dash"},
+		"ls  [file /tmp/miner]":    {Argv: []string{"ls"}, Path: "/tmp/miner"},
+		"/bin/ls  [file /tmp/ls]":  {Argv: []string{"/bin/ls"}, Path: "/tmp/ls"},
+		`true  [file /memfd:\x1b]`: {Argv: []string{"true"}, Path: "/dev/fd/7", Target: "/memfd:\x1b"},
+	} {
+		e.Type = TypeExec
+		if got := e.Summary(); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

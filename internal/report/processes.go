@@ -5,7 +5,6 @@ import (
 	"path"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/internal/record"
 )
 
@@ -60,7 +59,7 @@ func (t *processes) add(e record.Event, age time.Duration) {
 		if len(e.Argv) > 0 {
 			name = e.Argv[0] // which tells the faces of one binary apart
 		}
-		next := &process{isProgram: true, name: path.Base(name), command: printable.Command(e.Argv), pid: e.PID, began: age, hasParent: true}
+		next := &process{isProgram: true, name: path.Base(name), command: e.Command(), pid: e.PID, began: age, hasParent: true}
 		p.status, p.children = "replaced", append(p.children, next)
 		t.begin(next)
 		t.started++
