@@ -37,7 +37,7 @@ func shareOf(e Event) share {
 		return share{"system calls", 48 << 20}
 	case TypeNet, TypeDNS, TypeClose:
 		return share{"connections", 32 << 20}
-	case TypeHTTP, TypeApproval:
+	case TypeHTTP: // not approvals, which are few and must survive a flood of requests
 		return share{"requests", 32 << 20}
 	}
 	return share{"the sandbox's life", 16 << 20}

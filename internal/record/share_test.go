@@ -69,3 +69,9 @@ func TestDenialsDoNotHideTheUseOfCredentials(t *testing.T) {
 		t.Errorf("recorded %v", recorded)
 	}
 }
+
+func TestRequestsDoNotHideAnApproval(t *testing.T) {
+	if approval := shareOf(Event{Type: TypeApproval, Source: Host}); approval == shareOf(Event{Type: TypeHTTP, Source: Host}) {
+		t.Errorf("a workload can fill the share for %s before it asks", approval.name)
+	}
+}
