@@ -74,7 +74,7 @@ func Read(path string) ([]File, error) {
 	files := make([]File, len(paths))
 	for i, path := range paths {
 		files[i].Name = path
-		if files[i].Text, err = readFile(path); err != nil {
+		if files[i].Text, err = ReadFile(path); err != nil {
 			return nil, fmt.Errorf("read policy: %w", err)
 		}
 	}
@@ -127,8 +127,9 @@ func Paths(path string) ([]string, error) {
 	return paths, nil
 }
 
-// readFile reads just enough of an oversized file for decode to refuse it.
-func readFile(path string) ([]byte, error) {
+// ReadFile reads a file for this package to parse: of an oversized one, just enough
+// for it to be refused.
+func ReadFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err

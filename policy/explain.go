@@ -1,0 +1,201 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// A Setting is one value of a plan, in the words of a job or a profile.
+type Setting struct {
+	Name  string `json:"name"`
+	Value string `json:"value"`
+	// From says where the value came from.
+	From string `json:"from"`
+}
+
+// Where values come from, besides presets and credentials.
+const (
+	fromJob     = "job"
+	fromProfile = "profile"
+	fromDefault = "profile default"
+	fromCeiling = "profile ceiling"
+	fromBuiltIn = "built-in default"
+	fromImage   = "image"
+)
+
+// Explain decides a request, and lists the plan's values with the origin of each.
+// The job's own variables are left out, since they may hold secrets.
+func (p *Policy) Explain(req Request) ([]Setting, error) {
+	plan, err := p.Decide(req)
+	if err != nil {
+		return nil, err
+	}
+	e := explanation{req: req, plan: plan}
+	if e.profile, err = p.profileFor(req); err != nil {
+		return nil, err
+	}
+	e.sandbox()
+	e.limits()
+	e.credentials()
+	e.egress()
+	e.operation()
+	return e.settings, nil
+}
+
+type explanation struct {
+	req      Request
+	profile  *profile
+	plan     Plan
+	settings []Setting
+}
+
+func (e *explanation) add(name string, value any, from string) {
+	e.settings = append(e.settings, Setting{name, fmt.Sprint(value), from})
+}
+
+// origin credits the job if it gave a value, and otherwise the profile if that did.
+func origin(job, profile bool) string {
+	switch {
+	case job:
+		return fromJob
+	case profile:
+		return fromProfile
+	}
+	return fromBuiltIn
+}
+
+func (e *explanation) sandbox() {
+	spec, plan := e.req.Spec, e.plan
+	e.add("isolation", plan.Isolation, origin(spec.Isolation != "", !slices.Equal(e.profile.Isolations, []Isolation{CloudHypervisor})))
+	e.add("image", plan.Image, fromJob)
+	if _, local := parseLocal(plan.Image); plan.AnonymousPull {
+		e.add("registry login", "none", fromBuiltIn)
+	} else if !local {
+		e.add("registry login", "the node's", origin(false, e.profile.Name != ""))
+	}
+	if plan.Entrypoint != nil {
+		e.add("entrypoint", fmt.Sprintf("%.200q", plan.Entrypoint), fromJob)
+	}
+	orImage := func(name, value string, given bool) {
+		if given {
+			e.add(name, value, fromJob)
+		} else {
+			e.add(name, "the image's", fromImage)
+		}
+	}
+	orImage("command", fmt.Sprintf("%.200q", plan.Command), plan.Command != nil)
+	orImage("user", plan.User, plan.User != "")
+	orImage("work_dir", plan.WorkDir, plan.WorkDir != "")
+	for _, v := range plan.Volumes {
+		e.add("volume_mount", v.Destination, fromJob)
+	}
+	e.add("privileged", plan.Privileged, origin(spec.Privileged, false))
+}
+
+func (e *explanation) limits() {
+	asked, got, def, most := orZero(e.req.Spec.Limits), e.plan.Limits, e.profile.Defaults, e.profile.Max
+	e.settings = append(e.settings,
+		cpusLimit.explain("resources", e.req.CPUs != 0, got.CPUs, def.CPUs, most.CPUs),
+		memoryLimit.explain("resources", e.req.Memory != 0, got.Memory, def.Memory, most.Memory),
+		timeoutLimit.explain("limits", asked.Timeout != "", got.Timeout, def.Timeout, most.Timeout),
+		cpuTimeLimit.explain("limits", asked.CPUTime != "", got.CPUTime, def.CPUTime, most.CPUTime),
+		diskLimit.explain("limits", asked.Disk != "", got.Disk, def.Disk, most.Disk),
+		pidsLimit.explain("limits", asked.Pids != 0, got.Pids, def.Pids, most.Pids),
+		outputLimit.explain("limits", asked.Output != "", got.Output, def.Output, most.Output),
+	)
+}
+
+// explain says how settle came to a value.
+func (l limit[T]) explain(block string, asked bool, got, preferred, ceiling T) Setting {
+	s := Setting{block + "." + l.name, l.format(got), fromBuiltIn}
+	switch {
+	case got == 0:
+		s.Value = "none"
+	case asked:
+		s.From = fromJob
+	case preferred != 0:
+		s.From = fromDefault
+	case got != l.fallback:
+		s.From = fromCeiling
+	}
+	if ceiling != 0 && s.From != fromCeiling {
+		s.From += ", at most " + l.format(ceiling)
+	}
+	return s
+}
+
+func (e *explanation) credentials() {
+	for _, c := range e.plan.Credentials {
+		e.add("credentials", c.Name, fromJob)
+		for _, name := range c.Variables() {
+			e.add("env."+name, c.Placeholder(), "credential "+c.Name)
+		}
+	}
+	if slices.ContainsFunc(e.plan.Credentials, func(c Credential) bool { return c.Vault != nil }) {
+		e.add("vault_role", e.plan.VaultRole, origin(false, e.plan.VaultRole != "paddock-"+e.profile.Name))
+	}
+}
+
+func (e *explanation) egress() {
+	asked, got := orZero(e.req.Spec.Egress), e.plan.Egress
+	mode := "enforce"
+	if got.Observe {
+		mode = "observe"
+	}
+	e.add("egress.mode", mode, origin(asked.Mode != "", false))
+	if len(got.Allow) == 0 {
+		e.add("egress.allow", "nothing", fromBuiltIn)
+	}
+	for _, g := range got.Allow {
+		from := cmp.Or(g.From, fromJob)
+		if strings.HasPrefix(from, "@") {
+			from = "preset " + from
+		}
+		e.add("egress.allow", g.To, from)
+	}
+	restrictions := func(deny []Destination, rules []Rule, from string) {
+		for _, d := range deny {
+			e.add("egress.deny", d, from)
+		}
+		for _, r := range rules {
+			if text := fmt.Sprint(r.Host, " ", r); r.Host == goArchives.Host && slices.Equal(r.Paths, goArchives.Paths) {
+				e.add("egress.rule", text, "preset @go")
+			} else {
+				e.add("egress.rule", text, from)
+			}
+		}
+	}
+	restrictions(got.Deny, got.Rules, fromJob)
+	restrictions(orZero(got.Profile).Deny, orZero(got.Profile).Rules, fromProfile)
+	for _, d := range e.profile.Intercept {
+		e.add("egress.intercept", d, fromProfile)
+	}
+	for _, prefix := range got.Private {
+		e.add("egress.private", prefix, fromProfile)
+	}
+	budget, def, most := got.Budget, e.profile.DefaultBudget, e.profile.MaxBudget
+	e.settings = append(e.settings,
+		connectionsLimit.explain("egress", asked.MaxConnections != 0, budget.Connections, def.Connections, most.Connections),
+		connectionRateLimit.explain("egress", asked.MaxConnectionsPerSecond != 0, budget.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
+		bytesSentLimit.explain("egress", asked.MaxBytesSent != "", budget.BytesSent, def.BytesSent, most.BytesSent),
+	)
+}
+
+func (e *explanation) operation() {
+	audit := e.plan.Audit
+	e.add("audit.level", audit.Level, origin(orZero(e.req.Spec.Audit).Level != "", audit.Level == e.profile.Audit.Level))
+	if audit.StopOnOverflow {
+		e.add("audit.overflow", "stop", fromProfile)
+	}
+	for _, name := range e.plan.DenySyscalls {
+		e.add("syscalls.deny", name, fromJob)
+	}
+	for _, access := range []Access{Exec, Control} {
+		e.add(string(access), !e.profile.Closed[access], origin(false, e.profile.Closed[access]))
+	}
+	if most := e.plan.MaxSandboxes; most > 0 {
+		e.add(sandboxesLimit.name, most, fromProfile)
+	}
+}

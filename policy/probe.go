@@ -1,0 +1,96 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"net/url"
+	"strconv"
+	"strings"
+)
+
+// A Probe is a request or a connection that a workload might attempt.
+type Probe struct {
+	To Endpoint
+	// Method and Path are empty for a connection that need not carry HTTP.
+	Method, Path string
+	TLS          bool
+}
+
+// ParseProbe reads "[METHOD] URL", or "HOST:PORT" for a bare connection.
+func ParseProbe(s string) (Probe, error) {
+	fail := func(why any) (Probe, error) {
+		return Probe{}, fmt.Errorf(`%s: %v: write "https://HOST/PATH", perhaps after a method, or "HOST:PORT"`, quote(s), why)
+	}
+	words, method := strings.Fields(s), ""
+	if len(words) == 2 {
+		method, words = strings.ToUpper(words[0]), words[1:]
+	}
+	if len(words) != 1 || method != "" && !methodSyntax.MatchString(method) {
+		return fail("it is not one URL")
+	}
+	target := words[0]
+	if !strings.Contains(target, "://") {
+		target = "//" + target
+	}
+	u, err := url.Parse(target)
+	if err != nil {
+		return fail("it is not a valid URL")
+	}
+
+	var p Probe
+	webPort := map[string]string{"http": "80", "https": "443"}[u.Scheme]
+	switch {
+	case webPort != "":
+		p = Probe{Method: cmp.Or(method, "GET"), Path: cmp.Or(u.EscapedPath(), "/"), TLS: u.Scheme == "https"}
+	case method != "" || u.Scheme == "" && u.Path != "":
+		return fail("a request needs http:// or https://")
+	}
+	port, err := strconv.ParseUint(cmp.Or(u.Port(), webPort), 10, 16)
+	if err != nil || port == 0 {
+		return fail("it needs a port from 1 to 65535")
+	}
+	p.To.Port = uint16(port)
+	if p.To.Host, err = parseHost(u.Hostname()); err != nil {
+		return fail(err)
+	}
+	return p, nil
+}
+
+func (p Probe) String() string {
+	switch {
+	case p.Method == "":
+		return p.To.String()
+	case p.TLS:
+		return fmt.Sprintf("%s https://%s%s", p.Method, strings.TrimSuffix(p.To.String(), ":443"), p.Path)
+	}
+	return fmt.Sprintf("%s http://%s%s", p.Method, strings.TrimSuffix(p.To.String(), ":80"), p.Path)
+}
+
+// Try puts a probe to the checks that a sandbox's traffic goes through, as far as
+// they can be made with no network: no name is resolved and no budget is spent.
+func (p Plan) Try(probe Probe) Verdict {
+	to := probe.To
+	if probe.Method == "" {
+		v := p.Egress.Connect(to.Host, to.Port)
+		if v.Intercept {
+			v.Reason += "; it must carry HTTP, and each request is judged"
+		}
+		return v
+	}
+	v := p.Egress.Request(to.Host, to.Port, probe.Method, probe.Path)
+	c, bound := p.CredentialFor(to.Host, to.Port)
+	if !v.Allow || !bound || !probe.TLS {
+		return v
+	}
+	if scope := c.Request(to, probe.Method, probe.Path); !scope.Allow {
+		return scope
+	}
+	v.Reason += fmt.Sprintf("; it gets credential %q", c.Name)
+	if c.ChecksPush(probe.Path) {
+		v.Reason += ", if it pushes only to " + list(c.GitHub.PushBranches)
+	}
+	if a, ok := c.ApprovalFor([]string{probe.Method}, probe.Path); ok {
+		v.Reason += ", once it is approved by one of " + list(names(a.Approvers))
+	}
+	return v
+}
