@@ -31,6 +31,8 @@ type Options struct {
 	ACLs bool
 	// PluginConfig is added to the plugin's config block.
 	PluginConfig string
+	// ClientConfig is added to the client block.
+	ClientConfig string
 }
 
 // Start returns once the cluster can run Paddock tasks, under a policy made of
