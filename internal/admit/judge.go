@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"strconv"
 	"strings"
@@ -47,14 +48,14 @@ type Finding struct {
 	Group string `json:"group,omitempty"`
 	Task  string `json:"task,omitempty"`
 	// Field names the setting as an HCL job does, such as config.egress.allow.
-	Field   string `json:"field"`
+	Field   string `json:"field,omitempty"`
 	Message string `json:"message"`
 	// Path leads to the setting, in the form that jobspec's Locate takes.
 	Path []string `json:"-"`
 }
 
 func (f Finding) String() string {
-	text := f.Field + ": " + f.Message
+	text := strings.TrimPrefix(f.Field+": "+f.Message, ": ")
 	switch {
 	case f.Task != "":
 		return fmt.Sprintf("task %.100q: %s", f.Group+"/"+f.Task, text)
@@ -146,7 +147,7 @@ func tasksOf(job *api.Job) (tasks []task) {
 }
 
 // present yields a list's items with their indexes, but for the nulls that JSON permits.
-func present[T any](items []*T) func(func(string, *T) bool) {
+func present[T any](items []*T) iter.Seq2[string, *T] {
 	return func(yield func(string, *T) bool) {
 		for i, item := range items {
 			if item != nil && !yield(strconv.Itoa(i), item) {

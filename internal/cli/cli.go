@@ -41,8 +41,8 @@ func Main(args []string) int {
 	})
 	run := runCommand()
 	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
-		approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
-	root.SetArgs(args)
+		admitCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
+	root.SetArgs(withNomadSpelling(args))
 
 	cmd, err := root.ExecuteC()
 	if err == nil {

@@ -1,0 +1,81 @@
+package admit
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+const (
+	askTimeout = time.Minute
+	maxReply   = 64 << 20 // a job's versions come together
+)
+
+// ask puts a question of our own to Nomad, with the caller's token. If Nomad says
+// no, the error is its [answer].
+func (p *Proxy) ask(c *call, method, path string, body []byte, reply any) error {
+	ctx, cancel := context.WithTimeout(c.request.Context(), askTimeout)
+	defer cancel()
+	target := *p.config.Nomad
+	target.Path, target.RawQuery = path, url.Values{"namespace": {c.namespace}, "region": {c.region}}.Encode()
+	request, err := http.NewRequestWithContext(ctx, method, target.String(), bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	request.Header = c.credentials()
+	response, err := p.transport.RoundTrip(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	data, err := io.ReadAll(io.LimitReader(response.Body, maxReply))
+	if err != nil {
+		return err
+	}
+	if response.StatusCode >= http.StatusBadRequest {
+		return answer{response.StatusCode, string(data)}
+	}
+	return json.Unmarshal(data, reply)
+}
+
+// storedJob fetches the job that a call would start.
+func (p *Proxy) storedJob(c *call) (*api.Job, error) {
+	// The job's own route would take an ID that ends in /summary for another's summary.
+	var history api.JobVersionsResponse
+	if err := p.ask(c, http.MethodGet, "/v1/job/"+c.jobID+"/versions", nil, &history); err != nil {
+		return nil, err
+	}
+	var found *api.Job
+	for _, job := range present(history.Versions) {
+		version := value(job.Version)
+		if c.action == revert && version == c.fields.JobVersion || c.action != revert && (found == nil || version > value(found.Version)) {
+			found = job
+		}
+	}
+	if found == nil {
+		return nil, answerf(http.StatusNotFound, "job %q has no version %d", c.jobID, c.fields.JobVersion)
+	}
+	return found, nil
+}
+
+// maySubmit returns nil if Nomad lets the caller submit jobs in the namespace. No
+// route says so, but a plan needs the same permission and changes nothing.
+func (p *Proxy) maySubmit(c *call) error {
+	const id = "paddock-admit-probe"
+	probe := fmt.Appendf(nil, `{"Job": {"ID": %q, "Type": "batch", "TaskGroups": [{"Name": "probe", "Count": 0, "Tasks": [{"Name": "probe", "Driver": %q}]}]}}`,
+		id, driverName)
+	return p.ask(c, http.MethodPut, "/v1/job/"+id+"/plan", probe, new(struct{}))
+}
+
+func isDenial(err error) bool {
+	reply, _ := errors.AsType[answer](err)
+	return reply.status == http.StatusUnauthorized || reply.status == http.StatusForbidden
+}

@@ -1,0 +1,165 @@
+package admit
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"sync"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// Config says what a [Proxy] enforces, and for which Nomad.
+type Config struct {
+	// Policy returns the last good policy, and what is wrong with a later edit.
+	Policy func() (*policy.Policy, error)
+	// Nomad is an agent's HTTP address, with no path. TLS is for connections to it.
+	Nomad *url.URL
+	TLS   *tls.Config
+	// WarnOnly lets refused jobs through, with the reasons among Nomad's warnings.
+	WarnOnly bool
+	Log      *slog.Logger
+}
+
+// A Proxy passes Nomad's HTTP API through, but for jobs that the policy refuses.
+// It has no token of its own, so a caller can do no more through it than without it.
+type Proxy struct {
+	config    Config
+	transport *http.Transport
+
+	mu    sync.Mutex
+	state string // of the policy, as last logged
+}
+
+// NewProxy returns a proxy that is ready to serve.
+func NewProxy(config Config) *Proxy {
+	// There is no limit on a reply's time: queries block, and logs stream.
+	return &Proxy{config: config, transport: &http.Transport{
+		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
+		TLSClientConfig:     config.TLS,
+		TLSHandshakeTimeout: 10 * time.Second,
+		MaxIdleConnsPerHost: 16,
+		IdleConnTimeout:     time.Minute,
+		DisableCompression:  true,
+	}}
+}
+
+// Serve answers on a listener until ctx ends, and then gives requests a moment to finish.
+func (p *Proxy) Serve(ctx context.Context, listener net.Listener) error {
+	server := &http.Server{
+		Handler:           p,
+		ReadHeaderTimeout: 30 * time.Second,
+		IdleTimeout:       5 * time.Minute,
+		ErrorLog:          slog.NewLogLogger(p.config.Log.Handler(), slog.LevelWarn),
+	}
+	defer p.transport.CloseIdleConnections()
+	defer server.Close()
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(listener) }()
+
+	// Each job gets the policy as it is then. This is so that the log tells of an edit at once.
+	for tick := time.Tick(time.Second); ; {
+		p.rules()
+		select {
+		case <-tick:
+		case err := <-failed:
+			return err
+		case <-ctx.Done():
+			grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
+			_ = server.Shutdown(grace) // streams never finish
+			cancel()
+			return nil
+		}
+	}
+}
+
+// rules returns the policy in force, which is nil if none has been good, and logs
+// each change. It is stale if the files hold a later edit that cannot be used.
+func (p *Proxy) rules() (rules *policy.Policy, stale bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	rules, err := p.config.Policy()
+	hash := "none"
+	if rules != nil {
+		hash = rules.Hash()
+	}
+	if state := fmt.Sprint(hash, err); state != p.state {
+		if p.state = state; err != nil {
+			p.config.Log.Error("the policy cannot be used, so the last good one stays", "policy", hash, "error", err)
+		} else {
+			p.config.Log.Info("policy loaded", "policy", hash)
+		}
+	}
+	return rules, err != nil
+}
+
+func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	route, err := routeOf(r)
+	if err != nil {
+		p.fail(w, r, err)
+		return
+	}
+	if route.action == passing {
+		p.forward(w, r, nil)
+		return
+	}
+	call, err := readCall(w, r, route)
+	if err != nil {
+		p.fail(w, r, err)
+		return
+	}
+	amend, err := p.admit(call)
+	if err != nil {
+		p.fail(w, r, err)
+		return
+	}
+	p.forward(w, call.outgoing(), amend)
+}
+
+func (p *Proxy) forward(w http.ResponseWriter, r *http.Request, amend func(*http.Response) error) {
+	(&httputil.ReverseProxy{
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.SetURL(p.config.Nomad)
+			r.SetXForwarded()
+			r.Out.Host = r.In.Host // which Nomad compares with the origin of a browser's WebSocket
+		},
+		Transport:      p.transport,
+		FlushInterval:  -1,
+		ModifyResponse: amend,
+		ErrorHandler:   p.fail,
+		ErrorLog:       slog.NewLogLogger(p.config.Log.Handler(), slog.LevelDebug),
+	}).ServeHTTP(w, r)
+}
+
+// An answer is an error that is the reply to a request, in plain text as Nomad's are.
+type answer struct {
+	status int
+	text   string
+}
+
+func (a answer) Error() string { return a.text }
+
+func answerf(status int, format string, args ...any) answer {
+	return answer{status, "paddock admit: " + fmt.Sprintf(format, args...)}
+}
+
+func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
+	reply, ok := errors.AsType[answer](err)
+	if !ok {
+		reply = answerf(http.StatusBadGateway, "there was no usable reply from Nomad: the proxy's log has the cause")
+		if r.Context().Err() == nil {
+			p.config.Log.Error("no usable reply from Nomad", "path", r.URL.Path, "error", err)
+		}
+	}
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.WriteHeader(reply.status)
+	_, _ = w.Write([]byte(reply.text)) // the caller may have left
+}
