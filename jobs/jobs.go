@@ -29,4 +29,14 @@ var (
 	//
 	//go:embed coding-policy.hcl
 	CodingPolicy string
+
+	// Eval is a job that scores a dataset with no network.
+	//
+	//go:embed eval.nomad.hcl
+	Eval string
+
+	// EvalPolicy is a node policy that admits Eval.
+	//
+	//go:embed eval-policy.hcl
+	EvalPolicy string
 )
