@@ -1,0 +1,148 @@
+//go:build e2e
+
+package policy_test
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/internal/remote"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func hashOf(t *testing.T, text string) string {
+	t.Helper()
+	p, err := policy.Parse("", []byte(text))
+	must(t, err)
+	return p.Hash()
+}
+
+func TestNodeFollowsEditsAndOutlastsABrokenOne(t *testing.T) {
+	begin(t)
+	good := profile(`defaults { pids = 77 }`)
+	setPolicy(t, good)
+	runsUnderGood := func(id string) {
+		t.Helper()
+		e := job{id: id, script: "true"}.run(t)
+		wantSuccess(t, e)
+		if plan := e.Result.Plan; plan.Limits.Pids != 77 || plan.PolicyHash != hashOf(t, good) {
+			t.Errorf("%s has the plan %+v", id, plan)
+		}
+	}
+	runsUnderGood("edited")
+
+	setPolicy(t, profile(`defaults { pids = "classified" }`))
+	runsUnderGood("broken")
+	eventually(t, func() error {
+		node, err := nomad.Node()
+		if err != nil {
+			return err
+		}
+		driver, hash := node.Drivers["paddock"], node.Attributes["driver.paddock.policy_hash"]
+		if health := driver.HealthDescription; !driver.Healthy || hash != hashOf(t, good) ||
+			!strings.Contains(health, "the last good one applies: see line 5") || strings.Contains(health, "classified") {
+			return fmt.Errorf("the node has policy %s, and says %+v", hash, driver)
+		}
+		return nil
+	})
+
+	nomad.StopClient(syscall.SIGTERM) // which ends the plugin too
+	must(t, nomad.StartClient(t.Context()))
+	runsUnderGood("restarted")
+	if log, err := os.ReadFile(nomad.Dir + "/client.log"); !strings.Contains(string(log), "classified") {
+		t.Errorf("the client's log lacks the details: %v", err)
+	}
+}
+
+func TestDispatchedJobGetsItsParentsProfile(t *testing.T) {
+	begin(t)
+	setPolicy(t, profile("")+namedProfile("special", `jobs = ["parent"]`))
+	child, err := job{id: "parent", job: "parameterized {}", script: "true"}.submit(t).Dispatch(nil)
+	must(t, err)
+	for want, j := range map[string]*cluster.Job{"special": child, "tests": job{id: "parent-2", script: "true"}.submit(t)} {
+		if e := wait(t, tasksOf(t, j, 1)[0]); e.Result.Plan.Profile != want {
+			t.Errorf("%s ran under profile %q: %s", j.ID, e.Result.Plan.Profile, e.State)
+		}
+	}
+}
+
+func TestEachExecAndControlRequestMeetsTheCurrentPolicy(t *testing.T) {
+	begin(t)
+	t.Setenv("NOMAD_ADDR", nomad.Address())
+	setPolicy(t, profile(""))
+	task := tasksOf(t, job{id: "reached", script: idle}.submit(t), 1)[0]
+	await(t, task, cluster.State.Running)
+	ctx, echo := t.Context(), []string{"echo", "inside"}
+
+	shell := func() string {
+		var out strings.Builder
+		_, err := nomad.Allocations().Exec(ctx, task.Alloc, task.Name, false, echo, strings.NewReader(""), &out, io.Discard, nil, nil)
+		return fmt.Sprint(out.String(), err)
+	}
+	approvals := func(c *wire.Client) error {
+		_, err := control.Approvals.Call(ctx, c, wire.None{})
+		return err
+	}
+	must(t, remote.Connect(ctx, task.Alloc.ID, "", func(c *wire.Client) error {
+		// The control stream can run commands too, and must be no way around exec = false.
+		streamed := func() string {
+			_, stream, err := control.Exec.Open(ctx, c, control.ExecRequest{Argv: echo})
+			if err != nil {
+				return err.Error()
+			}
+			defer stream.Close()
+			var out strings.Builder
+			_, err = process.Attach(ctx, stream, process.IO{Stdout: &out, Stderr: io.Discard})
+			return fmt.Sprint(out.String(), err)
+		}
+		wantText(t, shell(), "inside")
+		wantText(t, streamed(), "inside")
+		must(t, approvals(c))
+
+		setPolicy(t, profile("exec = false"))
+		wantText(t, shell(), `exec is not permitted by profile "tests"`)
+		wantText(t, streamed(), "exec is not permitted")
+		must(t, approvals(c))
+
+		setPolicy(t, profile("control = false"))
+		wantText(t, shell(), "inside")
+		wantText(t, approvals(c), "control is not permitted")
+		return nil
+	}))
+	wantText(t, remote.Connect(ctx, task.Alloc.ID, "", approvals), "control is not permitted")
+}
+
+func TestSandboxesPerNode(t *testing.T) {
+	begin(t)
+	setPolicy(t, profile("max_sandboxes_per_node = 2"))
+	const full = "max_sandboxes_per_node = 2"
+	crowd := job{id: "crowd", group: "count = 5", script: idle}.submit(t)
+	running := 0
+	for _, task := range tasksOf(t, crowd, 5) {
+		if s := await(t, task, func(s cluster.State) bool { return s.Running() || s.Dead() }); s.Running() {
+			running++
+		} else {
+			wantText(t, s, full)
+		}
+	}
+	if running != 2 {
+		t.Fatalf("%d sandboxes run", running)
+	}
+
+	// A new plugin counts what its predecessor started, and a task that finds no room tries again.
+	pid, err := nomad.PluginPID()
+	must(t, err)
+	must(t, syscall.Kill(pid, syscall.SIGKILL))
+	late := tasksOf(t, job{id: "late", script: "true", group: "restart {\nattempts = 600\ndelay = \"1s\"\ninterval = \"1h\"\n}"}.submit(t), 1)[0]
+	await(t, late, func(s cluster.State) bool { return strings.Contains(s.String(), full) })
+	must(t, crowd.Stop())
+	wantSuccess(t, wait(t, late))
+}
