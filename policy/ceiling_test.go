@@ -46,16 +46,17 @@ func drawProfile(t *rapid.T) modelProfile {
 }
 
 func (m modelProfile) hcl(name string, withJobs bool) string {
-	text := fmt.Sprintf("profile %q {\naudit { min_level = %q }\ndefaults { max_connections = 1 }\nmax { max_connections = %d }\n", name, m.audit, m.connections)
+	var text strings.Builder
+	fmt.Fprintf(&text, "profile %q {\naudit { min_level = %q }\ndefaults { max_connections = 1 }\nmax { max_connections = %d }\n", name, m.audit, m.connections)
 	for setting, value := range map[string]any{
 		"namespaces": []string{"default"}, "jobs": m.jobs, "host_paths": m.dirs, "registry_logins": m.logins, "images": m.images,
 		"require_digest": m.digest, "exec": m.exec, "control": m.control, "privileged": m.privileged, "max_sandboxes_per_node": m.sandboxes,
 	} {
 		if literal, _ := json.Marshal(value); withJobs || setting != "jobs" {
-			text += fmt.Sprintf("%s = %s\n", setting, literal)
+			fmt.Fprintf(&text, "%s = %s\n", setting, literal)
 		}
 	}
-	return text + "}\n"
+	return text.String() + "}\n"
 }
 
 func covered(model map[string][]string, entries []string, item string) bool {

@@ -154,4 +154,9 @@ func TestManual(t *testing.T) {
 	if plan := mustDecide(t, policy, job, Request{Namespace: "agents"}); len(plan.Credentials) != 1 {
 		t.Errorf("got %+v", plan)
 	}
+	cases, err := ParseCases("cases.hcl", []byte(example("policy.md", "(?s)```hcl\n(case .*?)```")))
+	if err != nil {
+		t.Fatal(err)
+	}
+	mustDecide(t, policy, "", Request{Namespace: cases[0].Namespace, Spec: *cases[0].Config})
 }
