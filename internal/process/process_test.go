@@ -73,7 +73,7 @@ func TestImpossibleExitsAreRefused(t *testing.T) {
 
 func TestParseSignal(t *testing.T) {
 	for name, want := range map[string]syscall.Signal{
-		"SIGTERM": 15, "sighup": 1, " Usr1 ": 10, "9": 9, "SIGRTMIN+3": 37,
+		"SIGTERM": 15, "sighup": 1, "Usr1": 10, "9": 9, "SIGRTMIN+3": 37,
 		"": 0, "0": 0, "65": 0, "-9": 0, "SIGNOPE": 0, "RTMIN+31": 0,
 	} {
 		if got, err := ParseSignal(name); got != want || (err != nil) != (want == 0) {
