@@ -43,7 +43,9 @@ func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
 		return nil, err
 	case said.problems == nil:
 		return said.amend, nil
-	case p.config.WarnOnly && unproven == nil:
+	case p.config.WarnOnly && unproven != nil:
+		return nil, nil
+	case p.config.WarnOnly:
 		for _, problem := range said.problems {
 			said.warnings = append(said.warnings, "the policy refuses this job: "+problem)
 		}
@@ -54,7 +56,7 @@ func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
 		unproven = p.maySubmit(c)
 	}
 	if reply, ok := errors.AsType[answer](unproven); ok {
-		return nil, answerf(http.StatusBadRequest, "the policy refuses this job. Only those who may submit jobs in %q are told why, and Nomad says: %s", c.namespace, reply.text)
+		said = remarks{problems: []string{fmt.Sprintf("only those who may submit jobs in %q are told why, and Nomad says: %s", c.namespace, printable.String(reply.text))}}
 	} else if unproven != nil {
 		return nil, unproven
 	}

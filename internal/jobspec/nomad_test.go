@@ -65,8 +65,9 @@ func TestExamplesAreReadAsNomadReadsThem(t *testing.T) {
 	if len(paths) < 3 {
 		t.Fatalf("found only %v", paths)
 	}
+	vars := jobspec.Variables{Environ: []string{"NOMAD_VAR_image=python"}} // not every example has a default
 	for _, path := range paths {
-		t.Run(filepath.Base(path), func(t *testing.T) { sameAsNomad(t, path, jobspec.Variables{}) })
+		t.Run(filepath.Base(path), func(t *testing.T) { sameAsNomad(t, path, vars) })
 	}
 }
 

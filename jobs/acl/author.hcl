@@ -1,0 +1,12 @@
+# Writes and runs jobs in one namespace, and can look inside their sandboxes.
+#
+#   nomad acl policy apply agents-author author.hcl
+#
+# alloc-node-exec and the volume capabilities are left out, since they reach the node.
+
+namespace "agents" {
+  capabilities = [
+    "list-jobs", "read-job", "parse-job", "submit-job", "dispatch-job",
+    "read-logs", "alloc-exec", "alloc-lifecycle",
+  ]
+}
