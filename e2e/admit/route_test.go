@@ -43,11 +43,11 @@ func TestNodeRefusesAJobThatGoesAroundTheProxy(t *testing.T) {
 		must(t, err)
 		end, err := tasks[0].Wait(t.Context())
 		must(t, err)
-		said := end.Stdout
+		said := []string{end.Stdout}
 		for _, event := range end.Events {
-			said += event.DisplayMessage
+			said = append(said, event.DisplayMessage)
 		}
-		if wantText(t, said, want); end.Failed != (host == forbidden) {
+		if wantText(t, strings.Join(said, "\n"), want); end.Failed != (host == forbidden) {
 			t.Errorf("%s: failed is %t", host, end.Failed)
 		}
 	}
@@ -120,6 +120,19 @@ func TestNamespaceIsTheOneThatNomadUses(t *testing.T) {
 			p.want(t, 400, "PUT", path, body, `profile "closed"`)
 		}
 	}
+}
+
+func TestNamespaceThatNoProfileListsKeepsItsOtherDrivers(t *testing.T) {
+	n := begin(t)
+	_, err := n.Namespaces().Register(&nomad.Namespace{Name: "web", Capabilities: &nomad.NamespaceCapabilities{EnabledTaskDrivers: []string{"docker"}}}, nil)
+	must(t, err)
+	token, _, err := n.ACLTokens().Self(nil)
+	must(t, err)
+	p := startProxy(t)
+	p.token = token.SecretID
+	body := `{"Job": ` + strings.Replace(jobJSON(t, "j", forbidden, ""), `"paddock"`, `"docker"`, 1) + `}`
+	p.want(t, 200, "PUT", "/v1/jobs?namespace=web", body)
+	p.want(t, 400, "PUT", "/v1/jobs"+inAgents, body, `add "docker" to admission.drivers`)
 }
 
 func TestStoredJobIsCheckedBeforeItStarts(t *testing.T) {
@@ -199,6 +212,11 @@ func TestPolicyIsNotRevealedToThoseWhoCannotSubmit(t *testing.T) {
 		if strings.Contains(told, allowed) || strings.Contains(told, "profile") {
 			t.Errorf("%s was told: %s", role, told)
 		}
+	}
+
+	// Nomad finds these faults before it looks at the token.
+	for query, fault := range map[string]string{inAgents + "&region=absent": "No path to region", "?namespace=absent": `job "j" is in nonexistent namespace`} {
+		p.as("nobody").want(t, 500, "PUT", "/v1/jobs"+query, `{"Job": `+jobJSON(t, "j", forbidden, "")+`}`, fault)
 	}
 
 	// An author's token counts in the body too, and only in its own namespace.

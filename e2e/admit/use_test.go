@@ -92,6 +92,7 @@ func TestQueryBlocksUntilAChange(t *testing.T) {
 
 	// The command takes far longer to start than the query to arrive.
 	done := make(chan struct{})
+	defer func() { <-done }()
 	go func() {
 		defer close(done)
 		p.wantNomad(t, true, "job run -detach "+path)
@@ -108,7 +109,6 @@ func TestQueryBlocksUntilAChange(t *testing.T) {
 		}
 		return nil
 	})
-	<-done
 }
 
 func TestUIIsServed(t *testing.T) {

@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/hashicorp/nomad/api"
+
 	"github.com/paddock-sandbox/paddock/internal/printable"
 )
 
@@ -23,18 +25,16 @@ func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
 	if c.action.carriesJob() && c.fields.Job == nil || c.action == scale && value(c.fields.Count) == 0 {
 		return nil, nil // nothing can start, and a refused job can always be stopped
 	}
-	// This comes first, or a stranger could tell refused jobs from others by Nomad's errors.
-	var unproven error
+	// This comes before the verdict, which a stranger could otherwise tell from who answers.
 	if c.action == validate || c.action.carriesJob() && !p.config.WarnOnly {
-		unproven = p.maySubmit(c)
-	}
-	if isDenial(unproven) && c.action == validate {
-		return remarks{warnings: []string{"the policy was not checked, since this token cannot submit jobs in the namespace"}}.amend, nil
-	} else if isDenial(unproven) {
-		return nil, unproven
+		if err := p.maySubmit(c, c.fields.Job); err != nil && c.action == validate {
+			return remarks{warnings: []string{"the policy was not checked, since Nomad would not let this token submit the job"}}.amend, nil
+		} else if err != nil {
+			return nil, err
+		}
 	}
 
-	said, err := p.review(c)
+	job, said, err := p.review(c)
 	switch {
 	case err != nil && p.config.WarnOnly:
 		p.config.Log.Warn("not checked", "action", c.action, "namespace", c.namespace, "job", c.jobID, "error", err)
@@ -43,24 +43,17 @@ func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
 		return nil, err
 	case said.problems == nil:
 		return said.amend, nil
-	case p.config.WarnOnly && unproven != nil:
-		return nil, nil
+	case !c.action.carriesJob() && p.maySubmit(c, job) != nil:
+		said = remarks{problems: []string{"only those who may submit jobs in the namespace are told why"}}
+	}
+
+	switch {
 	case p.config.WarnOnly:
 		for _, problem := range said.problems {
 			said.warnings = append(said.warnings, "the policy refuses this job: "+problem)
 		}
 		return remarks{warnings: said.warnings}.amend, nil
-	}
-
-	if !c.action.carriesJob() {
-		unproven = p.maySubmit(c)
-	}
-	if reply, ok := errors.AsType[answer](unproven); ok {
-		said = remarks{problems: []string{fmt.Sprintf("only those who may submit jobs in %q are told why, and Nomad says: %s", c.namespace, printable.String(reply.text))}}
-	} else if unproven != nil {
-		return nil, unproven
-	}
-	if c.action == validate {
+	case c.action == validate:
 		return said.amend, nil
 	}
 	// Not 403, for which Nomad's UI shows words of its own.
@@ -68,15 +61,14 @@ func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
 }
 
 // review judges the job that a call carries or would start.
-func (p *Proxy) review(c *call) (said remarks, err error) {
+func (p *Proxy) review(c *call) (job *api.Job, said remarks, err error) {
 	rules, stale := p.rules()
 	if rules == nil {
-		return said, answerf(http.StatusServiceUnavailable, "the policy cannot be used: the proxy's log has the cause")
+		return nil, said, answerf(http.StatusServiceUnavailable, "the policy cannot be used: the proxy's log has the cause")
 	}
-	job := c.fields.Job
-	if !c.action.carriesJob() {
+	if job = c.fields.Job; !c.action.carriesJob() {
 		if job, err = p.storedJob(c); err != nil {
-			return said, err
+			return nil, said, err
 		}
 	}
 	job.Namespace = &c.namespace
@@ -103,7 +95,7 @@ func (p *Proxy) review(c *call) (said remarks, err error) {
 	default:
 		log.Warn("refused", "problems", said.problems)
 	}
-	return said, nil
+	return job, said, nil
 }
 
 // remarks are what a caller is told about a job. They are safe to print.

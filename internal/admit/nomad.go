@@ -2,13 +2,15 @@ package admit
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -66,16 +68,23 @@ func (p *Proxy) storedJob(c *call) (*api.Job, error) {
 	return found, nil
 }
 
-// maySubmit returns nil if Nomad lets the caller submit jobs in the namespace. No
-// route says so, but a plan needs the same permission and changes nothing.
-func (p *Proxy) maySubmit(c *call) error {
+// maySubmit returns nil if Nomad lets the caller submit such a job. No route says
+// so, but a plan needs the same permission and changes nothing. The job that is
+// planned is empty, and has this one's driver, since a namespace may disable others.
+func (p *Proxy) maySubmit(c *call, job *api.Job) error {
 	const id = "paddock-admit-probe"
-	probe := fmt.Appendf(nil, `{"Job": {"ID": %q, "Type": "batch", "TaskGroups": [{"Name": "probe", "Count": 0, "Tasks": [{"Name": "probe", "Driver": %q}]}]}}`,
-		id, driverName)
-	return p.ask(c, http.MethodPut, "/v1/job/"+id+"/plan", probe, new(struct{}))
-}
-
-func isDenial(err error) bool {
-	reply, _ := errors.AsType[answer](err)
-	return reply.status == http.StatusUnauthorized || reply.status == http.StatusForbidden
+	driver := driverName
+	if tasks := tasksOf(job); len(tasks) > 0 {
+		driver = cmp.Or(tasks[0].Driver, driver)
+	}
+	group := api.NewTaskGroup("probe", 0).AddTask(api.NewTask("probe", driver))
+	probe, err := json.Marshal(api.JobPlanRequest{Job: &api.Job{ID: new(id), Type: new(api.JobTypeBatch), TaskGroups: []*api.TaskGroup{group}}})
+	if err != nil {
+		return err
+	}
+	err = p.ask(c, http.MethodPut, "/v1/job/"+id+"/plan", probe, new(struct{}))
+	if reply, ok := errors.AsType[answer](err); ok {
+		return answer{reply.status, strings.ReplaceAll(reply.text, strconv.Quote(id), strconv.Quote(value(job.ID)))}
+	}
+	return err
 }

@@ -33,15 +33,16 @@ Exits 0 if every job is admitted, 1 if one is refused, and 2 if a file cannot be
 				return errors.New("name at least one job file: paddock policy check [--policy FILE] JOBFILE")
 			}
 			report := checkJobs(policyPath, paths, &jobs)
-			if asJSON {
+			switch {
+			case asJSON:
 				data, err := json.Marshal(report)
 				if err != nil {
 					return err
 				}
 				fmt.Fprintf(cmd.OutOrStdout(), "%s\n", printable.JSON(data))
-			} else if report.Error != "" {
+			case report.Error != "":
 				say(report.Error)
-			} else {
+			default:
 				report.print(cmd.OutOrStdout())
 			}
 			if report.status != 0 {
