@@ -55,7 +55,7 @@ func (d *decoder) block(v reflect.Value, b instance) *place {
 	case label.IsValid():
 		d.fail(b.TypeRange, `this block has one label: write %s "NAME"`, b.Type)
 	case len(b.labels) > 0:
-		d.fail(b.TypeRange, "a %s block has no label", b.Type)
+		d.fail(b.TypeRange, "%s takes no label", b.Type)
 	}
 
 	for _, attr := range attributes(b.Body) {
@@ -81,7 +81,7 @@ func (d *decoder) block(v reflect.Value, b instance) *place {
 	}
 	for name, s := range settings {
 		if s.kind == "" && s.value.Kind() != reflect.Pointer && at.fields[s.field] == nil {
-			d.fail(b.TypeRange, "a %s block needs %s", b.Type, name)
+			d.fail(b.TypeRange, "%s needs %s", b.Type, name)
 		}
 	}
 	if finish != nil && d.errs == nil {
@@ -106,7 +106,7 @@ func (d *decoder) nested(s setting, b instance, parent *place) {
 		}
 		s.value.SetMapIndex(reflect.ValueOf(strings.Join(b.labels, "")), item)
 	case parent.fields[s.field] != nil:
-		d.fail(b.TypeRange, "there is already a %s block here: merge the two", b.Type)
+		d.fail(b.TypeRange, "only one %s block goes here: merge the two", b.Type)
 	case t.Kind() != reflect.Map:
 		parent.set(s.field, d.block(allocate(s.value), b))
 	case t.Elem().Kind() == reflect.Interface:

@@ -57,6 +57,12 @@ func (d *decoder) prepare(expr hclsyntax.Expression, ctx *hcl.EvalContext) {
 	}
 	_ = hclsyntax.VisitAll(expr, func(node hclsyntax.Node) hcl.Diagnostics {
 		switch node := node.(type) {
+		case *hclsyntax.FunctionCallExpr:
+			if node.Name == "convert" && len(node.Args) == 2 { // whose second argument names types
+				for _, keyword := range node.Args[1].Variables() {
+					delete(undefined, keyword.SourceRange())
+				}
+			}
 		case *hclsyntax.ScopeTraversalExpr:
 			if undefined[node.Traversal.SourceRange()] {
 				name := strconv.Itoa(node.SrcRange.Start.Byte) // which no file can spell

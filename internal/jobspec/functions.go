@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/hashicorp/hcl/v2/ext/tryfunc"
 	"github.com/hashicorp/hcl/v2/ext/typeexpr"
@@ -43,7 +44,7 @@ func functions(dir string) map[string]function.Function {
 		"signum": stdlib.SignumFunc,
 
 		"chomp": stdlib.ChompFunc, "format": stdlib.FormatFunc, "formatlist": stdlib.FormatListFunc,
-		"indent": stdlib.IndentFunc, "join": stdlib.JoinFunc, "lower": stdlib.LowerFunc,
+		"indent": indent(), "join": stdlib.JoinFunc, "lower": stdlib.LowerFunc,
 		"regex_replace": stdlib.RegexReplaceFunc, "replace": stdlib.ReplaceFunc, "split": stdlib.SplitFunc,
 		"strlen": stdlib.StrlenFunc, "strrev": stdlib.ReverseFunc, "substr": stdlib.SubstrFunc, "title": stdlib.TitleFunc,
 		"trim": stdlib.TrimFunc, "trimprefix": stdlib.TrimPrefixFunc, "trimspace": stdlib.TrimSpaceFunc,
@@ -79,6 +80,21 @@ func functions(dir string) map[string]function.Function {
 			return err == nil, nil
 		}),
 	}
+}
+
+// indent is cty's, which would allocate any number of spaces, with a bound.
+func indent() function.Function {
+	return function.New(&function.Spec{
+		Params: stdlib.IndentFunc.Params(),
+		Type:   function.StaticReturnType(cty.String),
+		Impl: func(args []cty.Value, _ cty.Type) (cty.Value, error) {
+			spaces, _ := args[0].AsBigFloat().Float64()
+			if spaces*float64(1+strings.Count(args[1].AsString(), "\n")) > MaxSize {
+				return cty.NilVal, fmt.Errorf("the result is %w", errTooLarge)
+			}
+			return stdlib.IndentFunc.Call(args)
+		},
+	})
 }
 
 // ofText makes a function of one string.

@@ -108,7 +108,7 @@ func describe(diag *hcl.Diagnostic) string {
 }
 
 // checkTokens refuses what would exhaust HCL's parser, which recurses, or its
-// numbers, which have any size.
+// numbers, which have any size. It also explains a mistake that HCL does not.
 func (s *source) checkTokens() Errors {
 	tokens, _ := hclsyntax.LexConfig(s.text, s.name, hcl.InitialPos) // the parser reports these
 	depth, operators := 0, 0
@@ -123,6 +123,10 @@ func (s *source) checkTokens() Errors {
 		case hclsyntax.TokenBang, hclsyntax.TokenMinus, hclsyntax.TokenQuestion, hclsyntax.TokenStar:
 			if operators++; operators > maxOperators {
 				return s.errorAt(t.Range.Start.Byte, "more operators than the limit of %d", maxOperators)
+			}
+		case hclsyntax.TokenLessThan:
+			if bytes.HasPrefix(s.text[t.Range.End.Byte:], []byte("<")) {
+				return s.errorAt(t.Range.Start.Byte, "a heredoc starts with <<NAME at the end of a line: remove what follows, even a space")
 			}
 		case hclsyntax.TokenNumberLit:
 			if _, exponent, _ := bytes.Cut(bytes.ToLower(t.Bytes), []byte("e")); len(t.Bytes) > 100 || len(exponent) > 3 {

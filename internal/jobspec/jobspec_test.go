@@ -55,11 +55,11 @@ func TestOrdinaryVariationsOfAFileAreTheSameJob(t *testing.T) {
 
 // doubling defines locals of which each is twice the one before.
 func doubling(format string) string {
-	text := "locals {\nl0 = \"x\"\n"
+	text := []byte("locals {\nl0 = \"x\"\n")
 	for i := range 60 {
-		text += fmt.Sprintf("l%d = "+format+"\n", i+1, fmt.Sprint("local.l", i))
+		text = fmt.Appendf(text, "l%d = "+format+"\n", i+1, fmt.Sprint("local.l", i))
 	}
-	return text + "}\njob \"j\" {}"
+	return string(text) + "}\njob \"j\" {}"
 }
 
 func TestMistakesAreNamedWithTheirPlaces(t *testing.T) {
@@ -72,10 +72,12 @@ func TestMistakesAreNamedWithTheirPlaces(t *testing.T) {
 		in(`priority = "high"`):             "job:2:12: priority: a number is required",
 		in(`group = {}`):                    "group is a block",
 		in(`type {}`):                       "type is not a block",
-		in("update {}\nupdate {}"):          "job:3:1: there is already",
+		in("update {}\nupdate {}"):          "job:3:1: only one update block",
 		in(`update { stagger = "1d" }`):     "no unit above h",
 		in("task \"t\" {\nlifecycle {}\n}"): "needs hook",
 		in(`type = "batch`):                 "job:2:",
+		in("type = <<X \nX"):                "even a space",
+		in(`type = indent(1e12, "x")`):      "larger than the limit",
 		in(`type = var.kind`):               `attribute named "kind"`,
 		in(`type = bcrypt("x")`):            "nomad job run -output",
 		in(`type = file("absent")`):         "no such file",

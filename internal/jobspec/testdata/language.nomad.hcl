@@ -148,6 +148,7 @@ job "language" {
         functions = [
           format("%03d", max(1, 7)), try(var.teams.z, "none"), base64decode(base64encode("é")), sha256("x"),
           replace("a.b", ".", "-"), length(split(",", "a,b")), jsonencode(range(3)), urlencode("a b"),
+          convert(["1"], list(number)), indent(2, "a\nb"),
           fileexists("absent"), basename("/a/b"), file("words.txt"), lookup({ a = "b" }, "c", "d"),
         ]
 
