@@ -74,6 +74,9 @@ func (s *supervisor) start(services context.Context) error {
 		err = startAudit(ctx)
 	}
 	if err == nil {
+		err = s.prepareWorkspace(ctx, s.agent)
+	}
+	if err == nil {
 		err = s.run(ctx, services, argv)
 	}
 	if err != nil {

@@ -69,6 +69,8 @@ type supervisor struct {
 	machine *isolation.Machine
 	agent   *wire.Client
 
+	parts
+
 	// These stay with the main goroutine.
 	result record.Result
 	// draining is the goroutines that end when the guest has sent its last.
@@ -117,6 +119,7 @@ func Main(dir sandbox.Dir) error {
 	}
 	<-s.running.Done()
 	s.tearDown(stopServices)
+	s.verify()
 
 	err = dir.Seal(s.State, s.log, &s.result)
 	select {
@@ -161,6 +164,9 @@ func (s *supervisor) tearDown(stopServices func()) {
 		s.settleTraffic(finishTimeout)
 	}
 	s.conclude(*decided, report)
+	if s.hasStarted() {
+		s.collect(s.agent)
+	}
 
 	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 	defer cancel()

@@ -1,0 +1,4 @@
+package supervisor
+
+// parts is the state of the supervisor's optional duties. Each guards its own.
+type parts struct{}
