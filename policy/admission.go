@@ -13,6 +13,7 @@ type Block string
 // The blocks that need a profile's permission.
 const (
 	ArtifactBlock Block = "artifact"
+	CheckBlock    Block = "check"
 	IdentityBlock Block = "identity"
 	SecretBlock   Block = "secret"
 	TemplateBlock Block = "template"
@@ -34,7 +35,7 @@ type admissionBlock struct {
 }
 
 func (b admissionBlock) parse(at report) (a Admission) {
-	known := []Block{ArtifactBlock, IdentityBlock, SecretBlock, TemplateBlock, VaultBlock}
+	known := []Block{ArtifactBlock, CheckBlock, IdentityBlock, SecretBlock, TemplateBlock, VaultBlock}
 	for at, name := range each(at.field("blocks"), b.Blocks) {
 		block := Block(strings.ToLower(strings.TrimSpace(name)))
 		if !slices.Contains(known, block) {

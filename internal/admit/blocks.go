@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
@@ -65,6 +66,35 @@ func (j *judge) blocks(t task) {
 	for i, id := range present(t.Identities) {
 		identity(id, "Identities", i)
 	}
+}
+
+// checks judges health checks, which the node sends from its own network. One by HTTP
+// follows the task's redirects and keeps the reply, so even the task's own port is no bound.
+func (j *judge) checks(at site, services []*api.Service, group *api.TaskGroup) {
+	err := j.permitted.Block(policy.CheckBlock)
+	if err == nil {
+		return
+	}
+	for i, service := range present(services) {
+		for k, check := range service.Checks {
+			own := service.Address == "" && isDynamicPort(group, cmp.Or(check.PortLabel, service.PortLabel))
+			if check.Type == "script" || check.Type == "tcp" && own { // a script is an exec, which the node judges
+				continue
+			}
+			j.refuse(at.field("service.check", "Services", i, "Checks", strconv.Itoa(k)),
+				`the node sends it, outside the egress rules: use type "tcp" on a dynamic port of the group, in a service with no address, or %v`, err)
+		}
+	}
+}
+
+// isDynamicPort reports whether Nomad picks the port, which is then nobody else's.
+func isDynamicPort(group *api.TaskGroup, label string) bool {
+	for _, network := range present(group.Networks) {
+		if slices.ContainsFunc(network.DynamicPorts, func(p api.Port) bool { return p.Label == label && p.Value == 0 }) {
+			return !strings.Contains(label, "${")
+		}
+	}
+	return false
 }
 
 func isOwn(id *api.WorkloadIdentity) bool {

@@ -90,6 +90,8 @@ func Judge(rules *policy.Policy, job *api.Job) Verdict {
 				t.Driver, driverName, err)
 		}
 		j.blocks(t)
+		j.checks(t.at, t.Services, t.group)
+		j.checks(t.groupAt, t.group.Services, t.group)
 	}
 	return j.Verdict
 }

@@ -27,7 +27,7 @@ profile "lax" {
   namespaces = ["lax"]
   host_paths = ["/srv"]
   admission {
-    blocks  = ["artifact", "identity", "secret", "template", "vault"]
+    blocks  = ["artifact", "check", "identity", "secret", "template", "vault"]
     drivers = ["dock*"]
   }
 }`
@@ -73,6 +73,11 @@ func wantOne(t *testing.T, findings []admit.Finding, phrase string) {
 
 const ownIdentity = `identity {;name = "paddock";aud = ["paddock"];ttl = "15m";file = true;filepath = "private/paddock.jwt";}`
 
+// checked is a service with a health check, and the ports that it may name.
+func checked(service, check string) string {
+	return `network {;port "own" {};port "fixed" { static = 4646 };};service {;` + service + `;check {;` + check + `;};}`
+}
+
 func TestHarmlessJobsAreAdmitted(t *testing.T) {
 	for name, j := range map[string]job{
 		"plain":                  {},
@@ -86,6 +91,8 @@ func TestHarmlessJobsAreAdmitted(t *testing.T) {
 		"memory at the ceiling":  {task: `resources { memory = 1024 }`},
 		"blocks as attributes":   {config: `egress = { rule = [{ host = "a.test" }] }`},
 		"numbers and booleans":   {config: `privileged = "false";limits { pids = "64" }`},
+		"TCP check of its port":  {group: checked(`port = "own"`, `type = "tcp"`)},
+		"script check":           {task: `service {;check { type = "script" };}`},
 		"a service with no mesh": {group: `service { name = "s" }`},
 	} {
 		if v := j.judgeIn(t, "default"); v.Problems != nil || v.Tasks[0].Plan == nil {
@@ -112,6 +119,11 @@ func TestWhatActsOutsideTheSandboxNeedsPermission(t *testing.T) {
 		"identity in local":   {job{task: strings.Replace(ownIdentity, "private/", "local/", 1)}, "identity"},
 		"identity for others": {job{task: strings.Replace(ownIdentity, `["paddock"]`, `["paddock", "aws"]`, 1)}, "identity"},
 		"identity for ever":   {job{task: strings.Replace(ownIdentity, `ttl = "15m"`, "", 1)}, "identity"},
+		"HTTP check":          {job{group: checked(`port = "own"`, `type = "http"`)}, "check"},
+		"a task's check":      {job{task: `service {;check { type = "grpc" };}`}, "check"},
+		"check of an address": {job{group: checked(`port = "own";address = "a.test"`, `type = "tcp"`)}, "check"},
+		"check of a number":   {job{group: checked(`port = "own"`, `type = "tcp";port = "22"`)}, "check"},
+		"check of a static":   {job{group: checked(`port = "fixed"`, `type = "tcp"`)}, "check"},
 		"sibling":             {job{group: `task "s" { driver = "docker" }`}, "docker"},
 		"another group":       {job{job: `task "s" { driver = "docker" }`}, "docker"},
 		"sidecar":             {job{group: `service {;connect {;sidecar_service {};};}`}, "docker"},

@@ -34,12 +34,16 @@ type route struct {
 }
 
 func routeOf(r *http.Request) (route, error) {
+	// A target such as a:b has no path to judge, and b would be sent on as the whole target.
+	if !strings.HasPrefix(r.URL.Path, "/") {
+		return route{}, answerf(http.StatusBadRequest, "the request has no path that starts with /")
+	}
 	switch r.Method {
 	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodDelete:
 		return route{}, nil
 	}
 	// Whatever stands between here and Nomad may tidy a path into another route.
-	found, clean := match(r.URL.Path), path.Clean("/"+r.URL.Path)
+	found, clean := match(r.URL.Path), path.Clean(r.URL.Path)
 	if clean != r.URL.Path && (found.action != passing || match(clean).action != passing) {
 		return route{}, answerf(http.StatusBadRequest, `a job's path cannot have an empty, "." or ".." segment`)
 	}
