@@ -29,6 +29,8 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.Approvals.Forward(mux, supervisor, mayControl)
 		control.Decide.Forward(mux, supervisor, mayControl)
 		control.Exec.Forward(mux, supervisor, mayExec)
+		control.Diff.Forward(mux, supervisor, mayExec)
+		control.Verify.Forward(mux, supervisor, mayExec)
 
 		// Closing must interrupt a read, which the caller's own stream cannot do.
 		requests, feed := io.Pipe()

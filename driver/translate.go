@@ -71,11 +71,12 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 			{From: filepath.Join(taskDir, "local"), To: "/local"},
 			{From: filepath.Join(task.GetAllocDir(), "alloc", "data"), To: "/alloc/data"},
 		}, volumes...),
-		Vault:   login,
-		Network: task.GetNetworkIsolation().GetPath(),
-		Ports:   ports,
-		CPUSet:  task.GetResources().GetLinux().GetCpusetCpus(),
-		Detach:  true,
+		FilesDir: taskDir,
+		Vault:    login,
+		Network:  task.GetNetworkIsolation().GetPath(),
+		Ports:    ports,
+		CPUSet:   task.GetResources().GetLinux().GetCpusetCpus(),
+		Detach:   true,
 	}, nil
 }
 

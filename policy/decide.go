@@ -52,6 +52,7 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 	}
 	plan.process(d.at, req)
 	plan.Limits = d.limits(plan.Isolation)
+	d.files(&plan)
 	plan.Audit, plan.Privileged = d.audit(), d.privileged(plan.Isolation)
 	plan.DenySyscalls = orZero(req.Spec.Syscalls).parse(d.at.field("syscalls"))
 	plan.Egress = d.egress(plan.Credentials)
@@ -181,6 +182,7 @@ func (d decision) egress(credentials []Credential) Egress {
 			e.Allow = append(e.Allow, Grant{To: host, From: "credential " + c.Name})
 		}
 	}
+	d.allowFetch(&e)
 	e.Intercept = slices.Concat(d.profile.Intercept, bound)
 	if e.Profile != nil {
 		d.checkGrants(e.Allow, bound)
@@ -236,6 +238,9 @@ func (d decision) origin(g Grant) report {
 		if g.From == "credential "+strings.TrimSpace(name) {
 			return at
 		}
+	}
+	if g.From == fromWorkspace {
+		return d.at.field("workspace").field("git")
 	}
 	return egress.field("allow")
 }

@@ -64,7 +64,7 @@ func TestRegistryLogins(t *testing.T) {
 func TestVolumes(t *testing.T) {
 	policy := profileWith(`host_paths = ["/srv/data/sets", "/srv/data/"]`)
 	plan := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data/sets/a/", "/data/", true}}})
-	if want := []Volume{{"/srv/data/sets/a", "/srv/data", "/data"}}; !slices.Equal(plan.Volumes, want) {
+	if want := []Volume{{HostPath: "/srv/data/sets/a", Within: "/srv/data", Destination: "/data"}}; !slices.Equal(plan.Volumes, want) {
 		t.Errorf("got %v", plan.Volumes)
 	}
 	for mount, want := range map[Mount]string{

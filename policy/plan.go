@@ -37,6 +37,11 @@ type Plan struct {
 	WorkDir string            `json:"work_dir,omitempty"`
 	Volumes []Volume          `json:"volumes,omitempty"`
 
+	Workspace *Workspace `json:"workspace,omitempty"`
+	Inputs    []Input    `json:"inputs,omitempty"`
+	Artifacts *Artifacts `json:"artifacts,omitempty"`
+	Verifier  *Verifier  `json:"verifier,omitempty"`
+
 	// MaxSandboxes is how many of the profile's tasks a node runs at once, if positive.
 	MaxSandboxes int `json:"max_sandboxes_per_node,omitempty"`
 

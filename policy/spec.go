@@ -24,6 +24,11 @@ type Spec struct {
 	Egress      *EgressSpec `hcl:"egress,block"`
 	Limits      *LimitsSpec `hcl:"limits,block"`
 
+	Workspace *WorkspaceSpec `hcl:"workspace,block"`
+	Inputs    []InputSpec    `hcl:"input,block"`
+	Artifacts []string       `hcl:"artifacts,optional"`
+	Verifier  *VerifierSpec  `hcl:"verifier,block"`
+
 	Audit      *AuditSpec    `hcl:"audit,block"`
 	Syscalls   *SyscallsSpec `hcl:"syscalls,block"`
 	Privileged bool          `hcl:"privileged,optional"`
@@ -55,6 +60,8 @@ type LimitsSpec struct {
 	Disk    string `hcl:"disk,optional"`
 	Pids    int    `hcl:"pids,optional"`
 	Output  string `hcl:"output,optional"`
+
+	Artifacts string `hcl:"artifacts,optional"`
 }
 
 // ParseSpec reads a file that holds the body of a config block. It refuses
@@ -71,6 +78,7 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 		parseIsolation(at.field("isolation"), spec.Isolation)
 	}
 	spec.checkProcess(at)
+	spec.checkFiles(at)
 	orZero(spec.Egress).parse(at.field("egress"))
 	orZero(spec.Limits).parse(at.field("limits"))
 	orZero(spec.Audit).parse(at.field("audit"))

@@ -21,6 +21,8 @@ type Volume struct {
 	// opens HostPath must follow no link out of it.
 	Within      string `json:"within"`
 	Destination string `json:"destination"`
+	// Writable has the copy's files written back when the task ends.
+	Writable bool `json:"writable,omitempty"`
 }
 
 // kernelDirs are filled by the sandbox's kernel.

@@ -27,6 +27,7 @@ type runOptions struct {
 	memory, entrypoint                string
 	env, publish                      []string
 	observe                           bool
+	files                             fileOptions
 
 	// These override the config file.
 	spec     policy.Spec
@@ -50,6 +51,8 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&o.request.User, "user", "", "run as the image's `USER`[:GROUP]")
 	flags.StringVar(&o.spec.WorkDir, "work-dir", "", "run in `DIR`")
 	flags.StringVar(&o.entrypoint, "entrypoint", "", "replace the image's entrypoint with `PROGRAM`, or with nothing if empty")
+
+	o.files.declare(flags)
 
 	flags.StringSliceVar(&o.egress.Allow, "allow", nil, "allow connections to `HOST[:PORT]`, a wildcard, a range or a @preset")
 	flags.StringSliceVar(&o.egress.Deny, "deny", nil, "refuse connections to `HOST[:PORT]`, even if allowed")
@@ -113,6 +116,9 @@ func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.
 		return req, fmt.Errorf("%s: ports names a Nomad group's ports; use --publish", o.configFile)
 	}
 	o.override(&req.Spec)
+	if err := o.files.override(&req.Spec); err != nil {
+		return req, err
+	}
 	if flags.Changed("entrypoint") {
 		req.Spec.Entrypoint = []string{o.entrypoint}
 	}
@@ -181,6 +187,8 @@ func (o *runOptions) override(spec *policy.Spec) {
 		Disk:    cmp.Or(o.limits.Disk, limits.Disk),
 		Pids:    cmp.Or(o.limits.Pids, limits.Pids),
 		Output:  cmp.Or(o.limits.Output, limits.Output),
+
+		Artifacts: cmp.Or(o.files.artifactLimit, limits.Artifacts),
 	}
 }
 

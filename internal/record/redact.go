@@ -24,5 +24,10 @@ func (r Result) redacted() Result {
 	for name, value := range plan.Env {
 		plan.Env[name] = redact.Variable(name, value)
 	}
+	if plan.Verifier != nil {
+		v := *plan.Verifier
+		v.Command, v.Inline = redact.Args(v.Command), nil // a later attempt could read them here
+		plan.Verifier = &v
+	}
 	return r
 }

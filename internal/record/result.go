@@ -85,6 +85,11 @@ type Result struct {
 	EndedAt   time.Time `json:"ended_at"`
 	Usage     Usage     `json:"usage"`
 
+	// Workspace and Verifier are nil for a task that had none.
+	Workspace *Changes `json:"workspace,omitempty"`
+	Artifacts []File   `json:"artifacts,omitempty"`
+	Verifier  *Verdict `json:"verifier,omitempty"`
+
 	// AuditHead is the hash of the audit log's last line.
 	AuditHead string `json:"audit_head,omitempty"`
 	// SealedLate says that the supervisor died, so that whoever found it dead ended

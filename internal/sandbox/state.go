@@ -35,6 +35,13 @@ type Config struct {
 	Copies    []Copy       `json:"copies,omitempty"`
 	Vault     vault.Config `json:"vault"`
 
+	// FilesDir is where the plan's inputs, verifier files and local workspace are, and no
+	// link may lead out of it. Without one they are anywhere, as the starter names them.
+	FilesDir string `json:"files_dir,omitempty"`
+	// Evidence makes this a verifier's sandbox. It is the directory with the baseline and
+	// the patch to be judged.
+	Evidence string `json:"evidence,omitempty"`
+
 	// Network is the path of the network namespace to dial from and listen in, if
 	// that is not the caller's.
 	Network string `json:"network,omitempty"`

@@ -1,0 +1,60 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// fileOptions are the flags for what enters and leaves a sandbox.
+type fileOptions struct {
+	workspace, artifactLimit string
+	inputs, artifacts        []string
+	verifier                 policy.VerifierSpec
+}
+
+func (o *fileOptions) declare(flags *pflag.FlagSet) {
+	flags.StringVar(&o.workspace, "workspace", "", "work on a copy of `DIR`, on a repository as URL[#REF], or on image:PATH, and record the changes")
+	flags.StringArrayVar(&o.inputs, "input", nil, "copy a file or directory in, read-only, as `SOURCE:DESTINATION`")
+	flags.StringArrayVar(&o.artifacts, "artifact", nil, "keep the files that match `GLOB` in the record")
+	flags.StringVar(&o.artifactLimit, "artifact-limit", "", "limit the artifacts to `SIZE` in all")
+	flags.StringVar(&o.verifier.Command, "verifier", "", "judge the changes with the shell `COMMAND`, in a fresh sandbox")
+	flags.StringArrayVar(&o.verifier.Files, "verifier-file", nil, "give the verifier alone `SOURCE[:DESTINATION]`")
+}
+
+// override applies the flags to a spec.
+func (o *fileOptions) override(spec *policy.Spec) error {
+	if path, ok := strings.CutPrefix(o.workspace, "image:"); ok {
+		spec.Workspace = &policy.WorkspaceSpec{Path: path}
+	} else if strings.Contains(o.workspace, "://") {
+		url, ref, _ := strings.Cut(o.workspace, "#")
+		spec.Workspace = &policy.WorkspaceSpec{Git: url, Ref: ref}
+	} else if o.workspace != "" {
+		spec.Workspace = &policy.WorkspaceSpec{Local: o.workspace}
+	}
+	if o.inputs != nil {
+		spec.Inputs = nil
+	}
+	for _, input := range o.inputs {
+		source, destination, ok := strings.Cut(strings.TrimSuffix(input, ":ro"), ":")
+		if !ok {
+			return fmt.Errorf("--input %s: write SOURCE:DESTINATION, such as ./data:/data", input)
+		}
+		spec.Inputs = append(spec.Inputs, policy.InputSpec{Source: source, Destination: destination})
+	}
+	replaceList(&spec.Artifacts, o.artifacts)
+
+	if o.verifier.Command != "" || o.verifier.Files != nil {
+		v := *cmp.Or(spec.Verifier, new(policy.VerifierSpec))
+		if o.verifier.Command != "" {
+			v.Command, v.Args = o.verifier.Command, nil
+		}
+		replaceList(&v.Files, o.verifier.Files)
+		spec.Verifier = &v
+	}
+	return nil
+}

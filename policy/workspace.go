@@ -1,0 +1,207 @@
+package policy
+
+import (
+	"cmp"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+)
+
+// WorkspaceDir is where a repository or a local directory is put in a sandbox.
+const WorkspaceDir = "/workspace"
+
+// WorkspaceSpec is a job's workspace block. It names one of three sources.
+type WorkspaceSpec struct {
+	// Git is a repository's URL, and Ref a branch, tag or commit in it.
+	Git string `hcl:"git,optional" json:"git,omitempty"`
+	Ref string `hcl:"ref,optional" json:"ref,omitempty"`
+	// Path is a directory that is in the image already, and stays where it is.
+	Path string `hcl:"path,optional" json:"path,omitempty"`
+	// Local is a directory of the host to copy. On Nomad it is in the task's directory.
+	Local string `hcl:"local,optional" json:"local,omitempty"`
+}
+
+// A Workspace is the directory whose changes a task hands back.
+type Workspace WorkspaceSpec
+
+// Dir returns the workspace's place in the sandbox.
+func (w Workspace) Dir() string { return cmp.Or(w.Path, WorkspaceDir) }
+
+// Source says where the workspace comes from.
+func (w Workspace) Source() string {
+	if w.Ref != "" {
+		return w.Git + "#" + w.Ref
+	}
+	return cmp.Or(w.Git, w.Path, w.Local)
+}
+
+// InputSpec is an input block: a file or directory to copy in, read-only.
+type InputSpec struct {
+	Source      string `hcl:"source" json:"source"`
+	Destination string `hcl:"destination" json:"destination"`
+}
+
+// An Input is a file or directory of the host, and its place in a sandbox. On Nomad
+// Source is relative to the task's directory.
+type Input InputSpec
+
+// Artifacts says which files leave a sandbox.
+type Artifacts struct {
+	// Globs are absolute, or relative to the working directory.
+	Globs []string `json:"globs"`
+	// Limit bounds the sum of their sizes.
+	Limit Size `json:"limit"`
+}
+
+var artifactsLimit = limit[Size]{"artifacts", 256 * MiB, 1, diskLimit.most}
+
+// MatchArtifact reports whether a clean path matches a glob, or lies below a
+// directory that does. Both must be absolute, or relative to the same place.
+func MatchArtifact(glob, file string) bool { return matchGlob(path.Join(glob, "**"), file) }
+
+// files fills in what enters and leaves the sandbox. It needs the plan's limits.
+func (d decision) files(p *Plan) {
+	spec := d.req.Spec
+	p.Workspace, p.Verifier = d.workspace(), d.verifier(p.Limits)
+	for at, input := range each(d.at.field("input"), spec.Inputs) {
+		p.Inputs = append(p.Inputs, Input{
+			Source:      d.source(at.field("source"), input.Source),
+			Destination: parseDirectory(at.field("destination"), input.Destination),
+		})
+		if to := path.Clean(input.Destination); p.Workspace != nil && (contains(to, p.Workspace.Dir()) || contains(p.Workspace.Dir(), to)) {
+			at.field("destination").addf(`%s overlaps the workspace: choose a place such as "/inputs/data"`, quote(to))
+		}
+	}
+
+	block := d.at.field("limits")
+	asked := artifactsLimit.parse(block, orZero(spec.Limits).Artifacts, ParseSize)
+	if asked > p.Limits.Disk {
+		block.field("artifacts").addf("%s is more than the disk limit of %s", asked, p.Limits.Disk)
+	}
+	if len(spec.Artifacts) > 0 {
+		p.Artifacts = &Artifacts{
+			Globs: parseArtifacts(d.at.field("artifacts"), spec.Artifacts),
+			Limit: cmp.Or(asked, min(artifactsLimit.fallback, p.Limits.Disk)),
+		}
+	}
+}
+
+// checkFiles refuses what is malformed whoever asks.
+func (s Spec) checkFiles(at report) {
+	if s.Workspace != nil {
+		s.Workspace.parse(at.field("workspace"))
+	}
+	parseArtifacts(at.field("artifacts"), s.Artifacts)
+	artifactsLimit.parse(at.field("limits"), orZero(s.Limits).Artifacts, ParseSize)
+	timeoutLimit.parse(at.field("verifier"), orZero(s.Verifier).Timeout, ParseDuration)
+}
+
+func (d decision) workspace() *Workspace {
+	if d.req.Spec.Workspace == nil {
+		return nil
+	}
+	at := d.at.field("workspace")
+	w := d.req.Spec.Workspace.parse(at)
+	if w.Local != "" {
+		w.Local = d.source(at.field("local"), w.Local)
+	}
+	return &w
+}
+
+func (s WorkspaceSpec) parse(at report) Workspace {
+	w := Workspace{Git: strings.TrimSpace(s.Git), Ref: strings.TrimSpace(s.Ref), Local: s.Local}
+	if s.Path != "" {
+		w.Path = parseDirectory(at.field("path"), s.Path)
+	}
+	switch sources := slices.DeleteFunc([]string{w.Git, w.Path, w.Local}, func(s string) bool { return s == "" }); {
+	case len(sources) != 1:
+		at.addf("set one of git (a repository's URL), path (a directory in the image) and local (a directory to copy)")
+	case w.Git == "" && w.Ref != "":
+		at.field("ref").addf("a ref goes with git alone")
+	case w.Git != "":
+		w.fetchRule(at.field("git"))
+	}
+	if len(w.Ref) > 255 || printable(w.Ref) != w.Ref || strings.ContainsAny(w.Ref, " ~^:?*[\\") {
+		at.field("ref").addf("%s is not the name of a branch or tag, or a commit's full hash", quote(w.Ref))
+	}
+	return w
+}
+
+// fetchRule returns the requests that fetching the repository takes. The URL is never
+// quoted, since it may hold a password.
+func (w Workspace) fetchRule(at report) Rule {
+	u, err := url.Parse(w.Git)
+	switch {
+	case err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" || strings.Trim(u.Path, "/") == "":
+		at.addf(`write an HTTPS URL, such as "https://github.com/acme/app"`)
+	case u.User != nil || u.RawQuery != "" || u.Fragment != "" || strings.Contains(u.Path, "*"):
+		at.addf("the URL must have no user, password, query, fragment or wildcard: a private repository takes a credential, and a branch goes in ref")
+	default:
+		host := u.Host
+		if u.Port() == "" {
+			host += map[string]string{"https": ":443", "http": ":80"}[u.Scheme]
+		}
+		repo := strings.TrimSuffix(strings.TrimRight(u.EscapedPath(), "/"), ".git")
+		return RuleSpec{Host: host, Methods: []string{"GET", "POST"}, Paths: []string{
+			repo + "/info/refs", repo + "/git-upload-pack", repo + ".git/info/refs", repo + ".git/git-upload-pack",
+		}}.parse(at)
+	}
+	return Rule{}
+}
+
+// fromWorkspace marks the grant that allowFetch adds.
+const fromWorkspace = "the workspace"
+
+// allowFetch opens the repository's host for fetching that repository and nothing
+// else, unless the job has opened it already. The profile must still permit the host.
+func (d decision) allowFetch(e *Egress) {
+	w := orZero(d.req.Spec.Workspace).parse(newReport())
+	rule := w.fetchRule(newReport())
+	if rule.Host == (Destination{}) || e.Observe {
+		return
+	}
+	var allowed []Destination
+	for _, g := range e.Allow {
+		allowed = append(allowed, g.To)
+	}
+	if !rule.Host.within(allowed) {
+		e.Allow, e.Rules = append(e.Allow, Grant{To: rule.Host, From: fromWorkspace}), append(e.Rules, rule)
+	}
+}
+
+// source checks a path on the host. A job's author may name only what Nomad put in the
+// task's directory for them.
+func (d decision) source(at report, s string) string {
+	source := path.Clean(s)
+	top, _, _ := strings.Cut(source, "/")
+	switch {
+	case s == "" || printable(s) != s:
+		at.addf("%s is not a path", quote(s))
+	case !d.req.Operator && slices.Contains([]string{"", ".", "..", "secrets", "private"}, top):
+		at.addf(`%s is not for a job to read: write a path in the task's directory, outside secrets/ and private/, such as "inputs/data"`, quote(s))
+	}
+	return source
+}
+
+// parseDirectory checks a place in the sandbox that Paddock fills or watches.
+func parseDirectory(at report, s string) string {
+	dir := path.Clean(s)
+	if !path.IsAbs(dir) || dir == "/" || printable(dir) != dir || slices.ContainsFunc(kernelDirs, func(k string) bool { return contains(k, dir) }) {
+		at.addf(`%s will not do: write an absolute path outside %s, such as "/data"`, quote(s), list(kernelDirs))
+	}
+	return dir
+}
+
+func parseArtifacts(at report, entries []string) (globs []string) {
+	for at, entry := range each(at, entries) {
+		glob := path.Clean(strings.TrimSpace(entry))
+		if strings.TrimSpace(entry) == "" || contains("..", glob) || len(glob) > 1024 || printable(glob) != glob {
+			at.addf(`%s is not a glob: write one that is absolute or below the working directory, such as "out/**"`, quote(entry))
+		} else if err := checkGlob(glob); err != nil {
+			at.addf("%s: %v", quote(entry), err)
+		}
+		globs = append(globs, glob)
+	}
+	return globs
+}
