@@ -28,6 +28,8 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.AwaitNotice.Forward(mux, supervisor, mayControl)
 		control.Approvals.Forward(mux, supervisor, mayControl)
 		control.Decide.Forward(mux, supervisor, mayControl)
+		control.Describe.Forward(mux, supervisor, mayControl)
+		control.Amend.Forward(mux, supervisor, mayControl)
 		control.Exec.Forward(mux, supervisor, mayExec)
 		control.Diff.Forward(mux, supervisor, mayExec)
 		control.Verify.Forward(mux, supervisor, mayExec)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"net"
 	"os"
 	"slices"
@@ -20,8 +19,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/approval"
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/printable"
-	"github.com/paddock-sandbox/paddock/internal/remote"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
@@ -34,8 +31,7 @@ const (
 // A decider is one run of approve or deny.
 type decider struct {
 	approve       bool
-	host          sandbox.Host
-	nomad         bool
+	fleet         fleetOptions
 	task, keyFile string
 }
 
@@ -51,7 +47,7 @@ func (d *decider) command(name, short string) *cobra.Command {
 		Short: short,
 		Long: short + `. Without REQUEST, show those that are waiting, with their IDs.
 
-SANDBOX is the ID of a sandbox on this host, or with --nomad that of an allocation. The key
+SANDBOX is the name or ID of a sandbox on this host, or with --nomad of an allocation. The key
 is an Ed25519 SSH key that the policy names. If it has a passphrase, or FILE is its .pub,
 the SSH agent signs.`,
 		Args: cobra.RangeArgs(1, 2),
@@ -71,24 +67,26 @@ the SSH agent signs.`,
 			})
 		},
 	}
-	stateDirFlag(cmd.Flags(), &d.host)
-	cmd.Flags().BoolVar(&d.nomad, "nomad", false, "reach an allocation through $NOMAD_ADDR")
+	d.fleet.declare(cmd.Flags())
 	cmd.Flags().StringVar(&d.task, "task", "", "the task's `NAME`, if the allocation has several")
 	cmd.Flags().StringVar(&d.keyFile, "key", "", "sign with the SSH key in `FILE`")
 	return cmd
 }
 
 func (d *decider) connect(ctx context.Context, id string, use func(*wire.Client) error) error {
-	if d.nomad {
-		return remote.Connect(ctx, strings.ToLower(id), d.task, use)
+	if d.task != "" {
+		id += "/" + d.task
 	}
-	box, err := d.host.Open(id)
-	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("there is no sandbox %s in %s; for an allocation, add --nomad", id, d.host.StateDir)
-	} else if err != nil {
+	f, box, err := d.fleet.find(ctx, id)
+	if err != nil {
 		return err
 	}
-	return box.Connect(use)
+	defer f.Close()
+	supervisor, err := f.Connect(ctx, box)
+	if err != nil {
+		return err
+	}
+	return use(supervisor)
 }
 
 func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Client, waiting []approval.Request, id string) error {

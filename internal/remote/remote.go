@@ -3,66 +3,44 @@
 package remote
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
-	"slices"
-	"strings"
 
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/fetch"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
-// Connect runs use on a connection to the supervisor of a task, in the allocation
-// whose ID starts with prefix. Task may be empty if that has one Paddock task.
-func Connect(ctx context.Context, prefix, task string, use func(*wire.Client) error) error {
-	client, stub, err := fetch.Allocation(ctx, prefix)
-	if err != nil {
-		return err
-	}
-	query := (&nomad.QueryOptions{Namespace: stub.Namespace}).WithContext(ctx)
-	alloc, _, err := client.Allocations().Info(stub.ID, query)
-	if err != nil {
-		return fmt.Errorf("read allocation %.8s: %w", stub.ID, err)
-	}
-	if task, err = chooseTask(alloc, task); err != nil {
-		return err
-	}
-
+// Dial returns a connection to the supervisor of a task, once that has answered on
+// it. The connection outlives ctx.
+func Dial(ctx context.Context, client *nomad.Client, alloc *nomad.Allocation, task string) (*wire.Client, error) {
 	ours, theirs := net.Pipe()
-	broken := make(chan error, 1)
+	supervisor := wire.NewClient(ours)
+	stream, hangUp := context.WithCancel(context.WithoutCancel(ctx))
+	go func() {
+		<-supervisor.Done()
+		hangUp()
+	}()
+	ended := make(chan error, 1)
 	go func() {
 		defer theirs.Close()
-		if _, err := client.Allocations().Exec(ctx, alloc, task, false, []string{control.Command}, theirs, theirs, io.Discard, nil, query); err != nil {
-			broken <- fmt.Errorf("reach task %s of allocation %.8s: %w", task, alloc.ID, err)
-		}
+		query := (&nomad.QueryOptions{Namespace: alloc.Namespace}).WithContext(stream)
+		_, err := client.Allocations().Exec(stream, alloc, task, false, []string{control.Command}, theirs, theirs, io.Discard, nil, query)
+		ended <- err
 	}()
-	supervisor := wire.NewClient(ours)
-	defer supervisor.Close()
-	if err = use(supervisor); err != nil && len(broken) > 0 {
-		return <-broken // which says why
-	}
-	return err
-}
 
-func chooseTask(alloc *nomad.Allocation, wanted string) (string, error) {
-	var names []string
-	for _, task := range alloc.GetTaskGroup().Tasks {
-		if task.Driver == "paddock" {
-			names = append(names, task.Name)
-		}
+	_, err := control.Usage.Call(ctx, supervisor, wire.None{})
+	if _, answered := errors.AsType[wire.RemoteError](err); err == nil || answered {
+		return supervisor, nil
 	}
-	switch {
-	case slices.Contains(names, wanted):
-		return wanted, nil
-	case len(names) == 0:
-		return "", fmt.Errorf("allocation %.8s has no Paddock task", alloc.ID)
-	case len(names) == 1 && wanted == "":
-		return names[0], nil
+	if len(ended) > 0 {
+		err = cmp.Or(<-ended, err) // which says why
 	}
-	return "", fmt.Errorf("name one of the Paddock tasks of allocation %.8s with --task: %s", alloc.ID, strings.Join(names, ", "))
+	_ = supervisor.Close()
+	return nil, fmt.Errorf("reach task %s of allocation %.8s: %w", task, alloc.ID, err)
 }

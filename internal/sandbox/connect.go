@@ -3,28 +3,29 @@ package sandbox
 import (
 	"errors"
 	"io/fs"
-	"net"
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
-func (s *Sandbox) dial() (net.Conn, error) {
+// Dial returns a new connection to the supervisor, which speaks package control.
+func (s *Sandbox) Dial() (*wire.Client, error) {
 	conn, err := unixsock.Dial(s.dir.controlPath())
 	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) {
 		return nil, ErrEnded
+	} else if err != nil {
+		return nil, err
 	}
-	return conn, err
+	return wire.NewClient(conn), nil
 }
 
-// Connect runs use on a new connection to the supervisor, which speaks package control.
+// Connect runs use on a connection from Dial, and closes that.
 func (s *Sandbox) Connect(use func(*wire.Client) error) error {
-	conn, err := s.dial()
+	client, err := s.Dial()
 	if err != nil {
 		return err
 	}
-	client := wire.NewClient(conn)
 	defer client.Close()
 	return use(client)
 }

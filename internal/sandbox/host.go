@@ -87,6 +87,9 @@ func (h Host) Images() (*image.Store, error) {
 	return store, nil
 }
 
+// KeptDir returns the directory for the records of unattended sandboxes.
+func (h Host) KeptDir() string { return h.path("kept") }
+
 // Key returns the key that seals the host's records, which is made on first use.
 func (h Host) Key() (record.Key, error) { return record.LoadKey(h.path("node.key")) }
 
@@ -130,11 +133,16 @@ func (h Host) List() (sandboxes []*Sandbox, err error) {
 	return sandboxes, err
 }
 
-// Sweep destroys the sandboxes that were not detached and whose starter has gone.
-// One is left only if its supervisor was killed too. It returns how many there were.
+// Sweep destroys the sandboxes that were not detached and whose starter has gone, and
+// unattended ones that have ended. Either is left only if its supervisor was killed.
+// It returns how many there were.
 func (h Host) Sweep(ctx context.Context) (swept int, err error) {
 	sandboxes, err := h.List()
 	for _, s := range sandboxes {
+		if s.state.Unattended && !s.Alive() {
+			err = errors.Join(err, s.Destroy(ctx))
+			swept++
+		}
 		if s.state.Detach {
 			continue
 		}

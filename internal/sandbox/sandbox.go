@@ -40,6 +40,20 @@ func (s *Sandbox) ID() string { return s.state.ID }
 // Labels returns the labels it was started with.
 func (s *Sandbox) Labels() map[string]string { return s.state.Labels }
 
+// State returns what it was started with, which must not be modified.
+func (s *Sandbox) State() State { return s.state }
+
+// Alive reports whether it is starting or running, or still being cleaned up.
+func (s *Sandbox) Alive() bool {
+	dir, err := os.Open(string(s.dir))
+	if err != nil {
+		return false
+	}
+	defer dir.Close()
+	// Shared, so that two who ask do not take each other for the supervisor.
+	return errors.Is(syscall.Flock(int(dir.Fd()), syscall.LOCK_SH|syscall.LOCK_NB), syscall.EWOULDBLOCK)
+}
+
 // RecordDir returns the directory of its record.
 func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
 
@@ -84,6 +98,9 @@ func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
 	result, err := s.settle(ctx)
 	if known := s.result.Load(); known != nil {
 		return *known, nil
+	}
+	if s.state.Unattended && errors.Is(err, fs.ErrNotExist) {
+		return record.ReadResult(s.state.RecordDir) // it has removed the rest
 	}
 	return result, err
 }

@@ -13,8 +13,10 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
+	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
 // SuperviseCommand is the argument that makes this program a supervisor. The next
@@ -69,6 +71,9 @@ func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	}
 	_ = owner.Close()
 
+	if config.Unattended {
+		_, _ = call(ctx, s, control.Claim, wire.None{}) // Started says what went wrong
+	}
 	if err := s.Started(ctx); err != nil {
 		return nil, errors.Join(err, s.Destroy(context.WithoutCancel(ctx)))
 	}

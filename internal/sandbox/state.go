@@ -55,6 +55,9 @@ type Config struct {
 	// Detach lets the sandbox outlive its starter, provided that somebody waits for
 	// it within ClaimWindow of its start.
 	Detach bool `json:"detach,omitempty"`
+	// Unattended is for a detached sandbox that nobody will wait for. Start claims it,
+	// and it leaves nothing but its record, which needs a RecordDir.
+	Unattended bool `json:"unattended,omitempty"`
 }
 
 // ClaimWindow is how long a detached sandbox runs that nobody has waited for. Its
@@ -176,6 +179,9 @@ func (d Dir) Seal(s State, log *record.Log, r *record.Result) (err error) {
 		r.Note("the record is incomplete: " + err.Error())
 	} else if s.RecordDir == string(d) {
 		return nil
+	}
+	if s.Unattended && sealErr == nil {
+		return d.Remove()
 	}
 	return record.WriteResult(string(d), *r)
 }

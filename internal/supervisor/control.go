@@ -50,6 +50,7 @@ func (s *supervisor) serveControl() error {
 	})
 	control.Exec.HandleStream(mux, s.exec)
 	s.serveApprovals(mux)
+	s.serveLease(mux)
 
 	go func() {
 		for {

@@ -1,4 +1,6 @@
 package supervisor
 
 // parts is the state of the supervisor's optional duties. Each guards its own.
-type parts struct{}
+type parts struct {
+	lease lease
+}

@@ -1,0 +1,63 @@
+package control
+
+import (
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The operations by which callers keep what they know of a sandbox with its
+// supervisor, and so need no database. None wakes a paused sandbox.
+const (
+	Describe wire.Op[wire.None, Description] = "describe"
+	// Amend makes all of its changes or none, and describes the sandbox as they left it.
+	Amend wire.Op[Amendment, Description] = "amend"
+)
+
+// ErrConflict is the error of an amendment whose condition did not hold.
+const ErrConflict = wire.RemoteError("the sandbox's labels are not as expected")
+
+// MaxLabelBytes bounds the names and values of a sandbox's labels together.
+const MaxLabelBytes = 64 << 10
+
+// A Description says what a sandbox is and what it is doing.
+type Description struct {
+	ID     string `json:"id"`
+	Status Status `json:"status"`
+	// Plan lacks the environment, which is for those who may run commands.
+	Plan        policy.Plan `json:"plan"`
+	ImageDigest string      `json:"image_digest,omitempty"`
+	// Labels are those that it started with and those set since. All end up in its record.
+	Labels map[string]string `json:"labels,omitempty"`
+
+	CreatedAt time.Time `json:"created_at"`
+	// StartedAt and Deadline, when the plan's timeout ends it, are zero while it starts.
+	StartedAt time.Time `json:"started_at,omitzero"`
+	Deadline  time.Time `json:"deadline,omitzero"`
+	// ExpiresAt is the deadline, unless an [Expiry] comes before that.
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+	// Pauses is whether the sandbox then pauses, instead of ending.
+	Pauses bool `json:"pauses,omitempty"`
+}
+
+// An Amendment changes a sandbox's labels and expiry. An empty value stands for no label.
+type Amendment struct {
+	// If lists what labels must be for anything to change.
+	If map[string]string `json:"if,omitempty"`
+	// Labels cannot change those that the sandbox started with, nor set any whose
+	// name starts with "nomad." or "paddock.".
+	Labels map[string]string `json:"labels,omitempty"`
+	Expiry *Expiry           `json:"expiry,omitempty"`
+}
+
+// An Expiry ends a sandbox before its plan's timeout does, and never after. A sandbox
+// that is paused when its time comes gets that time afresh when it wakes.
+type Expiry struct {
+	// After counts from now. Zero removes the expiry.
+	After time.Duration `json:"after_ns"`
+	// Pause pauses the sandbox instead.
+	Pause bool `json:"pause,omitempty"`
+	// Extend keeps an expiry that is later.
+	Extend bool `json:"extend,omitempty"`
+}

@@ -1,0 +1,132 @@
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// wakePoll is how often a sandbox that expired while paused is looked at.
+const wakePoll = time.Second
+
+// A lease is what callers have told the supervisor to remember.
+type lease struct {
+	mu        sync.Mutex
+	labels    map[string]string // replaced, never modified
+	expiry    control.Expiry
+	expiresAt time.Time   // zero if there is no expiry
+	timer     *time.Timer // calls expire
+	overdue   bool        // it expired while paused
+}
+
+func (s *supervisor) serveLease(mux wire.Mux) {
+	s.lease.labels = s.Labels
+	s.undo = append(s.undo, func() { s.result.Labels = s.describe().Labels })
+	control.Describe.Handle(mux, func(context.Context, wire.None) (control.Description, error) { return s.describe(), nil })
+	control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
+		if err := s.awaitStart(ctx); err != nil {
+			return control.Description{}, err
+		}
+		err := s.amend(a)
+		return s.describe(), err
+	})
+}
+
+func (s *supervisor) describe() control.Description {
+	d := control.Description{ID: s.ID, Status: s.status(), Plan: s.Plan, ImageDigest: s.Image.Digest, CreatedAt: s.CreatedAt}
+	d.Plan.Env = nil
+	if s.hasStarted() {
+		d.StartedAt = s.result.StartedAt
+		d.Deadline = d.StartedAt.Add(s.Plan.Limits.Timeout)
+	}
+	l := &s.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	d.Labels, d.ExpiresAt, d.Pauses = l.labels, d.Deadline, l.expiry.Pause
+	if !l.expiresAt.IsZero() && l.expiresAt.Before(d.Deadline) {
+		d.ExpiresAt = l.expiresAt.UTC()
+	}
+	return d
+}
+
+func (s *supervisor) amend(a control.Amendment) error {
+	l := &s.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for name, value := range a.If {
+		if l.labels[name] != value {
+			return control.ErrConflict
+		}
+	}
+	labels, err := relabel(s.Labels, l.labels, a.Labels)
+	if err != nil {
+		return err
+	}
+	l.labels = labels
+
+	e := a.Expiry
+	if e == nil || e.Extend && time.Until(l.expiresAt) > e.After {
+		return nil
+	}
+	l.expiry, l.expiresAt, l.overdue = *e, time.Time{}, false
+	if e.After != 0 {
+		l.expiresAt = time.Now().Add(e.After)
+		s.expireIn(e.After)
+	}
+	return nil
+}
+
+// relabel returns the current labels with changes, which must leave the fixed ones alone.
+func relabel(fixed, current, changes map[string]string) (map[string]string, error) {
+	labels := map[string]string{}
+	maps.Copy(labels, current)
+	for name, value := range changes {
+		if _, isFixed := fixed[name]; isFixed || strings.HasPrefix(name, "nomad.") || strings.HasPrefix(name, "paddock.") {
+			return nil, fmt.Errorf("the label %.100q cannot be changed", name)
+		}
+		if labels[name] = value; value == "" {
+			delete(labels, name)
+		}
+	}
+	size := 0
+	for name, value := range labels {
+		size += len(name) + len(value)
+	}
+	if size > control.MaxLabelBytes {
+		return nil, fmt.Errorf("the labels would take %d bytes, more than the limit of %d", size, control.MaxLabelBytes)
+	}
+	return labels, nil
+}
+
+// expireIn needs the lease locked.
+func (s *supervisor) expireIn(d time.Duration) {
+	if s.lease.timer != nil {
+		s.lease.timer.Stop()
+	}
+	s.lease.timer = time.AfterFunc(d, s.expire)
+}
+
+func (s *supervisor) expire() {
+	paused := s.status() == control.Paused
+	l := &s.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it has just been moved
+	case paused:
+		l.overdue = true
+		s.expireIn(wakePoll)
+	case l.overdue:
+		l.expiresAt, l.overdue = time.Now().Add(l.expiry.After), false
+		s.expireIn(l.expiry.After)
+	default:
+		s.end(&ending{outcome: record.Timeout, exit: outOfTime, message: fmt.Sprintf("the sandbox expired, having been given %s", l.expiry.After)})
+	}
+}
