@@ -5,6 +5,7 @@ import (
 	"io"
 
 	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/interact"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -31,6 +32,7 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.Describe.Forward(mux, supervisor, mayControl)
 		control.Amend.Forward(mux, supervisor, mayControl)
 		control.Exec.Forward(mux, supervisor, mayExec)
+		interact.Forward(mux, supervisor, mayExec)
 		control.Diff.Forward(mux, supervisor, mayExec)
 		control.Verify.Forward(mux, supervisor, mayExec)
 

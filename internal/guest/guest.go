@@ -111,6 +111,7 @@ func serve(channel io.ReadWriteCloser, a *agent) error {
 		return wire.None{}, a.current().signal(sig)
 	})
 	api.Finish.Handle(mux, a.finish)
+	a.serveInteraction(mux)
 	if a.vm != nil {
 		api.Audit.HandleStream(mux, a.vm.streamAudit)
 	}

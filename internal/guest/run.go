@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/interact"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
@@ -20,7 +22,14 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	if len(req.Argv) == 0 {
 		return errors.New("no command was given")
 	}
-	command, streams, err := w.start(req)
+	if req.Main && slices.Equal(req.Argv, []string{interact.Idle}) {
+		return w.idle(ctx, s)
+	}
+	var terminal *process.Size
+	if req.TTY {
+		terminal = new(process.Size)
+	}
+	command, streams, err := w.start(w.orders(req.Argv), terminal)
 	if f, ok := errors.AsType[*failure](err); ok {
 		return s.Send(api.RunResponse{Failure: f.Message, ExitCode: f.ExitCode})
 	} else if err != nil {
@@ -55,14 +64,18 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	})
 }
 
-func (w *workload) start(req api.RunRequest) (*os.Process, *streams, error) {
-	orders := launchOrders{Argv: req.Argv, WorkDir: w.workDir, User: w.user, Seccomp: w.seccomp, Doors: len(w.doors)}
+// orders describe a command as the task would run it.
+func (w *workload) orders(argv []string) launchOrders {
 	w.mu.Lock()
-	orders.Env = maps.Clone(w.env)
-	w.mu.Unlock()
+	defer w.mu.Unlock()
+	return launchOrders{Argv: argv, Env: maps.Clone(w.env), WorkDir: w.workDir, User: w.user, Seccomp: w.seccomp, Doors: len(w.doors)}
+}
+
+// start starts a command on pipes, or on a terminal if it is given the size of one.
+func (w *workload) start(orders launchOrders, terminal *process.Size) (*os.Process, *streams, error) {
 	open := openPipes
-	if req.TTY {
-		open = openTerminal
+	if terminal != nil {
+		open = func() (*streams, error) { return openTerminal(*terminal) }
 		orders.Env = withDefaults(orders.Env, map[string]string{"TERM": "xterm"})
 	}
 
@@ -74,7 +87,7 @@ func (w *workload) start(req api.RunRequest) (*os.Process, *streams, error) {
 	w.nursery <- func() {
 		var err error
 		if s, err = open(); err == nil {
-			attr := &syscall.SysProcAttr{Setsid: true, Setctty: req.TTY}
+			attr := &syscall.SysProcAttr{Setsid: true, Setctty: terminal != nil}
 			launcher, err = startHelper(launcherRole, append(s.theirs[:], w.doors...), attr)
 			s.closeTheirs()
 		}
@@ -104,6 +117,8 @@ func (w *workload) signal(sig syscall.Signal) error {
 	switch {
 	case main == nil:
 		return errors.New("the command has not started")
+	case main == w.keeper.Process:
+		w.end()
 	case sig == syscall.SIGINT:
 		err = syscall.Kill(-main.Pid, sig)
 	default:

@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,7 +34,7 @@ func openPipes() (*streams, error) {
 }
 
 // openTerminal runs inside the workload's namespaces, which have their own terminals.
-func openTerminal() (*streams, error) {
+func openTerminal(size process.Size) (*streams, error) {
 	master, err := os.OpenFile("/dev/pts/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	if err != nil {
 		return nil, err
@@ -50,7 +51,7 @@ func openTerminal() (*streams, error) {
 		}
 		terminal := os.NewFile(peer, "terminal")
 		s.theirs = [3]*os.File{terminal, terminal, terminal}
-		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: 24, Col: 80})
+		return s.setSize(process.Size{Rows: cmp.Or(size.Rows, 24), Cols: cmp.Or(size.Cols, 80)})
 	})
 }
 
@@ -81,6 +82,22 @@ func (s *streams) close() {
 	}
 }
 
+// abandon is close for a command that may have left others running. They can write
+// on to their pipes, where they would otherwise die of SIGPIPE.
+func (s *streams) abandon() {
+	_ = s.stdin.Close() // which hangs up a terminal
+	if s.isTerminal() {
+		return
+	}
+	for _, f := range []*os.File{s.stdout, s.stderr} {
+		go func() {
+			_ = f.SetReadDeadline(time.Time{})
+			_, _ = io.Copy(io.Discard, f)
+			_ = f.Close()
+		}()
+	}
+}
+
 // connect relays between the streams and stdio. Call drain once the command has
 // exited; it returns when all that the command wrote has been passed on.
 func (s *streams) connect(ctx context.Context, stdio process.IO) (drain func()) {
@@ -88,10 +105,15 @@ func (s *streams) connect(ctx context.Context, stdio process.IO) (drain func()) 
 	if s.isTerminal() {
 		go s.resize(ctx, stdio.Resize)
 	}
+	return s.collect(stdio.Stdout, stdio.Stderr)
+}
+
+// collect is the part of connect that relays output.
+func (s *streams) collect(stdout, stderr io.Writer) (drain func()) {
 	var pumps sync.WaitGroup
-	pumps.Go(func() { pump(stdio.Stdout, s.stdout) })
+	pumps.Go(func() { pump(stdout, s.stdout) })
 	if !s.isTerminal() {
-		pumps.Go(func() { pump(stdio.Stderr, s.stderr) })
+		pumps.Go(func() { pump(stderr, s.stderr) })
 	}
 	return func() {
 		_ = s.stdout.SetReadDeadline(time.Now())
@@ -102,22 +124,30 @@ func (s *streams) connect(ctx context.Context, stdio process.IO) (drain func()) 
 
 func (s *streams) feed(input io.Reader) {
 	_, _ = io.Copy(s.stdin, input)
+	s.endInput()
+	_, _ = io.Copy(io.Discard, input) // what the command would not take
+}
+
+func (s *streams) endInput() {
 	if s.isTerminal() {
 		const endOfFile = 4 // Ctrl-D
 		_, _ = s.stdin.Write([]byte{endOfFile})
 	} else {
 		_ = s.stdin.Close()
 	}
-	_, _ = io.Copy(io.Discard, input) // what the command would not take
+}
+
+func (s *streams) setSize(size process.Size) error {
+	return control(s.stdin, func(fd int) error {
+		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
+	})
 }
 
 func (s *streams) resize(ctx context.Context, sizes <-chan process.Size) {
 	for {
 		select {
 		case size := <-sizes:
-			_ = control(s.stdin, func(fd int) error {
-				return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
-			})
+			_ = s.setSize(size)
 		case <-ctx.Done():
 			return
 		}

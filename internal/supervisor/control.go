@@ -51,6 +51,7 @@ func (s *supervisor) serveControl() error {
 	control.Exec.HandleStream(mux, s.exec)
 	s.serveApprovals(mux)
 	s.serveLease(mux)
+	s.serveInteraction(mux)
 
 	go func() {
 		for {

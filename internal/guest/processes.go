@@ -1,0 +1,238 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/interact"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// processes are those that were started from outside.
+type processes struct {
+	mu       sync.Mutex
+	all      []*started // oldest first
+	starting []string   // the tags of those that have a place, and no process yet
+}
+
+func (h *host) start(ctx context.Context, c interact.Command, s *wire.Stream) error {
+	if err := checkCommand(c); err != nil {
+		return err
+	}
+	if err := h.processes.reserve(c.Tag); err != nil {
+		return err
+	}
+	p, err := h.workload().startFor(c)
+	h.processes.fill(c.Tag, p)
+	if err != nil {
+		return err
+	}
+	reader := p.output.join(0)
+	go p.run()
+	if c.Tied {
+		defer p.kill(syscall.SIGKILL) //nolint:errcheck // it has usually ended
+	}
+	return p.serve(ctx, s, p.describe(), reader, c.Tied)
+}
+
+func checkCommand(c interact.Command) error {
+	switch {
+	case len(c.Argv) == 0:
+		return interact.ErrInvalid.Errorf("no command was given")
+	case len(c.Tag) > interact.MaxTag:
+		return interact.ErrInvalid.Errorf("the tag is longer than %d bytes", interact.MaxTag)
+	}
+	for name := range c.Env {
+		if name == "" || strings.Contains(name, "=") {
+			return interact.ErrInvalid.Errorf("the name of a variable is empty or has an = in it")
+		}
+	}
+	const maxText = 128 << 10 // Linux's limit
+	for _, text := range slices.Concat(c.Argv, environ(c.Env)) {
+		if len(text) >= maxText {
+			return interact.ErrInvalid.Errorf("an argument or variable is longer than the limit of 128 KiB: pass large input in a file")
+		} else if strings.ContainsRune(text, 0) {
+			return interact.ErrInvalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
+		}
+	}
+	return nil
+}
+
+// startFor starts a caller's command.
+func (w *workload) startFor(c interact.Command) (*started, error) {
+	orders := w.orders(c.Argv)
+	err := w.inside(func() error {
+		v, err := w.admit(c.User)
+		if err != nil {
+			return err
+		}
+		if v.UID != w.user.UID {
+			orders.Env["HOME"] = v.Home
+		}
+		orders.User, orders.WorkDir = v.account, v.resolve(c.Dir)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(orders.Env, c.Env)
+
+	command, streams, err := w.start(orders, c.Terminal)
+	if f, ok := errors.AsType[*failure](err); ok {
+		return nil, f.code().Errorf("%s", f.Message)
+	} else if err != nil {
+		return nil, err
+	}
+	if !c.Stdin && !streams.isTerminal() {
+		_ = streams.stdin.Close()
+	}
+	p := &started{command: command, streams: streams, output: newReplay(), typing: make(chan struct{}, 1), ended: make(chan struct{})}
+	p.info = interact.ProcessInfo{Tag: c.Tag, Env: abridgeEnv(c.Env), Dir: orders.WorkDir, Terminal: streams.isTerminal()}
+	p.info.Argv, _ = interact.Abridge(c.Argv, listed)
+	if p.info.PID, err = innerPID(command.Pid); err != nil {
+		_ = command.Kill()
+		go p.run()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (f *failure) code() interact.Code {
+	switch f.ExitCode {
+	case notFound:
+		return interact.ErrNoCommand
+	case cannotExecute:
+		return interact.ErrCannotRun
+	}
+	return interact.ErrInvalid
+}
+
+// listed is how much is kept of a command line, and again of an environment. A list of
+// all processes must fit in a frame.
+const listed = 1 << 10
+
+func abridgeEnv(env map[string]string) map[string]string {
+	short, room := map[string]string{}, listed
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		if size := len(name) + len(env[name]) + 1; size <= room {
+			short[name] = env[name]
+			room -= size
+		}
+	}
+	return short
+}
+
+// innerPID returns the number that the workload has for a child of ours.
+func innerPID(pid int) (int, error) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	if err != nil {
+		return 0, fmt.Errorf("find the number of the process: %w", err)
+	}
+	_, numbers, _ := strings.Cut(string(status), "\nNSpid:")
+	numbers, _, _ = strings.Cut(numbers, "\n")
+	return strconv.Atoi(numbers[strings.LastIndexByte(numbers, '\t')+1:])
+}
+
+// reserve makes room for a process. Call fill next.
+func (ps *processes) reserve(tag string) error {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	hasTag := func(p *started) bool { return p.info.Tag == tag && !p.hasEnded() }
+	if tag != "" && (slices.Contains(ps.starting, tag) || slices.ContainsFunc(ps.all, hasTag)) {
+		return interact.ErrExists.Errorf("a running process has the tag %q", tag)
+	}
+	if len(ps.all)+len(ps.starting) >= interact.MaxProcesses {
+		oldest := slices.IndexFunc(ps.all, (*started).hasEnded)
+		if oldest < 0 {
+			return interact.ErrLimit.Errorf("the sandbox already runs %d commands, which is the limit: wait for one or kill it", interact.MaxProcesses)
+		}
+		ps.all = slices.Delete(ps.all, oldest, oldest+1)
+	}
+	ps.starting = append(ps.starting, tag)
+	return nil
+}
+
+// fill puts a process in the place that was reserved, or frees that if p is nil.
+func (ps *processes) fill(tag string, p *started) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	place := slices.Index(ps.starting, tag)
+	ps.starting = slices.Delete(ps.starting, place, place+1)
+	if p != nil {
+		ps.all = append(ps.all, p)
+	}
+}
+
+func (ps *processes) find(which interact.Selector) (*started, error) {
+	if which == (interact.Selector{}) {
+		return nil, interact.ErrInvalid.Errorf("name a process by its PID or its tag")
+	}
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	for _, p := range slices.Backward(ps.all) {
+		if p.info.PID == which.PID || which.PID == 0 && p.info.Tag == which.Tag {
+			return p, nil
+		}
+	}
+	if which.PID == 0 {
+		return nil, interact.ErrNotFound.Errorf("no process has the tag %q", which.Tag)
+	}
+	return nil, interact.ErrNotFound.Errorf("no process that was started from outside has the PID %d", which.PID)
+}
+
+func (ps *processes) attach(ctx context.Context, req interact.AttachRequest, s *wire.Stream) error {
+	p, err := ps.find(req.Selector)
+	if err != nil {
+		return err
+	}
+	reader := p.output.join(req.From)
+	return p.serve(ctx, s, interact.Attached{ProcessInfo: p.describe(), Missed: max(0, reader.at-req.From)}, reader, false)
+}
+
+func (ps *processes) list(context.Context, wire.None) ([]interact.ProcessInfo, error) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	list := make([]interact.ProcessInfo, len(ps.all))
+	for i, p := range ps.all {
+		list[i] = p.describe()
+	}
+	return list, nil
+}
+
+func (ps *processes) input(ctx context.Context, req interact.InputRequest) (wire.None, error) {
+	p, err := ps.find(req.Selector)
+	if err == nil {
+		err = p.write(ctx, req.Data, req.Close)
+	}
+	return wire.None{}, err
+}
+
+func (ps *processes) signal(_ context.Context, req interact.SignalRequest) (wire.None, error) {
+	p, err := ps.find(req.Selector)
+	if err == nil {
+		err = p.kill(req.Signal)
+	}
+	return wire.None{}, err
+}
+
+func (ps *processes) resize(_ context.Context, req interact.ResizeRequest) (wire.None, error) {
+	p, err := ps.find(req.Selector)
+	switch {
+	case err != nil:
+	case p.hasEnded():
+		err = p.errEnded()
+	case !p.info.Terminal:
+		err = interact.ErrInvalid.Errorf("process %d has no terminal", p.info.PID)
+	default:
+		err = p.streams.setSize(req.Size)
+	}
+	return wire.None{}, err
+}
