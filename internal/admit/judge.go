@@ -81,7 +81,10 @@ func Judge(rules *policy.Policy, job *api.Job) Verdict {
 		j.explain(site{}, err)
 		return j.Verdict
 	}
-	for _, t := range tasks {
+	for i, t := range tasks {
+		if i == 0 || t.group != tasks[i-1].group {
+			j.checks(t.groupAt, t.group.Services, t.group)
+		}
 		if t.Driver == driverName && !t.injected {
 			j.sandbox(t)
 			j.reruns(t)
@@ -91,7 +94,6 @@ func Judge(rules *policy.Policy, job *api.Job) Verdict {
 		}
 		j.blocks(t)
 		j.checks(t.at, t.Services, t.group)
-		j.checks(t.groupAt, t.group.Services, t.group)
 	}
 	return j.Verdict
 }

@@ -25,7 +25,9 @@ type Config struct {
 	TLS   *tls.Config
 	// WarnOnly lets refused jobs through, with the reasons among Nomad's warnings.
 	WarnOnly bool
-	Log      *slog.Logger
+	// Rate is how many requests about jobs one address may send each second. Zero is no limit.
+	Rate int
+	Log  *slog.Logger
 }
 
 // A Proxy passes Nomad's HTTP API through, but for jobs that the policy refuses.
@@ -33,6 +35,7 @@ type Config struct {
 type Proxy struct {
 	config    Config
 	transport *http.Transport
+	throttle  *throttle
 
 	mu    sync.Mutex
 	state string // of the policy, as last logged
@@ -41,7 +44,7 @@ type Proxy struct {
 // NewProxy returns a proxy that is ready to serve.
 func NewProxy(config Config) *Proxy {
 	// There is no limit on a reply's time: queries block, and logs stream.
-	return &Proxy{config: config, transport: &http.Transport{
+	return &Proxy{config: config, throttle: newThrottle(config.Rate), transport: &http.Transport{
 		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
 		TLSClientConfig:     config.TLS,
 		TLSHandshakeTimeout: 10 * time.Second,
@@ -108,6 +111,11 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	if route.action == passing {
 		p.forward(w, r, nil)
+		return
+	}
+	if !p.throttle.allow(r.RemoteAddr) {
+		w.Header().Set("Retry-After", "1")
+		p.fail(w, r, answerf(http.StatusTooManyRequests, "this address has sent more than the limit of %d requests about jobs a second: try again shortly", p.config.Rate))
 		return
 	}
 	call, err := readCall(w, r, route)

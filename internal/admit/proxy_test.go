@@ -39,6 +39,9 @@ func (e exchange) run(t *testing.T) (reply *httptest.ResponseRecorder, forwarded
 			}
 		} else if !strings.Contains(r.URL.Path, "probe") {
 			forwarded = new(string(body))
+			if namespace := r.URL.Query()["namespace"]; len(namespace) != 1 || namespace[0] != "default" {
+				t.Errorf("the query names %q, and not the namespace that was judged", namespace)
+			}
 		}
 		_, _ = io.WriteString(w, answer)
 	}))

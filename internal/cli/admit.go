@@ -23,6 +23,7 @@ type admitOptions struct {
 	policyPath, listen, nomad, nomadName string
 	own, toNomad                         tlsFiles
 	warnOnly                             bool
+	rate                                 uint16
 }
 
 func admitCommand() *cobra.Command {
@@ -38,6 +39,7 @@ Callers use their own ACL tokens. Changes to the policy apply without a restart.
 	flags := cmd.Flags()
 	flags.StringVar(&o.policyPath, "policy", "", "the nodes' policy `FILE` or directory")
 	flags.BoolVar(&o.warnOnly, "warn-only", false, "let refused jobs through, with warnings")
+	flags.Uint16Var(&o.rate, "rate", 200, "let one address submit or start `N` jobs a second, or any number if 0")
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:4656", "listen on `ADDR`")
 	flags.StringVar(&o.own.cert, "tls-cert", "", "serve TLS with the certificate in `FILE`")
 	flags.StringVar(&o.own.key, "tls-key", "", "the key `FILE` for --tls-cert")
@@ -59,7 +61,7 @@ func (o *admitOptions) serve(cmd *cobra.Command) error {
 	}
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
-	listener, err := o.listener()
+	listener, err := o.listener(config.Log)
 	if err != nil {
 		return err
 	}
@@ -83,16 +85,22 @@ func (o *admitOptions) config() (config admit.Config, err error) {
 		return config, errors.New("--nomad-ca and --nomad-cert need a --nomad-addr that starts with https://")
 	}
 	certificates, authorities, err := o.toNomad.load()
-	return admit.Config{
+	config = admit.Config{
 		Policy:   source.Current,
 		Nomad:    nomad,
-		TLS:      &tls.Config{Certificates: certificates, RootCAs: authorities, ServerName: o.nomadName},
+		TLS:      &tls.Config{RootCAs: authorities, ServerName: o.nomadName},
 		WarnOnly: o.warnOnly,
+		Rate:     int(o.rate),
 		Log:      slog.New(slog.NewTextHandler(os.Stderr, nil)),
-	}, err
+	}
+	if certificates != nil {
+		current := o.toNomad.renewing(certificates[0], config.Log)
+		config.TLS.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current(), nil }
+	}
+	return config, err
 }
 
-func (o *admitOptions) listener() (net.Listener, error) {
+func (o *admitOptions) listener(log *slog.Logger) (net.Listener, error) {
 	certificates, authorities, err := o.own.load()
 	switch {
 	case err != nil:
@@ -102,7 +110,8 @@ func (o *admitOptions) listener() (net.Listener, error) {
 	case certificates == nil:
 		return net.Listen("tcp", o.listen)
 	}
-	config := &tls.Config{Certificates: certificates, ClientCAs: authorities}
+	current := o.own.renewing(certificates[0], log)
+	config := &tls.Config{ClientCAs: authorities, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(), nil }}
 	if authorities != nil {
 		config.ClientAuth = tls.RequireAndVerifyClientCert
 	}

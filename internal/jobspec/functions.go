@@ -12,10 +12,14 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
+	"github.com/hashicorp/go-cty-funcs/cidr"
+	"github.com/hashicorp/go-cty-funcs/uuid"
 	"github.com/hashicorp/hcl/v2/ext/tryfunc"
 	"github.com/hashicorp/hcl/v2/ext/typeexpr"
+	yaml "github.com/zclconf/go-cty-yaml"
 	"github.com/zclconf/go-cty/cty"
 	"github.com/zclconf/go-cty/cty/function"
 	"github.com/zclconf/go-cty/cty/function/stdlib"
@@ -59,6 +63,9 @@ func functions(dir string) map[string]function.Function {
 		"sort": stdlib.SortFunc, "values": stdlib.ValuesFunc, "zipmap": stdlib.ZipmapFunc,
 
 		"csvdecode": stdlib.CSVDecodeFunc, "jsondecode": stdlib.JSONDecodeFunc, "jsonencode": stdlib.JSONEncodeFunc,
+		"yamldecode": yamlDecode(), "yamlencode": yaml.YAMLEncodeFunc,
+		"cidrhost": cidr.HostFunc, "cidrnetmask": cidr.NetmaskFunc, "cidrsubnet": cidr.SubnetFunc, "cidrsubnets": cidr.SubnetsFunc,
+		"uuidv4": uuid.V4Func, "uuidv5": uuid.V5Func,
 		"formatdate": stdlib.FormatDateFunc, "timeadd": stdlib.TimeAddFunc,
 		"can": tryfunc.CanFunc, "try": tryfunc.TryFunc, "convert": typeexpr.ConvertFunc,
 
@@ -93,6 +100,25 @@ func indent() function.Function {
 				return cty.NilVal, fmt.Errorf("the result is %w", errTooLarge)
 			}
 			return stdlib.IndentFunc.Call(args)
+		},
+	})
+}
+
+// maxAliases bounds YAML, where every few aliases can double a document.
+const maxAliases = 24
+
+var yamlAnchor, yamlAlias = regexp.MustCompile(`&[\w-]`), regexp.MustCompile(`\*[\w-]`)
+
+// yamlDecode is the library's, with a bound.
+func yamlDecode() function.Function {
+	return function.New(&function.Spec{
+		Params: yaml.YAMLDecodeFunc.Params(),
+		Type:   function.StaticReturnType(cty.DynamicPseudoType),
+		Impl: func(args []cty.Value, _ cty.Type) (cty.Value, error) {
+			if text := args[0].AsString(); yamlAnchor.MatchString(text) && len(yamlAlias.FindAllString(text, maxAliases+1)) > maxAliases {
+				return cty.NilVal, fmt.Errorf("the text has more aliases than the limit of %d", maxAliases)
+			}
+			return yaml.YAMLDecodeFunc.Call(args)
 		},
 	})
 }

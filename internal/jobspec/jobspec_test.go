@@ -101,6 +101,7 @@ func TestMistakesAreNamedWithTheirPlaces(t *testing.T) {
 		in("type = " + strings.Repeat("!", 20_000)):                             "more operators",
 		in("type = 1e999999999"):                                                "too large",
 		`{"x": ` + strings.Repeat("[", 5000):                                    "nested deeper than the limit of 64",
+		in(`type = yamldecode("[&a x` + strings.Repeat(", *a", 25) + `]")`):     "more aliases",
 		doubling("[%[2]s, %[2]s]"):                                              "more than the limit",
 		doubling(`"${%[2]s}${%[2]s}"`):                                          "more than the limit",
 		in("type = " + strings.Repeat("[for x in range(1000) : ", 4) + "x]]]]"): "more than the limit",

@@ -149,6 +149,8 @@ job "language" {
           format("%03d", max(1, 7)), try(var.teams.z, "none"), base64decode(base64encode("é")), sha256("x"),
           replace("a.b", ".", "-"), length(split(",", "a,b")), jsonencode(range(3)), urlencode("a b"),
           convert(["1"], list(number)), indent(2, "a\nb"),
+          yamldecode("a: &x [1, b]\nc: *x").c, yamlencode({ a = [1, "b"] }), uuidv5("dns", "a.test"), strlen(uuidv4()),
+          cidrhost("10.0.0.0/8", 258), cidrnetmask("10.0.0.0/12"), cidrsubnet("10.0.0.0/8", 8, 2), cidrsubnets("10.0.0.0/8", 4, 8),
           fileexists("absent"), basename("/a/b"), file("words.txt"), lookup({ a = "b" }, "c", "d"),
         ]
 
