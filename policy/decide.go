@@ -48,6 +48,7 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 		Credentials:   d.credentials(),
 		VaultRole:     profile.VaultRole,
 		Volumes:       d.volumes(),
+		Storage:       d.storage(),
 		MaxSandboxes:  profile.MaxSandboxes,
 	}
 	plan.process(d.at, req)
@@ -102,6 +103,9 @@ func (d decision) isolation() Isolation {
 }
 
 func (d decision) image() image {
+	if d.req.Spec.Image == "" && d.req.Spec.Snapshot != "" {
+		return image{} // only the node knows it, and decides again
+	}
 	at := d.at.field("image").about(d.req.Spec.Image)
 	img, err := parseImage(d.req.Spec.Image)
 	if at.add(err) {

@@ -42,6 +42,8 @@ type Plan struct {
 	Artifacts *Artifacts `json:"artifacts,omitempty"`
 	Verifier  *Verifier  `json:"verifier,omitempty"`
 
+	Storage Storage `json:"storage,omitzero"`
+
 	// MaxSandboxes is how many of the profile's tasks a node runs at once, if positive.
 	MaxSandboxes int `json:"max_sandboxes_per_node,omitempty"`
 

@@ -34,7 +34,8 @@ type profile struct {
 	Audit      Audit // with no level, the least is standard
 	Privileged bool
 
-	Admission Admission `json:",omitzero"`
+	Admission Admission    `json:",omitzero"`
+	Storage   storageRules `json:",omitzero"`
 }
 
 type profileBlock struct {
@@ -59,6 +60,7 @@ type profileBlock struct {
 	MaxSandboxes   *int     `hcl:"max_sandboxes_per_node,optional"`
 
 	Admission *admissionBlock `hcl:"admission,block"`
+	Storage   *storageBlock   `hcl:"storage,block"`
 }
 
 type egressBlock struct {
@@ -110,6 +112,7 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 	orZero(b.Egress).parse(at.field("egress"), p)
 	b.parseBudgets(at, p)
 	p.Admission = orZero(b.Admission).parse(at.field("admission"))
+	p.Storage = orZero(b.Storage).parse(at.field("storage"))
 
 	if len(b.Namespaces) == 0 {
 		at.field("namespaces").addf(`name at least one, or "*" for all`)

@@ -32,6 +32,11 @@ type Spec struct {
 	Audit      *AuditSpec    `hcl:"audit,block"`
 	Syscalls   *SyscallsSpec `hcl:"syscalls,block"`
 	Privileged bool          `hcl:"privileged,optional"`
+
+	Snapshot         string       `hcl:"snapshot,optional"`
+	SnapshotDiskOnly bool         `hcl:"snapshot_disk_only,optional"`
+	Setup            []string     `hcl:"setup,optional"`
+	Volumes          []VolumeSpec `hcl:"volume,block"`
 }
 
 // EgressSpec is a job's egress block.
@@ -78,6 +83,7 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 		parseIsolation(at.field("isolation"), spec.Isolation)
 	}
 	spec.checkProcess(at)
+	spec.parseStorage(at)
 	spec.checkFiles(at)
 	orZero(spec.Egress).parse(at.field("egress"))
 	orZero(spec.Limits).parse(at.field("limits"))

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/flock"
 )
 
 const (
@@ -98,7 +100,7 @@ type Pruned struct {
 func (s *Store) Prune(ctx context.Context, unusedFor time.Duration) (Pruned, error) {
 	var pruned Pruned
 	cutoff := time.Now().Add(-unusedFor)
-	held, err := s.hold(ctx, syscall.LOCK_EX)
+	held, err := s.hold(ctx, flock.Exclusive)
 	if errors.Is(err, fs.ErrNotExist) {
 		return pruned, nil
 	} else if err != nil {

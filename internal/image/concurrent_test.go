@@ -63,7 +63,7 @@ func newSlowImage(t *testing.T) *slowImage {
 
 // awaitHalf waits until the first half of the layer is on disk.
 func (slow *slowImage) awaitHalf(s *Store) {
-	for range time.Tick(lockPoll) {
+	for range time.Tick(20 * time.Millisecond) {
 		for _, path := range stored(s, workDir, "*/*") {
 			if info, err := os.Stat(path); err == nil && info.Size() == slow.size/2 {
 				return

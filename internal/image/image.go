@@ -22,6 +22,8 @@ import (
 	"syscall"
 	"time"
 	"unicode"
+
+	"github.com/paddock-sandbox/paddock/internal/flock"
 )
 
 // MaxLayers is the most files that an Image has. Each is a disk of the sandbox.
@@ -36,6 +38,17 @@ type Image struct {
 	// to be stacked with overlayfs. They may hold device nodes: mount them nodev.
 	Layers []string `json:"layers"`
 	Config Config   `json:"config"`
+	// Changes are what sandboxes have added to the image of that digest, oldest first.
+	Changes []Change `json:"changes,omitempty"`
+}
+
+// A Change is what one sandbox wrote.
+type Change struct {
+	// Archive is the path of an OCI layer, compressed with zstd.
+	Archive string `json:"archive"`
+	DiffID  string `json:"diff_id"`
+	// Below is how many of the image's Layers lie under the one that has this change.
+	Below int `json:"below"`
 }
 
 // Config is how the image asks to be run.
@@ -105,7 +118,7 @@ func (p *pull) run(ctx context.Context, ref string) (Image, error) {
 			return Image{}, err
 		}
 	}
-	held, err := p.hold(ctx, syscall.LOCK_SH)
+	held, err := p.hold(ctx, flock.Shared)
 	if err != nil {
 		return Image{}, err
 	}

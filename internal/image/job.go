@@ -6,50 +6,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
-	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/flock"
 )
 
-// lockPoll is how often a lock is tried, since a blocking flock cannot be cancelled.
-const lockPoll = 20 * time.Millisecond
-
-func tryLock(f *os.File, how int) error {
-	return os.NewSyscallError("flock", syscall.Flock(int(f.Fd()), how|syscall.LOCK_NB))
-}
-
-// lock locks f, calling waiting, unless it is nil, each time that it cannot.
-func lock(ctx context.Context, f *os.File, how int, waiting func()) error {
-	for {
-		if err := tryLock(f, how); !errors.Is(err, syscall.EWOULDBLOCK) {
-			return err
-		}
-		if waiting != nil {
-			waiting()
-		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(lockPoll):
-		}
-	}
-}
-
-// openLocked opens a directory and locks it until it is closed.
-func openLocked(ctx context.Context, dir string, how int, waiting func()) (*os.File, error) {
-	f, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
-	if err := lock(ctx, f, how, waiting); err != nil {
-		f.Close()
-		return nil, err
-	}
-	return f, nil
-}
-
 // hold locks the whole store: pulls share it, and Prune has it alone.
-func (s *Store) hold(ctx context.Context, how int) (*os.File, error) {
-	return openLocked(ctx, s.dir, how, nil)
+func (s *Store) hold(ctx context.Context, mode flock.Mode) (*os.File, error) {
+	return flock.Open(ctx, s.dir, mode)
 }
 
 // A job is the sole right, among all processes, to do one piece of work, and a
@@ -72,8 +35,8 @@ func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, erro
 		if err != nil && !errors.Is(err, fs.ErrExist) {
 			return nil, err
 		}
-		if j.interest, err = openLocked(ctx, j.dir, syscall.LOCK_SH, nil); err == nil {
-			if stillAt(j.interest, j.dir) {
+		if j.interest, err = flock.Open(ctx, j.dir, flock.Shared); err == nil {
+			if flock.StillAt(j.interest, j.dir) {
 				break
 			}
 			j.interest.Close() // the last to leave removed it meanwhile
@@ -83,7 +46,7 @@ func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, erro
 	}
 	var err error
 	if j.turn, err = os.Create(filepath.Join(j.dir, "turn")); err == nil {
-		err = lock(ctx, j.turn, syscall.LOCK_EX, waiting)
+		err = flock.Wait(ctx, j.turn, flock.Exclusive, waiting)
 	}
 	if err != nil {
 		j.end()
@@ -94,9 +57,7 @@ func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, erro
 
 func (j *job) end() {
 	j.turn.Close()
-	// A child process between fork and exec shares the lock, so closing is not enough.
-	_ = tryLock(j.interest, syscall.LOCK_UN)
-	j.interest.Close()
+	flock.Release(j.interest)
 	removeIfIdle(j.dir)
 }
 
@@ -144,13 +105,7 @@ func removeIfIdle(dir string) {
 		return
 	}
 	defer f.Close()
-	if tryLock(f, syscall.LOCK_EX) == nil && stillAt(f, dir) {
+	if flock.Try(f, flock.Exclusive) == nil && flock.StillAt(f, dir) {
 		_ = os.RemoveAll(dir)
 	}
-}
-
-func stillAt(f *os.File, path string) bool {
-	opened, err1 := f.Stat()
-	named, err2 := os.Stat(path)
-	return err1 == nil && err2 == nil && os.SameFile(opened, named)
 }

@@ -13,9 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -41,6 +43,15 @@ type Config struct {
 	// Evidence makes this a verifier's sandbox. It is the directory with the baseline and
 	// the patch to be judged.
 	Evidence string `json:"evidence,omitempty"`
+
+	// From is the snapshot that the sandbox starts from. Image has its files, or else
+	// those on which its memory was saved.
+	From *snapshot.Origin `json:"from,omitempty"`
+	// Restore is the directory of that memory, if the machine is restored from it.
+	Restore string `json:"restore,omitempty"`
+	// SaveAs asks for a snapshot once the command has exited with status 0, while what
+	// it left running still runs. The sandbox fails if that does.
+	SaveAs *control.SnapshotRequest `json:"save_as,omitempty"`
 
 	// Network is the path of the network namespace to dial from and listen in, if
 	// that is not the caller's.

@@ -38,11 +38,19 @@ type Builder struct {
 	buf     []byte
 
 	size, entries, metadata int64
+	allowance               int64 // the most that size may become
 }
+
+// ErrAllowance is the error of files that are larger than Allow permits.
+var ErrAllowance = errors.New("the files, with their holes filled, exceed the disk limit")
+
+// Allow bounds the size of the files that are added from now on. A short archive can
+// describe long ones.
+func (b *Builder) Allow(size int64) { b.allowance = b.size + size }
 
 // NewBuilder returns a Builder that keeps file contents in scratch, an empty file.
 func NewBuilder(scratch *os.File) *Builder {
-	return &Builder{root: impliedDir(), scratch: scratch, buf: make([]byte, 256<<10)}
+	return &Builder{root: impliedDir(), scratch: scratch, buf: make([]byte, 256<<10), allowance: MaxSize}
 }
 
 // Root returns the tree of all that was added.
@@ -147,6 +155,9 @@ func (b *Builder) node(root *Node, h *tar.Header, body io.Reader) (*Node, error)
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
 		if h.Size > MaxSize-b.size {
 			return nil, fmt.Errorf("the layer's files exceed the limit of %d GiB", MaxSize>>30)
+		}
+		if h.Size > b.allowance-b.size {
+			return nil, ErrAllowance
 		}
 		n.Type, n.offset, n.size = tar.TypeReg, b.size, h.Size
 		b.size += h.Size

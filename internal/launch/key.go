@@ -1,0 +1,96 @@
+package launch
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/tartree"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// setupKey names the result of a set-up by all that it can depend on, but for the network.
+func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, diskOnly bool) (string, error) {
+	plan := config.Plan
+	// An edit of the policy that matters shows elsewhere in the plan, and these limits only
+	// decide whether there is a result.
+	plan.PolicyHash, plan.MaxSandboxes, plan.Storage.Quota = "", 0, policy.Quota{}
+	plan.Limits.Timeout, plan.Limits.CPUTime, plan.Limits.Output = 0, 0, 0
+	facts := []any{plan, config.Image.Relocate(filepath.Base), config.From, diskOnly}
+	if plan.Isolation != policy.Namespace && !diskOnly {
+		facts = append(facts, machineStamp(host, plan.Isolation))
+	}
+
+	sum := sha256.New()
+	if err := json.NewEncoder(sum).Encode(facts); err != nil {
+		return "", err
+	}
+	for _, c := range config.Copies {
+		fmt.Fprintf(sum, "copy %q\n", c.To)
+		if err := hashCopy(ctx, sum, c, plan.Limits.Disk); err != nil {
+			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
+		}
+	}
+	return fmt.Sprintf("%x", sum.Sum(nil)[:16]), nil
+}
+
+// machineStamp changes when an upgrade leaves saved memory of no use.
+func machineStamp(host sandbox.Host, isolation policy.Isolation) string {
+	version, _ := host.Probe(isolation) // if it fails, so does the set-up, and says why
+	self, _ := os.Stat("/proc/self/exe")
+	return fmt.Sprint(version, self.Size(), self.ModTime().UnixNano())
+}
+
+// hashCopy writes the names, modes and contents of a directory's files, but not their
+// times, which differ in every allocation.
+func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room policy.Size) error {
+	open := c.OpenWithin
+	if c.Within == "" {
+		open = func() (*os.File, error) {
+			return os.OpenFile(c.From, os.O_RDONLY|syscall.O_DIRECTORY|syscall.O_NOFOLLOW, 0)
+		}
+	}
+	root, err := open()
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer root.Close()
+	return tartree.Walk(ctx, root, func(name string, f *os.File, info fs.FileInfo) error {
+		if info.Mode().IsRegular() {
+			if room -= policy.Size(info.Size()); room < 0 {
+				return errors.New("they do not fit in the disk limit")
+			}
+		}
+		return hashFile(w, name, f, info)
+	})
+}
+
+func hashFile(w io.Writer, name string, f *os.File, info fs.FileInfo) error {
+	fmt.Fprintf(w, "%q %v\n", name, info.Mode())
+	switch info.Mode().Type() {
+	case fs.ModeSymlink:
+		target, err := tartree.Readlink(f)
+		fmt.Fprintf(w, "%q\n", target)
+		return err
+	case 0:
+		contents, err := os.Open(tartree.Path(f))
+		if err != nil {
+			return err
+		}
+		defer contents.Close()
+		fmt.Fprintln(w, info.Size())
+		_, err = io.CopyN(w, contents, info.Size())
+		return err
+	}
+	return nil
+}
