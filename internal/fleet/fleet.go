@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
@@ -162,6 +163,13 @@ func (s Sandbox) ref() string { return strings.TrimSuffix(s.ID+"/"+s.Task, "/") 
 // subject to its job's restart policy.
 func (f *Fleet) Stop(ctx context.Context, box Sandbox, grace time.Duration) error {
 	return f.backend.stop(ctx, box, grace)
+}
+
+func stopSignal(grace time.Duration) syscall.Signal {
+	if grace == 0 {
+		return syscall.SIGKILL
+	}
+	return 0 // the image's own
 }
 
 // Remove kills the sandbox. If that is managed, it also drops its job or its records.

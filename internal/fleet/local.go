@@ -136,7 +136,7 @@ func (l local) dial(ctx context.Context, s Sandbox) (*wire.Client, error) {
 
 func (l local) stop(ctx context.Context, s Sandbox, grace time.Duration) error {
 	if box := l.open(ctx, s.ID); box != nil {
-		return box.Stop(ctx, 0, grace)
+		return box.Stop(ctx, stopSignal(grace), grace)
 	}
 	return nil
 }

@@ -203,7 +203,7 @@ func (c *cluster) stopTask(ctx context.Context, box Sandbox, grace time.Duration
 		return err
 	}
 	defer client.Close()
-	_, err = control.Stop.Call(ctx, client, control.StopRequest{Grace: grace})
+	_, err = control.Stop.Call(ctx, client, control.StopRequest{Signal: stopSignal(grace), Grace: grace})
 	if _, refused := errors.AsType[wire.RemoteError](err); refused {
 		return err
 	}
