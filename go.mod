@@ -3,6 +3,7 @@ module github.com/paddock-sandbox/paddock
 go 1.26.8
 
 require (
+	connectrpc.com/connect v1.21.1
 	github.com/Microsoft/hcsshim v0.15.0
 	github.com/ProtonMail/go-crypto v1.5.2
 	github.com/agext/levenshtein v1.2.1

@@ -24,7 +24,7 @@ type processes struct {
 }
 
 func (h *host) start(ctx context.Context, c interact.Command, s *wire.Stream) error {
-	if err := checkCommand(c); err != nil {
+	if err := c.Check(); err != nil {
 		return err
 	}
 	if err := h.processes.reserve(c.Tag); err != nil {
@@ -36,34 +36,11 @@ func (h *host) start(ctx context.Context, c interact.Command, s *wire.Stream) er
 		return err
 	}
 	reader := p.output.join(0)
-	go p.run()
+	go p.run(c.Timeout)
 	if c.Tied {
-		defer p.kill(syscall.SIGKILL) //nolint:errcheck // it has usually ended
+		defer func() { _ = p.kill(syscall.SIGKILL) }() // it has usually ended
 	}
 	return p.serve(ctx, s, p.describe(), reader, c.Tied)
-}
-
-func checkCommand(c interact.Command) error {
-	switch {
-	case len(c.Argv) == 0:
-		return interact.ErrInvalid.Errorf("no command was given")
-	case len(c.Tag) > interact.MaxTag:
-		return interact.ErrInvalid.Errorf("the tag is longer than %d bytes", interact.MaxTag)
-	}
-	for name := range c.Env {
-		if name == "" || strings.Contains(name, "=") {
-			return interact.ErrInvalid.Errorf("the name of a variable is empty or has an = in it")
-		}
-	}
-	const maxText = 128 << 10 // Linux's limit
-	for _, text := range slices.Concat(c.Argv, environ(c.Env)) {
-		if len(text) >= maxText {
-			return interact.ErrInvalid.Errorf("an argument or variable is longer than the limit of 128 KiB: pass large input in a file")
-		} else if strings.ContainsRune(text, 0) {
-			return interact.ErrInvalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
-		}
-	}
-	return nil
 }
 
 // startFor starts a caller's command.
@@ -76,6 +53,9 @@ func (w *workload) startFor(c interact.Command) (*started, error) {
 		}
 		if v.UID != w.user.UID {
 			orders.Env["HOME"] = v.Home
+		}
+		if name := readNames().users[uint32(v.UID)]; name != "" && (v.UID != w.user.UID || orders.Env["USER"] == "") {
+			orders.Env["USER"], orders.Env["LOGNAME"] = name, name
 		}
 		orders.User, orders.WorkDir = v.account, v.resolve(c.Dir)
 		return nil
@@ -99,7 +79,7 @@ func (w *workload) startFor(c interact.Command) (*started, error) {
 	p.info.Argv, _ = interact.Abridge(c.Argv, listed)
 	if p.info.PID, err = innerPID(command.Pid); err != nil {
 		_ = command.Kill()
-		go p.run()
+		go p.run(0)
 		return nil, err
 	}
 	return p, nil

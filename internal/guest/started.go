@@ -27,7 +27,10 @@ type started struct {
 }
 
 // run looks after the process until it ends.
-func (p *started) run() {
+func (p *started) run(timeout time.Duration) {
+	if timeout > 0 {
+		defer time.AfterFunc(timeout, func() { _ = p.kill(syscall.SIGKILL) }).Stop()
+	}
 	drain := p.streams.collect(replayWriter{p.output, false}, replayWriter{p.output, true})
 	p.exit = process.Killed(int(syscall.SIGKILL))
 	if state, err := p.command.Wait(); err == nil {

@@ -88,7 +88,7 @@ func call[Request, Response any](ctx context.Context, c Client, op wire.Op[Reque
 // A stream is closed at the end of its context.
 type stream struct {
 	*wire.Stream
-	ctx  context.Context //nolint:containedctx // it governs the stream's whole life
+	ctx  context.Context
 	stop func() bool
 }
 

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/wire"
@@ -36,9 +37,44 @@ type Command struct {
 	Stdin bool `json:"stdin,omitempty"`
 	// Tag names it. No two running processes have the same.
 	Tag string `json:"tag,omitempty"`
+	// Timeout, if positive, is how long it may run before it is killed.
+	Timeout time.Duration `json:"timeout_ns,omitempty"`
 	// Tied makes it its starter's: its input ends with the starter's, and it is killed
 	// when the starter lets go.
 	Tied bool `json:"tied,omitempty"`
+}
+
+// Check refuses a command that no program could be given.
+func (c Command) Check() error {
+	const (
+		maxText  = 128 << 10 // Linux's limit
+		maxTotal = 512 << 10
+	)
+	switch {
+	case len(c.Argv) == 0:
+		return ErrInvalid.Errorf("no command was given")
+	case len(c.Tag) > MaxTag:
+		return ErrInvalid.Errorf("the tag is longer than %d bytes", MaxTag)
+	}
+	texts := slices.Clone(c.Argv)
+	for name, value := range c.Env {
+		if name == "" || strings.Contains(name, "=") {
+			return ErrInvalid.Errorf("the name of a variable is empty or has an = in it")
+		}
+		texts = append(texts, name+"="+value)
+	}
+	total := 0
+	for _, text := range texts {
+		switch total += len(text) + 1; {
+		case len(text) >= maxText:
+			return ErrInvalid.Errorf("an argument or variable is longer than the limit of 128 KiB: pass large input in a file")
+		case total > maxTotal:
+			return ErrInvalid.Errorf("the arguments and variables are longer than the limit of 512 KiB: pass large input in a file")
+		case strings.ContainsRune(text, 0):
+			return ErrInvalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
+		}
+	}
+	return nil
 }
 
 // Abridge returns a copy of about the first size bytes of a command line.
@@ -125,6 +161,9 @@ func (p *Process) Close() error { return p.s.Close() }
 
 // Start starts a process, and attaches to it.
 func (c Client) Start(ctx context.Context, command Command) (*Process, error) {
+	if err := command.Check(); err != nil {
+		return nil, err
+	}
 	info, s, err := open(ctx, c, Start, command)
 	if err != nil {
 		return nil, err
