@@ -69,11 +69,12 @@ type driver struct {
 	pb.UnimplementedBasePluginServer
 	pb.UnimplementedDriverServer
 
-	log    hclog.Logger
-	node   atomic.Pointer[node] // set before any call about a task
-	agent  agentPorts
-	quota  quota
-	events chan *pb.TaskEvent
+	log     hclog.Logger
+	node    atomic.Pointer[node] // set before any call about a task
+	agent   agentPorts
+	quota   quota
+	workers workers
+	events  chan *pb.TaskEvent
 }
 
 func newDriver(log hclog.Logger) *driver {

@@ -73,6 +73,9 @@ func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty boo
 	if len(argv) == 0 {
 		return nil, errors.New("no command to run")
 	}
+	if w, ok := d.workers.find(taskID); ok {
+		return &pb.ExitResult{}, w.serve(ctx, argv, stdio.Stdin, stdio.Stdout)
+	}
 	node := d.node.Load()
 	box, err := node.open(taskID)
 	if err != nil {

@@ -24,12 +24,16 @@ func (n *node) rules() (*policy.Policy, error) {
 
 // permit checks one request to reach a running task against the policy as it is now.
 func (n *node) permit(box *sandbox.Sandbox, access ...policy.Access) error {
+	return n.permitJob(box.Labels()[labelNamespace], box.Labels()[labelJob], access...)
+}
+
+func (n *node) permitJob(namespace, job string, access ...policy.Access) error {
 	rules, err := n.rules()
 	if err != nil {
 		return err
 	}
 	for _, a := range access {
-		if err := rules.Permit(a, box.Labels()[labelNamespace], box.Labels()[labelJob]); err != nil {
+		if err := rules.Permit(a, namespace, job); err != nil {
 			return err
 		}
 	}

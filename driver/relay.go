@@ -35,21 +35,30 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		interact.Forward(mux, supervisor, mayExec)
 		control.Diff.Forward(mux, supervisor, mayExec)
 		control.Verify.Forward(mux, supervisor, mayExec)
-
-		// Closing must interrupt a read, which the caller's own stream cannot do.
-		requests, feed := io.Pipe()
-		go func() {
-			_, err := io.Copy(feed, from)
-			feed.CloseWithError(err)
-		}()
-		go func() {
-			<-supervisor.Done()
-			feed.Close()
-		}()
-		mux.Serve(ctx, struct {
-			io.ReadCloser
-			io.Writer
-		}{requests, to})
+		serveStream(ctx, mux, from, to, supervisor.Done())
 		return nil
 	})
+}
+
+// serveStream answers calls on an exec stream until it ends, or done is closed.
+func serveStream(ctx context.Context, mux wire.Mux, from io.Reader, to io.Writer, done <-chan struct{}) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	// Closing must interrupt a read, which the caller's own stream cannot do.
+	requests, feed := io.Pipe()
+	go func() {
+		_, err := io.Copy(feed, from)
+		feed.CloseWithError(err)
+	}()
+	go func() {
+		select {
+		case <-done:
+			feed.Close()
+		case <-ctx.Done():
+		}
+	}()
+	mux.Serve(ctx, struct {
+		io.ReadCloser
+		io.Writer
+	}{requests, to})
 }

@@ -20,6 +20,14 @@ const handleVersion = 1
 // nothing more, so nothing but a record may be left.
 func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.StartTaskResponse, error) {
 	node, task := d.node.Load(), req.GetTask()
+	// Nomad stores the handle unencrypted, so it gets no environment.
+	brief := &pb.TaskConfig{Id: task.GetId(), Name: task.GetName(), AllocId: task.GetAllocId()}
+	started := &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: brief}}
+	if isWorker, err := d.startWorker(ctx, task); err != nil {
+		return nil, startStatus(err)
+	} else if isWorker {
+		return started, nil
+	}
 	// If a plugin dies during this call, its successor gets the same call again.
 	box, err := node.open(task.GetId())
 	if err == nil {
@@ -31,10 +39,8 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 	if err != nil {
 		return nil, startStatus(err)
 	}
-	// Nomad stores the handle unencrypted, so it gets no environment.
-	brief := &pb.TaskConfig{Id: task.GetId(), Name: task.GetName(), AllocId: task.GetAllocId()}
 	go d.relayNotices(brief, box)
-	return &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: brief}}, nil
+	return started, nil
 }
 
 // adopt sees through a start that another plugin process began.

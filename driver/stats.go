@@ -14,6 +14,10 @@ const minStatsInterval = 100 * time.Millisecond
 // TaskStats reports what the host measures, so it counts the gateway and the VMM.
 func (d *driver) TaskStats(req *pb.TaskStatsRequest, stream pb.Driver_TaskStatsServer) error {
 	node, ctx := d.node.Load(), stream.Context()
+	if _, isWorker := d.workers.find(req.GetTaskId()); isWorker {
+		<-ctx.Done() // it has no figures of its own, and Nomad would ask again at once
+		return nil
+	}
 	box, err := node.open(req.GetTaskId())
 	if err != nil {
 		return nil // the task has ended, which WaitTask reports

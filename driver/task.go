@@ -24,6 +24,9 @@ func (d *driver) RecoverTask(_ context.Context, req *pb.RecoverTaskRequest) (*pb
 }
 
 func (d *driver) WaitTask(ctx context.Context, req *pb.WaitTaskRequest) (*pb.WaitTaskResponse, error) {
+	if w, ok := d.workers.find(req.GetTaskId()); ok {
+		return w.await(ctx)
+	}
 	node := d.node.Load()
 	var result record.Result
 	box, err := node.open(req.GetTaskId())
@@ -77,6 +80,7 @@ func (d *driver) StopTask(ctx context.Context, req *pb.StopTaskRequest) (*pb.Sto
 }
 
 func (d *driver) DestroyTask(ctx context.Context, req *pb.DestroyTaskRequest) (*pb.DestroyTaskResponse, error) {
+	defer d.workers.byTask.Delete(req.GetTaskId())
 	return &pb.DestroyTaskResponse{}, d.unlessGone(req.GetTaskId(), func(box *sandbox.Sandbox) error {
 		return box.Destroy(ctx)
 	})
@@ -85,6 +89,10 @@ func (d *driver) DestroyTask(ctx context.Context, req *pb.DestroyTaskRequest) (*
 // unlessGone ends a task's sandbox. One that is gone is no error, on which Nomad
 // would retry for minutes.
 func (d *driver) unlessGone(taskID string, end func(*sandbox.Sandbox) error) error {
+	if w, ok := d.workers.find(taskID); ok {
+		w.stop()
+		return nil
+	}
 	box, err := d.node.Load().open(taskID)
 	if err == nil {
 		err = end(box)

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
@@ -28,6 +30,11 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 	if err != nil {
 		return sandbox.Config{}, err
 	}
+	return n.configure(context.Background(), task, request)
+}
+
+// configure is translate for a request that is the task's, or one of its trials'.
+func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
 	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
 	login := n.vault
 	login.Identity = &vault.Identity{
@@ -43,7 +50,7 @@ func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	plan, err := rules.Decide(request)
+	plan, err := launch.Decide(ctx, n.host, rules, request)
 	if err != nil {
 		return sandbox.Config{}, err
 	}

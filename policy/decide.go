@@ -54,6 +54,7 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 	plan.process(d.at, req)
 	plan.Limits = d.limits(plan.Isolation)
 	d.files(&plan)
+	d.checkWorker()
 	plan.Audit, plan.Privileged = d.audit(), d.privileged(plan.Isolation)
 	plan.DenySyscalls = orZero(req.Spec.Syscalls).parse(d.at.field("syscalls"))
 	plan.Egress = d.egress(plan.Credentials)

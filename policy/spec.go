@@ -32,6 +32,7 @@ type Spec struct {
 	Audit      *AuditSpec    `hcl:"audit,block"`
 	Syscalls   *SyscallsSpec `hcl:"syscalls,block"`
 	Privileged bool          `hcl:"privileged,optional"`
+	Worker     *WorkerSpec   `hcl:"worker,block"`
 
 	Snapshot         string       `hcl:"snapshot,optional"`
 	SnapshotDiskOnly bool         `hcl:"snapshot_disk_only,optional"`

@@ -26,7 +26,7 @@ type runOptions struct {
 	configFile, policyPath, recordDir string
 	memory, entrypoint                string
 	env, publish                      []string
-	observe                           bool
+	observe, imageOptional            bool
 	files                             fileOptions
 
 	// These override the config file.
@@ -131,7 +131,7 @@ func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.
 		}
 		req.Spec.Command, req.Spec.Args = argv[0], argv[1:]
 	}
-	if req.Spec.Image, err = absoluteImage(req.Spec.Image); err != nil {
+	if req.Spec.Image, err = absoluteImage(req.Spec.Image); err != nil && (req.Spec.Image != "" || !o.imageOptional) {
 		return req, err
 	}
 	if o.memory != "" {

@@ -37,6 +37,8 @@ type Config struct {
 	Copies    []Copy       `json:"copies,omitempty"`
 	Vault     vault.Config `json:"vault"`
 
+	// Files maps paths in the sandbox, absolute or in its working directory, to content.
+	Files map[string]string `json:"files,omitempty"`
 	// FilesDir is where the plan's inputs, verifier files and local workspace are, and no
 	// link may lead out of it. Without one they are anywhere, as the starter names them.
 	FilesDir string `json:"files_dir,omitempty"`

@@ -1,0 +1,101 @@
+package batch
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"slices"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// maxTask bounds a task, so that a trial fits in one message.
+	maxTask = 512 * policy.KiB
+	// headerWindow is how far into a CSV file its header is sought.
+	headerWindow = 64 << 10
+)
+
+var (
+	errTooLong = fmt.Errorf("the task takes more than the limit of %s: put large files in the image, the workspace or an input", maxTask)
+	errNotUTF8 = errors.New("it is not valid UTF-8: save the file as UTF-8")
+)
+
+// A row is a task as a file has it, or why that line is not one.
+type row struct {
+	line   int
+	fields object
+	err    error
+}
+
+// An object is JSON whose numbers are as they were written.
+type object = map[string]any
+
+// rows reads JSON Lines or CSV, whichever r holds. It goes on after a bad line if it can.
+func rows(r io.Reader) iter.Seq[row] {
+	text := bufio.NewReaderSize(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), headerWindow)
+	head, err := text.Peek(headerWindow)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return only(row{line: 1, err: err})
+	}
+	switch start := bytes.TrimSpace(head); {
+	case len(start) == 0 || start[0] == '{':
+		return jsonRows(text)
+	case start[0] == '[':
+		return only(row{line: 1, err: errors.New("this is a JSON array: write one object on each line, as `jq -c '.[]'` does")})
+	}
+	return csvRows(text, string(head))
+}
+
+func only(r row) iter.Seq[row] { return slices.Values([]row{r}) }
+
+func jsonRows(r io.Reader) iter.Seq[row] {
+	return func(yield func(row) bool) {
+		lines, line := bufio.NewScanner(r), 1
+		lines.Buffer(nil, int(maxTask))
+		for ; lines.Scan(); line++ {
+			// Files that were joined have a byte order mark in the middle.
+			text := bytes.TrimSpace(bytes.TrimPrefix(lines.Bytes(), []byte("\ufeff")))
+			if len(text) == 0 {
+				continue
+			}
+			next := row{line: line}
+			if next.err = decodeJSON(text, &next.fields); text[0] != '{' {
+				next.err = errors.New(`this is not a JSON object: write one on each line, such as {"id": "a", "command": ["true"]}`)
+			}
+			if !yield(next) {
+				return
+			}
+		}
+		if err := lines.Err(); errors.Is(err, bufio.ErrTooLong) {
+			yield(row{line: line, err: errTooLong})
+		} else if err != nil {
+			yield(row{line: line, err: err})
+		}
+	}
+}
+
+func decodeJSON(text []byte, v any) error {
+	if !utf8.Valid(text) {
+		return errNotUTF8
+	}
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.UseNumber()
+	switch err := decoder.Decode(v); {
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return errors.New("the JSON is cut off: a task must be on one line")
+	case err != nil:
+		return fmt.Errorf("this is not valid JSON: %w", err)
+	case decoder.InputOffset() < int64(len(text)):
+		return fmt.Errorf("more follows the JSON, at byte %d", decoder.InputOffset()+1)
+	}
+	return nil
+}

@@ -1,0 +1,135 @@
+package trial
+
+import (
+	"archive/tar"
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// entryCost is what each name in a parcel counts for, so that empty files are bounded too.
+const entryCost = 4 << 10
+
+// A Parcel is files to send over a stream. It maps the names that they arrive under
+// to files or directories of this machine.
+type Parcel map[string]string
+
+// Send follows a link that the parcel names, and copies those below it as links.
+// Sockets, pipes and devices are left out.
+func (p Parcel) Send(s *wire.Stream) error {
+	frames := s.Writer(wire.Stdin)
+	buffer := bufio.NewWriterSize(frames, 64<<10)
+	archive := tar.NewWriter(buffer)
+	for name, from := range p {
+		top, err := filepath.EvalSymlinks(from)
+		if err != nil {
+			return err
+		}
+		err = filepath.Walk(top, func(file string, info fs.FileInfo, err error) error {
+			if err != nil {
+				return err
+			}
+			return pack(archive, path.Join(name, "."+file[len(top):]), file, info)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return errors.Join(archive.Close(), buffer.Flush(), frames.Close())
+}
+
+func pack(archive *tar.Writer, name, file string, info fs.FileInfo) (err error) {
+	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm())}
+	switch info.Mode().Type() {
+	case fs.ModeDir:
+		header.Typeflag = tar.TypeDir
+		return archive.WriteHeader(header)
+	case fs.ModeSymlink:
+		header.Typeflag = tar.TypeSymlink
+		if header.Linkname, err = os.Readlink(file); err != nil {
+			return err
+		}
+		return archive.WriteHeader(header)
+	case 0:
+		content, err := os.Open(file)
+		if err != nil {
+			return err
+		}
+		defer content.Close()
+		header.Typeflag, header.Size = tar.TypeReg, info.Size()
+		if err := archive.WriteHeader(header); err != nil {
+			return err
+		}
+		_, err = io.CopyN(archive, content, header.Size)
+		return err
+	}
+	return nil
+}
+
+// An Inbox is a directory for a parcel from a sender who is not trusted. Nothing is
+// written outside it.
+type Inbox struct {
+	Dir   string
+	Limit policy.Size
+	// Links admits symbolic links. Whoever reads Dir must then take care with them.
+	Links bool
+}
+
+// Receive fills the inbox from a stream.
+func (in Inbox) Receive(s *wire.Stream) error {
+	root, err := os.OpenRoot(in.Dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	frames := s.Reader(wire.Stdin)
+	archive := tar.NewReader(frames)
+	for room := int64(in.Limit); ; {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			_, err = io.Copy(io.Discard, io.LimitReader(frames, entryCost))
+			return err
+		} else if err != nil {
+			return err
+		}
+		if header.Size > room-entryCost {
+			return fmt.Errorf("the files take more than the limit of %s", in.Limit)
+		}
+		room -= header.Size + entryCost
+		if err := in.unpack(root, header, archive); err != nil {
+			return err
+		}
+	}
+}
+
+func (in Inbox) unpack(root *os.Root, header *tar.Header, content io.Reader) error {
+	name, mode := header.Name, header.FileInfo().Mode().Perm()
+	if err := root.MkdirAll(path.Dir(name), 0o755); err != nil {
+		return err
+	}
+	switch {
+	case header.Typeflag == tar.TypeDir:
+		return root.MkdirAll(name, mode|0o700)
+	case header.Typeflag == tar.TypeSymlink && in.Links:
+		if err := root.Symlink(header.Linkname, name); !errors.Is(err, fs.ErrExist) { // one source may be inside another
+			return err
+		}
+		return nil
+	case header.Typeflag == tar.TypeReg:
+		file, err := root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, mode)
+		if err != nil {
+			return err
+		}
+		_, err = io.Copy(file, content)
+		return errors.Join(err, file.Close())
+	}
+	return fmt.Errorf("%q is not a file or a directory", name)
+}

@@ -1,0 +1,87 @@
+package trial
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/launch"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+)
+
+// The files that a trial has beside its record.
+const (
+	StdoutFile = "stdout.log"
+	StderrFile = "stderr.log"
+)
+
+// A Cause says why a trial has no record, and so what to do about it.
+type Cause string
+
+// The causes.
+const (
+	Refused Cause = "refused" // it would be the same again
+	Fault   Cause = "fault"   // another try may work
+	Busy    Cause = "busy"    // nothing was tried, for lack of room
+)
+
+// An Error is why a trial has no record, though its worker is well.
+type Error struct {
+	Cause   Cause  `json:"cause"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Because returns err as an [*Error].
+func Because(cause Cause, err error) *Error { return &Error{cause, err.Error()} }
+
+// NewID returns an ID for a trial's sandbox.
+func NewID() string { return "trial-" + strings.ToLower(rand.Text()[:12]) }
+
+// Run runs the trial in the sandbox that config describes, but for its image, and
+// removes all of that but the record, which is whole if there is no error. The command's
+// output goes to files in outputDir. The sandbox ends with ctx, and with this process.
+func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config, outputDir string) *Error {
+	stdout, outErr := os.Create(filepath.Join(outputDir, StdoutFile))
+	defer stdout.Close()
+	stderr, errErr := os.Create(filepath.Join(outputDir, StderrFile))
+	defer stderr.Close()
+	if err := errors.Join(outErr, errErr); err != nil {
+		return Because(Fault, err)
+	}
+
+	config.Labels, config.Detach = merged(t.labels(), config.Labels), false
+	// A set-up sees only what all trials share, so that one run of it serves them all.
+	env := merged(config.Plan.Env, t.env())
+	config.Plan.Env = merged(config.Plan.Env, nil)
+	for name := range t.Task.Env {
+		if delete(config.Plan.Env, name); t.Env[name] != "" {
+			config.Plan.Env[name] = t.Env[name]
+		}
+	}
+	release, err := launch.Prepare(ctx, host, &config, launch.Options{})
+	if image.Unavailable(err) {
+		return Because(Fault, err)
+	} else if err != nil {
+		return Because(Refused, err)
+	}
+	defer release()
+	config.Plan.Env, config.Files = env, t.Task.Files
+
+	box, err := host.Start(ctx, config, sandbox.Stdio{Stdout: stdout, Stderr: stderr})
+	if _, recorded := errors.AsType[*sandbox.StartError](err); recorded && ctx.Err() == nil {
+		return nil
+	} else if err == nil {
+		_, err = box.Wait(ctx)
+		err = errors.Join(err, box.Destroy(context.WithoutCancel(ctx)))
+	}
+	if err != nil {
+		return Because(Fault, err)
+	}
+	return nil
+}

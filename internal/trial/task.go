@@ -1,0 +1,129 @@
+// Package trial runs one task of a batch, once, in a sandbox that nothing else has
+// used. It is what `paddock batch` and a node's workers have in common: the task,
+// how it is run, and the protocol between the two.
+package trial
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"strconv"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// A Task is a line of a task file. What it leaves out is as the batch has it.
+type Task struct {
+	ID      string            `json:"id"`
+	Command []string          `json:"command,omitempty"`
+	Env     map[string]string `json:"env,omitempty"`
+	// Files maps paths, absolute or in the working directory, to their content.
+	Files  map[string]string `json:"files,omitempty"`
+	Labels map[string]string `json:"labels,omitempty"`
+
+	Image     string                `json:"image,omitempty"`
+	Snapshot  string                `json:"snapshot,omitempty"`
+	Workspace *policy.WorkspaceSpec `json:"workspace,omitempty"`
+	Inputs    []policy.InputSpec    `json:"inputs,omitempty"`
+	Verifier  *policy.VerifierSpec  `json:"verifier,omitempty"`
+	Limits    Limits                `json:"limits,omitzero"`
+}
+
+// Limits are a job's, with its resources.
+type Limits struct {
+	Timeout string  `json:"timeout,omitempty"`
+	CPUTime string  `json:"cpu_time,omitempty"`
+	Disk    string  `json:"disk,omitempty"`
+	Output  string  `json:"output,omitempty"`
+	Pids    int     `json:"pids,omitempty"`
+	Memory  string  `json:"memory,omitempty"`
+	CPUs    float64 `json:"cpus,omitempty"`
+}
+
+// Apply returns the batch's request as the task changes it. That never reaches the
+// isolation, the egress block or the credentials.
+func (t Task) Apply(req policy.Request) (_ policy.Request, err error) {
+	spec := &req.Spec
+	if t.Image != "" || t.Snapshot != "" {
+		spec.Image, spec.Snapshot = t.Image, t.Snapshot
+	}
+	if len(t.Command) > 0 {
+		spec.Command, spec.Args = t.Command[0], t.Command[1:]
+	}
+	if t.Inputs != nil {
+		spec.Inputs = t.Inputs
+	}
+	spec.Workspace, spec.Verifier = cmp.Or(t.Workspace, spec.Workspace), cmp.Or(t.Verifier, spec.Verifier)
+	req.Env = merged(req.Env, t.Env)
+
+	limits := *cmp.Or(spec.Limits, new(policy.LimitsSpec))
+	limits.Timeout = cmp.Or(t.Limits.Timeout, limits.Timeout)
+	limits.CPUTime = cmp.Or(t.Limits.CPUTime, limits.CPUTime)
+	limits.Disk = cmp.Or(t.Limits.Disk, limits.Disk)
+	limits.Output = cmp.Or(t.Limits.Output, limits.Output)
+	limits.Pids = cmp.Or(t.Limits.Pids, limits.Pids)
+	spec.Limits, req.CPUs = &limits, cmp.Or(t.Limits.CPUs, req.CPUs)
+	if t.Limits.Memory != "" {
+		if req.Memory, err = policy.ParseSize(t.Limits.Memory); err != nil {
+			return req, fmt.Errorf("limits.memory: %w", err)
+		}
+	}
+	return req, nil
+}
+
+// A Trial is one run of a task.
+type Trial struct {
+	Task Task `json:"task"`
+	// Env has the batch's variables, which the task's override.
+	Env map[string]string `json:"env,omitempty"`
+	// Batch is an ID, and Number counts the task's repeats from 1.
+	Batch  string `json:"batch"`
+	Number int    `json:"number"`
+	Seed   uint32 `json:"seed"`
+}
+
+// Within returns the trial's request if that takes no more CPU and memory than its
+// worker's, which is what Nomad has set aside.
+func (t Trial) Within(worker policy.Request) (policy.Request, error) {
+	worker.Env = merged(worker.Env, t.Env)
+	req, err := t.Task.Apply(worker)
+	switch {
+	case err != nil:
+		return req, err
+	case req.Memory > worker.Memory:
+		return req, fmt.Errorf("limits.memory: %s is more than the %s that a worker has: raise --memory", req.Memory, worker.Memory)
+	case req.CPUs > worker.CPUs:
+		return req, fmt.Errorf("limits.cpus: %g is more than the %.3g that a worker has: raise --cpus", req.CPUs, worker.CPUs)
+	}
+	return req, nil
+}
+
+// env tells the command which trial it is.
+func (t Trial) env() map[string]string {
+	return map[string]string{"PADDOCK_TASK": t.Task.ID, "PADDOCK_TRIAL": strconv.Itoa(t.Number), "PADDOCK_SEED": fmt.Sprint(t.Seed)}
+}
+
+// The labels of a trial's sandbox and record. The task's own come after LabelPrefix,
+// where they cannot pass for a node's.
+const (
+	LabelBatch  = "batch.id"
+	LabelTask   = "batch.task"
+	LabelNumber = "batch.trial"
+	LabelSeed   = "batch.seed"
+	LabelPrefix = "batch.label."
+)
+
+func (t Trial) labels() map[string]string {
+	labels := map[string]string{LabelBatch: t.Batch, LabelTask: t.Task.ID, LabelNumber: strconv.Itoa(t.Number), LabelSeed: fmt.Sprint(t.Seed)}
+	for name, value := range t.Task.Labels {
+		labels[LabelPrefix+name] = value
+	}
+	return labels
+}
+
+func merged(under, over map[string]string) map[string]string {
+	all := make(map[string]string, len(under)+len(over))
+	maps.Copy(all, under)
+	maps.Copy(all, over)
+	return all
+}
