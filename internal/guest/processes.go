@@ -77,7 +77,7 @@ func (w *workload) startFor(c interact.Command) (*started, error) {
 	p := &started{command: command, streams: streams, output: newReplay(), typing: make(chan struct{}, 1), ended: make(chan struct{})}
 	p.info = interact.ProcessInfo{Tag: c.Tag, Env: abridgeEnv(c.Env), Dir: orders.WorkDir, Terminal: streams.isTerminal()}
 	p.info.Argv, _ = interact.Abridge(c.Argv, listed)
-	if p.info.PID, err = innerPID(command.Pid); err != nil {
+	if p.info.PID, err = innerPID(command); err != nil {
 		_ = command.Kill()
 		go p.run(0)
 		return nil, err
@@ -110,10 +110,13 @@ func abridgeEnv(env map[string]string) map[string]string {
 	return short
 }
 
-// innerPID returns the number that the workload has for a child of ours.
-func innerPID(pid int) (int, error) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	if err != nil {
+// innerPID returns the number that the workload has for a child of ours. Our /proc may
+// be that of an outer namespace, where the child has yet another.
+func innerPID(child *os.Process) (int, error) {
+	var status []byte
+	var readErr error
+	err := child.WithHandle(func(pidfd uintptr) { status, readErr = os.ReadFile(fmt.Sprint("/proc/self/fdinfo/", pidfd)) })
+	if err = errors.Join(err, readErr); err != nil {
 		return 0, fmt.Errorf("find the number of the process: %w", err)
 	}
 	_, numbers, _ := strings.Cut(string(status), "\nNSpid:")
