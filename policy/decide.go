@@ -21,6 +21,9 @@ type Request struct {
 	// Operator is set for the caller of `paddock run`, who owns the host. It
 	// permits local images and the two fields below. A profile still applies.
 	Operator bool
+	// ForeignImage says that the operator did not choose the image, which is then
+	// judged and pulled as a job's.
+	ForeignImage bool
 	// AllowPrivate lists more non-public ranges that the sandbox may reach.
 	AllowPrivate []string
 	// DefaultIsolation applies if the spec names none and the profile permits it.
@@ -112,8 +115,12 @@ func (d decision) image() image {
 	if at.add(err) {
 		return image{}
 	}
-	free := d.req.Operator && (img.scheme != "" || d.profile.Name == "")
-	if !free && !slices.ContainsFunc(d.profile.Images, img.matches) {
+	free := d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.profile.Name == "")
+	permitted := d.profile.Images
+	if d.profile.Name == "" {
+		permitted = []string{anyRegistryImage}
+	}
+	if !free && !slices.ContainsFunc(permitted, img.matches) {
 		asked := quote(img.String())
 		switch {
 		case img.scheme != "":

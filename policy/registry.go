@@ -28,5 +28,5 @@ func canBePinned(pattern string) bool {
 // anonymous reports whether an image must be pulled without the host's login. The
 // caller of `paddock run` uses a login of their own.
 func (d decision) anonymous(img image) bool {
-	return img.scheme == "" && !d.req.Operator && d.profile.Name != "" && !slices.Contains(d.profile.RegistryLogins, img.registry)
+	return img.scheme == "" && (!d.req.Operator || d.req.ForeignImage) && d.profile.Name != "" && !slices.Contains(d.profile.RegistryLogins, img.registry)
 }

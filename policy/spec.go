@@ -80,20 +80,25 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 		return Spec{}, err
 	}
 	at := newReport()
-	if spec.Isolation != "" {
-		parseIsolation(at.field("isolation"), spec.Isolation)
-	}
-	spec.checkProcess(at)
-	spec.parseStorage(at)
-	spec.checkFiles(at)
-	orZero(spec.Egress).parse(at.field("egress"))
-	orZero(spec.Limits).parse(at.field("limits"))
-	orZero(spec.Audit).parse(at.field("audit"))
-	orZero(spec.Syscalls).parse(at.field("syscalls"))
+	spec.check(at)
 	if err := source.explain(at); err != nil {
 		return Spec{}, err
 	}
 	return spec, nil
+}
+
+// check reports malformed values, but not missing ones.
+func (s Spec) check(at report) {
+	if s.Isolation != "" {
+		parseIsolation(at.field("isolation"), s.Isolation)
+	}
+	s.checkProcess(at)
+	s.parseStorage(at)
+	s.checkFiles(at)
+	orZero(s.Egress).parse(at.field("egress"))
+	orZero(s.Limits).parse(at.field("limits"))
+	orZero(s.Audit).parse(at.field("audit"))
+	orZero(s.Syscalls).parse(at.field("syscalls"))
 }
 
 // orZero reads an absent block as an empty one.

@@ -41,7 +41,7 @@ func Main(args []string) int {
 	})
 	run := runCommand()
 	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
-		admitCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
+		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
 	root.AddCommand(batchCommand())
 	root.SetArgs(withNomadSpelling(args))
 

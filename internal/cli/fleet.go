@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -100,17 +101,9 @@ func preparer(host sandbox.Host, policyPath string) fleet.Preparer {
 		if err != nil {
 			return config, err
 		}
-		if config.Plan, err = rules.Decide(request); err != nil {
+		if config.Plan, err = launch.Decide(ctx, host, rules, request); err != nil {
 			return config, err
 		}
-		if err := checkIsolation(host, config.Plan.Isolation); err != nil {
-			return config, err
-		}
-		images, err := host.Images()
-		if err != nil {
-			return config, err
-		}
-		config.Image, err = images.Pull(ctx, config.Plan.Image, nil)
-		return config, err
+		return config, checkIsolation(host, config.Plan.Isolation)
 	}
 }

@@ -28,7 +28,8 @@ type Description struct {
 	// Plan lacks the environment, which is for those who may run commands.
 	Plan        policy.Plan `json:"plan"`
 	ImageDigest string      `json:"image_digest,omitempty"`
-	// Labels are those that it started with and those set since. All end up in its record.
+	// Labels are those that it started with and those set since. Its record gets all
+	// but those whose name starts with a dot.
 	Labels map[string]string `json:"labels,omitempty"`
 
 	CreatedAt time.Time `json:"created_at"`

@@ -25,9 +25,9 @@ const (
 	// and has no other way to escape that.
 	metaDollar = "paddock_dollar"
 
-	// These stand in for a profile's defaults, which only the nodes know.
-	defaultCPUs   = 1
-	defaultMemory = 512 * policy.MiB
+	// DefaultCPUs and DefaultMemory stand in for a profile's, which only the nodes know.
+	DefaultCPUs   = 1
+	DefaultMemory = 512 * policy.MiB
 	usualCoreMHz  = 2000
 )
 
@@ -37,14 +37,17 @@ func Job(spec Spec, coreMHz int) *nomad.Job {
 	task := &nomad.Task{
 		Name: TaskName, Driver: driverName, User: spec.User, Config: Config(spec.Spec), Env: map[string]string{},
 		Resources: &nomad.Resources{
-			CPU:      new(max(1, int(cmp.Or(spec.CPUs, defaultCPUs)*float64(coreMHz)))),
-			MemoryMB: new(int((cmp.Or(spec.Memory, defaultMemory) + policy.MiB - 1) / policy.MiB)),
+			CPU:      new(max(1, int(cmp.Or(spec.CPUs, DefaultCPUs)*float64(coreMHz)))),
+			MemoryMB: new(int((cmp.Or(spec.Memory, DefaultMemory) + policy.MiB - 1) / policy.MiB)),
 		},
 	}
 	for name, value := range spec.Env {
 		if task.Env[name] = strings.ReplaceAll(value, "${", "${NOMAD_META_"+metaDollar+"}{"); task.Env[name] != value {
 			task.Meta = map[string]string{metaDollar: "$"}
 		}
+	}
+	if spec.Spec.Worker != nil { // it writes nothing, and Nomad lingers over logs that were never opened
+		task.LogConfig = &nomad.LogConfig{Disabled: new(true)}
 	}
 	if len(spec.Spec.Credentials) > 0 {
 		task.Identities = []*nomad.WorkloadIdentity{{

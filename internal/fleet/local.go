@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/wire"
@@ -25,8 +26,8 @@ const (
 	labelNamespace = "paddock.namespace"
 )
 
-// A Preparer puts a request to the policy and gets ready all that its sandbox needs,
-// such as its image. The fleet adds the ID, the labels and the record.
+// A Preparer puts a request to the policy and returns its sandbox's configuration. The
+// fleet adds the ID, the labels, the record and the image.
 type Preparer func(context.Context, policy.Request) (sandbox.Config, error)
 
 // Local returns the fleet of this machine. Prepare may be nil if nothing is to be started.
@@ -59,7 +60,7 @@ func (l local) start(ctx context.Context, spec Spec) (Sandbox, error) {
 	config.Labels[labelName], config.Labels[labelNamespace] = spec.Name, spec.Namespace
 	l.open(ctx, config.ID) // buries a namesake that was lost
 
-	box, err := l.host.Start(ctx, config, sandbox.Stdio{})
+	box, err := launch.Start(ctx, l.host, config, sandbox.Stdio{}, launch.Options{})
 	if errors.Is(err, fs.ErrExist) {
 		return Sandbox{}, fmt.Errorf("%s: %w", spec.Name, ErrExists)
 	} else if err != nil {

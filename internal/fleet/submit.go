@@ -78,6 +78,9 @@ func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (San
 	if _, said, ok := strings.Cut(reason, " desc = "); ok {
 		reason = said // without gRPC's wrapping
 	}
+	if strings.Contains(reason, "max_sandboxes_per_node") {
+		return Sandbox{}, fmt.Errorf("%w: %s", ErrNoRoom, reason)
+	}
 	return Sandbox{}, &StartError{reason}
 }
 

@@ -36,6 +36,8 @@ type Host struct {
 
 	Kernel          string `json:"kernel,omitempty"`
 	CloudHypervisor string `json:"cloud_hypervisor,omitempty"`
+
+	Caches Caches `json:"caches,omitzero"`
 }
 
 func (h Host) path(elem ...string) string {

@@ -28,7 +28,10 @@ type lease struct {
 
 func (s *supervisor) serveLease(mux wire.Mux) {
 	s.lease.labels = s.Labels
-	s.undo = append(s.undo, func() { s.result.Labels = s.describe().Labels })
+	s.undo = append(s.undo, func() {
+		s.result.Labels = maps.Clone(s.describe().Labels)
+		maps.DeleteFunc(s.result.Labels, func(name, _ string) bool { return strings.HasPrefix(name, ".") })
+	})
 	control.Describe.Handle(mux, func(context.Context, wire.None) (control.Description, error) { return s.describe(), nil })
 	control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
 		if err := s.awaitStart(ctx); err != nil {

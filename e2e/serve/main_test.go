@@ -1,0 +1,267 @@
+//go:build e2e
+
+// Package serve_test drives `paddock serve` with the unmodified E2B SDKs, and with plain
+// HTTP where they hide what matters.
+package serve_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The keys of every server. Alice's is the one that clients get.
+const (
+	alice = "e2b_a11ce00000000000000000000000000000000000"
+	bob   = "e2b_b0b0000000000000000000000000000000000000" // in Alice's namespace, with a quota of 2
+	carol = "e2b_ca20100000000000000000000000000000000000" // in another, and slow
+
+	keyFile = alice + " name=alice max_sandboxes=60\n" +
+		bob + " name=bob max_sandboxes=2\n" +
+		carol + " name=carol namespace=other requests_per_second=10\n"
+
+	patience = 3 * time.Minute
+)
+
+func TestMain(m *testing.M) { local.Main(m) }
+
+// image has busybox, bash, which the SDKs run commands with, and git.
+var image = local.Image(func() (v1.Image, error) {
+	base, err := testimage.Busybox()
+	if err != nil {
+		return nil, err
+	}
+	return testimage.WithPrograms(base, "/bin/bash", "git")
+})
+
+// A server is one `paddock serve`, and after a restart the next.
+type server struct {
+	URL string
+	// Env is added to its environment, and to its clients'.
+	Env []string
+
+	t    testing.TB
+	args []string
+	cmd  *exec.Cmd
+	log  *local.Buffer
+	http *http.Client
+}
+
+// serve starts a server on this machine, whose base template is image under namespace
+// isolation. Later flags override earlier ones. Nothing may be left when the test ends.
+func serve(t testing.TB, flags ...string) *server {
+	t.Helper()
+	testbed.Paddock(t)
+	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.CheckLeaks(t, local.Host().StateDir)
+	t.Cleanup(func() { removeAll(t, fleet.Local(local.Host(), nil)) })
+	return newServer(t, slices.Concat([]string{
+		"--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
+		"--isolation", "namespace", "--image", image(t), "--disk", "64MiB",
+	}, flags)).start()
+}
+
+func newServer(t testing.TB, flags []string) *server {
+	s := &server{t: t, http: testbed.Client(), args: append([]string{"--api-key-file", write(t, "keys", keyFile)}, flags...)}
+	t.Cleanup(func() {
+		if s.stop(syscall.SIGTERM); t.Failed() {
+			t.Logf("the server's log:\n%s", s.log)
+		}
+	})
+	return s
+}
+
+// start keeps the address that the server had before, if any.
+func (s *server) start() *server {
+	s.t.Helper()
+	addr := "127.0.0.1:0"
+	if s.URL != "" {
+		_, addr, _ = strings.Cut(s.URL, "://")
+	}
+	s.cmd, s.log = exec.Command(testbed.Paddock(s.t), append([]string{"serve", "--listen", addr}, s.args...)...), new(local.Buffer)
+	s.cmd.Env, s.cmd.Stderr = append(os.Environ(), s.Env...), s.log
+	must(s.t, s.cmd.Start())
+	m := s.awaitLog(`listening addr=(\S+) tls=(\w+)|paddock: `)
+	if m[1] == "" {
+		s.t.Fatal("the server did not start")
+	}
+	s.URL = map[string]string{"false": "http://", "true": "https://"}[m[2]] + m[1]
+	return s
+}
+
+func (s *server) stop(signal syscall.Signal) {
+	if s.cmd != nil && s.cmd.ProcessState == nil {
+		_ = s.cmd.Process.Signal(signal)
+		_ = s.cmd.Wait()
+	}
+}
+
+func (s *server) awaitLog(pattern string) (match []string) {
+	s.t.Helper()
+	eventually(s.t, func() error {
+		if match = regexp.MustCompile(pattern).FindStringSubmatch(s.log.String()); match == nil {
+			return fmt.Errorf("the server has not logged %q", pattern)
+		}
+		return nil
+	})
+	return match
+}
+
+func removeAll(t testing.TB, f *fleet.Fleet) {
+	defer f.Close()
+	boxes, err := f.List(context.Background(), "")
+	must(t, err)
+	var removals sync.WaitGroup
+	for _, box := range boxes {
+		removals.Go(func() {
+			if err := f.Remove(context.Background(), box); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	removals.Wait()
+}
+
+// A client is the path of an interpreter that has an SDK, below .tools/clients.
+type client string
+
+const (
+	python    client = "python/bin/python"
+	oldPython client = "python-old/bin/python" // with e2b 2.31
+	node      client = "javascript/bin/node"
+)
+
+// run runs a script of testdata as Alice, and returns its output. It must succeed.
+// JavaScript gets the SDK with require("e2b"), so its scripts are .cjs files.
+func (s *server) run(t testing.TB, c client, script string, args ...string) string {
+	t.Helper()
+	clients := filepath.Join(filepath.Dir(testbed.Paddock(t)), "../.tools/clients")
+	_, err := os.Stat(filepath.Join(clients, string(c)))
+	testenv.Need(t, err == nil, "the E2B SDKs; `make setup` installs them")
+
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(patience))
+	defer cancel()
+	cmd := exec.CommandContext(ctx, filepath.Join(clients, string(c)), append([]string{filepath.Join("testdata", script)}, args...)...)
+	cmd.Env = slices.Concat(os.Environ(), s.Env, []string{
+		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_API_KEY=" + alice,
+		"NODE_PATH=" + filepath.Join(clients, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
+	})
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", script, err, output)
+	}
+	return string(output)
+}
+
+// A reply is a server's answer.
+type reply struct {
+	t      testing.TB
+	status int
+	header http.Header
+	body   []byte
+}
+
+// do makes a request such as "GET /sandboxes", with headers given as names and values.
+// It may be called from any goroutine.
+func (s *server) do(request, body string, headers ...string) reply {
+	s.t.Helper()
+	method, path, _ := strings.Cut(request, " ")
+	req, err := http.NewRequestWithContext(s.t.Context(), method, s.URL+path, strings.NewReader(body))
+	if err != nil {
+		return reply{t: s.t, body: []byte(err.Error())}
+	}
+	for pair := range slices.Chunk(headers, 2) {
+		req.Header.Set(pair[0], pair[1])
+	}
+	req.Host = req.Header.Get("Host")
+	resp, err := s.http.Do(req)
+	if err != nil {
+		return reply{t: s.t, body: []byte(err.Error())}
+	}
+	defer resp.Body.Close()
+	content, err := io.ReadAll(resp.Body)
+	if err != nil {
+		s.t.Errorf("%s: %v", request, err)
+	}
+	return reply{s.t, resp.StatusCode, resp.Header, content}
+}
+
+// as is do with an API key.
+func (s *server) as(key, request, body string) reply {
+	s.t.Helper()
+	return s.do(request, body, "X-API-Key", key)
+}
+
+func (r reply) want(status int, phrases ...string) reply {
+	r.t.Helper()
+	if r.status != status {
+		r.t.Fatalf("got status %d, want %d: %s", r.status, status, r.body)
+	}
+	for _, phrase := range phrases {
+		if !bytes.Contains(r.body, []byte(phrase)) {
+			r.t.Errorf("%q is missing from %s", phrase, r.body)
+		}
+	}
+	return r
+}
+
+func (r reply) into(v any) {
+	r.t.Helper()
+	must(r.t, json.Unmarshal(r.body, v))
+}
+
+// A sandbox is what a server says of one that it has created.
+type sandbox struct {
+	ID           string `json:"sandboxID"`
+	AccessToken  string `json:"envdAccessToken"`
+	TrafficToken string `json:"trafficAccessToken"`
+}
+
+func (b sandbox) path() string { return "/sandboxes/" + b.ID }
+
+func (s *server) create(key, body string) (b sandbox) {
+	s.t.Helper()
+	s.as(key, "POST /v2/sandboxes", body).want(http.StatusCreated).into(&b)
+	return b
+}
+
+func write(t testing.TB, name, content string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), name)
+	must(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func eventually(t testing.TB, try func() error) {
+	t.Helper()
+	must(t, testbed.Await(t.Context(), patience, try))
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,115 @@
+// Package serve is E2B's control plane over a fleet, and the door to each sandbox's
+// commands, files and ports.
+//
+// It has no database. A sandbox is started for nobody, and becomes a key's when its
+// supervisor accepts that key's labels in the place of none. All that a [Server] holds
+// in memory is a cache of those labels.
+package serve
+
+import (
+	"context"
+	"log/slog"
+	"net/http"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"golang.org/x/time/rate"
+
+	"github.com/paddock-sandbox/paddock/internal/apikey"
+	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/snapshot"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// surveyInterval is how soon the server learns of what it did not do itself.
+const surveyInterval = 10 * time.Second
+
+// Config is the operator's settings.
+type Config struct {
+	Fleet *fleet.Fleet
+	// Snapshots is this machine's store. It is nil if the fleet is a cluster's.
+	Snapshots *snapshot.Store
+	// Keys must each have a namespace.
+	Keys      apikey.Keys
+	Templates []policy.Template
+	// Base is the request, but for its image, when a caller names an image.
+	Base policy.Request
+	// Domain is what callers put after PORT-ID to reach a sandbox's port.
+	Domain string
+	Log    *slog.Logger
+}
+
+// A Server is an http.Handler.
+type Server struct {
+	Config
+	api       *http.ServeMux
+	roster    roster
+	pools     []*pool
+	starts    chan struct{} // holds a token for each in progress
+	starting  sync.Map      // the names of those that are not yet in the roster or a pool
+	repeats   singleflight.Group
+	strangers *rate.Limiter // of requests that are costly to refuse
+}
+
+// New returns a server that knows the sandboxes that earlier ones have left.
+func New(ctx context.Context, config Config) (*Server, error) {
+	s := &Server{Config: config, starts: make(chan struct{}, 4*runtime.NumCPU()), strangers: rate.NewLimiter(100, 200)}
+	if config.Snapshots == nil {
+		s.starts = make(chan struct{}, policy.MaxWarm) // the fleet knows what Nomad can take
+	}
+	s.roster = roster{byName: map[[2]string]*tenancy{}, reserved: map[string]int{}}
+	s.api = s.routes()
+	for _, namespace := range s.namespaces() {
+		for _, t := range s.Templates {
+			if t.Warm > 0 && t.Serves(namespace) {
+				t.Request.Namespace = namespace
+				s.pools = append(s.pools, newPool(s, t))
+			}
+		}
+		if err := s.survey(ctx, namespace); err != nil {
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+func (s *Server) namespaces() (namespaces []string) {
+	for _, key := range s.Keys {
+		namespaces = append(namespaces, key.Namespace)
+	}
+	slices.Sort(namespaces)
+	return slices.Compact(namespaces)
+}
+
+// Run keeps the pools full and the cache true until ctx ends. It then removes the
+// sandboxes that are nobody's, and leaves the rest running.
+func (s *Server) Run(ctx context.Context) {
+	var pools sync.WaitGroup
+	defer pools.Wait()
+	for _, p := range s.pools {
+		pools.Go(func() { p.run(ctx) })
+	}
+	for tick := time.Tick(surveyInterval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		for _, namespace := range s.namespaces() {
+			if err := s.survey(ctx, namespace); err != nil && ctx.Err() == nil {
+				s.Log.Warn("sandboxes cannot be listed", "namespace", namespace, "error", err)
+			}
+		}
+	}
+}
+
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if to, ok := targetOf(r); ok {
+		s.pass(w, r, to)
+	} else {
+		s.api.ServeHTTP(w, r)
+	}
+}

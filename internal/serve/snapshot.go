@@ -1,0 +1,202 @@
+package serve
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/apikey"
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/snapshot"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// noTemplate stands for the template of a sandbox that was made from an image.
+	noTemplate = "_"
+	maxForks   = 100
+)
+
+// A saved is a snapshot. Its name in its node's store says all that a server must know
+// of it, and its ID is that name and the node.
+type saved struct {
+	owner, source, template, name, nonce string
+
+	node      string
+	createdAt time.Time
+}
+
+var (
+	savedSyntax     = regexp.MustCompile(`^e2b\.([0-9a-f]{12})\.([a-z0-9]{20})\.([\w-]{1,32})\.([\w-]{0,48})\.([a-z0-9]{6})(?::([0-9a-f-]{36}))?$`)
+	savedNameSyntax = regexp.MustCompile(`^[\w-]{0,48}$`)
+)
+
+func ownerTag(key *apikey.Key) string { return digest([]byte(key.Name))[:12] }
+
+func parseSaved(id string) (saved, bool) {
+	m := savedSyntax.FindStringSubmatch(id)
+	if m == nil {
+		return saved{}, false
+	}
+	return saved{owner: m[1], source: m[2], template: m[3], name: m[4], nonce: m[5], node: m[6]}, true
+}
+
+func (s saved) stored() string {
+	return strings.Join([]string{"e2b", s.owner, s.source, s.template, s.name, s.nonce}, ".")
+}
+
+func (s saved) id() string { return strings.TrimSuffix(s.stored()+":"+s.node, ":") }
+
+type snapshotInfo struct {
+	SnapshotID string   `json:"snapshotID"`
+	Names      []string `json:"names"`
+
+	createdAt time.Time
+}
+
+func (s saved) info() snapshotInfo {
+	return snapshotInfo{s.id(), append([]string{}, strings.Fields(s.name)...), s.createdAt}
+}
+
+var errNoSnapshot = refuse(http.StatusNotFound, "this key has no such snapshot")
+
+// snapshotsOf returns a key's snapshots.
+func (s *Server) snapshotsOf(_ context.Context, key *apikey.Key) (found []saved, err error) {
+	if s.Snapshots == nil {
+		return nil, refuse(http.StatusNotImplemented, "listing snapshots is not supported on Nomad")
+	}
+	all, err := s.Snapshots.List()
+	for _, entry := range all {
+		if snap, ok := parseSaved(entry.Name); ok && entry.Namespace == key.Namespace && snap.owner == ownerTag(key) {
+			snap.createdAt = entry.CreatedAt
+			found = append(found, snap)
+		}
+	}
+	return found, err
+}
+
+// findSnapshot reports whether what a caller gave as a template is the ID of one of its
+// snapshots. A name would not do for that, since a later snapshot could take it.
+func findSnapshot(key *apikey.Key, id string) (saved, bool, error) {
+	snap, ok := parseSaved(id)
+	if ok && snap.owner != ownerTag(key) {
+		return saved{}, false, errNoSnapshot
+	}
+	return snap, ok, nil
+}
+
+// fromSnapshot returns a spec that starts where one like it left off.
+func fromSnapshot(spec policy.Spec, name string) policy.Spec {
+	spec.Snapshot, spec.SnapshotDiskOnly, spec.Image, spec.Setup, spec.Volumes = name, false, "", nil, nil
+	return spec
+}
+
+func (s *Server) snapshot(c *call, t *tenancy) error {
+	var req struct {
+		Name   string `json:"name"`
+		Memory *bool  `json:"memory"`
+	}
+	if err := decode(c.body, &req); err != nil {
+		return err
+	} else if !savedNameSyntax.MatchString(req.Name) {
+		return invalid("a snapshot's name takes up to 48 letters, digits, - and _")
+	}
+	snap := saved{owner: ownerTag(c.key), source: t.id(), template: t.Template, name: req.Name, nonce: fleet.NewName()[:6], node: t.box.Node}
+	if parent, ok := parseSaved(t.Template); ok {
+		snap.template = parent.template
+	} else if isImage(t.Template) {
+		snap.template = noTemplate
+	}
+	if _, err := fleet.Call(c.Context(), s.Fleet, t.box, control.Snapshot, control.SnapshotRequest{Name: snap.stored(), DiskOnly: isFalse(req.Memory)}); err != nil {
+		return err
+	}
+	return c.reply(http.StatusCreated, snap.info())
+}
+
+func (s *Server) listSnapshots(c *call) error {
+	query := c.URL.Query()
+	if err := onlyParameters(query, "sandboxID", "name", "limit", "nextToken"); err != nil {
+		return err
+	}
+	all, err := s.snapshotsOf(c.Context(), c.key)
+	if err != nil {
+		return err
+	}
+	var found []snapshotInfo
+	for _, snap := range all {
+		if cmp.Or(query.Get("sandboxID"), snap.source) == snap.source && slices.Contains([]string{"", snap.name, snap.id()}, query.Get("name")) {
+			found = append(found, snap.info())
+		}
+	}
+	return replyPage(c, found, func(i snapshotInfo) (time.Time, string) { return i.createdAt, i.SnapshotID })
+}
+
+func (s *Server) deleteSnapshot(c *call) error {
+	snap, ok, err := findSnapshot(c.key, c.PathValue("id"))
+	if _, isTemplate := s.template(c.key, c.PathValue("id")); isTemplate {
+		return refuse(http.StatusForbidden, "only the operator can remove a template")
+	} else if !ok || err != nil {
+		return errNoSnapshot
+	}
+	if s.Snapshots == nil {
+		return refuse(http.StatusNotImplemented, "removing snapshots is not supported on Nomad")
+	}
+	if err := s.Snapshots.Remove(c.Context(), snapshot.Ref{Namespace: c.key.Namespace, Name: snap.stored()}); err != nil {
+		return err
+	}
+	return c.reply(http.StatusNoContent, nil)
+}
+
+type forkResult struct {
+	Sandbox *access  `json:"sandbox,omitempty"`
+	Error   *refusal `json:"error,omitempty"`
+}
+
+// fork starts copies of a sandbox on its own terms. Each succeeds or fails by itself.
+func (s *Server) fork(c *call, parent *tenancy) error {
+	req := struct {
+		Timeout *seconds `json:"timeout"`
+		Count   int      `json:"count"`
+	}{Count: 1}
+	if err := decode(c.body, &req); err != nil {
+		return err
+	} else if req.Count < 1 || req.Count > maxForks {
+		return invalid("count takes a number from 1 to %d", maxForks)
+	}
+	ctx := c.Context()
+	spec, err := s.specFor(c.key, parent.terms)
+	if err != nil {
+		return err
+	}
+	if err := s.reserve(ctx, c.key, req.Count); err != nil {
+		return err
+	}
+	point, pointErr := fleet.Call(ctx, s.Fleet, parent.box, control.Snapshot, control.SnapshotRequest{Name: snapshot.NewForkName()})
+	spec.Node, spec.Spec = parent.box.Node, fromSnapshot(spec.Spec, point.Name)
+
+	results := make([]forkResult, req.Count)
+	var forks sync.WaitGroup
+	for i := range results {
+		forks.Go(func() {
+			t, err := &tenancy{owner: parent.owner, terms: parent.terms}, pointErr
+			if t.Repeat = ""; err == nil {
+				err = s.start(ctx, spec, func(box fleet.Sandbox) error { return s.claimNew(ctx, box, t, req.Timeout) })
+			}
+			if s.settle(c.key, t, err); err != nil {
+				results[i].Error = explain(err)
+			} else {
+				results[i].Sandbox = new(s.access(c.key, t))
+			}
+		})
+	}
+	if forks.Wait(); pointErr != nil {
+		return pointErr
+	}
+	return c.reply(http.StatusCreated, results)
+}

@@ -1,0 +1,148 @@
+package policy
+
+import (
+	"errors"
+	"slices"
+)
+
+// A Template is a task that the operator has named, for others to start.
+type Template struct {
+	Name string
+	// Namespaces are patterns for those that may use it, or nil for all.
+	Namespaces []string
+	// Warm is how many never-used sandboxes to keep running, in each namespace.
+	Warm    int
+	Request Request
+}
+
+// Serves reports whether a namespace may use the template.
+func (t Template) Serves(namespace string) bool {
+	return t.Namespaces == nil || matchAny(t.Namespaces, namespace)
+}
+
+type templateBlock struct {
+	Name       string            `hcl:"name,label"`
+	Namespaces []string          `hcl:"namespaces,optional"`
+	Warm       int               `hcl:"warm,optional"`
+	User       string            `hcl:"user,optional"`
+	Env        map[string]string `hcl:"env,optional"`
+	CPUs       *float64          `hcl:"cpus,optional"`
+	Memory     string            `hcl:"memory,optional"`
+	Config     Spec              `hcl:"config,block"`
+}
+
+// MaxWarm bounds a template's warm pool.
+const MaxWarm = 1000
+
+var (
+	templateSyntax = lazySyntax(`^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$`)
+	warmLimit      = limit[int]{"warm", 0, 0, MaxWarm}
+)
+
+// LoadTemplates reads the template blocks of a file, or of a directory's *.hcl files.
+func LoadTemplates(path string) (templates []Template, err error) {
+	paths, err := Paths(path)
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range paths {
+		text, fileErr := ReadFile(path)
+		if fileErr == nil {
+			templates, fileErr = appendTemplates(templates, path, text)
+		}
+		err = errors.Join(err, fileErr)
+	}
+	return templates, err
+}
+
+func appendTemplates(templates []Template, filename string, text []byte) ([]Template, error) {
+	var file struct {
+		Templates []templateBlock `hcl:"template,block"`
+	}
+	source, err := decode(filename, text, &file)
+	if err != nil {
+		return templates, err
+	}
+	problems := newReport()
+	for at, block := range each(problems.field("template"), file.Templates) {
+		if slices.ContainsFunc(templates, func(t Template) bool { return t.Name == block.Name }) {
+			at.addf("there is already a template named %s", quote(block.Name))
+		}
+		templates = append(templates, block.parse(at))
+	}
+	return templates, source.explain(problems)
+}
+
+func (b templateBlock) parse(at report) Template {
+	if !templateSyntax.MatchString(b.Name) {
+		at.addf("%s is not a template's name: use up to 32 letters, digits, - and _", quote(b.Name))
+	}
+	config := at.field("config")
+	b.Config.check(config)
+	if b.Config.Snapshot == "" {
+		_, err := parseImage(b.Config.Image)
+		config.field("image").add(err)
+	}
+	if b.Config.Ports != nil {
+		config.field("ports").addf("a template publishes no port: requests reach them through the server")
+	}
+	new(Plan).process(at, Request{User: b.User, Env: b.Env})
+	return Template{
+		Name: b.Name, Namespaces: b.Namespaces, Warm: warmLimit.check(at, b.Warm),
+		Request: Request{
+			Spec: b.Config, User: b.User, Env: b.Env,
+			CPUs: cpusLimit.optional(at, b.CPUs), Memory: memoryLimit.parse(at, b.Memory, ParseSize),
+		},
+	}
+}
+
+// Only returns the spec with no credentials, and with egress to nothing but allow. It
+// fails unless the spec allowed all of that itself. The spec's restrictions stay.
+func (s Spec) Only(allow []string) (Spec, error) {
+	at := newReport().field("allow")
+	egress := orZero(s.Egress)
+	before, after := egress.parse(newReport().field("egress")), EgressSpec{Allow: allow}.parse(at)
+	if before.Observe { // enforcing its list would open the profile's private ranges
+		before.Allow = nil
+	}
+	had, wanted := destinationsOf(before.Allow), destinationsOf(after.Allow)
+	for _, d := range wanted {
+		if !d.within(had) {
+			at.addf("%s is not within the template's allow list, which is: %s", quote(d.String()), list(had))
+		}
+	}
+	egress.Allow, egress.Rules, egress.Mode = allow, nil, ""
+	for _, rule := range before.Rules {
+		switch {
+		case rule.Host.within(wanted):
+			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
+		case slices.ContainsFunc(wanted, func(d Destination) bool { return d.includes(rule.Host) || rule.Host.includes(d) }):
+			at.addf("the template has a rule for %s: ask for all of that, or none", quote(rule.Host.String()))
+		}
+	}
+	s.Egress, s.Credentials = &egress, nil
+	return s, at.err()
+}
+
+func destinationsOf(grants []Grant) []Destination {
+	destinations := make([]Destination, len(grants))
+	for i, g := range grants {
+		destinations[i] = g.To
+	}
+	return destinations
+}
+
+// Without returns the spec with more entries in its deny list.
+func (s Spec) Without(deny []string) Spec {
+	egress := orZero(s.Egress)
+	egress.Deny = slices.Concat(egress.Deny, deny)
+	s.Egress = &egress
+	return s
+}
+
+// CheckEnv refuses variables that would not reach a workload intact.
+func CheckEnv(env map[string]string) error {
+	at := newReport()
+	new(Plan).process(at, Request{Env: env})
+	return at.err()
+}
