@@ -32,6 +32,7 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.Describe.Forward(mux, supervisor, mayControl)
 		control.Amend.Forward(mux, supervisor, mayControl)
 		control.Exec.Forward(mux, supervisor, mayExec)
+		control.Refusals.Forward(mux, supervisor, mayExec)
 		interact.Forward(mux, supervisor, mayExec)
 		control.Diff.Forward(mux, supervisor, mayExec)
 		control.Verify.Forward(mux, supervisor, mayExec)

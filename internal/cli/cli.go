@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/version"
 )
 
-// Statuses of every command but run, which must keep clear of its workload's.
+// Statuses of every command but run and exec, which must keep clear of their workloads'.
 const (
 	exitNo    = 1 // the answer is no
 	exitError = 2 // there is no answer
@@ -39,10 +39,12 @@ func Main(args []string) int {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	run := runCommand()
+	run, exec := runCommand(), execCommand()
 	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
 		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
 	root.AddCommand(batchCommand())
+	root.AddCommand(lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), mcpCommand())
+	addCompletions(root)
 	root.SetArgs(withNomadSpelling(args))
 
 	cmd, err := root.ExecuteC()
@@ -53,7 +55,7 @@ func Main(args []string) int {
 		return int(status)
 	}
 	say(err.Error())
-	if cmd == run {
+	if cmd == run || cmd == exec {
 		return record.ExitFailure
 	}
 	return exitError

@@ -146,17 +146,22 @@ func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.
 		}
 	}
 
-	req.Env = map[string]string{}
-	for _, variable := range o.env {
+	req.Env, err = parseEnv(o.env)
+	return req, err
+}
+
+func parseEnv(variables []string) (map[string]string, error) {
+	env := map[string]string{}
+	for _, variable := range variables {
 		name, value, ok := strings.Cut(variable, "=")
 		if !ok {
 			if value, ok = os.LookupEnv(name); !ok {
-				return req, fmt.Errorf("--env %s: you have no such variable to pass on; write %[1]s=VALUE", name)
+				return nil, fmt.Errorf("--env %s: you have no such variable to pass on; write %[1]s=VALUE", name)
 			}
 		}
-		req.Env[name] = value
+		env[name] = value
 	}
-	return req, nil
+	return env, nil
 }
 
 // override applies the flags to a spec. Each replaces its field, lists included.

@@ -23,16 +23,19 @@ import (
 const stopGrace = 10 * time.Second
 
 func runCommand() *cobra.Command {
-	var options runOptions
+	var options detachOptions
 	cmd := &cobra.Command{
 		Use:   "run [flags] [-- COMMAND [ARG]...]",
-		Short: "Run a command in a sandbox, with no Nomad",
+		Short: "Run a command in a sandbox, or start one to use by name",
 		Long: `Run a command in a sandbox, passing standard input, output and error through.
 
 The exit status is the command's, or 124 for a time limit, 125 for Paddock's own
 failure or refusal, 126 and 127 as from a shell, or 128 plus a signal.`,
 		Example: "  paddock run --image python:3.13-slim --allow @pypi -- pip download requests",
 		RunE: func(cmd *cobra.Command, argv []string) error {
+			if options.detaching(cmd.Flags()) {
+				return options.start(cmd, argv)
+			}
 			config, err := options.config(cmd.Flags(), argv)
 			if err != nil {
 				return err

@@ -48,6 +48,7 @@ func (s *supervisor) serveControl() error {
 	control.AwaitNotice.Handle(mux, func(ctx context.Context, size int64) (wire.None, error) {
 		return wire.None{}, s.notices.await(ctx, size)
 	})
+	control.Refusals.Handle(mux, s.refusals)
 	control.Exec.HandleStream(mux, s.exec)
 	s.serveApprovals(mux)
 	s.serveLease(mux)

@@ -1,0 +1,66 @@
+// Package briefing describes a sandbox's rules, in words meant for an agent's prompt.
+package briefing
+
+import (
+	"strings"
+	"text/template"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The files by which a workload learns of the rules.
+const (
+	// Path holds the Text.
+	Path = "/run/paddock/policy.md"
+	// DeniedPath lists the latest denials, for a protocol that has no way to say why.
+	DeniedPath = "/run/paddock/denied"
+)
+
+const source = `# This sandbox
+
+## Network
+{{with .Egress}}
+{{if .Observe}}Any public host can be reached, and every connection is recorded.
+{{else if .Allow}}Only these destinations can be reached, on ports 80 and 443 unless a port is given:
+
+{{range .Allow}}- {{.}}
+{{end}}{{else}}No host can be reached.
+{{end}}
+{{- template "restrictions" .}}{{with .Profile}}{{template "restrictions" .}}{{end}}
+Only TCP leaves: UDP, QUIC and ping do not. No proxy settings are needed. A refused HTTP request gets a 403 that
+says why, and ` + DeniedPath + ` lists recent refusals. Only the task's owner can change these rules.
+If a program rejects a certificate, have it trust /run/paddock/ca-bundle.pem.
+{{end}}
+{{- with .Credentials}}
+## Credentials
+
+These are added to HTTPS requests outside the sandbox. Their values cannot be read here.
+
+{{range .}}- {{.Name}}, for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}
+{{- with .MaxRequests}}; at most {{.}} requests{{end}}{{with .MaxRequestsPerMinute}}; at most {{.}} a minute{{end}}
+{{- with .MaxTokens}}; at most {{.}} tokens{{end}}{{range .Rules}}; only {{.}}{{end}}
+{{- with .GitHub}}{{with .Repos}}; only the repositories {{.}}{{end}}{{with .PushBranches}}; pushes only to the branches {{.}}{{end}}{{end}}
+{{- range .Approvals}}; {{.Requests}} waits up to {{.Timeout}} for a person's approval{{end}}
+{{end}}{{end}}
+## Limits
+{{with .Limits}}
+- Time: {{.Timeout}}{{with .CPUTime}}, and {{.}} of CPU time{{end}}
+- CPUs: {{printf "%.3g" .CPUs}}
+- Memory: {{.Memory}}, of which the sandbox itself takes {{$.Isolation.MemoryOverhead .Memory}}
+- Disk: {{.Disk}}
+- Processes and threads: {{.Pids}}
+- Standard output and error: {{.Output}}
+{{end}}{{with .Egress.Budget}}- Connections: {{.Connections}}, at most {{.ConnectionsPerSecond}} a second, sending {{.BytesSent}} in all
+{{end}}
+{{- define "restrictions"}}{{range .Deny}}
+Never allowed: {{.}}
+{{end}}{{range .Rules}}
+Restricted to some requests: {{.}}
+{{end}}{{end}}`
+
+// Text returns the rules of a plan, as Markdown.
+func Text(plan policy.Plan) (string, error) {
+	var text strings.Builder
+	err := template.Must(template.New("briefing").Parse(source)).Execute(&text, plan)
+	return text.String(), err
+}
