@@ -33,6 +33,10 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.Amend.Forward(mux, supervisor, mayControl)
 		control.Exec.Forward(mux, supervisor, mayExec)
 		control.Refusals.Forward(mux, supervisor, mayExec)
+		control.Pause.Forward(mux, supervisor, mayControl)
+		control.Resume.Forward(mux, supervisor, mayControl)
+		control.Reset.Forward(mux, supervisor, mayControl)
+		control.Snapshot.Forward(mux, supervisor, mayExec) // whoever starts from it reads its files
 		interact.Forward(mux, supervisor, mayExec)
 		control.Diff.Forward(mux, supervisor, mayExec)
 		control.Verify.Forward(mux, supervisor, mayExec)

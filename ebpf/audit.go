@@ -37,6 +37,8 @@ type Audit struct {
 	ring   *ringbuf.Reader
 	// release undoes what was done besides, once the probes are closed.
 	release func() error
+	// closeRing is set by enrol.
+	closeRing func() error
 }
 
 // A Batch is what has happened since the last one. It is left undecoded, so that a
@@ -79,9 +81,18 @@ func (a *Audit) enrol() error {
 	if err != nil {
 		return errors.Join(fmt.Errorf("start the audit: %w", err), ring.Close())
 	}
-	release := a.release
-	a.release = func() error { return errors.Join(a.ring.Close(), ring.Close(), release()) }
+	a.closeRing = func() error { return errors.Join(a.ring.Close(), ring.Close()) }
 	return nil
+}
+
+// Renew returns an audit to take the place of a, with none of its events or counts.
+// A Watch of the old one fails.
+func (a *Audit) Renew() (*Audit, error) {
+	next := &Audit{probes: a.probes, key: a.key, release: a.release}
+	if err := next.enrol(); err != nil {
+		return nil, err
+	}
+	return next, a.closeRing()
 }
 
 // Watch reports batches until Flush is called, or report fails. A batch is valid
@@ -149,5 +160,5 @@ func (a *Audit) Flush() error { return a.ring.Flush() }
 
 // Close ends the audit.
 func (a *Audit) Close() error {
-	return errors.Join(a.probes.forget(a.key), a.probes.close(), a.release())
+	return errors.Join(a.probes.forget(a.key), a.probes.close(), a.closeRing(), a.release())
 }

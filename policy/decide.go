@@ -58,6 +58,7 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 	plan.Limits = d.limits(plan.Isolation)
 	d.files(&plan)
 	d.checkWorker()
+	plan.Idle = req.Spec.Idle.parse(d.at.field("idle"))
 	plan.Audit, plan.Privileged = d.audit(), d.privileged(plan.Isolation)
 	plan.DenySyscalls = orZero(req.Spec.Syscalls).parse(d.at.field("syscalls"))
 	plan.Egress = d.egress(plan.Credentials)

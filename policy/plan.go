@@ -48,6 +48,7 @@ type Plan struct {
 	MaxSandboxes int `json:"max_sandboxes_per_node,omitempty"`
 
 	Limits      Limits       `json:"limits"`
+	Idle        Idle         `json:"idle,omitzero"`
 	Egress      Egress       `json:"egress"`
 	Credentials []Credential `json:"credentials,omitempty"`
 	VaultRole   string       `json:"vault_role,omitempty"`

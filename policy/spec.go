@@ -23,6 +23,7 @@ type Spec struct {
 	Ports       []string    `hcl:"ports,optional"`
 	Egress      *EgressSpec `hcl:"egress,block"`
 	Limits      *LimitsSpec `hcl:"limits,block"`
+	Idle        *IdleSpec   `hcl:"idle,block"`
 
 	Workspace *WorkspaceSpec `hcl:"workspace,block"`
 	Inputs    []InputSpec    `hcl:"input,block"`
@@ -97,6 +98,7 @@ func (s Spec) check(at report) {
 	s.checkFiles(at)
 	orZero(s.Egress).parse(at.field("egress"))
 	orZero(s.Limits).parse(at.field("limits"))
+	s.Idle.parse(at.field("idle"))
 	orZero(s.Audit).parse(at.field("audit"))
 	orZero(s.Syscalls).parse(at.field("syscalls"))
 }

@@ -45,6 +45,11 @@ type Hits struct {
 	RefusedForks uint64 `json:"refused_forks"`
 }
 
+// Since returns the hits that have come after earlier ones.
+func (h Hits) Since(earlier Hits) Hits {
+	return Hits{h.OOMKills - earlier.OOMKills, h.RefusedForks - earlier.RefusedForks}
+}
+
 // Hits returns the counts for a group that has no children.
 func (g Group) Hits() (Hits, error) {
 	events := "memory.oom_control"

@@ -6,6 +6,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"encoding/pem"
@@ -56,6 +57,8 @@ type Config struct {
 	Record func(record.Event)
 	// Ledger is told of each connection. It may be nil if nobody will settle it.
 	Ledger *Ledger
+	// Estate passes on what the workload may have cached. It may be nil.
+	Estate *Estate
 
 	resolver *net.Resolver // nil but in tests
 }
@@ -95,6 +98,7 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 	gateway.OpRequest.HandleStream(mux, s.serveRequest)
 	gateway.OpDeny.Handle(mux, s.serveDeny)
 	s.handleTraffic(mux)
+	cmp.Or(cfg.Estate, NewEstate(nil)).handle(mux)
 	go func() {
 		defer close(ended)
 		mux.Serve(ctx, gatewayConn)

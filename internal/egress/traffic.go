@@ -47,6 +47,9 @@ func (l *Ledger) Settle(ctx context.Context) (unreported int) {
 	return l.count()
 }
 
+// Busy reports whether any connection is open.
+func (l *Ledger) Busy() bool { return l.count() > 0 }
+
 func (l *Ledger) count() (n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -20,8 +20,8 @@ import (
 // maxLeaves is how many certificates are kept for reuse.
 const maxLeaves = 128
 
-// An authority is the sandbox's CA. Only that sandbox trusts it, and its keys
-// exist only in this process.
+// An authority is the sandbox's CA. Only that sandbox and its clones trust it. Its key
+// leaves this process only for a snapshot of the sandbox's memory.
 type authority struct {
 	cert         *x509.Certificate
 	key, leafKey *ecdsa.PrivateKey

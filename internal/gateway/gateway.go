@@ -72,7 +72,7 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	ca, err := newAuthority()
+	ca, hosts, err := inherit(ctx, client)
 	if err != nil {
 		return fmt.Errorf("create the sandbox's CA: %w", err)
 	}
@@ -92,11 +92,15 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 		dials:       make(slots, maxCalls),
 		reports:     make(slots, maxCalls),
 	}
+	for _, host := range hosts {
+		g.names.addr(host)
+	}
 	g.roots = sync.OnceValues(func() (*x509.CertPool, error) { return g.fetchRoots(ctx) })
 	server := g.newServer(ctx)
 	defer server.Close()
 
 	go g.settle(ctx)
+	go g.bequeath(ctx)
 	failed := make(chan error, 3)
 	go func() { failed <- server.Serve(g.web) }()
 	go func() { failed <- g.serveDatagrams(ctx, dns) }()

@@ -14,7 +14,7 @@ import (
 // an audit event returns only when the event is recorded, so the record is never
 // behind what the workload has seen.
 const (
-	// OpHello comes first, and once.
+	// OpHello comes once, before all but OpInherit.
 	OpHello wire.Op[Hello, Rules] = "hello"
 	// OpRoots follows its response with Stdout frames that hold the PEM
 	// certificates against which upstreams are verified.

@@ -13,11 +13,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/link"
 	"github.com/paddock-sandbox/paddock/internal/mount"
 )
 
-// boot turns a bare initramfs into a system, and returns the channel to the supervisor.
-func boot(transport string) (io.ReadWriteCloser, error) {
+// boot turns a bare initramfs into a system, and returns the way to the supervisor.
+func boot(transport string) (link.Dialer, error) {
 	if os.Getpid() != 1 {
 		return nil, errors.New("only a VM's first process may boot it")
 	}
@@ -39,13 +40,29 @@ func boot(transport string) (io.ReadWriteCloser, error) {
 	}
 
 	if transport == api.OverVsock {
-		return vsock.Dial(vsock.Host, api.VsockPort, nil)
+		return dialHost, nil
 	}
 	port, err := findDevice("/sys/class/virtio-ports/*/name", api.SerialPort)
 	if err != nil {
 		return nil, err
 	}
-	return os.OpenFile(port, os.O_RDWR, 0)
+	f, err := os.OpenFile(port, os.O_RDWR, 0)
+	return func() (io.ReadWriteCloser, error) {
+		time.Sleep(time.Millisecond) // the port comes back by itself, and reads as empty until then
+		return f, nil
+	}, err
+}
+
+// dialHost tries more than once, since a VMM that has just been restored resets
+// connections, new ones included.
+func dialHost() (conn io.ReadWriteCloser, err error) {
+	for range 100 {
+		if conn, err = vsock.Dial(vsock.Host, api.VsockPort, nil); err == nil {
+			break
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	return conn, err
 }
 
 // leaveInitramfs moves to a second mount of the same files, because nothing can

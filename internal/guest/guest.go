@@ -15,7 +15,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"strconv"
@@ -52,18 +51,15 @@ func Main(args []string) error {
 	case launcherRole:
 		return launch()
 	case api.OverVsock, api.OverSerial:
-		channel, err := boot(args[0])
-		if err != nil {
-			return err
-		}
-		return serve(channel, &agent{vm: new(vm)})
+		return serveVM(args[0])
 	case api.InNamespace:
 		doors, err := strconv.Atoi(args[len(args)-1])
 		if err != nil {
 			return fmt.Errorf("count of doors: %w", err)
 		}
 		files := inherited(1 + doors)
-		return serve(files[0], &agent{doors: files[1:]})
+		(&agent{doors: files[1:]}).operations().Serve(context.Background(), files[0])
+		return errHungUp
 	}
 	return fmt.Errorf("unknown part %q", args[0])
 }
@@ -88,7 +84,10 @@ type agent struct {
 	workload *workload
 }
 
-func serve(channel io.ReadWriteCloser, a *agent) error {
+var errHungUp = errors.New("the supervisor hung up")
+
+// operations readies the agent, and returns what it serves.
+func (a *agent) operations() wire.Mux {
 	// Commands must not inherit whatever signals our ancestors ignored.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT)
 
@@ -111,12 +110,12 @@ func serve(channel io.ReadWriteCloser, a *agent) error {
 		return wire.None{}, a.current().signal(sig)
 	})
 	api.Finish.Handle(mux, a.finish)
+	a.serveState(mux)
 	a.serveInteraction(mux)
 	if a.vm != nil {
 		api.Audit.HandleStream(mux, a.vm.streamAudit)
 	}
-	mux.Serve(context.Background(), channel)
-	return errors.New("the supervisor hung up")
+	return mux
 }
 
 func (a *agent) current() *workload {
@@ -129,6 +128,9 @@ func (a *agent) setup(_ context.Context, req api.SetupRequest) (resp api.SetupRe
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
+	if a.workload != nil {
+		return a.adopt(req)
+	}
 	if a.vm != nil {
 		if err := a.vm.setup(req); err != nil {
 			return resp, err

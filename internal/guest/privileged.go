@@ -31,10 +31,7 @@ func mountDockerData(data int) error {
 	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
 		return nil
 	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	return unix.MoveMount(data, "", unix.AT_FDCWD, dir, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+	return attach(data, dir)
 }
 
 // provideDockerData calls mountDockerData with a mount that it takes from outside.
@@ -43,10 +40,5 @@ func (w *workload) provideDockerData() error {
 	if err := os.Mkdir(dir, 0o710); err != nil {
 		return err
 	}
-	data, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(data)
-	return w.inside(func() error { return mountDockerData(data) })
+	return w.show(dir, mountDockerData)
 }

@@ -25,6 +25,7 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	if req.Main && slices.Equal(req.Argv, []string{interact.Idle}) {
 		return w.idle(ctx, s)
 	}
+	inherited := w.lineage()
 	var terminal *process.Size
 	if req.TTY {
 		terminal = new(process.Size)
@@ -35,7 +36,13 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	} else if err != nil {
 		return err
 	}
-	defer streams.close()
+	defer func() {
+		if req.Keep || inherited() {
+			streams.abandon()
+		} else {
+			streams.close()
+		}
+	}()
 	if req.Main {
 		w.mu.Lock()
 		w.main = command
@@ -45,11 +52,15 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	_ = s.Send(api.RunResponse{})
 
 	return process.Serve(ctx, s, func(ctx context.Context, stdio process.IO) (process.Exit, error) {
-		drain := streams.connect(ctx, stdio)
-		stop := context.AfterFunc(ctx, func() { _ = syscall.Kill(-command.Pid, syscall.SIGKILL) })
+		drain := streams.connect(ctx, outlasting(stdio, inherited))
+		stop := context.AfterFunc(ctx, func() {
+			if !inherited() {
+				_ = syscall.Kill(-command.Pid, syscall.SIGKILL)
+			}
+		})
 		state, err := command.Wait()
 		stop()
-		if req.Main {
+		if req.Main && !req.Keep && !inherited() {
 			w.end()
 		}
 		drain()
@@ -57,7 +68,7 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 		switch {
 		case err != nil:
 			return process.Exit{}, err
-		case req.Main && w.shutDown:
+		case req.Main && w.wasShutDown():
 			return process.Exit{}, errShutDown
 		}
 		return exitOf(state), nil

@@ -9,8 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
@@ -23,13 +21,13 @@ import (
 type vm struct {
 	group cgroup.Group
 	audit *ebpf.Audit // nil if it is off
+	// inherited are the hits of the sandboxes that this one is a clone of.
+	inherited cgroup.Hits
 }
 
-func (v *vm) setup(req api.SetupRequest) (err error) {
-	now := unix.NsecToTimespec(req.Now.UnixNano())
-	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
-		return fmt.Errorf("set the clock: %w", err)
-	}
+const diskSerials = "/sys/block/*/serial"
+
+func (v *vm) prepare(req api.PrepareRequest) (err error) {
 	if err := mountRoot(req.Layers); err != nil {
 		return err
 	}
@@ -46,7 +44,10 @@ func (v *vm) setup(req api.SetupRequest) (err error) {
 		}
 		debug.FreeOSMemory() // loading it indexed the kernel's types
 	}
+	return nil
+}
 
+func (v *vm) setup(req api.SetupRequest) error {
 	memory, err := spareMemory()
 	if err != nil {
 		return err
@@ -55,10 +56,9 @@ func (v *vm) setup(req api.SetupRequest) (err error) {
 }
 
 func mountRoot(layers int) error {
-	const serials = "/sys/block/*/serial"
 	dirs := make([]string, layers)
 	for i := range dirs {
-		device, err := findDevice(serials, api.LayerDisk(i))
+		device, err := findDevice(diskSerials, api.LayerDisk(i))
 		if err != nil {
 			return err
 		}
@@ -67,7 +67,7 @@ func mountRoot(layers int) error {
 			return err
 		}
 	}
-	scratch, err := findDevice(serials, api.ScratchDisk)
+	scratch, err := findDevice(diskSerials, api.ScratchDisk)
 	if err != nil {
 		return err
 	}
@@ -102,6 +102,7 @@ func (v *vm) streamAudit(_ context.Context, _ wire.None, s *wire.Stream) error {
 
 func (v *vm) finish() (cgroup.Hits, error) {
 	hits, err := v.group.Hits()
+	hits, err = hits.Since(v.inherited), errors.Join(err, settleVolumes())
 	if v.audit != nil {
 		err = errors.Join(err, v.audit.Flush())
 	}

@@ -39,7 +39,7 @@ type workload struct {
 func newWorkload(req api.SetupRequest, doors []*os.File, landlock bool) (*workload, error) {
 	w := &workload{
 		ended: make(chan struct{}), nursery: make(chan func()),
-		doors: doors, workDir: cmp.Or(req.WorkDir, "/"), seccomp: req.Seccomp,
+		doors: doors, seccomp: req.Seccomp,
 	}
 	if err := w.startKeeper(keeperOrders{req.SharedMemory, req.Seccomp.Privileged}); err != nil {
 		return nil, fmt.Errorf("create the workload's namespaces: %w", err)
@@ -73,11 +73,10 @@ func (w *workload) startKeeper(orders keeperOrders) (err error) {
 }
 
 // prepare adapts the image to the task. It runs inside.
-func (w *workload) prepare(req api.SetupRequest) (err error) {
-	if w.user, err = lookUpAccount(req.User); err != nil {
+func (w *workload) prepare(req api.SetupRequest) error {
+	if err := w.assign(req); err != nil {
 		return err
 	}
-	w.env = withDefaults(req.Env, map[string]string{"PATH": defaultPath, "HOME": w.user.Home, "HOSTNAME": hostname})
 	for path, content := range networkFiles() {
 		if err := replaceFile(path, []byte(content)); err != nil {
 			return err
@@ -87,6 +86,16 @@ func (w *workload) prepare(req api.SetupRequest) (err error) {
 		return nil
 	}
 	return os.MkdirAll(req.ImageWorkDir, 0o755)
+}
+
+// assign settles how commands are run from now on. It runs inside.
+func (w *workload) assign(req api.SetupRequest) (err error) {
+	if w.user, err = lookUpAccount(req.User); err != nil {
+		return err
+	}
+	w.workDir = cmp.Or(req.WorkDir, "/")
+	w.env = withDefaults(req.Env, map[string]string{"PATH": defaultPath, "HOME": w.user.Home, "HOSTNAME": hostname})
+	return nil
 }
 
 func (w *workload) startNursery(landlock bool) error {
@@ -140,4 +149,14 @@ func (w *workload) enter(namespaces int) error {
 func (w *workload) end() {
 	_ = w.keeper.Kill() // it may have gone already
 	<-w.ended
+}
+
+// wasShutDown reports whether the workload has ended by its own doing.
+func (w *workload) wasShutDown() bool {
+	select {
+	case <-w.ended:
+		return w.shutDown
+	default:
+		return false
+	}
 }

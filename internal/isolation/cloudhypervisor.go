@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -47,44 +48,64 @@ func (cloudHypervisor) check(tools Tools) (string, error) {
 	return program, errors.Join(err, checkVM(tools))
 }
 
-func (ch cloudHypervisor) start(ctx context.Context, c Config, program string) (*Machine, error) {
-	v, err := newVM(ctx, c, policy.CloudHypervisor, "virtio_pci", "vmw_vsock_virtio_transport")
+func (ch cloudHypervisor) design(ctx context.Context, c Config, program string) (*Blueprint, error) {
+	version, err := programVersion(ctx, program)
 	if err != nil {
 		return nil, err
 	}
-	defer v.tap.Close()
+	return designVM(c, policy.CloudHypervisor, ch, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
+}
 
-	sockets := filepath.Join(c.Dir, "vsock")
-	guests, err := listenForGuest(sockets, c.ID)
+func (ch cloudHypervisor) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error) {
+	sockets := filepath.Join(v.Dir, "vsock")
+	guests, err := listenForGuest(sockets, v.ID)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	// The agent calls before any of the workload runs. After that nobody is listening.
 	defer guests.Close()
+	defer unmount(sockets) // the jail keeps its own mount
 
-	v.jail.Program = program
-	v.jail.Devices = append(v.jail.Devices, "/dev/kvm")
-	v.jail.Binds = append(v.jail.Binds, jail.Bind{From: sockets, To: vsockDir, Writable: true})
-	process, err := ch.launch(v.jail, filepath.Join(c.Dir, apiSocket))
-	if err != nil {
-		return nil, err
+	c := &cloudVMM{vm: v}
+	if err := c.openHatch(saved); err != nil {
+		return nil, nil, err
+	}
+	j.Devices = append(j.Devices, "/dev/kvm")
+	j.Binds = append(j.Binds, jail.Bind{From: sockets, To: vsockDir, Writable: true}, jail.Bind{From: c.hatch(), To: hatchDir})
+	if saved != "" {
+		j.Binds = append(j.Binds, jail.Bind{From: filepath.Join(saved, memoryFile), To: memoryPath})
+	}
+	if c.running, err = ch.spawn(j, c.socket()); err != nil {
+		return nil, nil, err
 	}
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	go func() { cancel(errors.New("the VM ended while it was booting: " + process.Epitaph())) }()
-
-	version, err := boot(ctx, filepath.Join(c.Dir, apiSocket), v)
-	if err != nil {
-		return nil, err
-	}
+	go func() {
+		<-c.running.Done()
+		cancel(errors.New("the VM ended while it was starting"))
+	}()
 	context.AfterFunc(ctx, func() { _ = guests.Close() })
-	agent, err := guests.Accept()
-	if err != nil {
-		return nil, cmp.Or(context.Cause(ctx), err)
+
+	if err = c.do(ctx, http.MethodGet, "vmm.ping", nil, nil); err == nil {
+		err = v.Launched()
 	}
-	return &Machine{Process: process, Agent: agent, Description: v.describe("Cloud Hypervisor " + version)}, nil
+	if err == nil && saved == "" {
+		err = c.boot(ctx, tap)
+	} else if err == nil {
+		err = c.restore(ctx, tap)
+	}
+	var agent net.Conn
+	if err == nil {
+		agent, err = guests.Accept()
+	}
+	if err != nil {
+		return nil, nil, abandon(c.running, cmp.Or(context.Cause(ctx), err))
+	}
+	return c, agent, nil
 }
+
+func unmount(dir string) { _ = unix.Unmount(dir, unix.MNT_DETACH) } // there may be nothing there
 
 // listenForGuest gives the VMM a small directory, and listens there for the
 // connection that the agent makes over vsock.
@@ -105,8 +126,11 @@ func listenForGuest(dir string, owner int) (net.Listener, error) {
 	return listener, nil
 }
 
-// launch starts a VMM that has no VM yet, and serves its API at socket.
-func (cloudHypervisor) launch(j jail.Jail, socket string) (*jail.Process, error) {
+// spawn starts a VMM that has no VM yet, and serves its API at socket.
+func (cloudHypervisor) spawn(j jail.Jail, socket string) (*jail.Process, error) {
+	if err := os.RemoveAll(socket); err != nil {
+		return nil, err
+	}
 	listener, err := unixsock.ListenFile(socket)
 	if err != nil {
 		return nil, err

@@ -11,11 +11,13 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
 )
 
@@ -24,45 +26,50 @@ import (
 // spelt out.
 type object = map[string]any
 
-// boot creates and starts the VM of the VMM at socket, and returns the VMM's version.
-func boot(ctx context.Context, socket string, v *vm) (version string, err error) {
-	conn, err := unixsock.Dial(socket)
-	if err != nil {
-		return "", err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	c := vmmClient{conn, bufio.NewReader(conn)}
+// A cloudVMM is a running Cloud Hypervisor.
+type cloudVMM struct {
+	*vm
+	running *jail.Process
+}
 
-	var ping struct{ Version string }
-	reply, err := c.do(http.MethodGet, "vmm.ping", nil, nil)
-	if err == nil {
-		err = json.Unmarshal(reply, &ping)
-	}
-	if err == nil {
-		_, err = c.do(http.MethodPut, "vm.create", vmConfig(v), nil)
-	}
+func (c *cloudVMM) process() *jail.Process { return c.running }
+
+func (c *cloudVMM) socket() string { return filepath.Join(c.Dir, apiSocket) }
+
+// boot creates and starts the VM.
+func (c *cloudVMM) boot(ctx context.Context, tap *os.File) error {
+	err := c.do(ctx, http.MethodPut, "vm.create", vmConfig(c.vm, false), nil)
 	if err == nil {
 		// Only this request takes a descriptor, and a tap by name would need the
 		// VMM to be in the sandbox's network.
-		_, err = c.do(http.MethodPut, "vm.add-net", netConfig(), v.tap)
+		err = c.do(ctx, http.MethodPut, "vm.add-net", netConfig(), tap)
 	}
 	if err == nil {
-		_, err = c.do(http.MethodPut, "vm.boot", nil, nil)
+		err = c.do(ctx, http.MethodPut, "vm.boot", nil, nil)
 	}
-	if err != nil {
-		return "", cmp.Or(context.Cause(ctx), err)
-	}
-	return ping.Version, nil
+	return err
 }
 
-func vmConfig(v *vm) object {
+func (c *cloudVMM) stop(ctx context.Context) error {
+	return c.do(ctx, http.MethodPut, "vm.pause", nil, nil)
+}
+
+func (c *cloudVMM) proceed(ctx context.Context) error {
+	return c.do(ctx, http.MethodPut, "vm.resume", nil, nil)
+}
+
+func vmConfig(v *vm, restoring bool) object {
+	// Only a zone can be a file. It is mapped privately, so clones share what they leave unchanged.
+	ram := object{"id": "ram", "size": int64(v.memory), "shared": false, "mergeable": false}
+	if restoring {
+		ram["file"] = memoryPath
+	}
 	disks := make([]object, len(v.disks))
 	for i, d := range v.disks {
 		disks[i] = object{
 			"id": d.serial, "serial": d.serial, "path": d.path(),
 			"image_type": "Raw", "backing_files": false,
-			"readonly": !d.writable, "direct": d.direct,
+			"readonly": !d.writable, "direct": d.direct(),
 			"sparse": false, // or the guest could give back the space we reserved
 		}
 	}
@@ -72,7 +79,7 @@ func vmConfig(v *vm) object {
 			"cmdline": commandLine(api.OverVsock, "clocksource=kvm-clock"),
 		},
 		"cpus":   object{"boot_vcpus": v.cpus, "max_vcpus": v.cpus, "nested": false},
-		"memory": object{"size": v.memory, "shared": false, "mergeable": false},
+		"memory": object{"size": 0, "shared": false, "mergeable": false, "zones": []object{ram}},
 		"disks":  disks,
 		"vsock":  object{"id": "vsock", "cid": 3, "socket": vsockDir + "/" + vsockName},
 		"rng":    object{"src": "/dev/urandom"},
@@ -80,6 +87,7 @@ func vmConfig(v *vm) object {
 		"serial":          object{"mode": "Tty"},
 		"console":         object{"mode": "Off"},
 		"landlock_enable": landlockABI() >= 3,
+		"landlock_rules":  []object{{"path": hatchDir, "access": "rw"}},
 	}
 }
 
@@ -90,27 +98,27 @@ func netConfig() object {
 	}
 }
 
-// A vmmClient speaks HTTP on one connection. Package http cannot attach descriptors.
-type vmmClient struct {
-	conn    *net.UnixConn
-	replies *bufio.Reader
-}
-
-// do sends a request, with a file if that is not nil, and returns the reply's body.
-func (c vmmClient) do(method, endpoint string, body object, file *os.File) ([]byte, error) {
-	reply, err := c.roundTrip(method, endpoint, body, file)
-	if err != nil {
-		return nil, fmt.Errorf("cloud-hypervisor %s: %w", endpoint, err)
+// do sends a request, with a file if that is not nil.
+func (c *cloudVMM) do(ctx context.Context, method, endpoint string, body object, file *os.File) error {
+	conn, err := unixsock.Dial(c.socket())
+	if err == nil {
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+		err = roundTrip(conn, method, endpoint, body, file)
 	}
-	return reply, nil
+	if err != nil {
+		return fmt.Errorf("cloud-hypervisor %s: %w", endpoint, cmp.Or(context.Cause(ctx), err))
+	}
+	return nil
 }
 
-func (c vmmClient) roundTrip(method, endpoint string, body object, file *os.File) ([]byte, error) {
+// roundTrip speaks HTTP itself, as package http cannot attach descriptors.
+func roundTrip(conn *net.UnixConn, method, endpoint string, body object, file *os.File) error {
 	var content, rights []byte
 	if body != nil {
 		var err error
 		if content, err = json.Marshal(body); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	if file != nil {
@@ -118,26 +126,26 @@ func (c vmmClient) roundTrip(method, endpoint string, body object, file *os.File
 	}
 	req, err := http.NewRequest(method, "http://localhost/api/v1/"+endpoint, bytes.NewReader(content))
 	if err != nil {
-		return nil, err
+		return err
 	}
 	var message bytes.Buffer
 	if err := req.Write(&message); err != nil {
-		return nil, err
+		return err
 	}
-	if _, _, err := c.conn.WriteMsgUnix(message.Bytes(), rights, nil); err != nil {
-		return nil, err
+	if _, _, err := conn.WriteMsgUnix(message.Bytes(), rights, nil); err != nil {
+		return err
 	}
 
-	resp, err := http.ReadResponse(c.replies, req)
+	resp, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, 128<<10)), req)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer resp.Body.Close()
 	reply, err := io.ReadAll(io.LimitReader(resp.Body, 64<<10))
 	if err != nil || resp.StatusCode < http.StatusMultipleChoices {
-		return reply, err
+		return err
 	}
 	causes := []string{string(reply)}
 	_ = json.Unmarshal(reply, &causes) // usually a list, outermost first
-	return nil, fmt.Errorf("status %d: %s", resp.StatusCode, strings.Join(causes, ": "))
+	return fmt.Errorf("status %d: %s", resp.StatusCode, strings.Join(causes, ": "))
 }

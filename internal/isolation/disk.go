@@ -29,24 +29,51 @@ func findMkfs() (string, error) {
 	return "", errors.New("mkfs.ext4 is missing; install e2fsprogs")
 }
 
-// makeDisk creates the sandbox's empty disk, and returns its path.
-func (c Config) makeDisk(ctx context.Context) (string, error) {
-	path := filepath.Join(c.Dir, DiskFile)
-	if err := reserve(path, c.Limits.Disk&^(4*policy.KiB-1)); err != nil {
+func (c Config) diskPath() string { return filepath.Join(c.Dir, DiskFile) }
+
+func (c Config) diskSize() policy.Size { return c.Limits.Disk &^ (4*policy.KiB - 1) }
+
+// makeDisk gives the sandbox a new disk, and returns its path. The disk is empty, or a
+// copy of that of the VM saved in a directory.
+func (c Config) makeDisk(ctx context.Context, saved string) (string, error) {
+	path := c.diskPath()
+	if err := os.RemoveAll(path); err != nil {
 		return "", err
 	}
-	mkfs, err := findMkfs()
-	if err != nil {
+	if err := reserve(path, c.diskSize()); err != nil {
 		return "", err
 	}
-	// Nothing is read after a crash, so there is no journal and no spare superblock.
-	output, err := exec.CommandContext(ctx, mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
-		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0",
-		path).CombinedOutput()
-	if err != nil {
-		return "", fmt.Errorf("format the sandbox's disk: %w: %s", err, bytes.TrimSpace(output))
+	if saved != "" {
+		return path, copySparse(ctx, path, filepath.Join(saved, DiskFile), int64(c.diskSize()))
 	}
-	return path, nil
+	return path, format(ctx, path)
+}
+
+// FormatVolume creates the file of an empty [Volume].
+func FormatVolume(ctx context.Context, path string, size policy.Size) error {
+	if err := reserve(path, size&^(4*policy.KiB-1)); err != nil {
+		return err
+	}
+	return mkfs(ctx, path, "-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1")
+}
+
+// format makes a filesystem that is not read after a crash, and so has no journal and
+// no spare superblock.
+func format(ctx context.Context, path string) error {
+	return mkfs(ctx, path, "-O", "^has_journal,^resize_inode,sparse_super2", "-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0")
+}
+
+func mkfs(ctx context.Context, path string, options ...string) error {
+	program, err := findMkfs()
+	if err != nil {
+		return err
+	}
+	options = append(options, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", path)
+	output, err := exec.CommandContext(ctx, program, options...).CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("format the sandbox's disk: %w: %s", err, bytes.TrimSpace(output))
+	}
+	return nil
 }
 
 // reserve creates a file whose blocks are set aside but not written, so that a
@@ -84,4 +111,12 @@ func reserve(path string, size policy.Size) error {
 func bypassesCache(path string) bool {
 	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
 	return err == nil && f.Close() == nil
+}
+
+// writeMode returns the flags with which to open a disk for writing.
+func writeMode(path string) int {
+	if bypassesCache(path) {
+		return os.O_RDWR | unix.O_DIRECT
+	}
+	return os.O_RDWR
 }

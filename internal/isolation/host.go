@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 )
 
@@ -20,7 +21,7 @@ import (
 func KVM() error {
 	// Some clouds offer a /dev/kvm that needs a specially patched guest. An ordinary
 	// kernel hangs on it without an error, so the processor has to be asked first.
-	if runtime.GOARCH == "amd64" && !slices.ContainsFunc(cpuFlags(), func(f string) bool { return f == "vmx" || f == "svm" }) {
+	if runtime.GOARCH == "amd64" && !slices.ContainsFunc(strings.Fields(cpuInfo("flags")), func(f string) bool { return f == "vmx" || f == "svm" }) {
 		return errors.New("this processor offers no hardware virtualisation (no vmx or svm flag); " +
 			"turn it on in the firmware, or use a metal instance or one with nested virtualisation")
 	}
@@ -31,18 +32,24 @@ func KVM() error {
 	return kvm.Close()
 }
 
-func cpuFlags() []string {
+// cpuInfo returns a field of the first processor in /proc/cpuinfo.
+func cpuInfo(field string) string {
 	info, err := os.Open("/proc/cpuinfo")
 	if err != nil {
-		return nil
+		return ""
 	}
 	defer info.Close()
 	for lines := bufio.NewScanner(info); lines.Scan(); {
-		if strings.HasPrefix(lines.Text(), "flags") {
-			return strings.Fields(lines.Text())
+		if name, value, _ := strings.Cut(lines.Text(), ":"); strings.TrimSpace(name) == field {
+			return strings.TrimSpace(value)
 		}
 	}
-	return nil
+	return ""
+}
+
+// processor describes what a guest may have come to rely on in the host's processor.
+func processor() string {
+	return fmt.Sprintf("%s (microcode %s, features %016x)", cpuInfo("model name"), cpuInfo("microcode"), xxhash.Sum64String(cpuInfo("flags")))
 }
 
 func kernelRelease() string {

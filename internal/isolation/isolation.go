@@ -8,12 +8,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guestbin"
-	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/network"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -35,6 +33,10 @@ type Config struct {
 	Privileged bool
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
+	// Volumes are further disks, at most MaxVolumes.
+	Volumes []Volume
+	// Traits are what else must be the same in a VM that is saved and one that is restored.
+	Traits Shape
 	// Dir is the sandbox's own directory. The machine's files go in it.
 	Dir     string
 	Network *network.Network
@@ -43,22 +45,43 @@ type Config struct {
 	// Group is for the VMM or the agent. Workload is for the workload, if the
 	// host runs it.
 	Group, Workload cgroup.Group
+	// Launched is called when a new VMM has answered, before it is given a saved guest.
+	Launched func() error
 }
 
-// A Machine is a running VMM or namespace sandbox.
-type Machine struct {
-	*jail.Process
-	// Agent is the channel to the guest agent, which may still be booting.
-	Agent io.ReadWriteCloser
-	// Description names the isolation and what it runs on.
-	Description string
+// MaxVolumes is how many volumes fit in QEMU's device slots beside the deepest snapshot.
+const MaxVolumes = 3
+
+// A Volume is a file with an ext4 filesystem, for the workload to see at Target.
+type Volume struct {
+	File     string `json:"file"`
+	Target   string `json:"target"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+}
+
+// A Blueprint starts machines of one kind, one at a time.
+type Blueprint struct {
+	// Shape is nil unless they are VMs.
+	Shape Shape
+	start func(ctx context.Context, saved string) (*Machine, error)
+}
+
+// Start starts a machine with an empty disk or, unless saved is empty, a clone of the
+// VM that was saved in that directory. If it fails, the caller must still empty the cgroups.
+func (b *Blueprint) Start(ctx context.Context, saved string) (*Machine, error) {
+	if saved != "" {
+		if err := b.Shape.admit(saved); err != nil {
+			return nil, err
+		}
+	}
+	return b.start(ctx, saved)
 }
 
 // An isolation is one kind of machine.
 type isolation interface {
 	// check returns the path of the VMM, if there is one, or says what is lacking.
 	check(Tools) (vmm string, err error)
-	start(ctx context.Context, c Config, vmm string) (*Machine, error)
+	design(ctx context.Context, c Config, vmm string) (*Blueprint, error)
 }
 
 func lookUp(name policy.Isolation) (isolation, error) {
@@ -112,8 +135,11 @@ func CheckHost() error {
 	return errors.Join(needKernel(5, 14), cgroupErr, mkfsErr, guestbin.Check())
 }
 
-// Start starts a machine. If it fails, the caller must still empty the cgroups.
-func Start(ctx context.Context, name policy.Isolation, config Config) (*Machine, error) {
+// Design prepares what all the machines of a sandbox have in common.
+func Design(ctx context.Context, name policy.Isolation, config Config) (*Blueprint, error) {
+	if n := len(config.Volumes); n > MaxVolumes {
+		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, MaxVolumes)
+	}
 	i, err := lookUp(name)
 	if err != nil {
 		return nil, err
@@ -122,5 +148,5 @@ func Start(ctx context.Context, name policy.Isolation, config Config) (*Machine,
 	if err != nil {
 		return nil, fmt.Errorf("%s isolation cannot run here: %w", name, err)
 	}
-	return i.start(ctx, config, vmm)
+	return i.design(ctx, config, vmm)
 }

@@ -41,12 +41,16 @@ func landlockABI() int {
 	return int(abi)
 }
 
-func (namespace) start(ctx context.Context, c Config, _ string) (*Machine, error) {
+func (n namespace) design(_ context.Context, c Config, _ string) (*Blueprint, error) {
+	return &Blueprint{start: func(ctx context.Context, _ string) (*Machine, error) { return n.start(ctx, c) }}, nil
+}
+
+func (namespace) start(ctx context.Context, c Config) (*Machine, error) {
 	program, err := guestbin.Install(c.CacheDir)
 	if err != nil {
 		return nil, err
 	}
-	scratch, err := c.makeDisk(ctx)
+	scratch, err := c.makeDisk(ctx, "")
 	if err != nil {
 		return nil, err
 	}
@@ -85,6 +89,7 @@ func (namespace) start(ctx context.Context, c Config, _ string) (*Machine, error
 				mount.New("proc", "proc", "proc", mount.Inert, ""),
 				mount.New("sysfs", "sysfs", "sys", mount.Inert|unix.MS_RDONLY, ""),
 				c.mountRoot(scratch, mapping),
+				c.mountVolumes(mapping),
 			)
 		},
 	}.Start()
@@ -95,7 +100,7 @@ func (namespace) start(ctx context.Context, c Config, _ string) (*Machine, error
 		_ = agent.Close()
 		return nil, err
 	}
-	return &Machine{Process: process, Agent: agent, Description: "namespaces on Linux " + kernelRelease()}, nil
+	return newMachine(process, agent, "namespaces on Linux "+kernelRelease()), nil
 }
 
 // mountRoot assembles the workload's root filesystem in the working directory. The
@@ -112,9 +117,24 @@ func (c Config) mountRoot(scratch string, mapping *os.File) error {
 			return fmt.Errorf("mount the image: %w", err)
 		}
 	}
-	mode := os.O_RDWR
-	if bypassesCache(scratch) {
-		mode |= unix.O_DIRECT
+	return withLoop(scratch, writeMode(scratch), func(device string) error { return mount.Root("."+api.RootDir, dirs, device, c.ID) })
+}
+
+// mountVolumes mounts the volumes where the agent expects them. What is stored in them
+// has the workload's own IDs, whichever range it has on the host.
+func (c Config) mountVolumes(mapping *os.File) error {
+	for i, volume := range c.Volumes {
+		dir, mode := "."+api.VolumeDir(i), os.O_RDONLY
+		if !volume.ReadOnly {
+			mode = writeMode(volume.File)
+		}
+		err := withLoop(volume.File, mode, func(device string) error { return mount.Volume(device, dir, volume.ReadOnly) })
+		if err == nil {
+			err = mount.ShiftOwners(dir, mapping)
+		}
+		if err != nil {
+			return fmt.Errorf("mount the volume at %s: %w", volume.Target, err)
+		}
 	}
-	return withLoop(scratch, mode, func(device string) error { return mount.Root("."+api.RootDir, dirs, device, c.ID) })
+	return nil
 }

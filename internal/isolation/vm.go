@@ -4,16 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"math"
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strconv"
 	"strings"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/guestbin"
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/kernel"
+	"github.com/paddock-sandbox/paddock/internal/link"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -21,25 +28,49 @@ const (
 	// Paths in a VMM's jail.
 	kernelPath    = "/vm/kernel"
 	initramfsPath = "/vm/initramfs"
+	memoryPath    = "/vm/memory"
 
 	guestMAC = "02:00:00:00:00:02"
 )
 
 // A vm is what the two VMMs have in common: a guest, and a jail that holds its files.
 type vm struct {
-	cpus   int
-	memory policy.Size
-	disks  []disk
-	tap    *os.File
-	jail   jail.Jail
-	kernel kernel.Kernel
+	Config
+	hypervisor  hypervisor
+	description string
+	shape       Shape
+	cpus        int
+	memory      policy.Size
+	disks       []disk
+	jail        jail.Jail
+}
+
+// A hypervisor is one of the two VMMs.
+type hypervisor interface {
+	// launch starts a VMM in j, with a guest that boots or, unless saved is empty, goes
+	// on from that directory. It returns the connection to the agent too.
+	launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error)
+}
+
+// A vmm is a hypervisor's process, which its guest may have subverted.
+type vmm interface {
+	process() *jail.Process
+	// stop stops the guest's processors, and finishes its disks' requests.
+	stop(context.Context) error
+	proceed(context.Context) error
+	// save writes a stopped guest's memoryFile and machineFile in dir.
+	save(ctx context.Context, dir string) error
 }
 
 type disk struct {
-	serial           string
-	hostPath         string
-	writable, direct bool
+	serial   string
+	hostPath string
+	writable bool
+	// lasting is set if the disk outlives the sandbox.
+	lasting bool
 }
+
+func (d disk) direct() bool { return d.writable && bypassesCache(d.hostPath) }
 
 func (d disk) path() string { return "/vm/" + d.serial }
 
@@ -51,15 +82,16 @@ func checkVM(tools Tools) error {
 	return errors.Join(err, needDevice("/dev/net/tun", "tun"))
 }
 
-// newVM prepares a guest that has the given modules besides the usual ones. The
-// caller closes its tap once the VMM has that.
-func newVM(ctx context.Context, c Config, name policy.Isolation, modules ...string) (v *vm, err error) {
-	v = &vm{
+// designVM prepares a guest that has the given modules besides the usual ones.
+func designVM(c Config, name policy.Isolation, h hypervisor, program, title string, modules ...string) (*Blueprint, error) {
+	k, err := kernel.Find(c.Kernel)
+	if err != nil {
+		return nil, err
+	}
+	v := &vm{
+		Config: c, hypervisor: h, description: fmt.Sprintf("%s, guest Linux %s", title, k.Release),
 		cpus:   min(int(math.Ceil(c.Limits.CPUs)), runtime.NumCPU()),
 		memory: (c.Limits.Memory - name.MemoryOverhead(c.Limits.Memory)) &^ (2*policy.MiB - 1),
-	}
-	if v.kernel, err = kernel.Find(c.Kernel); err != nil {
-		return nil, err
 	}
 	agent, err := guestbin.Bytes()
 	if err != nil {
@@ -69,25 +101,24 @@ func newVM(ctx context.Context, c Config, name policy.Isolation, modules ...stri
 		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
 			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
 	}
-	boot, err := v.kernel.Prepare(c.CacheDir, agent, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
+	boot, err := k.Prepare(c.CacheDir, agent, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
 	if err != nil {
 		return nil, err
 	}
 
+	var layers []string
 	for i, layer := range c.Layers {
 		v.disks = append(v.disks, disk{serial: api.LayerDisk(i), hostPath: layer})
+		layers = append(layers, filepath.Base(layer))
 	}
-	scratch, err := c.makeDisk(ctx)
-	if err != nil {
-		return nil, err
+	v.disks = append(v.disks, disk{serial: api.ScratchDisk, hostPath: c.diskPath(), writable: true})
+	for i, volume := range c.Volumes {
+		v.disks = append(v.disks, disk{serial: api.VolumeDisk(i), hostPath: volume.File, writable: !volume.ReadOnly, lasting: true})
 	}
-	if err := os.Chown(scratch, c.ID, c.ID); err != nil {
-		return nil, err
-	}
-	v.disks = append(v.disks, disk{serial: api.ScratchDisk, hostPath: scratch, writable: true, direct: bypassesCache(scratch)})
 
 	v.jail = jail.Jail{
 		Dir:     filepath.Join(c.Dir, "vmm"),
+		Program: program,
 		Group:   c.Group,
 		ID:      c.ID,
 		Devices: []string{"/dev/null", "/dev/urandom"},
@@ -99,8 +130,71 @@ func newVM(ctx context.Context, c Config, name policy.Isolation, modules ...stri
 	for _, d := range v.disks {
 		v.jail.Binds = append(v.jail.Binds, jail.Bind{From: d.hostPath, To: d.path(), Writable: d.writable})
 	}
-	v.tap, err = c.Network.Tap()
-	return v, err
+
+	v.shape = Shape{
+		"VMM":             title,
+		"processor":       processor(),
+		"guest kernel":    k.Release + " (" + filepath.Base(boot.Kernel) + ")",
+		"guest agent":     fmt.Sprintf("build %016x", xxhash.Sum64(agent)),
+		"CPU count":       strconv.Itoa(v.cpus),
+		"memory limit":    c.Limits.Memory.String(),
+		"disk limit":      c.Limits.Disk.String(),
+		"image":           fmt.Sprintf("layers %016x", xxhash.Sum64String(strings.Join(layers, "/"))),
+		"volume count":    strconv.Itoa(len(c.Volumes)),
+		"privileged flag": strconv.FormatBool(c.Privileged),
+	}
+	maps.Copy(v.shape, c.Traits)
+	return &Blueprint{Shape: v.shape, start: v.start}, nil
+}
+
+func (v *vm) start(ctx context.Context, saved string) (*Machine, error) {
+	if _, err := v.makeDisk(ctx, saved); err != nil {
+		return nil, err
+	}
+	running, conn, err := v.launch(ctx, saved)
+	if err != nil {
+		return nil, err
+	}
+	var channel *link.Host
+	if saved == "" {
+		channel = link.NewHost(conn)
+	} else if channel, err = link.Adopt(conn); err != nil {
+		return nil, abandon(running.process(), err)
+	}
+	m := newMachine(running.process(), channel, v.description)
+	m.vm, m.vmm, m.link = v, running, channel
+	return m, nil
+}
+
+// launch starts a VMM on the disks as they are.
+func (v *vm) launch(ctx context.Context, saved string) (vmm, io.ReadWriteCloser, error) {
+	for _, d := range v.disks {
+		// A volume that is only read may be shared, and so cannot belong to this VMM.
+		// It is the directories above it that keep others out.
+		var err error
+		if d.writable {
+			err = os.Chown(d.hostPath, v.ID, v.ID)
+		} else if d.lasting {
+			err = os.Chmod(d.hostPath, 0o644)
+		}
+		if err != nil {
+			return nil, nil, err
+		}
+	}
+	tap, err := v.Network.Tap()
+	if err != nil {
+		return nil, nil, err
+	}
+	defer tap.Close()
+	j := v.jail
+	j.Binds, j.Devices = slices.Clone(j.Binds), slices.Clone(j.Devices)
+	return v.hypervisor.launch(ctx, v, j, tap, saved)
+}
+
+// abandon kills a VMM that failed to start, and adds its last words to the reason.
+func abandon(p *jail.Process, err error) error {
+	p.Kill()
+	return fmt.Errorf("%w (%s)", err, p.Epitaph())
 }
 
 // commandLine returns the guest kernel's, for an agent that uses the given transport.
@@ -115,8 +209,4 @@ func commandLine(transport string, extra ...string) string {
 		"cryptomgr.notests", "no_timer_check", "noreplace-smp", "rcupdate.rcu_expedited=1",
 		"i8042.noaux", "i8042.nokbd", "swiotlb=noforce",
 		"--", transport), " ")
-}
-
-func (v *vm) describe(vmm string) string {
-	return fmt.Sprintf("%s, guest Linux %s", vmm, v.kernel.Release)
 }

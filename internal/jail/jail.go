@@ -4,6 +4,7 @@
 package jail
 
 import (
+	"cmp"
 	"debug/elf"
 	"errors"
 	"fmt"
@@ -18,6 +19,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/thread"
 )
 
@@ -42,6 +44,12 @@ type Jail struct {
 	Args, Env []string
 	// Files become descriptors 3 and up.
 	Files []*os.File
+	// Console adds one more, which leads where standard output and error do.
+	Console bool
+	// Stdin is /dev/null if it is nil.
+	Stdin *os.File
+	// Filter, if not nil, is a seccomp filter for the process.
+	Filter seccomp.Filter
 
 	// Devices are the paths of character devices to provide.
 	Devices []string
@@ -71,19 +79,27 @@ func (j Jail) Start() (*Process, error) {
 		return nil, err
 	}
 	defer group.Close()
-	stdin, err := os.Open(os.DevNull)
+	null, err := os.Open(os.DevNull)
 	if err != nil {
 		return nil, err
 	}
-	defer stdin.Close()
+	defer null.Close()
+	output, console, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer console.Close()
+	if j.Console {
+		j.Files = append(slices.Clone(j.Files), console)
+	}
 
 	p := &Process{name: filepath.Base(j.Program), done: make(chan struct{})}
 	p.cmd = &exec.Cmd{
 		Args:        append([]string{p.name}, j.Args...),
 		Env:         append([]string{}, j.Env...), // not nil, which would pass ours on
-		Stdin:       stdin,
-		Stdout:      &p.output,
-		Stderr:      &p.output,
+		Stdin:       cmp.Or(j.Stdin, null),
+		Stdout:      console,
+		Stderr:      console,
 		ExtraFiles:  j.Files,
 		SysProcAttr: j.attributes(group),
 	}
@@ -105,12 +121,18 @@ func (j Jail) Start() (*Process, error) {
 				return fmt.Errorf("set no_new_privs: %w", err)
 			}
 		}
+		if j.Filter != nil {
+			if err := j.Filter.InstallOnThread(); err != nil {
+				return err
+			}
+		}
 		return p.cmd.Start()
 	})
 	if err != nil {
+		_ = output.Close()
 		return nil, fmt.Errorf("jail %s: %w", p.name, err)
 	}
-	go p.wait()
+	go p.wait(output)
 	return p, nil
 }
 

@@ -2,6 +2,7 @@ package jail
 
 import (
 	"bytes"
+	"io"
 	"os/exec"
 	"slices"
 	"strings"
@@ -15,7 +16,9 @@ type Process struct {
 	done   chan struct{}
 }
 
-func (p *Process) wait() {
+func (p *Process) wait(output io.ReadCloser) {
+	_, _ = io.Copy(&p.output, output)
+	_ = output.Close()
 	_ = p.cmd.Wait() // the status is in ProcessState
 	close(p.done)
 }

@@ -1,5 +1,5 @@
 // Package mount builds filesystem views. Its callers are in mount namespaces of
-// their own, whose end undoes everything, so nothing here is ever unmounted.
+// their own, whose end undoes everything, so nothing here needs unmounting.
 package mount
 
 import (
@@ -121,6 +121,15 @@ func Scratch(target string) string { return target + ".scratch" }
 // Layer mounts the device of an image's layer on target.
 func Layer(device, target string) error {
 	return New("ext4", device, target, unix.MS_RDONLY|unix.MS_NODEV, "")
+}
+
+// Volume mounts the device of a named volume on target.
+func Volume(device, target string, readOnly bool) error {
+	flags := uintptr(unix.MS_NODEV | unix.MS_NOSUID)
+	if readOnly {
+		flags |= unix.MS_RDONLY
+	}
+	return New("ext4", device, target, flags, "noinit_itable")
 }
 
 // ShiftOwners covers the mount at dir with one on which files belong to the IDs

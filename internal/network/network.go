@@ -4,6 +4,7 @@
 package network
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -30,6 +31,9 @@ type Network struct {
 	// TCP accepts the workload's connections and DNS its queries. They are for the
 	// gateway; close them once it has them, so that they die with it.
 	TCP, DNS *os.File
+
+	// Attend, if not nil, is given each connection to a published port to relay.
+	Attend func(ctx context.Context, relay func())
 
 	namespace *os.File
 	steering  *ebpf.Steering
@@ -97,6 +101,7 @@ func bind(kind, port int) (*os.File, error) {
 // Tap plugs in a virtual machine, and returns the descriptor for its VMM.
 func (n *Network) Tap() (tap *os.File, err error) {
 	err = thread.InNetwork(n.namespace, func() error {
+		unplug()
 		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return fmt.Errorf("open /dev/net/tun: %w", err)
@@ -122,6 +127,7 @@ func (n *Network) Tap() (tap *os.File, err error) {
 // Veth plugs in the network namespace of a process, where the link is named eth0.
 func (n *Network) Veth(pid int) error {
 	err := thread.InNetwork(n.namespace, func() error {
+		unplug()
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
 		veth.Name, veth.PeerName, veth.PeerNamespace = cable, "eth0", netlink.NsPid(pid)
 		if err := netlink.LinkAdd(veth); err != nil {
@@ -135,6 +141,13 @@ func (n *Network) Veth(pid int) error {
 	return nil
 }
 
+// unplug removes the cable of an earlier machine, which the kernel may not have got to.
+func unplug() {
+	if link, err := netlink.LinkByName(cable); err == nil {
+		_ = netlink.LinkDel(link) // it may have gone meanwhile
+	}
+}
+
 func raiseCable() error {
 	link, err := netlink.LinkByName(cable)
 	if err != nil {
@@ -142,6 +155,10 @@ func raiseCable() error {
 	}
 	err = os.WriteFile("/proc/sys/net/ipv6/conf/"+cable+"/disable_ipv6", []byte("1"), 0)
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	// A guest that is restored remembers this address.
+	if err := netlink.LinkSetHardwareAddr(link, net.HardwareAddr{2, 0, 0, 0, 0, 1}); err != nil {
 		return err
 	}
 	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: ipNet(subnet.Gateway, subnet.Link.Bits())}); err != nil {

@@ -49,7 +49,12 @@ func (n *Network) Publish(ctx context.Context, outside *os.File, addr netip.Addr
 			}
 			go func() {
 				defer slots.Release(1)
-				n.relay(ctx, client, port)
+				defer client.Close()
+				if n.Attend == nil {
+					n.relay(ctx, client, port)
+				} else {
+					n.Attend(ctx, func() { n.relay(ctx, client, port) })
+				}
 			}()
 		}
 	}()
@@ -57,7 +62,6 @@ func (n *Network) Publish(ctx context.Context, outside *os.File, addr netip.Addr
 }
 
 func (n *Network) relay(ctx context.Context, client *net.TCPConn, port uint16) {
-	defer client.Close()
 	var guest *net.TCPConn
 	err := thread.InNetwork(n.namespace, func() (err error) {
 		dialer := net.Dialer{Timeout: dialTimeout}

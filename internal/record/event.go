@@ -36,6 +36,7 @@ const (
 	TypeCredential Type = "credential" // a credential's source was opened, failed or was revoked
 	TypeApproval   Type = "approval"   // a request began to wait for approval, or has a verdict
 	TypeSession    Type = "session"    // a command was started from outside
+	TypeState      Type = "state"      // the sandbox was restored, paused, resumed, reset or saved: Reason
 	TypeLimit      Type = "limit"      // a limit was reached
 	TypeLost       Type = "lost"       // events happened that are not in the log
 	TypeEnd        Type = "end"        // the sandbox is gone; always the last event
@@ -45,7 +46,7 @@ const (
 func Types() []Type {
 	return []Type{
 		TypeStart, TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeTripwire, TypeNet, TypeDNS,
-		TypeClose, TypeUsage, TypeHTTP, TypeCredential, TypeApproval, TypeSession, TypeLimit, TypeLost, TypeEnd,
+		TypeClose, TypeUsage, TypeHTTP, TypeCredential, TypeApproval, TypeSession, TypeState, TypeLimit, TypeLost, TypeEnd,
 	}
 }
 

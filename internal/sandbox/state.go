@@ -55,6 +55,9 @@ type Config struct {
 	// it left running still runs. The sandbox fails if that does.
 	SaveAs *control.SnapshotRequest `json:"save_as,omitempty"`
 
+	// Disks are the files of the named volumes.
+	Disks []isolation.Volume `json:"disks,omitempty"`
+
 	// Network is the path of the network namespace to dial from and listen in, if
 	// that is not the caller's.
 	Network string `json:"network,omitempty"`
@@ -174,7 +177,7 @@ func (d Dir) Release(ctx context.Context, s State) error {
 	if err == nil {
 		err = group.Remove(ctx)
 	}
-	return errors.Join(err, os.RemoveAll(d.join(isolation.DiskFile)))
+	return errors.Join(err, os.RemoveAll(d.join(isolation.DiskFile)), os.RemoveAll(d.join(isolation.SuspendedDir)))
 }
 
 // Seal ends the log, if there is one, and stores the result: in the record, signed,

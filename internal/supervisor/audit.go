@@ -22,7 +22,7 @@ const maxSilence = 5 * ebpf.Heartbeat
 
 // prepareAudit returns the function that starts to record what the workload does, as
 // seen by the kernel that runs it. RootID is its root user's ID on the host, if the
-// host runs it.
+// host runs it. Start is called for each machine.
 func (s *supervisor) prepareAudit(rootID int) (start func(context.Context) error) {
 	if s.Plan.Audit.StopOnOverflow {
 		go s.watchOverflow()
@@ -51,7 +51,7 @@ func (s *supervisor) prepareAudit(rootID int) (start func(context.Context) error
 	})
 	return func(context.Context) error {
 		audit, err := open()
-		if err != nil {
+		if err != nil || followed { // it watches the cgroup, which outlasts a reset
 			return err
 		}
 		scribe := syscalls.NewScribe(s.Plan, record.Host, uint32(rootID), s.log.Add)
@@ -67,10 +67,11 @@ func (s *supervisor) auditInGuest(ctx context.Context) error {
 		return fmt.Errorf("start the guest's audit: %w", err)
 	}
 	var heard atomic.Bool
-	go s.watchSilence(&heard)
+	l := s.life
+	go s.watchSilence(l, &heard)
 
 	scribe := syscalls.NewScribe(s.Plan, record.Guest, 0, s.log.Add)
-	s.draining.Go(func() {
+	l.draining.Go(func() {
 		defer stream.Close()
 		for {
 			var batch ebpf.Batch
@@ -80,7 +81,9 @@ func (s *supervisor) auditInGuest(ctx context.Context) error {
 				err = scribe.Record(batch)
 			}
 			if err != nil {
-				s.auditEnded(s.blame(err))
+				if !l.retired.Load() {
+					s.auditEnded(s.blame(l, err))
+				}
 				return
 			}
 		}
@@ -106,12 +109,12 @@ func (q *silence) tick(heard bool, cpu time.Duration) bool {
 	return q.length >= maxSilence
 }
 
-func (s *supervisor) watchSilence(heard *atomic.Bool) {
+func (s *supervisor) watchSilence(l *life, heard *atomic.Bool) {
 	var quiet silence
-	for s.sleep(silenceTick) {
+	for s.sleep(silenceTick) && !l.retired.Load() {
 		if stats, err := s.groups.machine.Stats(); err != nil {
 			s.end(lost("CPU time cannot be measured: %v", err))
-		} else if quiet.tick(heard.Swap(false), stats.CPU) {
+		} else if quiet.tick(heard.Swap(false) || l.halted.Load(), stats.CPU) {
 			message := fmt.Sprintf("the guest's audit went silent while it used %s of CPU time", maxSilence)
 			s.abort(&ending{record.Killed, byForce, message, "audit"})
 		}
@@ -133,15 +136,25 @@ type feed interface {
 }
 
 // follow runs watch, which reads f, until the sandbox is gone and f is empty.
-func (s *supervisor) follow(f feed, watch func() error) {
-	var watcher sync.WaitGroup
-	watcher.Go(func() { s.auditEnded(watch()) })
-	s.undo = append(s.undo, func() {
-		if f.Flush() == nil {
-			watcher.Wait()
+func (s *supervisor) follow(f feed, watch func() error) { s.undo = append(s.undo, s.watch(f, watch)) }
+
+// watch runs read, which reads f, until stop is called and f is empty.
+func (s *supervisor) watch(f feed, read func() error) (stop func()) {
+	var (
+		reader  sync.WaitGroup
+		stopped atomic.Bool
+	)
+	reader.Go(func() {
+		if err := read(); !stopped.Load() {
+			s.auditEnded(err)
+		}
+	})
+	return func() {
+		if stopped.Store(true); f.Flush() == nil {
+			reader.Wait()
 		}
 		_ = f.Close()
-	})
+	}
 }
 
 // auditEnded keeps a workload from running unobserved. In the ordinary course of

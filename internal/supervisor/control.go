@@ -51,6 +51,7 @@ func (s *supervisor) serveControl() error {
 	control.Refusals.Handle(mux, s.refusals)
 	control.Exec.HandleStream(mux, s.exec)
 	s.serveApprovals(mux)
+	s.serveState(mux)
 	s.serveLease(mux)
 	s.serveInteraction(mux)
 
@@ -96,19 +97,19 @@ func (s *supervisor) signal(ctx context.Context, signal syscall.Signal) error {
 		s.end(killed("killed on request")) // which needs no help from the guest
 		return nil
 	}
-	if err := s.awaitStart(ctx); err != nil {
-		return err
-	}
-	_, err := api.Signal.Call(ctx, s.agent, signal)
-	return fromGuest(err)
+	return s.withGuest(ctx, func(agent *wire.Client) error {
+		_, err := api.Signal.Call(ctx, agent, signal)
+		return fromGuest(err)
+	})
 }
 
 func (s *supervisor) exec(ctx context.Context, req control.ExecRequest, caller *wire.Stream) error {
-	if err := s.awaitStart(ctx); err != nil {
-		return err
-	}
+	return s.withGuest(ctx, func(agent *wire.Client) error { return s.execOn(ctx, agent, req, caller) })
+}
+
+func (s *supervisor) execOn(ctx context.Context, agent *wire.Client, req control.ExecRequest, caller *wire.Stream) error {
 	s.log.Add(record.Event{Type: record.TypeSession, Source: record.Host, Argv: req.Argv})
-	command, err := s.spawn(ctx, api.RunRequest{Argv: req.Argv, TTY: req.TTY})
+	command, err := spawn(ctx, agent, api.RunRequest{Argv: req.Argv, TTY: req.TTY})
 	failed, isFailure := errors.AsType[*ending](err)
 	if err != nil && !isFailure {
 		return fromGuest(err)

@@ -27,10 +27,18 @@ type denials struct {
 	listed  []string // lines, oldest first
 }
 
+// forget is for a new machine, whose list is empty.
+func (d *denials) forget() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.listed = nil
+}
+
 // recordTraffic logs an event of the network. If it is a denial, the task's owner
 // and the workload hear of it too, before the connection is refused.
 func (s *supervisor) recordTraffic(e record.Event) {
 	s.log.Add(e)
+	s.activity.touch()
 	if e.Type == record.TypeApproval {
 		s.announceApproval(e)
 		return
@@ -60,7 +68,7 @@ func (s *supervisor) recordTraffic(e record.Event) {
 	defer cancel()
 	select {
 	case <-s.started:
-		_, _ = api.WriteFile.Call(ctx, s.agent, api.File{Path: deniedPath, Content: []byte(strings.Join(d.listed, "\n") + "\n")})
+		_, _ = api.WriteFile.Call(ctx, s.activity.agent.Load(), api.File{Path: deniedPath, Content: []byte(strings.Join(d.listed, "\n") + "\n")})
 	case <-ctx.Done():
 	}
 }

@@ -39,6 +39,10 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 		Desk: &s.desk, Task: s.taskName(),
 	}
 	var err error
+	if s.estate, err = s.openEstate(); err != nil {
+		return nil, err
+	}
+	config.Estate = s.estate
 	if config.UpstreamCA, err = s.Host.ReadUpstreamCA(); err != nil {
 		return nil, err
 	}
@@ -53,6 +57,7 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 	if config.Permit, err = s.startFirewall(); err != nil {
 		return nil, err
 	}
+	net.Attend = s.attend
 	for _, port := range s.Ports {
 		if err := net.Publish(services, config.Network, port.Host, port.Guest); err != nil {
 			return nil, fmt.Errorf("port %s: %w", port.Label, err)
@@ -103,7 +108,7 @@ func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int
 		_ = ours.Close()
 		return nil, err
 	}
-	go func() { s.end(s.death("gateway", s.gateway)) }()
+	go func() { s.end(s.death("gateway", s.gateway.Epitaph())) }()
 	return ours, nil
 }
 

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
 )
@@ -51,8 +50,7 @@ func (s *supervisor) outOfMemory() *ending {
 }
 
 // death explains the end of one of the sandbox's own processes.
-func (s *supervisor) death(what string, p *jail.Process) *ending {
-	epitaph := p.Epitaph()
+func (s *supervisor) death(what, epitaph string) *ending {
 	if hits(s.groups.machine).OOMKills+hits(s.groups.gateway).OOMKills > 0 {
 		e := s.outOfMemory()
 		e.message += ", and the host killed the " + what
@@ -64,7 +62,9 @@ func (s *supervisor) death(what string, p *jail.Process) *ending {
 	return lost("the %s ended before the command did (%s)", what, epitaph)
 }
 
-func (s *supervisor) machineDeath() *ending { return s.death(s.machineName(), s.machine.Process) }
+func (s *supervisor) machineDeath(l *life) *ending {
+	return s.death(s.machineName(), l.machine.Epitaph())
+}
 
 func (s *supervisor) machineName() string {
 	if s.isVM() {
@@ -75,15 +75,18 @@ func (s *supervisor) machineName() string {
 
 // blame returns the end of the machine if that is why its agent failed to answer,
 // and otherwise err.
-func (s *supervisor) blame(err error) error {
+func (s *supervisor) blame(l *life, err error) error {
+	if err == nil {
+		return nil
+	}
 	select {
-	case <-s.agent.Done():
+	case <-l.agent.Done():
 	default:
 		return err
 	}
 	select {
-	case <-s.machine.Done():
-		return s.machineDeath()
+	case <-l.machine.Done():
+		return s.machineDeath(l)
 	case <-time.After(finishTimeout):
 		return err
 	}

@@ -126,6 +126,7 @@ type outputWriter struct {
 }
 
 func (w outputWriter) Write(p []byte) (int, error) {
+	w.activity.touch()
 	limit := w.Plan.Limits.Output
 	excess := max(0, w.total.Add(int64(len(p)))-int64(limit))
 	n, err := w.file.Write(p[:max(0, int64(len(p))-excess)])

@@ -9,7 +9,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
@@ -18,12 +17,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/mount"
 	"github.com/paddock-sandbox/paddock/internal/network"
 	"github.com/paddock-sandbox/paddock/internal/pemcert"
-	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/syscalls"
 	"github.com/paddock-sandbox/paddock/internal/wire"
-	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // start builds the sandbox and starts its command. What it starts in the background
@@ -32,8 +28,7 @@ func (s *supervisor) start(services context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(s.running, bootTimeout, fmt.Errorf("the sandbox did not start within %s", bootTimeout))
 	defer cancel()
 
-	argv, err := s.argv()
-	if err != nil {
+	if _, err := s.argv(); err != nil {
 		return err
 	}
 	if err := s.settleIn(); err != nil {
@@ -47,42 +42,31 @@ func (s *supervisor) start(services context.Context) error {
 		return err
 	}
 	s.undo = append(s.undo, func() { _ = ids.Close() })
-	startAudit := s.prepareAudit(ids.Machine)
+	s.site = newSite(services, s.prepareAudit(ids.Machine))
+	s.undo = append(s.undo, func() { s.disarm() })
 	net, err := network.New()
 	if err != nil {
 		return err
 	}
 	s.undo = append(s.undo, func() { _ = net.Close() })
 
-	authorities, err := s.startEgress(ctx, services, net, ids.Gateway)
-	if err != nil {
+	if s.authorities, err = s.startEgress(ctx, services, net, ids.Gateway); err != nil {
 		return err
 	}
-	s.machine, err = isolation.Start(ctx, s.Plan.Isolation, isolation.Config{
+	s.blueprint, err = isolation.Design(ctx, s.Plan.Isolation, isolation.Config{
 		Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
+		Volumes: s.Disks, Traits: s.traits(), Launched: func() error { return s.armTripwire(true) },
 		Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
 	})
 	if err != nil {
 		return err
 	}
-	s.result.Machine = s.machine.Description
-	s.agent = wire.NewClient(s.machine.Agent)
-	go func() { s.end(s.machineDeath()) }()
-
-	err = s.prepareGuest(ctx, authorities)
-	if err == nil {
-		err = startAudit(ctx)
+	if !s.isVM() {
+		if err := s.armTripwire(false); err != nil {
+			return err
+		}
 	}
-	if err == nil {
-		err = s.prepareWorkspace(ctx, s.agent)
-	}
-	if err == nil {
-		err = s.run(ctx, services, argv)
-	}
-	if err != nil {
-		return s.blame(err)
-	}
-	return nil
+	return s.live(ctx)
 }
 
 // settleIn makes this process's namespaces usable, and parts it from its starter.
@@ -125,7 +109,7 @@ func (s *supervisor) argv() ([]string, error) {
 	return argv, nil
 }
 
-func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error {
+func (s *supervisor) prepareGuest(ctx context.Context) error {
 	config := s.Image.Config
 	env := map[string]string{}
 	for _, variable := range config.Env {
@@ -135,19 +119,14 @@ func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error
 	}
 	maps.Copy(env, s.Plan.Env)
 
-	// The agent may still be booting, and the time should be fresh when it arrives.
-	if _, err := api.Hello.Call(ctx, s.agent, wire.None{}); err != nil {
+	if err := s.refreshGuest(ctx); err != nil {
 		return err
 	}
 	// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
 	memory := s.Plan.Limits.Memory
 	sharedMemory := (memory - s.Plan.Isolation.MemoryOverhead(memory)) / 4
-	if err := s.armTripwire(); err != nil {
-		return err
-	}
 	guest, err := api.Setup.Call(ctx, s.agent, api.SetupRequest{
-		Now: time.Now(), Layers: len(s.Image.Layers), Pids: s.Plan.Limits.Pids, SharedMemory: int64(sharedMemory),
-		Audit: s.Plan.Audit.Level != policy.AuditOff, FullAudit: s.Plan.Audit.Level == policy.AuditFull, Seccomp: syscalls.Profile(s.Plan),
+		Pids: s.Plan.Limits.Pids, SharedMemory: int64(sharedMemory), Seccomp: syscalls.Profile(s.Plan),
 		User: cmp.Or(s.Plan.User, config.User), Env: env,
 		WorkDir: cmp.Or(s.Plan.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
 	})
@@ -155,7 +134,7 @@ func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error
 		return err
 	}
 
-	trust := api.TrustRequest{Extra: authorities}
+	trust := api.TrustRequest{Extra: s.authorities}
 	if !guest.HasRoots {
 		trust.Roots = pemcert.System()
 	}
@@ -171,6 +150,9 @@ func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error
 			return err
 		}
 	}
+	if err := s.mountVolumes(ctx); err != nil {
+		return err
+	}
 	for _, c := range s.Copies {
 		if err := s.copyIn(ctx, c); err != nil {
 			return fmt.Errorf("copy files to %s: %w", c.To, err)
@@ -179,48 +161,21 @@ func (s *supervisor) prepareGuest(ctx context.Context, authorities []byte) error
 	return nil
 }
 
-// run starts the task's command, and all that watches it.
-func (s *supervisor) run(ctx, services context.Context, argv []string) error {
-	// Booting is not the workload's doing, and would take minutes on a small share.
-	if err := s.groups.sandbox.LimitCPU(s.Plan.Limits.CPUs); err != nil {
-		return fmt.Errorf("limit CPU: %w", err)
+func (s *supervisor) mountVolumes(ctx context.Context) error {
+	if len(s.Disks) == 0 {
+		return nil
 	}
-	before, err := s.groups.sandbox.Stats()
-	if err != nil {
-		return err
+	var volumes []api.Volume
+	for _, disk := range s.Disks {
+		volumes = append(volumes, api.Volume{Target: disk.Target, ReadOnly: disk.ReadOnly})
 	}
-	s.log.Add(record.Event{Type: record.TypeStart, Source: record.Host, Reason: s.machine.Description})
-	stream, err := s.spawn(ctx, api.RunRequest{Argv: argv, Main: true})
-	if err != nil {
-		return err
-	}
-	s.result.StartedAt = time.Now().UTC()
-	close(s.started)
-
-	go s.watchClock()
-	go s.watchCPUTime(before.CPU)
-	go s.watchClaim()
-	go s.sampleUsage()
-	s.draining.Go(func() {
-		exit, err := process.Attach(services, stream, process.IO{
-			Stdin:  os.NewFile(sandbox.StdinFD, "standard input"),
-			Stdout: s.output.to(os.NewFile(sandbox.StdoutFD, "standard output")),
-			Stderr: s.output.to(os.NewFile(sandbox.StderrFD, "standard error")),
-		})
-		if err == nil {
-			s.end(&ending{outcome: record.Exited, exit: exit})
-		} else if e, ok := errors.AsType[*ending](s.blame(err)); ok {
-			s.end(e)
-		} else {
-			s.end(lost("the %s ended before the command did: %v", s.machineName(), err))
-		}
-	})
-	return nil
+	_, err := api.MountVolumes.Call(ctx, s.agent, volumes)
+	return err
 }
 
 // spawn starts a command in the guest.
-func (s *supervisor) spawn(ctx context.Context, req api.RunRequest) (*wire.Stream, error) {
-	resp, stream, err := api.Run.Open(ctx, s.agent, req)
+func spawn(ctx context.Context, agent *wire.Client, req api.RunRequest) (*wire.Stream, error) {
+	resp, stream, err := api.Run.Open(ctx, agent, req)
 	if err != nil || resp.Failure == "" {
 		return stream, err
 	}

@@ -3,7 +3,8 @@
 // holds all the others, and it has a mount namespace of its own, so that the kernel
 // cleans up even if it cannot.
 //
-// Its life is linear: start, watch, tear down, seal. Anything may call end, from
+// Its life is linear: start, watch, tear down, seal. While it watches, the machine may
+// be paused, saved or reset, one thing at a time. Anything may call end, from
 // any goroutine, and the first to do so decides the outcome.
 package supervisor
 
@@ -22,7 +23,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/egress"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -66,15 +66,19 @@ type supervisor struct {
 	output  *output
 	groups  groups
 	gateway *jail.Process
-	machine *isolation.Machine
-	agent   *wire.Client
+	estate  *egress.Estate
+	site
+
+	// turn is held by whoever starts, pauses, wakes, saves, resets or ends the machine.
+	// Only they may use the machine of the moment; others go through withGuest.
+	turn chan struct{}
+	*life
+	activity activity
 
 	parts
 
 	// These stay with the main goroutine.
 	result record.Result
-	// draining is the goroutines that end when the guest has sent its last.
-	draining sync.WaitGroup
 	// undo runs backwards, once nothing is left in the sandbox.
 	undo []func()
 }
@@ -99,6 +103,7 @@ func Main(dir sandbox.Dir) error {
 	s := &supervisor{
 		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewLedger(),
 		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
+		turn: make(chan struct{}, 1),
 	}
 	s.running, s.decide = context.WithCancelCause(context.Background())
 	s.claim = sync.OnceFunc(func() { close(s.claimed) })
@@ -114,9 +119,11 @@ func Main(dir sandbox.Dir) error {
 	// What serves the workload must outlast the decision, for the guest to finish.
 	services, stopServices := context.WithCancel(context.Background())
 	defer stopServices()
+	s.turn <- struct{}{}
 	if err := s.start(services); err != nil {
 		s.end(startFailure(err))
 	}
+	<-s.turn
 	<-s.running.Done()
 	s.tearDown(stopServices)
 	s.verify()
@@ -155,16 +162,17 @@ func (s *supervisor) tearDown(stopServices func()) {
 		s.settleTraffic(cutOffTimeout)
 		s.gateway.Kill()
 	}
+	s.turn <- struct{}{} // for good
 	var report api.Report
-	if s.hasStarted() {
-		_ = s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, finishCPUs))
+	answers := s.wakeToEnd()
+	if answers {
 		report = s.finishGuest()
 	}
 	if decided.outcome == record.Exited {
 		s.settleTraffic(finishTimeout)
 	}
 	s.conclude(*decided, report)
-	if s.hasStarted() {
+	if answers {
 		s.collect(s.agent)
 	}
 
@@ -172,6 +180,8 @@ func (s *supervisor) tearDown(stopServices func()) {
 	defer cancel()
 	if err := s.dir.Release(ctx, s.State); err != nil {
 		s.result.Note(err.Error())
+	} else if s.life != nil {
+		s.machine.Close()
 	}
 	stopServices()
 	for _, undo := range slices.Backward(s.undo) {
@@ -183,12 +193,13 @@ func (s *supervisor) tearDown(stopServices func()) {
 // finishGuest has the agent kill the workload, and waits for its last output and
 // audit events. A guest that does not oblige is killed by the caller regardless.
 func (s *supervisor) finishGuest() api.Report {
+	_ = s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, finishCPUs))
 	ctx, cancel := context.WithTimeout(context.Background(), finishTimeout)
 	defer cancel()
 	report, err := api.Finish.Call(ctx, s.agent, wire.None{})
-	drained := make(chan struct{})
+	drained, draining := make(chan struct{}), &s.draining
 	go func() {
-		s.draining.Wait()
+		draining.Wait()
 		close(drained)
 	}()
 	select {
@@ -200,7 +211,7 @@ func (s *supervisor) finishGuest() api.Report {
 		s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Reason: "the guest did not finish, so its last events may be missing"})
 	}
 	if !s.isVM() {
-		report.Hits = hits(s.groups.workload)
+		report.Hits = hits(s.groups.workload).Since(s.earlierHits)
 	}
 	return report
 }

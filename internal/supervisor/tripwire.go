@@ -11,12 +11,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/record"
 )
 
-// armTripwire ends the sandbox if its gateway or its VMM starts a program. Both must
-// have answered by now, since the start of each is such an event. The agent of a
-// namespace sandbox starts programs for a living.
-func (s *supervisor) armTripwire() (err error) {
+// armTripwire ends the sandbox if its gateway starts a program, or its VMM if that is
+// asked for. Each must have answered by now, since its own start is such an event. The
+// agent of a namespace sandbox starts programs for a living.
+func (s *supervisor) armTripwire(onVMM bool) (err error) {
 	var gateway, vmm uint64
-	if gateway, err = s.groups.gateway.ID(); err == nil && s.isVM() {
+	if gateway, err = s.groups.gateway.ID(); err == nil && onVMM {
 		vmm, err = s.groups.machine.ID()
 	}
 	if err != nil {
@@ -26,14 +26,24 @@ func (s *supervisor) armTripwire() (err error) {
 	if err != nil {
 		return err
 	}
-	s.follow(tripwire, func() error {
+	earlier := s.disarm
+	s.vmmArmed, s.disarm = onVMM, s.watch(tripwire, func() error {
 		return tripwire.Watch(func(group uint64, program string) {
 			s.trip(group == gateway, fmt.Sprintf("started the program %q", program))
 		}, func(n uint64) {
 			s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeTripwire, Count: n})
 		})
 	})
+	earlier() // only now, so that the gateway is never unwatched
 	return nil
+}
+
+// expectVMM lets the next VMM start. The last one must be gone.
+func (s *supervisor) expectVMM() error {
+	if !s.vmmArmed {
+		return nil
+	}
+	return s.armTripwire(false)
 }
 
 // trip kills a sandbox whose gateway or machine has done what only a subverted one would.

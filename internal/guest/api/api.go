@@ -6,7 +6,6 @@ package api
 import (
 	"strconv"
 	"syscall"
-	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/seccomp"
@@ -50,7 +49,8 @@ func Devices() []string {
 const (
 	// Hello does nothing, and so shows that the agent is up.
 	Hello wire.Op[wire.None, wire.None] = "hello"
-	// Setup prepares the workload's namespaces. It comes before the rest, and once.
+	// Setup prepares the workload's namespaces. It comes before the rest, and once
+	// from each supervisor.
 	Setup wire.Op[SetupRequest, SetupResponse] = "setup"
 	// Trust adds certificate authorities to the image's.
 	Trust wire.Op[TrustRequest, wire.None] = "trust"
@@ -72,14 +72,10 @@ const (
 
 // SetupRequest holds what all of a workload's commands have in common.
 type SetupRequest struct {
-	Now time.Time
-	// Layers and Pids are for a VM; under namespace isolation the host sees to them.
-	Layers int
-	Pids   int
+	// Pids is for a VM; under namespace isolation the host sees to it.
+	Pids int
 	// SharedMemory is the size of /dev/shm in bytes.
 	SharedMemory int64
-	// Audit and FullAudit are for a VM too.
-	Audit, FullAudit bool
 	// Seccomp also says whether the workload is privileged.
 	Seccomp seccomp.Profile
 
@@ -118,6 +114,8 @@ type RunRequest struct {
 	TTY  bool
 	// Main marks the task's own command, whose end is the end of the workload.
 	Main bool
+	// Keep lets what the main command has started outlive it, for a snapshot.
+	Keep bool
 }
 
 // RunResponse is empty if the command started.

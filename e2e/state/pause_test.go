@@ -1,0 +1,113 @@
+//go:build e2e
+
+package state
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// counter writes 1, 2, 3 and so on, until there is a /tmp/stop.
+const counter = `i=0; until [ -e /tmp/stop ]; do i=$((i+1)); echo $i; usleep 20000; done; echo end`
+
+// checkClock fails unless the sandbox's clock is within a second of ours.
+func checkClock(t *testing.T, r *local.Run) {
+	t.Helper()
+	before := time.Now().Unix()
+	now, err := strconv.ParseInt(shell(t, r, "date +%s"), 10, 64)
+	if after := time.Now().Unix(); err != nil || now < before-1 || now > after+1 {
+		t.Errorf("the sandbox's clock says %d (%v), and ours %d to %d", now, err, before, after)
+	}
+}
+
+func ran(r *local.Run, argv ...string) bool {
+	return slices.ContainsFunc(r.Events(record.TypeExec), func(e record.Event) bool { return slices.Equal(e.Argv, argv) })
+}
+
+func TestAPauseLosesNothing(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		r := sh(t, isolation, counter).Start().Await("3\n")
+		for _, toDisk := range []bool{false, true, true} {
+			do(t, r, control.Pause, control.PauseRequest{ToDisk: toDisk})
+			do(t, r, control.Pause, control.PauseRequest{}) // changes nothing
+			time.Sleep(testbed.Scale(100 * time.Millisecond)) // for the output that was on its way
+			before := r.Out.String()
+			time.Sleep(2 * time.Second)
+			equal(t, "the output while paused", r.Out.String(), before)
+
+			if toDisk && isolation != policy.Namespace {
+				usage, err := r.Sandbox().Usage(t.Context())
+				if must(t, err); usage.Memory > uint64(48*policy.MiB) {
+					t.Errorf("paused to disk, the sandbox has %s of memory", policy.Size(usage.Memory))
+				}
+				t.Logf("paused to disk, the sandbox has %s of memory", policy.Size(usage.Memory))
+			}
+			if !toDisk {
+				do(t, r, control.Resume, wire.None{})
+				r.Await(fmt.Sprintf("\n%d\n", strings.Count(before, "\n")+2))
+			}
+			checkClock(t, r) // which wakes it too
+		}
+		shell(t, r, "/bin/touch /tmp/stop")
+		r.Expect(record.Exited, 0)
+
+		lines := strings.Fields(r.Out.String())
+		for i, line := range lines[:len(lines)-1] {
+			if line != strconv.Itoa(i+1) {
+				t.Fatalf("line %d of the output is %q", i+1, line)
+			}
+		}
+		want := "paused; resumed" + strings.Repeat("; paused to disk; resumed from disk", 2)
+		if isolation == policy.Namespace {
+			want = "paused; resumed" + strings.Repeat("; paused; resumed", 2)
+		}
+		equal(t, "the record", history(r), want)
+		equal(t, "audited after the pauses", ran(r, "/bin/touch", "/tmp/stop"), true)
+		equal(t, "events lost", len(r.Events(record.TypeLost)), 0)
+	})
+}
+
+func TestTheTimeLimitRunsWhilePaused(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		limit := testbed.Scale(3 * time.Second)
+		r := sh(t, isolation, waitForEver, "--timeout", limit.String()).Start().Await("ready")
+		do(t, r, control.Pause, control.PauseRequest{ToDisk: true})
+		r.Expect(record.Timeout, record.ExitTimeLimit, "timeout")
+		equal(t, "events lost", len(r.Events(record.TypeLost)), 0)
+	})
+}
+
+func TestAnIdleSandboxPausesOrStops(t *testing.T) {
+	idle := func(action string) []string {
+		return []string{"--config", tempFile(t, fmt.Sprintf("idle {\n timeout = \"2s\"\n action = %q\n}\n", action))}
+	}
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		r := sh(t, isolation, waitForEver, idle("pause-to-disk")...).Start().Await("ready")
+		must(t, testbed.Await(t.Context(), time.Minute, func() error {
+			if got := history(r); !strings.Contains(got, "paused") || !strings.Contains(got, "after 2s with nothing to do") {
+				return fmt.Errorf("the record says %q", got)
+			}
+			return nil
+		}))
+		equal(t, "a command that waits for longer than the timeout", shell(t, r, "sleep 4; echo awake"), "awake")
+		must(t, r.Sandbox().Stop(t.Context(), 0, time.Minute))
+		r.Wait()
+
+		// It is not idle while it writes, nor while it computes.
+		r = sh(t, isolation, `for i in 1 2 3 4 5 6 7 8; do echo $i; usleep 500000; done
+			timeout 4 sh -c 'while :; do :; done' 2>/dev/null; echo worked; exec sleep 1d`, idle("stop")...)
+		r.Expect(record.Killed, 137, "stopped after 2s with nothing to do")
+		equal(t, "it finished its work", strings.HasSuffix(r.Out.String(), "worked\n"), true)
+	})
+}

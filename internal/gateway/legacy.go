@@ -1,0 +1,88 @@
+package gateway
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The operations by which a gateway's legacy passes to the gateways of its sandbox's
+// clones. The supervisor only carries it.
+const (
+	// OpInherit follows its response with a legacy in Stdout frames, or with none.
+	OpInherit wire.Op[wire.None, wire.None] = "inherit"
+	// OpBequeath is answered when a legacy is wanted. The gateway then sends its own in
+	// Stdout frames, and calls again.
+	OpBequeath wire.Op[wire.None, wire.None] = "bequeath"
+)
+
+// MaxLegacy is more bytes than a legacy with a full table of names has.
+const MaxLegacy = 4 << 20
+
+// A legacy is what the programs in a sandbox may have cached of its gateway. It grants
+// nothing, and holds no credential.
+type legacy struct {
+	Version int           `json:"version"`
+	CA      []byte        `json:"ca"`
+	Key     []byte        `json:"key"`
+	Hosts   []policy.Host `json:"hosts"` // in the order of their addresses
+}
+
+const legacyVersion = 1
+
+// inherit returns the CA and the names to start with, which are new unless the
+// supervisor has a legacy.
+func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []policy.Host, error) {
+	_, stream, err := OpInherit.Open(ctx, supervisor, wire.None{})
+	if err != nil {
+		return nil, nil, err
+	}
+	defer stream.Close()
+	text, err := io.ReadAll(stream.Reader(wire.Stdout))
+	if err != nil {
+		return nil, nil, err
+	}
+	a, err := newAuthority()
+	if err != nil || len(text) == 0 {
+		return a, nil, err
+	}
+
+	var l legacy
+	if err := json.Unmarshal(text, &l); err != nil || l.Version != legacyVersion {
+		return nil, nil, errors.New("the snapshot's is damaged, or from another release")
+	}
+	if a.key, err = x509.ParseECPrivateKey(l.Key); err == nil {
+		a.cert, err = x509.ParseCertificate(l.CA)
+	}
+	return a, l.Hosts, err
+}
+
+func (g *gateway) bequeath(ctx context.Context) {
+	for {
+		_, stream, err := OpBequeath.Open(ctx, g.supervisor, wire.None{})
+		if err != nil {
+			return
+		}
+		_ = g.writeLegacy(stream.Writer(wire.Stdout)) // the supervisor sees that it is not whole
+		_ = stream.Close()
+	}
+}
+
+func (g *gateway) writeLegacy(w io.WriteCloser) (err error) {
+	g.names.mu.Lock()
+	l := legacy{Version: legacyVersion, CA: g.ca.cert.Raw, Hosts: slices.Clone(g.names.hosts)}
+	g.names.mu.Unlock()
+	if l.Key, err = x509.MarshalECPrivateKey(g.ca.key); err != nil {
+		return err
+	}
+	if err := json.NewEncoder(w).Encode(l); err != nil {
+		return err
+	}
+	return w.Close()
+}
