@@ -7,6 +7,7 @@ package serve_test
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -62,11 +63,12 @@ type server struct {
 	// Env is added to its environment, and to its clients'.
 	Env []string
 
-	t    testing.TB
-	args []string
-	cmd  *exec.Cmd
-	log  *local.Buffer
-	http *http.Client
+	t     testing.TB
+	fleet *fleet.Fleet
+	args  []string
+	cmd   *exec.Cmd
+	log   *local.Buffer
+	http  *http.Client
 }
 
 // serve starts a server on this machine, whose base template is image under namespace
@@ -76,19 +78,19 @@ func serve(t testing.TB, flags ...string) *server {
 	testbed.Paddock(t)
 	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	t.Cleanup(func() { removeAll(t, fleet.Local(local.Host(), nil)) })
-	return newServer(t, slices.Concat([]string{
+	return newServer(t, fleet.Local(local.Host(), nil), slices.Concat([]string{
 		"--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
 		"--isolation", "namespace", "--image", image(t), "--disk", "64MiB",
 	}, flags)).start()
 }
 
-func newServer(t testing.TB, flags []string) *server {
-	s := &server{t: t, http: testbed.Client(), args: append([]string{"--api-key-file", write(t, "keys", keyFile)}, flags...)}
+func newServer(t testing.TB, f *fleet.Fleet, flags []string) *server {
+	s := &server{t: t, fleet: f, http: testbed.Client(), args: append([]string{"--api-key-file", write(t, "keys", keyFile)}, flags...)}
 	t.Cleanup(func() {
 		if s.stop(syscall.SIGTERM); t.Failed() {
 			t.Logf("the server's log:\n%s", s.log)
 		}
+		removeAll(t, f)
 	})
 	return s
 }
@@ -166,6 +168,7 @@ func (s *server) run(t testing.TB, c client, script string, args ...string) stri
 	cmd := exec.CommandContext(ctx, filepath.Join(clients, string(c)), append([]string{filepath.Join("testdata", script)}, args...)...)
 	cmd.Env = slices.Concat(os.Environ(), s.Env, []string{
 		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_API_KEY=" + alice,
+		"E2B_DOMAIN=e2b.invalid", "E2B_DEBUG=", "LANGSMITH_TRACING=false", "LANGCHAIN_TRACING_V2=false",
 		"NODE_PATH=" + filepath.Join(clients, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
 	})
 	output, err := cmd.CombinedOutput()
@@ -245,6 +248,63 @@ func (s *server) create(key, body string) (b sandbox) {
 	s.t.Helper()
 	s.as(key, "POST /v2/sandboxes", body).want(http.StatusCreated).into(&b)
 	return b
+}
+
+// sh runs a script as the SDKs would, but without a login, and returns all its output.
+func (s *server) sh(b sandbox, script string) string {
+	s.t.Helper()
+	start, err := json.Marshal(map[string]any{"process": map[string]any{"cmd": "sh", "args": []string{"-c", "exec 2>&1; " + script}}})
+	must(s.t, err)
+	envelope := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(start))), start...)
+	stream := s.do("POST /process.Process/Start", string(envelope), "Content-Type", "application/connect+json",
+		"E2b-Sandbox-Id", b.ID, "X-Access-Token", b.AccessToken).want(http.StatusOK, `"end"`).body
+
+	var output []byte
+	for len(stream) > 0 {
+		var message struct {
+			Event struct{ Data struct{ Stdout []byte } }
+		}
+		end := 5 + binary.BigEndian.Uint32(stream[1:])
+		must(s.t, json.Unmarshal(stream[5:end], &message))
+		output, stream = append(output, message.Event.Data.Stdout...), stream[end:]
+	}
+	return strings.TrimSpace(string(output))
+}
+
+func (s *server) wantOutput(b sandbox, script, want string) {
+	s.t.Helper()
+	if got := s.sh(b, script); got != want {
+		s.t.Errorf("%s: got %q, want %q", script, got, want)
+	}
+}
+
+// list returns the IDs of a key's sandboxes, newest first.
+func (s *server) list(key string) (ids []string) {
+	s.t.Helper()
+	var boxes []sandbox
+	s.as(key, "GET /v2/sandboxes", "").want(http.StatusOK).into(&boxes)
+	for _, b := range boxes {
+		ids = append(ids, b.ID)
+	}
+	return ids
+}
+
+// running returns the names of the sandboxes of the server's fleet, whoever's they are.
+func (s *server) running() (names []string) {
+	s.t.Helper()
+	boxes, err := s.fleet.List(s.t.Context(), "")
+	must(s.t, err)
+	for _, box := range boxes {
+		names = append(names, box.Name)
+	}
+	return names
+}
+
+func wantIDs(t testing.TB, got []string, want ...string) {
+	t.Helper()
+	if !slices.Equal(slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want))) {
+		t.Errorf("got the sandboxes %v, want %v", got, want)
+	}
 }
 
 func write(t testing.TB, name, content string) string {

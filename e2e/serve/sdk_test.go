@@ -11,4 +11,6 @@ func eachSDK(t *testing.T, script string, start func(*testing.T) *server) {
 	t.Run("javascript", func(t *testing.T) { start(t).run(t, node, script+".cjs") })
 }
 
-func TestLifecycle(t *testing.T) { eachSDK(t, "lifecycle", func(t *testing.T) *server { return serve(t) }) }
+func TestLifecycle(t *testing.T) {
+	eachSDK(t, "lifecycle", func(t *testing.T) *server { return serve(t) })
+}

@@ -106,12 +106,12 @@ const howToMake = "make one with `echo e2b_$(openssl rand -hex 20)`"
 
 var (
 	comment      = regexp.MustCompile(`(^|\s)#.*`)
-	secretSyntax = regexp.MustCompile(`^[\w.~+/-]{16,256}=*$`)
-	nameSyntax   = regexp.MustCompile(`^[a-zA-Z0-9][\w.-]{0,62}$`)
+	secretSyntax = regexp.MustCompile(`^[\w.~+/-]+=*$`)
+	nameSyntax   = regexp.MustCompile(`^[a-zA-Z0-9][\w.-]*$`)
 )
 
 func parseKey(secret string, settings []string) (*Key, error) {
-	if !secretSyntax.MatchString(secret) {
+	if len(secret) < 16 || len(secret) > 256 || !secretSyntax.MatchString(secret) {
 		return nil, errors.New("a line starts with a secret of 16 to 256 letters, digits and ._~+/-: " + howToMake)
 	}
 	key := &Key{digest: sha256.Sum256([]byte(secret)), MaxSandboxes: defaultMaxSandboxes}
@@ -124,7 +124,7 @@ func parseKey(secret string, settings []string) (*Key, error) {
 		name, value, _ := strings.Cut(setting, "=")
 		value = strings.Trim(value, `"`)
 		switch n, err := strconv.Atoi(value); {
-		case texts[name] != nil && nameSyntax.MatchString(value):
+		case texts[name] != nil && len(value) < 64 && nameSyntax.MatchString(value):
 			*texts[name] = value
 		case texts[name] != nil:
 			return nil, fmt.Errorf("%s takes up to 63 letters, digits, dots, hyphens and underscores", name)

@@ -86,17 +86,22 @@ func newFleet(b backend) *Fleet {
 	return &Fleet{backend: b, dials: make(chan struct{}, maxDials), links: map[linkKey]*link{}}
 }
 
-var validName = regexp.MustCompile(`^[a-zA-Z0-9][a-zA-Z0-9_.-]{0,62}$`)
+var nameSyntax = regexp.MustCompile(`^[a-zA-Z0-9][\w.-]*$`)
+
+func isName(name string) bool { return len(name) < 64 && nameSyntax.MatchString(name) }
+
+// NameLength is that of the names that NewName returns.
+const NameLength = 20
 
 // NewName returns a name that nobody can guess, of lower-case letters and digits.
-func NewName() string { return strings.ToLower(rand.Text()[:20]) }
+func NewName() string { return strings.ToLower(rand.Text()[:NameLength]) }
 
 // Start returns once the sandbox runs. With no command of its own it just stays up,
 // until it is stopped or reaches a limit. It outlives the caller. After an error
 // nothing is left of it but perhaps a record.
 func (f *Fleet) Start(ctx context.Context, spec Spec) (Sandbox, error) {
 	spec.Name = cmp.Or(spec.Name, NewName())
-	if !validName.MatchString(spec.Name) {
+	if !isName(spec.Name) {
 		return Sandbox{}, fmt.Errorf("%.100q cannot name a sandbox: use up to 63 letters, digits, dots, hyphens and underscores", spec.Name)
 	}
 	spec.Namespace, spec.Job, spec.Spec = cmp.Or(spec.Namespace, "default"), spec.Name, spec.Spec.OrIdle()
@@ -114,7 +119,7 @@ func (f *Fleet) List(ctx context.Context, namespace string) ([]Sandbox, error) {
 // Named returns the latest sandbox that a fleet started under a name, and whether it
 // is still there. One that has ended is good for Record and Remove.
 func (f *Fleet) Named(ctx context.Context, namespace, name string) (box Sandbox, live bool, err error) {
-	if validName.MatchString(name) {
+	if isName(name) {
 		box, live, err = f.backend.named(ctx, cmp.Or(namespace, "default"), name)
 	}
 	if err == nil && !box.Managed {

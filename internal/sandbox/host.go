@@ -36,6 +36,8 @@ type Host struct {
 
 	Kernel          string `json:"kernel,omitempty"`
 	CloudHypervisor string `json:"cloud_hypervisor,omitempty"`
+	// AlwaysBoot turns off the templates from which VMs are restored instead of booted.
+	AlwaysBoot bool `json:"always_boot,omitempty"`
 
 	Caches Caches `json:"caches,omitzero"`
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/apikey"
 	"github.com/paddock-sandbox/paddock/internal/envd"
+	"github.com/paddock-sandbox/paddock/internal/fleet"
 	"github.com/paddock-sandbox/paddock/internal/interact"
 )
 
@@ -31,11 +32,11 @@ type target struct{ id, port string }
 
 var (
 	envdPort   = strconv.Itoa(envd.Port)
-	hostSyntax = regexp.MustCompile(`^([0-9]{1,5})-([a-z0-9]{20})(?:[.:]|$)`)
+	hostSyntax = regexp.MustCompile(`^([0-9]+)-([a-z0-9]+)(?:[.:]|$)`)
 )
 
 func targetOf(r *http.Request) (target, bool) {
-	if m := hostSyntax.FindStringSubmatch(r.Host); m != nil {
+	if m := hostSyntax.FindStringSubmatch(r.Host); m != nil && len(m[2]) == fleet.NameLength {
 		return target{m[2], m[1]}, true
 	}
 	if id := r.Header.Get(headerID); id != "" {

@@ -20,7 +20,9 @@ import (
 const (
 	// noTemplate stands for the template of a sandbox that was made from an image.
 	noTemplate = "_"
-	maxForks   = 100
+	// maxSavedName is what the other parts leave of a name in the store.
+	maxSavedName = 48
+	maxForks     = 100
 )
 
 // A saved is a snapshot. Its name in its node's store says all that a server must know
@@ -33,8 +35,8 @@ type saved struct {
 }
 
 var (
-	savedSyntax     = regexp.MustCompile(`^e2b\.([0-9a-f]{12})\.([a-z0-9]{20})\.([\w-]{1,32})\.([\w-]{0,48})\.([a-z0-9]{6})(?::([0-9a-f-]{36}))?$`)
-	savedNameSyntax = regexp.MustCompile(`^[\w-]{0,48}$`)
+	savedSyntax     = regexp.MustCompile(`^e2b\.(\w+)\.(\w+)\.([\w-]+)\.([\w-]*)\.(\w+)(?::([0-9a-f-]+))?$`)
+	savedNameSyntax = regexp.MustCompile(`^[\w-]*$`)
 )
 
 func ownerTag(key *apikey.Key) string { return digest([]byte(key.Name))[:12] }
@@ -104,8 +106,8 @@ func (s *Server) snapshot(c *call, t *tenancy) error {
 	}
 	if err := decode(c.body, &req); err != nil {
 		return err
-	} else if !savedNameSyntax.MatchString(req.Name) {
-		return invalid("a snapshot's name takes up to 48 letters, digits, - and _")
+	} else if len(req.Name) > maxSavedName || !savedNameSyntax.MatchString(req.Name) {
+		return invalid("a snapshot's name takes up to %d letters, digits, - and _", maxSavedName)
 	}
 	snap := saved{owner: ownerTag(c.key), source: t.id(), template: t.Template, name: req.Name, nonce: fleet.NewName()[:6], node: t.box.Node}
 	if parent, ok := parseSaved(t.Template); ok {

@@ -1,0 +1,114 @@
+//go:build e2e
+
+package serve_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"syscall"
+	"testing"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// startNomad starts a cluster, and points the NOMAD_* variables at it.
+func startNomad(t *testing.T) *cluster.Nomad {
+	t.Helper()
+	testbed.Paddock(t)
+	testenv.NeedProgram(t, "nomad")
+	testenv.NeedProgram(t, "vault")
+	c, err := cluster.Start(context.Background(), map[string]string{"policy.hcl": fmt.Sprintf(`profile "all" {
+  namespaces = ["default"]
+  isolation  = ["namespace", "qemu", "cloud-hypervisor"]
+  images     = [%q]
+}`, image(t))})
+	must(t, err)
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("the end of Nomad's log:\n%s", c.Nomad.Log())
+		}
+		must(t, c.Close())
+	})
+	t.Setenv("NOMAD_ADDR", c.Nomad.Address())
+	return c.Nomad
+}
+
+func serveOnNomad(t *testing.T, isolation policy.Isolation, flags ...string) *server {
+	t.Helper()
+	f, err := fleet.Nomad()
+	must(t, err)
+	return newServer(t, f, append([]string{
+		"--nomad", "--api-key-file", write(t, "keys", alice+" name=alice max_sandboxes=100\n"+bob),
+		"--isolation", string(isolation), "--image", image(t), "--disk", "64MiB",
+	}, flags...)).start()
+}
+
+func TestOnNomad(t *testing.T) {
+	agent := startNomad(t)
+
+	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
+		t.Run("lifecycle", func(t *testing.T) { serveOnNomad(t, isolation).run(t, python, "lifecycle.py") })
+		t.Run("ports", func(t *testing.T) { reachesPorts(serveOnNomad(t, isolation, "--domain", "sandboxes.test")) })
+	})
+	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+
+	t.Run("restarts", func(t *testing.T) {
+		const text = "${NOMAD_ALLOC_ID} $${a} %{b} $"
+		s := serveOnNomad(t, policy.Namespace, "--env", "TEXT="+text, "--", "sh", "-c", `echo "$0" >/tmp/argument; exec sleep 999`, text)
+		survivesRestarts(s)
+
+		var b sandbox
+		s.as(alice, "POST /v2/sandboxes/"+s.list(alice)[0]+"/connect", "").want(http.StatusOK).into(&b)
+		plugin, err := agent.PluginPID()
+		must(t, err)
+		must(t, syscall.Kill(plugin, syscall.SIGKILL))
+		eventually(t, func() error {
+			if r := s.as(alice, "GET "+b.path(), ""); r.status != http.StatusOK {
+				return fmt.Errorf("status %d: %s", r.status, r.body)
+			}
+			return nil
+		})
+		s.wantOutput(b, `echo "$TEXT"; cat /tmp/argument`, text+"\n"+text)
+
+		s.as(alice, "DELETE "+b.path(), "").want(http.StatusNoContent)
+		s.as(alice, "GET "+b.path()+"/record", "").want(http.StatusOK, `"outcome": "killed"`)
+		s.as(bob, "GET "+b.path()+"/record", "").want(http.StatusNotFound)
+	})
+
+	t.Run("pool", func(t *testing.T) {
+		usesItsPool(serveOnNomad(t, policy.Namespace, "--warm", "2", "--cpus", "0.5"), `{}`)
+	})
+
+	t.Run("refusal", func(t *testing.T) {
+		s := serveOnNomad(t, policy.Namespace)
+		s.as(alice, "POST /v2/sandboxes", `{"templateID": "registry.test/other:1"}`).want(http.StatusBadRequest, `not permitted by profile \"all\"`)
+		wantNoLiveJob(t, agent)
+	})
+
+	t.Run("rush", func(t *testing.T) {
+		s := serveOnNomad(t, policy.Namespace, "--cpus", "0.1", "--memory", "2GiB")
+		if created := s.rush(http.StatusServiceUnavailable); created == 0 || created > 8 {
+			t.Errorf("%d were created, on a node with memory for 8", created)
+		}
+		wantNoLiveJob(t, agent)
+		s = serveOnNomad(t, policy.Namespace, "--memory", "100GiB")
+		s.as(alice, "POST /v2/sandboxes", `{}`).want(http.StatusServiceUnavailable, "memory is exhausted")
+	})
+}
+
+func wantNoLiveJob(t *testing.T, agent *cluster.Nomad) {
+	t.Helper()
+	jobs, _, err := agent.Jobs().List(&nomad.QueryOptions{Filter: `Status != "dead"`})
+	must(t, err)
+	for _, job := range jobs {
+		t.Errorf("job %s is %s", job.ID, job.Status)
+	}
+}
