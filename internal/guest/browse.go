@@ -102,9 +102,6 @@ func (h *host) mkdir(ctx context.Context, p interact.Path) (info interact.FileIn
 }
 
 func (h *host) move(ctx context.Context, req interact.MoveRequest) (info interact.FileInfo, err error) {
-	if req.Path.Path == "" || req.To == "" {
-		return info, interact.ErrInvalid.Errorf("a move needs two paths")
-	}
 	err = h.visit(ctx, req.Path, func(v *visitor, from string) error {
 		to := v.resolve(req.To)
 		if _, err := os.Lstat(from); err != nil {

@@ -24,9 +24,6 @@ type processes struct {
 }
 
 func (h *host) start(ctx context.Context, c interact.Command, s *wire.Stream) error {
-	if err := c.Check(); err != nil {
-		return err
-	}
 	if err := h.processes.reserve(c.Tag); err != nil {
 		return err
 	}

@@ -156,7 +156,11 @@ func (w *watcher) start(in *workload) error {
 	go func() {
 		err := in.as(w.User, func(v *visitor) error {
 			w.visitor, w.root = v, v.resolve(w.Path.Path)
-			if err := w.cover(".", false); err != nil {
+			err := w.cover(".")
+			if err == nil && w.Recursive {
+				err = w.discover(".", false)
+			}
+			if err != nil {
 				return err
 			}
 			ready <- nil
@@ -172,15 +176,14 @@ func (w *watcher) start(in *workload) error {
 	return <-ready
 }
 
-// cover watches a directory, and those in it if the watcher is recursive. What is
-// already in a new one has not been reported.
-func (w *watcher) cover(name string, isNew bool) error {
+// cover watches one directory.
+func (w *watcher) cover(name string) error {
 	mask := uint32(unix.IN_CREATE | unix.IN_MODIFY | unix.IN_DELETE | unix.IN_MOVE | unix.IN_ATTRIB | unix.IN_ONLYDIR | unix.IN_EXCL_UNLINK)
 	if name != "." {
 		mask |= unix.IN_DONT_FOLLOW
 	}
 	path := filepath.Join(w.root, name)
-	err := control(w.inotify, func(fd int) error {
+	return control(w.inotify, func(fd int) error {
 		descriptor, err := unix.InotifyAddWatch(fd, path, mask)
 		if errors.Is(err, unix.ENOSPC) || len(w.dirs) >= maxWatchedDirs {
 			return interact.ErrLimit.Errorf("%s has too many directories to watch: the limit is at most %d", w.root, maxWatchedDirs)
@@ -190,25 +193,40 @@ func (w *watcher) cover(name string, isNew bool) error {
 		w.dirs[int32(descriptor)] = name
 		return nil
 	})
-	if err != nil || !w.Recursive {
-		return err
-	}
-	entries, err := readDir(path, interact.MaxEntries)
-	for i := 0; err == nil && i < len(entries); i++ {
-		inner := filepath.Join(name, entries[i])
-		if isNew {
-			err = w.report(inner, interact.Created)
-		}
-		if err == nil {
-			err = w.coverIfDir(inner, isNew)
+}
+
+// discover covers the directories in one that is covered. If it is new, what is
+// in it came too soon to be noticed, and is reported now.
+func (w *watcher) discover(dir string, isNew bool) error {
+	names, err := readDir(filepath.Join(w.root, dir), interact.MaxEntries)
+	for i := 0; err == nil && i < len(names); i++ {
+		name := filepath.Join(dir, names[i])
+		stat, statErr := os.Lstat(filepath.Join(w.root, name))
+		switch {
+		case statErr != nil: // it has gone
+		case stat.IsDir():
+			err = w.descend(name, isNew, isNew)
+		case isNew:
+			if err = w.report(name, interact.Created); err == nil && stat.Mode().IsRegular() && stat.Size() > 0 {
+				err = w.report(name, interact.Written)
+			}
 		}
 	}
 	return err
 }
 
-// coverIfDir passes over what is no directory, has gone, or is not for the user to read.
-func (w *watcher) coverIfDir(name string, isNew bool) error {
-	err := w.cover(name, isNew)
+// descend covers a directory before it announces it, so that whoever hears of it misses
+// nothing in it. It passes over one that has gone, or is not for the user to read.
+func (w *watcher) descend(dir string, announce, isNew bool) error {
+	err := w.cover(dir)
+	if announce {
+		if err := w.report(dir, interact.Created); err != nil {
+			return err
+		}
+	}
+	if err == nil {
+		err = w.discover(dir, isNew)
+	}
 	if errors.Is(err, unix.ENOTDIR) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
 		return nil
 	}
@@ -262,11 +280,10 @@ func (w *watcher) handle(event unix.InotifyEvent, name string) error {
 		return nil
 	}
 	switch name = filepath.Join(dir, name); {
+	case is(unix.IN_CREATE|unix.IN_MOVED_TO) && is(unix.IN_ISDIR) && w.Recursive:
+		return w.descend(name, true, is(unix.IN_CREATE))
 	case is(unix.IN_CREATE | unix.IN_MOVED_TO):
-		if err := w.report(name, interact.Created); err != nil || !w.Recursive || !is(unix.IN_ISDIR) {
-			return err
-		}
-		return w.coverIfDir(name, is(unix.IN_CREATE))
+		return w.report(name, interact.Created)
 	case is(unix.IN_MOVED_FROM):
 		if is(unix.IN_ISDIR) {
 			w.uncover(name)

@@ -1,9 +1,11 @@
 package interact
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"io/fs"
+	"syscall"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/wire"
@@ -28,6 +30,14 @@ type Path struct {
 	User string `json:"user,omitempty"`
 }
 
+// check refuses a path that no file has.
+func (p Path) check() error {
+	if max(len(p.Path), len(p.User)) >= syscall.PathMax {
+		return ErrInvalid.Errorf("a path or user is longer than the limit of %d bytes", syscall.PathMax-1)
+	}
+	return nil
+}
+
 // FileInfo describes a file.
 type FileInfo struct {
 	// Path is absolute.
@@ -50,6 +60,14 @@ func (f FileInfo) IsDir() bool { return f.Mode.IsDir() || f.TargetMode != nil &&
 type MoveRequest struct {
 	Path
 	To string `json:"to"`
+}
+
+// check refuses a move without two paths.
+func (m MoveRequest) check() error {
+	if m.Path.Path == "" || m.To == "" {
+		return ErrInvalid.Errorf("a move needs two paths")
+	}
+	return cmp.Or(m.Path.check(), Path{Path: m.To}.check())
 }
 
 // A ListRequest lists a directory, and those in it down to a depth of at least 1.

@@ -73,6 +73,14 @@ func Forward(m wire.Mux, to *wire.Client, permit func() error) {
 	}
 }
 
+// Check refuses a request that no sandbox could satisfy. The agent relies on it.
+func Check(request any) error {
+	if r, ok := request.(interface{ check() error }); ok {
+		return r.check()
+	}
+	return nil
+}
+
 // A Client works in one sandbox. It is safe for concurrent use. What its methods
 // return lasts until it is closed, or until their context ends.
 type Client struct{ supervisor *wire.Client }
@@ -81,8 +89,11 @@ type Client struct{ supervisor *wire.Client }
 func NewClient(supervisor *wire.Client) Client { return Client{supervisor} }
 
 func call[Request, Response any](ctx context.Context, c Client, op wire.Op[Request, Response], req Request) (Response, error) {
-	resp, err := op.Call(ctx, c.supervisor, req)
-	return resp, decode(err)
+	resp, s, err := open(ctx, c, op, req)
+	if err == nil {
+		_ = s.Close()
+	}
+	return resp, err
 }
 
 // A stream is closed at the end of its context.
@@ -93,6 +104,10 @@ type stream struct {
 }
 
 func open[Request, Response any](ctx context.Context, c Client, op wire.Op[Request, Response], req Request) (Response, *stream, error) {
+	if err := Check(req); err != nil { // as the supervisor would, if it fitted in a frame
+		var none Response
+		return none, nil, err
+	}
 	resp, s, err := op.Open(ctx, c.supervisor, req)
 	if err != nil {
 		return resp, nil, decode(err)

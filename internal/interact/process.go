@@ -44,8 +44,8 @@ type Command struct {
 	Tied bool `json:"tied,omitempty"`
 }
 
-// Check refuses a command that no program could be given.
-func (c Command) Check() error {
+// check refuses a command that no program could be given.
+func (c Command) check() error {
 	const (
 		maxText  = 128 << 10 // Linux's limit
 		maxTotal = 512 << 10
@@ -74,7 +74,7 @@ func (c Command) Check() error {
 			return ErrInvalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
 		}
 	}
-	return nil
+	return Path{c.Dir, c.User}.check()
 }
 
 // Abridge returns a copy of about the first size bytes of a command line.
@@ -161,9 +161,6 @@ func (p *Process) Close() error { return p.s.Close() }
 
 // Start starts a process, and attaches to it.
 func (c Client) Start(ctx context.Context, command Command) (*Process, error) {
-	if err := command.Check(); err != nil {
-		return nil, err
-	}
 	info, s, err := open(ctx, c, Start, command)
 	if err != nil {
 		return nil, err

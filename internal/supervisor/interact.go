@@ -8,8 +8,6 @@ import (
 	"net"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/paddock-sandbox/paddock/internal/interact"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/thread"
@@ -32,7 +30,7 @@ func (s *supervisor) serveInteraction(mux wire.Mux) {
 	pass(s, mux, interact.Remove, fileEvent(record.OpRemove))
 	pass(s, mux, interact.Move, func(req interact.MoveRequest) record.Event {
 		e := fileEvent(record.OpRename)(req.Path)
-		e.Target = clip(req.To)
+		e.Target = req.To
 		return e
 	})
 	pass(s, mux, interact.Stat, nil)
@@ -52,18 +50,16 @@ func (s *supervisor) serveInteraction(mux wire.Mux) {
 
 // sessionEvent cuts a command short, since agents send whole files in theirs.
 func sessionEvent(c interact.Command) record.Event {
-	e := record.Event{Type: record.TypeSession, Dir: clip(c.Dir), Reason: "started from outside" + asUser(c.User)}
+	e := record.Event{Type: record.TypeSession, Dir: c.Dir, Reason: "started from outside" + asUser(c.User)}
 	e.Argv, e.Truncated = interact.Abridge(c.Argv, 8<<10)
 	return e
 }
 
 func fileEvent(op record.Op) func(interact.Path) record.Event {
 	return func(p interact.Path) record.Event {
-		return record.Event{Type: record.TypeFile, Op: op, Path: clip(p.Path), Reason: "asked for from outside" + asUser(p.User)}
+		return record.Event{Type: record.TypeFile, Op: op, Path: p.Path, Reason: "asked for from outside" + asUser(p.User)}
 	}
 }
-
-func clip(path string) string { return path[:min(len(path), unix.PathMax)] }
 
 func asUser(user string) string {
 	if user == "" {
@@ -75,6 +71,9 @@ func asUser(user string) string {
 // pass serves an operation by passing it to the guest. Event may be nil.
 func pass[Request, Response any](s *supervisor, mux wire.Mux, op wire.Op[Request, Response], event func(Request) record.Event) {
 	op.HandleStream(mux, func(ctx context.Context, req Request, caller *wire.Stream) error {
+		if err := interact.Check(req); err != nil {
+			return interact.Encode(err)
+		}
 		return fromGuest(s.withGuest(ctx, func(agent *wire.Client) error {
 			if event != nil {
 				e := event(req)
