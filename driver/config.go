@@ -16,15 +16,16 @@ import (
 
 // config is the body of the agent's `plugin "paddock" { config { ... } }`.
 type config struct {
-	Policy          string         `hcl:"policy,optional"`
-	StateDir        string         `hcl:"state_dir,optional"`
-	UpstreamCA      string         `hcl:"upstream_ca,optional"`
-	UpstreamProxy   string         `hcl:"upstream_proxy,optional"`
-	NoProxy         []string       `hcl:"no_proxy,optional"`
-	Kernel          string         `hcl:"kernel,optional"`
-	CloudHypervisor string         `hcl:"cloud_hypervisor,optional"`
-	Vault           *vaultConfig   `hcl:"vault,block"`
-	Records         *recordsConfig `hcl:"records,block"`
+	Policy          string               `hcl:"policy,optional"`
+	StateDir        string               `hcl:"state_dir,optional"`
+	UpstreamCA      string               `hcl:"upstream_ca,optional"`
+	UpstreamProxy   string               `hcl:"upstream_proxy,optional"`
+	NoProxy         []string             `hcl:"no_proxy,optional"`
+	Kernel          string               `hcl:"kernel,optional"`
+	CloudHypervisor string               `hcl:"cloud_hypervisor,optional"`
+	Vault           *vaultConfig         `hcl:"vault,block"`
+	Records         *recordsConfig       `hcl:"records,block"`
+	Cache           *sandbox.CacheConfig `hcl:"cache,block"`
 }
 
 type vaultConfig struct {
@@ -87,6 +88,9 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 			CACert: v.CACert, ClientCert: v.ClientCert, ClientKey: v.ClientKey, TLSServerName: v.TLSServerName,
 		},
 		coreMHz: coreMHz(req.GetNomadConfig().GetDriver().GetTopology()),
+	}
+	if n.host.Caches, err = cmp.Or(c.Cache, new(sandbox.CacheConfig)).Parse(); err != nil {
+		return nil, fmt.Errorf("cache: %w", err)
 	}
 	n.policy = policysource.NewDurable(c.Policy, filepath.Join(n.host.StateDir, policyBackup))
 	if n.records, err = newRecords(*cmp.Or(c.Records, new(recordsConfig)), n.host, d.log); err != nil {

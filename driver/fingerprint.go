@@ -27,6 +27,7 @@ const (
 func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_FingerprintServer) error {
 	node, ctx := d.node.Load(), stream.Context()
 	go node.records.serve(ctx, d.log)
+	go d.collect(ctx, node)
 	go every(ctx, choreInterval, func() {
 		d.agent.endpoints() // while the agent is there to be seen
 		if err := node.sweep(ctx); err != nil {

@@ -32,7 +32,7 @@ func TestPolicyThatWasNeverGoodIsReportedAndNotQuoted(t *testing.T) {
 	if health.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(health.GetHealthDescription(), "line 2 of /") {
 		t.Errorf("the fingerprint is %v", health)
 	}
-	_, err := n.translate(testTask(t))
+	_, err := n.translate(t.Context(), testTask(t))
 	if _, retry := errors.AsType[recoverable](err); !retry {
 		t.Fatalf("a task gets %v", err)
 	}
@@ -56,7 +56,7 @@ func TestVolumesStayWithinTheListedPath(t *testing.T) {
 	} {
 		task := testTask(t)
 		task.Mounts = []*pb.Mount{{HostPath: listed + below, TaskPath: "/data", Readonly: true}}
-		config, err := n.translate(task)
+		config, err := n.translate(t.Context(), task)
 		if refusal != "" {
 			wantError(t, err, refusal)
 		} else if want := (sandbox.Copy{From: listed + below, To: "/data", Within: listed}); err != nil || config.Copies[2] != want {

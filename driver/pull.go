@@ -2,32 +2,60 @@ package driver
 
 import (
 	"context"
+	"os"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/archive"
 	"github.com/paddock-sandbox/paddock/internal/image"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/internal/launch"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
-// progressInterval spaces out progress events, since Nomad keeps only a task's last ten.
-const progressInterval = 30 * time.Second
+const (
+	// progressInterval spaces out progress events, since Nomad keeps only a task's last ten.
+	progressInterval = 30 * time.Second
+	collectInterval  = 10 * time.Minute
+)
 
-// pull has no deadline: a slow registry is no fault, and the store gives up on a silent one.
-func (d *driver) pull(ctx context.Context, node *node, task *pb.TaskConfig, plan policy.Plan) (image.Image, error) {
-	store, err := node.host.Images()
-	if err != nil {
-		return image.Image{}, err
-	}
-	store.Anonymous = plan.AnonymousPull
-	var last image.Progress
-	img, err := store.Pull(ctx, plan.Image, func(p image.Progress) {
-		if p.Stage != last.Stage || p.Elapsed-last.Elapsed >= progressInterval {
-			last = p
-			d.announce(task, p.String())
-		}
+// prepare gets the task's image, snapshot and set-up ready, until release is called.
+// It has no deadline: a slow registry is no fault, and the store gives up on a silent one.
+func (d *driver) prepare(ctx context.Context, node *node, task *pb.TaskConfig, config *sandbox.Config, log *os.File) (release func(), err error) {
+	var (
+		last    image.Progress
+		setupID string
+	)
+	release, err = launch.Prepare(ctx, node.host, config, launch.Options{
+		Progress: func(p image.Progress) {
+			if p.Stage != last.Stage || p.Elapsed-last.Elapsed >= progressInterval {
+				last = p
+				d.announce(task, p.String())
+			}
+		},
+		Say:         func(line string) { d.announce(task, line) },
+		SetupOutput: log,
+		SetupRecord: func(id string) (string, error) {
+			setupID = id
+			return node.records.Reserve(archive.Entry{
+				ID: id, Namespace: task.GetNamespace(), Job: task.GetJobId(),
+				Alloc: task.GetAllocId(), AllocDir: task.GetAllocDir(), Task: task.GetName(),
+			})
+		},
 	})
+	if setupID != "" {
+		node.records.Publish(ctx, setupID)
+	}
 	if image.Unavailable(err) {
 		err = recoverable{err}
 	}
-	return img, err
+	return release, err
+}
+
+// collect keeps the node's caches within their limits until ctx ends.
+func (d *driver) collect(ctx context.Context, node *node) {
+	every(ctx, collectInterval, func() {
+		if _, err := node.host.Collect(ctx); err != nil && ctx.Err() == nil {
+			d.log.Warn("could not trim the caches", "error", err)
+		}
+	})
 }

@@ -31,6 +31,8 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.Decide.Forward(mux, supervisor, mayControl)
 		control.Describe.Forward(mux, supervisor, mayControl)
 		control.Amend.Forward(mux, supervisor, mayControl)
+		control.ListSnapshots.Forward(mux, supervisor, mayControl)
+		control.RemoveSnapshot.Forward(mux, supervisor, mayExec)
 		control.Exec.Forward(mux, supervisor, mayExec)
 		control.Refusals.Forward(mux, supervisor, mayExec)
 		control.Pause.Forward(mux, supervisor, mayControl)

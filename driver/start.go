@@ -70,7 +70,7 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	if err != nil {
 		return nil, recoverable{fmt.Errorf("remove the task's earlier sandbox: %w", err)}
 	}
-	config, err := node.translate(task)
+	config, err := node.translate(ctx, task)
 	if err != nil {
 		return nil, err
 	}
@@ -80,9 +80,11 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	}
 	defer release()
 	config.Forbidden = d.agent.endpoints()
-	if config.Image, err = d.pull(ctx, node, task, config.Plan); err != nil {
+	letGo, err := d.prepare(ctx, node, task, &config, stdio.Stderr)
+	if err != nil {
 		return nil, err
 	}
+	defer letGo()
 
 	if config.RecordDir, err = node.reserveRecord(task); err != nil {
 		return nil, err

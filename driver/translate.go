@@ -25,12 +25,12 @@ const identityFile = "private/paddock.jwt"
 // translate checks a task against the policy and describes its sandbox, but for
 // the image and the record. Paths come from Nomad's own fields, never from the
 // environment, which the job can override.
-func (n *node) translate(task *pb.TaskConfig) (sandbox.Config, error) {
+func (n *node) translate(ctx context.Context, task *pb.TaskConfig) (sandbox.Config, error) {
 	request, err := n.request(task)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	return n.configure(context.Background(), task, request)
+	return n.configure(ctx, task, request)
 }
 
 // configure is translate for a request that is the task's, or one of its trials'.

@@ -40,6 +40,7 @@ func (p *Policy) Explain(req Request) ([]Setting, error) {
 	e.limits()
 	e.credentials()
 	e.egress()
+	e.storage()
 	e.operation()
 	return e.settings, nil
 }
@@ -69,7 +70,7 @@ func origin(job, profile bool) string {
 func (e *explanation) sandbox() {
 	spec, plan := e.req.Spec, e.plan
 	e.add("isolation", plan.Isolation, origin(spec.Isolation != "", !slices.Equal(e.profile.Isolations, []Isolation{CloudHypervisor})))
-	e.add("image", plan.Image, fromJob)
+	e.add("image", cmp.Or(plan.Image, "the snapshot's, if the profile permits it"), fromJob)
 	if _, local := parseLocal(plan.Image); plan.AnonymousPull {
 		e.add("registry login", "none", fromBuiltIn)
 	} else if !local {

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -31,11 +29,14 @@ func (r Request) Inherit(from Plan, memory bool) (Request, error) {
 	r.Spec.Isolation = cmp.Or(r.Spec.Isolation, string(from.Isolation))
 	r.CPUs, r.Memory = cmp.Or(r.CPUs, from.Limits.CPUs), cmp.Or(r.Memory, from.Limits.Memory)
 	limits := orZero(r.Spec.Limits)
-	limits.Disk = cmp.Or(limits.Disk, strconv.FormatInt(int64(from.Limits.Disk), 10)+"B")
+	limits.Disk = cmp.Or(limits.Disk, from.Limits.Disk.exact())
 	limits.Pids = cmp.Or(limits.Pids, from.Limits.Pids)
 	r.Spec.Limits = &limits
+	r.Spec.Privileged = r.Spec.Privileged || from.Privileged
 	r.Spec.Audit = cmp.Or(r.Spec.Audit, &AuditSpec{Level: string(from.Audit.Level)})
-	r.Spec.Syscalls = &SyscallsSpec{Deny: slices.Concat(orZero(r.Spec.Syscalls).Deny, from.DenySyscalls)}
+	if len(orZero(r.Spec.Syscalls).Deny) == 0 {
+		r.Spec.Syscalls = &SyscallsSpec{Deny: from.DenySyscalls}
+	}
 	return r, nil
 }
 
@@ -60,7 +61,7 @@ func (p Plan) OwnEnv() map[string]string {
 // of one task in particular, so that its result serves all whose plans give the same.
 func (p Plan) ForSetup() Plan {
 	p.Entrypoint, p.Command = []string{""}, p.Storage.Setup
-	p.Storage.Setup, p.Storage.Volumes = nil, nil
+	p.Storage.Setup, p.Storage.Volumes, p.Verifier, p.Artifacts = nil, nil, nil, nil
 	p.Env = maps.Clone(p.Env)
 	maps.DeleteFunc(p.Env, func(name, _ string) bool {
 		return strings.HasPrefix(name, "NOMAD_") && name != "NOMAD_TASK_DIR" && name != "NOMAD_ALLOC_DIR"

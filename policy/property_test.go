@@ -132,6 +132,12 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 			  max_connections_per_second = %[4]d
 			  max_bytes_sent = "%[4]dG"
 			}
+			storage {
+			  max_snapshots = %[4]d
+			  max_snapshot_space = "%[4]dG"
+			  volumes = ["v1", "v3*"]
+			  max_volume_space = "%[4]dG"
+			}
 			max {
 			  cpus = %[4]d
 			  pids = %[4]d
@@ -155,6 +161,8 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 			{Spec: Spec{Limits: &LimitsSpec{Timeout: minutes}}}, {Spec: Spec{Limits: &LimitsSpec{CPUTime: minutes}}},
 			{Spec: Spec{Egress: &EgressSpec{MaxConnections: n}}}, {Spec: Spec{Egress: &EgressSpec{MaxConnectionsPerSecond: n}}},
 			{Spec: Spec{Egress: &EgressSpec{MaxBytesSent: size}}}, {Spec: Spec{Egress: &EgressSpec{Mode: "observe"}}},
+			{Spec: Spec{Snapshot: "a", Setup: []string{"make"}}}, {Spec: Spec{Volumes: []VolumeSpec{{fmt.Sprint("v", n), "/v", ""}}}},
+			{Spec: Spec{Volumes: []VolumeSpec{{"v1", "/v", size}, {"v30", "/w", "1G"}}}},
 			{Spec: Spec{Egress: &EgressSpec{Allow: written(drawEntries(t, "job", 2))}}},
 			{Spec: Spec{Egress: &EgressSpec{Rules: []RuleSpec{{Host: rapid.SampledFrom(names(modelHosts)).Draw(t, "rule")}}}}},
 		} {
@@ -164,11 +172,18 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 				refused++
 				continue
 			}
-			l, e := plan.Limits, plan.Egress
+			l, e, quota := plan.Limits, plan.Egress, plan.Storage.Quota
+			room := Size(most) * GiB
+			for _, v := range plan.Storage.Volumes {
+				if room -= v.Size; room < 0 || !slices.Contains([]string{"v1", "v3", "v30"}, v.Name) {
+					t.Fatalf("volumes %+v", plan.Storage.Volumes)
+				}
+			}
 			for _, v := range []float64{
 				l.CPUs, float64(l.Pids), l.Timeout.Minutes(), l.CPUTime.Minutes(),
 				float64(l.Memory) / float64(GiB), float64(l.Disk) / float64(GiB), float64(l.Output) / float64(GiB),
 				float64(e.Budget.Connections), float64(e.Budget.ConnectionsPerSecond), float64(e.Budget.BytesSent) / float64(GiB),
+				float64(quota.Snapshots), float64(quota.SnapshotSpace) / float64(GiB), float64(quota.VolumeSpace) / float64(GiB),
 			} {
 				if v <= 0 || v > float64(most) {
 					t.Fatalf("limits %+v, budget %+v", l, e.Budget)

@@ -190,3 +190,28 @@ func (d decision) storage() Storage {
 	}
 	return s
 }
+
+func (e *explanation) storage() {
+	s, most := e.plan.Storage, e.profile.Storage
+	if s.Snapshot != "" {
+		e.add("snapshot", s.Snapshot, fromJob)
+	}
+	if s.DiskOnly {
+		e.add("snapshot_disk_only", true, fromJob)
+	}
+	if s.Setup != nil {
+		e.add("setup", fmt.Sprintf("%.200q", s.Setup), fromJob)
+	}
+	e.add("storage.max_snapshots", s.Quota.Snapshots, origin(false, most.NoSnapshots || most.Max.Snapshots != 0))
+	e.add("storage.max_snapshot_space", s.Quota.SnapshotSpace, origin(false, most.Max.SnapshotSpace != 0))
+	for _, v := range s.Volumes {
+		size := "as it is, or " + min(DefaultVolumeSize, s.Quota.VolumeSpace).String() + " if new"
+		if v.Size != 0 {
+			size = v.Size.String()
+		}
+		e.add("volume", fmt.Sprintf("%s at %s, %s", v.Name, v.Path, size), fromJob)
+	}
+	if s.Volumes != nil {
+		e.add("storage.max_volume_space", s.Quota.VolumeSpace, origin(false, most.Max.VolumeSpace != 0))
+	}
+}

@@ -44,6 +44,7 @@ func Main(args []string) int {
 		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
 	root.AddCommand(batchCommand())
 	root.AddCommand(lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), mcpCommand())
+	root.AddCommand(snapshotCommand(), volumeCommand(), forkCommand(), pauseCommand(), resumeCommand(), resetCommand())
 	addCompletions(root)
 	root.SetArgs(withNomadSpelling(args))
 

@@ -7,34 +7,46 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func gcCommand() *cobra.Command {
 	var (
-		host      sandbox.Host
-		unusedFor string
+		host   sandbox.Host
+		config sandbox.CacheConfig
+		asJSON bool
 	)
 	cmd := &cobra.Command{
 		Use:   "gc",
-		Short: "Remove abandoned sandboxes and unused image layers",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			age, err := policy.ParseDuration(unusedFor)
-			if err != nil {
-				return fmt.Errorf("--unused-for: %w", err)
-			}
-			images, err := host.Images()
-			if err != nil {
+		Short: "Remove abandoned sandboxes, and trim the caches",
+		Long: `Remove abandoned sandboxes. Remove from the caches what has not been used for a while,
+and then the least recently used until each is within its limit.
+
+Named snapshots, volumes and whatever a sandbox is using stay.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if host.Caches, err = config.Parse(); err != nil {
 				return err
 			}
 			swept, sweepErr := host.Sweep(cmd.Context())
-			pruned, pruneErr := images.Prune(cmd.Context(), age)
-			fmt.Fprintf(cmd.OutOrStdout(), "removed %d sandboxes and %d layers (%s)\n", swept, pruned.Layers, policy.Size(pruned.Bytes))
-			return errors.Join(sweepErr, pruneErr)
+			c, collectErr := host.Collect(cmd.Context())
+			if asJSON {
+				err = printJSON(cmd.OutOrStdout(), struct {
+					Sandboxes int `json:"sandboxes"`
+					sandbox.Collected
+				}{swept, c})
+			} else {
+				fmt.Fprintf(cmd.OutOrStdout(), "removed %d sandboxes and %d layers, %d cached snapshots, %d boot files and %d records (%s)\n",
+					swept, c.Layers, c.Snapshots, c.BootFiles, c.Records, c.Size)
+			}
+			return errors.Join(sweepErr, collectErr, err)
 		},
 	}
-	stateDirFlag(cmd.Flags(), &host)
-	cmd.Flags().StringVar(&unusedFor, "unused-for", "7d", "remove the layers that no task has started from for `DURATION`")
+	flags, defaults := cmd.Flags(), sandbox.Caches{}.OrDefaults()
+	stateDirFlag(flags, &host)
+	flags.StringVar(&config.UnusedFor, "unused-for", "7d", "remove what no task has started from for `DURATION`")
+	flags.StringVar(&config.Images, "max-images", defaults.Images.String(), "keep at most `SIZE` of image layers")
+	flags.StringVar(&config.Snapshots, "max-snapshots", defaults.Snapshots.String(), "keep at most `SIZE` of set-ups, booted guests and fork points")
+	flags.StringVar(&config.Boot, "max-boot", defaults.Boot.String(), "keep at most `SIZE` of kernels and guest agents")
+	flags.BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

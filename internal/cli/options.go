@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -28,6 +30,7 @@ type runOptions struct {
 	env, publish                      []string
 	observe, imageOptional            bool
 	files                             fileOptions
+	storage                           storageOptions
 
 	// These override the config file.
 	spec     policy.Spec
@@ -53,6 +56,7 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&o.entrypoint, "entrypoint", "", "replace the image's entrypoint with `PROGRAM`, or with nothing if empty")
 
 	o.files.declare(flags)
+	o.storage.declare(flags)
 
 	flags.StringSliceVar(&o.egress.Allow, "allow", nil, "allow connections to `HOST[:PORT]`, a wildcard, a range or a @preset")
 	flags.StringSliceVar(&o.egress.Deny, "deny", nil, "refuse connections to `HOST[:PORT]`, even if allowed")
@@ -80,7 +84,7 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 }
 
 // config turns the options into a sandbox's configuration, less its ID and image.
-func (o *runOptions) config(flags *pflag.FlagSet, argv []string) (sandbox.Config, error) {
+func (o *runOptions) config(ctx context.Context, flags *pflag.FlagSet, argv []string) (sandbox.Config, error) {
 	request, err := o.toRequest(flags, argv)
 	if err != nil {
 		return sandbox.Config{}, err
@@ -90,7 +94,7 @@ func (o *runOptions) config(flags *pflag.FlagSet, argv []string) (sandbox.Config
 		return sandbox.Config{}, err
 	}
 	config := sandbox.Config{RecordDir: o.recordDir}
-	if config.Plan, err = rules.Decide(request); err != nil {
+	if config.Plan, err = launch.Decide(ctx, o.host, rules, request); err != nil {
 		return sandbox.Config{}, err
 	}
 	for _, text := range o.publish {
@@ -116,7 +120,7 @@ func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.
 		return req, fmt.Errorf("%s: ports names a Nomad group's ports; use --publish", o.configFile)
 	}
 	o.override(&req.Spec)
-	if err := o.files.override(&req.Spec); err != nil {
+	if err := errors.Join(o.files.override(&req.Spec), o.storage.override(&req.Spec)); err != nil {
 		return req, err
 	}
 	if flags.Changed("entrypoint") {
@@ -131,7 +135,7 @@ func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.
 		}
 		req.Spec.Command, req.Spec.Args = argv[0], argv[1:]
 	}
-	if req.Spec.Image, err = absoluteImage(req.Spec.Image); err != nil && (req.Spec.Image != "" || !o.imageOptional) {
+	if req.Spec.Image, err = absoluteImage(req.Spec.Image); err != nil && (req.Spec.Image != "" || !o.imageOptional && req.Spec.Snapshot == "") {
 		return req, err
 	}
 	if o.memory != "" {

@@ -38,6 +38,11 @@ func (p *pullProgress) show(progress image.Progress) {
 	}
 }
 
+func (p *pullProgress) say(message string) {
+	p.clear()
+	say(message)
+}
+
 func (p *pullProgress) clear() {
 	if p.onScreen {
 		fmt.Fprint(os.Stderr, "\r\x1b[K")

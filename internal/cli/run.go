@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/isolation"
+	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -36,18 +37,18 @@ failure or refusal, 126 and 127 as from a shell, or 128 plus a signal.`,
 			if options.detaching(cmd.Flags()) {
 				return options.start(cmd, argv)
 			}
-			config, err := options.config(cmd.Flags(), argv)
+			config, err := options.config(cmd.Context(), cmd.Flags(), argv)
 			if err != nil {
 				return err
 			}
-			return run(cmd.Context(), options.host, config)
+			return run(cmd.Context(), options.host, config, os.Stdout)
 		},
 	}
 	options.declare(cmd.Flags())
 	return cmd
 }
 
-func run(ctx context.Context, host sandbox.Host, config sandbox.Config) error {
+func run(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File) error {
 	if err := checkIsolation(host, config.Plan.Isolation); err != nil {
 		return err
 	}
@@ -58,7 +59,7 @@ func run(ctx context.Context, host sandbox.Host, config sandbox.Config) error {
 	}
 	defer signal.Stop(signals)
 
-	box, err := startInterruptibly(ctx, host, config, signals)
+	box, err := startInterruptibly(ctx, host, config, stdout, signals)
 	if failed, ok := errors.AsType[*sandbox.StartError](err); ok {
 		return report(failed.Result)
 	} else if err != nil {
@@ -94,7 +95,7 @@ func checkIsolation(host sandbox.Host, wanted policy.Isolation) error {
 
 // startInterruptibly gives up at the first signal, as a program would that had not
 // yet set up its handlers.
-func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, signals <-chan os.Signal) (*sandbox.Sandbox, error) {
+func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File, signals <-chan os.Signal) (*sandbox.Sandbox, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var (
@@ -103,7 +104,7 @@ func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.C
 	)
 	go func() {
 		var err error
-		box, err = start(ctx, host, config)
+		box, err = start(ctx, host, config, stdout)
 		done <- err
 	}()
 
@@ -119,26 +120,23 @@ func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.C
 	}
 }
 
-func start(ctx context.Context, host sandbox.Host, config sandbox.Config) (*sandbox.Sandbox, error) {
+func start(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File) (*sandbox.Sandbox, error) {
 	if _, err := host.Sweep(ctx); err != nil {
 		say("while removing abandoned sandboxes: " + err.Error())
 	}
-	images, err := host.Images()
-	if err != nil {
-		return nil, err
-	}
+	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
 	var progress pullProgress
-	config.Image, err = images.Pull(ctx, config.Plan.Image, progress.show)
+	release, err := launch.Prepare(ctx, host, &config, launch.Options{Progress: progress.show, Say: progress.say, SetupOutput: os.Stderr})
 	progress.clear()
 	if err != nil {
 		return nil, err
 	}
-	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
+	defer release()
 	stdin, err := workloadStdin()
 	if err != nil {
 		return nil, err
 	}
-	return host.Start(ctx, config, sandbox.Stdio{Stdin: stdin, Stdout: os.Stdout, Stderr: os.Stderr})
+	return host.Start(ctx, config, sandbox.Stdio{Stdin: stdin, Stdout: stdout, Stderr: os.Stderr})
 }
 
 // forward passes signals on. One that asks for an end starts the grace period, and

@@ -109,6 +109,7 @@ func (a *agent) operations() wire.Mux {
 	api.Signal.Handle(mux, func(_ context.Context, sig syscall.Signal) (wire.None, error) {
 		return wire.None{}, a.current().signal(sig)
 	})
+	api.Layer.HandleStream(mux, a.sendLayer)
 	api.Finish.Handle(mux, a.finish)
 	a.serveState(mux)
 	a.serveInteraction(mux)

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -94,10 +95,10 @@ type Pruned struct {
 	Bytes  int64
 }
 
-// Prune removes the layers that no Pull has returned for the given time, and what
-// killed pulls left behind. It waits for the pulls in progress. A sandbox that has
-// its layers open is not disturbed.
-func (s *Store) Prune(ctx context.Context, unusedFor time.Duration) (Pruned, error) {
+// Prune removes the layers that no Pull has returned for the given time, then the least
+// recently used until the rest are within Limit, and what killed pulls left behind. It
+// spares the layers in keep, and waits for the pulls in progress.
+func (s *Store) Prune(ctx context.Context, unusedFor time.Duration, keep ...string) (Pruned, error) {
 	var pruned Pruned
 	cutoff := time.Now().Add(-unusedFor)
 	held, err := s.hold(ctx, flock.Exclusive)
@@ -108,6 +109,7 @@ func (s *Store) Prune(ctx context.Context, unusedFor time.Duration) (Pruned, err
 	}
 	defer held.Close()
 	s.sweep()
+	surplus := s.surplus(cutoff, keep)
 
 	// Each pass removes the files of a directory that it finds dead.
 	var failed error
@@ -140,13 +142,35 @@ func (s *Store) Prune(ctx context.Context, unusedFor time.Duration) (Pruned, err
 		return errors.Is(err, fs.ErrNotExist)
 	}
 	pass(imagesDir, old)
-	pass(layersDir, func(path string, info fs.FileInfo) bool {
-		return strings.HasSuffix(path, layerSuffix) && old(path, info)
-	})
+	pass(layersDir, func(_ string, info fs.FileInfo) bool { return surplus[info.Name()] })
 	pass(layersDir, orphan)
 	pass(receiptsDir, orphan)
 	if failed != nil {
 		return pruned, fmt.Errorf("prune images: %w", failed)
 	}
 	return pruned, nil
+}
+
+// surplus returns the names of the layers that are too old, or do not fit.
+func (s *Store) surplus(cutoff time.Time, keep []string) map[string]bool {
+	const startingFor = 10 * time.Minute // a sandbox may be about to use it
+	var layers []fs.FileInfo
+	var total int64
+	size := func(info fs.FileInfo) int64 { return info.Sys().(*syscall.Stat_t).Blocks * 512 }
+	entries, _ := os.ReadDir(s.path(layersDir)) // Prune reports the failure
+	for _, e := range entries {
+		if info, err := e.Info(); err == nil && strings.HasSuffix(e.Name(), layerSuffix) {
+			layers, total = append(layers, info), total+size(info)
+		}
+	}
+	slices.SortFunc(layers, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
+
+	surplus := map[string]bool{}
+	for _, info := range layers {
+		tooMuch := s.Limit > 0 && total > s.Limit && time.Since(info.ModTime()) > startingFor
+		if (tooMuch || info.ModTime().Before(cutoff)) && !slices.Contains(keep, s.path(layersDir, info.Name())) {
+			surplus[info.Name()], total = true, total-size(info)
+		}
+	}
+	return surplus
 }

@@ -109,8 +109,10 @@ func receive(ctx context.Context, dir string, builder *layer.Builder, archive io
 }
 
 // open returns the change's layer, uncompressed.
-func (c Change) open() (io.ReadCloser, error) {
-	f, err := os.Open(c.Archive)
+func (c Change) open() (io.ReadCloser, error) { return openPlain(c.Archive) }
+
+func openPlain(path string) (io.ReadCloser, error) {
+	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}

@@ -70,6 +70,8 @@ type Store struct {
 	// Anonymous pulls without Docker's credentials, and without the images that they
 	// have brought into the cache. Set it before the first Pull.
 	Anonymous bool
+	// Limit is how many bytes of layers Prune leaves, if it is positive.
+	Limit int64
 
 	dir   string
 	stall time.Duration // how long a registry may be silent

@@ -67,7 +67,7 @@ func setUp(ctx context.Context, host sandbox.Host, task sandbox.Config, o Option
 func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (sandbox.Config, error) {
 	config := sandbox.Config{
 		ID: "setup-" + strings.ToLower(rand.Text()[:12]), Labels: map[string]string{LabelSetupFor: task.ID},
-		Plan: task.Plan.ForSetup(), Image: task.Image, From: task.From, Restore: task.Restore, Copies: task.Copies,
+		Plan: task.Plan.ForSetup(), Image: task.Image, From: task.From, Restore: task.Restore, Copies: task.Copies, FilesDir: task.FilesDir,
 		Vault: task.Vault, Network: task.Network, Forbidden: task.Forbidden, CPUSet: task.CPUSet,
 	}
 	maps.Copy(config.Labels, task.Labels)

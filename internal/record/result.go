@@ -85,6 +85,9 @@ type Result struct {
 	EndedAt   time.Time `json:"ended_at"`
 	Usage     Usage     `json:"usage"`
 
+	// Snapshot is the one that the sandbox started from, if any.
+	Snapshot *Snapshot `json:"snapshot,omitempty"`
+
 	// Workspace and Verifier are nil for a task that had none.
 	Workspace *Changes `json:"workspace,omitempty"`
 	Artifacts []File   `json:"artifacts,omitempty"`

@@ -2,14 +2,22 @@ package sandbox
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/volume"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// Caches bounds the space of what a host can make again. Zero fields have defaults.
+// Caches bounds what a host keeps that it could make again. Zero fields have defaults.
 type Caches struct {
-	Images policy.Size `json:"images,omitempty"`
+	// UnusedFor is how long anything stays that is not used.
+	UnusedFor time.Duration `json:"unused_for_ns,omitempty"`
+	Images    policy.Size   `json:"images,omitempty"`
 	// Snapshots is for set-ups, booted guests and fork points. Named ones have quotas instead.
 	Snapshots policy.Size `json:"snapshots,omitempty"`
 	// Boot is for kernels, initramfs files and guest agents.
@@ -18,14 +26,73 @@ type Caches struct {
 
 // OrDefaults fills in the limits that are not set.
 func (c Caches) OrDefaults() Caches {
-	return Caches{Images: cmp.Or(c.Images, 100*policy.GiB), Snapshots: cmp.Or(c.Snapshots, 16*policy.GiB), Boot: cmp.Or(c.Boot, policy.GiB)}
+	return Caches{
+		UnusedFor: cmp.Or(c.UnusedFor, 7*24*time.Hour),
+		Images:    cmp.Or(c.Images, 100*policy.GiB), Snapshots: cmp.Or(c.Snapshots, 16*policy.GiB), Boot: cmp.Or(c.Boot, policy.GiB),
+	}
+}
+
+// A CacheConfig is Caches as an operator writes it.
+type CacheConfig struct {
+	UnusedFor string `hcl:"unused_for,optional"`
+	Images    string `hcl:"max_images,optional"`
+	Snapshots string `hcl:"max_snapshots,optional"`
+	Boot      string `hcl:"max_boot,optional"`
+}
+
+// Parse reads the limits.
+func (c CacheConfig) Parse() (caches Caches, err error) {
+	err = errors.Join(
+		parseLimit(&caches.UnusedFor, "the time unused", c.UnusedFor, policy.ParseDuration),
+		parseLimit(&caches.Images, "the limit on images", c.Images, policy.ParseSize),
+		parseLimit(&caches.Snapshots, "the limit on snapshots", c.Snapshots, policy.ParseSize),
+		parseLimit(&caches.Boot, "the limit on boot files", c.Boot, policy.ParseSize),
+	)
+	return caches, err
+}
+
+func parseLimit[T ~int64](limit *T, what, text string, parse func(string) (T, error)) error {
+	if text == "" {
+		return nil
+	}
+	value, err := parse(text)
+	if err != nil {
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	*limit = max(value, 1) // a zero that was written is not the default
+	return nil
 }
 
 // Snapshots returns the host's store of snapshots.
 func (h Host) Snapshots() *snapshot.Store {
 	store := snapshot.NewStore(h.path("snapshots"))
-	store.CacheLimit = Caches{}.OrDefaults().Snapshots
+	store.CacheLimit = h.Caches.OrDefaults().Snapshots
 	return store
+}
+
+// ListSnapshots describes a namespace's snapshots, oldest first.
+func (h Host) ListSnapshots(namespace string) ([]control.SnapshotSummary, error) {
+	all, err := h.ListAllSnapshots()
+	return slices.DeleteFunc(all, func(s control.SnapshotSummary) bool { return s.Namespace != namespace }), err
+}
+
+// ListAllSnapshots is like ListSnapshots, for every namespace and for the node itself.
+func (h Host) ListAllSnapshots() ([]control.SnapshotSummary, error) {
+	entries, err := h.Snapshots().List()
+	summaries := make([]control.SnapshotSummary, len(entries))
+	for i, e := range entries {
+		summaries[i] = control.SnapshotSummary{
+			Namespace: e.Namespace, Name: e.Name, Digest: e.Digest, HasMemory: e.HasMemory(), Image: e.Plan.Image,
+			Size: e.Size, CreatedAt: e.CreatedAt, UsedAt: e.UsedAt, Problem: e.Problem,
+		}
+	}
+	slices.SortFunc(summaries, func(a, b control.SnapshotSummary) int { return a.CreatedAt.Compare(b.CreatedAt) })
+	return summaries, err
+}
+
+// Volumes returns the host's store of named volumes.
+func (h Host) Volumes() *volume.Store {
+	return volume.NewStore(h.path("volumes"))
 }
 
 // SnapshotRef returns the full name of a snapshot in the sandbox's namespace.

@@ -52,6 +52,7 @@ func (s *supervisor) serveControl() error {
 	control.Exec.HandleStream(mux, s.exec)
 	s.serveApprovals(mux)
 	s.serveState(mux)
+	s.serveSnapshots(mux)
 	s.serveLease(mux)
 	s.serveInteraction(mux)
 

@@ -1,0 +1,131 @@
+//go:build e2e
+
+package snapshot_test
+
+import (
+	"archive/tar"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strings"
+	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+
+	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// treeImage has two levels of directories under /x, with files at each.
+var treeImage = local.Image(func() (v1.Image, error) {
+	files := []testimage.File{{Name: "x", Type: tar.TypeDir}}
+	for _, dir := range strings.Fields("a b c a/a a/b b/a b/c c/c") {
+		files = append(files, testimage.File{Name: "x/" + dir, Type: tar.TypeDir},
+			testimage.File{Name: "x/" + dir + "/f", Body: dir}, testimage.File{Name: "x/" + dir + "/g", Body: dir + dir})
+	}
+	return withFiles(testimage.Busybox, files...)
+})
+
+func withFiles(base func() (v1.Image, error), files ...testimage.File) (v1.Image, error) {
+	img, err := base()
+	if err != nil {
+		return nil, err
+	}
+	layer, err := testimage.Layer(files...)
+	if err != nil {
+		return nil, err
+	}
+	return mutate.AppendLayers(img, layer)
+}
+
+// describeTree prints all that a snapshot must keep of /x.
+const describeTree = `cd /x
+find . -type d | sort | xargs stat -c '%n %a %u:%g'
+find . ! -type d | sort | xargs stat -c '%N %F %a %u:%g %h %s %Y'
+find . -type f | sort | xargs md5sum`
+
+// randomEdits returns commands, some of which fail, that change /x.
+func randomEdits(r *rand.Rand, count int) string {
+	pick := func(words string) string { all := strings.Fields(words); return all[r.IntN(len(all))] }
+	dir := func() string { return pick("a b c d a/a a/b b/a b/c c/c d/a") }
+	file := func() string { return dir() + "/" + pick("f g h") }
+	var edits strings.Builder
+	for i := range count {
+		fmt.Fprintf(&edits, "(%s) 2>/dev/null || true\n", []string{
+			"mv " + dir() + " " + dir(), "mv " + file() + " " + file(), "rm " + file(), "mkdir -p " + dir(),
+			"d=" + pick("a/a a/b b/a b/c c/c") + "; rm -r $d; mkdir $d", fmt.Sprintf("echo %d >> %s", i, file()),
+			"ln " + file() + " " + file(), "ln -s " + file() + " " + file(), "mkfifo " + dir() + "/pipe",
+			"chmod " + pick("700 4755 1777") + " " + pick(dir()+" "+file()), "chown -h 1000:7 " + pick(dir()+" "+file()),
+		}[r.IntN(11)])
+	}
+	return "cd /x\n" + edits.String()
+}
+
+// Each snapshot is made on the one before, and must show what its sandbox last saw.
+func TestSnapshotsKeepRandomEdits(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		rounds := 2
+		if isolation == policy.Namespace {
+			rounds = image.MaxLayers + 1 // so that layers have to be merged
+		}
+		r := rand.New(rand.NewPCG(8, uint64(rounds)))
+		const separator = "edited\n"
+		from, last := []string{"--image", treeImage(t)}, ""
+		for round := range rounds {
+			name, output := create(t, script(describeTree+"\n"+randomEdits(r, 25)+"echo "+separator+describeTree,
+				append(from, "--disk-only", "--isolation", string(isolation))...))
+			before, after, _ := strings.Cut(output, separator)
+			if round > 0 {
+				wantSame(t, before, last)
+			}
+			if before == after {
+				t.Errorf("round %d changed nothing", round)
+			}
+			from, last = []string{"--snapshot", name}, after
+		}
+		// Files do not care which isolation wrote them.
+		wantSame(t, paddock(t, "run", script(describeTree, append(from, "--isolation", "namespace")...)...).want(0), last)
+	})
+}
+
+var pythonImage = local.Image(func() (v1.Image, error) {
+	roots, err := os.ReadFile(testbed.CAFile)
+	if err != nil {
+		return nil, err
+	}
+	return withFiles(testimage.Python,
+		testimage.File{Name: "etc/ssl/certs/ca-certificates.crt", Body: string(roots)},
+		testimage.File{Name: "usr/lib/python3/dist-packages/certifi/cacert.pem", Body: string(roots)})
+})
+
+func TestSnapshotKeepsAttributesAndNotTheAuthority(t *testing.T) {
+	const (
+		netRaw  = "0100000200200000" + "000000000000000000000000" // cap_net_raw=ep
+		bundles = "/etc/ssl/certs/ca-certificates.crt /usr/lib/python3/dist-packages/certifi/cacert.pem"
+	)
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		name, authority := create(t, script(`touch /capable
+			python -Sc 'import os; os.setxattr("/capable", "user.note", b"kept"); os.setxattr("/capable", "security.capability", bytes.fromhex("`+netRaw+`"))'
+			echo "# mine" >> /etc/ssl/certs/ca-certificates.crt
+			line=$(sed -n 3p /run/paddock/ca.pem); for f in `+bundles+`; do grep -q "$line" $f; done; echo -n $line`,
+			"--image", pythonImage(t), "--isolation", string(isolation), "--disk-only"))
+
+		output := paddock(t, "run", script(`
+			python -Sc 'import os; print(os.getxattr("/capable", "user.note").decode(), os.getxattr("/capable", "security.capability").hex())'
+			grep -c "# mine" /etc/ssl/certs/ca-certificates.crt
+			grep -rl '`+authority+`' /etc /run /usr/local `+bundles+` || echo gone`, "--snapshot", name, "--isolation", "namespace")...).want(0)
+		wantSame(t, output, "kept "+netRaw+"\n1\ngone\n")
+	})
+}
+
+func TestFilesBeyondTheDiskLimitAreRefused(t *testing.T) {
+	begin(t)
+	name := unique()
+	paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "truncate -s 1G /holes")...).want(125, "exceed the disk limit", "was not saved")
+	paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "touch /.wh.bin")...).want(125, "/.wh.bin cannot be saved")
+	paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "truncate -s 32M /holes")...).want(0)
+}

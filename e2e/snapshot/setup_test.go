@@ -1,0 +1,88 @@
+//go:build e2e
+
+package snapshot_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/launch"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// build leaves a mark that no other run of it does.
+const build = "echo building; cat /proc/sys/kernel/random/uuid > /mark"
+
+func TestSetupRunsOnceForTasksThatStartTogether(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		namespace, records := unique(), t.TempDir()
+		var runs []*command
+		for _, name := range []string{"a", "b", "c"} {
+			runs = append(runs, paddock(t, "run", fresh(t, isolation, "cat /mark; pidof sleep | wc -l # "+name,
+				"--setup", build+"; sleep 600 &", "--namespace", namespace, "--record", filepath.Join(records, name))...))
+		}
+		first, builds := runs[0].want(0), 0
+		for _, run := range runs {
+			wantSame(t, run.want(0), first)
+			builds += strings.Count(run.err.String(), "building")
+		}
+		if survived := strings.HasSuffix(first, "\n1\n"); survived != (isolation != policy.Namespace) {
+			t.Errorf("the set-up's process survived: %t", survived)
+		}
+		own, err := filepath.Glob(filepath.Join(records, "*", launch.SetupRecordDir))
+		if err != nil || builds != 1 || len(own) != 1 {
+			t.Fatalf("the set-up ran %d times, and left the records %q (%v)", builds, own, err)
+		}
+		for _, dir := range []string{own[0], filepath.Dir(own[0])} {
+			_, err := record.Verify(dir)
+			must(t, err)
+		}
+	})
+}
+
+func TestSetupRunsAgainWhenWhatItSeesChanges(t *testing.T) {
+	begin(t)
+	namespace, inputs, workspace := unique(), t.TempDir(), t.TempDir()
+	write := func(dir, name, text string) { must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600)) }
+	seen := map[string]bool{}
+	run := func(why string, again bool, flags ...string) {
+		t.Helper()
+		mark := paddock(t, "run", fresh(t, policy.Namespace, "cat /mark", append([]string{
+			"--setup", build, "--namespace", namespace, "--input", inputs + ":/inputs", "--workspace", workspace,
+		}, flags...)...)...).want(0)
+		if seen[mark] == again {
+			t.Errorf("%s: the set-up ran: %t", why, !again)
+		}
+		seen[mark] = true
+	}
+	write(inputs, "requirements", "1")
+	write(workspace, ".gitignore", "ignored\n")
+	run("at first", true)
+	run("with another timeout", false, "--timeout", "5m")
+	write(inputs, "requirements", "1")
+	run("with an input written again", false)
+	write(inputs, "requirements", "2")
+	run("with an input changed", true)
+	write(workspace, "ignored", "1")
+	run("with a file that the workspace ignores", false)
+	write(workspace, "go.mod", "1")
+	run("with the workspace changed", true)
+	run("with another variable", true, "--env", "A=b")
+	run("with another host", true, "--allow", "web.test")
+	run("in another namespace", true, "--namespace", unique())
+	paddock(t, "gc --max-snapshots 0").want(0)
+	run("after gc", true)
+}
+
+func TestFailedSetupIsNotKept(t *testing.T) {
+	begin(t)
+	namespace := unique()
+	out := paddock(t, "run", fresh(t, policy.Namespace, "echo task", "--setup", "echo oops; exit 7", "--namespace", namespace)...).want(125, "oops", "status 7")
+	if names := listed(t, namespace); names != nil || out != "" {
+		t.Errorf("it left %q, and the task wrote %q", names, out)
+	}
+}
