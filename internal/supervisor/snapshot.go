@@ -3,10 +3,75 @@ package supervisor
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
+	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/overlay"
+	"github.com/paddock-sandbox/paddock/internal/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
-func (s *supervisor) snapshot(context.Context, control.SnapshotRequest) (control.SnapshotResponse, error) {
-	return control.SnapshotResponse{}, errors.New("this build cannot make snapshots")
+// snapshot saves the sandbox in its node's store.
+func (s *supervisor) snapshot(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
+	draft, err := s.Host.Snapshots().Begin(ctx, s.SnapshotRef(req.Name), s.SnapshotSource())
+	if err != nil {
+		return control.SnapshotResponse{}, err
+	}
+	defer draft.Close()
+
+	memory := s.isVM() && !req.DiskOnly
+	err = s.still(ctx, func(ctx context.Context, agent *wire.Client) error {
+		// A cache entry is only ever used as it was meant to be.
+		if !memory || draft.Kind() == snapshot.Named {
+			if err := s.saveFiles(ctx, agent, draft); err != nil {
+				return fromGuest(err)
+			}
+		}
+		if !memory {
+			return nil
+		}
+		draft.Shape = s.machine.Description
+		return s.saveMemory(ctx, draft.MachineDir())
+	})
+	if err == nil {
+		err = draft.Commit(ctx)
+	}
+	if err != nil {
+		return control.SnapshotResponse{}, err
+	}
+	s.recordState(fmt.Sprintf("saved snapshot %s (%s)", draft.Name, draft.Digest))
+	return control.SnapshotResponse{Name: draft.Name, Digest: draft.Digest, HasMemory: memory}, nil
+}
+
+// saveFiles has the agent send what the frozen workload has written. Nothing here mounts
+// the sandbox's disk.
+func (s *supervisor) saveFiles(ctx context.Context, agent *wire.Client, draft *snapshot.Draft) (err error) {
+	var replaced []string
+	if !s.isVM() {
+		if replaced, err = overlay.Replaced(ctx, fmt.Sprintf("/proc/%d/root%s", s.machine.PID(), api.UpperDir)); err != nil {
+			return err
+		}
+	}
+	var req api.LayerRequest
+	for _, c := range s.Copies {
+		if c.To != "/" && draft.Kind() == snapshot.Named { // a fork or a set-up is the same task
+			req.Omit = append(req.Omit, c.To)
+		}
+	}
+	_, stream, err := api.Layer.Open(ctx, agent, req)
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
+
+	list := stream.Writer(wire.Stdin)
+	_, err = io.WriteString(list, strings.Join(replaced, "\x00"))
+	if err := errors.Join(err, list.Close()); err != nil {
+		return err
+	}
+	return draft.AddDisk(ctx, stream.Reader(wire.Stdout))
 }
