@@ -26,7 +26,9 @@ func (n *Nomad) close() error {
 	if n.client != nil {
 		n.StopClient(syscall.SIGTERM)
 	}
-	n.server.stop(syscall.SIGTERM)
+	if n.server != nil {
+		n.server.stop(syscall.SIGTERM)
+	}
 	boxes, err := sandbox.Host{StateDir: n.StateDir}.List()
 	errs := []error{err, n.killHelpers()}
 	for _, box := range boxes {
@@ -42,6 +44,9 @@ func (n *Nomad) close() error {
 // killHelpers ends the log collectors and the plugin, which are made to outlive
 // an agent. Those in the testbed's network can only be its agent's.
 func (n *Nomad) killHelpers() error {
+	if n.machine != nil {
+		return n.machine.Kill()
+	}
 	ours, err := os.Readlink("/proc/self/ns/net")
 	if err != nil {
 		return err

@@ -20,6 +20,8 @@ const dataDirLength = 100
 type Cluster struct {
 	Nomad *Nomad
 	Vault *Vault
+	// Nodes are the clients, if Options.Nodes asks for any. Nomad is then only a server.
+	Nodes []*Node
 
 	dir   string
 	watch *testbed.Watch
@@ -33,6 +35,21 @@ type Options struct {
 	PluginConfig string
 	// ClientConfig is added to the client block.
 	ClientConfig string
+	// RawExec turns on the raw_exec driver too, for comparisons.
+	RawExec bool
+	// Nodes is how many clients to run, each in a network of its own, in place of the
+	// usual one. They reach the server and Vault, but cannot resolve names.
+	Nodes int
+	// MemoryMiB is what each client has to offer, if not plenty.
+	MemoryMiB int
+}
+
+// listen returns the address at which the server and Vault take connections.
+func (o Options) listen() string {
+	if o.Nodes > 0 {
+		return "0.0.0.0" // of the testbed, whose cables lead only to its machines
+	}
+	return "127.0.0.1"
 }
 
 // Start returns once the cluster can run Paddock tasks, under a policy made of
@@ -71,19 +88,22 @@ func (o Options) Start(ctx context.Context, policyFiles map[string]string) (_ *C
 	if c.watch, err = testbed.NewWatch(paths.StateDir); err != nil {
 		return nil, err
 	}
-	if c.Vault, err = startVault(ctx, dir); err != nil {
+	if c.Vault, err = startVault(ctx, dir, o.listen()); err != nil {
 		return nil, err
 	}
 	if c.Nomad, err = startNomad(ctx, paths, o); err != nil {
 		return nil, err
 	}
-	return c, nil
+	return c, c.startNodes(ctx, o)
 }
 
 // Close ends the tasks, Nomad and Vault, and removes their files. It is an error
 // for anything of a sandbox to remain.
 func (c *Cluster) Close() error {
 	var errs []error
+	for _, node := range c.Nodes {
+		errs = append(errs, node.shutDown())
+	}
 	if c.Nomad != nil {
 		errs = append(errs, c.Nomad.close())
 	}

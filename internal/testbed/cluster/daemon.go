@@ -10,6 +10,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/thread"
 )
@@ -21,8 +23,8 @@ type daemon struct {
 	exited chan struct{}
 }
 
-// startDaemon runs a program and returns once ready succeeds.
-func startDaemon(ctx context.Context, log string, ready func() error, program string, args ...string) (*daemon, error) {
+// startDaemon runs a program, on a machine if that is not nil, and returns once ready succeeds.
+func startDaemon(ctx context.Context, machine *testbed.Machine, log string, ready func() error, program string, args ...string) (*daemon, error) {
 	if !testbed.Entered() {
 		return nil, fmt.Errorf("%s may only run in a testbed", program)
 	}
@@ -40,6 +42,12 @@ func startDaemon(ctx context.Context, log string, ready func() error, program st
 	started := make(chan error)
 	thread.Go(func() {
 		defer close(d.exited)
+		if machine != nil {
+			if err := unix.Setns(int(machine.Network.Fd()), unix.CLONE_NEWNET); err != nil {
+				started <- err
+				return
+			}
+		}
 		started <- d.cmd.Start()
 		_ = d.cmd.Wait() // the log says more than the status
 	})

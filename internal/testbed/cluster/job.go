@@ -45,8 +45,11 @@ func (j *Job) query() *nomad.QueryOptions { return &nomad.QueryOptions{Namespace
 func (j *Job) write() *nomad.WriteOptions { return &nomad.WriteOptions{Namespace: j.Namespace} }
 
 // Dispatch starts an instance of a parameterized job.
-func (j *Job) Dispatch(payload []byte) (*Job, error) {
-	reply, _, err := j.nomad.Jobs().Dispatch(j.ID, nil, payload, "", j.write())
+func (j *Job) Dispatch(payload []byte) (*Job, error) { return j.DispatchWith(nil, payload) }
+
+// DispatchWith is like Dispatch, with metadata.
+func (j *Job) DispatchWith(meta map[string]string, payload []byte) (*Job, error) {
+	reply, _, err := j.nomad.Jobs().Dispatch(j.ID, meta, payload, "", j.write())
 	if err != nil {
 		return nil, err
 	}
@@ -56,6 +59,12 @@ func (j *Job) Dispatch(payload []byte) (*Job, error) {
 // Stop asks Nomad to stop the job.
 func (j *Job) Stop() error {
 	_, _, err := j.nomad.Jobs().Deregister(j.ID, false, j.write())
+	return err
+}
+
+// Purge has Nomad stop the job and forget it.
+func (j *Job) Purge() error {
+	_, _, err := j.nomad.Jobs().Deregister(j.ID, true, j.write())
 	return err
 }
 

@@ -10,8 +10,10 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"syscall"
 	"text/template"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 
@@ -49,6 +51,8 @@ type Nomad struct {
 	Paths
 
 	options        Options
+	name           string           // of the client
+	machine        *testbed.Machine // the client's, if it is not the testbed itself
 	server, client *daemon
 	newCgroups     []string // which did not exist before the client
 }
@@ -56,7 +60,14 @@ type Nomad struct {
 // startNomad returns once the client can run Paddock tasks.
 func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, err error) {
 	n := &Nomad{Paths: paths, options: options, newCgroups: missingCgroups()}
-	if n.Client, err = nomad.NewClient(&nomad.Config{Address: clientAddress}); err != nil {
+	address := clientAddress
+	if options.Nodes > 0 {
+		address = serverAddress
+		if err := testbed.OpenHub(); err != nil {
+			return nil, err
+		}
+	}
+	if n.Client, err = nomad.NewClient(&nomad.Config{Address: address}); err != nil {
 		return nil, err
 	}
 	if err := errors.Join(n.installPlugin(), n.installIsland()); err != nil {
@@ -67,6 +78,9 @@ func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, er
 	}
 	if err := n.bootstrapACLs(); err != nil {
 		return nil, errors.Join(err, n.close())
+	}
+	if options.Nodes > 0 {
+		return n, nil
 	}
 	if err := n.StartClient(ctx); err != nil {
 		return nil, errors.Join(err, n.close())
@@ -104,13 +118,21 @@ func (n *Nomad) installPlugin() error {
 
 // startAgent starts the "server" or the "client".
 func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error) (*daemon, error) {
+	bind, addr, hub := n.options.listen(), "127.0.0.1", "127.0.0.1"
+	if n.options.Nodes > 0 {
+		hub = testbed.Hub
+	}
+	if n.machine != nil {
+		addr = n.machine.Addr.String()
+	}
 	var config bytes.Buffer
 	err := configs.ExecuteTemplate(&config, role, struct {
 		Paths
 		Options
-		TotalMHz  int
-		CA, Vault string
-	}{n.Paths, n.options, CoreMHz * runtime.NumCPU(), testbed.CAFile, vaultAddress})
+		TotalMHz                         int
+		Grace                            time.Duration
+		Name, Bind, Addr, Hub, CA, Vault string
+	}{n.Paths, n.options, CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200"})
 	if err != nil {
 		return nil, err
 	}
@@ -118,7 +140,7 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 	if err := os.WriteFile(base+".hcl", config.Bytes(), 0o600); err != nil {
 		return nil, err
 	}
-	return startDaemon(ctx, base+".log", ready, "nomad", "agent", "-config", base+".hcl")
+	return startDaemon(ctx, n.machine, base+".log", ready, "nomad", "agent", "-config", base+".hcl")
 }
 
 // hasSigningKey is the last thing to become true of a new server. A client that
@@ -158,9 +180,10 @@ func (n *Nomad) ready() error {
 	return nil
 }
 
-// Node returns the cluster's only node.
+// Node returns the client's node.
 func (n *Nomad) Node() (*nomad.Node, error) {
 	nodes, _, err := n.Nodes().List(nil)
+	nodes = slices.DeleteFunc(nodes, func(node *nomad.NodeListStub) bool { return n.name != "" && node.Name != n.name })
 	if err != nil {
 		return nil, err
 	} else if len(nodes) == 0 {

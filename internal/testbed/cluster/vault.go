@@ -25,7 +25,7 @@ type Vault struct {
 }
 
 // startVault starts a Vault that logs to a file in dir.
-func startVault(ctx context.Context, dir string) (*Vault, error) {
+func startVault(ctx context.Context, dir, listen string) (*Vault, error) {
 	client, err := vault.NewClient(&vault.Config{Address: vaultAddress})
 	if err != nil {
 		return nil, err
@@ -38,8 +38,8 @@ func startVault(ctx context.Context, dir string) (*Vault, error) {
 		}
 		return nil
 	}
-	d, err := startDaemon(ctx, filepath.Join(dir, "vault.log"), ready,
-		"vault", "server", "-dev", "-dev-no-store-token", "-dev-root-token-id="+client.Token())
+	d, err := startDaemon(ctx, nil, filepath.Join(dir, "vault.log"), ready,
+		"vault", "server", "-dev", "-dev-no-store-token", "-dev-listen-address="+listen+":8200", "-dev-root-token-id="+client.Token())
 	if err != nil {
 		return nil, err
 	}
