@@ -56,6 +56,7 @@ func TestOnNomad(t *testing.T) {
 
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
 		t.Run("lifecycle", func(t *testing.T) { serveOnNomad(t, isolation).run(t, python, "lifecycle.py") })
+		t.Run("state", func(t *testing.T) { savesState(serveOnNomad(t, isolation), isolation != policy.Namespace) })
 		t.Run("ports", func(t *testing.T) { reachesPorts(serveOnNomad(t, isolation, "--domain", "sandboxes.test")) })
 	})
 	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
@@ -82,6 +83,8 @@ func TestOnNomad(t *testing.T) {
 		s.as(alice, "GET "+b.path()+"/record", "").want(http.StatusOK, `"outcome": "killed"`)
 		s.as(bob, "GET "+b.path()+"/record", "").want(http.StatusNotFound)
 	})
+
+	t.Run("rewards", func(t *testing.T) { givesRewards(serveOnNomad(t, policy.Namespace, "--templates", rewardTemplate(t))) })
 
 	t.Run("pool", func(t *testing.T) {
 		usesItsPool(serveOnNomad(t, policy.Namespace, "--warm", "2", "--cpus", "0.5"), `{}`)

@@ -50,14 +50,16 @@ type Amendment struct {
 	// name starts with "nomad." or "paddock.".
 	Labels map[string]string `json:"labels,omitempty"`
 	Expiry *Expiry           `json:"expiry,omitempty"`
+	// Hold is for a sandbox that its owner pauses: if its time comes before it wakes, it
+	// gets that time afresh when it does. One that is paused for being idle just expires.
+	Hold bool `json:"hold,omitempty"`
 }
 
-// An Expiry ends a sandbox before its plan's timeout does, and never after. A sandbox
-// that is paused when its time comes gets that time afresh when it wakes.
+// An Expiry ends a sandbox before its plan's timeout does, and never after.
 type Expiry struct {
 	// After counts from now. Zero removes the expiry.
 	After time.Duration `json:"after_ns"`
-	// Pause pauses the sandbox instead.
+	// Pause pauses the sandbox instead, and holds it.
 	Pause bool `json:"pause,omitempty"`
 	// Extend keeps an expiry that is later.
 	Extend bool `json:"extend,omitempty"`

@@ -191,7 +191,7 @@ func explain(err error) *refusal {
 	switch {
 	case errors.Is(err, fleet.ErrEnded), errors.Is(err, fleet.ErrNotFound):
 		return errNotFound
-	case errors.Is(err, snapshot.ErrNotFound):
+	case strings.Contains(err.Error(), snapshot.ErrNotFound.Error()): // only its text comes from a node
 		return errNoSnapshot
 	case errors.Is(err, fleet.ErrNoRoom):
 		status = http.StatusServiceUnavailable

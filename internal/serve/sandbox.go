@@ -175,7 +175,7 @@ func (s *Server) pause(c *call, t *tenancy) error {
 	} else if isFalse(req.Memory) {
 		return errKeepsMemory
 	}
-	d, err := s.Fleet.Describe(c.Context(), t.box)
+	d, err := fleet.Call(c.Context(), s.Fleet, t.box, control.Amend, control.Amendment{Hold: true})
 	if err != nil {
 		return err
 	} else if d.Status == control.Paused {

@@ -68,19 +68,52 @@ func (s saved) info() snapshotInfo {
 
 var errNoSnapshot = refuse(http.StatusNotFound, "this key has no such snapshot")
 
-// snapshotsOf returns a key's snapshots.
-func (s *Server) snapshotsOf(_ context.Context, key *apikey.Key) (found []saved, err error) {
-	if s.Snapshots == nil {
-		return nil, refuse(http.StatusNotImplemented, "listing snapshots is not supported on Nomad")
+// storedSnapshots returns the names of the snapshots in the key's namespace, and when each
+// was made. A node's store can be reached only through a sandbox, which source names.
+func (s *Server) storedSnapshots(ctx context.Context, key *apikey.Key, source string) (node string, made map[string]time.Time, err error) {
+	made = map[string]time.Time{}
+	if s.Snapshots != nil {
+		all, err := s.Snapshots.List()
+		for _, entry := range all {
+			if entry.Namespace == key.Namespace {
+				made[entry.Name] = entry.CreatedAt
+			}
+		}
+		return "", made, err
 	}
-	all, err := s.Snapshots.List()
+	if source == "" {
+		return "", nil, refuse(http.StatusNotImplemented, "listing the snapshots of a whole cluster is not supported: name a sandbox that has not ended")
+	}
+	t, err := s.find(ctx, key, source)
+	if err != nil {
+		return "", nil, err
+	}
+	all, err := s.Fleet.Snapshots(ctx, t.box)
 	for _, entry := range all {
-		if snap, ok := parseSaved(entry.Name); ok && entry.Namespace == key.Namespace && snap.owner == ownerTag(key) {
-			snap.createdAt = entry.CreatedAt
-			found = append(found, snap)
+		made[entry.Name] = entry.CreatedAt
+	}
+	return t.box.Node, made, err
+}
+
+// removeSnapshot starts a sandbox for the purpose, if it is on a node that has none of the namespace's.
+func (s *Server) removeSnapshot(ctx context.Context, key *apikey.Key, snap saved) error {
+	if s.Snapshots != nil {
+		return s.Snapshots.Remove(ctx, snapshot.Ref{Namespace: key.Namespace, Name: snap.stored()})
+	}
+	for _, t := range s.roster.where(func(t *tenancy) bool { return t.box.Namespace == key.Namespace && t.box.Node == snap.node }) {
+		if err := s.Fleet.RemoveSnapshot(ctx, t.box, snap.stored()); !hasEnded(err) {
+			return err
 		}
 	}
-	return found, err
+	spec, err := s.specFor(key, terms{Template: snap.id(), Narrowing: narrowing{Internet: new(false)}})
+	if err != nil {
+		return err
+	}
+	spec.Spec.Entrypoint, spec.Spec.Command, spec.Spec.Args, spec.Spec.SnapshotDiskOnly = nil, "", nil, true
+	return s.start(ctx, spec, func(box fleet.Sandbox) error {
+		defer s.discard(ctx, box)
+		return s.Fleet.RemoveSnapshot(ctx, box, snap.stored())
+	})
 }
 
 // findSnapshot reports whether what a caller gave as a template is the ID of one of its
@@ -126,13 +159,16 @@ func (s *Server) listSnapshots(c *call) error {
 	if err := onlyParameters(query, "sandboxID", "name", "limit", "nextToken"); err != nil {
 		return err
 	}
-	all, err := s.snapshotsOf(c.Context(), c.key)
+	source := query.Get("sandboxID")
+	node, made, err := s.storedSnapshots(c.Context(), c.key, source)
 	if err != nil {
 		return err
 	}
 	var found []snapshotInfo
-	for _, snap := range all {
-		if cmp.Or(query.Get("sandboxID"), snap.source) == snap.source && slices.Contains([]string{"", snap.name, snap.id()}, query.Get("name")) {
+	for name, createdAt := range made {
+		snap, ok, _ := findSnapshot(c.key, name)
+		snap.node, snap.createdAt = node, createdAt
+		if ok && cmp.Or(source, snap.source) == snap.source && slices.Contains([]string{"", snap.name, snap.id()}, query.Get("name")) {
 			found = append(found, snap.info())
 		}
 	}
@@ -146,10 +182,7 @@ func (s *Server) deleteSnapshot(c *call) error {
 	} else if !ok || err != nil {
 		return errNoSnapshot
 	}
-	if s.Snapshots == nil {
-		return refuse(http.StatusNotImplemented, "removing snapshots is not supported on Nomad")
-	}
-	if err := s.Snapshots.Remove(c.Context(), snapshot.Ref{Namespace: c.key.Namespace, Name: snap.stored()}); err != nil {
+	if err := s.removeSnapshot(c.Context(), c.key, snap); err != nil {
 		return err
 	}
 	return c.reply(http.StatusNoContent, nil)
@@ -180,6 +213,8 @@ func (s *Server) fork(c *call, parent *tenancy) error {
 		return err
 	}
 	point, pointErr := fleet.Call(ctx, s.Fleet, parent.box, control.Snapshot, control.SnapshotRequest{Name: snapshot.NewForkName()})
+	// Each fork holds on to it. Failing this, it ages out.
+	defer func() { _ = s.Fleet.RemoveSnapshot(context.WithoutCancel(ctx), parent.box, point.Name) }()
 	spec.Node, spec.Spec = parent.box.Node, fromSnapshot(spec.Spec, point.Name)
 
 	results := make([]forkResult, req.Count)

@@ -23,7 +23,8 @@ type lease struct {
 	expiry    control.Expiry
 	expiresAt time.Time   // zero if there is no expiry
 	timer     *time.Timer // calls expire
-	overdue   bool        // it expired while paused
+	held      bool
+	overdue   bool // it expired while held and paused
 }
 
 func (s *supervisor) serveLease(mux wire.Mux) {
@@ -72,7 +73,7 @@ func (s *supervisor) amend(a control.Amendment) error {
 	if err != nil {
 		return err
 	}
-	l.labels = labels
+	l.labels, l.held = labels, l.held || a.Hold
 
 	e := a.Expiry
 	if e == nil || e.Extend && time.Until(l.expiresAt) > e.After {
@@ -117,19 +118,37 @@ func (s *supervisor) expireIn(d time.Duration) {
 }
 
 func (s *supervisor) expire() {
-	paused := s.status() == control.Paused
+	expiry, due := s.dueExpiry()
+	if !due {
+		return
+	}
+	message := fmt.Sprintf("the sandbox expired, having been given %s", expiry.After)
+	if expiry.Pause {
+		err := s.pause(s.running, control.PauseRequest{})
+		if err == nil {
+			s.expire() // which now waits for it to wake
+			return
+		}
+		message += ", and could not be paused: " + err.Error()
+	}
+	s.end(&ending{outcome: record.Timeout, exit: outOfTime, message: message})
+}
+
+// dueExpiry reports whether the expiry is due, and otherwise sees to the next look.
+func (s *supervisor) dueExpiry() (expiry control.Expiry, due bool) {
 	l := &s.lease
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch {
+	switch paused := s.status() == control.Paused; {
 	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it has just been moved
-	case paused:
+	case paused && (l.held || l.expiry.Pause):
 		l.overdue = true
 		s.expireIn(wakePoll)
 	case l.overdue:
-		l.expiresAt, l.overdue = time.Now().Add(l.expiry.After), false
+		l.expiresAt, l.held, l.overdue = time.Now().Add(l.expiry.After), false, false
 		s.expireIn(l.expiry.After)
 	default:
-		s.end(&ending{outcome: record.Timeout, exit: outOfTime, message: fmt.Sprintf("the sandbox expired, having been given %s", l.expiry.After)})
+		return l.expiry, true
 	}
+	return l.expiry, false
 }
