@@ -33,7 +33,7 @@ demo: need-demo build bin/demo ## Run an agent under a private Nomad and Vault
 test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
 	@tools/test $(if $(PKGS),,unit) e2e
 
-test-slow: testable need-slow ## Run Docker and Chromium in sandboxes
+test-slow: testable need-slow ## Run Docker and Chromium in sandboxes, and large batches
 	@TESTS=$${TESTS:-^TestSlow} PADDOCK_TEST_SLOWDOWN=$${PADDOCK_TEST_SLOWDOWN:-4} tools/test slow
 
 race: testable ## Run the unit tests under the race detector

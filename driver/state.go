@@ -67,6 +67,9 @@ func (n *node) sweep(ctx context.Context) error {
 	if err := n.destroyWhere(ctx, func(labels map[string]string) bool { return gone(labels[labelAllocDir]) }); err != nil {
 		return err
 	}
+	if _, err := n.host.Sweep(ctx); err != nil { // the trials that died with their node
+		return err
+	}
 	return n.records.Sweep(time.Now())
 }
 

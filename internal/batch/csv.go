@@ -75,13 +75,19 @@ func csvRows(r *bufio.Reader, head string) iter.Seq[row] {
 					yield(next)
 					return
 				}
-			case strings.TrimSpace(strings.Join(cells, "")) != "" && !slices.Equal(cells, header):
+			case !isBlank(cells) && !slices.Equal(cells, header):
 				if next.fields, next.err = objectOf(header, cells); !yield(next) {
 					return
 				}
 			}
 		}
 	}
+}
+
+// isBlank counts the fence of a block of Markdown as nothing, too.
+func isBlank(cells []string) bool {
+	text := strings.TrimSpace(strings.Join(cells, ""))
+	return text == "" || text == "```"
 }
 
 // columnPath returns where in a task a column's cells go.
@@ -92,9 +98,11 @@ func columnPath(column string) []string {
 		return []string{"limits", group}
 	case !nested:
 		return []string{group}
-	case group == "file" || group == "label":
-		return []string{group + "s", name}
-	case group == "env" || group == "files" || group == "labels":
+	case group == "label" || group == "labels":
+		return []string{"labels", strings.ToLower(name)}
+	case group == "file" || group == "files":
+		return []string{"files", name}
+	case group == "env":
 		return []string{group, name}
 	}
 	return []string{group, fieldName(name)}

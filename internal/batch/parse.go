@@ -102,6 +102,9 @@ func spellOut(name string, value any) any {
 		for key := range group {
 			group[key] = asText(group[key])
 			if text, ok := group[key].(string); ok && (fieldName(key) == "pids" || fieldName(key) == "cpus") {
+				if fieldName(key) == "cpus" {
+					text = strings.Replace(text, ",", ".", 1) // no task has thousands
+				}
 				if n, err := strconv.ParseFloat(text, 64); err == nil && json.Valid([]byte(text)) {
 					group[key] = n
 				}

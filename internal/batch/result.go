@@ -9,9 +9,11 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // version is the format of a batch's directory.
@@ -61,6 +63,8 @@ type Result struct {
 	Denied map[string]int `json:"denied,omitempty"`
 	// Record is a path in the batch's directory, unless the trial had no sandbox.
 	Record string `json:"record,omitempty"`
+
+	metered bool // some credential's tokens were counted
 }
 
 // Tokens are what models' APIs said that they used.
@@ -91,6 +95,10 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 	ended := finding.Result
 	r.Outcome, r.ExitCode, r.Message, r.Usage, r.Denied = ended.Outcome, ended.ExitCode, ended.Message, ended.Usage, denied
 	r.Baseline, r.BaselineDigest = cmp.Or(ended.Plan.Storage.Snapshot, ended.Plan.Image), ended.ImageDigest
+	if ended.Snapshot != nil && ended.Plan.Storage.Snapshot != "" {
+		r.BaselineDigest = ended.Snapshot.Digest
+	}
+	r.metered = slices.ContainsFunc(ended.Plan.Credentials, func(c policy.Credential) bool { return c.Metered })
 	if r.StartedAt = ended.StartedAt; !r.StartedAt.IsZero() {
 		r.Duration = ended.EndedAt.Sub(r.StartedAt)
 	}

@@ -14,7 +14,7 @@ import (
 )
 
 // backoff is the pause after a first failure. It grows with each one more.
-var backoff = time.Second
+const backoff = time.Second
 
 // firstHires is how often a slot tries for a worker while the batch has never had one.
 const firstHires = 3
@@ -175,6 +175,8 @@ func (r *run) putBack(t ticket) {
 func (r *run) finish(result Result) {
 	if result.Status == Errored {
 		r.say("trial %d of %s could not be run: %s", result.Trial, result.ID, result.Message)
+	} else if r.MaxTokens > 0 && !result.metered {
+		r.say("--max-tokens has nothing to count: the trials have no credential with a model's provider or with max_tokens")
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -46,6 +46,10 @@ func rows(r io.Reader) iter.Seq[row] {
 	if err != nil && !errors.Is(err, io.EOF) {
 		return only(row{line: 1, err: err})
 	}
+	if bytes.ContainsRune(head, '\r') && !bytes.ContainsRune(head, '\n') { // as Excel on a Mac can save it
+		text = bufio.NewReaderSize(crLines{text}, headerWindow)
+		head, _ = text.Peek(headerWindow)
+	}
 	switch start := bytes.TrimSpace(head); {
 	case len(start) == 0 || start[0] == '{':
 		return jsonRows(text)
@@ -53,6 +57,15 @@ func rows(r io.Reader) iter.Seq[row] {
 		return only(row{line: 1, err: errors.New("this is a JSON array: write one object on each line, as `jq -c '.[]'` does")})
 	}
 	return csvRows(text, string(head))
+}
+
+// crLines reads text whose lines end with a carriage return alone.
+type crLines struct{ io.Reader }
+
+func (r crLines) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	copy(p, bytes.ReplaceAll(p[:n], []byte("\r"), []byte("\n")))
+	return n, err
 }
 
 func only(r row) iter.Seq[row] { return slices.Values([]row{r}) }

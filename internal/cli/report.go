@@ -5,25 +5,33 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/paddock-sandbox/paddock/internal/batch"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	htmlreport "github.com/paddock-sandbox/paddock/internal/report"
 )
 
 func reportCommand() *cobra.Command {
 	var (
-		keys   keyring
-		output string
+		keys          keyring
+		output, table string
 	)
 	cmd := &cobra.Command{
-		Use:   "report RECORD",
-		Short: "Write a record as one self-contained HTML page",
+		Use:   "report RECORD|BATCH_DIR",
+		Short: "Write a record, or the results of a batch, as an HTML page",
 		Long:  "Write a page about a run. If its record was tampered with, the page says so and the\nstatus is 1.\n\n" + recordHelp,
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if _, err := batch.ReadManifest(args[0]); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+				return reportBatch(cmd, args[0], output, table, keys)
+			} else if table != "" {
+				return fmt.Errorf("--csv is for a batch's directory, which %s is not", args[0])
+			}
 			files, err := openRecord(cmd.Context(), args[0])
 			if err != nil {
 				return err
@@ -49,7 +57,8 @@ func reportCommand() *cobra.Command {
 			return nil
 		},
 	}
-	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "write to `FILE`, or with - to standard output")
+	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "write to `FILE`, or with - to standard output; a batch's goes in its directory")
+	cmd.Flags().StringVar(&table, "csv", "", "also write a batch's results as a table, to `FILE` or with - to standard output")
 	keys.declare(cmd.Flags())
 	return cmd
 }

@@ -5,6 +5,7 @@ package trial
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"strconv"
@@ -66,6 +67,8 @@ func (t Task) Apply(req policy.Request) (_ policy.Request, err error) {
 	if t.Limits.Memory != "" {
 		if req.Memory, err = policy.ParseSize(t.Limits.Memory); err != nil {
 			return req, fmt.Errorf("limits.memory: %w", err)
+		} else if req.Memory == 0 { // which the policy would take for its default
+			return req, errors.New("limits.memory must be more than zero")
 		}
 	}
 	return req, nil

@@ -1,0 +1,23 @@
+//go:build e2e && slow
+
+package batch_test
+
+import (
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestSlowBatchWithFaults(t *testing.T) {
+	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
+		tasks := 10
+		if isolation == policy.Namespace {
+			tasks = 200
+		}
+		f := startFarm(t)
+		withFaults(t, f, isolation, tasks, 5)
+		f.wantClean(t)
+	})
+}
