@@ -2,7 +2,7 @@
 
 SHELL := bash
 .NOTPARALLEL:
-.PHONY: build guest testable setup demo test test-slow race lint generate check-generated lab lab-demo clean help
+.PHONY: build guest testable setup demo test test-slow race lint generate check-generated lab lab-demo bench lab-bench clean help
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 export PADDOCK_BIN := $(CURDIR)/bin/paddock
@@ -12,7 +12,7 @@ export PADDOCK_KERNEL ?= $(shell test ! -d .tools/kernel || echo "$$PWD/.tools/k
 # These reach the shell as typed, dollar signs and all.
 override TESTS := $(value TESTS)
 override CMD := $(value CMD)
-export TESTS PKGS CMD
+export TESTS PKGS CMD ROWS
 
 GO_BUILD := CGO_ENABLED=0 go build -trimpath
 
@@ -58,6 +58,12 @@ endif
 lab-demo: need-demo need-lab build bin/lab bin/demo ## Run the demo in the lab
 	tools/as-root bin/lab bin/demo
 
+bench: need-demo need-bench build bin/bench ## Measure Paddock beside its peers [ROWS='start boot ...']
+	@tools/as-root bin/bench $$ROWS
+
+lab-bench: need-demo need-lab build bin/lab bin/bench ## Measure Cloud Hypervisor in the lab
+	@tools/as-root bin/lab env PADDOCK_TEST_ISOLATIONS=cloud-hypervisor bin/bench $${ROWS:-boot restore vms}
+
 clean: ## Remove what was built, but keep .tools/
 	rm -rf bin internal/guestbin/bin/paddock-guest
 
@@ -69,6 +75,10 @@ testable: need-demo need-test need-lab build bin/lab
 # Go knows best what is out of date, so these always run.
 bin/demo: need-build
 	$(GO_BUILD) -tags e2e -o $@ ./e2e/demo
+
+bin/bench: need-build
+	$(GO_BUILD) -o $@ ./e2e/bench
+	$(GO_BUILD) -ldflags='-s -w' -o $@-idle ./e2e/bench/idle
 
 bin/lab: need-build
 	$(GO_BUILD) -ldflags='-s -w' -o $@ ./tools/lab
