@@ -21,6 +21,7 @@ build: guest ## Build bin/paddock, with the guest agent inside it
 
 guest: need-build
 	$(GO_BUILD) -ldflags='-s -w' -o internal/guestbin/bin/paddock-guest ./cmd/paddock-guest
+	$(GO_BUILD) -ldflags='-s -w' -o internal/guestbin/bin/paddock-fetch ./cmd/paddock-fetch
 
 setup: ## Install what the demo, the tests and the lab need
 	@rm -f .tools/*.failed
@@ -65,7 +66,7 @@ lab-bench: need-demo need-lab build bin/lab bin/bench ## Measure Cloud Hyperviso
 	@tools/as-root bin/lab env PADDOCK_TEST_ISOLATIONS=cloud-hypervisor bin/bench $${ROWS:-boot restore vms}
 
 clean: ## Remove what was built, but keep .tools/
-	rm -rf bin internal/guestbin/bin/paddock-guest
+	rm -rf bin internal/guestbin/bin/paddock-*
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' GNUmakefile

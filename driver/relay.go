@@ -40,8 +40,8 @@ func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, 
 		control.Reset.Forward(mux, supervisor, mayControl)
 		control.Snapshot.Forward(mux, supervisor, mayExec) // whoever starts from it reads its files
 		interact.Forward(mux, supervisor, mayExec)
-		control.Diff.Forward(mux, supervisor, mayExec)
-		control.Verify.Forward(mux, supervisor, mayExec)
+		control.Diff.Op().Forward(mux, supervisor, mayExec)
+		control.Verify.Op().Forward(mux, supervisor, mayExec)
 		serveStream(ctx, mux, from, to, supervisor.Done())
 		return nil
 	})

@@ -54,8 +54,7 @@ func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request polic
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	volumes, err := copiesOf(plan.Volumes)
-	if err != nil {
+	if err := checkVolumes(plan.Volumes); err != nil {
 		return sandbox.Config{}, err
 	}
 	ports, err := portsOf(task, request.Spec.Ports)
@@ -74,10 +73,10 @@ func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request polic
 			labelTask:      task.GetName(),
 		},
 		Plan: plan,
-		Copies: append([]sandbox.Copy{
+		Copies: []sandbox.Copy{
 			{From: filepath.Join(taskDir, "local"), To: "/local"},
 			{From: filepath.Join(task.GetAllocDir(), "alloc", "data"), To: "/alloc/data"},
-		}, volumes...),
+		},
 		FilesDir: taskDir,
 		Vault:    login,
 		Network:  task.GetNetworkIsolation().GetPath(),

@@ -1,6 +1,7 @@
-# An agent that clones a private repository, has a model change a file, pushes a
-# branch and opens a pull request. It holds neither key. It needs coding-policy.hcl
-# on the nodes.
+# An agent that is given a private repository, has a model change a file, pushes a
+# branch and opens a pull request. It holds neither key. Its changes are also in its
+# record, for `paddock apply`, with a verifier's word on them. It needs
+# coding-policy.hcl on the nodes.
 
 variable "repo" {
   type    = string
@@ -60,6 +61,16 @@ job "coding-agent" {
         args        = ["-u", "/local/agent.py"]
         credentials = ["anthropic", "github"]
 
+        workspace {
+          git = "https://github.com/${var.repo}"
+          ref = "main"
+        }
+
+        verifier {
+          command = "test -s README.md" # your tests go here
+          timeout = "5m"
+        }
+
         limits {
           timeout = "30m"
         }
@@ -100,9 +111,6 @@ job "coding-agent" {
 
 
           # No request here has a key. Each gets one outside the sandbox.
-          git("clone", f"https://github.com/{repo}", "/tmp/repo")
-          os.chdir("/tmp/repo")
-
           readme = Path("README.md")
           prompt = f"{title}. Reply with the whole file and nothing else.\n\n{readme.read_text()}"
           answer = post(

@@ -20,6 +20,7 @@ type profile struct {
 	RequireDigest  bool
 	RegistryLogins []string
 	HostPaths      []string
+	WritablePaths  []string
 	Closed         map[Access]bool
 	MaxSandboxes   int
 
@@ -55,6 +56,7 @@ type profileBlock struct {
 	RequireDigest  bool     `hcl:"require_digest,optional"`
 	RegistryLogins []string `hcl:"registry_logins,optional"`
 	HostPaths      []string `hcl:"host_paths,optional"`
+	WritablePaths  []string `hcl:"writable_host_paths,optional"`
 	Exec           *bool    `hcl:"exec,optional"`
 	Control        *bool    `hcl:"control,optional"`
 	MaxSandboxes   *int     `hcl:"max_sandboxes_per_node,optional"`
@@ -105,6 +107,7 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 		RequireDigest:  b.RequireDigest,
 		RegistryLogins: parseRegistries(at.field("registry_logins"), b.RegistryLogins),
 		HostPaths:      parseHostPaths(at.field("host_paths"), b.HostPaths),
+		WritablePaths:  parseHostPaths(at.field("writable_host_paths"), b.WritablePaths),
 		Closed:         map[Access]bool{Exec: isFalse(b.Exec), Control: isFalse(b.Control)},
 		MaxSandboxes:   sandboxesLimit.optional(at, b.MaxSandboxes),
 	}

@@ -113,16 +113,12 @@ func checkVerifierPath(at report, name string) {
 // task's image, user, inputs and limits, no credentials, and nothing that the task wrote.
 func (p Plan) ForVerifier(v Verifier) Plan {
 	p.Entrypoint, p.Command, p.Limits.Timeout = []string{""}, v.Command, v.Timeout
-	p.Env = maps.Clone(p.Env)
-	for _, c := range p.Credentials {
-		for _, name := range c.Variables() {
-			delete(p.Env, name)
-		}
-	}
+	p.Env = p.OwnEnv()
 	p.Egress.Allow = slices.DeleteFunc(slices.Clone(p.Egress.Allow), func(g Grant) bool {
 		return g.From == fromWorkspace || strings.HasPrefix(g.From, "credential ")
 	})
 	p.Credentials, p.VaultRole, p.Artifacts, p.Verifier = nil, "", nil, &v
+	p.Storage.Volumes, p.Storage.Setup = nil, nil
 	p.Volumes = slices.DeleteFunc(slices.Clone(p.Volumes), func(v Volume) bool { return v.Writable })
 	return p
 }

@@ -49,13 +49,9 @@ func parseHostPaths(at report, entries []string) (dirs []string) {
 }
 
 func (d decision) volumes() (volumes []Volume) {
-	listed := d.profile.HostPaths
 	for at, m := range each(d.at.field("volume_mount"), d.req.Mounts) {
 		at = at.about(m.Destination)
-		v := Volume{Destination: path.Clean(m.Destination)}
-		if !m.ReadOnly {
-			at.addf("the volume at %s is writable, and no host directory is shared with a sandbox: set read_only = true to get a copy", quote(m.Destination))
-		}
+		v := Volume{Destination: path.Clean(m.Destination), Writable: !m.ReadOnly}
 		if !path.IsAbs(v.Destination) || v.Destination == "/" || printable(v.Destination) != v.Destination ||
 			slices.ContainsFunc(kernelDirs, func(dir string) bool { return contains(dir, v.Destination) }) {
 			at.addf(`%s cannot hold a volume: write an absolute path outside %s, such as "/data"`, quote(m.Destination), list(kernelDirs))
@@ -66,10 +62,15 @@ func (d decision) volumes() (volumes []Volume) {
 			v.HostPath = path.Clean(m.HostPath)
 			asked += ", from " + quote(v.HostPath) + ","
 		}
+		listed, setting := slices.Concat(d.profile.HostPaths, d.profile.WritablePaths), "host_paths list"
+		if v.Writable {
+			listed, setting = d.profile.WritablePaths, "writable_host_paths list"
+			asked = "the volume is writable (unless you set read_only = true), and writing to " + asked
+		}
 		if i := slices.IndexFunc(listed, func(dir string) bool { return contains(dir, v.HostPath) }); i >= 0 {
 			v.Within = listed[i]
 		} else if m.HostPath != "" || len(listed) == 0 {
-			d.refuse(at, asked, "host_paths list", list(listed))
+			d.refuse(at, asked, setting, list(listed))
 		}
 		volumes = append(volumes, v)
 	}

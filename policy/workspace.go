@@ -56,10 +56,6 @@ type Artifacts struct {
 
 var artifactsLimit = limit[Size]{"artifacts", 256 * MiB, 1, diskLimit.most}
 
-// MatchArtifact reports whether a clean path matches a glob, or lies below a
-// directory that does. Both must be absolute, or relative to the same place.
-func MatchArtifact(glob, file string) bool { return matchGlob(path.Join(glob, "**"), file) }
-
 // files fills in what enters and leaves the sandbox. It needs the plan's limits.
 func (d decision) files(p *Plan) {
 	spec := d.req.Spec

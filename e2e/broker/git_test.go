@@ -80,6 +80,9 @@ func TestCodingAgent(t *testing.T) {
 	wantText(t, git.app("show", "agent/readme:README.md"), "Hello")
 	wantText(t, summaries(agent.events(record.TypeHTTP)), "git-receive-pack -> 200, with credential github", "by claude-test")
 	agent.wantRevoked()
+	ended := agent.wait()
+	wantText(t, read(t, ended.Record, record.PatchFile), "-Helo\n+Hello")
+	wantText(t, ended.Result.Verifier.String(), string(record.Passed))
 
 	// A less obliging agent, under the same policy.
 	k := job{namespace: "coding", credentials: "github", image: toolsImage(t)}.start(t)

@@ -2,12 +2,15 @@ package archive
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"path"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
@@ -42,25 +45,45 @@ func (publisher) Deliver(_ context.Context, e Entry, _ *record.Cursor, final boo
 	if !final {
 		return extend(dir, record.Dir(e.Dir))
 	}
-	for _, name := range record.Parts() {
-		if err := replace(dir, record.Dir(e.Dir), name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	for _, name := range record.PartsOf(e.Dir) {
+		if err := place(dir, record.Dir(e.Dir), name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
-	return nil
+	return share(e)
+}
+
+// place copies a file that may be in a subdirectory of the record.
+func place(top *os.Root, from record.Dir, name string) error {
+	dir, err := top.OpenRoot(".")
+	parents := strings.Split(name, "/")
+	for _, parent := range parents[:len(parents)-1] {
+		if err == nil {
+			dir, err = descend(dir, parent)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return replace(dir, from, name)
 }
 
 // descend trades a directory for a private one inside it, which it makes if need be.
 func descend(parent *os.Root, name string) (*os.Root, error) {
+	return descendTo(parent, name, 0o700, func(info fs.FileInfo) bool { return info.IsDir() && isPrivate(info) })
+}
+
+func descendTo(parent *os.Root, name string, mode fs.FileMode, willDo func(fs.FileInfo) bool) (*os.Root, error) {
 	defer parent.Close()
-	if err := parent.Mkdir(name, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := parent.Mkdir(name, mode); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
 	inTheWay := fmt.Errorf("%s/%s was not made by Paddock; give no task, template or artifact that name", parent.Name(), name)
 	named, err := parent.Lstat(name)
 	if err != nil {
 		return nil, err
-	} else if !named.IsDir() || !isPrivate(named) {
+	} else if !willDo(named) {
 		return nil, inTheWay
 	}
 	dir, err := parent.OpenRoot(name)
@@ -99,14 +122,17 @@ func extend(dir *os.Root, from record.Dir) error {
 	return err
 }
 
-// replace copies one file of a record, whole or not at all.
+// replace copies one file of a record into dir, whole or not at all.
 func replace(dir *os.Root, from record.Dir, name string) error {
 	content, err := from.Open(name, 0)
 	if err != nil {
 		return err
 	}
 	defer content.Close()
-	const draft = ".draft"
+	draft := ".draft"
+	if strings.Contains(name, "/") { // an artifact may have any name
+		draft += rand.Text()
+	}
 	if err := dir.RemoveAll(draft); err != nil {
 		return err
 	}
@@ -118,5 +144,5 @@ func replace(dir *os.Root, from record.Dir, name string) error {
 	if err := errors.Join(err, to.Sync(), to.Close()); err != nil {
 		return err
 	}
-	return dir.Rename(draft, name)
+	return dir.Rename(draft, path.Base(name))
 }

@@ -45,6 +45,7 @@ func Main(args []string) int {
 	root.AddCommand(batchCommand())
 	root.AddCommand(lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), mcpCommand())
 	root.AddCommand(snapshotCommand(), volumeCommand(), forkCommand(), pauseCommand(), resumeCommand(), resetCommand())
+	root.AddCommand(applyCommand(), patchCommand(), verifierCommand())
 	addCompletions(root)
 	root.SetArgs(withNomadSpelling(args))
 

@@ -59,6 +59,7 @@ func run(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *
 	}
 	defer signal.Stop(signals)
 
+	keepWork(host, &config)
 	box, err := startInterruptibly(ctx, host, config, stdout, signals)
 	if failed, ok := errors.AsType[*sandbox.StartError](err); ok {
 		return report(failed.Result)
@@ -72,6 +73,7 @@ func run(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *
 	if err := errors.Join(noticesErr, err, box.Destroy(ctx)); err != nil {
 		return err
 	}
+	sayHandedBack(result, box.RecordDir())
 	return report(result)
 }
 

@@ -9,11 +9,10 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// The operations on a running sandbox's workspace. Each goes on with Stdout frames up to
-// an empty one, and ends with a message. [ReadPatch] and [RunVerifier] call them.
+// The operations on a running sandbox's workspace, which [ReadPatch] and [RunVerifier] call.
 const (
-	Diff   wire.Op[wire.None, wire.None]     = "diff"
-	Verify wire.Op[VerifyRequest, wire.None] = "verify"
+	Diff   wire.Download[wire.None, record.Changes]     = "diff"
+	Verify wire.Download[VerifyRequest, record.Verdict] = "verify"
 )
 
 // A VerifyRequest chooses a verifier.
@@ -25,27 +24,11 @@ type VerifyRequest struct {
 
 // ReadPatch writes the workspace's changes so far to w, and describes them.
 func ReadPatch(ctx context.Context, c *wire.Client, w io.Writer) (record.Changes, error) {
-	return download[record.Changes](ctx, c, Diff, wire.None{}, w)
+	return Diff.Call(ctx, c, wire.None{}, wire.CopyTo(w))
 }
 
 // RunVerifier judges the workspace's changes so far in a fresh sandbox, and writes what
 // the verifier prints to w. A sandbox runs one verifier at a time.
 func RunVerifier(ctx context.Context, c *wire.Client, req VerifyRequest, w io.Writer) (record.Verdict, error) {
-	return download[record.Verdict](ctx, c, Verify, req, w)
-}
-
-func download[Last, Request any](ctx context.Context, c *wire.Client, op wire.Op[Request, wire.None], req Request, w io.Writer) (last Last, err error) {
-	_, stream, err := op.Open(ctx, c, req)
-	if err != nil {
-		return last, err
-	}
-	defer stream.Close()
-	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
-	if _, err = io.Copy(w, stream.Reader(wire.Stdout)); err == nil {
-		err = stream.Receive(&last)
-	}
-	if err != nil && ctx.Err() != nil {
-		err = context.Cause(ctx)
-	}
-	return last, err
+	return Verify.Call(ctx, c, req, wire.CopyTo(w))
 }

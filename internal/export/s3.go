@@ -59,7 +59,7 @@ func (s *S3) Deliver(ctx context.Context, e archive.Entry, _ *record.Cursor, fin
 	if err != nil {
 		return err
 	}
-	for _, name := range record.Parts() {
+	for _, name := range record.PartsOf(e.Dir) {
 		err := s.put(ctx, credentials, filepath.Join(e.Dir, name), path.Join(e.Namespace, e.Alloc, e.ID, name))
 		if err != nil && !errors.Is(err, errAbsent) {
 			return err

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -84,7 +83,7 @@ func (w *workload) unpack(dir string, s *wire.Stream) error {
 
 func (w *workload) extract(path string, header *tar.Header, content io.Reader) (err error) {
 	if header.Typeflag != tar.TypeDir {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.RemoveAll(path)); err != nil {
 			return err
 		}
 	}

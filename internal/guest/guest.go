@@ -113,6 +113,7 @@ func (a *agent) operations() wire.Mux {
 	api.Finish.Handle(mux, a.finish)
 	a.serveState(mux)
 	a.serveInteraction(mux)
+	a.serveWorkspace(mux)
 	if a.vm != nil {
 		api.Audit.HandleStream(mux, a.vm.streamAudit)
 	}

@@ -1,6 +1,15 @@
 package record
 
-import "time"
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"hash"
+	"io"
+	"io/fs"
+	"slices"
+	"time"
+)
 
 // What a record may have besides its log, seal and result. The result names each.
 const (
@@ -84,4 +93,85 @@ func (r Result) Files() (files []File) {
 		files = append(files, r.Verifier.Files...)
 	}
 	return files
+}
+
+// Add counts a change, and lists it if there is room.
+func (c *Changes) Add(change Change) {
+	const maxPath = 256 // so that the list fits in a frame
+	if len(change.Path) > maxPath {
+		change.Path = change.Path[:maxPath] + "..."
+	}
+	place := len(c.Files)
+	if c.Changed++; change.Flag != "" {
+		place = min(place, c.Flagged)
+		c.Flagged++
+	}
+	c.Files = slices.Insert(c.Files, place, change)
+	c.Files = c.Files[:min(len(c.Files), MaxListed)]
+}
+
+// A Digest describes what is written to it.
+type Digest struct {
+	file File
+	hash hash.Hash
+}
+
+// NewDigest starts on the file with that path in a record.
+func NewDigest(path string) *Digest { return &Digest{File{Path: path}, sha256.New()} }
+
+func (d *Digest) Write(p []byte) (int, error) {
+	d.file.Size += int64(len(p))
+	return d.hash.Write(p)
+}
+
+// File returns the description so far.
+func (d *Digest) File() File {
+	d.file.SHA256 = hex.EncodeToString(d.hash.Sum(nil))
+	return d.file
+}
+
+// Copy writes the file's content to w, and then fails with a [Flaw] if that was not as described.
+func (f File) Copy(w io.Writer, from Files) error {
+	if !fs.ValidPath(f.Path) {
+		return flawf("%q is not a file in the record", f.Path)
+	}
+	content, err := from.Open(f.Path, 0)
+	if isMissing(err) {
+		return flawf("%s is missing from the record", f.Path)
+	} else if err != nil {
+		return err
+	}
+	defer content.Close()
+	digest := NewDigest(f.Path)
+	if _, err := io.Copy(io.MultiWriter(w, digest), io.LimitReader(content, f.Size+1)); err != nil {
+		return err
+	}
+	if digest.File() != f {
+		return flawf("%s is not the file that was sealed", f.Path)
+	}
+	return nil
+}
+
+// PartsOf is [Parts] for a record on this machine, with the files that its result names.
+func PartsOf(dir string) []string {
+	result, _ := ReadResult(dir) // without one there are no such files
+	var names []string
+	for _, f := range result.Files() {
+		names = append(names, f.Path)
+	}
+	return append(names, Parts()...)
+}
+
+func (v Verdict) String() string {
+	text := string(v.Status)
+	if v.Status == Failed {
+		text += fmt.Sprintf(" with status %d", v.ExitCode)
+	}
+	if v.Score != nil {
+		text += fmt.Sprintf(", score %g", *v.Score)
+	}
+	if v.Message != "" {
+		text += ": " + v.Message
+	}
+	return text
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"path/filepath"
 	"slices"
@@ -13,7 +14,7 @@ import (
 )
 
 // A seal is the content of seal.json. It signs the very bytes of result.json, which
-// name the hash of the log's last line, and so every line.
+// name the hash of the log's last line, and so every line, and that of each other file.
 type seal struct {
 	Key       PublicKey `json:"key"`
 	Signature []byte    `json:"signature"`
@@ -116,11 +117,26 @@ func Inspect(files Files, trusted []PublicKey, visit func(Event)) (Finding, erro
 	if flaw == nil {
 		flaw = checkEnd(end, last, *f.Result)
 	}
+	if flaw == nil {
+		flaw = checkFiles(files, *f.Result)
+		if _, isFlaw := errors.AsType[Flaw](flaw); flaw != nil && !isFlaw {
+			return Finding{}, flaw
+		}
+	}
 	if flaw != nil {
 		f.Condition, f.Reason = Tampered, flaw.Error()
 	}
 	f.Trusted = flaw == nil && len(trusted) > 0
 	return f, nil
+}
+
+func checkFiles(files Files, r Result) error {
+	for _, f := range r.Files() {
+		if err := f.Copy(io.Discard, files); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func isMissing(err error) bool { return errors.Is(err, fs.ErrNotExist) }
@@ -186,6 +202,9 @@ func (f Finding) String() string {
 		return fmt.Sprintf("%s: %s", f.Condition, f.Reason)
 	}
 	text := fmt.Sprintf("intact: %d events, sealed by %s", f.Events, f.Key)
+	if files := len(f.Result.Files()); files > 0 {
+		text += fmt.Sprintf(", with the %d other files that the result lists", files)
+	}
 	if f.Result.SealedLate {
 		text += "\nThe supervisor died, and the log was ended and sealed later. Its last events may be missing, and a change made in between would not show."
 	}

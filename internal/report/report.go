@@ -114,6 +114,7 @@ func (r *Report) Write(w io.Writer, name string, f record.Finding) error {
 	}
 	if f.Result != nil {
 		p.describe(*f.Result)
+		p.describeWork(*f.Result)
 	}
 	t, err := template.New("page").Funcs(template.FuncMap{"text": text}).Parse(pageSource)
 	if err != nil {

@@ -54,6 +54,7 @@ func (s *supervisor) serveControl() error {
 	s.serveState(mux)
 	s.serveSnapshots(mux)
 	s.serveLease(mux)
+	s.serveWorkspace(mux)
 	s.serveInteraction(mux)
 
 	go func() {
@@ -81,6 +82,7 @@ func (s *supervisor) awaitStart(ctx context.Context) error {
 }
 
 func (s *supervisor) stop(req control.StopRequest) {
+	s.skipVerifier()
 	if !s.hasStarted() {
 		s.end(killed("stopped before the command started"))
 		return

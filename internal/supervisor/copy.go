@@ -8,30 +8,60 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
-	"path"
-	"slices"
-	"strings"
-
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
-const maxCopyDepth = 128
-
-// copyIn sends a directory of the host to the guest.
-func (s *supervisor) copyIn(ctx context.Context, c sandbox.Copy) error {
-	root, err := openSource(c)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
+// copyTo sends a directory of the host to the guest, if it exists.
+func (s *supervisor) copyTo(ctx context.Context, agent *wire.Client, c sandbox.Copy) error {
+	if err := s.send(ctx, agent, c.To, c.Open); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	defer root.Close()
-	_, stream, err := api.Unpack.Open(ctx, s.agent, api.UnpackRequest{Dir: c.To})
+	return nil
+}
+
+// send copies what open returns to a path in the guest.
+func (s *supervisor) send(ctx context.Context, agent *wire.Client, to string, open func() (sandbox.Source, error)) error {
+	source, err := open()
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	return unpack(ctx, agent, to, func(w io.Writer) error {
+		return source.Archive(io.MultiWriter(s.Vault.Identity.Screen(), w), int64(s.Plan.Limits.Disk))
+	})
+}
+
+// sendSource copies a file or directory that the plan names.
+func (s *supervisor) sendSource(ctx context.Context, agent *wire.Client, from, to string) error {
+	if err := s.send(ctx, agent, to, func() (sandbox.Source, error) { return s.OpenSource(from) }); err != nil {
+		return fmt.Errorf("copy %s: %w", from, err)
+	}
+	return nil
+}
+
+// sendProgram makes a file in the guest that the workload's user owns and can execute.
+func sendProgram(ctx context.Context, agent *wire.Client, to string, content []byte) error {
+	return sendEntry(ctx, agent, to, tar.TypeReg, content)
+}
+
+func sendEntry(ctx context.Context, agent *wire.Client, to string, kind byte, content []byte) error {
+	return unpack(ctx, agent, to, func(w io.Writer) error {
+		archive := tar.NewWriter(w)
+		err := archive.WriteHeader(&tar.Header{Typeflag: kind, Name: ".", Mode: 0o755, Size: int64(len(content)), ModTime: time.Now()})
+		if err == nil && len(content) > 0 {
+			_, err = archive.Write(content)
+		}
+		return errors.Join(err, archive.Close())
+	})
+}
+
+// unpack has the guest unpack the tar archive that fill writes.
+func unpack(ctx context.Context, agent *wire.Client, to string, fill func(io.Writer) error) error {
+	_, stream, err := api.Unpack.Open(ctx, agent, api.UnpackRequest{Dir: to})
 	if err != nil {
 		return err
 	}
@@ -40,104 +70,23 @@ func (s *supervisor) copyIn(ctx context.Context, c sandbox.Copy) error {
 
 	frames := stream.Writer(wire.Stdin)
 	buffer := bufio.NewWriterSize(frames, 64<<10)
-	a := archiver{tar.NewWriter(io.MultiWriter(s.Vault.Identity.Screen(), buffer)), int64(s.Plan.Limits.Disk)}
-	if err := a.add(root, "."); err != nil {
+	if err := fill(buffer); err != nil {
 		return err
 	}
-	if err := errors.Join(a.Close(), buffer.Flush(), frames.Close()); err != nil {
+	if err := errors.Join(buffer.Flush(), frames.Close()); err != nil {
 		return err
 	}
 	return stream.Receive(&wire.None{})
 }
 
-func openSource(c sandbox.Copy) (*os.File, error) {
-	if c.Within != "" {
-		return c.OpenWithin()
-	}
-	return openBeneath(unix.AT_FDCWD, c.From)
-}
-
-// An archiver writes a tree that others can change as it reads. It goes by
-// descriptors, so that nothing can be swapped for a link out of the tree.
-type archiver struct {
-	*tar.Writer
-	room int64
-}
-
-// openBeneath pins a file, or a link, without opening it.
-func openBeneath(dir int, name string) (*os.File, error) {
-	fd, err := unix.Openat(dir, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: name, Err: err}
-	}
-	return os.NewFile(uintptr(fd), name), nil
-}
-
-// add archives what pinned refers to. Sockets, pipes and devices are left out.
-func (a *archiver) add(pinned *os.File, name string) error {
-	info, err := pinned.Stat()
-	if err != nil {
+// sendReadOnly runs send, which fills a path in the guest, and then protects that.
+func sendReadOnly(ctx context.Context, agent *wire.Client, path string, send func() error) error {
+	if _, err := api.Protect.Call(ctx, agent, api.ProtectRequest{Path: path}); err != nil {
 		return err
 	}
-	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
-	switch {
-	case info.IsDir():
-		header.Typeflag = tar.TypeDir
-	case name == ".":
-		return fmt.Errorf("%s is not a directory", pinned.Name())
-	case info.Mode().IsRegular():
-		header.Typeflag, header.Size = tar.TypeReg, info.Size()
-	case info.Mode()&fs.ModeSymlink != 0:
-		target := make([]byte, unix.PathMax)
-		n, err := unix.Readlinkat(int(pinned.Fd()), "", target)
-		if err != nil {
-			return &fs.PathError{Op: "readlink", Path: name, Err: err}
-		}
-		header.Typeflag, header.Linkname = tar.TypeSymlink, string(target[:n])
-		return a.WriteHeader(header)
-	default:
-		return nil
-	}
-	if a.room -= header.Size; a.room < 0 {
-		return errors.New("the files do not fit in the disk limit")
-	}
-	if err := a.WriteHeader(header); err != nil {
+	if err := send(); err != nil {
 		return err
 	}
-
-	file, err := os.Open(fmt.Sprintf("/proc/self/fd/%d", pinned.Fd()))
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if info.IsDir() {
-		return a.addEntries(file, name)
-	}
-	if _, err := io.CopyN(a, file, header.Size); err != nil {
-		return fmt.Errorf("read %s: %w", name, err)
-	}
-	return nil
-}
-
-func (a *archiver) addEntries(dir *os.File, name string) error {
-	if strings.Count(name, "/") >= maxCopyDepth {
-		return fmt.Errorf("directories are nested more than %d deep", maxCopyDepth)
-	}
-	entries, err := dir.Readdirnames(0)
-	if err != nil {
-		return err
-	}
-	slices.Sort(entries)
-	for _, entry := range entries {
-		pinned, err := openBeneath(int(dir.Fd()), entry)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		} else if err != nil {
-			return err
-		}
-		if err := errors.Join(a.add(pinned, path.Join(name, entry)), pinned.Close()); err != nil {
-			return err
-		}
-	}
-	return nil
+	_, err := api.Protect.Call(ctx, agent, api.ProtectRequest{Path: path, ReadOnly: true})
+	return err
 }

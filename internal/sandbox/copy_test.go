@@ -1,4 +1,4 @@
-package supervisor
+package sandbox
 
 import (
 	"archive/tar"
@@ -17,14 +17,13 @@ import (
 
 // archive describes each entry of the archive that would be sent for dir.
 func archive(dir string, room int64) (entries []string, err error) {
-	root, err := openBeneath(unix.AT_FDCWD, dir)
+	root, err := Copy{From: dir}.Open()
 	if err != nil {
 		return nil, err
 	}
 	defer root.Close()
 	var buffer bytes.Buffer
-	a := archiver{tar.NewWriter(&buffer), room}
-	if err := errors.Join(a.add(root, "."), a.Flush()); err != nil {
+	if err := root.Archive(&buffer, room); err != nil {
 		return nil, err
 	}
 	for r := tar.NewReader(&buffer); ; {

@@ -1,0 +1,93 @@
+//go:build e2e
+
+package workspace_test
+
+import (
+	"bytes"
+	"io"
+	"net/http"
+	"net/http/cgi"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const gitToken = "t0ken-of-the-private-repository"
+
+// serveGit has git's own server offer a repository at git.test/acme/open, and at
+// /acme/private for gitToken. Main is two commits on from the tag v1 and the branch old.
+func serveGit(t *testing.T) (repo string) {
+	repo, root := repository(t, "echo 1 >version; echo true >run; chmod +x run; ln -s /etc/passwd link"), t.TempDir()
+	onHost(t, repo, `git branch old; git -c user.name=t -c user.email=t@t.test tag -am v1 v1
+		for v in 2 3; do echo $v >version; git add .; `+commit+` $v; done
+		for name in open private; do git clone -q --bare . "$1/acme/$name.git"; done
+		git -C "$1/acme/private.git" config uploadpack.allowAnySHA1InWant true`, root)
+	backend := &cgi.Handler{Path: testenv.NeedProgram(t, "git"), Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + root, "GIT_HTTP_EXPORT_ALL=1"}}
+	must(t, testbed.Internet.Host(t, "git.test").ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.Contains(r.URL.Path, "private") && r.Header.Get("Authorization") != "Bearer "+gitToken {
+			http.Error(w, "who are you?", http.StatusUnauthorized)
+			return
+		}
+		body, _ := io.ReadAll(r.Body) // CGI needs its length beforehand
+		r.Body, r.ContentLength, r.TransferEncoding = io.NopCloser(bytes.NewReader(body)), int64(len(body)), nil
+		backend.ServeHTTP(w, r)
+	})))
+	return repo
+}
+
+// gitCredential returns the flags that grant gitToken.
+func gitCredential(t *testing.T) []string {
+	t.Setenv("GIT_TOKEN", gitToken)
+	file := filepath.Join(t.TempDir(), "policy.hcl")
+	must(t, os.WriteFile(file, []byte("credential \"git\" {\nfrom_env = \"GIT_TOKEN\"\nhosts = [\"git.test\"]\nenv = \"TOKEN\"\n}"), 0o600))
+	return []string{"--policy", file, "--credential", "git"}
+}
+
+func TestPrivateRepository(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		repo := serveGit(t)
+		run := agent(t, isolation, `cat version .git/HEAD; readlink link; ./run; find . ! -user agent; test -n "$TOKEN"; echo 4 >version`,
+			append(gitCredential(t), "--workspace", "https://git.test/acme/private", "--user", "agent", "--verifier", `cat version; echo "[$TOKEN]"`)...)
+		result := run.Expect(record.Exited, 0)
+		wantEqual(t, run.Out.String(), "3\nref: refs/heads/main\n/etc/passwd")
+		wantEqual(t, result.Workspace.Commit, onHost(t, repo, "git rev-parse main"))
+		wantEqual(t, onHost(t, repo, `paddock apply -b agent "$1"; git diff --name-only main agent`, run.RecordDir), "agent\nversion")
+		wantText(t, onHost(t, run.RecordDir, "paddock audit show ."), "git-upload-pack -> 200, with credential git")
+
+		wantEqual(t, read(t, run.RecordDir, record.VerifierOutput), "4\n[]")
+		judged, err := record.ReadResult(filepath.Join(run.RecordDir, record.VerifierDir))
+		if err != nil || len(judged.Plan.Credentials)+len(judged.Plan.Egress.Allow) > 0 {
+			t.Errorf("the verifier had %+v and %v, %v", judged.Plan.Credentials, judged.Plan.Egress.Allow, err)
+		}
+	})
+}
+
+func TestRefs(t *testing.T) {
+	begin(t)
+	repo := serveGit(t)
+	first, second := onHost(t, repo, "git rev-parse old"), onHost(t, repo, "git rev-parse main~")
+	for _, c := range []struct {
+		source, want string
+		flags        []string
+	}{{"open#old", first, nil}, {"open.git#v1", first, nil}, {"open#" + second, second, nil}, {"private#" + second, second, gitCredential(t)}} {
+		run := local.Command(t, policy.Namespace, withGit(t), append(c.flags, "--workspace", "https://git.test/acme/"+c.source, "--",
+			"sh", "-ec", "git status --short; git log -1 --format=%H")...)
+		result := run.Expect(record.Exited, 0)
+		wantEqual(t, run.Out.String()+result.Workspace.Commit+changed(t, result), c.want+"\n"+c.want)
+	}
+	refused := func(source string, flags ...string) *local.Run {
+		return agent(t, policy.Namespace, "true", append(flags, "--workspace", "https://git.test/acme/"+source)...)
+	}
+	refused("open#nope").Expect(record.StartFailed, 125, `no branch or tag "nope"`)
+	refused("private").Expect(record.StartFailed, 125, "authentication required")
+	denied := refused("open", "--deny", "git.test")
+	denied.Expect(record.StartFailed, 125, "fetch https://git.test/acme/open")
+	wantText(t, denied.Err.String(), "denied")
+}

@@ -1,0 +1,148 @@
+//go:build e2e
+
+package workspace_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/testenv"
+)
+
+const nodePolicy = `profile "tests" {
+  namespaces          = ["default"]
+  isolation           = ["namespace"]
+  images              = [%q]
+  writable_host_paths = [%q]
+  egress { allow = ["git.test"] }
+}`
+
+const jobTemplate = `job %q {
+  type = "batch"
+  group "group" {
+    restart { attempts = 0 }
+    reschedule { attempts = 0 }
+    %s
+  }
+}`
+
+const agentAndReader = `
+task "agent" {
+  driver = "paddock"
+  user   = "agent"
+  lifecycle { hook = "prestart" }
+  config {
+    image     = %[1]q
+    command   = "sh"
+    args      = ["-ec", "grep -r HIDDEN /local /alloc . && exit 9; cat /data/task >version; mkdir out; echo found >out/report"]
+    artifacts = ["out/**"]
+    workspace {
+      git = "https://git.test/acme/open"
+      ref = "main"
+    }
+    input {
+      source      = "inputs"
+      destination = "/data"
+    }
+    verifier {
+      command = "sh tests/check"
+      files   = ["tests"]
+      timeout = "5m"
+    }
+  }
+  template {
+    destination = "inputs/task"
+    data        = "42\n"
+  }
+  template {
+    destination = "tests/check"
+    data        = "cat version >$PADDOCK_SCORE # HIDDEN"
+  }
+}
+task "reader" {
+  driver = "paddock"
+  config {
+    image = %[1]q
+    args  = ["sh", "-ec", "cd /alloc/data/paddock/agent; cat artifacts/out/report; ls"]
+  }
+}`
+
+const volumeWriter = `
+volume "v" {
+  type   = "host"
+  source = "cache"
+}
+task "writer" {
+  driver = "paddock"
+  volume_mount {
+    volume      = "v"
+    destination = "/cache"
+  }
+  config {
+    image = %q
+    args  = ["sh", "-ec", %q]
+  }
+}`
+
+func TestOnNomad(t *testing.T) {
+	testenv.NeedProgram(t, "nomad")
+	testenv.NeedProgram(t, "vault")
+	begin(t)
+	volume, repo := t.TempDir(), serveGit(t)
+	c, err := cluster.Options{ClientConfig: fmt.Sprintf(`host_volume "cache" { path = %q }`, volume)}.
+		Start(t.Context(), map[string]string{"policy.hcl": fmt.Sprintf(nodePolicy, busybox(t), volume)})
+	must(t, err)
+	t.Cleanup(func() { must(t, c.Close()) })
+	submit := func(t *testing.T, id, group string, tasks int) (*cluster.Job, map[string]*cluster.Task) {
+		job, err := c.Nomad.Submit(fmt.Sprintf(jobTemplate, id, group), nil)
+		must(t, err)
+		placed, err := job.Tasks(t.Context(), tasks)
+		must(t, err)
+		byName := map[string]*cluster.Task{}
+		for _, task := range placed {
+			byName[task.Name] = task
+		}
+		return job, byName
+	}
+	wait := func(t *testing.T, task *cluster.Task) cluster.Ending {
+		ending, err := task.Wait(t.Context())
+		must(t, err)
+		return ending
+	}
+
+	t.Run("work goes to later tasks and to the user", func(t *testing.T) {
+		_, tasks := submit(t, "work", fmt.Sprintf(agentAndReader, busybox(t)), 2)
+		agent := wait(t, tasks["agent"])
+		if agent.Result.Verifier == nil {
+			t.Fatal(agent.State)
+		}
+		wantEqual(t, changed(t, agent.Result)+"\n"+agent.Result.Verifier.String(), "added out/report\nmodified version\npassed, score 42")
+		wantEqual(t, wait(t, tasks["reader"]).Stdout, "found\nartifacts\nworkspace.patch")
+		wantText(t, onHost(t, repo, `export NOMAD_ADDR=$1; paddock audit verify $2; paddock apply -b agent $2; git show agent:version`,
+			c.Nomad.Address(), tasks["agent"].Alloc.ID+"/agent"), "intact", "other files", "\nagent\n42")
+	})
+
+	t.Run("a volume has one writer, and takes plain files back", func(t *testing.T) {
+		outside := t.TempDir()
+		onHost(t, volume, `echo old | tee changed deleted kept >/dev/null; ln -s "$1" door; chmod 750 .; chown -R 4242 .; chmod 640 changed kept`, outside)
+		job, first := submit(t, "first", fmt.Sprintf(volumeWriter, busybox(t), `cd /cache; echo new >changed; rm deleted; mkdir dir; cp /bin/busybox dir/suid
+			chmod 4755 dir/suid; ln -s /etc/shadow link; rm door; mkdir door; touch door/escaped; echo ready; exec sleep 999`), 1)
+		must(t, testbed.Await(t.Context(), time.Minute, func() error {
+			if out, _ := first["writer"].Output("stdout"); out == "" {
+				return errors.New("the writer is not ready")
+			}
+			return nil
+		}))
+		_, second := submit(t, "second", fmt.Sprintf(volumeWriter, busybox(t), "true"), 1)
+		wantText(t, wait(t, second["writer"]).State.String(), "one writer at a time")
+
+		must(t, job.Stop())
+		wantText(t, wait(t, first["writer"]).Result.Message, "not in full", "door")
+		wantEqual(t, onHost(t, volume, `find . "$1" -mindepth 1 -printf '%M %U %P\n' | sort -k3; cat changed`, outside),
+			"-rw-r----- 4242 changed\ndrwxr-x--- 4242 dir\n-rw-r----- 4242 dir/suid\nlrwxrwxrwx 4242 door\n-rw-r----- 4242 kept\nnew")
+	})
+}

@@ -1,0 +1,170 @@
+package sandbox
+
+import (
+	"archive/tar"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const maxCopyDepth = 128
+
+// A Source is a file or directory of the host that is open to be copied into a sandbox.
+type Source struct {
+	*os.File
+	mayBeFile, timeless bool
+	skip                func(name string, isDir bool) bool
+}
+
+// Open opens From. The error is fs.ErrNotExist if there is nothing to copy.
+func (c Copy) Open() (s Source, err error) {
+	if c.Within != "" {
+		s.File, err = c.OpenWithin()
+	} else {
+		s.File, err = openBeneath(unix.AT_FDCWD, c.From)
+	}
+	return s, err
+}
+
+// OpenSource opens a file or directory that the plan names.
+func (c Config) OpenSource(name string) (Source, error) {
+	open := os.OpenFile
+	if c.FilesDir != "" {
+		root, err := os.OpenRoot(c.FilesDir)
+		if err != nil {
+			return Source{}, err
+		}
+		defer root.Close()
+		open = root.OpenFile
+	}
+	file, err := open(name, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+	return Source{File: file, mayBeFile: true}, err
+}
+
+// Archive writes the source as a tar archive whose first entry is ".". It fails if the
+// files come to more than room.
+func (s Source) Archive(w io.Writer, room int64) error {
+	a := archiver{tar.NewWriter(w), s, room}
+	return cmp.Or(a.add(s.File, "."), a.Writer.Close())
+}
+
+// DigestFiles writes to a hash the names, modes and content of the plan's local workspace
+// and inputs, as they would be copied now. History and times are left out.
+func (c Config) DigestFiles(hash io.Writer) error {
+	digest := func(s Source, err error) error {
+		if err != nil {
+			return err
+		}
+		defer s.Close()
+		s.timeless = true
+		return s.Archive(hash, int64(c.Plan.Limits.Disk))
+	}
+	var err error
+	if w := c.Plan.Workspace; w != nil && w.Local != "" {
+		err = digest(c.openWorkspace(false))
+	}
+	for _, input := range c.Plan.Inputs {
+		err = errors.Join(err, digest(c.OpenSource(input.Source)))
+	}
+	return err
+}
+
+// An archiver writes a tree that others can change as it reads. It goes by
+// descriptors, so that nothing can be swapped for a link out of the tree.
+type archiver struct {
+	*tar.Writer
+	source Source
+	room   int64
+}
+
+// openBeneath pins a file, or a link, without opening it.
+func openBeneath(dir int, name string) (*os.File, error) {
+	fd, err := unix.Openat(dir, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: err}
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+// add archives what pinned refers to. Sockets, pipes and devices are left out.
+func (a *archiver) add(pinned *os.File, name string) error {
+	info, err := pinned.Stat()
+	if err != nil {
+		return err
+	}
+	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
+	if a.source.timeless {
+		header.ModTime = time.Time{}
+	}
+	switch {
+	case name != "." && a.source.skip != nil && a.source.skip(name, info.IsDir()):
+		return nil
+	case info.IsDir():
+		header.Typeflag = tar.TypeDir
+	case name == "." && !(a.source.mayBeFile && info.Mode().IsRegular()):
+		return fmt.Errorf("%s is not a directory", pinned.Name())
+	case info.Mode().IsRegular():
+		header.Typeflag, header.Size = tar.TypeReg, info.Size()
+	case info.Mode()&fs.ModeSymlink != 0:
+		target := make([]byte, unix.PathMax)
+		n, err := unix.Readlinkat(int(pinned.Fd()), "", target)
+		if err != nil {
+			return &fs.PathError{Op: "readlink", Path: name, Err: err}
+		}
+		header.Typeflag, header.Linkname = tar.TypeSymlink, string(target[:n])
+		return a.WriteHeader(header)
+	default:
+		return nil
+	}
+	if a.room -= header.Size; a.room < 0 {
+		return errors.New("the files do not fit in the disk limit")
+	}
+	if err := a.WriteHeader(header); err != nil {
+		return err
+	}
+
+	file, err := os.Open(fmt.Sprintf("/proc/self/fd/%d", pinned.Fd()))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if info.IsDir() {
+		return a.addEntries(file, name)
+	}
+	if _, err := io.CopyN(a.Writer, file, header.Size); err != nil {
+		return fmt.Errorf("read %s: %w", name, err)
+	}
+	return nil
+}
+
+func (a *archiver) addEntries(dir *os.File, name string) error {
+	if strings.Count(name, "/") >= maxCopyDepth {
+		return fmt.Errorf("directories are nested more than %d deep", maxCopyDepth)
+	}
+	entries, err := dir.Readdirnames(0)
+	if err != nil {
+		return err
+	}
+	slices.Sort(entries)
+	for _, entry := range entries {
+		pinned, err := openBeneath(int(dir.Fd()), entry)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		if err := errors.Join(a.add(pinned, path.Join(name, entry)), pinned.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
+}

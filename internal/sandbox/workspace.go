@@ -1,0 +1,113 @@
+package sandbox
+
+import (
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/patch"
+	"github.com/paddock-sandbox/paddock/internal/workspace"
+)
+
+// OpenWorkspace opens the plan's local workspace, less what git ignores, what
+// .paddockignore names, the verifier's files, the record, and all of .git but history.
+func (c Config) OpenWorkspace() (Source, error) { return c.openWorkspace(true) }
+
+func (c Config) openWorkspace(history bool) (Source, error) {
+	source, err := c.OpenSource(c.Plan.Workspace.Local)
+	if err != nil {
+		return source, err
+	}
+	source.mayBeFile = false
+	dir, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", source.Fd()))
+	if err == nil {
+		top := dir
+		if c.FilesDir == "" {
+			top = workTree(dir)
+		}
+		source.skip, err = c.exclusions(top, dir, history)
+	}
+	if err != nil {
+		_ = source.Close()
+	}
+	return source, err
+}
+
+// exclusions returns the test for what stays behind of dir, by the rules in top and below.
+// What it opens is closed when the test is collected.
+func (c Config) exclusions(top, dir string, history bool) (func(name string, isDir bool) bool, error) {
+	root, err := os.OpenRoot(top)
+	if err != nil {
+		return nil, err
+	}
+	tree := workspace.Tree{Root: root}
+	prefix, _ := filepath.Rel(top, dir) // both are absolute
+	tracked, byGit, byPaddock := tree.Tracked(), tree.GitIgnore(), tree.Ignore(".paddockignore", nil)
+	if byGit.Ignores(prefix, true) && !tracked[prefix] { // so it is no part of that repository
+		return c.exclusions(dir, dir, history)
+	}
+
+	hidden := c.hiddenIn(top)
+	withheld := func(name string, isDir bool) bool {
+		return slices.Contains(hidden, name) || byPaddock.Ignores(name, isDir)
+	}
+	// History would give away a withheld file that is tracked, and is of no use with
+	// objects or refs that are kept in some other way.
+	history = history && prefix == "." && !withheld(".git", true) && tree.Commit() != "" && len(tree.ReadSmall(".git/objects/info/alternates")) == 0
+	for name := range tracked {
+		history = history && !withheld(name, false)
+	}
+
+	return func(name string, isDir bool) bool {
+		if inGit, ok := strings.CutPrefix(name+"/", ".git/"); ok {
+			return !history || !isHistory(inGit, isDir)
+		}
+		name = path.Join(prefix, name)
+		return patch.IsGitDir(path.Base(name)) || withheld(name, isDir) || !tracked[name] && byGit.Ignores(name, isDir)
+	}, nil
+}
+
+// workTree returns the top of the repository that dir is in, or else dir.
+func workTree(dir string) string {
+	for top := dir; top != "/"; top = filepath.Dir(top) {
+		if _, err := os.Lstat(filepath.Join(top, ".git")); err == nil {
+			return top
+		}
+	}
+	return dir
+}
+
+// hiddenIn names the verifier's files and the record, relative to top.
+func (c Config) hiddenIn(top string) (hidden []string) {
+	names := []string{c.RecordDir}
+	if c.Plan.Verifier != nil {
+		for _, file := range c.Plan.Verifier.Files {
+			names = append(names, filepath.Join(c.FilesDir, file.Source))
+		}
+	}
+	for _, name := range names {
+		name, _ = filepath.Abs(name)
+		name, _ = filepath.EvalSymlinks(name)
+		if below, err := filepath.Rel(top, name); err == nil {
+			hidden = append(hidden, below)
+		}
+	}
+	return hidden
+}
+
+// isHistory reports whether a name in .git, with a final slash, is one of the few that
+// hold no credential, remote, hook or setting.
+func isHistory(name string, isDir bool) bool {
+	first, _, _ := strings.Cut(name, "/")
+	switch {
+	case name == "" || name == "info/":
+		return isDir
+	case name == "objects/info/" || name == "refs/stash/":
+		return false
+	}
+	return slices.Contains([]string{"HEAD", "index", "objects", "refs", "packed-refs", "shallow"}, first) ||
+		name == "info/exclude/" || strings.HasPrefix(first, "sharedindex.")
+}

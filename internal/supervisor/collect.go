@@ -1,0 +1,157 @@
+package supervisor
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/patch"
+	"github.com/paddock-sandbox/paddock/internal/printable"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// collectTimeout bounds each thing that is taken out of a guest: the patch, the baseline,
+// the artifacts, a volume.
+const collectTimeout = 2 * time.Minute
+
+var errNoWorkspace = errors.New("the sandbox has no workspace: start it with one")
+
+func collecting(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, collectTimeout, fmt.Errorf("the sandbox did not hand it over within %s", collectTimeout))
+}
+
+func (s *supervisor) serveWorkspace(mux wire.Mux) {
+	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes record.Changes, err error) {
+		err = s.withWorkspace(ctx, func(ctx context.Context) error {
+			return s.withGuest(ctx, func(agent *wire.Client) error {
+				changes, err = s.readPatch(ctx, agent, w)
+				return err
+			})
+		})
+		return changes, err
+	})
+	control.Verify.Handle(mux, s.verifyNow)
+}
+
+// withWorkspace runs use for one caller at a time, and for no longer than the sandbox runs.
+func (s *supervisor) withWorkspace(ctx context.Context, use func(context.Context) error) error {
+	if err := s.awaitStart(ctx); err != nil {
+		return err
+	}
+	if s.work.layout.Load().baseline.Dir == "" {
+		return errNoWorkspace
+	}
+	if !s.work.busy.TryLock() {
+		return errors.New("the sandbox is making a patch or running a verifier already: wait for that")
+	}
+	defer s.work.busy.Unlock()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.running, func() { cancel(errors.New("the sandbox has ended")) })()
+	return fromGuest(use(ctx))
+}
+
+// collect runs once the workload is dead, while its agent may still answer.
+func (s *supervisor) collect(agent *wire.Client) {
+	ctx := context.Background()
+	if s.work.layout.Load().baseline.Dir != "" {
+		s.collectPatch(ctx, agent)
+	}
+	if s.Plan.Artifacts != nil {
+		if err := s.collectArtifacts(ctx, agent); err != nil {
+			s.result.Note("artifacts: " + err.Error())
+		}
+	}
+	for _, v := range s.work.volumes {
+		if err := v.writeBack(ctx, agent, s.Plan.Limits.Disk); err != nil {
+			s.result.Note(fmt.Sprintf("the volume at %s was not written back: %v", v.Destination, err))
+		}
+	}
+	s.collectEvidence(ctx, agent)
+}
+
+func (s *supervisor) collectPatch(ctx context.Context, agent *wire.Client) {
+	var changes record.Changes
+	err := atomicfile.Write(filepath.Join(s.RecordDir, record.PatchFile), 0o600, func(w io.Writer) (err error) {
+		changes, err = s.readPatch(ctx, agent, w)
+		return err
+	})
+	if err != nil {
+		changes = record.Changes{Dir: changes.Dir, Commit: changes.Commit, Error: printable.String(err.Error())}
+		s.result.Note("there is no patch: " + err.Error())
+	}
+	s.result.Workspace = &changes
+}
+
+// readPatch takes nothing on the guest's word: it describes the patch by reading it.
+func (s *supervisor) readPatch(ctx context.Context, agent *wire.Client, w io.Writer) (record.Changes, error) {
+	ctx, cancel := collecting(ctx)
+	defer cancel()
+	l := s.work.layout.Load()
+	changes := record.Changes{Dir: printable.String(l.baseline.Dir), Commit: l.commit()}
+	digest := record.NewDigest(record.PatchFile)
+	_, err := api.Diff.Call(ctx, agent, l.baseline.Dir, func(r io.Reader) error {
+		bounded := &io.LimitedReader{R: r, N: patch.MaxSize + 1}
+		err := patch.NewReader(io.TeeReader(bounded, io.MultiWriter(w, digest))).Each(func(h patch.Header) error {
+			if changes.Changed > 2*workspace.MaxFiles {
+				return errors.New("the patch changes more files than a workspace can have")
+			}
+			changes.Add(record.Change{Path: h.Path, Status: h.Status(), Flag: h.Flag()})
+			return nil
+		})
+		if bounded.N == 0 {
+			return fmt.Errorf("the changes are over the limit of %s: list large files in .gitignore, and keep them as artifacts", policy.Size(patch.MaxSize))
+		}
+		return err
+	})
+	changes.Patch = new(digest.File())
+	return changes, err
+}
+
+func (s *supervisor) collectArtifacts(ctx context.Context, agent *wire.Client) error {
+	dir := filepath.Join(s.RecordDir, record.ArtifactsDir)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	wanted := s.Plan.Artifacts
+	files, omitted, err := gather(ctx, agent, root, api.GatherRequest{
+		Dir:       s.work.layout.Load().workDir,
+		Selection: workspace.Selection{Globs: wanted.Globs, Bytes: int64(wanted.Limit), Files: record.MaxListed},
+	})
+	for _, f := range files {
+		s.result.Artifacts = append(s.result.Artifacts, record.File{Path: path.Join(record.ArtifactsDir, f.Name), Size: f.Size, SHA256: f.SHA256})
+	}
+	if omitted.Count > 0 {
+		err = cmp.Or(err, fmt.Errorf("%d left out, as %.300s (the limits are %s and %d files)", omitted.Count, omitted.First, wanted.Limit, record.MaxListed))
+	}
+	return err
+}
+
+// gather stores files of the guest in an empty directory.
+func gather(ctx context.Context, agent *wire.Client, into *os.Root, req api.GatherRequest) (files []workspace.File, omitted workspace.Omissions, err error) {
+	ctx, cancel := collecting(ctx)
+	defer cancel()
+	omitted, err = api.Gather.Call(ctx, agent, req, func(r io.Reader) (err error) {
+		files, err = req.Extract(r, workspace.Tree{Root: into})
+		return err
+	})
+	return files, omitted, err
+}

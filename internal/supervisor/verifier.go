@@ -1,0 +1,287 @@
+package supervisor
+
+import (
+	"archive/tar"
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/printable"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// scorePath is where a verifier may write a number. It leaves as an artifact.
+const scorePath = "/run/paddock/verifier/score"
+
+// A latch is a context that can be cancelled before anybody has asked for it.
+type latch struct {
+	once   sync.Once
+	ctx    context.Context
+	cancel context.CancelFunc
+}
+
+func (l *latch) get() (context.Context, context.CancelFunc) {
+	l.once.Do(func() { l.ctx, l.cancel = context.WithCancel(context.Background()) })
+	return l.ctx, l.cancel
+}
+
+// skipVerifier spares whoever stops the sandbox the wait for its verifier.
+func (s *supervisor) skipVerifier() {
+	_, cancel := s.work.stop.get()
+	cancel()
+}
+
+func (s *supervisor) hasVerifier() bool { return s.Plan.Verifier != nil && s.Evidence == "" }
+
+// checkVerifierFiles fails before the agent has done work that could not be judged.
+func (s *supervisor) checkVerifierFiles() error {
+	if !s.hasVerifier() {
+		return nil
+	}
+	for _, file := range s.Plan.Verifier.Files {
+		source, err := s.OpenSource(file.Source)
+		if err != nil {
+			return fmt.Errorf("verifier: %w", err)
+		}
+		_ = source.Close()
+	}
+	return nil
+}
+
+// collectEvidence keeps what the plan's verifier will need once the guest is gone.
+func (s *supervisor) collectEvidence(ctx context.Context, agent *wire.Client) {
+	stopped, _ := s.work.stop.get()
+	changes := s.result.Workspace
+	if !s.hasVerifier() || stopped.Err() != nil || changes.Patch == nil {
+		return
+	}
+	var err error
+	s.work.evidence, err = s.saveEvidence(ctx, agent, func(w io.Writer) error { return changes.Patch.Copy(w, record.Dir(s.RecordDir)) })
+	if err != nil {
+		s.result.Note("verifier: " + err.Error())
+	}
+}
+
+// saveEvidence returns a new directory with the patch and the baseline. The guest may have
+// changed since it saved that, and is held to what it said then.
+func (s *supervisor) saveEvidence(ctx context.Context, agent *wire.Client, writePatch func(io.Writer) error) (string, error) {
+	dir, err := os.MkdirTemp(string(s.dir), "evidence-")
+	if err != nil {
+		return "", err
+	}
+	want := s.work.layout.Load().baseline
+	err = atomicfile.Write(filepath.Join(dir, api.EvidencePatch), 0o600, writePatch)
+	if err == nil {
+		ctx, cancel := collecting(ctx)
+		defer cancel()
+		_, err = api.ReadBaseline.Call(ctx, agent, wire.None{}, func(r io.Reader) error {
+			return atomicfile.Write(filepath.Join(dir, api.EvidenceBaseline), 0o600, func(w io.Writer) error {
+				digest := record.NewDigest("")
+				_, err := io.Copy(io.MultiWriter(w, digest), io.LimitReader(r, min(want.Size, int64(s.Plan.Limits.Disk))))
+				if err == nil && digest.File().SHA256 != want.SHA256 {
+					err = errors.New("the baseline was changed while the task ran")
+				}
+				return err
+			})
+		})
+	}
+	if err != nil {
+		return "", errors.Join(err, os.RemoveAll(dir))
+	}
+	return dir, nil
+}
+
+// verify runs once the sandbox is gone, before its record is sealed.
+func (s *supervisor) verify() {
+	s.work.busy.Lock() // so that a caller's verifier has gone too
+	defer os.RemoveAll(s.work.evidence)
+	if !s.hasVerifier() || !s.hasStarted() {
+		return
+	}
+	stopped, _ := s.work.stop.get()
+	verdict, err := record.Verdict{}, errors.New("the sandbox did not hand over its changes")
+	if s.work.evidence != "" {
+		err = atomicfile.Write(filepath.Join(s.RecordDir, record.VerifierOutput), 0o600, func(w io.Writer) error {
+			verdict = s.judge(stopped, *s.Plan.Verifier, s.work.evidence, filepath.Join(s.RecordDir, record.VerifierDir), w)
+			return nil
+		})
+	}
+	if err != nil {
+		verdict = unverified(err)
+	}
+	if stopped.Err() != nil && verdict.Status == record.Unverified {
+		verdict.Status, verdict.Message = record.Skipped, "the task was stopped"
+	}
+	verdict.Files = s.verifierFiles()
+	s.result.Verifier = &verdict
+}
+
+// verifierFiles describes what the plan's verifier left in the record.
+func (s *supervisor) verifierFiles() (files []record.File) {
+	names := []string{record.VerifierOutput}
+	for _, name := range record.PartsOf(filepath.Join(s.RecordDir, record.VerifierDir)) {
+		names = append(names, path.Join(record.VerifierDir, name))
+	}
+	for _, name := range names {
+		if content, err := record.Dir(s.RecordDir).Open(name, 0); err == nil {
+			digest := record.NewDigest(name)
+			if _, err := io.Copy(digest, content); errors.Join(err, content.Close()) == nil {
+				files = append(files, digest.File())
+			}
+		}
+	}
+	return files
+}
+
+// verifyNow serves control.Verify.
+func (s *supervisor) verifyNow(ctx context.Context, req control.VerifyRequest, w *bufio.Writer) (verdict record.Verdict, err error) {
+	verifier := s.Plan.Verifier
+	if req.Verifier != nil {
+		asked, err := req.Verifier.Plan(s.Plan.Limits)
+		if err != nil {
+			return verdict, err
+		}
+		verifier = &asked
+	} else if verifier == nil {
+		return verdict, errors.New("the sandbox was started with no verifier: give a command")
+	}
+	err = s.withWorkspace(ctx, func(ctx context.Context) error {
+		var evidence string
+		err := s.withGuest(ctx, func(agent *wire.Client) (err error) {
+			evidence, err = s.saveEvidence(ctx, agent, func(w io.Writer) error {
+				_, err := s.readPatch(ctx, agent, w)
+				return err
+			})
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(evidence)
+		s.log.Add(record.Event{Type: record.TypeSession, Source: record.Host, Argv: verifier.Command, Reason: "a verifier, in a sandbox of its own"})
+		verdict = s.judge(ctx, *verifier, evidence, "", flushing{w})
+		return nil
+	})
+	return verdict, err
+}
+
+type flushing struct{ *bufio.Writer }
+
+func (f flushing) Write(p []byte) (int, error) {
+	n, err := f.Writer.Write(p)
+	return n, cmp.Or(err, f.Flush())
+}
+
+func unverified(err error) record.Verdict {
+	return record.Verdict{Status: record.Unverified, ExitCode: record.ExitFailure, Message: printable.String(err.Error())}
+}
+
+// judge runs a verifier in a sandbox that starts as this one did, and cannot outlive it.
+func (s *supervisor) judge(ctx context.Context, v policy.Verifier, evidence, recordDir string, output io.Writer) record.Verdict {
+	r, w, err := os.Pipe()
+	if err != nil {
+		return unverified(err)
+	}
+	var relay sync.WaitGroup
+	relay.Go(func() {
+		_, _ = io.Copy(struct{ io.Writer }{output}, r) // if nobody reads it, the verifier hears so
+		_ = r.Close()
+	})
+	defer relay.Wait()
+	box, err := s.Host.Start(ctx, s.verifierConfig(v, evidence, recordDir), sandbox.Stdio{Stdout: w, Stderr: w})
+	_ = w.Close()
+	if err != nil {
+		return unverified(err)
+	}
+	defer box.Destroy(context.WithoutCancel(ctx)) //nolint:errcheck // what is left is swept later
+	result, err := box.Wait(ctx)
+	if err != nil {
+		return unverified(err)
+	}
+
+	verdict := record.Verdict{Status: record.Failed, ExitCode: result.ExitCode, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
+	switch {
+	case result.Outcome == record.Lost:
+		verdict.Status = record.Unverified
+	case result.Outcome == record.Exited && result.ExitCode == 0:
+		verdict.Status = record.Passed
+	}
+	if text, err := os.ReadFile(filepath.Join(box.RecordDir(), record.ArtifactsDir, scorePath)); err == nil {
+		if score, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64); err == nil && !math.IsNaN(score) && !math.IsInf(score, 0) {
+			verdict.Score = &score
+		} else {
+			result.Note(fmt.Sprintf("the score %.40q is not a number", text))
+			verdict.Message = result.Message
+		}
+	}
+	return verdict
+}
+
+func (s *supervisor) verifierConfig(v policy.Verifier, evidence, recordDir string) sandbox.Config {
+	plan := s.Plan.ForVerifier(v)
+	plan.Workspace = &policy.Workspace{Path: s.work.layout.Load().baseline.Dir}
+	plan.Artifacts = &policy.Artifacts{Globs: []string{scorePath}, Limit: policy.KiB}
+	plan.Env["PADDOCK_SCORE"] = scorePath
+	return sandbox.Config{
+		ID:   fmt.Sprintf("%.40s-verify-%s", s.ID, strings.ToLower(rand.Text()[:6])),
+		Plan: plan, Image: s.Image, From: s.From, Restore: s.Restore, RecordDir: recordDir,
+		Copies: s.Copies, FilesDir: s.FilesDir, Evidence: evidence,
+		Vault: s.Vault, Network: s.Network, Forbidden: s.Forbidden, CPUSet: s.CPUSet,
+	}
+}
+
+// stageVerifier prepares a verifier's own sandbox: the baseline, the patch, then its files.
+func (s *supervisor) stageVerifier(ctx context.Context, agent *wire.Client) error {
+	dir, err := api.OpenWorkspace.Call(ctx, agent, api.OpenRequest{Dir: s.Plan.Workspace.Dir(), Create: true})
+	if err != nil {
+		return err
+	}
+	if err := s.send(ctx, agent, api.EvidenceDir, sandbox.Copy{From: s.Evidence}.Open); err != nil {
+		return err
+	}
+	// Files for the workspace wait until the patch, which may put anything in their way, is in.
+	place := func(to string) string {
+		if below, inside := strings.CutPrefix(path.Clean(to)+"/", dir+"/"); inside {
+			to = below
+		}
+		if path.IsAbs(to) {
+			return to
+		}
+		return path.Join(api.EvidenceDir, api.EvidenceFiles, to)
+	}
+	v := s.Plan.Verifier
+	for _, file := range v.Files {
+		if err := s.sendSource(ctx, agent, file.Source, place(file.Destination)); err != nil {
+			return err
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(v.Inline)) {
+		if err := sendProgram(ctx, agent, place(name), []byte(v.Inline[name])); err != nil {
+			return fmt.Errorf("write %s: %w", name, err)
+		}
+	}
+	if err := sendEntry(ctx, agent, path.Dir(scorePath), tar.TypeDir, nil); err != nil {
+		return err
+	}
+	_, err = api.Replay.Call(ctx, agent, dir)
+	return err
+}

@@ -1,0 +1,200 @@
+package supervisor
+
+import (
+	"archive/tar"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// incomingDir is in a host volume. A task's files wait there until all have arrived.
+const incomingDir = ".paddock-incoming"
+
+// A writableVolume is a directory of the host that the sandbox has a copy of. It takes
+// back regular files alone, so nothing that the workload made can lead a reader elsewhere.
+type writableVolume struct {
+	policy.Volume
+	lock *os.File // until this process ends
+	// sent describes each regular file as the guest got it.
+	sent map[string]record.File
+}
+
+func (s *supervisor) sendVolumes(ctx context.Context, agent *wire.Client) error {
+	for _, v := range s.Plan.Volumes {
+		var err error
+		if v.Writable {
+			err = s.sendWritable(ctx, agent, v)
+		} else {
+			err = s.send(ctx, agent, v.Destination, sandbox.Copy{From: v.HostPath, Within: v.Within}.Open)
+		}
+		if err != nil {
+			return fmt.Errorf("copy files to %s: %w", v.Destination, err)
+		}
+	}
+	return nil
+}
+
+func (s *supervisor) sendWritable(ctx context.Context, agent *wire.Client, volume policy.Volume) error {
+	v, err := s.holdVolume(volume)
+	if err != nil {
+		return err
+	}
+	source, err := sandbox.Copy{From: v.HostPath, Within: v.Within}.Open()
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	archive, feed := io.Pipe()
+	defer archive.Close()
+	go func() { feed.CloseWithError(source.Archive(feed, int64(s.Plan.Limits.Disk))) }()
+	return unpack(ctx, agent, v.Destination, func(w io.Writer) error {
+		return v.note(io.TeeReader(archive, io.MultiWriter(s.Vault.Identity.Screen(), w)))
+	})
+}
+
+// holdVolume makes this sandbox a volume's only writer, unless it is that since before a reset.
+func (s *supervisor) holdVolume(volume policy.Volume) (*writableVolume, error) {
+	if i := slices.IndexFunc(s.work.volumes, func(v *writableVolume) bool { return v.Volume == volume }); i >= 0 {
+		return s.work.volumes[i], nil
+	}
+	lock, err := sandbox.Copy{From: volume.HostPath, Within: volume.Within}.OpenWithin()
+	if err != nil {
+		return nil, err
+	}
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
+		_ = lock.Close()
+		return nil, fmt.Errorf("a volume has one writer at a time, and another task has %s: %w", volume.HostPath, err)
+	}
+	v := &writableVolume{Volume: volume, lock: lock}
+	s.work.volumes = append(s.work.volumes, v)
+	return v, v.with(func(root *os.Root) error { return root.RemoveAll(incomingDir) })
+}
+
+func (v *writableVolume) with(use func(*os.Root) error) error {
+	root, err := os.OpenRoot(fmt.Sprintf("/proc/self/fd/%d", v.lock.Fd()))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return use(root)
+}
+
+// note reads the archive that is being sent.
+func (v *writableVolume) note(r io.Reader) error {
+	v.sent = map[string]record.File{}
+	for archive := tar.NewReader(r); len(v.sent) <= workspace.MaxFiles; {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if header.Typeflag == tar.TypeReg {
+			digest := record.NewDigest(header.Name)
+			if _, err := io.Copy(digest, archive); err != nil {
+				return err
+			}
+			v.sent[header.Name] = digest.File()
+		}
+	}
+	return fmt.Errorf("a writable volume may have at most %d files", workspace.MaxFiles)
+}
+
+// writeBack changes nothing unless all of the guest's copy has arrived, and then only the
+// files whose content the task changed.
+func (v *writableVolume) writeBack(ctx context.Context, agent *wire.Client, limit policy.Size) error {
+	return v.with(func(root *os.Root) error {
+		if err := root.Mkdir(incomingDir, 0o700); err != nil {
+			return err
+		}
+		defer root.RemoveAll(incomingDir) //nolint:errcheck // the next writer tries again
+		incoming, err := root.OpenRoot(incomingDir)
+		if err != nil {
+			return err
+		}
+		defer incoming.Close()
+		files, omitted, err := gather(ctx, agent, incoming, api.GatherRequest{
+			Dir: v.Destination, Whole: true,
+			Selection: workspace.Selection{Globs: []string{"**"}, Bytes: int64(limit), Files: workspace.MaxFiles},
+		})
+		if err != nil {
+			return err
+		} else if omitted.Lossy {
+			return fmt.Errorf("%.300s", omitted.First)
+		}
+		return v.merge(root, files)
+	})
+}
+
+func (v *writableVolume) merge(root *os.Root, files []workspace.File) (err error) {
+	files = slices.DeleteFunc(files, func(f workspace.File) bool {
+		unchanged := v.sent[f.Name].SHA256 == f.SHA256
+		delete(v.sent, f.Name)
+		return unchanged
+	})
+	for name := range v.sent {
+		if removeErr := root.Remove(name); !errors.Is(removeErr, fs.ErrNotExist) {
+			err = cmp.Or(err, removeErr)
+		}
+	}
+	for _, f := range files {
+		err = cmp.Or(err, install(root, f))
+	}
+	if err != nil {
+		return fmt.Errorf("not in full: %w", err)
+	}
+	return nil
+}
+
+// install moves a file into place. It takes the owner and permissions of the one that it
+// replaces, or else those of its directory.
+func install(root *os.Root, f workspace.File) error {
+	like, err := makeDirs(root, path.Dir(f.Name))
+	if err != nil {
+		return err
+	}
+	mode := like.Mode().Perm() &^ 0o111
+	if old, err := root.Lstat(f.Name); err == nil && old.Mode().IsRegular() {
+		like, mode = old, old.Mode().Perm()
+	} else if err == nil && old.IsDir() {
+		_ = root.Remove(f.Name) // if the task has emptied it
+	}
+	staged := path.Join(incomingDir, f.Name)
+	if err := adopt(root, staged, like, mode); err != nil {
+		return err
+	}
+	return root.Rename(staged, f.Name)
+}
+
+func makeDirs(root *os.Root, dir string) (fs.FileInfo, error) {
+	if info, err := root.Stat(dir); !errors.Is(err, fs.ErrNotExist) || dir == "." {
+		return info, err
+	}
+	parent, err := makeDirs(root, path.Dir(dir))
+	if err != nil {
+		return nil, err
+	}
+	if err := root.Mkdir(dir, 0o700); err != nil {
+		return nil, err
+	}
+	return parent, adopt(root, dir, parent, parent.Mode().Perm())
+}
+
+func adopt(root *os.Root, name string, like fs.FileInfo, mode fs.FileMode) error {
+	owner := like.Sys().(*syscall.Stat_t)
+	return errors.Join(root.Chmod(name, mode), root.Lchown(name, int(owner.Uid), int(owner.Gid)))
+}

@@ -1,0 +1,92 @@
+package workspace
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+)
+
+// An Ignore answers for the ignore files of one name in a tree, as gitignore(5) says.
+type Ignore struct {
+	tree  Tree
+	file  string
+	rules map[string][]rule // by directory, read when first needed
+	dirs  map[string]bool   // the answers so far
+}
+
+type rule struct {
+	glob             string
+	negated, dirOnly bool
+}
+
+// Ignore reads the files of that name. Base is more patterns, which they override.
+func (t Tree) Ignore(file string, base []byte) *Ignore {
+	i := &Ignore{tree: t, file: file, rules: map[string][]rule{}, dirs: map[string]bool{".": false}}
+	i.rules["."] = append(parseRules(base), parseRules(t.ReadSmall(file))...)
+	return i
+}
+
+// Ignores reports whether a name, or a directory above it, is ignored.
+func (i *Ignore) Ignores(name string, isDir bool) bool {
+	ignored, known := i.dirs[name]
+	if known && isDir {
+		return ignored
+	}
+	ignored = i.Ignores(path.Dir(name), true) || i.matches(name, isDir)
+	if isDir {
+		i.dirs[name] = ignored
+	}
+	return ignored
+}
+
+// matches goes by the last rule that applies in the deepest file.
+func (i *Ignore) matches(name string, isDir bool) bool {
+	for dir := name; dir != "."; {
+		dir = path.Dir(dir)
+		rules, ok := i.rules[dir]
+		if !ok {
+			rules = parseRules(i.tree.ReadSmall(path.Join(dir, i.file)))
+			i.rules[dir] = rules
+		}
+		below := strings.TrimPrefix(name, dir+"/")
+		for _, r := range slices.Backward(rules) {
+			subject := below
+			if !strings.Contains(r.glob, "/") {
+				subject = path.Base(below)
+			}
+			if (isDir || !r.dirOnly) && doublestar.MatchUnvalidated(strings.TrimPrefix(r.glob, "/"), subject) {
+				return !r.negated
+			}
+		}
+	}
+	return false
+}
+
+// notGit turns what is syntax to doublestar alone into text, and git's classes into ranges.
+var notGit = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, `{`, `\{`, `}`, `\}`,
+	"[:digit:]", "0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9")
+
+func parseRules(text []byte) (rules []rule) {
+	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+		line = strings.TrimRight(line, "\r\n")
+		glob := strings.TrimRight(line, " ")
+		if strings.HasSuffix(glob, `\`) && glob != line {
+			glob += " "
+		}
+		if glob == "" || glob[0] == '#' {
+			continue
+		}
+		var r rule
+		glob, r.negated = strings.CutPrefix(glob, "!")
+		glob, r.dirOnly = strings.CutSuffix(glob, "/")
+		if strings.HasSuffix(glob, "/**") {
+			glob += "/*" // what is inside, and not the directory itself
+		}
+		if r.glob = notGit.Replace(glob); doublestar.ValidatePattern(r.glob) {
+			rules = append(rules, r)
+		}
+	}
+	return rules
+}
