@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/control"
@@ -12,8 +14,11 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// maxScriptOutput is how much of each of a script's streams ExecTask returns.
-const maxScriptOutput = 64 << 10
+const (
+	// maxScriptOutput is how much of each of a script's streams ExecTask returns.
+	maxScriptOutput   = 64 << 10
+	heartbeatInterval = 5 * time.Second
+)
 
 // ExecTask runs script checks and templates' change scripts.
 func (d *driver) ExecTask(ctx context.Context, req *pb.ExecTaskRequest) (*pb.ExecTaskResponse, error) {
@@ -57,6 +62,9 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 		defer mu.Unlock()
 		return stream.Send(out)
 	}
+	if slices.Equal(setup.GetCommand(), []string{control.Command}) {
+		defer heartbeat(send)()
+	}
 	result, err := d.exec(stream.Context(), setup.GetTaskId(), setup.GetCommand(), setup.GetTty(), process.IO{
 		Stdin:  stdin,
 		Stdout: chunkWriter(func(c *pb.Chunk) error { return send(&pb.ExecOutput{Stdout: c}) }),
@@ -67,6 +75,23 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 		return err
 	}
 	return send(&pb.ExecOutput{Exited: true, Result: result})
+}
+
+// heartbeat sends empty messages until it is stopped. Nomad notices that a caller has
+// gone only when it has something to pass on, so a silent command would run for ever.
+func heartbeat(send func(*pb.ExecOutput) error) (stop func()) {
+	stopped := make(chan struct{})
+	go func() {
+		for beats := time.Tick(heartbeatInterval); ; {
+			select {
+			case <-beats:
+				_ = send(&pb.ExecOutput{}) // the stream's context says if it has ended
+			case <-stopped:
+				return
+			}
+		}
+	}()
+	return func() { close(stopped) }
 }
 
 func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty bool, stdio process.IO) (*pb.ExitResult, error) {

@@ -14,7 +14,10 @@ import (
 )
 
 func doctorCommand() *cobra.Command {
-	var host sandbox.Host
+	var (
+		host   sandbox.Host
+		asJSON bool
+	)
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this machine, and start a sandbox of each kind",
@@ -24,6 +27,14 @@ func doctorCommand() *cobra.Command {
 			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 			defer stop()
 			out := cmd.OutOrStdout()
+			if asJSON {
+				var findings []doctor.Finding
+				working := doctor.Examine(ctx, host, func(f doctor.Finding) { findings = append(findings, f) })
+				if err := printListJSON(out, findings); err != nil || len(working) > 0 {
+					return err
+				}
+				return exitStatus(exitNo)
+			}
 			working := doctor.Examine(ctx, host, func(f doctor.Finding) {
 				const columns = "%-5s %-17s %s\n"
 				for i, line := range strings.Split(printable.Lines(f.Detail), "\n") {
@@ -41,6 +52,7 @@ func doctorCommand() *cobra.Command {
 			return nil
 		},
 	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON array")
 	machineFlags(cmd.Flags(), &host)
 	return cmd
 }

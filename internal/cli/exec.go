@@ -92,7 +92,11 @@ func (o *execOptions) run(ctx context.Context, args []string) error {
 		exit, err := o.converse(ctx, interact.NewClient(supervisor))
 		if err != nil {
 			return blameEnd(ctx, f, box, err)
-		} else if exit.Code != 0 {
+		}
+		if exit.Signal == int(syscall.SIGKILL) && f.HasEnded(ctx, box) {
+			say(box.Name + " has ended")
+		}
+		if exit.Code != 0 {
 			return exitStatus(exit.Code)
 		}
 		return nil
@@ -192,13 +196,8 @@ func terminalSizes(ctx context.Context) <-chan process.Size {
 
 // blameEnd replaces an error with the end of the sandbox, if that has ended.
 func blameEnd(ctx context.Context, f *fleet.Fleet, box fleet.Sandbox, err error) error {
-	if err == nil || interact.CodeOf(err) != "" {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	if _, described := f.Describe(ctx, box); errors.Is(described, fleet.ErrEnded) {
-		return fmt.Errorf("%s: %w", box.Name, described)
+	if err != nil && f.HasEnded(ctx, box) {
+		return fmt.Errorf("%s: %w", box.Name, fleet.ErrEnded)
 	}
 	return err
 }

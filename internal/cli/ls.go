@@ -104,8 +104,9 @@ func ask(ctx context.Context, f *fleet.Fleet, box fleet.Sandbox) listed {
 	return listed{box, cmp.Or(d.Status, statusUnknown), d.Plan.Isolation, d.ExpiresAt}
 }
 
-func printListJSON(out io.Writer, rows []listed) error {
-	text, err := json.Marshal(rows)
+// printListJSON prints an array, even of nothing, that is safe on a terminal.
+func printListJSON[Row any](out io.Writer, rows []Row) error {
+	text, err := json.Marshal(append([]Row{}, rows...))
 	if err == nil {
 		_, err = fmt.Fprintf(out, "%s\n", printable.JSON(text))
 	}

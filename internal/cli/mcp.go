@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/mcpserver"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -95,7 +96,7 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 		return o.listen.serve(ctx, server.Handler(keys, o.idle))
 	}
 	if config.Decide != nil { // a mistake shows better here than in a client's list of tools
-		if _, err := config.Decide(config.Request); err != nil {
+		if _, err := config.Decide(ctx, config.Request); err != nil {
 			return err
 		}
 	}
@@ -104,12 +105,12 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 	return server.ServeStdio(serving)
 }
 
-func (o *mcpOptions) decide(request policy.Request) (policy.Plan, error) {
+func (o *mcpOptions) decide(ctx context.Context, request policy.Request) (policy.Plan, error) {
 	rules, err := policy.Load(o.policyPath)
 	if err != nil {
 		return policy.Plan{}, err
 	}
-	plan, err := rules.Decide(request)
+	plan, err := launch.Decide(ctx, o.host, rules, request)
 	if err != nil {
 		return plan, err
 	}

@@ -36,9 +36,9 @@ const (
 
 // A Finding is the answer to one question. The detail of a failure includes its fix.
 type Finding struct {
-	Status  Status
-	Subject string
-	Detail  string
+	Status  Status `json:"status"`
+	Subject string `json:"subject"`
+	Detail  string `json:"detail"`
 }
 
 // Examine reports its findings as it makes them, and returns the isolations under

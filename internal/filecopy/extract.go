@@ -38,7 +38,7 @@ func (c Copier) extract(r io.Reader, dest string) error {
 	if top.Typeflag == tar.TypeReg {
 		dir = filepath.Dir(dest)
 	} else if top.Typeflag != tar.TypeDir {
-		return errors.New("the source is neither a regular file nor a directory")
+		return errors.New("the sandbox sent neither a regular file nor a directory")
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err

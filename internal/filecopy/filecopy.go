@@ -141,11 +141,14 @@ func (c Copier) Out(ctx context.Context, source, dest string) error {
 		if err != nil {
 			return err
 		}
-		if info.Mode.Type() != fs.ModeSymlink {
+		if info.Mode.IsRegular() || info.Mode.IsDir() {
 			defer archive.Close()
 			return c.extract(archive, dest)
 		}
 		_ = archive.Close()
+		if info.Mode.Type() != fs.ModeSymlink {
+			return fmt.Errorf("%.200s is neither a regular file nor a directory", source)
+		}
 		if source = info.Target; !filepath.IsAbs(source) {
 			source = filepath.Join(filepath.Dir(info.Path), source)
 		}

@@ -34,7 +34,7 @@ type Config struct {
 	Request policy.Request
 	// Decide foretells a sandbox's plan. If it is nil, as where only a node knows, the
 	// sandbox starts as soon as the tools are listed, since they state its rules.
-	Decide func(policy.Request) (policy.Plan, error)
+	Decide func(context.Context, policy.Request) (policy.Plan, error)
 	// MaxCalls is how many tool calls a session may make, if it is positive.
 	MaxCalls int
 
@@ -76,10 +76,12 @@ func (s *Server) ServeStdio(ctx context.Context) error {
 	go func() { ended <- conn.Wait() }()
 	select {
 	case err := <-ended:
-		return err
+		if err != nil {
+			return fmt.Errorf("talk to the client: %w", err)
+		}
 	case <-ctx.Done():
-		return nil
 	}
+	return nil
 }
 
 // Close ends every session, and returns when their sandboxes have ended.

@@ -153,7 +153,7 @@ func (s *session) obituary(ctx context.Context) error {
 
 func (s *session) plan(ctx context.Context) (policy.Plan, error) {
 	if decide := s.server.Decide; decide != nil {
-		return decide(s.request())
+		return decide(ctx, s.request())
 	}
 	supervisor, err := s.connect(ctx)
 	if err != nil {

@@ -3,13 +3,13 @@ package mcpserver
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/paddock-sandbox/paddock/internal/fleet"
 	"github.com/paddock-sandbox/paddock/internal/interact"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
@@ -57,6 +57,9 @@ func add[In any](server *mcp.Server, run func(call, context.Context, In) (*mcp.C
 	name string, hints *mcp.ToolAnnotations, description string,
 ) {
 	tool := &mcp.Tool{Name: name, Description: description, Annotations: hints}
+	if _, none := any(*new(In)).(wire.None); none { // some models' APIs refuse a schema without properties
+		tool.InputSchema = json.RawMessage(`{"type": "object", "properties": {}, "additionalProperties": false}`)
+	}
 	mcp.AddTool(server, tool, func(ctx context.Context, _ *mcp.CallToolRequest, in In) (*mcp.CallToolResult, any, error) {
 		s := ctx.Value(sessionKey{}).(*session)
 		supervisor, err := s.connect(ctx)
@@ -71,22 +74,16 @@ func add[In any](server *mcp.Server, run func(call, context.Context, In) (*mcp.C
 		defer cancel()
 
 		result, err := run(call{s, supervisor, interact.NewClient(supervisor)}, bounded, in)
-		if err != nil {
-			result = failure(plain(s.diagnose(ctx, err).Error()))
+		if err != nil && s.server.Fleet.HasEnded(ctx, s.box) {
+			return nil, nil, s.obituary(ctx)
+		} else if err != nil {
+			result = failure(plain(err.Error()))
 		}
 		if refused := s.refusals(ctx, supervisor); refused != "" {
 			result.Content = append(result.Content, &mcp.TextContent{Text: refused})
 		}
 		return result, nil, nil
 	})
-}
-
-// diagnose blames the sandbox's end for an error, if it has ended.
-func (s *session) diagnose(ctx context.Context, err error) error {
-	if _, described := s.server.Fleet.Describe(ctx, s.box); errors.Is(described, fleet.ErrEnded) {
-		return s.obituary(ctx)
-	}
-	return err
 }
 
 // timed is the argument of tools that may take long.
