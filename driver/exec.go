@@ -81,7 +81,8 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 // gone only when it has something to pass on, so a silent command would run for ever.
 func heartbeat(send func(*pb.ExecOutput) error) (stop func()) {
 	stopped := make(chan struct{})
-	go func() {
+	var beating sync.WaitGroup
+	beating.Go(func() {
 		for beats := time.Tick(heartbeatInterval); ; {
 			select {
 			case <-beats:
@@ -90,8 +91,11 @@ func heartbeat(send func(*pb.ExecOutput) error) (stop func()) {
 				return
 			}
 		}
-	}()
-	return func() { close(stopped) }
+	})
+	return func() {
+		close(stopped)
+		beating.Wait() // nothing may be sent once the handler has returned
+	}
 }
 
 func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty bool, stdio process.IO) (*pb.ExitResult, error) {

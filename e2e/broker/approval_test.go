@@ -64,6 +64,7 @@ func TestApprovalOnACluster(t *testing.T) {
 	if first != announced[1] {
 		t.Errorf("%s was announced, and %s is waiting", announced[1], first)
 	}
+	wantText(t, a.run("approve", "--json"), `[{"id":"`+first+`",`, `"methods":["POST"]`)
 	wantText(t, a.run("approve", first), "must be signed")
 	wantText(t, a.run("approve", first, "--key", keys+"mallory"), "not signed by an approver", "alice")
 	wantText(t, a.run("approve", first, "--key", keys+"alice"), "Approved POST")

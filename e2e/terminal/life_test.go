@@ -162,5 +162,6 @@ func TestMistakesAreExplained(t *testing.T) {
 
 func TestOtherListingsAsJSON(t *testing.T) {
 	v := venue.Local(t)
+	equal(t, v.Do(t, "approve --json", detach(t, v, "dev").name).Want(0).Stdout, "[]\n")
 	v.Do(t, "doctor --json --kernel /absent").Want(0, `[{"status":`, `{"status":"ok","subject":"namespace",`, `{"status":"FAIL","subject":"qemu",`)
 }

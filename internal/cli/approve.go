@@ -33,6 +33,7 @@ type decider struct {
 	approve       bool
 	fleet         fleetOptions
 	task, keyFile string
+	json          bool
 }
 
 func approveCommand() *cobra.Command {
@@ -59,7 +60,9 @@ the SSH agent signs.`,
 				if err != nil {
 					return err
 				}
-				if len(args) == 1 {
+				if len(args) == 1 && d.json {
+					return printListJSON(cmd.OutOrStdout(), withIDs(waiting))
+				} else if len(args) == 1 {
 					showWaiting(cmd.OutOrStdout(), waiting)
 					return nil
 				}
@@ -70,6 +73,7 @@ the SSH agent signs.`,
 	d.fleet.declare(cmd.Flags())
 	cmd.Flags().StringVar(&d.task, "task", "", "the task's `NAME`, if the allocation has several")
 	cmd.Flags().StringVar(&d.keyFile, "key", "", "sign with the SSH key in `FILE`")
+	cmd.Flags().BoolVar(&d.json, "json", false, "show the waiting requests as one JSON array, with bodies in base64")
 	return cmd
 }
 
@@ -115,6 +119,19 @@ func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Cl
 
 func requestLine(r approval.Request) string {
 	return printable.String(strings.Join(r.Methods, " as ") + " " + r.URL)
+}
+
+// A namedRequest has the ID by which it is decided.
+type namedRequest struct {
+	ID string `json:"id"`
+	approval.Request
+}
+
+func withIDs(waiting []approval.Request) (named []namedRequest) {
+	for _, r := range waiting {
+		named = append(named, namedRequest{r.ID(), r})
+	}
+	return named
 }
 
 // showWaiting marks each line of a body, so that none can pass for Paddock's own.
