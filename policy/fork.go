@@ -16,6 +16,9 @@ func (p Plan) Request() Request {
 	if p.Limits.CPUTime > 0 {
 		spec.Limits.CPUTime = formatDuration(p.Limits.CPUTime)
 	}
+	if p.Idle.Timeout > 0 {
+		spec.Idle = &IdleSpec{Timeout: formatDuration(p.Idle.Timeout), Action: string(p.Idle.Action)}
+	}
 	for _, c := range p.Credentials {
 		spec.Credentials = append(spec.Credentials, c.Name)
 	}

@@ -55,6 +55,7 @@ func TestForkGetsThePlanOfItsOriginal(t *testing.T) {
 		Namespace: "team", User: "agent", CPUs: 1.5, Memory: 300*MiB + 1, Env: map[string]string{"A": "b"}, Operator: true, AllowPrivate: []string{"10.0.0.0/8"},
 		Spec: Spec{
 			Image: "alpine", Isolation: "qemu", WorkDir: "/w", Privileged: true, Audit: &AuditSpec{Level: "full"}, Syscalls: &SyscallsSpec{Deny: []string{"ptrace"}},
+			Idle:   &IdleSpec{Timeout: "5m", Action: "stop"},
 			Limits: &LimitsSpec{Timeout: "1d2h3.5s", CPUTime: "90s", Disk: "1234567890B", Pids: 7, Output: "1k"},
 			Egress: &EgressSpec{
 				Allow: []string{"a.test", "*.b.test:22", "192.0.2.0/24:1-9", "[2001:db8::1]:5"}, Deny: []string{"x.b.test", "192.0.2.1"}, MaxConnections: 3,

@@ -149,7 +149,7 @@ func TestPush(t *testing.T) {
 		must(t, err)
 		img, err := remote.Image(digest)
 		must(t, err)
-		must(t, validate.Image(img))
+		must(t, validate.Image(img, validate.Fast)) // the run below checks the layers
 		if mediaType, _ := img.MediaType(); mediaType != types.OCIManifestSchema1 {
 			t.Errorf("%s: the manifest is of type %s", kind, mediaType)
 		}

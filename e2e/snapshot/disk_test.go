@@ -42,10 +42,11 @@ func withFiles(base func() (v1.Image, error), files ...testimage.File) (v1.Image
 	return mutate.AppendLayers(img, layer)
 }
 
-// describeTree prints all that a snapshot must keep of /x.
+// describeTree prints all that a snapshot must keep of /x. That leaves out counts of
+// links, since a link to a file of a lower layer becomes a copy when its directory is renamed.
 const describeTree = `cd /x
 find . -type d | sort | xargs stat -c '%n %a %u:%g'
-find . ! -type d | sort | xargs stat -c '%N %F %a %u:%g %h %s %Y'
+find . ! -type d | sort | xargs stat -c '%N %F %a %u:%g %s %Y'
 find . -type f | sort | xargs md5sum`
 
 // randomEdits returns commands, some of which fail, that change /x.
@@ -108,14 +109,15 @@ func TestSnapshotKeepsAttributesAndNotTheAuthority(t *testing.T) {
 		bundles = "/etc/ssl/certs/ca-certificates.crt /usr/lib/python3/dist-packages/certifi/cacert.pem"
 	)
 	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
-		name, authority := create(t, script(`touch /capable
+		name, authority := create(t, script(`touch /capable; mkdir /new; ln /capable /new/link; ln /etc/passwd /new/passwd
 			python -Sc 'import os; os.setxattr("/capable", "user.note", b"kept"); os.setxattr("/capable", "security.capability", bytes.fromhex("`+netRaw+`"))'
 			echo "# mine" >> /etc/ssl/certs/ca-certificates.crt
-			line=$(sed -n 3p /run/paddock/ca.pem); for f in `+bundles+`; do grep -q "$line" $f; done; echo -n $line`,
+			line=$(grep -m1 -B2 END /run/paddock/ca.pem | head -1); for f in `+bundles+`; do grep -q "$line" $f; done; echo -n $line`,
 			"--image", pythonImage(t), "--isolation", string(isolation), "--disk-only"))
 
 		output := paddock(t, "run", script(`
 			python -Sc 'import os; print(os.getxattr("/capable", "user.note").decode(), os.getxattr("/capable", "security.capability").hex())'
+			test /capable -ef /new/link; test /etc/passwd -ef /new/passwd
 			grep -c "# mine" /etc/ssl/certs/ca-certificates.crt
 			grep -rl '`+authority+`' /etc /run /usr/local `+bundles+` || echo gone`, "--snapshot", name, "--isolation", "namespace")...).want(0)
 		wantSame(t, output, "kept "+netRaw+"\n1\ngone\n")

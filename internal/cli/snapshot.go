@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"slices"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/fleet"
 	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -248,14 +250,14 @@ func snapshotInspectCommand() *cobra.Command {
 			if options.asJSON {
 				return printJSON(cmd.OutOrStdout(), snap.Manifest)
 			}
-			return printRows(cmd.OutOrStdout(), "", describeSnapshot(snap.Manifest))
+			return printRows(cmd.OutOrStdout(), "", describeSnapshot(snap))
 		},
 	}
 	options.declare(cmd.Flags())
 	return cmd
 }
 
-func describeSnapshot(m snapshot.Manifest) [][]any {
+func describeSnapshot(m *snapshot.Snapshot) [][]any {
 	limits := m.Plan.Limits
 	rows := [][]any{
 		{"Name", m.Name}, {"Namespace", m.Namespace}, {"Digest", m.Digest}, {"Format", m.Version},
@@ -264,11 +266,15 @@ func describeSnapshot(m snapshot.Manifest) [][]any {
 		{"Sandbox", m.Sandbox}, {"Command", fmt.Sprintf("%q", slices.Concat(m.Plan.Entrypoint, m.Plan.Command))},
 		{"Isolation", m.Plan.Isolation}, {"Limits", fmt.Sprintf("%v CPUs, %s of memory, %s of disk", limits.CPUs, limits.Memory, limits.Disk)},
 	}
-	if m.HasMemory() {
-		rows = append(rows, []any{"Machine", m.Shape})
-	}
 	if m.Parent != nil {
 		rows = append(rows, []any{"Parent", m.Parent.Name + " (" + m.Parent.Digest + ")"})
+	}
+	if m.HasMemory() {
+		rows = append(rows, []any{"Machine", m.Shape})
+		shape, _ := isolation.ReadShape(m.MachineDir()) // a restore says why, if that cannot be read
+		for _, name := range slices.Sorted(maps.Keys(shape)) {
+			rows = append(rows, []any{"  " + name, shape[name]})
+		}
 	}
 	return rows
 }

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"github.com/paddock-sandbox/paddock/internal/kernel"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/tartree"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -44,9 +45,15 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 
 // machineStamp changes when an upgrade leaves saved memory of no use.
 func machineStamp(host sandbox.Host, isolation policy.Isolation) string {
-	version, _ := host.Probe(isolation) // if it fails, so does the set-up, and says why
-	self, _ := os.Stat("/proc/self/exe")
-	return fmt.Sprint(version, self.Size(), self.ModTime().UnixNano())
+	// If either fails, so does the set-up, and says why.
+	stamp, _ := host.Probe(isolation)
+	guest, _ := kernel.Find(host.Kernel)
+	for _, path := range []string{"/proc/self/exe", guest.Image} {
+		if info, err := os.Stat(path); err == nil {
+			stamp += fmt.Sprintln(info.Size(), info.ModTime().UnixNano())
+		}
+	}
+	return stamp
 }
 
 // hashCopy writes the names, modes and contents of a directory's files, but not their

@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"maps"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -70,7 +69,12 @@ func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (s
 		Plan: task.Plan.ForSetup(), Image: task.Image, From: task.From, Restore: task.Restore, Copies: task.Copies, FilesDir: task.FilesDir,
 		Vault: task.Vault, Network: task.Network, Forbidden: task.Forbidden, CPUSet: task.CPUSet,
 	}
-	maps.Copy(config.Labels, task.Labels)
+	// The driver finds by these what to remove with a task. Others would make it pass for the task.
+	for name, value := range task.Labels {
+		if strings.HasPrefix(name, "nomad.") {
+			config.Labels[name] = value
+		}
+	}
 	if task.RecordDir != "" {
 		config.RecordDir = filepath.Join(task.RecordDir, SetupRecordDir)
 	}

@@ -42,7 +42,7 @@ func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, erro
 	defer flock.Release(held)
 
 	d := &Draft{store: s}
-	d.Manifest = Manifest{Version: Version, ID: newID(), Ref: ref, Source: source, Notes: map[string]string{}}
+	d.Manifest = Manifest{Version: Version, ID: newID(), Ref: ref, Source: source}
 	d.dir = s.path(dataDir, d.ID)
 	if err := s.admit(d); err != nil {
 		return nil, err

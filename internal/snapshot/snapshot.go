@@ -87,8 +87,6 @@ type Manifest struct {
 	Disk *image.Image `json:"disk,omitempty"`
 	// Shape is set if there is memory, and says what kind of machine can take it.
 	Shape string `json:"shape,omitempty"`
-	// Notes are for the parts of a supervisor to leave to their successors.
-	Notes map[string]string `json:"notes,omitempty"`
 }
 
 // A Source is the sandbox that a snapshot is made of.
