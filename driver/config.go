@@ -23,6 +23,7 @@ type config struct {
 	NoProxy         []string             `hcl:"no_proxy,optional"`
 	Kernel          string               `hcl:"kernel,optional"`
 	CloudHypervisor string               `hcl:"cloud_hypervisor,optional"`
+	AlwaysBoot      bool                 `hcl:"always_boot,optional"`
 	Vault           *vaultConfig         `hcl:"vault,block"`
 	Records         *recordsConfig       `hcl:"records,block"`
 	Cache           *sandbox.CacheConfig `hcl:"cache,block"`
@@ -82,6 +83,7 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 			NoProxy:         c.NoProxy,
 			Kernel:          c.Kernel,
 			CloudHypervisor: c.CloudHypervisor,
+			AlwaysBoot:      c.AlwaysBoot,
 		},
 		vault: vault.Config{
 			Address: v.Address, Mount: v.Mount, Namespace: v.Namespace,

@@ -40,7 +40,7 @@ func TestAPauseLosesNothing(t *testing.T) {
 		r := sh(t, isolation, counter).Start().Await("3\n")
 		for _, toDisk := range []bool{false, true, true} {
 			do(t, r, control.Pause, control.PauseRequest{ToDisk: toDisk})
-			do(t, r, control.Pause, control.PauseRequest{}) // changes nothing
+			do(t, r, control.Pause, control.PauseRequest{})   // changes nothing
 			time.Sleep(testbed.Scale(100 * time.Millisecond)) // for the output that was on its way
 			before := r.Out.String()
 			time.Sleep(2 * time.Second)

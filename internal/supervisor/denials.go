@@ -7,14 +7,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/briefing"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/record"
 )
 
 const (
-	// deniedPath lists the latest denials, for a workload whose protocol has no
-	// way to say why.
-	deniedPath       = "/run/paddock/denied"
 	maxListedDenials = 32
 	// maxNoticedHosts keeps a scan from burying a task's other events.
 	maxNoticedHosts = 32
@@ -68,7 +66,7 @@ func (s *supervisor) recordTraffic(e record.Event) {
 	defer cancel()
 	select {
 	case <-s.started:
-		_, _ = api.WriteFile.Call(ctx, s.activity.agent.Load(), api.File{Path: deniedPath, Content: []byte(strings.Join(d.listed, "\n") + "\n")})
+		_, _ = api.WriteFile.Call(ctx, s.activity.agent.Load(), api.File{Path: briefing.DeniedPath, Content: []byte(strings.Join(d.listed, "\n") + "\n")})
 	case <-ctx.Done():
 	}
 }

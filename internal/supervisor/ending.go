@@ -28,7 +28,12 @@ var (
 )
 
 // end decides the sandbox's outcome, unless that has been done.
-func (s *supervisor) end(e *ending) { s.decide(e) }
+func (s *supervisor) end(e *ending) {
+	if e.outcome == record.Killed {
+		s.skipVerifier()
+	}
+	s.decide(e)
+}
 
 func killed(format string, args ...any) *ending {
 	return &ending{outcome: record.Killed, exit: byForce, message: fmt.Sprintf(format, args...)}

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/briefing"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
@@ -32,6 +33,9 @@ func (s *supervisor) start(services context.Context) error {
 		return err
 	}
 	if err := s.settleIn(); err != nil {
+		return err
+	}
+	if err := s.openStores(ctx); err != nil {
 		return err
 	}
 	if err := s.createGroups(); err != nil {
@@ -141,11 +145,11 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 	if _, err := api.Trust.Call(ctx, s.agent, trust); err != nil {
 		return fmt.Errorf("install the sandbox's certificate authority: %w", err)
 	}
-	rules, err := briefing(s.Plan)
+	rules, err := briefing.Text(s.Plan)
 	if err != nil {
 		return err
 	}
-	for _, file := range []api.File{{Path: briefingPath, Content: rules}, {Path: deniedPath}} {
+	for _, file := range []api.File{{Path: briefing.Path, Content: []byte(rules)}, {Path: briefing.DeniedPath}} {
 		if _, err := api.WriteFile.Call(ctx, s.agent, file); err != nil {
 			return err
 		}
@@ -154,7 +158,7 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 		return err
 	}
 	for _, c := range s.Copies {
-		if err := s.copyIn(ctx, c); err != nil {
+		if err := s.copyTo(ctx, s.agent, c); err != nil {
 			return fmt.Errorf("copy files to %s: %w", c.To, err)
 		}
 	}

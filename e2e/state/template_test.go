@@ -1,0 +1,74 @@
+//go:build e2e
+
+package state
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestAShapeBootsOnce(t *testing.T) {
+	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+		seen := map[string]bool{}
+		// Its disk limit makes the shape one that no other test has booted.
+		start := func(wantRestored bool, flags ...string) *local.Run {
+			t.Helper()
+			const script = `head -c16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id; [ ! -e /left ] && touch /left`
+			r := sh(t, isolation, script, append(flags, "--disk", "77MiB")...)
+			result := r.Expect(record.Exited, 0)
+			equal(t, "restored", strings.Contains(result.Machine, "template"), wantRestored)
+			for line := range strings.Lines(r.Out.String()) {
+				equal(t, "another sandbox drew "+line, seen[line], false)
+				seen[line] = true
+			}
+			t.Logf("%s: started in %s", result.Machine, result.StartedAt.Sub(result.CreatedAt).Round(time.Millisecond))
+			return r
+		}
+		start(false)
+		start(true)
+		start(false, "--always-boot")
+
+		states, err := filepath.Glob(filepath.Join(local.Host().StateDir, "snapshots/data/*/machine/machine"))
+		must(t, err)
+		for _, path := range states {
+			if shape, _ := os.ReadFile(filepath.Join(filepath.Dir(path), "shape.json")); strings.Contains(string(shape), "77MiB") {
+				must(t, os.Truncate(path, 999))
+			}
+		}
+		contains(t, history(start(false)), "the node's template could not be restored")
+		start(true)
+	})
+}
+
+// A VMM that could write the memory that it maps would reach every other clone.
+func TestAVMMCannotWriteTheMemoryThatItShares(t *testing.T) {
+	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+		sh(t, isolation, "true").Expect(record.Exited, 0)
+		r := sh(t, isolation, waitForEver).Start().Await("ready")
+		proc, opened := fmt.Sprintf("/proc/%d/", r.PID("machine")), 0
+		descriptors, err := os.ReadDir(proc + "fd")
+		must(t, err)
+		for _, fd := range descriptors {
+			if target, _ := os.Readlink(proc + "fd/" + fd.Name()); strings.HasSuffix(target, "/memory") {
+				link, err := os.Lstat(proc + "fd/" + fd.Name()) // whose mode is the descriptor's
+				must(t, err)
+				equal(t, "the descriptor can write", link.Mode()&0o200 != 0, false)
+				opened++
+			}
+		}
+		equal(t, "the VMM has the memory open", opened > 0, true)
+		if f, err := os.OpenFile(proc+"root/vm/memory", os.O_WRONLY, 0); err == nil {
+			t.Error("the memory can be written in the VMM's jail", f.Close())
+		}
+		must(t, r.Sandbox().Stop(t.Context(), 0, time.Minute))
+		r.Wait()
+	})
+}
