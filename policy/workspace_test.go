@@ -1,0 +1,60 @@
+package policy
+
+import (
+	"slices"
+	"testing"
+)
+
+func TestWorkspaceOpensItsHostForFetchingAlone(t *testing.T) {
+	const workspace = alpine + "\nworkspace {\ngit = \"https://github.com/acme/app.git/\"\n}\n"
+	host, err := ParseHost("github.com")
+	if err != nil {
+		t.Fatal(err)
+	}
+	policy := profileWith(`egress { allow = ["github.com"] }`)
+	narrow, wide := mustDecide(t, policy, workspace, Request{}), mustDecide(t, policy, workspace+`egress { allow = ["github.com"] }`, Request{})
+	for path, want := range map[string]bool{"/acme/app.git/git-upload-pack": true, "/acme/app.git/git-receive-pack": false, "/acme/other/git-upload-pack": false} {
+		if got := narrow.Egress.Request(host, 443, "POST", path); got.Allow != want || !wide.Egress.Request(host, 443, "POST", path).Allow {
+			t.Errorf("%s: got %+v", path, got)
+		}
+	}
+	_, err = decide(t, profileWith(`egress { allow = ["pypi.org"] }`), workspace, Request{})
+	wantError(t, err, "workspace.git: ", "not permitted")
+}
+
+func TestJobsReachNoOtherFiles(t *testing.T) {
+	for block, want := range map[string]string{
+		`workspace { local = "/etc" }`:                              "not for a job to read",
+		`workspace { local = "a/../.." }`:                           "not for a job to read",
+		"input {\nsource = \"secrets\"\ndestination = \"/data\"\n}": "not for a job to read",
+		"input {\nsource = \"a\"\ndestination = \"/proc/a\"\n}":     "absolute path outside",
+		"verifier {\ncommand = \"x\"\nfiles = [\"private/a\"]\n}":   "not for a job to read",
+		"verifier {\ncommand = \"x\"\nfiles = [\"local/t\"]\n}":     "the agent would see it",
+		"verifier {\ncommand = \"x\"\nfiles = [\"t:../t\"]\n}":      "no place for",
+		"verifier {\ncommand = \"x\"\ntimeout = \"99h\"\n}":         "more than the task's own",
+		`limits { artifacts = "1TiB" }`:                             "more than the disk limit",
+	} {
+		_, err := decide(t, profileWith(""), alpine+"\n"+block, Request{})
+		wantError(t, err, want)
+	}
+	for block, want := range map[string]string{
+		`workspace {}`: "set one of",
+		`workspace { git = "git@github.com:acme/app" }`: "write an HTTPS URL",
+		`workspace { git = "https://u:p@a.test/app" }`:  "no user, password",
+		`workspace { path = "testbed" }`:                "absolute path",
+		`artifacts = ["../up"]`:                         "is not a glob",
+	} {
+		_, err := ParseSpec("job.hcl", []byte(block))
+		wantError(t, err, "job.hcl:1", want)
+	}
+}
+
+func TestWritableVolumes(t *testing.T) {
+	policy := profileWith("host_paths = [\"/srv\"]\nwritable_host_paths = [\"/srv/cache\"]")
+	plan := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/cache/a", "/cache", false}, {"/srv/data", "/data", true}}})
+	if !plan.Volumes[0].Writable || !slices.Equal(plan.ForVerifier(Verifier{}).Volumes, plan.Volumes[1:]) {
+		t.Errorf("got %v", plan.Volumes)
+	}
+	_, err := decide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data", "/data", false}}})
+	wantError(t, err, "writable_host_paths list is: /srv/cache")
+}
