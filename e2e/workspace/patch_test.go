@@ -175,5 +175,5 @@ func TestApplyAsRootLeavesTheRepositoryItsOwners(t *testing.T) {
 	repo := repository(t, "echo one >a")
 	run := agent(t, policy.Namespace, "echo two >a", "--workspace", repo)
 	run.Expect(record.Exited, 0)
-	wantEqual(t, onHost(t, repo, `chmod o+x ..; chown -R 4242 .; paddock apply -b agent "$1"; find . ! -uid 4242`, run.RecordDir), "agent")
+	wantEqual(t, onHost(t, repo, `chmod go+x ..; chown -R 4242:4242 .; paddock apply -b agent "$1"; find . ! -uid 4242`, run.RecordDir), "agent")
 }
