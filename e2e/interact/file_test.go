@@ -66,6 +66,7 @@ func (b box) testContent(t *testing.T) {
 	for _, endless := range []string{"/tmp/fifo", "/dev/zero"} {
 		refused(t, errorOf(b.read(t, at(endless))), interact.ErrInvalid, "not a regular file")
 	}
+	refused(t, b.Remove(t.Context(), at("/tmp/fifo/x")), interact.ErrInvalid, "not a directory")
 	refused(t, errorOf(b.Stat(t.Context(), at("/\x1b[2J"))), interact.ErrNotFound, `/\x1b[2J`)
 }
 
@@ -94,6 +95,9 @@ func (b box) testDirectories(t *testing.T) {
 
 	must(t, errorOf(b.Move(ctx, at("/d/z"), "/d/new/y")))
 	refused(t, errorOf(b.Move(ctx, at("/d/z"), "/d/other/y")), interact.ErrNotFound, "/d/z")
+	refused(t, errorOf(b.Move(ctx, at("/d/new/y"), "/dev/shm/y")), interact.ErrInvalid, "another filesystem")
+	must(t, errorOf(b.Move(ctx, at("/home"), "/moved"))) // from the image's layer
+	must(t, errorOf(b.Move(ctx, at("/moved"), "/home")))
 	must(t, b.Remove(ctx, at("/d/link")))
 	equal(t, b.listing(t, "/d", 9), "a a/b a/b/deep broken new new/y")
 	must(t, b.Remove(ctx, at("/d/a")))

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/interact"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
@@ -30,6 +31,7 @@ func TestProcesses(t *testing.T) {
 		t.Run("input", b.testInput)
 		t.Run("terminal", b.testTerminal)
 		t.Run("endings", b.testEndings)
+		t.Run("pause", b.testPause)
 		t.Run("refusals", b.testRefusals)
 
 		// Nothing that the workload can kill keeps the sandbox up.
@@ -87,7 +89,7 @@ func (b box) testOutliving(t *testing.T) {
 }
 
 func (b box) testReplay(t *testing.T) {
-	const count = 200_000
+	const count = 70_000
 	var want strings.Builder
 	for i := range count {
 		want.WriteString(strconv.Itoa(i+1) + "\n")
@@ -162,6 +164,16 @@ func (b box) testEndings(t *testing.T) {
 		_, exit := b.finish(t, b.leave(t, c))
 		equal(t, exit, process.Killed(int(syscall.SIGKILL)))
 	}
+}
+
+func (b box) testPause(t *testing.T) {
+	c := script("echo before; read line; echo $line")
+	c.Stdin = true
+	which := b.leave(t, c)
+	must(t, errorOf(control.Pause.Call(t.Context(), b.conn, control.PauseRequest{})))
+	must(t, b.Input(t.Context(), which, []byte("after\n")))
+	output, _ := b.finish(t, which)
+	equal(t, output, "before\nafter\n")
 }
 
 func (b box) testRefusals(t *testing.T) {

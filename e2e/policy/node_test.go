@@ -91,33 +91,34 @@ func TestEachExecAndControlRequestMeetsTheCurrentPolicy(t *testing.T) {
 		_, err := control.Approvals.Call(ctx, c, wire.None{})
 		return err
 	}
-	must(t, remote.Connect(ctx, task.Alloc.ID, "", func(c *wire.Client) error {
-		// The control stream can run commands too, and must be no way around exec = false.
-		streamed := func() string {
-			_, stream, err := control.Exec.Open(ctx, c, control.ExecRequest{Argv: echo})
-			if err != nil {
-				return err.Error()
-			}
-			defer stream.Close()
-			var out strings.Builder
-			_, err = process.Attach(ctx, stream, process.IO{Stdout: &out, Stderr: io.Discard})
-			return fmt.Sprint(out.String(), err)
+	c, err := remote.Dial(ctx, nomad.Client, task.Alloc, task.Name)
+	must(t, err)
+	defer c.Close()
+	// The control stream can run commands too, and must be no way around exec = false.
+	streamed := func() string {
+		_, stream, err := control.Exec.Open(ctx, c, control.ExecRequest{Argv: echo})
+		if err != nil {
+			return err.Error()
 		}
-		wantText(t, shell(), "inside")
-		wantText(t, streamed(), "inside")
-		must(t, approvals(c))
+		defer stream.Close()
+		var out strings.Builder
+		_, err = process.Attach(ctx, stream, process.IO{Stdout: &out, Stderr: io.Discard})
+		return fmt.Sprint(out.String(), err)
+	}
+	wantText(t, shell(), "inside")
+	wantText(t, streamed(), "inside")
+	must(t, approvals(c))
 
-		setPolicy(t, profile("exec = false"))
-		wantText(t, shell(), `exec is not permitted by profile "tests"`)
-		wantText(t, streamed(), "exec is not permitted")
-		must(t, approvals(c))
+	setPolicy(t, profile("exec = false"))
+	wantText(t, shell(), `exec is not permitted by profile "tests"`)
+	wantText(t, streamed(), "exec is not permitted")
+	must(t, approvals(c))
 
-		setPolicy(t, profile("control = false"))
-		wantText(t, shell(), "inside")
-		wantText(t, approvals(c), "control is not permitted")
-		return nil
-	}))
-	wantText(t, remote.Connect(ctx, task.Alloc.ID, "", approvals), "control is not permitted")
+	setPolicy(t, profile("control = false"))
+	wantText(t, shell(), "inside")
+	wantText(t, approvals(c), "control is not permitted")
+	_, err = remote.Dial(ctx, nomad.Client, task.Alloc, task.Name)
+	wantText(t, err, "control is not permitted")
 }
 
 func TestSandboxesPerNode(t *testing.T) {

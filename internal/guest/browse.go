@@ -111,7 +111,7 @@ func (h *host) move(ctx context.Context, req interact.MoveRequest) (info interac
 			return err
 		}
 		if err = os.Rename(from, to); errors.Is(err, unix.EXDEV) {
-			return interact.ErrInvalid.Errorf("%s cannot be renamed to %s, as it is a directory of the image or on another filesystem: run mv", from, to)
+			return interact.ErrInvalid.Errorf("%s cannot be renamed to %s, which is on another filesystem: run mv", from, to)
 		} else if err == nil {
 			info, err = v.lstat(to)
 		}
@@ -124,6 +124,10 @@ func (h *host) remove(ctx context.Context, p interact.Path) (wire.None, error) {
 	return wire.None{}, h.visit(ctx, p, func(_ *visitor, path string) error {
 		if p.Path == "" || path == "/" {
 			return interact.ErrInvalid.Errorf("name what to remove: an empty path and the root directory are refused")
+		}
+		// RemoveAll would open the parent, and wait for ever if that is a pipe.
+		if _, err := os.Lstat(path); errors.Is(err, unix.ENOTDIR) {
+			return err
 		}
 		return os.RemoveAll(path)
 	})

@@ -136,12 +136,12 @@ func (v *visitor) resolve(path string) string {
 // CAP_SYS_PTRACE.
 func (w *workload) as(user string, f func(*visitor) error) error {
 	return w.inside(func() error {
+		if err := limitCapabilities(); err != nil { // first, as /etc/passwd may be a link too
+			return fmt.Errorf("limit capabilities: %w", err)
+		}
 		v, err := w.admit(user)
 		if err != nil {
 			return err
-		}
-		if err := limitCapabilities(); err != nil {
-			return fmt.Errorf("limit capabilities: %w", err)
 		}
 		if err := changeUser(v.account); err != nil {
 			return interact.ErrUser.Errorf("become user %d: %v", v.UID, err)

@@ -43,11 +43,7 @@ func (h *host) start(ctx context.Context, c interact.Command, s *wire.Stream) er
 // startFor starts a caller's command.
 func (w *workload) startFor(c interact.Command) (*started, error) {
 	orders := w.orders(c.Argv)
-	err := w.inside(func() error {
-		v, err := w.admit(c.User)
-		if err != nil {
-			return err
-		}
+	err := w.as(c.User, func(v *visitor) error {
 		if v.UID != w.user.UID {
 			orders.Env["HOME"] = v.Home
 		}

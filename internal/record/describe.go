@@ -25,7 +25,9 @@ func (e Event) Summary() string {
 			text += fmt.Sprintf("  (pid %d, uid %d)", e.PID, *e.UID)
 		}
 	case TypeExit, TypeFile, TypeSocket, TypeSyscall:
-		text = fmt.Sprintf("%s  (pid %d)", e.deed(endpoint), e.PID)
+		if text = e.deed(endpoint); e.PID != 0 { // a caller outside has none
+			text += fmt.Sprintf("  (pid %d)", e.PID)
+		}
 	case TypeCounts:
 		var total uint64
 		for _, count := range e.Calls {

@@ -98,9 +98,12 @@ func (r *Report) addFile(e record.Event) {
 	}
 	note := func(path, deed string) {
 		use := r.files.at(path)
-		if e.Result == record.OK {
+		switch e.Result {
+		case record.OK:
 			use.changed = true
-		} else {
+		case "": // it was logged before it was tried
+			use.changed, deed = true, deed+" from outside"
+		default:
 			deed += " failed: " + e.Result
 		}
 		if use.last = r.processes.name(e.PID); len(use.deeds) < maxDeeds && !slices.Contains(use.deeds, deed) {
