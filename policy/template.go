@@ -2,6 +2,7 @@ package policy
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 )
 
@@ -51,6 +52,9 @@ func LoadTemplates(path string) (templates []Template, err error) {
 			templates, fileErr = appendTemplates(templates, path, text)
 		}
 		err = errors.Join(err, fileErr)
+	}
+	if err == nil && templates == nil {
+		return nil, fmt.Errorf("%s has no template block", path)
 	}
 	return templates, err
 }

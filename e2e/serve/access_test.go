@@ -3,16 +3,22 @@
 package serve_test
 
 import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"encoding/pem"
+	"errors"
 	"fmt"
+	"net"
 	"net/http"
-	"net/http/httptest"
 	"os/exec"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
@@ -94,7 +100,7 @@ func TestRateLimit(t *testing.T) {
 				return nil
 			}
 		}
-		return fmt.Errorf("%d requests in a row got through", 100)
+		return errors.New("every request got through")
 	})
 	s.as(alice, "GET /templates/aliases/base", "").want(http.StatusOK)
 }
@@ -169,16 +175,20 @@ func TestAHundredCreatesAtOnce(t *testing.T) {
 }
 
 func TestTLS(t *testing.T) {
-	borrowed := httptest.NewTLSServer(nil) // for its certificate, which names 127.0.0.1
-	defer borrowed.Close()
-	pair := borrowed.TLS.Certificates[0]
-	key, err := x509.MarshalPKCS8PrivateKey(pair.PrivateKey)
+	private, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	must(t, err)
-	cert := write(t, "cert.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]})))
+	self := &x509.Certificate{
+		Subject: pkix.Name{CommonName: "serve"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
+	}
+	signed, err := x509.CreateCertificate(rand.Reader, self, self, private.Public(), private)
+	must(t, err)
+	key, err := x509.MarshalPKCS8PrivateKey(private)
+	must(t, err)
+	cert := write(t, "cert.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: signed})))
 
 	s := serve(t, "--tls-cert", cert, "--tls-key", write(t, "key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}))))
 	s.Env = []string{"SSL_CERT_FILE=" + cert, "NODE_EXTRA_CA_CERTS=" + cert}
-	s.run(t, oldPython, "lifecycle.py")
+	s.run(t, python, "lifecycle.py")
 	s.run(t, node, "lifecycle.cjs")
 }
 

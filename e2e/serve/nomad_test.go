@@ -19,13 +19,14 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// startNomad starts a cluster, and points the NOMAD_* variables at it.
+// startNomad starts a cluster, and points the NOMAD_* variables at it, with no more
+// rights than the manual asks for.
 func startNomad(t *testing.T) *cluster.Nomad {
 	t.Helper()
 	testbed.Paddock(t)
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
-	c, err := cluster.Start(context.Background(), map[string]string{"policy.hcl": fmt.Sprintf(`profile "all" {
+	c, err := cluster.Options{ACLs: true}.Start(context.Background(), map[string]string{"policy.hcl": fmt.Sprintf(`profile "all" {
   namespaces = ["default"]
   isolation  = ["namespace", "qemu", "cloud-hypervisor"]
   images     = [%q]
@@ -37,7 +38,14 @@ func startNomad(t *testing.T) *cluster.Nomad {
 		}
 		must(t, c.Close())
 	})
+	_, err = c.Nomad.ACLPolicies().Upsert(&nomad.ACLPolicy{Name: "serve", Rules: `
+namespace "default" { capabilities = ["read-job", "submit-job", "alloc-exec", "read-fs"] }
+node { policy = "read" }`}, nil)
+	must(t, err)
+	token, _, err := c.Nomad.ACLTokens().Create(&nomad.ACLToken{Type: "client", Policies: []string{"serve"}}, nil)
+	must(t, err)
 	t.Setenv("NOMAD_ADDR", c.Nomad.Address())
+	t.Setenv("NOMAD_TOKEN", token.SecretID)
 	return c.Nomad
 }
 
@@ -56,7 +64,7 @@ func TestOnNomad(t *testing.T) {
 
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
 		t.Run("lifecycle", func(t *testing.T) { serveOnNomad(t, isolation).run(t, python, "lifecycle.py") })
-		t.Run("state", func(t *testing.T) { savesState(serveOnNomad(t, isolation), isolation != policy.Namespace) })
+		t.Run("state", func(t *testing.T) { savesState(serveOnNomad(t, isolation, "--cpus", "0.6"), isolation != policy.Namespace) })
 		t.Run("ports", func(t *testing.T) { reachesPorts(serveOnNomad(t, isolation, "--domain", "sandboxes.test")) })
 	})
 	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
@@ -84,7 +92,7 @@ func TestOnNomad(t *testing.T) {
 		s.as(bob, "GET "+b.path()+"/record", "").want(http.StatusNotFound)
 	})
 
-	t.Run("rewards", func(t *testing.T) { givesRewards(serveOnNomad(t, policy.Namespace, "--templates", rewardTemplate(t))) })
+	t.Run("rewards", func(t *testing.T) { givesRewards(serveOnNomad(t, policy.Namespace, "--cpus", "0.6", "--templates", rewardTemplate(t))) })
 
 	t.Run("pool", func(t *testing.T) {
 		usesItsPool(serveOnNomad(t, policy.Namespace, "--warm", "2", "--cpus", "0.5"), `{}`)

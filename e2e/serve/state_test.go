@@ -58,12 +58,10 @@ setsid /tmp/yes-i-am </dev/null >/dev/null 2>&1 & until pidof yes-i-am; do sleep
 	s.wantOutput(parent, look, "saved\ninherited\nrunning")
 	process := map[bool]string{true: "\nrunning"}[withMemory]
 
-	var forks []struct{ Sandbox sandbox }
-	s.as(alice, "POST "+parent.path()+"/fork", `{"count": 2}`).want(http.StatusCreated, `"sandbox"`).into(&forks)
-	for _, fork := range forks {
-		s.wantOutput(fork.Sandbox, look+"; echo changed >/tmp/note", "saved\ninherited"+process)
-		s.as(alice, "GET "+fork.Sandbox.path(), "").want(http.StatusOK, `"allowInternetAccess":false`)
-		s.as(alice, "DELETE "+fork.Sandbox.path(), "").want(http.StatusNoContent)
+	for _, fork := range s.fork(parent, 2) {
+		s.wantOutput(fork, look+"; echo changed >/tmp/note", "saved\ninherited"+process)
+		s.as(alice, "GET "+fork.path(), "").want(http.StatusOK, `"allowInternetAccess":false`)
+		s.as(alice, "DELETE "+fork.path(), "").want(http.StatusNoContent)
 	}
 	s.as(alice, "POST "+parent.path()+"/fork", `{"count": 100}`).want(http.StatusTooManyRequests)
 
@@ -85,6 +83,22 @@ setsid /tmp/yes-i-am </dev/null >/dev/null 2>&1 & until pidof yes-i-am; do sleep
 	s.as(alice, remove, "").want(http.StatusNoContent)
 	s.as(alice, remove, "").want(http.StatusNotFound)
 	wantIDs(s.t, s.running())
+}
+
+func (s *server) fork(parent sandbox, count int) (forks []sandbox) {
+	s.t.Helper()
+	var results []struct{ Sandbox sandbox }
+	r := s.as(alice, "POST "+parent.path()+"/fork", fmt.Sprintf(`{"count": %d}`, count)).want(http.StatusCreated)
+	r.into(&results)
+	for _, result := range results {
+		if result.Sandbox.ID != "" {
+			forks = append(forks, result.Sandbox)
+		}
+	}
+	if len(forks) != count {
+		s.t.Fatalf("got %s, want %d forks", r.body, count)
+	}
+	return forks
 }
 
 func TestRewards(t *testing.T) { givesRewards(serve(t, "--templates", rewardTemplate(t))) }
@@ -112,10 +126,9 @@ func givesRewards(s *server) {
 	s.as(alice, "GET "+b.path()+"/record", "").want(http.StatusConflict)
 	s.as(alice, "GET "+b.path()+"/record/audit.jsonl", "").want(http.StatusOK, `"type":"start"`)
 
-	var forks []struct{ Sandbox sandbox }
-	s.as(alice, "POST "+b.path()+"/fork", "").want(http.StatusCreated, `"sandbox"`).into(&forks)
-	s.as(alice, "GET "+forks[0].Sandbox.path()+"/patch", "").want(http.StatusOK, "+42")
-	s.as(alice, "POST "+forks[0].Sandbox.path()+"/verify", "").want(http.StatusOK, `"score":0.5`)
+	fork := s.fork(b, 1)[0]
+	s.as(alice, "GET "+fork.path()+"/patch", "").want(http.StatusOK, "+42")
+	s.as(alice, "POST "+fork.path()+"/verify", "").want(http.StatusOK, `"score":0.5`)
 
 	s.as(alice, "DELETE "+b.path(), "").want(http.StatusNoContent)
 	s.as(alice, patch, "").want(http.StatusOK, "+42")

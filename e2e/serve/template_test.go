@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/fleet"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
@@ -59,6 +60,43 @@ func TestAnUnwatchedSandboxLeavesOnlyItsRecord(t *testing.T) {
 	_, err := record.Verify(dir)
 	must(t, err)
 	s.as(alice, "GET "+b.path()+"/record/..%2F..%2F..%2Fnode.key", "").want(http.StatusNotFound, "no file")
+}
+
+func TestALostSandboxIsCleanedUp(t *testing.T) {
+	s := serve(t)
+	b := s.create(alice, `{}`)
+	box, err := s.fleet.Find(t.Context(), "", b.ID)
+	must(t, err)
+	all, err := testbed.Processes()
+	must(t, err)
+	for _, p := range all {
+		if strings.HasSuffix(p.Command, " supervise "+filepath.Join(local.Host().StateDir, "sandboxes", box.ID)) {
+			must(t, syscall.Kill(p.PID, syscall.SIGKILL))
+		}
+	}
+	eventually(t, func() error {
+		if left := s.list(alice); left != nil {
+			return fmt.Errorf("%v is still listed", left)
+		}
+		return nil
+	})
+	s.as(alice, "GET "+b.path(), "").want(http.StatusNotFound)
+	s.awaitRunning(0)
+}
+
+func TestServersShareSandboxesAndNeverASpare(t *testing.T) {
+	one := serve(t, "--warm", "1", "--api-key-file", write(t, "keys", alice+"\n"+bob))
+	one.awaitLog("pool is full")
+	spare := one.awaitRunning(1)[0]
+	other := newServer(t, fleet.Local(local.Host(), nil), one.args).start()
+
+	hers, his := one.create(alice, `{}`), other.create(bob, `{}`)
+	if hers.ID != spare || his.ID == spare {
+		t.Errorf("the spare was %s; the first caller got %s, and the second %s", spare, hers.ID, his.ID)
+	}
+	other.wantOutput(hers, "echo up", "up")
+	wantIDs(t, one.list(bob), his.ID)
+	one.stop(syscall.SIGTERM)
 }
 
 func TestWarmPool(t *testing.T) {
@@ -160,6 +198,25 @@ printf '#!/bin/sh\nprintf "HTTP/1.0 200 OK\\r\\n\\r\\n"; env' >cgi-bin/env; chmo
 	byName("8080", "").want(http.StatusUnauthorized)
 	byName("99999", b.TrafficToken).want(http.StatusBadRequest)
 	s.do("GET /", "", "E2b-Sandbox-Id", b.ID, "E2b-Sandbox-Port", "8080", "X-Access-Token", b.AccessToken).want(http.StatusOK, "hello")
+
+	s.sh(b, `printf '#!/bin/sh\nwhile read -r line && [ ${#line} -gt 1 ]; do :; done
+printf "HTTP/1.1 101 OK\\r\\nConnection: Upgrade\\r\\nUpgrade: websocket\\r\\n\\r\\n"; exec cat' >/tmp/echo; chmod +x /tmp/echo
+setsid nc -ll -p 9000 -e /tmp/echo </dev/null >/dev/null 2>&1 & until netstat -ltn | grep :9000; do sleep 0.1; done`)
+	req, err := http.NewRequestWithContext(s.t.Context(), http.MethodGet, s.URL, nil)
+	must(s.t, err)
+	req.Host = "9000-" + b.ID + ".sandboxes.test"
+	req.Header = http.Header{"Connection": {"Upgrade"}, "Upgrade": {"websocket"}, "E2b-Traffic-Access-Token": {b.TrafficToken}}
+	resp, err := http.DefaultTransport.RoundTrip(req)
+	must(s.t, err)
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusSwitchingProtocols {
+		s.t.Fatalf("an upgrade got %s", resp.Status)
+	}
+	_, err = io.WriteString(resp.Body.(io.Writer), "ping")
+	must(s.t, err)
+	if echo, err := io.ReadAll(io.LimitReader(resp.Body, 4)); string(echo) != "ping" {
+		s.t.Errorf("after an upgrade, got %q back: %v", echo, err)
+	}
 }
 
 // BenchmarkWarmCreate times a create from a full pool, and its sandbox's first command.

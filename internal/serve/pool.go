@@ -193,7 +193,9 @@ func (s *Server) renew(ctx context.Context, box fleet.Sandbox) (control.Descript
 func (s *Server) discard(ctx context.Context, box fleet.Sandbox) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
-	_, err := fleet.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{If: unowned, Labels: map[string]string{labelOwner: "-"}})
+	_, err := fleet.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{
+		If: unowned, Labels: map[string]string{labelOwner: "-"}, Expiry: &control.Expiry{After: spareLife},
+	})
 	if errors.Is(err, control.ErrConflict) {
 		return
 	}

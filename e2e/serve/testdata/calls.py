@@ -12,7 +12,7 @@ from e2b import PtySize, Sandbox, Secret, Template, Volume  # type: ignore[impor
 
 box = Sandbox.create(timeout=1000)
 commands, pty, files = box.commands, box.pty, box.files
-tried = set()
+tried: set[str] = set()
 
 
 def call(name: str, make: Callable[[], Any], check: Callable[[Any], object] = lambda _: True) -> Any:
