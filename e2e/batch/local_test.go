@@ -77,6 +77,8 @@ func TestSetupAndSnapshots(t *testing.T) {
 			t.Errorf("the trials of %s did not all start alike: %v", baseline, drawn)
 		}
 	}
+	here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "true"}), "--config", write(t, "config.hcl", `setup = ["cat", "/absent"]`)).
+		expect(1, "the set-up failed", "/absent")
 }
 
 func TestBadLineStopsAllBeforeItStarts(t *testing.T) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -47,9 +49,9 @@ func NewID() string { return "trial-" + strings.ToLower(rand.Text()[:12]) }
 // removes all of that but the record, which is whole if there is no error. The command's
 // output goes to files in outputDir. The sandbox ends with ctx, and with this process.
 func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config, outputDir string) *Error {
-	stdout, outErr := os.Create(filepath.Join(outputDir, StdoutFile))
+	stdout, outErr := createLog(outputDir, StdoutFile)
 	defer stdout.Close()
-	stderr, errErr := os.Create(filepath.Join(outputDir, StderrFile))
+	stderr, errErr := createLog(outputDir, StderrFile)
 	defer stderr.Close()
 	if err := errors.Join(outErr, errErr); err != nil {
 		return Because(Fault, err)
@@ -64,13 +66,16 @@ func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config
 			config.Plan.Env[name] = t.Env[name]
 		}
 	}
-	release, err := launch.Prepare(ctx, host, &config, launch.Options{})
+	release, err := launch.Prepare(ctx, host, &config, launch.Options{SetupOutput: stderr})
 	if image.Unavailable(err) {
 		return Because(Fault, err)
 	} else if err != nil {
-		return Because(Refused, err)
+		return Because(Refused, withLastWords(err, stderr))
 	}
 	defer release()
+	if err := stderr.Truncate(0); err != nil { // a set-up's output is no part of the trial's
+		return Because(Fault, err)
+	}
 	config.Plan.Env, config.Files = env, t.Task.Files
 
 	box, err := host.Start(ctx, config, sandbox.Stdio{Stdout: stdout, Stderr: stderr})
@@ -84,4 +89,18 @@ func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config
 		return Because(Fault, err)
 	}
 	return nil
+}
+
+func createLog(dir, name string) (*os.File, error) {
+	return os.OpenFile(filepath.Join(dir, name), os.O_RDWR|os.O_CREATE|os.O_EXCL|os.O_APPEND, 0o600)
+}
+
+// withLastWords adds to an error the end of some output, if there is any.
+func withLastWords(err error, output *os.File) error {
+	last := make([]byte, 300)
+	size, _ := output.Seek(0, io.SeekEnd)
+	if n, _ := output.ReadAt(last, max(0, size-int64(len(last)))); n > 0 {
+		return fmt.Errorf("%w; its output ends with %q", err, last[:n])
+	}
+	return err
 }
