@@ -165,7 +165,7 @@ func (b *Board) caveats() (caveats []string) {
 		caveats = append(caveats, fmt.Sprintf("The batch has not finished: %d of its %d trials have their result.", done, b.manifest.Trials))
 	}
 	if b.tally.Errors > 0 {
-		caveats = append(caveats, fmt.Sprintf("Trials that could not be run or judged are left out of the rates. There are %d.", b.tally.Errors))
+		caveats = append(caveats, fmt.Sprintf("The rates leave out %d of %d trials, which could not be run or judged.", b.tally.Errors, b.tally.Done()))
 	}
 	for _, baseline := range slices.Sorted(maps.Keys(b.digests)) {
 		if n := len(b.digests[baseline]); n > 1 && len(caveats) < maxRows {
