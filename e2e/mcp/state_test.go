@@ -3,6 +3,7 @@
 package mcp_test
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -24,4 +25,17 @@ func TestSnapshotStartsAnotherSession(t *testing.T) {
 	second := connect(t, "auto", v.Argv("mcp", "--snapshot", name, "--isolation", "namespace", "--disk", "128MiB")...)
 	wantText(t, second.tools(t)["run_command"], busybox(t))
 	second.sh(t, "cat /mark").ok("saved\n")
+}
+
+func TestDiff(t *testing.T) {
+	v := venue.Local(t)
+	original := writeFile(t, "notes.txt", "old\n")
+	c := start(t, v, python(t), "--workspace", filepath.Dir(original))
+	c.call(t, "write_file", args{"path": "notes.txt", "content": "new\n"}).ok()
+	c.call(t, "get_diff", args{}).ok("+++ b/notes.txt\n", "-old\n+new\n", ": 1]")
+	c.call(t, "reset", args{}).ok()
+	c.call(t, "get_diff", args{}).ok(": 0]")
+	equal(t, c.call(t, "read_file", args{"path": "notes.txt"}).ok().text(), "old\n")
+
+	start(t, v, busybox(t)).call(t, "get_diff", args{}).fails("workspace")
 }

@@ -4,6 +4,9 @@ Each line of standard input is a JSON object with the code and its time limit. A
 code prints goes to standard output, followed by the marker in argv[1] and "0", or "1" if it raised.
 """
 
+# Running whatever it is given, and surviving it, is the point.
+# ruff: noqa: S102, BLE001
+
 import ast
 import json
 import linecache
@@ -28,7 +31,9 @@ def execute(code: str, name: str, scope: "dict[str, Any]") -> None:
     linecache.cache[name] = (len(code), None, code.splitlines(True), name)
     tree = compile(code, name, "exec", ast.PyCF_ONLY_AST)
     assert isinstance(tree, ast.Module)
-    last = [tree.body.pop()] if tree.body and isinstance(tree.body[-1], ast.Expr) else []
+    last = (
+        [tree.body.pop()] if tree.body and isinstance(tree.body[-1], ast.Expr) else []
+    )
     exec(compile(tree, name, "exec"), scope)
     if last:
         exec(compile(ast.Interactive(last), name, "single"), scope)
@@ -37,7 +42,9 @@ def execute(code: str, name: str, scope: "dict[str, Any]") -> None:
 def report(error: BaseException) -> None:
     """Prints a traceback without this program's own frames."""
     summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if frame.filename != "<string>"]
+    summary.stack[:] = [
+        frame for frame in summary.stack if frame.filename != "<string>"
+    ]
     os.write(2, "".join(summary.format()).encode(errors="replace"))
 
 
@@ -47,7 +54,9 @@ def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(1, 2)
-    module = sys.modules["__main__"] = types.ModuleType("__main__")  # where pickle looks for classes
+    module = sys.modules["__main__"] = types.ModuleType(
+        "__main__"
+    )  # where pickle looks for classes
     pid = os.getpid()
 
     for number, line in enumerate(requests, 1):

@@ -19,13 +19,17 @@ async def main(mode: str, server: str, *args: str) -> None:
     if "://" in server:
         client = Client(server, mode=mode, auth=BearerAuth(args[0]))
     else:
-        command = StdioServerParameters(command=server, args=list(args), env=dict(os.environ))
+        command = StdioServerParameters(
+            command=server, args=list(args), env=dict(os.environ)
+        )
         client = Client(command, mode=mode)
     async with client:
         while line := await asyncio.to_thread(sys.stdin.readline):
             request = json.loads(line)
             try:
-                result = await (client.call_tool(**request) if request else client.list_tools())
+                result = await (
+                    client.call_tool(**request) if request else client.list_tools()
+                )
                 print(result.model_dump_json(by_alias=True), flush=True)
             except MCPError as error:
                 content = [{"type": "text", "text": str(error)}]
