@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 )
 
@@ -62,6 +63,7 @@ func (p Plan) OwnEnv() map[string]string {
 func (p Plan) ForSetup() Plan {
 	p.Entrypoint, p.Command = []string{""}, p.Storage.Setup
 	p.Storage.Setup, p.Storage.Volumes, p.Verifier, p.Artifacts = nil, nil, nil, nil
+	p.Volumes = slices.DeleteFunc(slices.Clone(p.Volumes), func(v Volume) bool { return v.Writable })
 	p.Idle, p.Env = Idle{}, maps.Clone(p.Env)
 	maps.DeleteFunc(p.Env, func(name, _ string) bool {
 		return strings.HasPrefix(name, "NOMAD_") && name != "NOMAD_TASK_DIR" && name != "NOMAD_ALLOC_DIR"

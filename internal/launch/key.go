@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/kernel"
@@ -34,11 +35,18 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 	if err := json.NewEncoder(sum).Encode(facts); err != nil {
 		return "", err
 	}
-	for _, c := range config.Copies {
+	copies := slices.Clone(config.Copies)
+	for _, v := range plan.Volumes {
+		copies = append(copies, sandbox.Copy{From: v.HostPath, To: v.Destination, Within: v.Within})
+	}
+	for _, c := range copies {
 		fmt.Fprintf(sum, "copy %q\n", c.To)
 		if err := hashCopy(ctx, sum, c, plan.Limits.Disk); err != nil {
 			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
 		}
+	}
+	if err := config.DigestFiles(sum); err != nil {
+		return "", err
 	}
 	return fmt.Sprintf("%x", sum.Sum(nil)[:16]), nil
 }

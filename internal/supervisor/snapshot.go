@@ -56,9 +56,14 @@ func (s *supervisor) saveFiles(ctx context.Context, agent *wire.Client, draft *s
 		}
 	}
 	var req api.LayerRequest
-	for _, c := range s.Copies {
-		if c.To != "/" && draft.Kind() == snapshot.Named { // a fork or a set-up is the same task
-			req.Omit = append(req.Omit, c.To)
+	if draft.Kind() == snapshot.Named { // a fork or a set-up is the same task, and keeps these
+		for _, c := range s.Copies {
+			if c.To != "/" {
+				req.Omit = append(req.Omit, c.To)
+			}
+		}
+		for _, v := range s.Plan.Volumes {
+			req.Omit = append(req.Omit, v.Destination)
 		}
 	}
 	_, stream, err := api.Layer.Open(ctx, agent, req)
