@@ -117,10 +117,10 @@ func TestSnapshotKeepsAttributesAndNotTheAuthority(t *testing.T) {
 
 		output := paddock(t, "run", script(`
 			python -Sc 'import os; print(os.getxattr("/capable", "user.note").decode(), os.getxattr("/capable", "security.capability").hex())'
-			test /capable -ef /new/link; test /etc/passwd -ef /new/passwd
+			stat -c '%n %h' /capable /new/link /etc/passwd /new/passwd
 			grep -c "# mine" /etc/ssl/certs/ca-certificates.crt
 			grep -rl '`+authority+`' /etc /run /usr/local `+bundles+` || echo gone`, "--snapshot", name, "--isolation", "namespace")...).want(0)
-		wantSame(t, output, "kept "+netRaw+"\n1\ngone\n")
+		wantSame(t, output, "kept "+netRaw+"\n/capable 2\n/new/link 2\n/etc/passwd 2\n/new/passwd 2\n1\ngone\n")
 	})
 }
 

@@ -6,10 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
@@ -97,13 +99,13 @@ func testExample(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation)
 	job, err := nomad.Submit(jobs.Setup, map[string]string{"image": busybox(t), "isolation": string(isolation)})
 	must(t, err)
 	var endings []cluster.Ending
-	for _, records := range []int{2, 1} {
+	for _, setups := range []int{1, 0} {
 		run, err := job.Dispatch(nil)
 		task := only(t, run, err)
 		e, err := task.Wait(t.Context())
 		must(t, err)
-		if got := task.Records(); len(got) != records {
-			t.Fatalf("the records are %q, want %d; the task is %s\n%s", got, records, e.State, e.Stderr)
+		if got, _ := filepath.Glob(filepath.Join(filepath.Dir(e.Record), "setup-*", record.ResultFile)); len(got) != setups {
+			t.Fatalf("the set-up's records are %q, want %d; the task is %s\n%s", got, setups, e.State, e.Stderr)
 		}
 		endings = append(endings, e)
 	}

@@ -81,7 +81,7 @@ func (d Diff) WriteLayer(ctx context.Context, w io.Writer) error {
 		replaced[dir] = true
 	}
 
-	l := layer{d, tartree.NewWriter(w)}
+	l := layer{d, upper, tartree.NewWriter(w)}
 	err = tartree.Walk(ctx, upper, func(name string, _ *os.File, info fs.FileInfo) error {
 		if isWhiteout(info) {
 			return l.mark(path.Dir(name), whiteoutPrefix+path.Base(name))
@@ -93,9 +93,6 @@ func (d Diff) WriteLayer(ctx context.Context, w io.Writer) error {
 		defer f.Close()
 		if replaced[path.Join("/", name)] {
 			return l.replace(ctx, name, f)
-		}
-		if info, err = f.Stat(); err != nil {
-			return err
 		}
 		return l.add(name, f, info)
 	})
@@ -111,6 +108,7 @@ func isWhiteout(info fs.FileInfo) bool {
 
 type layer struct {
 	Diff
+	upper   *os.File
 	archive *tartree.Writer
 }
 
@@ -121,7 +119,7 @@ func (l layer) mark(dir, marker string) error {
 // replace adds the whole of a directory, hiding what was there. It ends in fs.SkipDir.
 func (l layer) replace(ctx context.Context, name string, dir *os.File) error {
 	err := tartree.Walk(ctx, dir, func(below string, f *os.File, info fs.FileInfo) error {
-		if err := l.add(path.Join(name, below), f, info); err != nil || f != dir {
+		if err := l.add(path.Join(name, below), f, l.inUpper(path.Join(name, below), info)); err != nil || f != dir {
 			return err
 		}
 		return l.mark(name, opaqueMarker)
@@ -130,6 +128,20 @@ func (l layer) replace(ctx context.Context, name string, dir *os.File) error {
 		return err
 	}
 	return fs.SkipDir
+}
+
+// inUpper describes a file as the upper directory does, if that has it. The merged view
+// may give the names of one file different inode numbers.
+func (l layer) inUpper(name string, merged fs.FileInfo) fs.FileInfo {
+	f, err := tartree.Pin(l.upper, name)
+	if err != nil {
+		return merged
+	}
+	defer f.Close()
+	if info, err := f.Stat(); err == nil {
+		return info
+	}
+	return merged
 }
 
 func (l layer) add(name string, f *os.File, info fs.FileInfo) error {
