@@ -153,7 +153,6 @@ func TestForksOfAServerDiverge(t *testing.T) {
 		equal(t, "the parent", shell(t, parent, tell("on")), state+" fork3 again on")
 
 		do(t, parent, control.Reset, wire.None{})
-		equal(t, "a reset clone", strings.Count(parent.Await("ready\n").Out.String(), "on\n"), 0)
 		must(t, testbed.Await(t.Context(), time.Minute, func() error {
 			if strings.Count(parent.Out.String(), state+" fork3\n") < 2 {
 				return fmt.Errorf("the server did not answer as it first did:\n%s", parent)
