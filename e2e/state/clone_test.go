@@ -214,7 +214,13 @@ func TestAClonesCachesHoldAndItsPolicyIsItsOwn(t *testing.T) {
 		r := clone(t, isolation, snapshot, "nslookup other.test >/dev/null; "+tell("go")+"; "+waitForEver, credential...).Start().Await("ready")
 		contains(t, r.Out.String(), "authorized: true")
 		do(t, r, control.Reset, wire.None{})
-		contains(t, shell(t, r, "until ps | grep -q '[0-9] sleep 1d'; do usleep 50000; done; "+tell("go")), "max_requests")
+		must(t, testbed.Await(t.Context(), time.Minute, func() error {
+			if strings.Count(r.Out.String(), "ready") < 2 {
+				return fmt.Errorf("the command did not run again:\n%s", r)
+			}
+			return nil
+		}))
+		contains(t, shell(t, r, tell("go")), "max_requests")
 		equal(t, "requests let through across the reset", strings.Count(r.Out.String(), "authorized: true"), 2)
 		must(t, r.Sandbox().Stop(t.Context(), 0, time.Minute))
 		r.Wait()

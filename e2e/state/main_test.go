@@ -34,7 +34,10 @@ func sh(t *testing.T, isolation policy.Isolation, script string, flags ...string
 // eachVM is local.EachIsolation for what only a VM can do.
 func eachVM(t *testing.T, test func(*testing.T, policy.Isolation)) {
 	t.Helper()
-	for _, isolation := range []policy.Isolation{policy.CloudHypervisor, policy.QEMU} {
+	for _, isolation := range testbed.Isolations(t) {
+		if isolation == policy.Namespace {
+			continue
+		}
 		t.Run(string(isolation), func(t *testing.T) {
 			testbed.NeedIsolation(t, isolation, local.Probe)
 			testbed.CheckLeaks(t, local.Host().StateDir)
