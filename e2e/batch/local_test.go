@@ -81,6 +81,14 @@ func TestSetupAndSnapshots(t *testing.T) {
 		expect(1, "the set-up failed", "/absent")
 }
 
+func TestRelativeFilesGoInTheWorkspace(t *testing.T) {
+	testbed.CheckLeaks(t, local.Host().StateDir)
+	c := here(t, policy.Namespace, taskFile(t, object{
+		"id": "a", "workspace": t.TempDir(), "files": object{"given": "text"}, "command": "cat /workspace/given", "verifier": "grep text given",
+	})).expect(0, "1 passed")
+	wantText(t, c.file(c.results()["a/1"], trial.StdoutFile), "text")
+}
+
 func TestBadLineStopsAllBeforeItStarts(t *testing.T) {
 	c := here(t, policy.Namespace, write(t, "tasks.csv", "id;command;timeout;workspace\na;true\nb;true;soon\nc;true;;/no/such/dir\n")).
 		expect(2, `tasks.csv:3: limits.timeout`, "tasks.csv:4: stat /no/such/dir")
