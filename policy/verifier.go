@@ -118,7 +118,7 @@ func (p Plan) ForVerifier(v Verifier) Plan {
 		return g.From == fromWorkspace || strings.HasPrefix(g.From, "credential ")
 	})
 	p.Credentials, p.VaultRole, p.Artifacts, p.Verifier = nil, "", nil, &v
-	p.Storage.Volumes, p.Storage.Setup = nil, nil
+	p.Storage.Volumes, p.Storage.Setup, p.Idle = nil, nil, Idle{}
 	p.Volumes = slices.DeleteFunc(slices.Clone(p.Volumes), func(v Volume) bool { return v.Writable })
 	return p
 }

@@ -97,16 +97,12 @@ func TestOnNomad(t *testing.T) {
 		Start(t.Context(), map[string]string{"policy.hcl": fmt.Sprintf(nodePolicy, busybox(t), volume)})
 	must(t, err)
 	t.Cleanup(func() { must(t, c.Close()) })
-	submit := func(t *testing.T, id, group string, tasks int) (*cluster.Job, map[string]*cluster.Task) {
+	submit := func(t *testing.T, id, group string) *cluster.Task {
 		job, err := c.Nomad.Submit(fmt.Sprintf(jobTemplate, id, group), nil)
 		must(t, err)
-		placed, err := job.Tasks(t.Context(), tasks)
+		tasks, err := job.Tasks(t.Context(), 1)
 		must(t, err)
-		byName := map[string]*cluster.Task{}
-		for _, task := range placed {
-			byName[task.Name] = task
-		}
-		return job, byName
+		return tasks[0]
 	}
 	wait := func(t *testing.T, task *cluster.Task) cluster.Ending {
 		ending, err := task.Wait(t.Context())
@@ -115,33 +111,33 @@ func TestOnNomad(t *testing.T) {
 	}
 
 	t.Run("work goes to later tasks and to the user", func(t *testing.T) {
-		_, tasks := submit(t, "work", fmt.Sprintf(agentAndReader, busybox(t)), 2)
-		agent := wait(t, tasks["agent"])
+		task := submit(t, "work", fmt.Sprintf(agentAndReader, busybox(t)))
+		agent := wait(t, task)
 		if agent.Result.Verifier == nil {
 			t.Fatal(agent.State)
 		}
 		wantEqual(t, changed(t, agent.Result)+"\n"+agent.Result.Verifier.String(), "added out/report\nmodified version\npassed, score 42")
-		wantEqual(t, wait(t, tasks["reader"]).Stdout, "found\nartifacts\nworkspace.patch")
+		wantEqual(t, wait(t, &cluster.Task{Job: task.Job, Alloc: task.Alloc, Name: "reader"}).Stdout, "found\nartifacts\nworkspace.patch")
 		wantText(t, onHost(t, repo, `export NOMAD_ADDR=$1; paddock audit verify $2; paddock apply -b agent $2; git show agent:version`,
-			c.Nomad.Address(), tasks["agent"].Alloc.ID+"/agent"), "intact", "other files", "\nagent\n42")
+			c.Nomad.Address(), task.Alloc.ID+"/agent"), "intact", "other files", "\nagent\n42")
 	})
 
 	t.Run("a volume has one writer, and takes plain files back", func(t *testing.T) {
 		outside := t.TempDir()
 		onHost(t, volume, `echo old | tee changed deleted kept >/dev/null; ln -s "$1" door; chmod 750 .; chown -R 4242 .; chmod 640 changed kept`, outside)
-		job, first := submit(t, "first", fmt.Sprintf(volumeWriter, busybox(t), `cd /cache; echo new >changed; rm deleted; mkdir dir; cp /bin/busybox dir/suid
-			chmod 4755 dir/suid; ln -s /etc/shadow link; rm door; mkdir door; touch door/escaped; echo ready; exec sleep 999`), 1)
+		first := submit(t, "first", fmt.Sprintf(volumeWriter, busybox(t), `cd /cache; echo new >changed; rm deleted; mkdir dir; cp /bin/busybox dir/suid
+			chmod 4755 dir/suid; ln -s /etc/shadow link; rm door; mkdir door; touch door/escaped; echo ready; exec sleep 999`))
 		must(t, testbed.Await(t.Context(), time.Minute, func() error {
-			if out, _ := first["writer"].Output("stdout"); out == "" {
+			if out, _ := first.Output("stdout"); out == "" {
 				return errors.New("the writer is not ready")
 			}
 			return nil
 		}))
-		_, second := submit(t, "second", fmt.Sprintf(volumeWriter, busybox(t), "true"), 1)
-		wantText(t, wait(t, second["writer"]).State.String(), "one writer at a time")
+		second := submit(t, "second", fmt.Sprintf(volumeWriter, busybox(t), "true"))
+		wantText(t, wait(t, second).State.String(), "one writer at a time")
 
-		must(t, job.Stop())
-		wantText(t, wait(t, first["writer"]).Result.Message, "not in full", "door")
+		must(t, first.Job.Stop())
+		wantText(t, wait(t, first).Result.Message, "not in full", "door")
 		wantEqual(t, onHost(t, volume, `find . "$1" -mindepth 1 -printf '%M %U %P\n' | sort -k3; cat changed`, outside),
 			"-rw-r----- 4242 changed\ndrwxr-x--- 4242 dir\n-rw-r----- 4242 dir/suid\nlrwxrwxrwx 4242 door\n-rw-r----- 4242 kept\nnew")
 	})

@@ -241,10 +241,14 @@ func (s *supervisor) verifierConfig(v policy.Verifier, evidence, recordDir strin
 	plan.Workspace = &policy.Workspace{Path: s.work.layout.Load().baseline.Dir}
 	plan.Artifacts = &policy.Artifacts{Globs: []string{scorePath}, Limit: policy.KiB}
 	plan.Env["PADDOCK_SCORE"] = scorePath
+	files := maps.Clone(s.Files) // those in the workspace come with the patch
+	maps.DeleteFunc(files, func(name, _ string) bool {
+		return !path.IsAbs(name) || strings.HasPrefix(path.Clean(name), plan.Workspace.Dir()+"/")
+	})
 	return sandbox.Config{
 		ID:   fmt.Sprintf("%.40s-verify-%s", s.ID, strings.ToLower(rand.Text()[:6])),
 		Plan: plan, Image: s.Image, From: s.From, Restore: s.Restore, RecordDir: recordDir,
-		Copies: s.Copies, FilesDir: s.FilesDir, Evidence: evidence,
+		Copies: s.Copies, Files: files, FilesDir: s.FilesDir, Evidence: evidence,
 		Vault: s.Vault, Network: s.Network, Forbidden: s.Forbidden, CPUSet: s.CPUSet,
 	}
 }

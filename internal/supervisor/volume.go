@@ -36,7 +36,7 @@ type writableVolume struct {
 func (s *supervisor) sendVolumes(ctx context.Context, agent *wire.Client) error {
 	for _, v := range s.Plan.Volumes {
 		var err error
-		if v.Writable {
+		if v.Writable && s.SaveAs == nil { // a set-up is not the task, and writes nothing back
 			err = s.sendWritable(ctx, agent, v)
 		} else {
 			err = s.send(ctx, agent, v.Destination, sandbox.Copy{From: v.HostPath, Within: v.Within}.Open)

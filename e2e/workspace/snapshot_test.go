@@ -1,0 +1,27 @@
+//go:build e2e
+
+package workspace_test
+
+import (
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestSnapshotKeepsItsWorkspace(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		repo, name := repository(t, "echo 1 >a; echo 1 >b; echo deps >.gitignore"), "deps-"+string(isolation)
+		onHost(t, repo, `paddock snapshot create "$1" --state-dir "$2" --isolation "$3" --image "$4" --workspace . -- sh -c 'echo installed >deps; echo set up >b'`,
+			name, local.Host().StateDir, string(isolation), busybox(t))
+		trial := func(flags ...string) string {
+			run := agent(t, isolation, "echo agent >>a; echo spoiled >deps", append(flags, "--snapshot", name, "--verifier", "cat deps a b")...)
+			return changed(t, run.Expect(record.Exited, 0)) + "\n" + read(t, run.RecordDir, record.VerifierOutput)
+		}
+		wantEqual(t, trial(), "modified a\nmodified b\ninstalled\n1\nagent\nset up")
+
+		onHost(t, repo, "echo 2 >a")
+		wantEqual(t, trial("--workspace", repo), "modified a\ninstalled\n2\nagent\n1")
+	})
+}
