@@ -115,12 +115,15 @@ func (s Spec) Only(allow []string) (Spec, error) {
 			at.addf("%s is not within the template's allow list, which is: %s", quote(d.String()), list(had))
 		}
 	}
-	egress.Allow, egress.Rules, egress.Mode = allow, nil, ""
+	egress.Allow, egress.Rules, egress.Mode = slices.Clone(allow), nil, ""
 	for _, rule := range before.Rules {
 		switch {
 		case rule.Host.within(wanted):
 			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
-		case slices.ContainsFunc(wanted, func(d Destination) bool { return d.includes(rule.Host) || rule.Host.includes(d) }):
+			egress.Allow = append(egress.Allow, rule.Host.String()) // or a preset could put a rule of its own beside it
+		case slices.ContainsFunc(wanted, func(d Destination) bool {
+			return d.includes(rule.Host) || rule.Host.everyName() || rule.Host.includes(d)
+		}):
 			at.addf("the template has a rule for %s: ask for all of that, or none", quote(rule.Host.String()))
 		}
 	}

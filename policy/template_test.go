@@ -80,3 +80,26 @@ func TestOnlyNeverWidens(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyKeepsRulesAsStrictAsTheyWere(t *testing.T) {
+	bucket := RuleSpec{Host: "storage.googleapis.com:443", Paths: []string{"/ours/**"}}
+	narrow, err := Spec{Image: "python:3.13", Egress: &EgressSpec{Allow: []string{"*.golang.org"}, Rules: []RuleSpec{bucket}}}.Only([]string{"@go"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	plan, err := new(Policy).Decide(Request{Spec: narrow})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for path, want := range map[string]bool{"/ours/a": true, strings.Replace(goArchives.Paths[0], "**", "a", 1): false} {
+		if v := plan.Egress.Request("storage.googleapis.com", 443, "GET", path); v.Allow != want {
+			t.Errorf("%s: %s", path, v.Reason)
+		}
+	}
+
+	// A rule for * restricts addresses, though it allows none.
+	readOnly := Spec{Egress: &EgressSpec{Allow: []string{"192.0.2.1"}, Rules: []RuleSpec{{Host: "*", Methods: []string{"GET"}}}}}
+	if _, err := readOnly.Only([]string{"192.0.2.1"}); err == nil || !strings.Contains(err.Error(), "has a rule") {
+		t.Errorf("an address without its rule: %v", err)
+	}
+}

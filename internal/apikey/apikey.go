@@ -25,6 +25,7 @@ const (
 	maxKeys     = 1000
 
 	defaultMaxSandboxes = 20
+	defaultMaxSnapshots = 100
 	defaultRate         = 500
 )
 
@@ -35,6 +36,7 @@ type Key struct {
 	// Namespace is empty if the file leaves it to the server.
 	Namespace    string
 	MaxSandboxes int
+	MaxSnapshots int
 
 	digest  [sha256.Size]byte // of the secret
 	limiter *rate.Limiter
@@ -114,11 +116,11 @@ func parseKey(secret string, settings []string) (*Key, error) {
 	if len(secret) < 16 || len(secret) > 256 || !secretSyntax.MatchString(secret) {
 		return nil, errors.New("a line starts with a secret of 16 to 256 letters, digits and ._~+/-: " + howToMake)
 	}
-	key := &Key{digest: sha256.Sum256([]byte(secret)), MaxSandboxes: defaultMaxSandboxes}
+	key := &Key{digest: sha256.Sum256([]byte(secret)), MaxSandboxes: defaultMaxSandboxes, MaxSnapshots: defaultMaxSnapshots}
 	key.Name = "key-" + key.Token("name")[:12]
 	perSecond := defaultRate
 	texts := map[string]*string{"name": &key.Name, "namespace": &key.Namespace}
-	numbers := map[string]*int{"max_sandboxes": &key.MaxSandboxes, "requests_per_second": &perSecond}
+	numbers := map[string]*int{"max_sandboxes": &key.MaxSandboxes, "max_snapshots": &key.MaxSnapshots, "requests_per_second": &perSecond}
 
 	for i, setting := range settings {
 		name, value, _ := strings.Cut(setting, "=")
@@ -133,7 +135,7 @@ func parseKey(secret string, settings []string) (*Key, error) {
 		case numbers[name] != nil:
 			return nil, fmt.Errorf("%s takes a number from 1 to 1000000", name)
 		default:
-			return nil, fmt.Errorf("setting %d is repeated, or is not one of name=, namespace=, max_sandboxes= and requests_per_second=", i+1)
+			return nil, fmt.Errorf("setting %d is repeated, or is not one of name=, namespace=, max_sandboxes=, max_snapshots= and requests_per_second=", i+1)
 		}
 		delete(texts, name)
 		delete(numbers, name)

@@ -4,34 +4,43 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"encoding/base64"
+	"hash"
 	"net/http"
 	"strconv"
 	"strings"
 	"time"
 )
 
-// Signed reports whether r is a download or an upload whose URL was signed with a
-// sandbox's access token, and has not expired.
-func Signed(r *http.Request, accessToken string) bool {
+// Signed returns a test of whether r is a download or an upload whose URL was signed with
+// an access token, and has not expired. Each use of it is cheap, however long the URL.
+func Signed(r *http.Request) func(accessToken string) bool {
+	never := func(string) bool { return false }
 	operation, ok := map[string]string{http.MethodGet: "read", http.MethodPost: "write"}[r.Method]
-	if !ok || r.URL.Path != filesPath || accessToken == "" {
-		return false
+	if !ok || r.URL.Path != filesPath {
+		return never
 	}
 	query, file := r.URL.Query(), fileOf(r)
 	// The fields are joined with nothing to escape a colon, so a path that held the
 	// start of the rest could pass for another path, operation and user.
 	if user := ":" + file.User; strings.Contains(user, ":read:") || strings.Contains(user, ":write:") {
-		return false
+		return never
 	}
-	fields := []string{file.Path, operation, file.User, accessToken}
+	var end string
 	if query.Has("signature_expiration") {
 		expiry, err := strconv.ParseInt(query.Get("signature_expiration"), 10, 64)
 		if err != nil || expiry < time.Now().Unix() {
+			return never
+		}
+		end = ":" + strconv.FormatInt(expiry, 10)
+	}
+	signature, start := []byte(query.Get("signature")), sha256.New().(hash.Cloner)
+	start.Write([]byte(file.Path + ":" + operation + ":" + file.User + ":"))
+	return func(accessToken string) bool {
+		sum, err := start.Clone()
+		if err != nil || accessToken == "" {
 			return false
 		}
-		fields = append(fields, strconv.FormatInt(expiry, 10))
+		sum.Write([]byte(accessToken + end))
+		return subtle.ConstantTimeCompare(signature, []byte("v1_"+base64.RawStdEncoding.EncodeToString(sum.Sum(nil)))) == 1
 	}
-	sum := sha256.Sum256([]byte(strings.Join(fields, ":")))
-	want := "v1_" + base64.RawStdEncoding.EncodeToString(sum[:])
-	return subtle.ConstantTimeCompare([]byte(query.Get("signature")), []byte(want)) == 1
 }

@@ -30,7 +30,7 @@ func TestSigned(t *testing.T) {
 		sum := sha256.Sum256([]byte(c.signed))
 		method, target, _ := strings.Cut(c.request, " ")
 		target += "&signature=" + url.QueryEscape("v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))
-		if got := Signed(httptest.NewRequest(method, target, nil), "token"); got != c.want {
+		if got := Signed(httptest.NewRequest(method, target, nil))("token"); got != c.want {
 			t.Errorf("%s with a signature of %s: got %t", c.request, c.signed, got)
 		}
 	}

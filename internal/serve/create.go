@@ -106,7 +106,7 @@ func (s *Server) provide(ctx context.Context, key *apikey.Key, spec fleet.Spec, 
 			return context.Cause(ctx)
 		}
 	}
-	return s.start(ctx, spec, func(box fleet.Sandbox) error { return s.claimNew(ctx, box, t, timeout) })
+	return s.startFor(ctx, key, spec, func(box fleet.Sandbox) error { return s.claimNew(ctx, box, t, timeout) })
 }
 
 // settle ends a reservation, which err says the fate of.
@@ -119,34 +119,39 @@ func (s *Server) settle(key *apikey.Key, t *tenancy, err error) {
 	s.Log.Info("created", "sandbox", t.id(), "key", key.Name, "template", t.Template)
 }
 
-// start starts a sandbox that is nobody's, and discards it unless use succeeds.
-func (s *Server) start(ctx context.Context, spec fleet.Spec, use func(fleet.Sandbox) error) error {
+// startFor is start in a key's turn. No pool, here or at another server, takes its sandbox.
+func (s *Server) startFor(ctx context.Context, key *apikey.Key, spec fleet.Spec, use func(fleet.Sandbox) error) error {
+	starts := s.accounts[key.Name].starts
 	select {
-	case s.starts <- struct{}{}:
-		defer func() { <-s.starts }()
+	case starts <- struct{}{}:
+		defer func() { <-starts }()
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	defer s.enrol(&spec)()
+	return s.start(ctx, spec, bespoke, use)
+}
+
+// start starts a sandbox that is nobody's, and removes it if use fails.
+func (s *Server) start(ctx context.Context, spec fleet.Spec, recipe string, use func(fleet.Sandbox) error) error {
+	if !s.open.TryRLock() {
+		return refuse(http.StatusServiceUnavailable, "the server is shutting down")
+	}
+	defer s.open.RUnlock()
+	spec.Name, spec.Labels = fleet.NewName(), map[string]string{labelRecipe: recipe}
+	s.starting.Store(spec.Name, nil) // which keeps surveys from it
+	defer s.starting.Delete(spec.Name)
+
 	box, err := s.Fleet.Start(ctx, spec)
 	if err != nil {
 		return err
 	}
-	if err = use(box); err != nil {
-		s.discard(ctx, box)
+	if err = use(box); err != nil && !errors.Is(err, control.ErrConflict) {
+		s.remove(ctx, box)
 	}
 	if hasEnded(err) {
 		return errors.New("the sandbox ended as soon as it started: a template's command must keep running")
 	}
 	return err
-}
-
-// enrol names and labels a spec, and keeps surveys from its sandbox until done is called.
-func (s *Server) enrol(spec *fleet.Spec) (done func()) {
-	name := fleet.NewName()
-	spec.Name, spec.Labels = name, map[string]string{labelRecipe: recipeOf(spec.Request)}
-	s.starting.Store(name, nil)
-	return func() { s.starting.Delete(name) }
 }
 
 // claimNew is claim for a sandbox whose plan has not been seen yet.

@@ -3,14 +3,13 @@ package serve
 import (
 	"cmp"
 	"context"
-	"crypto/subtle"
+	"crypto/hmac"
 	"errors"
 	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httputil"
 	"regexp"
-	"slices"
 	"strconv"
 
 	"github.com/paddock-sandbox/paddock/internal/apikey"
@@ -85,29 +84,29 @@ func (s *Server) reach(w http.ResponseWriter, r *http.Request, to target) error 
 	return nil
 }
 
-// authenticate finds the key that a request's token or signature comes from.
+// authenticate finds the key that a request's token or signature comes from. Anybody can
+// have it try every key, so no try takes longer for a long request.
 func (s *Server) authenticate(r *http.Request, id string, forEnvd bool) (*apikey.Key, string, error) {
-	shows := func(header, token string) bool {
-		return subtle.ConstantTimeCompare([]byte(r.Header.Get(header)), []byte(token)) == 1
+	access, traffic, signed := []byte(r.Header.Get(headerAccessToken)), []byte(r.Header.Get(headerTrafficToken)), envd.Signed(r)
+	opens := func(key *apikey.Key, id string) bool {
+		token := accessToken(key, id)
+		return hmac.Equal(access, []byte(token)) || forEnvd && signed(token) || !forEnvd && hmac.Equal(traffic, []byte(trafficToken(key, id)))
 	}
-	signed := forEnvd && r.URL.Path == "/files" && r.URL.Query().Has("signature")
-	if id == "" && !s.strangers.Allow() { // every sandbox must be tried
-		return nil, "", refuse(http.StatusTooManyRequests, "the server takes only %v requests a second for files of no named sandbox", s.strangers.Limit())
-	}
-	for _, key := range s.Keys {
-		ids := []string{id}
-		if id == "" {
-			ids = nil
-			for _, t := range s.roster.of(key) {
-				ids = append(ids, t.id())
+	switch {
+	case len(id) == fleet.NameLength:
+		for _, key := range s.Keys {
+			if opens(key, id) {
+				return key, id, nil
 			}
 		}
-		i := slices.IndexFunc(ids, func(id string) bool {
-			token := accessToken(key, id)
-			return shows(headerAccessToken, token) || signed && envd.Signed(r, token) || !forEnvd && shows(headerTrafficToken, trafficToken(key, id))
-		})
-		if i >= 0 {
-			return key, ids[i], nil
+	case id != "":
+	case !s.strangers.Allow(): // every sandbox must be tried
+		return nil, "", refuse(http.StatusTooManyRequests, "the server takes only %v requests a second for files of no named sandbox", s.strangers.Limit())
+	default:
+		for _, t := range s.roster.where(func(t *tenancy) bool { return s.accounts[t.owner] != nil }) {
+			if key := s.accounts[t.owner].key; opens(key, t.id()) {
+				return key, t.id(), nil
+			}
 		}
 	}
 	return nil, "", errNoToken(forEnvd)

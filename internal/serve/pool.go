@@ -28,6 +28,9 @@ const (
 // unowned is the condition on which a sandbox can be claimed.
 var unowned = map[string]string{labelOwner: ""}
 
+// bespoke is the recipe of a sandbox that was started for a caller.
+const bespoke = "bespoke"
+
 // recipeOf is the same for requests whose sandboxes can stand in for each other.
 func recipeOf(request policy.Request) string {
 	encoded, _ := json.Marshal(request) // nothing in it can fail
@@ -160,7 +163,7 @@ func (p *pool) fill(ctx context.Context, n int) error {
 	var group sync.WaitGroup
 	for i := range n {
 		group.Go(func() {
-			errs[i] = p.server.start(ctx, fleet.Spec{Request: p.template.Request}, func(box fleet.Sandbox) error {
+			errs[i] = p.server.start(ctx, fleet.Spec{Request: p.template.Request}, p.recipe, func(box fleet.Sandbox) error {
 				d, err := p.server.renew(ctx, box)
 				if err == nil && !p.adopt(box, d) {
 					p.server.discard(ctx, box)
@@ -188,17 +191,23 @@ func (s *Server) renew(ctx context.Context, box fleet.Sandbox) (control.Descript
 	return fleet.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{If: unowned, Expiry: &control.Expiry{After: spareLife}})
 }
 
-// discard removes a sandbox unless it is somebody's. It claims it first, so that
-// nobody else can meanwhile.
+// discard removes a spare if it can claim it first. One that does not answer is left to
+// expire, and one that has ended keeps its record: either may have become somebody's.
 func (s *Server) discard(ctx context.Context, box fleet.Sandbox) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
 	_, err := fleet.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{
 		If: unowned, Labels: map[string]string{labelOwner: "-"}, Expiry: &control.Expiry{After: spareLife},
 	})
-	if errors.Is(err, control.ErrConflict) {
-		return
+	if err == nil {
+		s.remove(ctx, box)
 	}
+}
+
+// remove leaves nothing of a sandbox that nobody has used, even if ctx has ended.
+func (s *Server) remove(ctx context.Context, box fleet.Sandbox) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+	defer cancel()
 	if err := s.Fleet.Remove(ctx, box); err != nil {
 		s.Log.Warn("an unused sandbox cannot be removed", "sandbox", box.Name, "error", err)
 	}

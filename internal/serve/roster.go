@@ -19,7 +19,7 @@ import (
 
 // The labels of a server's sandboxes. Only the first is there from the start.
 const (
-	labelRecipe   = "serve.recipe" // a digest of the request that started it
+	labelRecipe   = "serve.recipe" // a digest of the request of the pool that started it, or bespoke
 	labelOwner    = "serve.key"
 	labelTemplate = "serve.template"
 	labelTerms    = ".serve.terms" // not for the record, since it has the caller's variables

@@ -48,17 +48,33 @@ type Server struct {
 	api       *http.ServeMux
 	roster    roster
 	pools     []*pool
-	starts    chan struct{} // holds a token for each in progress
-	starting  sync.Map      // the names of those that are not yet in the roster or a pool
+	accounts  map[string]*account // by the name of their key
+	open      sync.RWMutex        // each start holds it for reading, and Run takes it for good
+	starting  sync.Map            // the names of those that are not yet in the roster or a pool
 	repeats   singleflight.Group
 	strangers *rate.Limiter // of requests that are costly to refuse
 }
 
+// An account is what one key has in progress.
+type account struct {
+	key *apikey.Key
+	// starts holds a token for each. No other key waits for them, since a registry that
+	// the caller names can make a start as slow as it likes.
+	starts chan struct{}
+
+	mu     sync.Mutex
+	saving int // snapshots
+}
+
 // New returns a server that knows the sandboxes that earlier ones have left.
 func New(ctx context.Context, config Config) (*Server, error) {
-	s := &Server{Config: config, starts: make(chan struct{}, 4*runtime.NumCPU()), strangers: rate.NewLimiter(100, 200)}
+	s := &Server{Config: config, accounts: map[string]*account{}, strangers: rate.NewLimiter(100, 200)}
+	maxStarts := 4 * runtime.NumCPU()
 	if config.Snapshots == nil {
-		s.starts = make(chan struct{}, policy.MaxWarm) // the fleet knows what Nomad can take
+		maxStarts = policy.MaxWarm // the fleet knows what Nomad can take
+	}
+	for _, key := range s.Keys {
+		s.accounts[key.Name] = &account{key: key, starts: make(chan struct{}, maxStarts)}
 	}
 	s.roster = roster{byName: map[[2]string]*tenancy{}, reserved: map[string]int{}}
 	s.api = s.routes()
@@ -85,8 +101,10 @@ func (s *Server) namespaces() (namespaces []string) {
 }
 
 // Run keeps the pools full and the cache true until ctx ends. It then removes the
-// sandboxes that are nobody's, and leaves the rest running.
+// sandboxes that are nobody's, waits until each start in progress is complete or undone,
+// and leaves the rest running.
 func (s *Server) Run(ctx context.Context) {
+	defer s.open.Lock()
 	var pools sync.WaitGroup
 	defer pools.Wait()
 	for _, p := range s.pools {

@@ -110,8 +110,12 @@ func (s *Server) removeSnapshot(ctx context.Context, key *apikey.Key, snap saved
 		return err
 	}
 	spec.Spec.Entrypoint, spec.Spec.Command, spec.Spec.Args, spec.Spec.SnapshotDiskOnly = nil, "", nil, true
-	return s.start(ctx, spec, func(box fleet.Sandbox) error {
-		defer s.discard(ctx, box)
+	if err := s.reserve(ctx, key, 1); err != nil {
+		return err
+	}
+	defer s.roster.settle(key, nil)
+	return s.startFor(ctx, key, spec, func(box fleet.Sandbox) error {
+		defer s.remove(ctx, box)
 		return s.Fleet.RemoveSnapshot(ctx, box, snap.stored())
 	})
 }
@@ -148,10 +152,42 @@ func (s *Server) snapshot(c *call, t *tenancy) error {
 	} else if isImage(t.Template) {
 		snap.template = noTemplate
 	}
+	release, err := s.reserveSnapshot(c.Context(), c.key, t)
+	if err != nil {
+		return err
+	}
+	defer release()
 	if _, err := fleet.Call(c.Context(), s.Fleet, t.box, control.Snapshot, control.SnapshotRequest{Name: snap.stored(), DiskOnly: isFalse(req.Memory)}); err != nil {
 		return err
 	}
 	return c.reply(http.StatusCreated, snap.info())
+}
+
+// reserveSnapshot holds a place among a key's snapshots on t's node. The store's own quota
+// is a whole namespace's, and there is none without a policy.
+func (s *Server) reserveSnapshot(ctx context.Context, key *apikey.Key, t *tenancy) (release func(), err error) {
+	a := s.accounts[key.Name]
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	_, made, err := s.storedSnapshots(ctx, key, t.id())
+	if err != nil {
+		return nil, err
+	}
+	taken := a.saving
+	for name := range made {
+		if _, ours, _ := findSnapshot(key, name); ours {
+			taken++
+		}
+	}
+	if taken >= key.MaxSnapshots {
+		return nil, refuse(http.StatusTooManyRequests, "this key may have %d snapshots on a node: delete one, or have the operator raise its max_snapshots", key.MaxSnapshots)
+	}
+	a.saving++
+	return func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.saving--
+	}, nil
 }
 
 func (s *Server) listSnapshots(c *call) error {
@@ -204,6 +240,9 @@ func (s *Server) fork(c *call, parent *tenancy) error {
 	} else if req.Count < 1 || req.Count > maxForks {
 		return invalid("count takes a number from 1 to %d", maxForks)
 	}
+	if _, err := req.Timeout.duration(); err != nil {
+		return err
+	}
 	ctx := c.Context()
 	spec, err := s.specFor(c.key, parent.terms)
 	if err != nil {
@@ -223,7 +262,7 @@ func (s *Server) fork(c *call, parent *tenancy) error {
 		forks.Go(func() {
 			t, err := &tenancy{owner: parent.owner, terms: parent.terms}, pointErr
 			if t.Repeat = ""; err == nil {
-				err = s.start(ctx, spec, func(box fleet.Sandbox) error { return s.claimNew(ctx, box, t, req.Timeout) })
+				err = s.startFor(ctx, c.key, spec, func(box fleet.Sandbox) error { return s.claimNew(ctx, box, t, req.Timeout) })
 			}
 			if s.settle(c.key, t, err); err != nil {
 				results[i].Error = explain(err)
