@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
 	"github.com/paddock-sandbox/paddock/internal/testimage"
@@ -37,13 +36,18 @@ func (b *bench) compile(ctx context.Context) error {
 	for i := range units {
 		files = append(files, testimage.File{Name: fmt.Sprintf("src/%d.c", i), Body: fmt.Sprintf(unit, i)})
 	}
-	parts := []string{"/usr/bin/gcc", "/usr/bin/as", "/usr/include"}
-	for _, query := range []string{"-print-prog-name=cc1", "-print-file-name=include"} {
-		path, err := output(ctx, "/usr/bin/gcc", query)
+	const gcc = "/usr/bin/gcc"
+	sample := b.path("sample.c")
+	if err := os.WriteFile(sample, []byte(files[0].Body), 0o600); err != nil {
+		return err
+	}
+	parts := []string{gcc, "/usr/bin/as"}
+	for _, query := range []string{"-print-prog-name=cc1", "-M"} { // the compiler proper, and the headers
+		paths, err := output(ctx, gcc, "-O2", query, sample)
 		if err != nil {
 			return err
 		}
-		parts = append(parts, strings.TrimSpace(path))
+		parts = append(parts, slices.DeleteFunc(strings.Fields(paths), func(path string) bool { return !strings.HasPrefix(path, "/usr/") })...)
 	}
 	return b.audited(ctx, race{fmt.Sprintf("gcc -O2 on %d files", units), "ms", 9, target{most: 1.05}},
 		"for f in /src/*.c; do gcc -O2 -c $f; done", parts, files...)
@@ -73,17 +77,14 @@ func (b *bench) unpack(ctx context.Context) error {
 }
 
 // audited times a script inside sandboxes whose image has the host's programs and the
-// files. Each first reads its inputs, which are not in the cache of a new mount.
+// files. Each sandbox first reads the first file, which a new mount has not cached.
 func (b *bench) audited(ctx context.Context, r race, script string, programs []string, files ...testimage.File) error {
-	var (
-		img   v1.Image
-		layer v1.Layer
-		err   error
-	)
-	if img, err = testimage.WithPrograms(b.busybox, append(programs, "strace")...); err != nil {
+	img, err := testimage.WithPrograms(b.busybox, append(programs, "strace")...)
+	if err != nil {
 		return err
 	}
-	if layer, err = testimage.Layer(files...); err != nil {
+	layer, err := testimage.Layer(files...)
+	if err != nil {
 		return err
 	}
 	if img, err = mutate.AppendLayers(img, layer); err != nil {

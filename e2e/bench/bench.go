@@ -99,10 +99,7 @@ func (b *bench) use(img v1.Image) error {
 
 // flags are those of every sandbox: an allowlist, and the standard audit by default.
 func (b *bench) flags(isolation policy.Isolation) []string {
-	return []string{
-		"--state-dir", b.host.StateDir, "--upstream-ca", testbed.CAFile,
-		"--isolation", string(isolation), "--image", b.image, "--allow", originName,
-	}
+	return []string{"--state-dir", b.host.StateDir, "--isolation", string(isolation), "--image", b.image, "--allow", originName}
 }
 
 // sandboxed returns the command line of a `paddock run` with more flags, "--" and a command.

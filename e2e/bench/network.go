@@ -94,7 +94,9 @@ credential "origin" {
 }`
 
 // everyCPU keeps a sandbox's quota from holding back what its peers may use freely.
-func everyCPU() []string { return []string{"--cpus", strconv.Itoa(runtime.NumCPU()), "--memory", "2GiB"} }
+func everyCPU() []string {
+	return []string{"--cpus", strconv.Itoa(runtime.NumCPU()), "--memory", "2GiB"}
+}
 
 // startOrigin serves HTTPS across the testbed's cable, and gives the image a client.
 func (b *bench) startOrigin(ctx context.Context, client string) error {
@@ -151,7 +153,7 @@ func (b *bench) download(ctx context.Context) error {
 		}}
 	}
 	return b.run(ctx, race{"Download of 1 GiB over TLS", "MiB/s", 9, target{least: 1}},
-		speed("paddock", b.sandboxed(policy.Namespace, everyCPU()...), []string{"--"}, curl),
+		speed("paddock", b.sandboxed(policy.Namespace, everyCPU()...), []string{"--upstream-ca", testbed.CAFile, "--"}, curl),
 		speed("Squid", curl, []string{"--cacert", testbed.CAFile, "--proxy", squidAddr}),
 		speed("direct", curl, []string{"--cacert", testbed.CAFile}),
 	)
@@ -177,9 +179,10 @@ func (b *bench) broker(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	load := []string{wrk, "--threads", "1", "--connections", "16", "--duration", "3s"}
+	brokered := []string{"--upstream-ca", testbed.CAFile, "--policy", rules, "--credential", "origin", "--"}
+	load := []string{wrk, "--threads", "1", "--connections", "16", "--duration", "5s", "--timeout", "1m"}
 	return b.run(ctx, race{"HTTPS requests that get a header, on 16 connections", "requests/s", 5, target{least: 0.4}},
-		requestRate("paddock", originName, b.sandboxed(policy.Namespace, everyCPU()...), []string{"--policy", rules, "--credential", "origin", "--"}, load),
+		requestRate("paddock", originName+":443", b.sandboxed(policy.Namespace, everyCPU()...), brokered, load),
 		requestRate("nginx", nginxAddr, load),
 		requestRate("mitmproxy", mitmproxyAddr, load),
 	)

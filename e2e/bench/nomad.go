@@ -147,9 +147,10 @@ func complete(ctx context.Context, n *cluster.Nomad, job *cluster.Job, count int
 		}
 		query.WaitIndex = meta.LastIndex
 		for _, alloc := range allocations {
-			if alloc.ClientStatus == nomad.AllocClientStatusFailed {
+			switch alloc.ClientStatus {
+			case nomad.AllocClientStatusFailed:
 				return fmt.Errorf("%s failed; the client's log ends:\n%s", alloc.JobID, strings.TrimSpace(n.Log()))
-			} else if alloc.ClientStatus == nomad.AllocClientStatusComplete {
+			case nomad.AllocClientStatusComplete:
 				delete(pending, alloc.JobID)
 			}
 		}

@@ -80,7 +80,7 @@ func (r race) report(results ...series) {
 func (r race) show(results ...series) {
 	fmt.Println(r.title)
 	for _, s := range results {
-		fmt.Printf("  %-34s %9.1f %-10s (%.1f to %.1f, n=%d)\n", s.name, s.median(), r.unit, slices.Min(s.samples), slices.Max(s.samples), len(s.samples))
+		fmt.Printf("  %-40s %9.1f %-10s (%.1f to %.1f, n=%d)\n", s.name, s.median(), r.unit, slices.Min(s.samples), slices.Max(s.samples), len(s.samples))
 	}
 }
 

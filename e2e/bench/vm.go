@@ -59,8 +59,9 @@ func (b *bench) boot(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		ours := toReady("paddock run", false, b.sandboxed(v.isolation, vmFlags("--", "echo", "ready")...)...)
-		return b.run(ctx, race{"Cold VM to the first command's output: " + v.title, "ms", 5, target{most: 1.5}}, ours, bare)
+		cold := toReady("paddock run --always-boot", false, b.sandboxed(v.isolation, vmFlags("--always-boot", "--", "echo", "ready")...)...)
+		usual := toReady("paddock run, from its template", false, b.sandboxed(v.isolation, vmFlags("--", "echo", "ready")...)...)
+		return b.run(ctx, race{"Cold VM to the first command's output: " + v.title, "ms", 5, target{most: 1.5}}, cold, bare, usual)
 	})
 }
 
@@ -83,7 +84,7 @@ func (b *bench) restore(ctx context.Context) error {
 // bare is the VMM with the kernel, command line, modules and memory of a sandbox's, but
 // with no jail, no device but a console, and an init that only loads the modules.
 func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
-	commandLine, err := output(ctx, b.sandboxed(v.isolation, vmFlags("--", "cat", "/proc/cmdline")...)...)
+	commandLine, err := output(ctx, b.sandboxed(v.isolation, vmFlags("--always-boot", "--", "cat", "/proc/cmdline")...)...)
 	if err != nil {
 		return contender{}, err
 	}
