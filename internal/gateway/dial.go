@@ -74,10 +74,18 @@ func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
 
 // spend counts bytes for an upstream. Once some did not fit, nothing more does.
 func (g *gateway) spend(ctx context.Context, target Target, n int) error {
-	if budget := g.plan.Egress.Budget.BytesSent; policy.Size(g.sent.Add(int64(n))) > budget {
-		return g.deny(ctx, target, "the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget)
+	if refusal := g.overspent(g.sent.Add(int64(n))); refusal != "" {
+		return g.deny(ctx, target, "%s", refusal)
 	}
 	return nil
+}
+
+// overspent is empty if a total of bytes sent is within the budget.
+func (g *gateway) overspent(sent int64) Refusal {
+	if budget := g.plan.Egress.Budget.BytesSent; policy.Size(sent) > budget {
+		return Refusal(fmt.Sprintf("the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget))
+	}
+	return ""
 }
 
 // dialFirst returns the first connection to be made. Each address is tried when

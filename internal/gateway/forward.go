@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"net"
 	"net/http"
 	"net/http/httputil"
 	"strings"
@@ -62,6 +63,10 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		r = r.WithContext(ctx)
 	}
 	fail := func(w http.ResponseWriter, _ *http.Request, err error) {
+		// The transport closes a connection whose write was refused, and may report only that.
+		if refusal := s.overspent(s.sent.Load()); refusal != "" && errors.Is(err, net.ErrClosed) {
+			err = refusal
+		}
 		if r.Context().Err() == nil { // or else the workload left without a reply
 			x.settle(statusOf(err))
 		}
