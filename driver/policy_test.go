@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -59,8 +60,8 @@ func TestVolumesStayWithinTheListedPath(t *testing.T) {
 		config, err := n.translate(t.Context(), task)
 		if refusal != "" {
 			wantError(t, err, refusal)
-		} else if want := (sandbox.Copy{From: listed + below, To: "/data", Within: listed}); err != nil || config.Copies[2] != want {
-			t.Errorf("%s gives %v, %v", below, config.Copies, err)
+		} else if want := []policy.Volume{{HostPath: listed + below, Within: listed, Destination: "/data"}}; err != nil || !slices.Equal(config.Plan.Volumes, want) {
+			t.Errorf("%s gives %v, %v", below, config.Plan.Volumes, err)
 		}
 	}
 }

@@ -157,7 +157,7 @@ const (
 
 // run runs a script of testdata as Alice, and returns its output. It must succeed.
 // JavaScript gets the SDK with require("e2b"), so its scripts are .cjs files.
-func (s *server) run(t testing.TB, c client, script string, args ...string) string {
+func (s *server) run(t testing.TB, c client, script string) string {
 	t.Helper()
 	clients := filepath.Join(filepath.Dir(testbed.Paddock(t)), "../.tools/clients")
 	_, err := os.Stat(filepath.Join(clients, string(c)))
@@ -165,7 +165,7 @@ func (s *server) run(t testing.TB, c client, script string, args ...string) stri
 
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(patience))
 	defer cancel()
-	cmd := exec.CommandContext(ctx, filepath.Join(clients, string(c)), append([]string{filepath.Join("testdata", script)}, args...)...)
+	cmd := exec.CommandContext(ctx, filepath.Join(clients, string(c)), filepath.Join("testdata", script))
 	cmd.Env = slices.Concat(os.Environ(), s.Env, []string{
 		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_API_KEY=" + alice,
 		"E2B_DOMAIN=e2b.invalid", "E2B_DEBUG=", "LANGSMITH_TRACING=false", "LANGCHAIN_TRACING_V2=false",

@@ -64,7 +64,9 @@ func TestOnNomad(t *testing.T) {
 
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
 		t.Run("lifecycle", func(t *testing.T) { serveOnNomad(t, isolation).run(t, python, "lifecycle.py") })
-		t.Run("state", func(t *testing.T) { savesState(serveOnNomad(t, isolation, "--cpus", "0.6"), isolation != policy.Namespace) })
+		t.Run("state", func(t *testing.T) {
+			savesState(serveOnNomad(t, isolation, "--cpus", "0.6"), isolation != policy.Namespace)
+		})
 		t.Run("ports", func(t *testing.T) { reachesPorts(serveOnNomad(t, isolation, "--domain", "sandboxes.test")) })
 	})
 	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
@@ -92,7 +94,9 @@ func TestOnNomad(t *testing.T) {
 		s.as(bob, "GET "+b.path()+"/record", "").want(http.StatusNotFound)
 	})
 
-	t.Run("rewards", func(t *testing.T) { givesRewards(serveOnNomad(t, policy.Namespace, "--cpus", "0.6", "--templates", rewardTemplate(t))) })
+	t.Run("rewards", func(t *testing.T) {
+		givesRewards(serveOnNomad(t, policy.Namespace, "--cpus", "0.6", "--templates", rewardTemplate(t)))
+	})
 
 	t.Run("pool", func(t *testing.T) {
 		usesItsPool(serveOnNomad(t, policy.Namespace, "--warm", "2", "--cpus", "0.5"), `{}`)

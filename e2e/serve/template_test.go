@@ -3,6 +3,7 @@
 package serve_test
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -43,7 +44,7 @@ func TestAnUnwatchedSandboxLeavesOnlyItsRecord(t *testing.T) {
 	s.stop(syscall.SIGKILL)
 	eventually(t, func() error { // with no call that could clean up
 		if left, err := os.ReadDir(filepath.Join(local.Host().StateDir, "sandboxes")); err != nil || len(left) > 0 {
-			return fmt.Errorf("%v are left (%v)", left, err)
+			return errors.Join(fmt.Errorf("%v are left", left), err)
 		}
 		return nil
 	})

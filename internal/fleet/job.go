@@ -25,10 +25,13 @@ const (
 	// and has no other way to escape that.
 	metaDollar = "paddock_dollar"
 
-	// DefaultCPUs and DefaultMemory stand in for a profile's, which only the nodes know.
+	usualCoreMHz = 2000
+)
+
+// These stand in for a profile's defaults, which only the nodes know.
+const (
 	DefaultCPUs   = 1
 	DefaultMemory = 512 * policy.MiB
-	usualCoreMHz  = 2000
 )
 
 // Job returns the batch job that runs a spec once, with its text taken literally. The

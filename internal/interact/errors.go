@@ -46,7 +46,7 @@ func (r *refusal) Unwrap() error { return r.code }
 // Encode returns what a handler should return for err, so that a Client learns its code.
 func Encode(err error) error {
 	if code := CodeOf(err); code != "" {
-		return fmt.Errorf("[%s] %w", code, err)
+		return fmt.Errorf("[%s] %w", string(code), err)
 	}
 	return err
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
-// Idle, as the whole of a task's command line, runs nothing and waits for any signal.
+// Idle is the whole command line of a task that runs nothing, and waits for any signal.
 // It needs nothing of the image, and is no process that the workload could kill.
 const Idle = "paddock:idle"
 
