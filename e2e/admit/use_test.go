@@ -226,27 +226,33 @@ func TestEachRoleCanDoItsWorkAndNoMore(t *testing.T) {
 
 	job := `{"Job": ` + jobJSON(t, "new", allowed, "") + `}`
 	for _, c := range []struct{ method, path, body, roles string }{
-		{"GET", "/v1/job/live" + inAgents, "", "author dispatcher auditor operator"},
+		{"GET", "/v1/job/live" + inAgents, "", "author batch dispatcher auditor operator"},
 		{"GET", "/v1/client/fs/logs/" + alloc + inAgents + "&task=t&type=stdout", "", "author dispatcher auditor operator"},
 		{"GET", "/v1/client/fs/ls/" + alloc + inAgents, "", ""},
 		{"GET", "/v1/jobs?namespace=default", "", "auditor operator"},
-		{"PUT", "/v1/jobs" + inAgents, job, "author"},
+		{"PUT", "/v1/jobs" + inAgents, job, "author batch"},
 		{"PUT", "/v1/job/form/dispatch" + inAgents, "{}", "author dispatcher"},
 		{"PUT", "/v1/client/allocation/" + alloc + "/signal" + inAgents, `{"Task": "t", "Signal": "SIGCONT"}`, "author operator"},
-		{"GET", "/v1/node/" + node.ID, "", "auditor operator"},
+		{"GET", "/v1/node/" + node.ID, "", "auditor batch operator"},
 		{"PUT", "/v1/node/" + node.ID + "/eligibility", `{"NodeID": "` + node.ID + `", "Eligibility": "eligible"}`, "operator"},
 		{"PUT", "/v1/namespace/agents", `{"Name": "agents"}`, ""},
 	} {
 		for role := range tokens {
-			status := 403
-			if strings.Contains(c.roles, role) {
-				status = 200
-			}
-			t.Run(role, func(t *testing.T) { p.as(role).want(t, status, c.method, c.path, c.body) })
+			t.Run(role, func(t *testing.T) {
+				switch {
+				case strings.Contains(c.roles, role):
+					p.as(role).want(t, 200, c.method, c.path, c.body)
+				case role == "batch" && strings.Contains(c.path, "/fs/logs/"):
+					// It may see the allocation, so the client is asked, and that refuses with a 500.
+					p.as(role).want(t, 500, c.method, c.path, c.body, "Permission denied")
+				default:
+					p.as(role).want(t, 403, c.method, c.path, c.body)
+				}
+			})
 		}
 	}
 	for role := range tokens {
-		p.as(role).wantNomad(t, role == "author", "alloc exec -i=false "+alloc+" true")
+		p.as(role).wantNomad(t, role == "author" || role == "batch", "alloc exec -i=false "+alloc+" true")
 	}
 	p.as("dispatcher").wantNomad(t, true, "job dispatch -detach form")
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -124,6 +125,11 @@ func policyFor(t *testing.T, config map[string]any) (text []byte) {
 			hosts = append(hosts, rule.Host)
 		}
 	}
+	if spec.Workspace != nil && spec.Workspace.Git != "" {
+		repository, err := url.Parse(spec.Workspace.Git)
+		must(t, err)
+		hosts = append(hosts, repository.Host)
+	}
 	return fmt.Appendf(text, `
 		profile "wire" {
 		  namespaces  = ["wire"]
@@ -131,6 +137,7 @@ func policyFor(t *testing.T, config map[string]any) (text []byte) {
 		  images      = ["oci:/run/images/*"]
 		  credentials = %s
 		  egress { allow = %s }
+		  storage { volumes = ["*"] }
 		  defaults { disk = "64MiB" }
 		}`, indented(t, spec.Credentials), indented(t, hosts))
 }
