@@ -17,6 +17,10 @@ import (
 
 // run serves [trial.Run]. The trial ends if its caller hangs up, or the worker ends.
 func (w *worker) run(ctx context.Context, t trial.Trial, s *wire.Stream) error {
+	defer w.callers.Add(-1)
+	if w.callers.Add(1) > 2 { // each that waits holds its trial in the plugin's memory
+		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, errors.New("the worker has a trial, and another is waiting"))})
+	}
 	w.busy.Lock() // a trial whose caller has gone may still be on its way out
 	defer w.busy.Unlock()
 	ctx, cancel := context.WithCancel(ctx)
@@ -54,12 +58,15 @@ func (w *worker) run(ctx context.Context, t trial.Trial, s *wire.Stream) error {
 	if err := (trial.Inbox{Dir: config.FilesDir, Limit: config.Plan.Limits.Disk, Links: true}).Receive(s); err != nil {
 		return s.Send(trial.Reply{Error: trial.Because(trial.Refused, fmt.Errorf("the trial's inputs: %w", err))})
 	}
+	// To the archive the scratch directory is the trial's allocation. In the real one its patch
+	// and artifacts would reach the next trial, and its record would be outside records.max_size.
 	if config.RecordDir, err = node.records.Reserve(archive.Entry{
 		ID: config.ID, Namespace: w.task.GetNamespace(), Job: w.task.GetJobId(),
-		Alloc: w.task.GetAllocId(), AllocDir: w.task.GetAllocDir(), Task: w.task.GetName(),
+		Alloc: w.task.GetAllocId(), AllocDir: scratch, Task: w.task.GetName(),
 	}); err != nil {
 		return err
 	}
+	defer node.records.Publish(context.WithoutCancel(ctx), config.ID) // so that nothing writes there as it is removed
 	failure := t.Run(ctx, node.host, config, scratch)
 	if ctx.Err() != nil {
 		return ctx.Err() // and whatever became of the trial was not its own doing
@@ -68,9 +75,9 @@ func (w *worker) run(ctx context.Context, t trial.Trial, s *wire.Stream) error {
 		return err
 	}
 	return trial.Parcel{
-		".":              config.RecordDir,
-		trial.StdoutFile: filepath.Join(scratch, trial.StdoutFile),
-		trial.StderrFile: filepath.Join(scratch, trial.StderrFile),
+		".":              {Path: config.RecordDir},
+		trial.StdoutFile: {Path: filepath.Join(scratch, trial.StdoutFile)},
+		trial.StderrFile: {Path: filepath.Join(scratch, trial.StderrFile)},
 	}.Send(s)
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
@@ -34,7 +35,8 @@ type worker struct {
 	idle *time.Timer // ends the worker
 	wait time.Duration
 
-	busy sync.Mutex // is held for each trial
+	busy    sync.Mutex   // is held for each trial
+	callers atomic.Int32 // those that hold it or wait for it
 }
 
 // workers are the tasks that are workers, by ID, from StartTask to DestroyTask.

@@ -156,6 +156,7 @@ func TestCluster(t *testing.T) {
 		test func(*testing.T, *farm)
 	}{
 		{"EachTrialIsNew", eachTrialIsNew},
+		{"NothingIsHandedOn", func(t *testing.T, f *farm) { wantNothingHandedOn(t, f.batch) }},
 		{"NodeDecides", nodeDecides},
 		{"Quota", quota},
 		{"NoRoom", noRoom},
@@ -200,6 +201,49 @@ func eachTrialIsNew(t *testing.T, f *farm) {
 			t.Errorf("%d Vault tokens are left: %v", logins, err)
 		}
 	})
+}
+
+// wantNothingHandedOn runs trials that look for the patches and artifacts of those before
+// them, in a workspace that holds the batch's directory and that its repository filters.
+func wantNothingHandedOn(t *testing.T, prepare func(*testing.T, policy.Isolation, string, ...string) *command) {
+	repo := filepath.Dir(write(t, ".gitignore", ".env"))
+	work := filepath.Join(repo, "work")
+	must(t, errors.Join(os.Mkdir(filepath.Join(repo, ".git"), 0o755), os.Mkdir(work, 0o755),
+		os.WriteFile(filepath.Join(work, ".env"), nil, 0o644), os.WriteFile(filepath.Join(work, "given"), nil, 0o644)))
+	// The sleep lets a node deliver one trial's record before the last starts.
+	tasks := taskFile(t, object{"id": "a", "command": "find /workspace /alloc /local -type f ! -name .paddockignore; echo 42 > answer; sleep 1"})
+	out := filepath.Join(work, "out")
+	c := prepare(t, policy.Namespace, tasks, "--workspace", work, "--out", out, "--artifact", "answer", "--repeat", "4", "--parallel", "1")
+	c.out = out
+	for name, r := range c.expect(0, "4 passed").results() {
+		if got := c.file(r, trial.StdoutFile); got != "/workspace/given\n" {
+			t.Errorf("%s found:\n%s", name, got)
+		}
+		wantText(t, c.file(r, "artifacts/answer"), "42")
+	}
+}
+
+func TestTLS(t *testing.T) {
+	testbed.Paddock(t)
+	testenv.NeedProgram(t, "nomad")
+	testenv.NeedProgram(t, "vault")
+	rules := strings.ReplaceAll(nodePolicy, "oci:IMAGES", filepath.Dir(busybox(t)))
+	c, err := cluster.Options{TLS: true}.Start(t.Context(), map[string]string{"batch.hcl": rules})
+	must(t, err)
+	t.Cleanup(func() { must(t, c.Close()) })
+	_, err = c.Nomad.Namespaces().Register(&nomad.Namespace{Name: "agents"}, nil)
+	must(t, err)
+
+	files := c.Nomad.TLS()
+	ca, own := []string{"NOMAD_CACERT=" + files.CACert}, []string{"NOMAD_CLIENT_CERT=" + files.ClientCert, "NOMAD_CLIENT_KEY=" + files.ClientKey}
+	with := func(env ...string) *command {
+		run := (&farm{Cluster: c}).batch(t, policy.Namespace, pristineTasks(t, 2), "--parallel", "1")
+		run.Env = append(run.Env, env...)
+		return run
+	}
+	wantPristine(t, with(append(ca, own...)...).expect(0), 2)
+	with(own...).expect(2, "unknown authority")
+	with(ca...).expect(2, "list the jobs of the Nomad at https://")
 }
 
 func nodeDecides(t *testing.T, f *farm) {
@@ -387,7 +431,7 @@ func wantPristine(t *testing.T, c *command, total int) {
 	if len(results) != total || len(sandboxes) != total {
 		t.Errorf("%d trials gave %d results, from %d sandboxes", total, len(results), len(sandboxes))
 	}
-	if left, _ := os.ReadDir(c.out); len(left) != 3 {
-		t.Errorf("beside %s, batch.json and trials, the directory has more: %v", batch.ResultsFile, left)
+	if left, _ := os.ReadDir(c.out); len(left) != 4 {
+		t.Errorf("beside %s, batch.json, .paddockignore and trials, the directory has more: %v", batch.ResultsFile, left)
 	}
 }

@@ -25,6 +25,11 @@ func TestTrialsStartFromTheBaseline(t *testing.T) {
 	})
 }
 
+func TestNothingIsHandedOn(t *testing.T) {
+	testbed.CheckLeaks(t, local.Host().StateDir)
+	wantNothingHandedOn(t, here)
+}
+
 func TestResults(t *testing.T) {
 	testbed.CheckLeaks(t, local.Host().StateDir)
 	c := here(t, policy.Namespace, taskFile(t,

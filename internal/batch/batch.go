@@ -106,7 +106,7 @@ type run struct {
 	mu        sync.Mutex
 	queue     *queue
 	tally     Tally
-	workers   int
+	workers   map[string]int // by node, with no zeros
 	everHired bool
 	lastHeld  time.Time // when there last was a worker
 	whyIdle   string
@@ -116,7 +116,7 @@ type run struct {
 
 // Run runs the trials that have no result yet. The error says why some still have none.
 func (b Batch) Run(ctx context.Context) (Tally, error) {
-	r := &run{Batch: b, began: time.Now(), lastHeld: time.Now(), queue: newQueue(b.Tasks, b.Repeat), said: map[string]time.Time{}}
+	r := &run{Batch: b, began: time.Now(), lastHeld: time.Now(), queue: newQueue(b.Tasks, b.Repeat), workers: map[string]int{}, said: map[string]time.Time{}}
 	r.tally.Total = b.Tasks.Len() * b.Repeat
 	if err := b.Dir.resume(r.recall); err != nil {
 		return Tally{}, err
@@ -191,7 +191,7 @@ func (r *run) checkBounds() {
 func (r *run) watch() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.workers > 0 {
+	if len(r.workers) > 0 {
 		r.lastHeld = time.Now()
 	} else if r.Patience > 0 && time.Since(r.lastHeld) > r.Patience {
 		r.halt(Bound(fmt.Sprintf("there has been no worker for the --patience of %s: %s", r.Patience, r.whyIdle)))

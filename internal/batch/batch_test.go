@@ -41,6 +41,9 @@ func (w fakeWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 		return err
 	}
 	log.Add(record.Event{Type: record.TypeHTTP, Source: record.Host, ModelUse: usage.Usage{InputTokens: 7, OutputTokens: 3}})
+	if result.Message == "tripwire" {
+		log.Add(record.Event{Type: record.TypeTripwire, Source: record.Host})
+	}
 	result.Version = record.Version
 	if err := log.End(&result); err != nil {
 		return err
@@ -159,6 +162,8 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 		{result: judged(record.Failed), want: "failed exited 1 10"},
 		{result: judged(record.Unverified), want: "error exited 1 10"},
 		{result: record.Result{Outcome: record.StartFailed, ExitCode: 125}, want: "error start_failed 3 30"},
+		{result: record.Result{Outcome: record.Killed, ExitCode: 137, Message: "tripwire"}, want: "failed killed 1 10"},
+		{result: record.Result{Outcome: record.Killed, ExitCode: 137}, want: "error killed 3 30"},
 		{result: record.Result{Outcome: record.Lost, ExitCode: 125}, want: "error lost 3 30"},
 		{err: &trial.Error{Cause: trial.Refused}, want: "error start_failed 1 0"},
 		{err: &trial.Error{Cause: trial.Fault}, want: "error start_failed 3 0"},
@@ -174,6 +179,33 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A sickWorker's node can start nothing.
+type sickWorker struct{ Worker }
+
+func (sickWorker) Node() string { return "sick" }
+
+func (sickWorker) Run(context.Context, trial.Trial, string) error {
+	return &trial.Error{Cause: trial.Fault}
+}
+
+func TestSickNodeCostsNoTrial(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, 10, func(context.Context, trial.Trial) (record.Result, error) {
+			time.Sleep(time.Minute)
+			return passing, nil
+		})
+		healthy, err := r.Hire(t.Context())
+		must(t, err)
+		idle := make(chan Worker, 2)
+		idle <- healthy
+		idle <- sickWorker{healthy}
+		r.Parallel, r.Hire = 2, func(context.Context) (Worker, error) { return <-idle, nil }
+		if tally, err := r.run(t.Context()); err != nil || tally.Passed != 10 || tally.Retries == 0 {
+			t.Errorf("the batch came to %+v, %v", tally, err)
+		}
+	})
 }
 
 func TestBounds(t *testing.T) {
@@ -254,7 +286,7 @@ func TestRepeatsStayNearTheirImage(t *testing.T) {
 	random, pulls, trials := rand.New(rand.NewPCG(3, 4)), map[string]bool{}, map[ticket]bool{}
 	for {
 		node := nodes[random.IntN(len(nodes))]
-		next, ok := q.take(node)
+		next, ok := q.take(node, false)
 		if !ok {
 			break
 		}

@@ -26,6 +26,7 @@ const (
 	trialsDir    = "trials"
 	// runningDir has the records of attempts in progress.
 	runningDir = ".running"
+	ignoreFile = ".paddockignore"
 )
 
 // A Manifest says which batch a directory is of.
@@ -107,10 +108,28 @@ func OpenDir(path string, settings any, trials int) (_ *Dir, err error) {
 	if err := atomicfile.WriteJSON(d.join(manifestFile), d.Manifest); err != nil {
 		return nil, err
 	}
+	if err := d.hide(); err != nil {
+		return nil, err
+	}
 	if err := d.openResults(); err != nil {
 		return nil, err
 	}
 	return d, nil
+}
+
+// hide keeps the results out of any workspace that the directory is in, where each trial
+// would see those before it.
+func (d *Dir) hide() error {
+	const rules = "\n# What `paddock batch` writes here\n/" + manifestFile + "\n/" + ResultsFile + "\n/" + trialsDir + "/\n/" + runningDir + "/\n/report.html\n"
+	file, err := os.OpenFile(d.join(ignoreFile), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o644)
+	if err != nil {
+		return err
+	}
+	present, err := io.ReadAll(file)
+	if err == nil && !strings.Contains(string(present), rules) {
+		_, err = file.WriteString(rules)
+	}
+	return errors.Join(err, file.Close())
 }
 
 // settingsDigest leaves out what is not set, so that a release with more settings

@@ -8,6 +8,8 @@ type ticket struct {
 	// attempts and tokens are what earlier tries have come to.
 	attempts int
 	tokens   Tokens
+	// failedOn is the node of the last try, if that kept its worker.
+	failedOn string
 }
 
 // A queue hands out trials so that each baseline is pulled to as few nodes as can
@@ -39,11 +41,13 @@ func (q *queue) isDone(task, number int) *bool { return &q.done[task*q.repeat+nu
 // putBack makes a trial the next to be taken.
 func (q *queue) putBack(t ticket) { q.again = append(q.again, t) }
 
-// take returns a trial for a worker on a node, if any is left.
-func (q *queue) take(node string) (ticket, bool) {
-	if len(q.again) > 0 {
-		t := q.again[0]
-		q.again = slices.Delete(q.again, 0, 1)
+// take returns a trial for a worker on a node, if any is left. Unless that is the only
+// node at work, it leaves to the others what has just failed there: a node that fails
+// everything would use up all the retries.
+func (q *queue) take(node string, only bool) (ticket, bool) {
+	if i := slices.IndexFunc(q.again, func(t ticket) bool { return only || t.failedOn != node }); i >= 0 {
+		t := q.again[i]
+		q.again = slices.Delete(q.again, i, i+1)
 		return t, true
 	}
 	for {

@@ -8,10 +8,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/trial"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -61,7 +63,10 @@ func (w *remoteWorker) Run(ctx context.Context, t trial.Trial, dir string) error
 		err    error
 	)
 	t.Env = w.cluster.request.Env
-	if t.Task, inputs, err = outbound(t.Task, w.cluster.request); err != nil {
+	if t.Task, inputs, err = outbound(t.Task, w.cluster.request); err == nil {
+		err = withholdIgnored(t.Task, inputs)
+	}
+	if err != nil {
 		return trial.Because(trial.Refused, err)
 	}
 	if size := len(encode(t)); size > wire.MaxFrame {
@@ -127,8 +132,8 @@ func outbound(task trial.Task, batch policy.Request) (trial.Task, trial.Parcel, 
 	send := func(source string) string {
 		// With its whole path, the node can tell if one source is inside another.
 		absolute, absErr := filepath.Abs(source)
-		name := filepath.Join("files", absolute)
-		parcel[name], err = absolute, cmp.Or(err, absErr)
+		name := filepath.Join("files", strings.ReplaceAll(absolute, ":", "%3A")) // which would end a verifier's source
+		parcel[name], err = trial.Source{Path: absolute}, cmp.Or(err, absErr)
 		return name
 	}
 
@@ -159,13 +164,57 @@ func outbound(task trial.Task, batch policy.Request) (trial.Task, trial.Parcel, 
 	return task, parcel, err
 }
 
-// CheckSources returns an error if a file of this machine that a task needs is missing.
-func CheckSources(request policy.Request, task trial.Task) error {
-	_, parcel, err := outbound(task, request)
+// withholdIgnored keeps on this machine what a sandbox here would not get of an outbound
+// task's workspace, such as ignored secrets and git's settings.
+func withholdIgnored(task trial.Task, parcel trial.Parcel) error {
+	if task.Workspace == nil || task.Workspace.Local == "" {
+		return nil
+	}
+	name := task.Workspace.Local
+	if slices.ContainsFunc(task.Inputs, func(input policy.InputSpec) bool { return input.Source == name }) {
+		return nil // an input goes whole
+	}
+	plan := policy.Plan{Workspace: &policy.Workspace{Local: parcel[name].Path}, Verifier: &policy.Verifier{}}
+	if task.Verifier != nil {
+		for _, entry := range task.Verifier.Files {
+			plan.Verifier.Files = append(plan.Verifier.Files, policy.Input{Source: parcel[policy.ParseVerifierFile(entry).Source].Path})
+		}
+	}
+	workspace, err := sandbox.Config{Plan: plan}.OpenWorkspace()
+	if err != nil {
+		return err
+	}
+	parcel[name] = trial.Source{Path: plan.Workspace.Local, Skip: func(below string, isDir bool) bool {
+		// The node applies the rules again, and needs the index to know what is tracked.
+		return workspace.Skips(below, isDir) && (below != ".git" || !isDir) && below != ".git/index"
+	}}
+	return workspace.Close()
+}
+
+// CheckSources returns an error if a file of this machine that a task needs is missing, or
+// if an input would show the task the results in out.
+func CheckSources(request policy.Request, task trial.Task, out string) error {
+	task, parcel, err := outbound(task, request)
 	for _, source := range parcel {
-		if _, statErr := os.Stat(source); statErr != nil {
+		if _, statErr := os.Stat(source.Path); statErr != nil {
 			return statErr
 		}
 	}
+	for _, input := range task.Inputs {
+		if source := parcel[input.Source].Path; isInside(out, source) {
+			return fmt.Errorf("--out is inside the input %s, where each trial would see those before it: choose another", source)
+		}
+	}
 	return err
+}
+
+// isInside reports whether a path, which need not exist, is dir or below it.
+func isInside(path, dir string) bool {
+	top, _ := os.Stat(dir)
+	for path, _ = filepath.Abs(path); path != "/"; path = filepath.Dir(path) {
+		if info, err := os.Stat(path); err == nil && os.SameFile(info, top) {
+			return true
+		}
+	}
+	return false
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/trial"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -79,10 +80,11 @@ func (t Tokens) Total() int { return t.Input + t.Output }
 // readRecord fills in what the record at dir has to say. It reports whether the
 // infrastructure failed, so that the trial deserves another attempt.
 func (r *Result) readRecord(dir string) (retry bool, err error) {
-	denied := map[string]int{}
+	denied, provoked := map[string]int{}, false
 	finding, err := record.Inspect(record.Dir(dir), nil, func(e record.Event) {
 		r.Tokens.Input += max(0, e.ModelUse.InputTokens)
 		r.Tokens.Output += max(0, e.ModelUse.OutputTokens)
+		provoked = provoked || e.Type == record.TypeLimit || e.Type == record.TypeTripwire
 		if e.Type == record.TypeNet && e.Verdict == record.Deny && e.Host != "" && (len(denied) < maxDenied || denied[e.Host] > 0) {
 			denied[e.Host]++
 		}
@@ -103,7 +105,8 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 		r.Duration = ended.EndedAt.Sub(r.StartedAt)
 	}
 
-	if r.Outcome == record.Lost || r.Outcome == record.StartFailed && r.ExitCode == record.ExitFailure {
+	// A kill that the workload did nothing to earn came from outside, as when a node shuts down.
+	if trial.IsFault(*ended) || r.Outcome == record.Killed && !provoked {
 		r.Status = Errored
 		return true, nil
 	}

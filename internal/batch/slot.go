@@ -20,7 +20,7 @@ const backoff = time.Second
 const firstHires = 3
 
 // fill keeps one slot at work until no trial is left to take, or starting ends. A slot
-// that puts a trial back goes on, so no other need wait for it.
+// that puts a trial back goes on, or leaves it to one that does, so none need wait for it.
 func (r *run) fill(ctx, starting context.Context) {
 	for failures := 0; starting.Err() == nil; {
 		worker, err := r.Hire(starting)
@@ -68,9 +68,11 @@ func (r *run) employ(ctx, starting context.Context, worker Worker) (lost error) 
 	defer worker.Close()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.workers, r.everHired = r.workers+1, true
+	node := worker.Node()
+	r.workers[node]++
+	r.everHired = true
 	for lost == nil && starting.Err() == nil {
-		t, ok := r.queue.take(worker.Node())
+		t, ok := r.queue.take(node, len(r.workers) == 1)
 		if !ok {
 			break
 		}
@@ -80,7 +82,9 @@ func (r *run) employ(ctx, starting context.Context, worker Worker) (lost error) 
 		r.mu.Lock()
 		r.tally.Running--
 	}
-	r.workers--
+	if r.workers[node]--; r.workers[node] == 0 {
+		delete(r.workers, node)
+	}
 	return lost
 }
 
@@ -142,6 +146,7 @@ func (r *run) attempt(ctx context.Context, worker Worker, t ticket) (lost error)
 	}
 	r.say("trial %d of %s will be tried again: %s", t.number, result.ID, result.Message)
 	if lost == nil {
+		t.failedOn = worker.Node()
 		pause(ctx, result.Attempts)
 	}
 	t.attempts, t.tokens = result.Attempts, result.Tokens

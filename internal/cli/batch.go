@@ -22,6 +22,9 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
+// maxTrials bounds a batch, which keeps a byte in memory for each.
+const maxTrials = 100_000_000
+
 // batchOptions are the flags of `paddock batch`.
 type batchOptions struct {
 	startOptions
@@ -119,6 +122,9 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) (err error) {
 		return err
 	}
 	defer b.Tasks.Close()
+	if trials := b.Tasks.Len() * b.Repeat; trials > maxTrials {
+		return fmt.Errorf("the tasks and --repeat come to %d trials, and a batch takes at most %d", trials, maxTrials)
+	}
 
 	// Where the trials run, and who may run them, can change from one run to the next.
 	settings := map[string]any{"spec": request.Spec, "env": request.Env, "user": request.User, "cpus": request.CPUs, "memory": request.Memory, "seed": b.Seed}
@@ -184,7 +190,7 @@ func (o *batchOptions) readTasks(ctx context.Context, stdin io.Reader, local bat
 				return err
 			}
 		}
-		if err := batch.CheckSources(local.Request, *task); err != nil {
+		if err := batch.CheckSources(local.Request, *task, o.out); err != nil {
 			return err
 		} else if o.nomad {
 			return batch.CheckForCluster(local.Request, *task)

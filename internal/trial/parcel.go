@@ -15,12 +15,21 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// entryCost is what each name in a parcel counts for, so that empty files are bounded too.
-const entryCost = 4 << 10
+const (
+	// entryCost is what each file or directory counts for, so that empty ones are bounded too.
+	entryCost = 4 << 10
+	maxName   = 4 << 10
+)
 
-// A Parcel is files to send over a stream. It maps the names that they arrive under
-// to files or directories of this machine.
-type Parcel map[string]string
+// A Parcel is files to send over a stream, by the names that they arrive under.
+type Parcel map[string]Source
+
+// A Source is a file or directory of this machine.
+type Source struct {
+	Path string
+	// Skip, if set, says which names below Path stay behind.
+	Skip func(name string, isDir bool) bool
+}
 
 // Send follows a link that the parcel names, and copies those below it as links.
 // Sockets, pipes and devices are left out.
@@ -29,15 +38,21 @@ func (p Parcel) Send(s *wire.Stream) error {
 	buffer := bufio.NewWriterSize(frames, 64<<10)
 	archive := tar.NewWriter(buffer)
 	for name, from := range p {
-		top, err := filepath.EvalSymlinks(from)
+		top, err := filepath.EvalSymlinks(from.Path)
 		if err != nil {
 			return err
 		}
-		err = filepath.Walk(top, func(file string, info fs.FileInfo, err error) error {
-			if err != nil {
+		err = filepath.WalkDir(top, func(file string, entry fs.DirEntry, err error) error {
+			below, _ := filepath.Rel(top, file) // it is inside
+			switch {
+			case err != nil:
 				return err
+			case below == "." || from.Skip == nil || !from.Skip(below, entry.IsDir()):
+				return pack(archive, path.Join(name, below), file)
+			case entry.IsDir():
+				return fs.SkipDir
 			}
-			return pack(archive, path.Join(name, "."+file[len(top):]), file, info)
+			return nil
 		})
 		if err != nil {
 			return err
@@ -46,8 +61,12 @@ func (p Parcel) Send(s *wire.Stream) error {
 	return errors.Join(archive.Close(), buffer.Flush(), frames.Close())
 }
 
-func pack(archive *tar.Writer, name, file string, info fs.FileInfo) (err error) {
-	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm())}
+func pack(archive *tar.Writer, name, file string) error {
+	info, err := os.Lstat(file)
+	if err != nil {
+		return err
+	}
+	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
 	switch info.Mode().Type() {
 	case fs.ModeDir:
 		header.Typeflag = tar.TypeDir
@@ -100,14 +119,30 @@ func (in Inbox) Receive(s *wire.Stream) error {
 		} else if err != nil {
 			return err
 		}
-		if header.Size > room-entryCost {
+		if len(header.Name) > maxName {
+			return fmt.Errorf("a file's path is longer than the limit of %d bytes", maxName)
+		}
+		header.Name = path.Clean(header.Name)
+		names := entryCost * (1 + missingParents(root, header.Name))
+		if header.Size > room-names {
 			return fmt.Errorf("the files take more than the limit of %s", in.Limit)
 		}
-		room -= header.Size + entryCost
+		room -= header.Size + names
 		if err := in.unpack(root, header, archive); err != nil {
 			return err
 		}
 	}
+}
+
+// missingParents counts the directories that must be made for a name.
+func missingParents(root *os.Root, name string) (count int64) {
+	for dir := path.Dir(name); dir != "." && dir != "/"; dir = path.Dir(dir) {
+		if _, err := root.Stat(dir); err == nil {
+			break
+		}
+		count++
+	}
+	return count
 }
 
 func (in Inbox) unpack(root *os.Root, header *tar.Header, content io.Reader) error {
@@ -129,7 +164,7 @@ func (in Inbox) unpack(root *os.Root, header *tar.Header, content io.Reader) err
 			return err
 		}
 		_, err = io.Copy(file, content)
-		return errors.Join(err, file.Close())
+		return errors.Join(err, file.Close(), root.Chtimes(name, header.ModTime, header.ModTime)) // builds go by times
 	}
 	return fmt.Errorf("%q is not a file or a directory", name)
 }

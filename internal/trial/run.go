@@ -9,9 +9,11 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/launch"
+	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
@@ -67,7 +69,7 @@ func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config
 		}
 	}
 	release, err := launch.Prepare(ctx, host, &config, launch.Options{SetupOutput: stderr})
-	if image.Unavailable(err) {
+	if mayPass(err) {
 		return Because(Fault, err)
 	} else if err != nil {
 		return Because(Refused, withLastWords(err, stderr))
@@ -89,6 +91,19 @@ func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config
 		return Because(Fault, err)
 	}
 	return nil
+}
+
+// mayPass reports whether an error in preparing a sandbox is the infrastructure's.
+func mayPass(err error) bool {
+	if setup, ok := errors.AsType[*launch.SetupError](err); ok {
+		return IsFault(setup.Result)
+	}
+	return image.Unavailable(err) || errors.Is(err, syscall.ENOSPC)
+}
+
+// IsFault reports whether a sandbox ended for a reason that says nothing of its command.
+func IsFault(r record.Result) bool {
+	return r.Outcome == record.Lost || r.Outcome == record.StartFailed && r.ExitCode == record.ExitFailure
 }
 
 func createLog(dir, name string) (*os.File, error) {

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -57,11 +58,12 @@ func TestParcelArrives(t *testing.T) {
 	must(t, errors.Join(
 		os.Mkdir(filepath.Join(from, "bin"), 0o755),
 		os.WriteFile(filepath.Join(from, "bin/run"), []byte("text"), 0o700),
+		os.Chtimes(filepath.Join(from, "bin/run"), time.Time{}, time.Unix(1e9, 0)),
 		os.Symlink("bin/run", filepath.Join(from, "link")),
 	))
-	must(t, deliver(t, in, Parcel{"a/tree": from, "one": filepath.Join(from, "link")}.Send))
+	must(t, deliver(t, in, Parcel{"a/tree": {Path: from}, "one": {Path: filepath.Join(from, "link")}}.Send))
 	for _, name := range []string{"a/tree/bin/run", "a/tree/link", "one"} {
-		if info, err := os.Stat(filepath.Join(in.Dir, name)); err != nil || info.Mode() != 0o700 || info.Size() != 4 {
+		if info, err := os.Stat(filepath.Join(in.Dir, name)); err != nil || info.Mode() != 0o700 || info.Size() != 4 || info.ModTime().Unix() != 1e9 {
 			t.Errorf("%s is %v, %v", name, info, err)
 		}
 	}
@@ -79,6 +81,7 @@ func TestInboxRefuses(t *testing.T) {
 		"a link":           {false, []tar.Header{link}},
 		"a FIFO":           {true, []tar.Header{{Name: "x", Typeflag: tar.TypeFifo}}},
 		"too much":         {true, []tar.Header{{Name: "x", Size: 3 * entryCost}}},
+		"too many parents": {true, []tar.Header{{Name: "a/b/c/d"}}},
 		"too many nothing": {true, []tar.Header{{Name: "a"}, {Name: "b"}, {Name: "c"}, {Name: "d"}}},
 	} {
 		err := deliver(t, Inbox{Dir: t.TempDir(), Limit: 3 * entryCost, Links: c.links}, func(s *wire.Stream) error {

@@ -67,13 +67,18 @@ func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, er
 			return nil, err
 		}
 	}
-	if n.Client, err = nomad.NewClient(&nomad.Config{Address: address}); err != nil {
+	if options.TLS {
+		if err := n.issueCertificates(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if n.Client, err = n.connect(address); err != nil {
 		return nil, err
 	}
 	if err := errors.Join(n.installPlugin(), n.installIsland()); err != nil {
 		return nil, err
 	}
-	if n.server, err = n.startAgent(ctx, "server", hasSigningKey); err != nil {
+	if n.server, err = n.startAgent(ctx, "server", n.hasSigningKey); err != nil {
 		return nil, err
 	}
 	if err := n.bootstrapACLs(); err != nil {
@@ -92,7 +97,7 @@ func (n *Nomad) bootstrapACLs() error {
 	if !n.options.ACLs {
 		return nil
 	}
-	server, err := nomad.NewClient(&nomad.Config{Address: serverAddress})
+	server, err := n.connect(serverAddress)
 	if err != nil {
 		return err
 	}
@@ -129,10 +134,10 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 	err := configs.ExecuteTemplate(&config, role, struct {
 		Paths
 		Options
-		TotalMHz                         int
-		Grace                            time.Duration
-		Name, Bind, Addr, Hub, CA, Vault string
-	}{n.Paths, n.options, CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200"})
+		TotalMHz                               int
+		Grace                                  time.Duration
+		Role, Name, Bind, Addr, Hub, CA, Vault string
+	}{n.Paths, n.options, CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), role, n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200"})
 	if err != nil {
 		return nil, err
 	}
@@ -145,14 +150,19 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 
 // hasSigningKey is the last thing to become true of a new server. A client that
 // comes sooner is refused, and waits up to half a minute to try again.
-func hasSigningKey() error {
-	reply, err := testbed.Client().Get(serverAddress + "/.well-known/jwks.json")
+func (n *Nomad) hasSigningKey() error {
+	server, err := n.connect(serverAddress)
 	if err != nil {
 		return err
 	}
-	defer reply.Body.Close()
+	defer server.Close()
+	reply, err := server.Raw().Response("/.well-known/jwks.json", nil)
+	if err != nil {
+		return err
+	}
+	defer reply.Close()
 	var set struct{ Keys []any }
-	if err := json.NewDecoder(reply.Body).Decode(&set); err != nil || len(set.Keys) == 0 {
+	if err := json.NewDecoder(reply).Decode(&set); err != nil || len(set.Keys) == 0 {
 		return errors.New("the server has no signing key yet")
 	}
 	return nil

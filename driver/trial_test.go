@@ -1,0 +1,23 @@
+package driver
+
+import (
+	"net"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/trial"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+func TestTrialsDoNotPileUpAtAWorker(t *testing.T) {
+	w, mux := &worker{}, wire.Mux{}
+	w.callers.Store(2) // one runs, and one waits
+	trial.Run.HandleStream(mux, w.run)
+	ours, theirs := net.Pipe()
+	go mux.Serve(t.Context(), theirs)
+	client := wire.NewClient(ours)
+	defer client.Close()
+	reply, err := trial.Run.Call(t.Context(), client, trial.Trial{})
+	if err != nil || reply.Error == nil || reply.Error.Cause != trial.Busy {
+		t.Errorf("a third trial got %+v, %v", reply, err)
+	}
+}
