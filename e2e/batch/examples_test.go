@@ -5,6 +5,7 @@ package batch_test
 import (
 	"fmt"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/batch"
@@ -45,16 +46,16 @@ func wantEvaluated(t *testing.T, c *command) {
 		"clip":    "failed 0.75, failed 0.75, failed 0.75, passed 1, ",
 		"ordinal": "failed 0.5, failed 0.5, failed 0.5, failed 0.5, ",
 	} {
-		var got string
+		var got strings.Builder
 		for number := range 4 {
 			r := results[fmt.Sprint(id, "/", number+1)]
 			if r.Score == nil || r.ExitCode != 0 { // each edit satisfies the visible test
 				t.Fatalf("%+v", r)
 			}
-			got += fmt.Sprintf("%s %v, ", r.Status, *r.Score)
+			fmt.Fprintf(&got, "%s %v, ", r.Status, *r.Score)
 		}
-		if got != want {
-			t.Errorf("%s came to %q, not %q", id, got, want)
+		if got.String() != want {
+			t.Errorf("%s came to %q, not %q", id, got.String(), want)
 		}
 	}
 	wantText(t, c.file(results["slug/1"], "workspace.patch"), `+    return "-".join(title.lower().split())`)

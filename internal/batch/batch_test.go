@@ -63,12 +63,12 @@ type rig struct {
 func newRig(t *testing.T, tasks int, run func(context.Context, trial.Trial) (record.Result, error)) *rig {
 	key, err := record.LoadKey(filepath.Join(t.TempDir(), "key"))
 	must(t, err)
-	text := "id\n"
+	text := []byte("id\n")
 	for i := range tasks {
-		text += fmt.Sprintln("t", i)
+		text = fmt.Appendln(text, "t", i)
 	}
 	return &rig{t, Batch{
-		Tasks: readTasks(t, text), Repeat: 1, Parallel: 1, Retries: 2, Show: func(Tally) {}, Say: func(string) {},
+		Tasks: readTasks(t, string(text)), Repeat: 1, Parallel: 1, Retries: 2, Show: func(Tally) {}, Say: func(string) {},
 		Hire: func(context.Context) (Worker, error) { return fakeWorker{key, run}, nil },
 	}, t.TempDir()}
 }
@@ -80,7 +80,7 @@ func (r *rig) run(ctx context.Context) (Tally, error) {
 	}
 	defer func() { must(r.t, dir.Close()) }()
 	r.Dir = dir
-	return r.Batch.Run(ctx)
+	return r.Run(ctx)
 }
 
 func (r *rig) results() (all []Result) {
@@ -278,11 +278,11 @@ func TestDirNamesStayApartAndInside(t *testing.T) {
 
 func TestRepeatsStayNearTheirImage(t *testing.T) {
 	const images, repeat = 30, 4
-	text := "id,image\n"
+	text := []byte("id,image\n")
 	for i := range 2 * images { // an image's tasks are far apart
-		text += fmt.Sprintf("%d,%d\n", i, i%images)
+		text = fmt.Appendf(text, "%d,%d\n", i, i%images)
 	}
-	q, nodes := newQueue(readTasks(t, text), repeat), []string{"a", "b", "c"}
+	q, nodes := newQueue(readTasks(t, string(text)), repeat), []string{"a", "b", "c"}
 	random, pulls, trials := rand.New(rand.NewPCG(3, 4)), map[string]bool{}, map[ticket]bool{}
 	for {
 		node := nodes[random.IntN(len(nodes))]

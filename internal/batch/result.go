@@ -113,9 +113,10 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 	r.Status = Failed
 	if verdict := ended.Verifier; verdict != nil {
 		r.Score = verdict.Score
-		if verdict.Status == record.Passed {
+		switch verdict.Status {
+		case record.Passed:
 			r.Status = Passed
-		} else if verdict.Status == record.Unverified {
+		case record.Unverified:
 			// Running it again would give the agent a second chance for breaking its verifier.
 			r.Status, r.Message = Errored, "the verifier could not run: "+verdict.Message
 		}

@@ -55,14 +55,15 @@ func ReadTasks(name string, r io.Reader, check func(*trial.Task) error) (*Tasks,
 
 	var problems []error
 	for row := range rows(r) {
-		if err := in.add(row); err == nil {
+		err := in.add(row)
+		if err == nil {
 			continue
-		} else if len(problems) == maxProblems {
+		}
+		if len(problems) == maxProblems {
 			problems = append(problems, errors.New("and more"))
 			break
-		} else {
-			problems = append(problems, fmt.Errorf("%s:%d: %w", name, row.line, err))
 		}
+		problems = append(problems, fmt.Errorf("%s:%d: %w", name, row.line, err))
 	}
 	if t.Len() == 0 && problems == nil {
 		problems = append(problems, fmt.Errorf("%s has no tasks", name))

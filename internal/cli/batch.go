@@ -48,7 +48,7 @@ The exit status is 0 if every trial was run, whether or not it passed; 1 if a bo
 stopped the batch or a trial could not be run; and 2 for any other failure.`,
 		Example: `  echo '{"id": "hello", "command": ["echo", "hi"]}' > tasks.jsonl
   paddock batch --image alpine --tasks tasks.jsonl --repeat 5 --out results`,
-		RunE: func(cmd *cobra.Command, argv []string) error { return options.run(cmd, argv) },
+		RunE: options.run,
 	}
 	options.declare(cmd.Flags())
 	return cmd

@@ -51,13 +51,16 @@ func NewID() string { return "trial-" + strings.ToLower(rand.Text()[:12]) }
 // removes all of that but the record, which is whole if there is no error. The command's
 // output goes to files in outputDir. The sandbox ends with ctx, and with this process.
 func (t Trial) Run(ctx context.Context, host sandbox.Host, config sandbox.Config, outputDir string) *Error {
-	stdout, outErr := createLog(outputDir, StdoutFile)
-	defer stdout.Close()
-	stderr, errErr := createLog(outputDir, StderrFile)
-	defer stderr.Close()
-	if err := errors.Join(outErr, errErr); err != nil {
+	stdout, err := createLog(outputDir, StdoutFile)
+	if err != nil {
 		return Because(Fault, err)
 	}
+	defer stdout.Close()
+	stderr, err := createLog(outputDir, StderrFile)
+	if err != nil {
+		return Because(Fault, err)
+	}
+	defer stderr.Close()
 
 	config.Labels, config.Detach = merged(t.labels(), config.Labels), false
 	// A set-up sees only what all trials share, so that one run of it serves them all.

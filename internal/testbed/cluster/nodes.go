@@ -64,7 +64,7 @@ func (n *Node) Crash() error {
 func (n *Node) CheckLeaks(ctx context.Context) error { return n.watch.Check(ctx) }
 
 func (n *Node) shutDown() error {
-	err := errors.Join(n.close(), n.Machine.Close())
+	err := errors.Join(n.close(), n.Close())
 	if n.watch != nil {
 		err = errors.Join(err, n.watch.Check(context.Background()), n.watch.Close())
 	}
