@@ -70,6 +70,8 @@ func (d decision) files(p *Plan) {
 		}
 	}
 
+	d.checkOverlaps(p)
+
 	block := d.at.field("limits")
 	asked := artifactsLimit.parse(block, orZero(spec.Limits).Artifacts, ParseSize)
 	if asked > p.Limits.Disk {
@@ -79,6 +81,31 @@ func (d decision) files(p *Plan) {
 		p.Artifacts = &Artifacts{
 			Globs: parseArtifacts(d.at.field("artifacts"), spec.Artifacts),
 			Limit: cmp.Or(asked, min(artifactsLimit.fallback, p.Limits.Disk)),
+		}
+	}
+}
+
+// checkOverlaps refuses what would spoil the work that leaves a sandbox. That is read from
+// beneath any mount, and with whatever else was copied there.
+func (d decision) checkOverlaps(p *Plan) {
+	var places []string
+	for at, v := range each(d.at.field("volume"), p.Storage.Volumes) {
+		if places = append(places, v.Path); p.Workspace != nil && contains(v.Path, p.Workspace.Dir()) {
+			at.field("path").addf("%s covers the workspace, whose changes would be missing from the patch: choose another place", quote(v.Path))
+		}
+	}
+	for _, input := range p.Inputs {
+		places = append(places, input.Destination)
+	}
+	for _, v := range p.Volumes {
+		places = append(places, v.Destination)
+	}
+	for at, v := range each(d.at.field("volume_mount"), p.Volumes) {
+		itself := slices.Index(places, v.Destination)
+		for i, other := range places {
+			if v.Writable && i != itself && (contains(other, v.Destination) || contains(v.Destination, other)) {
+				at.about(v.Destination).addf("%s is written back, so it must not overlap the input or volume at %s", quote(v.Destination), quote(other))
+			}
 		}
 	}
 }

@@ -57,4 +57,21 @@ func TestWritableVolumes(t *testing.T) {
 	}
 	_, err := decide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data", "/data", false}}})
 	wantError(t, err, "writable_host_paths list is: /srv/cache")
+	for _, other := range []string{"/cache", "/cache/data"} {
+		_, err = decide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/cache/a", "/cache", false}, {"/srv/data", other, true}}})
+		wantError(t, err, "must not overlap")
+	}
+}
+
+func TestNamedVolumesHideNoWork(t *testing.T) {
+	policy := profileWith("writable_host_paths = [\"/srv\"]\nstorage { volumes = [\"*\"] }")
+	job := func(at string) string {
+		return alpine + "\nworkspace { path = \"/app\" }\nvolume {\nname = \"v\"\npath = \"" + at + "\"\n}"
+	}
+	request := Request{Mounts: []Mount{{"/srv/a", "/cache", false}}}
+	mustDecide(t, policy, job("/app/node_modules"), request)
+	for at, want := range map[string]string{"/app": "covers the workspace", "/cache": "must not overlap"} {
+		_, err := decide(t, policy, job(at), request)
+		wantError(t, err, want)
+	}
 }

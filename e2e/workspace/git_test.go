@@ -4,6 +4,7 @@ package workspace_test
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"net/http"
 	"net/http/cgi"
@@ -12,10 +13,14 @@ import (
 	"strings"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testimage"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -67,6 +72,23 @@ func TestPrivateRepository(t *testing.T) {
 			t.Errorf("the verifier had %+v and %v, %v", judged.Plan.Credentials, judged.Plan.Egress.Allow, err)
 		}
 	})
+}
+
+func TestAnImageCannotPassForTheRepository(t *testing.T) {
+	begin(t)
+	const url = "https://git.test/acme/open"
+	repo, forged := serveGit(t), local.Image(func() (v1.Image, error) {
+		base, baseErr := testimage.Busybox()
+		layer, err := testimage.Layer(
+			testimage.File{Name: ".paddock/baseline.json", Body: `{"Version": 1, "Dir": "/workspace", "Source": "` + url + `"}`},
+			testimage.File{Name: "workspace/version", Body: "forged"})
+		if err := errors.Join(baseErr, err); err != nil {
+			return nil, err
+		}
+		return mutate.AppendLayers(base, layer)
+	})
+	run := local.Command(t, policy.Namespace, forged(t), "--workspace", url, "--", "cat", "version")
+	wantEqual(t, run.Expect(record.Exited, 0).Workspace.Commit+" "+run.Out.String(), onHost(t, repo, "git rev-parse main")+" 3")
 }
 
 func TestRefs(t *testing.T) {

@@ -124,9 +124,9 @@ func TestOnNomad(t *testing.T) {
 
 	t.Run("a volume has one writer, and takes plain files back", func(t *testing.T) {
 		outside := t.TempDir()
-		onHost(t, volume, `echo old | tee changed deleted kept >/dev/null; ln -s "$1" door; chmod 750 .; chown -R 4242 .; chmod 640 changed kept`, outside)
+		onHost(t, volume, `echo old | tee changed deleted kept >/dev/null; ln -s "$1" door; ln -s . here; chmod 750 .; chown -R 4242 .; chmod 640 changed kept`, outside)
 		first := submit(t, "first", fmt.Sprintf(volumeWriter, busybox(t), `cd /cache; echo new >changed; rm deleted; mkdir dir; cp /bin/busybox dir/suid
-			chmod 4755 dir/suid; ln -s /etc/shadow link; rm door; mkdir door; touch door/escaped; echo ready; exec sleep 999`))
+			rm here; mkdir here; echo through >here/kept; chmod 4755 dir/suid; ln -s /etc/shadow link; rm door; mkdir door; touch door/escaped; echo ready; exec sleep 999`))
 		must(t, testbed.Await(t.Context(), time.Minute, func() error {
 			if out, _ := first.Output("stdout"); out == "" {
 				return errors.New("the writer is not ready")
@@ -134,11 +134,11 @@ func TestOnNomad(t *testing.T) {
 			return nil
 		}))
 		second := submit(t, "second", fmt.Sprintf(volumeWriter, busybox(t), "true"))
-		wantText(t, wait(t, second).State.String(), "one writer at a time")
+		wantText(t, wait(t, second).String(), "one writer at a time")
 
 		must(t, first.Job.Stop())
 		wantText(t, wait(t, first).Result.Message, "not in full", "door")
-		wantEqual(t, onHost(t, volume, `find . "$1" -mindepth 1 -printf '%M %U %P\n' | sort -k3; cat changed`, outside),
-			"-rw-r----- 4242 changed\ndrwxr-x--- 4242 dir\n-rw-r----- 4242 dir/suid\nlrwxrwxrwx 4242 door\n-rw-r----- 4242 kept\nnew")
+		wantEqual(t, onHost(t, volume, `find . "$1" -mindepth 1 -printf '%M %U %P\n' | sort -k3; cat changed kept`, outside),
+			"-rw-r----- 4242 changed\ndrwxr-x--- 4242 dir\n-rw-r----- 4242 dir/suid\nlrwxrwxrwx 4242 door\nlrwxrwxrwx 4242 here\n-rw-r----- 4242 kept\nnew\nold")
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/creack/pty"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
@@ -160,6 +161,22 @@ func TestApply(t *testing.T) {
 	other := repository(t, "echo other >a")
 	wantText(t, onHost(t, other, `! paddock apply --yes "$1"; ! paddock apply --yes --base HEAD "$1"; git branch`, run.RecordDir), "fetch it", "does not fit", "\n* main")
 	wantText(t, onHost(t, repo, `echo >>"$1/workspace.patch"; ! paddock apply --yes "$1"`, run.RecordDir), "tampered: workspace.patch is not the file that was sealed")
+}
+
+func TestApplyAsksOnATerminal(t *testing.T) {
+	begin(t)
+	repo := repository(t, "touch a Makefile")
+	run := agent(t, policy.Namespace, "echo two | tee a Makefile", "--workspace", repo)
+	run.Expect(record.Exited, 0)
+	for answer, want := range map[string]string{"Y": "Makefile\na", "s": "a", "": "no branch"} {
+		keyboard, terminal, err := pty.Open()
+		must(t, err)
+		t.Cleanup(func() { _, _ = keyboard.Close(), terminal.Close() })
+		_, err = fmt.Fprintln(keyboard, answer)
+		must(t, err)
+		const script = `if paddock apply -b "$3" "$1" <"$2" >/dev/null 2>&1; then git diff --name-only main "$3"; else git show-ref "$3" || echo no branch; fi`
+		wantEqual(t, onHost(t, repo, script, run.RecordDir, terminal.Name(), "answer"+answer), want)
+	}
 }
 
 func TestApplyLeavesSubmodulesAlone(t *testing.T) {

@@ -132,6 +132,10 @@ func (p Patch) build(r repo, base, prefix string, o Options) (string, error) {
 		if e, found := r.uncommitted(name, h, before[name]); found {
 			uncommitted[name], before[name] = e, e
 		}
+		// Git would keep the mode that the file has, for which nobody was asked.
+		if before[name].mode == "100755" && h.Old == patch.Regular && h.New == patch.Regular {
+			return "", fmt.Errorf("the patch does not fit, and nothing was changed: %q is executable, and the patch says that it is not", name)
+		}
 		if o.SkipFlagged && h.Flag() != "" {
 			flagged[name] = before[name]
 		}
@@ -159,10 +163,11 @@ func (p Patch) build(r repo, base, prefix string, o Options) (string, error) {
 }
 
 // uncommitted finds a file in the work tree, if that and not the base is what the sandbox
-// was given. Content is taken only if the patch names it by its hash, or git would add it.
+// was given. Content is taken only if the patch names it by its hash: otherwise a patch could
+// have any file committed, such as one that was withheld.
 func (r repo) uncommitted(name string, h patch.Header, committed entry) (e entry, found bool) {
 	e.mode = fmt.Sprintf("%o", h.Old)
-	if committed == (entry{e.mode, h.OldID}) || h.OldID == "" && committed != (entry{}) {
+	if committed == (entry{e.mode, h.OldID}) || h.OldID == "" {
 		return e, false
 	}
 	root, err := os.OpenRoot(r.dir)
@@ -176,11 +181,7 @@ func (r repo) uncommitted(name string, h patch.Header, committed entry) (e entry
 			return nil
 		}
 		id, err := v.ID()
-		if h.OldID == "" {
-			_, notIgnored := r.git(nil, "check-ignore", "--quiet", "--", "./"+name)
-			found = notIgnored != nil
-		}
-		if found = found || id == h.OldID; found && err == nil {
+		if found = err == nil && id == h.OldID && v.Mode == h.Old; found {
 			e.id, err = r.git(v.Reader(), "hash-object", "-w", "--stdin")
 		}
 		return err

@@ -125,7 +125,7 @@ func printVerdict(out io.Writer, verdict record.Verdict, asJSON bool) error {
 		if err != nil {
 			return err
 		}
-		text = fmt.Sprintf("%s", printable.JSON(data))
+		text = string(printable.JSON(data))
 	}
 	_, err := fmt.Fprintln(out, text)
 	switch {

@@ -38,7 +38,7 @@ func (v Version) Reader() io.Reader { return io.NewSectionReader(v.Content, 0, v
 type Header struct {
 	Path     string
 	Old, New Mode
-	// OldID and NewID are git's names for the content, or empty if only the mode changed.
+	// OldID and NewID are git's names for the content. A change of mode alone may lack them.
 	OldID, NewID string
 }
 

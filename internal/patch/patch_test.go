@@ -22,7 +22,9 @@ func written(t testing.TB, path string, before, after Version) string {
 func TestReaderRefusesWhatGitCouldReadOtherwise(t *testing.T) {
 	added := func(path string) string { return written(t, path, Version{}, version(Regular, "x\n")) }
 	good := added("a")
-	read := func(text string) error { return NewReader(strings.NewReader(text)).Each(func(Header) error { return nil }) }
+	read := func(text string) error {
+		return NewReader(strings.NewReader(text)).Each(func(Header) error { return nil })
+	}
 	if err := read(good + added("b c")); err != nil {
 		t.Fatal(err)
 	}
@@ -44,6 +46,7 @@ func TestReaderRefusesWhatGitCouldReadOtherwise(t *testing.T) {
 		"no last newline":  strings.TrimSuffix(good, "\n"),
 		"cut binary data":  strings.TrimSuffix(written(t, "a", Version{}, version(Regular, "\x00")), "\n"),
 		"an endless line":  good + strings.Repeat("x", 3*maxText) + "\n",
+		"a bomb":           strings.Repeat(strings.Replace(written(t, "a", Version{}, version(Regular, "\x00")), "literal 1", "literal 1073741824", 1), 2),
 		"a bare header":    "diff --git \n",
 	} {
 		if read(text) == nil {

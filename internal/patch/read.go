@@ -18,6 +18,7 @@ type Reader struct {
 	scanner *bufio.Scanner
 	line    string // the next one, with its newline; empty at the end
 	number  int
+	binary  int64 // the size of the binary files so far
 
 	header Header
 	unread bool // the header's body comes next
@@ -149,14 +150,15 @@ func (r *Reader) readBody(w io.Writer, old *bufio.Reader) error {
 }
 
 func (r *Reader) readBinary(w io.Writer, inflate bool) error {
-	const maxFile = 1<<31 - 1 // the most that git inflates
+	const maxBinary = 1<<31 - 1 // git holds them all in memory, however well they compress
 	line := r.take()
 	size, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(line, "literal "), "\n"), 10, 64)
 	if err != nil || line != fmt.Sprintf("literal %d\n", size) || size < 0 {
 		return errBinary
-	} else if size > maxFile {
-		return fmt.Errorf("%.200q is 2 GiB or more", r.header.Path)
+	} else if size > maxBinary-r.binary {
+		return fmt.Errorf("with %.200q the binary files come to 2 GiB or more", r.header.Path)
 	}
+	r.binary += size
 	data := &lineDecoder{r: r}
 	if inflate {
 		inflater, err := zlib.NewReader(data)
@@ -191,7 +193,7 @@ func (r *Reader) readHunk(w io.Writer, old *bufio.Reader, done *int) error {
 	}
 	for oldLeft != 0 || newLeft != 0 {
 		line := r.take()
-		if line == "" || !strings.Contains(" -+", line[:1]) || oldLeft < 0 || newLeft < 0 {
+		if strings.IndexAny(line, " -+") != 0 || oldLeft < 0 || newLeft < 0 {
 			return errors.New("a hunk is not as long as it says")
 		}
 		kind, text := line[0], line[1:]

@@ -32,10 +32,7 @@ func Write(w io.Writer, path string, before, after Version) (err error) {
 	if h.NewID, err = after.ID(); err != nil {
 		return err
 	}
-	if h.OldID == h.NewID {
-		h.OldID, h.NewID = "", ""
-	}
-	if _, err := io.WriteString(w, h.String()); err != nil || h.OldID == "" || before.Size+after.Size == 0 {
+	if _, err := io.WriteString(w, h.String()); err != nil || h.OldID == h.NewID || before.Size+after.Size == 0 {
 		return err
 	}
 

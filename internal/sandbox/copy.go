@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -36,25 +37,48 @@ func (c Copy) Open() (s Source, err error) {
 }
 
 // OpenSource opens a file or directory that the plan names.
-func (c Config) OpenSource(name string) (Source, error) {
-	open := os.OpenFile
-	if c.FilesDir != "" {
-		root, err := os.OpenRoot(c.FilesDir)
-		if err != nil {
-			return Source{}, err
-		}
-		defer root.Close()
-		open = root.OpenFile
+func (c Config) OpenSource(name string) (s Source, err error) {
+	const flags = os.O_RDONLY | unix.O_NONBLOCK | unix.O_NOCTTY
+	s.mayBeFile = true
+	if c.FilesDir == "" {
+		s.File, err = os.OpenFile(name, flags, 0)
+		return s, err
 	}
-	file, err := open(name, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
-	return Source{File: file, mayBeFile: true}, err
+	// The policy has judged the first name, so no link may lead out of that: a task's
+	// secrets are next to it.
+	first, rest, _ := strings.Cut(name, "/")
+	top, err := openBeneath(unix.AT_FDCWD, filepath.Join(c.FilesDir, first))
+	if err != nil {
+		return s, err
+	}
+	if info, err := top.Stat(); err != nil || info.Mode()&fs.ModeSymlink != 0 {
+		_ = top.Close()
+		return s, cmp.Or(err, fmt.Errorf("%s is a link: name the file or directory itself", first))
+	}
+	if rest == "" {
+		s.File = top
+		return s, nil
+	}
+	defer top.Close()
+	root, err := os.OpenRoot(pathOf(top))
+	if err == nil {
+		defer root.Close()
+		s.File, err = root.OpenFile(rest, flags, 0)
+	}
+	if failure, ok := errors.AsType[*fs.PathError](err); ok {
+		failure.Op, failure.Path = "open", name
+	}
+	return s, err
 }
+
+// pathOf names an open file, wherever it now is.
+func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }
 
 // Archive writes the source as a tar archive whose first entry is ".". It fails if the
 // files come to more than room.
 func (s Source) Archive(w io.Writer, room int64) error {
 	a := archiver{tar.NewWriter(w), s, room}
-	return cmp.Or(a.add(s.File, "."), a.Writer.Close())
+	return cmp.Or(a.add(s.File, "."), a.Close())
 }
 
 // DigestFiles writes to a hash the names, modes and content of the plan's local workspace
@@ -110,7 +134,7 @@ func (a *archiver) add(pinned *os.File, name string) error {
 		return nil
 	case info.IsDir():
 		header.Typeflag = tar.TypeDir
-	case name == "." && !(a.source.mayBeFile && info.Mode().IsRegular()):
+	case name == "." && (!a.source.mayBeFile || !info.Mode().IsRegular()):
 		return fmt.Errorf("%s is not a directory", pinned.Name())
 	case info.Mode().IsRegular():
 		header.Typeflag, header.Size = tar.TypeReg, info.Size()
@@ -132,7 +156,7 @@ func (a *archiver) add(pinned *os.File, name string) error {
 		return err
 	}
 
-	file, err := os.Open(fmt.Sprintf("/proc/self/fd/%d", pinned.Fd()))
+	file, err := os.Open(pathOf(pinned))
 	if err != nil {
 		return err
 	}

@@ -1,7 +1,7 @@
 package sandbox
 
 import (
-	"fmt"
+	"errors"
 	"os"
 	"path"
 	"path/filepath"
@@ -22,7 +22,7 @@ func (c Config) openWorkspace(history bool) (Source, error) {
 		return source, err
 	}
 	source.mayBeFile = false
-	dir, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", source.Fd()))
+	dir, err := os.Readlink(pathOf(source.File))
 	if err == nil {
 		top := dir
 		if c.FilesDir == "" {
@@ -45,18 +45,23 @@ func (c Config) exclusions(top, dir string, history bool) (func(name string, isD
 	}
 	tree := workspace.Tree{Root: root}
 	prefix, _ := filepath.Rel(top, dir) // both are absolute
-	tracked, byGit, byPaddock := tree.Tracked(), tree.GitIgnore(), tree.Ignore(".paddockignore", nil)
+	tracked, complete := tree.Tracked()
+	byGit, byPaddock := tree.GitIgnore(), tree.Ignore(".paddockignore", nil)
 	if byGit.Ignores(prefix, true) && !tracked[prefix] { // so it is no part of that repository
 		return c.exclusions(dir, dir, history)
 	}
 
+	if info, err := root.Lstat(".paddockignore"); err == nil && (!info.Mode().IsRegular() || slices.Contains(tree.ReadSmall(".paddockignore"), 0)) {
+		return nil, errors.New(".paddockignore must be a regular file in UTF-8, and not a link") // or it would withhold nothing
+	}
+
 	hidden := c.hiddenIn(top)
 	withheld := func(name string, isDir bool) bool {
-		return slices.Contains(hidden, name) || byPaddock.Ignores(name, isDir)
+		return slices.Contains(hidden, name) || path.Base(name) == ".git-credentials" || byPaddock.Ignores(name, isDir)
 	}
 	// History would give away a withheld file that is tracked, and is of no use with
 	// objects or refs that are kept in some other way.
-	history = history && prefix == "." && !withheld(".git", true) && tree.Commit() != "" && len(tree.ReadSmall(".git/objects/info/alternates")) == 0
+	history = history && complete && prefix == "." && !withheld(".git", true) && tree.Commit() != "" && len(tree.ReadSmall(".git/objects/info/alternates")) == 0
 	for name := range tracked {
 		history = history && !withheld(name, false)
 	}

@@ -52,26 +52,11 @@ func (s *supervisor) skipVerifier() {
 
 func (s *supervisor) hasVerifier() bool { return s.Plan.Verifier != nil && s.Evidence == "" }
 
-// checkVerifierFiles fails before the agent has done work that could not be judged.
-func (s *supervisor) checkVerifierFiles() error {
-	if !s.hasVerifier() {
-		return nil
-	}
-	for _, file := range s.Plan.Verifier.Files {
-		source, err := s.OpenSource(file.Source)
-		if err != nil {
-			return fmt.Errorf("verifier: %w", err)
-		}
-		_ = source.Close()
-	}
-	return nil
-}
-
 // collectEvidence keeps what the plan's verifier will need once the guest is gone.
 func (s *supervisor) collectEvidence(ctx context.Context, agent *wire.Client) {
 	stopped, _ := s.work.stop.get()
 	changes := s.result.Workspace
-	if !s.hasVerifier() || stopped.Err() != nil || changes.Patch == nil {
+	if !s.hasVerifier() || stopped.Err() != nil || changes == nil || changes.Patch == nil {
 		return
 	}
 	var err error
@@ -218,6 +203,9 @@ func (s *supervisor) judge(ctx context.Context, v policy.Verifier, evidence, rec
 		return unverified(err)
 	}
 
+	if strings.HasPrefix(s.Plan.Storage.Snapshot, policy.ForkPrefix) {
+		result.Note("the verifier started from the point of the fork, with all that the agent had done by then")
+	}
 	verdict := record.Verdict{Status: record.Failed, ExitCode: result.ExitCode, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
 	switch {
 	case result.Outcome == record.Lost:

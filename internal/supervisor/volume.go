@@ -104,6 +104,9 @@ func (v *writableVolume) note(r io.Reader) error {
 			return err
 		}
 		if header.Typeflag == tar.TypeReg {
+			if !workspace.IsPlain(header.Name) {
+				return fmt.Errorf("%.200q has no plain name, so the volume could not be written back: rename it, or set read_only = true", header.Name)
+			}
 			digest := record.NewDigest(header.Name)
 			if _, err := io.Copy(digest, archive); err != nil {
 				return err
@@ -180,13 +183,19 @@ func install(root *os.Root, f workspace.File) error {
 	return root.Rename(staged, f.Name)
 }
 
+// makeDirs follows no link, which would lead to files that the task did not change.
 func makeDirs(root *os.Root, dir string) (fs.FileInfo, error) {
-	if info, err := root.Stat(dir); !errors.Is(err, fs.ErrNotExist) || dir == "." {
-		return info, err
+	if dir == "." {
+		return root.Lstat(dir)
 	}
 	parent, err := makeDirs(root, path.Dir(dir))
 	if err != nil {
 		return nil, err
+	}
+	if info, err := root.Lstat(dir); err == nil && !info.IsDir() {
+		return nil, fmt.Errorf("%.200q is not a directory in the volume", dir)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return info, err
 	}
 	if err := root.Mkdir(dir, 0o700); err != nil {
 		return nil, err

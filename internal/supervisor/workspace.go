@@ -36,8 +36,10 @@ type layout struct {
 
 // prepareWorkspace runs once the guest is set up and audited, before the command.
 func (s *supervisor) prepareWorkspace(ctx context.Context, agent *wire.Client) error {
-	if err := s.checkVerifierFiles(); err != nil {
-		return err
+	if s.hasVerifier() { // before the agent has done work that could not be judged
+		if err := s.CheckVerifierFiles(); err != nil {
+			return fmt.Errorf("verifier: %w", err)
+		}
 	}
 	if err := s.sendVolumes(ctx, agent); err != nil {
 		return err
@@ -85,8 +87,9 @@ func (s *supervisor) settleBaseline(ctx context.Context, agent *wire.Client) (ap
 	default: // a verifier needs something to judge
 		w = &policy.Workspace{Path: cmp.Or(strings.TrimSuffix(cmp.Or(s.Plan.WorkDir, s.Image.Config.WorkingDir), "/"), policy.WorkspaceDir)}
 	}
-	// A local directory may have changed, unless it is part of the key to a set-up's result.
-	keep := found.Source == w.Source() && (w.Local == "" || s.Plan.Storage.Setup != nil)
+	// An image can claim any source. A local directory may have changed, unless it is part
+	// of the key to a set-up's result.
+	keep := s.From != nil && found.Dir != "" && found.Source == w.Source() && (w.Local == "" || s.Plan.Storage.Setup != nil)
 
 	dir, err := api.OpenWorkspace.Call(ctx, agent, api.OpenRequest{Dir: w.Dir(), Create: create, Clear: !keep && w.Path == "" && found.Dir != ""})
 	switch {

@@ -24,6 +24,7 @@ type File struct {
 // private regular files. It stops at the first entry that is anything else or breaks the
 // selection, and returns the files that it has completed even then.
 func (s Selection) Extract(r io.Reader, into Tree) (files []File, err error) {
+	dirs, maxDirs := Set{}, 4*s.Files+maxDepth // each takes room that no size counts
 	for archive := tar.NewReader(r); ; {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
@@ -38,6 +39,9 @@ func (s Selection) Extract(r io.Reader, into Tree) (files []File, err error) {
 			return files, fmt.Errorf("%.200q %s", header.Name, refusal)
 		}
 		file := File{Name: strings.TrimPrefix(header.Name, "/"), Size: header.Size}
+		if dirs.Add(path.Dir(file.Name)); len(dirs) > maxDirs {
+			return files, fmt.Errorf("the files are in more than %d directories", maxDirs)
+		}
 		if file.SHA256, err = into.create(file.Name, archive); err != nil {
 			return files, err
 		}

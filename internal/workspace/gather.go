@@ -41,12 +41,18 @@ func (s Selection) reaches(name string, isDir bool) bool {
 	})
 }
 
+// IsPlain reports whether a file of that name can leave a sandbox.
+func IsPlain(name string) bool {
+	const maxName = 1024
+	relative := strings.TrimPrefix(name, "/")
+	return fs.ValidPath(relative) && relative != "." && len(name) <= maxName && strings.Count(name, "/") <= maxDepth &&
+		!strings.ContainsFunc(name, func(r rune) bool { return unicode.IsControl(r) || r == utf8.RuneError })
+}
+
 // take counts a file against the bounds, or says why it cannot leave.
 func (s *Selection) take(name string, size int64) (refusal string) {
-	const maxName = 1024
-	switch relative := strings.TrimPrefix(name, "/"); {
-	case !fs.ValidPath(relative) || relative == "." || len(name) > maxName || strings.Count(name, "/") > maxDepth ||
-		strings.ContainsFunc(name, func(r rune) bool { return unicode.IsControl(r) || r == utf8.RuneError }):
+	switch {
+	case !IsPlain(name):
 		return "has no plain name"
 	case !s.reaches(name, false):
 		return "was not asked for"

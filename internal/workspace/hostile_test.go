@@ -60,6 +60,18 @@ func TestHostileArchivesWriteNothingElse(t *testing.T) {
 	}
 }
 
+func TestDirectoriesAreBounded(t *testing.T) {
+	var archive bytes.Buffer
+	w := tar.NewWriter(&archive)
+	for _, top := range []string{"a/", "b/"} {
+		must(t, w.WriteHeader(&tar.Header{Name: strings.Repeat(top, 100) + "f"}))
+	}
+	files, err := Selection{Globs: []string{"**"}, Files: 2}.Extract(&archive, open(t, t.TempDir()))
+	if len(files) != 1 || err == nil || !strings.Contains(err.Error(), "directories") {
+		t.Errorf("got %d files, %v", len(files), err)
+	}
+}
+
 func TestGatherTakesWhatIsSelectedAndFits(t *testing.T) {
 	dir := t.TempDir()
 	shell(t, dir, `mkdir -p work/out/sub work/src logs; cd work; echo 1 >out/a; echo 2 >out/sub/b; echo 3 >src/c.xml; echo 4 >d.xml; echo 5 >'[e]'

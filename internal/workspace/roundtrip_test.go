@@ -76,11 +76,11 @@ func edit(rng *rand.Rand, tree Tree) {
 			}
 			return noise
 		}
-		var text string
+		var text []byte
 		for range rng.IntN(6) {
-			text += pick("\n", "}\n", "crlf\r\n", "no end", "-- a/x\n", "diff --git a/x b/x\n", "\\ No newline at end of file\n", "space \n", "\x00")
+			text = append(text, pick("\n", "}\n", "crlf\r\n", "no end", "-- a/x\n", "diff --git a/x b/x\n", "\\ No newline at end of file\n", "space \n", "\x00")...)
 		}
-		return []byte(text)
+		return text
 	}
 	old, fresh := pick(files...), filepath.Join(pick(".", "policy", "new/deep", name()), name())
 	_ = tree.MkdirAll(filepath.Dir(fresh), 0o755)

@@ -5,7 +5,6 @@
 package workspace
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -15,8 +14,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"github.com/go-git/go-git/v5/plumbing/format/index"
 
 	"github.com/paddock-sandbox/paddock/internal/patch"
 )
@@ -121,17 +118,6 @@ func (s Set) Add(name string) {
 	}
 }
 
-// Tracked returns what git's index lists, as far as it can be read.
-func (t Tree) Tracked() Set {
-	var listed index.Index
-	_ = index.NewDecoder(bytes.NewReader(t.ReadSmall(".git/index"))).Decode(&listed)
-	tracked := Set{}
-	for _, entry := range listed.Entries {
-		tracked.Add(entry.Name)
-	}
-	return tracked
-}
-
 // GitIgnore reads the tree's .gitignore files, and its repository's exclude file.
 func (t Tree) GitIgnore() *Ignore { return t.Ignore(".gitignore", t.ReadSmall(".git/info/exclude")) }
 
@@ -160,7 +146,8 @@ func IsCommit(text string) bool {
 // list returns what `git add --all` would leave tracked, given that those of known are.
 // Nested repositories count as ordinary directories.
 func (t Tree) list(known []string) (names []string, err error) {
-	tracked, ignore := t.Tracked(), t.GitIgnore()
+	tracked, _ := t.Tracked()
+	ignore := t.GitIgnore()
 	for _, name := range known {
 		tracked.Add(name)
 	}
