@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
 	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/testimage"
@@ -23,7 +24,7 @@ import (
 // treeImage has two levels of directories under /x, with files at each.
 var treeImage = local.Image(func() (v1.Image, error) {
 	files := []testimage.File{{Name: "x", Type: tar.TypeDir}}
-	for _, dir := range strings.Fields("a b c a/a a/b b/a b/c c/c") {
+	for dir := range strings.FieldsSeq("a b c a/a a/b b/a b/c c/c") {
 		files = append(files, testimage.File{Name: "x/" + dir, Type: tar.TypeDir},
 			testimage.File{Name: "x/" + dir + "/f", Body: dir}, testimage.File{Name: "x/" + dir + "/g", Body: dir + dir})
 	}
@@ -42,8 +43,8 @@ func withFiles(base func() (v1.Image, error), files ...testimage.File) (v1.Image
 	return mutate.AppendLayers(img, layer)
 }
 
-// describeTree prints all that a snapshot must keep of /x. That leaves out counts of
-// links, since a link to a file of a lower layer becomes a copy when its directory is renamed.
+// describeTree prints all that a snapshot must keep of /x. That leaves out counts of links,
+// since overlayfs does not keep those of a lower layer's files true when one name changes.
 const describeTree = `cd /x
 find . -type d | sort | xargs stat -c '%n %a %u:%g'
 find . ! -type d | sort | xargs stat -c '%N %F %a %u:%g %s %Y'
@@ -90,6 +91,43 @@ func TestSnapshotsKeepRandomEdits(t *testing.T) {
 		}
 		// Files do not care which isolation wrote them.
 		wantSame(t, paddock(t, "run", script(describeTree, append(from, "--isolation", "namespace")...)...).want(0), last)
+	})
+}
+
+// The image has no hard links, so each that the sandbox sees is its own, and must be kept.
+func TestSnapshotKeepsHardLinks(t *testing.T) {
+	const describeLinks = describeTree + "\nfind . ! -type d | sort | xargs stat -c '%n has %h'"
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		link := "cd /x; for d in a b c a/a b/c; do ln $d/f c/c/link$((i+=1)); ln $d/g $d/link; done\n"
+		edits := link + randomEdits(rand.New(rand.NewPCG(8, 1)), 60)
+		name, want := create(t, script(edits+describeLinks, "--image", treeImage(t), "--disk-only", "--isolation", string(isolation)))
+		wantText(t, want, "has 2")
+		wantSame(t, paddock(t, "run", script(describeLinks, "--snapshot", name, "--isolation", "namespace")...).want(0), want)
+	})
+}
+
+// Each layer and each volume takes one of a VMM's few device slots.
+func TestDeepestSnapshotStartsWithEveryVolume(t *testing.T) {
+	// Its layers leave /tmp implied, which takes one more to repair.
+	deepImage := local.Image(func() (v1.Image, error) {
+		img, err := testimage.Busybox()
+		for i := 0; i < image.MaxLayers && err == nil; i++ {
+			img, err = withFiles(func() (v1.Image, error) { return img, nil }, testimage.File{Name: fmt.Sprint("tmp/layer", i)})
+		}
+		return img, err
+	})
+	begin(t)
+	name, _ := create(t, script("echo top > /top", "--image", deepImage(t), "--isolation", "namespace"))
+	if m := decode[snapshot.Manifest](t, paddock(t, "snapshot inspect --json "+name).want(0)); len(m.Disk.Layers) != image.MaxLayers+1 {
+		t.Fatalf("the snapshot has %d layers, and so is not the deepest", len(m.Disk.Layers))
+	}
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		flags := []string{"--snapshot", name, "--isolation", string(isolation)}
+		for i := range policy.MaxVolumes {
+			flags = append(flags, "--volume", fmt.Sprintf("%s:/v%d:16MiB", unique(), i))
+		}
+		output := paddock(t, "run", script("cat /top; ls /tmp/layer* | wc -l; grep -c ' /v[0-9] ext4 rw' /proc/mounts", flags...)...).want(0)
+		wantSame(t, output, fmt.Sprintf("top\n%d\n%d\n", image.MaxLayers, policy.MaxVolumes))
 	})
 }
 

@@ -4,6 +4,7 @@ package snapshot_test
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -71,6 +72,10 @@ func TestSetupRunsAgainWhenWhatItSeesChanges(t *testing.T) {
 	run("with a file that the workspace ignores", false)
 	write(workspace, "go.mod", "1")
 	run("with the workspace changed", true)
+	commit := exec.Command("sh", "-ec", "git init -q; git -c user.name=a -c user.email=a@test commit -q --allow-empty -m a")
+	commit.Dir = workspace
+	must(t, commit.Run())
+	run("with the same files at another commit", true)
 	run("with another variable", true, "--env", "A=b")
 	run("with another host", true, "--allow", "web.test")
 	run("in another namespace", true, "--namespace", unique())
@@ -85,4 +90,22 @@ func TestFailedSetupIsNotKept(t *testing.T) {
 	if names := listed(t, namespace); names != nil || out != "" {
 		t.Errorf("it left %q, and the task wrote %q", names, out)
 	}
+}
+
+func TestSetupDoesNotShowTheVerifiersFiles(t *testing.T) {
+	begin(t)
+	workspace, dir := t.TempDir(), filepath.Join(t.TempDir(), "record")
+	for _, name := range []string{"answers", "task"} {
+		must(t, os.WriteFile(filepath.Join(workspace, name), []byte(name+"\n"), 0o600))
+	}
+	run := func(flags ...string) string {
+		must(t, os.RemoveAll(dir))
+		return paddock(t, "run", fresh(t, policy.Namespace, "cat /seen; ls", append(flags,
+			"--setup", "ls > /seen", "--workspace", workspace, "--record", dir)...)...).want(0)
+	}
+	wantSame(t, run(), "answers\ntask\nanswers\ntask\n")
+	wantSame(t, run("--verifier", "cat answers", "--verifier-file", filepath.Join(workspace, "answers")), "task\ntask\n")
+	verdict, err := os.ReadFile(filepath.Join(dir, record.VerifierOutput))
+	must(t, err)
+	wantSame(t, string(verdict), "answers\n")
 }

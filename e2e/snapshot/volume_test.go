@@ -34,6 +34,19 @@ func TestVolumeOutlivesItsSandboxes(t *testing.T) {
 	})
 }
 
+func TestVolumeOutlivesAReset(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		r := local.Command(t, isolation, busybox(t), script("echo run >> /data/runs; echo run $(wc -l < /data/runs); sleep 600",
+			"--volume", unique()+":/data:16MiB")...).Start().Await("run 1")
+		for _, next := range []string{"run 2", "run 3"} {
+			paddock(t, "reset "+r.Sandbox().ID()).want(0)
+			r.Await(next)
+		}
+		must(t, r.Sandbox().Stop(t.Context(), 0, 0))
+		r.Wait()
+	})
+}
+
 func TestVolumesKeepToTheProfile(t *testing.T) {
 	begin(t)
 	flags := []string{"--namespace", unique(), "--policy", writePolicy(t, "**", "volumes = [\"cache-*\"]\nmax_volume_space = \"40MiB\"")}

@@ -51,3 +51,20 @@ func TestAResetLeavesNothingOfATrial(t *testing.T) {
 		equal(t, "events lost", len(r.Events(record.TypeLost)), 0)
 	})
 }
+
+func TestAResetRenewsNoLimit(t *testing.T) {
+	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+		r := sh(t, isolation, "head -c 600 /dev/zero; "+waitForEver, "--config", tempFile(t, "limits {\n output = \"1KiB\"\n}\n")).Start().Await("ready")
+		describe := func() (d control.Description) {
+			must(t, r.Sandbox().Connect(func(c *wire.Client) (err error) {
+				d, err = control.Describe.Call(t.Context(), c, wire.None{})
+				return err
+			}))
+			return d
+		}
+		began := describe().StartedAt
+		_ = try(t, r, control.Reset, wire.None{}) // the sandbox may end before it answers
+		result := r.Expect(record.OutputLimit, 137, "output limit")
+		equal(t, "the time limit counts from the first start", result.StartedAt.Equal(began), true)
+	})
+}

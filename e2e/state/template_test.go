@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -36,14 +37,25 @@ func TestAShapeBootsOnce(t *testing.T) {
 		start(true)
 		start(false, "--always-boot")
 
-		states, err := filepath.Glob(filepath.Join(local.Host().StateDir, "snapshots/data/*/machine/machine"))
-		must(t, err)
-		for _, path := range states {
-			if shape, _ := os.ReadFile(filepath.Join(filepath.Dir(path), "shape.json")); strings.Contains(string(shape), "77MiB") {
-				must(t, os.Truncate(path, 999))
-			}
+		templates := func() []string {
+			dirs, err := filepath.Glob(filepath.Join(local.Host().StateDir, "snapshots/data/*"))
+			must(t, err)
+			return slices.DeleteFunc(dirs, func(dir string) bool {
+				shape, _ := os.ReadFile(filepath.Join(dir, "machine/shape.json"))
+				return !strings.Contains(string(shape), "77MiB")
+			})
+		}
+		for _, dir := range templates() {
+			must(t, os.Truncate(filepath.Join(dir, "machine/machine"), 999))
 		}
 		contains(t, history(start(false)), "the node's template could not be restored")
+		start(true)
+
+		// A power cut can leave a template's manifest empty.
+		for _, dir := range templates() {
+			must(t, os.Truncate(filepath.Join(dir, "manifest.json"), 0))
+		}
+		start(false)
 		start(true)
 	})
 }

@@ -33,7 +33,8 @@ type Config struct {
 	Privileged bool
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
-	// Volumes are further disks, at most MaxVolumes.
+	// Volumes are further disks, at most [policy.MaxVolumes]. With the 17 layers of the deepest
+	// snapshot, its own disk, the network and the agent's port, a VM fills 23 of QEMU's 24 slots.
 	Volumes []Volume
 	// Traits are what else must be the same in a VM that is saved and one that is restored.
 	Traits Shape
@@ -48,9 +49,6 @@ type Config struct {
 	// Launched is called when a new VMM has answered, before it is given a saved guest.
 	Launched func() error
 }
-
-// MaxVolumes is how many volumes fit in QEMU's device slots beside the deepest snapshot.
-const MaxVolumes = 3
 
 // A Volume is a file with an ext4 filesystem, for the workload to see at Target.
 type Volume struct {
@@ -137,8 +135,8 @@ func CheckHost() error {
 
 // Design prepares what all the machines of a sandbox have in common.
 func Design(ctx context.Context, name policy.Isolation, config Config) (*Blueprint, error) {
-	if n := len(config.Volumes); n > MaxVolumes {
-		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, MaxVolumes)
+	if n := len(config.Volumes); n > policy.MaxVolumes {
+		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, policy.MaxVolumes)
 	}
 	i, err := lookUp(name)
 	if err != nil {

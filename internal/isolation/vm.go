@@ -2,6 +2,7 @@ package isolation
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
+	"github.com/paddock-sandbox/paddock/internal/flock"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/guestbin"
 	"github.com/paddock-sandbox/paddock/internal/jail"
@@ -43,6 +45,8 @@ type vm struct {
 	memory      policy.Size
 	disks       []disk
 	jail        jail.Jail
+	// bootLocks keep the kernel and the initramfs in their cache, for a reset or a wake.
+	bootLocks []*os.File
 }
 
 // A hypervisor is one of the two VMMs.
@@ -105,6 +109,13 @@ func designVM(c Config, name policy.Isolation, h hypervisor, program, title stri
 	if err != nil {
 		return nil, err
 	}
+	for _, path := range []string{boot.Kernel, boot.Initramfs} {
+		lock, err := flock.TryOpen(path, flock.Shared)
+		if err != nil {
+			return nil, fmt.Errorf("keep the guest's boot files: %w", err)
+		}
+		v.bootLocks = append(v.bootLocks, lock)
+	}
 
 	var layers []string
 	for i, layer := range c.Layers {
@@ -131,6 +142,8 @@ func designVM(c Config, name policy.Isolation, h hypervisor, program, title stri
 		v.jail.Binds = append(v.jail.Binds, jail.Bind{From: d.hostPath, To: d.path(), Writable: d.writable})
 	}
 
+	// Templates cross namespaces, so nobody must be able to make an image pass for another.
+	image := sha256.Sum256([]byte(strings.Join(layers, "/")))
 	v.shape = Shape{
 		"VMM":             title,
 		"processor":       processor(),
@@ -139,7 +152,7 @@ func designVM(c Config, name policy.Isolation, h hypervisor, program, title stri
 		"CPU count":       strconv.Itoa(v.cpus),
 		"memory limit":    c.Limits.Memory.String(),
 		"disk limit":      c.Limits.Disk.String(),
-		"image":           fmt.Sprintf("layers %016x", xxhash.Sum64String(strings.Join(layers, "/"))),
+		"image":           fmt.Sprintf("layers %x", image[:16]),
 		"volume count":    strconv.Itoa(len(c.Volumes)),
 		"privileged flag": strconv.FormatBool(c.Privileged),
 	}

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -16,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/kernel"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/tartree"
+	"github.com/paddock-sandbox/paddock/internal/workspace"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -45,10 +47,30 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
 		}
 	}
-	if err := config.DigestFiles(sum); err != nil {
+	if err := cmp.Or(config.DigestFiles(sum), hashCommit(sum, config)); err != nil {
 		return "", err
 	}
 	return fmt.Sprintf("%x", sum.Sum(nil)[:16]), nil
+}
+
+// hashCommit writes the commit of a local workspace, since the task's record names that
+// of the set-up's copy, and its patch is applied there.
+func hashCommit(w io.Writer, config sandbox.Config) error {
+	if config.Plan.Workspace == nil || config.Plan.Workspace.Local == "" {
+		return nil
+	}
+	dir, err := config.OpenSource(config.Plan.Workspace.Local)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	root, err := os.OpenRoot(tartree.Path(dir.File))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	_, err = io.WriteString(w, workspace.Tree{Root: root}.Commit())
+	return err
 }
 
 // machineStamp changes when an upgrade leaves saved memory of no use.

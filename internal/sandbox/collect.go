@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/flock"
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -48,7 +49,7 @@ func (h Host) Collect(ctx context.Context) (Collected, error) {
 }
 
 // collectBoot goes by the kernel's access times, which may lag by a day. A file that goes
-// too soon is made again.
+// too soon is made again, and one that a VM may need again is locked.
 func (h Host) collectBoot(c *Collected, unusedFor time.Duration, limit policy.Size) (err error) {
 	const startingFor = 10 * time.Minute // a sandbox may be about to open it
 	type item struct {
@@ -75,8 +76,12 @@ func (h Host) collectBoot(c *Collected, unusedFor time.Duration, limit policy.Si
 	}
 	slices.SortFunc(items, func(a, b item) int { return a.usedAt.Compare(b.usedAt) })
 	for _, it := range items {
-		if idle := time.Since(it.usedAt); idle > startingFor && (idle > unusedFor || total > limit) {
+		if idle := time.Since(it.usedAt); idle <= startingFor || idle <= unusedFor && total <= limit {
+			continue
+		}
+		if sole, lockErr := flock.TryOpen(it.path, flock.Exclusive); lockErr == nil {
 			err = errors.Join(err, os.RemoveAll(it.path))
+			flock.Release(sole)
 			c.BootFiles, c.Size, total = c.BootFiles+1, c.Size+it.size, total-it.size
 		}
 	}

@@ -42,6 +42,8 @@ type Config struct {
 	// FilesDir is where the plan's inputs, verifier files and local workspace are, and no
 	// link may lead out of it. Without one they are anywhere, as the starter names them.
 	FilesDir string `json:"files_dir,omitempty"`
+	// Withheld are paths on the host to leave out of a local workspace, besides the sandbox's own [Config.Hidden].
+	Withheld []string `json:"withheld,omitempty"`
 	// Evidence makes this a verifier's sandbox. It is the directory with the baseline and
 	// the patch to be judged.
 	Evidence string `json:"evidence,omitempty"`

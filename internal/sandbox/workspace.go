@@ -85,15 +85,21 @@ func workTree(dir string) string {
 	return dir
 }
 
-// hiddenIn names the verifier's files and the record, relative to top.
-func (c Config) hiddenIn(top string) (hidden []string) {
-	names := []string{c.RecordDir}
+// Hidden returns the paths that the workload must not find in its workspace: the record,
+// the verifier's files, and those that are withheld.
+func (c Config) Hidden() []string {
+	names := append([]string{c.RecordDir}, c.Withheld...)
 	if c.Plan.Verifier != nil {
 		for _, file := range c.Plan.Verifier.Files {
 			names = append(names, filepath.Join(c.FilesDir, file.Source))
 		}
 	}
-	for _, name := range names {
+	return names
+}
+
+// hiddenIn is like Hidden, relative to top.
+func (c Config) hiddenIn(top string) (hidden []string) {
+	for _, name := range c.Hidden() {
 		name, _ = filepath.Abs(name)
 		name, _ = filepath.EvalSymlinks(name)
 		if below, err := filepath.Rel(top, name); err == nil {
@@ -107,10 +113,10 @@ func (c Config) hiddenIn(top string) (hidden []string) {
 // hold no credential, remote, hook or setting.
 func isHistory(name string, isDir bool) bool {
 	first, _, _ := strings.Cut(name, "/")
-	switch {
-	case name == "" || name == "info/":
+	switch name {
+	case "", "info/":
 		return isDir
-	case name == "objects/info/" || name == "refs/stash/":
+	case "objects/info/", "refs/stash/":
 		return false
 	}
 	return slices.Contains([]string{"HEAD", "index", "objects", "refs", "packed-refs", "shallow"}, first) ||

@@ -106,8 +106,13 @@ func (s *Store) measure(entries []*Entry) {
 		if f.layer && int(f.stat.Nlink) > len(f.owners) {
 			continue
 		}
-		for _, e := range f.owners {
-			e.Size += policy.Size(f.stat.Blocks * 512 / int64(len(f.owners)))
+		// A draft has no namespace yet, so its share would be in no quota.
+		payers := slices.DeleteFunc(slices.Clone(f.owners), func(e *Entry) bool { return e.Namespace == "" })
+		if len(payers) == 0 {
+			payers = f.owners
+		}
+		for _, e := range payers {
+			e.Size += policy.Size(f.stat.Blocks * 512 / int64(len(payers)))
 		}
 	}
 }

@@ -201,6 +201,25 @@ func TestQuotaEvictsOnlyTheCache(t *testing.T) {
 	}
 }
 
+func TestDraftsDoNotShrinkTheirParent(t *testing.T) {
+	s := NewStore(t.TempDir())
+	must(t, save(t, s, "parent", roomy))
+	size := func() policy.Size {
+		entries, err := s.List()
+		must(t, err)
+		return entries[0].Size
+	}
+	alone, child := size(), roomy
+	parent := use(t, s, "parent")
+	defer parent.Close()
+	child.Image = *parent.Disk
+	_, err := draft(t, s, "child", child)
+	must(t, err)
+	if got := size(); got != alone {
+		t.Errorf("the parent counts for %d bytes beside a draft, and %d alone", got, alone)
+	}
+}
+
 func TestUnreadableSnapshotsAreRefusedAndRemovable(t *testing.T) {
 	for reason, edit := range map[string][2]string{
 		"format version 2": {`"version": 1`, `"version": 2`},

@@ -51,8 +51,7 @@ func (s *supervisor) watchIdleness() {
 	var cpu time.Duration
 	for since := time.Now(); s.sleep(idleTick); {
 		stats, err := s.computer().Stats()
-		busy := err != nil || stats.CPU-cpu > threshold || s.inUse()
-		s.activity.stirred.Store(false)
+		busy := s.activity.stirred.Swap(false) || s.inUse() || err != nil || stats.CPU-cpu > threshold
 		if cpu = stats.CPU; busy {
 			since = time.Now()
 		} else if time.Since(since) >= idle.Timeout {

@@ -134,8 +134,8 @@ func passFrames(to, from *wire.Stream) error {
 // dialInNamespace does what the agent of a namespace sandbox may not, since the
 // firewall allows it no socket. The connection exists in the sandbox's network alone.
 func (s *supervisor) dialInNamespace(ctx context.Context, port uint16, caller *wire.Stream) error {
-	return interact.Encode(s.withGuest(ctx, func(*wire.Client) error {
-		network, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", s.machine.PID()))
+	return interact.Encode(s.withLife(ctx, func(l *life) error {
+		network, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", l.machine.PID()))
 		if err != nil {
 			return fmt.Errorf("find the sandbox's network: %w", err)
 		}

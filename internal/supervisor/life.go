@@ -88,8 +88,11 @@ func (s *supervisor) live(ctx context.Context) error {
 
 // startMachine returns when a machine's agent is ready for its task.
 func (s *supervisor) startMachine(ctx context.Context) error {
-	if s.Restore != "" || !s.isVM() {
-		return s.launch(ctx, s.Restore)
+	if s.Restore != "" {
+		return s.startClone(ctx)
+	}
+	if !s.isVM() {
+		return s.launch(ctx, "")
 	}
 	return s.startVM(ctx)
 }

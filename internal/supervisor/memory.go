@@ -49,7 +49,7 @@ func (s *supervisor) still(ctx context.Context, use func(context.Context, *wire.
 		if err := s.freeze(ctx); err != nil {
 			return err
 		}
-		return errors.Join(use(ctx, s.agent), s.thaw(ctx))
+		return errors.Join(use(ctx, s.agent), s.thawOrEnd(ctx))
 	})
 }
 
@@ -72,12 +72,26 @@ func (s *supervisor) saveMemory(ctx context.Context, dir string) error {
 	return s.whileHalted(func() error { return s.machine.Save(ctx, dir) })
 }
 
-// whileHalted runs move, which saves or restores the VM. That is not the workload's
-// doing, and so has at least a core.
+// startClone has a CPU limit from the first, unlike a boot: the guest has run a workload,
+// and may not be as frozen as it said.
+func (s *supervisor) startClone(ctx context.Context) error {
+	if err := s.limitCPUForMove(); err != nil {
+		return err
+	}
+	return s.launch(ctx, s.Restore)
+}
+
+// limitCPUForMove allows at least a core, since saving or restoring a VM is not the
+// workload's doing.
+func (s *supervisor) limitCPUForMove() error {
+	return s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, 1))
+}
+
+// whileHalted runs move, which saves or restores the VM.
 func (s *supervisor) whileHalted(move func() error) error {
 	s.halted.Store(true)
 	defer s.halted.Store(false)
-	if err := s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, 1)); err != nil {
+	if err := s.limitCPUForMove(); err != nil {
 		return err
 	}
 	err := move()
@@ -112,6 +126,15 @@ func (s *supervisor) thaw(ctx context.Context) error {
 	err := s.refreshGuest(ctx)
 	if err == nil {
 		_, err = api.Freeze.Call(ctx, s.agent, false)
+	}
+	return err
+}
+
+// thawOrEnd leaves no sandbox frozen that seems to be running, and that nothing would wake.
+func (s *supervisor) thawOrEnd(ctx context.Context) error {
+	err := s.thaw(ctx)
+	if err != nil {
+		s.end(lost("the workload could not be let go on: %v", fromGuest(err)))
 	}
 	return err
 }

@@ -75,16 +75,21 @@ func (s *supervisor) change(ctx context.Context, do func(context.Context) error)
 // withGuest runs use on the agent of the running sandbox, which it wakes if need be, and
 // which is not idle meanwhile. What use opened waits through a pause, and breaks at a reset.
 func (s *supervisor) withGuest(ctx context.Context, use func(agent *wire.Client) error) error {
-	var agent *wire.Client
+	return s.withLife(ctx, func(l *life) error { return use(l.agent) })
+}
+
+// withLife is withGuest for those who need more of the machine than its agent.
+func (s *supervisor) withLife(ctx context.Context, use func(*life) error) error {
+	var l *life
 	defer s.activity.begin()()
 	err := s.change(ctx, func(ctx context.Context) error {
-		agent = s.agent
+		l = s.life
 		return s.wake(ctx)
 	})
 	if err != nil {
 		return err
 	}
-	return use(agent)
+	return use(l)
 }
 
 // attend relays a connection to a published port, which wakes the sandbox too.
@@ -151,7 +156,7 @@ func (s *supervisor) suspend(ctx context.Context, why string) error {
 		return err
 	}
 	if err := s.whileHalted(func() error { return s.machine.Suspend(ctx) }); err != nil {
-		return errors.Join(fmt.Errorf("pause the sandbox to disk: %w", err), s.thaw(ctx))
+		return errors.Join(fmt.Errorf("pause the sandbox to disk: %w", err), s.thawOrEnd(ctx))
 	}
 	s.activity.depth.Store(onDisk)
 	s.recordState("paused to disk" + why)

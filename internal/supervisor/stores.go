@@ -6,15 +6,13 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 )
 
-// openStores keeps the sandbox's snapshot from being collected, since a reset needs it
-// again, and takes its volumes.
-func (s *supervisor) openStores(ctx context.Context) error {
+// openStores takes the sandbox's volumes, and keeps its snapshot from being collected until
+// this process ends: a reset needs it again, and so does the verifier after the tear-down.
+func (s *supervisor) openStores(ctx context.Context) (err error) {
 	if s.From != nil {
-		snap, err := s.Host.Snapshots().Use(ctx, *s.From)
-		if err != nil {
+		if s.origin, err = s.Host.Snapshots().Use(ctx, *s.From); err != nil {
 			return err
 		}
-		s.undo = append(s.undo, snap.Close)
 	}
 	for _, wanted := range s.Plan.Storage.Volumes {
 		v, err := s.Host.Volumes().Acquire(ctx, s.Plan, wanted, s.ID, isolation.FormatVolume)

@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
@@ -36,8 +37,15 @@ func (s *supervisor) startVM(ctx context.Context) error {
 		s.recordState(fmt.Sprintf("booting, because the node's template could not be restored: %v", fromGuest(err)))
 		s.discardMachine()
 		_ = store.Remove(ctx, ref) // or another has
+	} else if !errors.Is(err, snapshot.ErrNotFound) {
+		_ = store.Remove(ctx, ref) // a power cut can leave it with a name and an empty manifest
 	}
 
+	// After a reset the gateway may still be sending this task's packets, which would stay
+	// in the guest's memory.
+	if s.hasStarted() {
+		return s.boot(ctx)
+	}
 	// Those who start while the template is being made boot, and do not wait for it.
 	end, err := store.TryTurn(ctx, ref)
 	if err != nil {

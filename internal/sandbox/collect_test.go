@@ -1,0 +1,69 @@
+package sandbox
+
+import (
+	"crypto/rand"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/flock"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// cache makes a file of a MiB in dir for each name, last used so long ago.
+func cache(t *testing.T, dir string, ages map[string]time.Duration) {
+	t.Helper()
+	content := make([]byte, policy.MiB)
+	_, _ = rand.Read(content) // cannot fail
+	for name, age := range ages {
+		path, then := filepath.Join(dir, name), time.Now().Add(-age)
+		if err := errors.Join(os.MkdirAll(dir, 0o700), os.WriteFile(path, content, 0o600), os.Chtimes(path, then, then)); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func wantLeft(t *testing.T, h Host, dir string, want ...string) {
+	t.Helper()
+	_, collectErr := h.Collect(t.Context())
+	entries, err := os.ReadDir(dir)
+	var got []string
+	for _, e := range entries {
+		got = append(got, e.Name())
+	}
+	if err := errors.Join(collectErr, err); err != nil || !slices.Equal(got, want) {
+		t.Errorf("with %+v, %s has %q (%v), want %q", h.Caches, filepath.Base(dir), got, err, want)
+	}
+}
+
+func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
+	for dir, limited := range map[string]func(policy.Size) Caches{
+		"images/layers": func(size policy.Size) Caches { return Caches{Images: size} },
+		"boot":          func(size policy.Size) Caches { return Caches{Boot: size} },
+	} {
+		h := Host{StateDir: t.TempDir()}
+		dir = h.path(dir)
+		cache(t, dir, map[string]time.Duration{"a.ext4": time.Hour, "b.ext4": 2 * time.Hour, "new.ext4": 0, "stale.ext4": 8 * 24 * time.Hour})
+		wantLeft(t, h, dir, "a.ext4", "b.ext4", "new.ext4")
+		h.Caches = limited(5 * policy.MiB / 2)
+		wantLeft(t, h, dir, "a.ext4", "new.ext4")
+		h.Caches = limited(1)
+		wantLeft(t, h, dir, "new.ext4")
+	}
+}
+
+func TestCollectKeepsTheBootFilesOfAVM(t *testing.T) {
+	h := Host{StateDir: t.TempDir(), Caches: Caches{Boot: 1}}
+	dir := h.Tools().CacheDir
+	cache(t, dir, map[string]time.Duration{"held": time.Hour, "other": time.Hour})
+	lock, err := flock.TryOpen(filepath.Join(dir, "held"), flock.Shared)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantLeft(t, h, dir, "held")
+	flock.Release(lock)
+	wantLeft(t, h, dir)
+}
