@@ -13,7 +13,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
@@ -156,19 +155,4 @@ func (h Host) Sweep(ctx context.Context) (swept int, err error) {
 		}
 	}
 	return swept, errors.Join(err, h.sweepDebris())
-}
-
-// sweepDebris removes the directories of those who died while making or removing one.
-func (h Host) sweepDebris() (err error) {
-	entries, _ := os.ReadDir(h.path("sandboxes"))
-	for _, entry := range entries {
-		dir := Dir(h.path("sandboxes", entry.Name()))
-		if _, stateErr := os.Stat(dir.statePath()); !errors.Is(stateErr, fs.ErrNotExist) {
-			continue
-		}
-		if info, infoErr := entry.Info(); infoErr == nil && time.Since(info.ModTime()) > time.Hour {
-			err = errors.Join(err, dir.Remove())
-		}
-	}
-	return err
 }

@@ -48,13 +48,10 @@ func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	if err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(string(dir), 0o700); err != nil {
-		return nil, fmt.Errorf("state directory: %w", err)
-	}
 	// The supervisor inherits this lock, so the directory is never without an owner.
-	owner, err := tryLock(string(dir))
+	owner, err := dir.create()
 	if err != nil && !errors.Is(err, syscall.EWOULDBLOCK) {
-		return nil, fmt.Errorf("lock %s: %w", dir, err)
+		return nil, fmt.Errorf("state directory: %w", err)
 	}
 	if _, statErr := os.Stat(dir.statePath()); err != nil || statErr == nil {
 		_ = owner.Close()

@@ -163,14 +163,11 @@ func (d Dir) ReadState() (State, error) {
 
 // AwaitOrphaning blocks until the starter of a sandbox that is not detached has gone.
 func (d Dir) AwaitOrphaning() error {
-	f, err := os.Open(d.statePath())
+	f, err := awaitLock(d.statePath(), unix.LOCK_EX)
 	if err != nil {
 		return err
 	}
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Flock(int(f.Fd()), unix.LOCK_EX)
-	}
-	return errors.Join(err, f.Close())
+	return f.Close()
 }
 
 // Release kills what is left of a sandbox, and frees its cgroup and its disk.
@@ -209,12 +206,18 @@ func (d Dir) Seal(s State, log *record.Log, r *record.Result) (err error) {
 func (d Dir) Remove() error { return errors.Join(os.RemoveAll(d.statePath()), os.RemoveAll(string(d))) }
 
 // tryLock locks a file or directory until the result is closed.
-func tryLock(path string) (*os.File, error) {
+func tryLock(path string) (*os.File, error) { return awaitLock(path, unix.LOCK_EX|unix.LOCK_NB) }
+
+// awaitLock locks as flock(2) does, and so cannot be interrupted.
+func awaitLock(path string, how int) (*os.File, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
-	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(int(f.Fd()), how)
+	}
+	if err != nil {
 		_ = f.Close()
 		return nil, err
 	}
