@@ -4,6 +4,7 @@ package state
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -31,6 +32,29 @@ func checkClock(t *testing.T, r *local.Run) {
 	}
 }
 
+// heldMemory returns what of a sandbox's memory the kernel cannot simply drop. Its
+// cgroup is also charged for the cache of any shared file, such as the guest kernel,
+// that it happened to be the first to read.
+func heldMemory(t *testing.T, r *local.Run) (held policy.Size) {
+	t.Helper()
+	file := "paddock/" + r.Sandbox().ID() + "/memory.stat"
+	counters := []string{"anon", "shmem", "file_dirty"}
+	stat, err := os.ReadFile("/sys/fs/cgroup/" + file)
+	if err != nil {
+		counters = []string{"total_rss", "total_shmem", "total_dirty"}
+		stat, err = os.ReadFile("/sys/fs/cgroup/memory/" + file)
+	}
+	must(t, err)
+	for line := range strings.Lines(string(stat)) {
+		if fields := strings.Fields(line); slices.Contains(counters, fields[0]) {
+			bytes, err := strconv.ParseInt(fields[1], 10, 64)
+			must(t, err)
+			held += policy.Size(bytes)
+		}
+	}
+	return held
+}
+
 func ran(r *local.Run, argv ...string) bool {
 	return slices.ContainsFunc(r.Events(record.TypeExec), func(e record.Event) bool { return slices.Equal(e.Argv, argv) })
 }
@@ -39,6 +63,7 @@ func TestAPauseLosesNothing(t *testing.T) {
 	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
 		r := sh(t, isolation, counter).Start().Await("3\n")
 		for _, toDisk := range []bool{false, true, true} {
+			running := heldMemory(t, r)
 			do(t, r, control.Pause, control.PauseRequest{ToDisk: toDisk})
 			do(t, r, control.Pause, control.PauseRequest{})   // changes nothing
 			time.Sleep(testbed.Scale(100 * time.Millisecond)) // for the output that was on its way
@@ -47,11 +72,11 @@ func TestAPauseLosesNothing(t *testing.T) {
 			equal(t, "the output while paused", r.Out.String(), before)
 
 			if toDisk && isolation != policy.Namespace {
-				usage, err := r.Sandbox().Usage(t.Context())
-				if must(t, err); usage.Memory > uint64(48*policy.MiB) {
-					t.Errorf("paused to disk, the sandbox has %s of memory", policy.Size(usage.Memory))
+				paused := heldMemory(t, r)
+				if paused > 24*policy.MiB || paused >= running {
+					t.Errorf("paused to disk, the sandbox holds %s of memory, and running it held %s", paused, running)
 				}
-				t.Logf("paused to disk, the sandbox has %s of memory", policy.Size(usage.Memory))
+				t.Logf("paused to disk, the sandbox holds %s of memory", paused)
 			}
 			if !toDisk {
 				do(t, r, control.Resume, wire.None{})
