@@ -50,15 +50,16 @@ func TestWireAndFileGiveTheSamePlan(t *testing.T) {
 			must(t, json.Unmarshal(output, &theirs))
 			for g, group := range theirs.Job.TaskGroups {
 				for i, task := range group.Tasks {
-					comparePlans(t, n, task.Config, ours.Job.TaskGroups[g].Tasks[i].Config)
+					comparePlans(t, n, task, ours.Job.TaskGroups[g].Tasks[i].Config)
 				}
 			}
 		})
 	}
 }
 
-func comparePlans(t *testing.T, n *cluster.Nomad, theirs, ours map[string]any) {
+func comparePlans(t *testing.T, n *cluster.Nomad, task *nomad.Task, ours map[string]any) {
 	t.Helper()
+	theirs := task.Config
 	for _, replaced := range []string{"image", "isolation"} {
 		if theirs[replaced] != ours[replaced] {
 			t.Errorf("%s is %v to Nomad, and %v to us", replaced, theirs[replaced], ours[replaced])
@@ -77,7 +78,11 @@ func comparePlans(t *testing.T, n *cluster.Nomad, theirs, ours map[string]any) {
 	if len(verdict.Problems) > 0 {
 		t.Fatal(verdict.Problems)
 	}
-	_, _, err = n.Jobs().Register(carrier(id, theirs), nil)
+	job := carrier(id, theirs)
+	if theirs["setup"] != nil { // which must succeed, and may need its files
+		job.TaskGroups[0].Tasks[0].Templates = task.Templates
+	}
+	_, _, err = n.Jobs().Register(job, nil)
 	must(t, err)
 	tasks, err := handle.Tasks(t.Context(), 1)
 	must(t, err)
