@@ -2,7 +2,7 @@
 
 SHELL := bash
 .NOTPARALLEL:
-.PHONY: build guest testable setup demo test test-slow race lint generate check-generated lab lab-demo bench lab-bench clean help
+.PHONY: build guest testable setup demo test test-slow soak fuzz race lint generate check-generated lab lab-demo bench lab-bench kernel dist clean help
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 export PADDOCK_BIN := $(CURDIR)/bin/paddock
@@ -12,7 +12,7 @@ export PADDOCK_KERNEL ?= $(shell test ! -d .tools/kernel || echo "$$PWD/.tools/k
 # These reach the shell as typed, dollar signs and all.
 override TESTS := $(value TESTS)
 override CMD := $(value CMD)
-export TESTS PKGS CMD ROWS
+export TESTS PKGS CMD ROWS FUZZTIME
 
 GO_BUILD := CGO_ENABLED=0 go build -trimpath
 
@@ -36,6 +36,12 @@ test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
 
 test-slow: testable need-slow ## Run Docker and Chromium in sandboxes, and large batches
 	@TESTS=$${TESTS:-^TestSlow} PADDOCK_TEST_SLOWDOWN=$${PADDOCK_TEST_SLOWDOWN:-4} tools/test slow
+
+soak: testable ## Run 2,000 tasks under Nomad and Vault while killing their parts
+	@tools/test soak
+
+fuzz: guest ## Run each fuzzer for a while [FUZZTIME=10s] [TESTS=regexp] [PKGS=...]
+	@tools/fuzz
 
 race: testable ## Run the unit tests under the race detector
 	@tools/test race
@@ -65,8 +71,14 @@ bench: need-demo need-bench build bin/bench ## Measure Paddock beside its peers 
 lab-bench: need-demo need-lab build bin/lab bin/bench ## Measure Cloud Hypervisor in the lab
 	@tools/as-root bin/lab env PADDOCK_TEST_ISOLATIONS=cloud-hypervisor bin/bench $${ROWS:-boot restore vms}
 
+kernel: need-kernel ## Compile a minimal guest kernel from the distribution's source
+	@tools/kernel
+
+dist: need-build ## Write static archives, packages and their checksums to dist/
+	@tools/dist
+
 clean: ## Remove what was built, but keep .tools/
-	rm -rf bin internal/guestbin/bin/paddock-*
+	rm -rf bin dist internal/guestbin/bin/paddock-*
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' GNUmakefile
