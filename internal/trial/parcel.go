@@ -122,7 +122,8 @@ func (in Inbox) Receive(s *wire.Stream) error {
 		if len(header.Name) > maxName {
 			return fmt.Errorf("a file's path is longer than the limit of %d bytes", maxName)
 		}
-		header.Name = path.Clean(header.Name)
+		// A directory or a link can claim any size, even one below zero.
+		header.Name, header.Size = path.Clean(header.Name), max(header.Size, 0)
 		names := entryCost * (1 + missingParents(root, header.Name))
 		if header.Size > room-names {
 			return fmt.Errorf("the files take more than the limit of %s", in.Limit)
