@@ -5,12 +5,15 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 )
 
 // The labels of a sandbox that runs a Nomad task. They are also in its result.
@@ -28,6 +31,14 @@ const (
 func sandboxID(taskID string) string {
 	sum := sha256.Sum256([]byte(taskID))
 	return hex.EncodeToString(sum[:8])
+}
+
+// checkHandle refuses a later release's handle, which may name its sandbox in another way.
+func checkHandle(handle *pb.TaskHandle) error {
+	if err := versioned.Check(int(handle.GetVersion()), handleVersion); err != nil {
+		return fmt.Errorf("the task's handle: %w", err)
+	}
+	return nil
 }
 
 // open finds a task's sandbox. The error is fs.ErrNotExist if there is none.
@@ -67,10 +78,8 @@ func (n *node) sweep(ctx context.Context) error {
 	if err := n.destroyWhere(ctx, func(labels map[string]string) bool { return gone(labels[labelAllocDir]) }); err != nil {
 		return err
 	}
-	if _, err := n.host.Sweep(ctx); err != nil { // the trials that died with their node
-		return err
-	}
-	return n.records.Sweep(time.Now())
+	_, err := n.host.Sweep(ctx) // the trials that died with their node
+	return errors.Join(err, n.records.Sweep(time.Now()))
 }
 
 func gone(path string) bool {

@@ -24,7 +24,17 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 )
+
+// entryVersion is the format of an entry, and of its sinks' bookmarks.
+const entryVersion = 1
+
+// A storedEntry is the content of ID.json.
+type storedEntry struct {
+	Version int `json:"version"`
+	Entry
+}
 
 // An Entry says whose a record is.
 type Entry struct {
@@ -82,7 +92,11 @@ func (a *Archive) readEntries() {
 	names, _ := fs.Glob(os.DirFS(a.config.Dir), "*/*.json") // the pattern is valid
 	for _, name := range names {
 		var e Entry
-		if err := readJSON(filepath.Join(a.config.Dir, name), &e); err != nil {
+		data, err := os.ReadFile(filepath.Join(a.config.Dir, name))
+		if err == nil {
+			err = versioned.DecodeOptional(data, entryVersion, &e)
+		}
+		if err != nil {
 			a.config.Log.Warn("leaving a record alone, as its entry cannot be read", "entry", name, "error", err)
 			continue
 		}
@@ -117,7 +131,7 @@ func (a *Archive) Reserve(e Entry) (dir string, err error) {
 	if err := os.MkdirAll(filepath.Dir(e.Dir), 0o700); err != nil {
 		return "", err
 	}
-	if err := atomicfile.WriteJSON(e.Dir+".json", e); err != nil {
+	if err := atomicfile.WriteJSON(e.Dir+".json", storedEntry{entryVersion, e}); err != nil {
 		return "", err
 	}
 	a.track(e)

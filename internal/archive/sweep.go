@@ -9,6 +9,9 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 )
 
 // A leftover is a record that has outlived its allocation.
@@ -39,7 +42,7 @@ func measure(e Entry) leftover {
 // Sweep removes the records that are no longer wanted. One is wanted for as long as
 // its allocation's directory exists. After that it stays until it is KeepFor old and
 // every sink has it, unless MaxSize needs the room: then the oldest go first, and
-// those that a sink still lacks go last.
+// those that a sink still lacks go last. A later release's record is left for that to deliver.
 func (a *Archive) Sweep(now time.Time) error {
 	leftovers := a.leftovers()
 	var total int64
@@ -68,7 +71,7 @@ func (a *Archive) leftovers() []leftover {
 		a.mu.Lock()
 		_, known := a.kept[e.ID]
 		a.mu.Unlock()
-		if !known && gone(e.AllocDir) && a.isFinal(e) {
+		if !known && gone(e.AllocDir) && a.isFinal(e) && !isNewer(e) {
 			l := measure(e)
 			a.mu.Lock()
 			a.kept[e.ID] = l
@@ -78,6 +81,11 @@ func (a *Archive) leftovers() []leftover {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return slices.SortedFunc(maps.Values(a.kept), func(x, y leftover) int { return x.ended.Compare(y.ended) })
+}
+
+func isNewer(e Entry) bool {
+	_, err := record.ReadResult(e.Dir)
+	return errors.Is(err, versioned.ErrNewer)
 }
 
 // remove deletes the entry last, so that a removal that was cut short is taken up again.

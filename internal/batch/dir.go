@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 )
 
 // What a batch's directory holds.
@@ -47,11 +48,8 @@ func ReadManifest(dir string) (m Manifest, err error) {
 	if err != nil {
 		return m, err
 	}
-	if err := json.Unmarshal(data, &m); err != nil {
+	if err := versioned.Decode(data, version, &m); err != nil {
 		return m, fmt.Errorf("read %s: %w", path, err)
-	}
-	if m.Version != version {
-		return m, fmt.Errorf("%s has format version %d; this Paddock reads %d", path, m.Version, version)
 	}
 	return m, nil
 }

@@ -3,7 +3,6 @@ package batch
 import (
 	"bufio"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/trial"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -142,15 +142,12 @@ func ReadResults(dir string, visit func(Result) error) (size int64, err error) {
 		}
 		var r Result
 		if err == nil {
-			err = json.Unmarshal(line, &r)
+			err = versioned.Decode(line, version, &r)
 		}
-		switch {
-		case err != nil:
-			err = fmt.Errorf("this is not a result: %w; remove the line, and its trial will run again", err)
-		case r.Version != version:
-			err = fmt.Errorf("the result has format version %d; this Paddock reads %d", r.Version, version)
-		default:
+		if err == nil {
 			err = visit(r)
+		} else if !errors.Is(err, versioned.ErrNewer) {
+			err = fmt.Errorf("this is not a result: %w; remove the line, and its trial will run again", err)
 		}
 		if err != nil {
 			return size, fmt.Errorf("%s:%d: %w", file.Name(), n, err)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -54,8 +55,10 @@ func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []policy
 	}
 
 	var l legacy
-	if err := json.Unmarshal(text, &l); err != nil || l.Version != legacyVersion {
-		return nil, nil, errors.New("the snapshot's is damaged, or from another release")
+	if err := versioned.Decode(text, legacyVersion, &l); errors.Is(err, versioned.ErrNewer) {
+		return nil, nil, err
+	} else if err != nil { // which could quote the key
+		return nil, nil, errors.New("the snapshot's is damaged")
 	}
 	if a.key, err = x509.ParseECPrivateKey(l.Key); err == nil {
 		a.cert, err = x509.ParseCertificate(l.CA)

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +14,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 )
 
 // A saved VM is a directory with these files and its DiskFile. None of them says how a
@@ -50,10 +51,7 @@ func ReadShape(dir string) (Shape, error) {
 	var saved savedShape
 	data, err := os.ReadFile(filepath.Join(dir, shapeFile))
 	if err == nil {
-		err = json.Unmarshal(data, &saved)
-	}
-	if err == nil && saved.Version != savedVersion {
-		err = fmt.Errorf("it has format version %d; this Paddock reads %d", saved.Version, savedVersion)
+		err = versioned.Decode(data, savedVersion, &saved)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the snapshot's shape: %w", err)

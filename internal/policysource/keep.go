@@ -1,11 +1,11 @@
 package policysource
 
 import (
-	"encoding/json"
 	"os"
 	"path/filepath"
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -14,11 +14,15 @@ import (
 // file can set the policy.
 func NewDurable(path, backup string) *Source { return &Source{path: path, backup: backup} }
 
+// backupVersion is the format of a snapshot.
+const backupVersion = 1
+
 // A snapshot is a good policy as it was written, so that the release that restores
 // it checks it again.
 type snapshot struct {
-	Path  string        `json:"path"`
-	Files []policy.File `json:"files"`
+	Version int           `json:"version"`
+	Path    string        `json:"path"`
+	Files   []policy.File `json:"files"`
 }
 
 // save never leaves an older backup behind: that policy may be a looser one.
@@ -26,7 +30,7 @@ func (s *Source) save(files []policy.File) {
 	if s.backup == "" {
 		return
 	}
-	if os.MkdirAll(filepath.Dir(s.backup), 0o700) != nil || atomicfile.WriteJSON(s.backup, snapshot{s.path, files}) != nil {
+	if os.MkdirAll(filepath.Dir(s.backup), 0o700) != nil || atomicfile.WriteJSON(s.backup, snapshot{backupVersion, s.path, files}) != nil {
 		_ = os.Remove(s.backup)
 	}
 }
@@ -35,7 +39,7 @@ func (s *Source) save(files []policy.File) {
 func (s *Source) restore() *policy.Policy {
 	var last snapshot
 	data, err := os.ReadFile(s.backup)
-	if err != nil || json.Unmarshal(data, &last) != nil || last.Path != s.path {
+	if err != nil || versioned.DecodeOptional(data, backupVersion, &last) != nil || last.Path != s.path {
 		return nil
 	}
 	p, _ := policy.ParseFiles(last.Files...)

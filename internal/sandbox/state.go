@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -18,11 +17,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
-// stateVersion is the format of a sandbox's directory.
+// stateVersion is the format of a sandbox's directory, and of what its control socket speaks.
 const stateVersion = 1
 
 // A Config describes a sandbox to start.
@@ -152,11 +152,8 @@ func (d Dir) ReadState() (State, error) {
 		return State{}, err
 	}
 	var s State
-	if err := json.Unmarshal(data, &s); err != nil {
+	if err := versioned.Decode(data, stateVersion, &s); err != nil {
 		return State{}, fmt.Errorf("read %s: %w", d.statePath(), err)
-	}
-	if s.Version != stateVersion {
-		return State{}, fmt.Errorf("%s has format version %d; this Paddock reads %d", d.statePath(), s.Version, stateVersion)
 	}
 	return s, nil
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/flock"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -29,6 +30,7 @@ type Entry struct {
 	Problem string `json:"problem,omitempty"`
 
 	named bool
+	newer bool // of a later release, which alone can tell whether it is wanted
 }
 
 // List returns the snapshots of all namespaces, the least recently used first.
@@ -43,7 +45,10 @@ func (s *Store) survey() ([]*Entry, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	names := s.names()
+	names, err := s.names()
+	if err != nil {
+		return nil, err
+	}
 	var entries []*Entry
 	for _, dir := range dirs {
 		info, err := dir.Info()
@@ -52,7 +57,7 @@ func (s *Store) survey() ([]*Entry, error) {
 		}
 		e := &Entry{UsedAt: info.ModTime().UTC()}
 		e.Manifest, err = readManifest(s.path(dataDir, dir.Name()))
-		e.ID = dir.Name()
+		e.ID, e.newer = dir.Name(), errors.Is(err, versioned.ErrNewer)
 		if ref, ok := names[e.ID]; ok && !errors.Is(err, fs.ErrNotExist) {
 			e.Ref, e.named = ref, true
 		}
@@ -66,20 +71,27 @@ func (s *Store) survey() ([]*Entry, error) {
 	return entries, nil
 }
 
-// names returns the name of each ID that has one.
-func (s *Store) names() map[string]Ref {
+// names returns the name of each ID that has one. A name that cannot be read is an error,
+// or its snapshot would be taken for garbage.
+func (s *Store) names() (map[string]Ref, error) {
 	names := map[string]Ref{}
-	namespaces, _ := os.ReadDir(s.path(namesDir)) // there may be none yet
-	for _, namespace := range namespaces {
-		links, _ := os.ReadDir(s.path(namesDir, namespace.Name()))
-		for _, link := range links {
-			ref := Ref{namespace.Name(), link.Name()}
-			if id, err := os.Readlink(s.namePath(ref)); err == nil {
+	err := fs.WalkDir(os.DirFS(s.path(namesDir)), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type() == fs.ModeSymlink {
+			ref := Ref{filepath.Dir(name), entry.Name()}
+			var id string
+			if id, err = os.Readlink(s.namePath(ref)); err == nil {
 				names[id] = ref
 			}
 		}
+		if errors.Is(err, fs.ErrNotExist) { // there is none yet, or it has just gone
+			return nil
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", s.path(namesDir), err)
 	}
-	return names
+	return names, nil
 }
 
 // measure sets the entries' sizes.
@@ -136,7 +148,7 @@ func (e *Entry) cached() bool { return e.named && e.Kind() != Named }
 
 // spare reports whether the entry may go to make room.
 func (e *Entry) spare() bool {
-	return e.cached() && (e.Kind() != Fork || time.Since(e.CreatedAt) > forkGrace)
+	return e.cached() && !e.newer && (e.Kind() != Fork || time.Since(e.CreatedAt) > forkGrace)
 }
 
 // A census is the store's entries, as they are removed by one who holds it.
@@ -154,7 +166,8 @@ func (s *Store) takeCensus() (*census, error) {
 	}
 	c := &census{store: s, entries: entries}
 	c.evict(func(e *Entry) bool { return !e.named })
-	for id, ref := range s.names() {
+	names, err := s.names()
+	for id, ref := range names {
 		if !slices.ContainsFunc(c.entries, func(e *Entry) bool { return e.ID == id && e.named }) {
 			err = errors.Join(err, os.Remove(s.namePath(ref)))
 		}
@@ -166,7 +179,7 @@ func (s *Store) takeCensus() (*census, error) {
 // recently used first.
 func (c *census) evict(should func(*Entry) bool) {
 	for _, e := range slices.Clone(c.entries) {
-		if should(e) && c.store.discard(e) {
+		if !e.newer && should(e) && c.store.discard(e) {
 			c.entries = slices.DeleteFunc(c.entries, func(other *Entry) bool { return other == e })
 			c.removed.Snapshots++
 			c.removed.Size += e.Size
@@ -255,7 +268,7 @@ type Collected struct {
 
 // Collect removes what crashes left, the cache entries that have not been used for the
 // given time, and then the least recently used until the rest are within CacheLimit.
-// It never removes a named snapshot, or one that is leased.
+// It never removes a named snapshot, one that is leased, or a later release's.
 func (s *Store) Collect(ctx context.Context, unusedFor time.Duration) (Collected, error) {
 	if _, err := os.Stat(s.dir); errors.Is(err, fs.ErrNotExist) {
 		return Collected{}, nil

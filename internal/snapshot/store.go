@@ -2,7 +2,6 @@ package snapshot
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/flock"
 	"github.com/paddock-sandbox/paddock/internal/image"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -96,10 +96,9 @@ func readManifest(dir string) (m Manifest, err error) {
 	if err != nil {
 		return m, err
 	}
-	err = json.Unmarshal(data, &m)
-	switch {
-	case m.Version != Version && m.Version != 0:
-		return m, fmt.Errorf("it has format version %d, and this Paddock reads %d; remove it and make it again", m.Version, Version)
+	switch err = versioned.Decode(data, Version, &m); {
+	case errors.Is(err, versioned.ErrNewer):
+		return m, err
 	case m.HostBoot != "" && m.HostBoot != hostBoot():
 		return m, fs.ErrNotExist
 	case err != nil || m.Digest != m.digest():

@@ -7,7 +7,6 @@ package volume
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/flock"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -79,11 +79,8 @@ func read(dir string) (info Info, err error) {
 	if err != nil {
 		return info, err
 	}
-	if err := json.Unmarshal(data, &info); err != nil {
+	if err := versioned.Decode(data, Version, &info); err != nil {
 		return info, fmt.Errorf("read %s: %w", path, err)
-	}
-	if info.Version != Version {
-		return info, fmt.Errorf("%s has format version %d; this Paddock reads %d", path, info.Version, Version)
 	}
 	return info, nil
 }
