@@ -79,7 +79,6 @@ job "agent" {
 
       template {
         destination = "local/agent.py"
-        once        = true
         data        = <<-PYTHON
           import json
           import os

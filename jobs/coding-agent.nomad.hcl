@@ -89,7 +89,6 @@ job "coding-agent" {
 
       template {
         destination = "local/agent.py"
-        once        = true
         data        = <<-PYTHON
           import json
           import os
