@@ -16,6 +16,9 @@ import (
 // RecoverTask succeeds even if the sandbox is gone, and leaves WaitTask to say
 // so. On an error Nomad would run the task again, whatever its restart policy.
 func (d *driver) RecoverTask(_ context.Context, req *pb.RecoverTaskRequest) (*pb.RecoverTaskResponse, error) {
+	if err := checkHandle(req.GetHandle()); err != nil {
+		return nil, err
+	}
 	task := req.GetHandle().GetConfig()
 	if box, err := d.node.Load().open(task.GetId()); err == nil {
 		go d.relayNotices(task, box)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/printable"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -179,11 +180,8 @@ func ReadResult(dir string) (Result, error) {
 
 func decodeResult(data []byte) (Result, error) {
 	var r Result
-	if err := json.Unmarshal(data, &r); err != nil {
+	if err := versioned.Decode(data, Version, &r); err != nil {
 		return Result{}, fmt.Errorf("read %s: %w", ResultFile, err)
-	}
-	if r.Version < 1 || r.Version > Version {
-		return Result{}, fmt.Errorf("%s has format version %d; this Paddock reads up to %d", ResultFile, r.Version, Version)
 	}
 	return r, nil
 }

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -13,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/flock"
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -35,7 +37,11 @@ func (h Host) Collect(ctx context.Context) (Collected, error) {
 
 	// A sandbox needs its layers again to be reset, resumed or saved.
 	var inUse []string
-	sandboxes, _ := h.List() // Sweep reports those that cannot be read
+	sandboxes, listErr := h.List() // Sweep reports those that are damaged
+	if errors.Is(listErr, versioned.ErrNewer) {
+		return Collected{Snapshots: snapshots.Snapshots, Size: snapshots.Size},
+			errors.Join(snapshotsErr, fmt.Errorf("no image is collected while a sandbox may be using any: %w", listErr))
+	}
 	for _, s := range sandboxes {
 		inUse = append(inUse, s.state.Image.Layers...)
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/network"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/self"
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
 )
 
@@ -82,7 +83,7 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int) (*os.File, error) {
 	defer net.TCP.Close()
 	defer net.DNS.Close()
-	self, err := os.Executable()
+	program, err := self.File(s.Host.Tools().CacheDir)
 	if err != nil {
 		return nil, err
 	}
@@ -100,7 +101,7 @@ func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int
 			}
 			return unix.Setns(int(outside.Fd()), unix.CLONE_NEWNET)
 		},
-		Program: self, Args: []string{GatewayCommand},
+		Program: program, Args: []string{GatewayCommand},
 		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=16MiB"},
 		Files: []*os.File{theirs, net.TCP, net.DNS},
 	}.Start()
