@@ -1,0 +1,28 @@
+package wire_test
+
+import (
+	"bytes"
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/fuzztest"
+	"github.com/paddock-sandbox/paddock/internal/wire"
+)
+
+// FuzzDownload shows that content which was cut short never passes for whole.
+func FuzzDownload(f *testing.F) {
+	f.Add("1{}\n4some\n4more\n4\n17")
+	f.Add("1{}\n4some\n17")
+	f.Add("1{}\n4some\n4\n2failed")
+	f.Fuzz(func(t *testing.T, frames string) {
+		const download wire.Download[wire.None, int] = "download"
+		var got bytes.Buffer
+		if _, err := download.Call(t.Context(), fuzztest.Peer(t, frames, string(download)), wire.None{}, wire.CopyTo(&got)); err != nil {
+			return
+		}
+		content, _, ended := strings.Cut(frames[strings.Index(frames, "\n"):], "\n4\n1")
+		if want := strings.ReplaceAll(content, "\n4", ""); !ended || got.String() != want {
+			t.Errorf("got %q, want %q", &got, want)
+		}
+	})
+}
