@@ -1,0 +1,31 @@
+package gateway
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/fuzztest"
+	"github.com/paddock-sandbox/paddock/internal/versioned"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The key in the fixture was made for it, and nothing trusts it.
+func TestALegacyOfVersion1Opens(t *testing.T) {
+	stored, err := os.ReadFile("testdata/legacy-1.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	open := func(legacy string) (*authority, []policy.Host, error) {
+		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(OpInherit)))
+	}
+	ca, hosts, err := open(string(stored))
+	if err != nil || !slices.Equal(hosts, []policy.Host{"first.test", "second.test"}) || !ca.key.PublicKey.Equal(ca.cert.PublicKey) {
+		t.Errorf("got %q, %v", hosts, err)
+	}
+	if _, _, err := open(strings.Replace(string(stored), `"version":1`, `"version":99`, 1)); !errors.Is(err, versioned.ErrNewer) {
+		t.Errorf("a later one gives %v", err)
+	}
+}
