@@ -27,7 +27,7 @@ func FuzzWebSocket(f *testing.F) {
 				t.Fatalf("%q is cut short", scrubbed)
 			}
 			if head&wsControl == 0 {
-				payload = append(message, payload...) //nolint:gocritic // it is the message so far
+				payload = append(message, payload...)
 				if message = payload; head&wsFinal != 0 {
 					message = nil
 				}

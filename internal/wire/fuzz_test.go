@@ -20,7 +20,8 @@ func FuzzDownload(f *testing.F) {
 		if _, err := download.Call(t.Context(), fuzztest.Peer(t, frames, string(download)), wire.None{}, wire.CopyTo(&got)); err != nil {
 			return
 		}
-		content, _, ended := strings.Cut(frames[strings.Index(frames, "\n"):], "\n4\n1")
+		_, afterResponse, _ := strings.Cut(frames, "\n")
+		content, _, ended := strings.Cut("\n"+afterResponse, "\n4\n1")
 		if want := strings.ReplaceAll(content, "\n4", ""); !ended || got.String() != want {
 			t.Errorf("got %q, want %q", &got, want)
 		}
