@@ -39,6 +39,8 @@ type Audit struct {
 	release func() error
 	// closeRing is set by enrol.
 	closeRing func() error
+	// hurry is set by enrol too, and cuts a linger short.
+	hurry chan struct{}
 }
 
 // A Batch is what has happened since the last one. It is left undecoded, so that a
@@ -57,8 +59,9 @@ type Batch struct {
 
 // AuditGuest audits every process of this machine that is outside the root cgroup.
 // They must be below one pid namespace, which is a child of the first.
-func AuditGuest(full bool) (*Audit, error) {
-	p, err := attachProbes(full, true)
+// Types are its kernel's [AuditTypes], or nil.
+func AuditGuest(full bool, types []byte) (*Audit, error) {
+	p, err := attachProbes(full, true, types)
 	if err != nil {
 		return nil, err
 	}
@@ -81,6 +84,7 @@ func (a *Audit) enrol() error {
 	if err != nil {
 		return errors.Join(fmt.Errorf("start the audit: %w", err), ring.Close())
 	}
+	a.hurry = make(chan struct{}, 1)
 	a.closeRing = func() error { return errors.Join(a.ring.Close(), ring.Close()) }
 	return nil
 }
@@ -131,7 +135,10 @@ func (a *Audit) Watch(report func(Batch) error) error {
 			return err
 		}
 		if !last && len(b.Samples) < batchSize {
-			time.Sleep(linger)
+			select {
+			case <-time.After(linger):
+			case <-a.hurry:
+			}
 		}
 	}
 	return nil
@@ -156,7 +163,14 @@ func (a *Audit) read(samples []byte) ([]byte, error) {
 }
 
 // Flush makes Watch return once it has reported all that has happened so far.
-func (a *Audit) Flush() error { return a.ring.Flush() }
+func (a *Audit) Flush() error {
+	err := a.ring.Flush()
+	select {
+	case a.hurry <- struct{}{}:
+	default:
+	}
+	return err
+}
 
 // Close ends the audit.
 func (a *Audit) Close() error {

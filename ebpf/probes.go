@@ -1,10 +1,12 @@
 package ebpf
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
 	"github.com/cilium/ebpf/link"
 )
 
@@ -16,7 +18,8 @@ type probes struct {
 	tallies, rings *ebpf.Map
 }
 
-func attachProbes(full, inGuest bool) (*probes, error) {
+// attachProbes takes this kernel's [AuditTypes], or nil to have it search all types.
+func attachProbes(full, inGuest bool, types []byte) (*probes, error) {
 	spec, err := loadAudit()
 	if err != nil {
 		return nil, fmt.Errorf("load eBPF audit: %w", err)
@@ -32,7 +35,13 @@ func attachProbes(full, inGuest bool) (*probes, error) {
 	if err != nil {
 		return nil, fmt.Errorf("configure eBPF audit: %w", err)
 	}
-	objects, err := ebpf.NewCollection(spec)
+	var options ebpf.CollectionOptions
+	if types != nil {
+		if options.Programs.KernelTypes, err = btf.LoadSpecFromReader(bytes.NewReader(types)); err != nil {
+			return nil, fmt.Errorf("read the kernel's types: %w", err)
+		}
+	}
+	objects, err := ebpf.NewCollectionWithOptions(spec, options)
 	if err != nil {
 		return nil, fmt.Errorf("load eBPF audit: %w", err)
 	}

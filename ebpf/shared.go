@@ -1,6 +1,7 @@
 package ebpf
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,8 @@ import (
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 )
 
 // A program on a system-call tracepoint runs for every call of the machine, so the
@@ -23,6 +26,12 @@ import (
 // Its first byte is locked while it is in use. An audit also locks the byte at its
 // cgroup's ID for as long as it lives, which tells a sweep what to leave alone.
 const registryPath = "/run/paddock.audit"
+
+const (
+	hostBTF = "/sys/kernel/btf/vmlinux"
+	// typesPath holds an edition's name, and then what it needs of hostBTF.
+	typesPath = "/run/paddock.types"
+)
 
 type registry struct {
 	file   *os.File
@@ -100,7 +109,7 @@ func (r *registry) share(full bool) (*probes, error) {
 	if p, err := r.probes[name].open(full); err == nil {
 		return p, nil
 	}
-	p, err := attachProbes(full, false)
+	p, err := attachProbes(full, false, hostTypes())
 	if err != nil {
 		return nil, err
 	}
@@ -116,6 +125,24 @@ func (r *registry) share(full bool) (*probes, error) {
 		return nil, errors.Join(fmt.Errorf("share the eBPF audit: %w", err), p.close())
 	}
 	return p, nil
+}
+
+// hostTypes returns the running kernel's [AuditTypes], or nil if they cannot be had.
+// The caller holds the registry.
+func hostTypes() []byte {
+	name := []byte(edition(false))
+	kept, _ := os.ReadFile(typesPath)
+	if types, ok := bytes.CutPrefix(kept, name); ok {
+		return types
+	}
+	types, err := AuditTypes(hostBTF)
+	if err == nil {
+		_ = atomicfile.Write(typesPath, 0o600, func(w io.Writer) error { // or the next audit finds them again
+			_, err := w.Write(append(name, types...))
+			return err
+		})
+	}
+	return types
 }
 
 // save writes in place, since the locks are on this very file.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -21,7 +20,7 @@ const (
 var (
 	localSchemes = []string{"oci:", "docker-archive:", "dir:"}
 	// The grammar of the OCI distribution specification, after the registry.
-	referenceSyntax = regexp.MustCompile(`^(` + repositorySegment + `(?:/` + repositorySegment + `)*)` +
+	referenceSyntax = lazySyntax(`^(` + repositorySegment + `(?:/` + repositorySegment + `)*)` +
 		`(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?$`)
 )
 
@@ -58,7 +57,7 @@ func parseImage(s string) (image, error) {
 		return image{}, fmt.Errorf("a reference is not a URL: write %s", quote(rest))
 	}
 	registry, rest := splitRegistry(ref)
-	m := referenceSyntax.FindStringSubmatch(rest)
+	m := referenceSyntax().FindStringSubmatch(rest)
 	host, ok := registryHost(registry)
 	if m == nil || !ok {
 		return image{}, fmt.Errorf("%s is not a reference: write [REGISTRY/]NAME[:TAG][@sha256:DIGEST] with NAME in lower case, "+

@@ -4,11 +4,12 @@
 #include "common.h"
 #include <linux/in.h>
 
+// With types, the kernel would refuse the map, and take an RCU grace period to do so.
 struct {
 	__uint(type, BPF_MAP_TYPE_SOCKMAP);
 	__uint(max_entries, 1);
-	__type(key, __u32);
-	__type(value, __u64);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(__u64));
 } paddock_gateway SEC(".maps");
 
 SEC("sk_lookup") int paddock_steer(struct bpf_sk_lookup *ctx)

@@ -62,12 +62,18 @@ func (g Group) create() error {
 	if g.isRoot() {
 		return nil
 	}
-	parent := g.parent()
-	if err := parent.create(); err != nil {
-		return err
+	err := g.createInParent()
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = g.parent().create(); err == nil {
+			err = g.createInParent()
+		}
 	}
+	return err
+}
+
+func (g Group) createInParent() error {
 	if g.isV2() {
-		if err := write(parent.in(g.unified), "cgroup.subtree_control", "+cpu +cpuset +memory +pids"); err != nil {
+		if err := write(g.parent().in(g.unified), "cgroup.subtree_control", "+cpu +cpuset +memory +pids"); err != nil {
 			return fmt.Errorf("enable the cpu, cpuset, memory and pids controllers: %w", err)
 		}
 	}
@@ -94,6 +100,9 @@ func (g Group) inheritCPUSet() error {
 		value, err := readString(g.parent().dir("cpuset"), name)
 		if err != nil {
 			return err
+		}
+		if value == "" {
+			return fmt.Errorf("the parent has no %s yet: %w", name, fs.ErrNotExist)
 		}
 		if err := write(g.dir("cpuset"), name, value); err != nil {
 			return err
@@ -178,6 +187,9 @@ func (g Group) Remove(ctx context.Context) error {
 }
 
 func removeTree(dir string) error {
+	if ignoreMissing(syscall.Rmdir(dir)) == nil {
+		return nil // listing its many files would take longer
+	}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return ignoreMissing(err)

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/heap"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/supervisor"
@@ -29,6 +30,7 @@ func gatewayCommand() *cobra.Command {
 			if err := seccomp.Gateway().Install(); err != nil {
 				return err
 			}
+			heap.TrimSoon()
 			channel, channelErr := inherit(supervisor.GatewaySupervisorFD, net.FileConn)
 			tcp, tcpErr := inherit(supervisor.GatewayTCPFD, net.FileListener)
 			dns, dnsErr := inherit(supervisor.GatewayDNSFD, net.FilePacketConn)

@@ -101,7 +101,7 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 	cmp.Or(cfg.Estate, NewEstate(nil)).handle(mux)
 	go func() {
 		defer close(ended)
-		mux.Serve(ctx, gatewayConn)
+		mux.Serve(ctx, wire.Coalesce(gatewayConn))
 	}()
 
 	select {

@@ -91,15 +91,23 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 				return err
 			}
 		}
-		// An empty reply stays one HTTP/2 frame, which is how gRPC reports errors.
-		if res.ContentLength != 0 {
-			proxy.FlushInterval = -1
-		}
+		proxy.FlushInterval = flushInterval(res.ContentLength)
 		x.answered(res)
 		return nil
 	}
 	proxy.ServeHTTP(reply, r)
 	reply.scrubHeader() // now it holds the trailers
+}
+
+// flushInterval says how long the start of a reply of some length may wait for the rest.
+func flushInterval(length int64) time.Duration {
+	switch {
+	case length == 0:
+		return 0 // it stays one HTTP/2 frame, which is how gRPC reports errors
+	case length > 0 && length <= chunkSize:
+		return 5 * time.Millisecond // it has probably all arrived, and can go in one write
+	}
+	return -1
 }
 
 // rewrite addresses the request to the target, adds its credential, and undoes

@@ -67,7 +67,7 @@ type gateway struct {
 func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener, dns net.PacketConn) error {
 	defer tcp.Close()
 	defer dns.Close()
-	client := wire.NewClient(supervisor)
+	client := wire.NewClient(wire.Coalesce(supervisor))
 	defer client.Close()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

@@ -39,10 +39,10 @@ func (v *vm) prepare(req api.PrepareRequest) (err error) {
 		return err
 	}
 	if req.Audit {
-		if v.audit, err = ebpf.AuditGuest(req.FullAudit); err != nil {
+		if v.audit, err = ebpf.AuditGuest(req.FullAudit, req.AuditTypes); err != nil {
 			return err
 		}
-		debug.FreeOSMemory() // loading it indexed the kernel's types
+		debug.FreeOSMemory() // or the workload would have that much less
 	}
 	return nil
 }

@@ -6,10 +6,11 @@ import (
 	"embed"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"io"
 	"os"
 	"path/filepath"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 )
@@ -41,21 +42,27 @@ func Bytes() ([]byte, error) {
 // Install returns the path of the agent's executable under cacheDir, and writes it
 // there if this build has not done so before.
 func Install(cacheDir string) (string, error) {
-	agent, err := Bytes()
-	if err != nil {
+	// This only has to tell builds apart; nobody hostile chooses the content.
+	sum := xxhash.New()
+	if err := copyTo(sum); err != nil {
 		return "", err
 	}
-	// This only has to tell builds apart; nobody hostile chooses the content.
-	sum := crc32.Checksum(agent, crc32.MakeTable(crc32.Castagnoli))
-	path := filepath.Join(cacheDir, fmt.Sprintf("guest-%x-%08x", len(agent), sum), filepath.Base(name))
+	path := filepath.Join(cacheDir, fmt.Sprintf("guest-%016x", sum.Sum64()), filepath.Base(name))
 	if _, err := os.Stat(path); err == nil {
 		return path, nil
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return "", err
 	}
-	return path, atomicfile.Write(path, 0o555, func(w io.Writer) error {
-		_, err := w.Write(agent)
-		return err
-	})
+	return path, atomicfile.Write(path, 0o555, copyTo)
+}
+
+// copyTo spares each start the megabytes that [Bytes] allocates.
+func copyTo(w io.Writer) error {
+	agent, err := files.Open(name)
+	if err != nil {
+		return errMissing
+	}
+	_, err = io.Copy(w, agent)
+	return err
 }

@@ -46,7 +46,8 @@ type Config struct {
 	// Group is for the VMM or the agent. Workload is for the workload, if the
 	// host runs it.
 	Group, Workload cgroup.Group
-	// Launched is called when a new VMM has answered, before it is given a saved guest.
+	// Launched is called when a new VMM has answered, before it is given a saved guest,
+	// or when the agent of a namespace sandbox has been started.
 	Launched func() error
 }
 
@@ -61,7 +62,9 @@ type Volume struct {
 type Blueprint struct {
 	// Shape is nil unless they are VMs.
 	Shape Shape
-	start func(ctx context.Context, saved string) (*Machine, error)
+	// Kernel is the path of what they boot, if they are VMs.
+	Kernel string
+	start  func(ctx context.Context, saved string) (*Machine, error)
 }
 
 // Start starts a machine with an empty disk or, unless saved is empty, a clone of the

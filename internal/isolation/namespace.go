@@ -96,6 +96,9 @@ func (namespace) start(ctx context.Context, c Config) (*Machine, error) {
 	if err == nil {
 		err = c.Network.Veth(process.PID())
 	}
+	if err == nil {
+		err = c.Launched()
+	}
 	if err != nil {
 		_ = agent.Close()
 		return nil, err

@@ -157,7 +157,7 @@ func designVM(c Config, name policy.Isolation, h hypervisor, program, title stri
 		"privileged flag": strconv.FormatBool(c.Privileged),
 	}
 	maps.Copy(v.shape, c.Traits)
-	return &Blueprint{Shape: v.shape, start: v.start}, nil
+	return &Blueprint{Shape: v.shape, Kernel: boot.Kernel, start: v.start}, nil
 }
 
 func (v *vm) start(ctx context.Context, saved string) (*Machine, error) {

@@ -60,6 +60,10 @@ func (n *Network) create() (err error) {
 	if err := os.WriteFile("/proc/sys/net/ipv4/icmp_ratemask", []byte("0"), 0); err != nil {
 		return err
 	}
+	// The cable neither queues nor loses packets, so pacing them, as BBR does, is only a cost.
+	if err := os.WriteFile("/proc/sys/net/ipv4/tcp_congestion_control", []byte("reno"), 0); err != nil {
+		return err
+	}
 	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
 	if err := netlink.LinkSetUp(loopback); err != nil {
 		return err
@@ -130,6 +134,7 @@ func (n *Network) Veth(pid int) error {
 		unplug()
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
 		veth.Name, veth.PeerName, veth.PeerNamespace = cable, "eth0", netlink.NsPid(pid)
+		veth.MTU, veth.NumTxQueues, veth.NumRxQueues = 65520, 1, 1
 		if err := netlink.LinkAdd(veth); err != nil {
 			return err
 		}

@@ -96,10 +96,10 @@ func (h Host) KeptDir() string { return h.path("kept") }
 // Key returns the key that seals the host's records, which is made on first use.
 func (h Host) Key() (record.Key, error) { return record.LoadKey(h.path("node.key")) }
 
-var validID = regexp.MustCompile(`^[a-zA-Z0-9][a-zA-Z0-9_-]{0,63}$`)
+var validID = regexp.MustCompile(`^[a-zA-Z0-9][a-zA-Z0-9_-]*$`)
 
 func (h Host) dir(id string) (Dir, error) {
-	if !validID.MatchString(id) {
+	if len(id) > 64 || !validID.MatchString(id) {
 		return "", fmt.Errorf("%q is not a sandbox ID", id)
 	}
 	return Dir(h.path("sandboxes", id)), nil

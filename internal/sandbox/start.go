@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"syscall"
 	"time"
@@ -15,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/self"
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
@@ -105,10 +105,6 @@ func (s *Sandbox) store() (err error) {
 }
 
 func (s *Sandbox) spawn(owner *os.File, stdio Stdio) error {
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
 	listener, err := unixsock.ListenFile(s.dir.controlPath())
 	if err != nil {
 		return err
@@ -125,7 +121,7 @@ func (s *Sandbox) spawn(owner *os.File, stdio Stdio) error {
 	}
 	defer null.Close()
 
-	cmd := exec.Command(self, SuperviseCommand, string(s.dir))
+	cmd := self.Command(SuperviseCommand, string(s.dir))
 	cmd.Stderr = log
 	cmd.ExtraFiles = []*os.File{owner, listener, cmp.Or(stdio.Stdin, null), cmp.Or(stdio.Stdout, null), cmp.Or(stdio.Stderr, null)}
 	// When the first process of a pid namespace dies, the kernel kills the rest.

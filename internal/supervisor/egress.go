@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -31,9 +32,9 @@ const (
 	GatewayDNSFD
 )
 
-// startEgress connects the sandbox's network to the world, and returns the
-// certificate authorities that the workload must trust.
-func (s *supervisor) startEgress(ctx, services context.Context, net *network.Network, id int) ([]byte, error) {
+// startEgress connects the sandbox's network to the world. Its result waits until the
+// gateway is ready, and returns the certificate authorities that the workload must trust.
+func (s *supervisor) startEgress(ctx, services context.Context, net *network.Network, id int) (func() ([]byte, error), error) {
 	config := egress.Config{
 		Plan: s.Plan, Proxy: s.Host.UpstreamProxy, NoProxy: s.Host.NoProxy,
 		Forbidden: append(s.vaultAddresses(ctx), s.Forbidden...), Record: s.recordTraffic, Ledger: s.ledger,
@@ -69,13 +70,14 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 	if err != nil {
 		return nil, err
 	}
-	stop := context.AfterFunc(ctx, s.gateway.Kill)
-	defer stop()
-	ca, err := egress.Serve(services, channel, config)
-	if err != nil {
-		return nil, fmt.Errorf("start the gateway: %w", err)
-	}
-	return slices.Concat(ca, config.UpstreamCA), nil
+	return sync.OnceValues(func() ([]byte, error) {
+		defer context.AfterFunc(ctx, s.gateway.Kill)()
+		ca, err := egress.Serve(services, channel, config)
+		if err != nil {
+			return nil, fmt.Errorf("start the gateway: %w", err)
+		}
+		return slices.Concat(ca, config.UpstreamCA), nil
+	}), nil
 }
 
 // startGateway starts a gateway that serves net and dials from the network
@@ -102,7 +104,7 @@ func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int
 			return unix.Setns(int(outside.Fd()), unix.CLONE_NEWNET)
 		},
 		Program: program, Args: []string{GatewayCommand},
-		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=16MiB"},
+		Env:   []string{"GOMAXPROCS=2", "GOGC=400", "GOMEMLIMIT=16MiB"},
 		Files: []*os.File{theirs, net.TCP, net.DNS},
 	}.Start()
 	if err != nil {

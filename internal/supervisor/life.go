@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
@@ -25,7 +26,7 @@ type site struct {
 	// services lasts until the last machine has finished.
 	services       context.Context
 	blueprint      *isolation.Blueprint
-	authorities    []byte
+	authorities    func() ([]byte, error)
 	startAudit     func(context.Context) error
 	stdin          *input
 	stdout, stderr *os.File
@@ -99,13 +100,18 @@ func (s *supervisor) startMachine(ctx context.Context) error {
 
 // boot starts a VM from nothing.
 func (s *supervisor) boot(ctx context.Context) error {
+	level := s.Plan.Audit.Level
+	req := api.PrepareRequest{Layers: len(s.Image.Layers), Audit: level != policy.AuditOff, FullAudit: level == policy.AuditFull}
+	var meanwhile sync.WaitGroup
+	if req.Audit {
+		// If the kernel is one that we could not unpack, the guest looks for itself.
+		meanwhile.Go(func() { req.AuditTypes, _ = ebpf.AuditTypes(s.blueprint.Kernel) })
+	}
 	if err := s.launch(ctx, ""); err != nil {
 		return err
 	}
-	level := s.Plan.Audit.Level
-	_, err := api.Prepare.Call(ctx, s.agent, api.PrepareRequest{
-		Layers: len(s.Image.Layers), Audit: level != policy.AuditOff, FullAudit: level == policy.AuditFull,
-	})
+	meanwhile.Wait()
+	_, err := api.Prepare.Call(ctx, s.agent, req)
 	return s.blame(s.life, err)
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/briefing"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/heap"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/mount"
@@ -59,18 +60,22 @@ func (s *supervisor) start(services context.Context) error {
 	}
 	s.blueprint, err = isolation.Design(ctx, s.Plan.Isolation, isolation.Config{
 		Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
-		Volumes: s.Disks, Traits: s.traits(), Launched: func() error { return s.armTripwire(true) },
+		Volumes: s.Disks, Traits: s.traits(), Launched: s.launched,
 		Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
 	})
 	if err != nil {
 		return err
 	}
-	if !s.isVM() {
-		if err := s.armTripwire(false); err != nil {
-			return err
-		}
-	}
+	defer heap.TrimSoon()
 	return s.live(ctx)
+}
+
+// launched is where the gateway, which starts beside the machine, has to be ready.
+func (s *supervisor) launched() error {
+	if _, err := s.authorities(); err != nil {
+		return err
+	}
+	return s.armTripwire(s.isVM())
 }
 
 // settleIn makes this process's namespaces usable, and parts it from its starter.
@@ -138,7 +143,10 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 		return err
 	}
 
-	trust := api.TrustRequest{Extra: s.authorities}
+	var trust api.TrustRequest
+	if trust.Extra, err = s.authorities(); err != nil {
+		return err
+	}
 	if !guest.HasRoots {
 		trust.Roots = pemcert.System()
 	}

@@ -26,6 +26,8 @@ const (
 type PrepareRequest struct {
 	Layers           int
 	Audit, FullAudit bool
+	// AuditTypes spares the guest finding them among all its kernel's. It may be nil.
+	AuditTypes []byte
 }
 
 // RefreshRequest holds what a VM cannot know by itself.

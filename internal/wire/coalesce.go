@@ -1,0 +1,55 @@
+package wire
+
+import (
+	"bufio"
+	"io"
+	"runtime"
+	"sync"
+	"time"
+)
+
+// closeTimeout is how long Close waits for a peer to take what was written before it.
+const closeTimeout = time.Second
+
+// Coalesce returns conn with its writes gathered, so that many small calls in progress
+// share few system calls. A write returns before it is sent, so this is no use to a
+// process that may exit after its last word.
+func Coalesce(conn io.ReadWriteCloser) io.ReadWriteCloser {
+	c := &coalescer{ReadWriteCloser: conn}
+	c.buffer = bufio.NewWriter(conn)
+	return c
+}
+
+type coalescer struct {
+	io.ReadWriteCloser
+
+	mu       sync.Mutex
+	buffer   *bufio.Writer // keeps an error for the next write
+	flushing bool
+}
+
+func (c *coalescer) Write(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.flushing {
+		c.flushing = true
+		go func() {
+			runtime.Gosched() // whoever is ready to run may have more to write
+			c.flush()
+		}()
+	}
+	return c.buffer.Write(p)
+}
+
+func (c *coalescer) flush() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.flushing = false
+	_ = c.buffer.Flush()
+}
+
+func (c *coalescer) Close() error {
+	defer time.AfterFunc(closeTimeout, func() { _ = c.ReadWriteCloser.Close() }).Stop()
+	c.flush()
+	return c.ReadWriteCloser.Close()
+}
