@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -50,6 +51,9 @@ func Load(stored io.ReaderAt) (Baseline, error) {
 			return baseline, nil
 		} else if err != nil {
 			return nil, err
+		}
+		if !isInside(header.Name) {
+			return nil, fmt.Errorf("the baseline has %.200q, which is not a path in a workspace", header.Name)
 		}
 		offset, _ := cursor.Seek(0, io.SeekCurrent) // which cannot fail
 		baseline[header.Name] = patch.Version{Mode: patch.Mode(header.Mode), Content: io.NewSectionReader(stored, offset, header.Size), Size: header.Size}

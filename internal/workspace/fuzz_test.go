@@ -76,6 +76,7 @@ func FuzzReplay(f *testing.F) {
 	})
 }
 
+// FuzzBaseline restores any baseline that an image or a guest could hold, and nothing outside.
 func FuzzBaseline(f *testing.F) {
 	f.Add("0 a 3\n0 d/b 0\n0 a 600")
 	f.Add("5 d -1\n0 ../secret 1\n0 cut 99999")

@@ -3,8 +3,6 @@ package workspace
 import (
 	"bytes"
 	"encoding/binary"
-	"path"
-	"path/filepath"
 	"strings"
 )
 
@@ -27,7 +25,7 @@ func (t Tree) Tracked() (tracked Set, complete bool) {
 		if name == "" {
 			continue // a split index has it elsewhere
 		}
-		if room -= len(name); room < 0 || len(tracked) > 2*MaxFiles || strings.Count(name, "/") > maxDepth || !filepath.IsLocal(name) || path.Clean(name) != name {
+		if room -= len(name); room < 0 || len(tracked) > 2*MaxFiles || !isInside(name) {
 			return tracked, false
 		}
 		tracked.Add(name)

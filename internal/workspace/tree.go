@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -62,6 +63,11 @@ func (t Tree) walk(dir string, visit func(string, fs.DirEntry) (bool, error)) er
 		}
 	}
 	return nil
+}
+
+// isInside reports whether a walk could give that name.
+func isInside(name string) bool {
+	return filepath.IsLocal(name) && path.Clean(name) == name && name != "." && strings.Count(name, "/") <= maxDepth
 }
 
 func isGone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) }
