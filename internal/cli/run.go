@@ -123,7 +123,7 @@ func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.C
 }
 
 func start(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File) (*sandbox.Sandbox, error) {
-	if _, err := host.Sweep(ctx); err != nil {
+	if _, err := host.SweepQuickly(ctx); err != nil {
 		say("while removing abandoned sandboxes: " + err.Error())
 	}
 	config.ID = "run-" + strings.ToLower(rand.Text()[:12])

@@ -121,12 +121,17 @@ func (h Host) Open(id string) (*Sandbox, error) {
 
 // List returns the sandboxes that have not been destroyed. It goes on past those
 // that it cannot read.
-func (h Host) List() (sandboxes []*Sandbox, err error) {
+func (h Host) List() ([]*Sandbox, error) { return h.listBut(func(Dir) bool { return false }) }
+
+func (h Host) listBut(skip func(Dir) bool) (sandboxes []*Sandbox, err error) {
 	entries, err := os.ReadDir(h.path("sandboxes"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
 	for _, entry := range entries {
+		if skip(Dir(h.path("sandboxes", entry.Name()))) {
+			continue
+		}
 		if s, openErr := h.Open(entry.Name()); openErr == nil {
 			sandboxes = append(sandboxes, s)
 		} else if !errors.Is(openErr, fs.ErrNotExist) {
@@ -134,25 +139,4 @@ func (h Host) List() (sandboxes []*Sandbox, err error) {
 		}
 	}
 	return sandboxes, err
-}
-
-// Sweep destroys the sandboxes that were not detached and whose starter has gone, and
-// unattended ones that have ended. Either is left only if its supervisor was killed.
-// It returns how many there were.
-func (h Host) Sweep(ctx context.Context) (swept int, err error) {
-	sandboxes, err := h.List()
-	for _, s := range sandboxes {
-		if s.state.Unattended && !s.Alive() {
-			err = errors.Join(err, s.Destroy(ctx))
-			swept++
-		}
-		if s.state.Detach {
-			continue
-		}
-		if tether, lockErr := tryLock(s.dir.statePath()); lockErr == nil {
-			err = errors.Join(err, s.Destroy(ctx), tether.Close())
-			swept++
-		}
-	}
-	return swept, errors.Join(err, h.sweepDebris())
 }

@@ -44,8 +44,10 @@ func (s *Sandbox) Labels() map[string]string { return s.state.Labels }
 func (s *Sandbox) State() State { return s.state }
 
 // Alive reports whether it is starting or running, or still being cleaned up.
-func (s *Sandbox) Alive() bool {
-	dir, err := os.Open(string(s.dir))
+func (s *Sandbox) Alive() bool { return s.dir.isOwned() }
+
+func (d Dir) isOwned() bool {
+	dir, err := os.Open(string(d))
 	if err != nil {
 		return false
 	}

@@ -23,6 +23,9 @@ const (
 	renewInterval = 15 * time.Second
 	// maxFilling is how many sandboxes one pool starts at once.
 	maxFilling = 4
+	// headStart is how long a taker's first command has before a refill competes with it.
+	// A pool that is empty, or is drawn on again, does not wait.
+	headStart = 50 * time.Millisecond
 )
 
 // unowned is the condition on which a sandbox can be claimed.
@@ -136,7 +139,9 @@ func (p *pool) run(ctx context.Context) {
 	})
 	for ctx.Err() == nil {
 		if missing := p.template.Warm - len(p.all()); missing == 0 {
-			sleep(ctx, p.drawn, renewInterval)
+			if sleep(ctx, p.drawn, renewInterval) && len(p.all()) > 0 {
+				sleep(ctx, p.drawn, headStart)
+			}
 		} else if err := p.fill(ctx, min(missing, maxFilling)); err != nil && ctx.Err() == nil {
 			log.Warn("the warm pool cannot be filled", "error", err)
 			sleep(ctx, nil, renewInterval)

@@ -1,0 +1,37 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+)
+
+// Sweep destroys the sandboxes that were not detached and whose starter has gone, and
+// unattended ones that have ended. Either is left only if its supervisor was killed.
+// It returns how many there were.
+func (h Host) Sweep(ctx context.Context) (swept int, err error) {
+	return h.sweep(ctx, h.List)
+}
+
+// SweepQuickly passes over those whose supervisor is still there, and so takes little
+// longer on a full host.
+func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
+	return h.sweep(ctx, func() ([]*Sandbox, error) { return h.listBut(Dir.isOwned) })
+}
+
+func (h Host) sweep(ctx context.Context, list func() ([]*Sandbox, error)) (swept int, err error) {
+	sandboxes, err := list()
+	for _, s := range sandboxes {
+		if s.state.Unattended && !s.Alive() {
+			err = errors.Join(err, s.Destroy(ctx))
+			swept++
+		}
+		if s.state.Detach {
+			continue
+		}
+		if tether, lockErr := tryLock(s.dir.statePath()); lockErr == nil {
+			err = errors.Join(err, s.Destroy(ctx), tether.Close())
+			swept++
+		}
+	}
+	return swept, errors.Join(err, h.sweepDebris())
+}
