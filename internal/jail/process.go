@@ -62,7 +62,11 @@ func (t *tail) gist() string {
 		return strings.HasPrefix(line, "paddock") || strings.Contains(line, "panic") || strings.HasPrefix(line, "fatal error")
 	})
 	if first >= 0 {
-		lines = lines[first : first+1]
+		// A kernel says what went wrong, and where, before it panics.
+		causes := slices.DeleteFunc(slices.Clone(lines[:first]), func(line string) bool {
+			return !strings.Contains(line, "Oops: ") && !strings.Contains(line, "RIP: ")
+		})
+		lines = append(causes[:min(len(causes), maxLines-1)], lines[first])
 	}
 	gist := strings.Join(lines[max(0, len(lines)-maxLines):], "; ")
 	return gist[:min(len(gist), maxLength)]
