@@ -73,6 +73,7 @@ type driver struct {
 	node    atomic.Pointer[node] // set before any call about a task
 	agent   agentPorts
 	quota   quota
+	starts  starts
 	workers workers
 	events  chan *pb.TaskEvent
 }

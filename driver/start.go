@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
@@ -28,14 +30,15 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 	} else if isWorker {
 		return started, nil
 	}
+	defer d.starts.await(task)()
 	// If a plugin dies during this call, its successor gets the same call again.
 	box, err := node.open(task.GetId())
 	if err == nil {
-		err = adopt(ctx, box)
+		err = resume(context.WithoutCancel(ctx), box)
 	} else if errors.Is(err, fs.ErrNotExist) {
 		box, err = d.start(ctx, node, task)
 	}
-	node.records.Publish(ctx, sandboxID(task.GetId()))
+	node.records.Publish(ctx, node.sandboxOf(task.GetId()))
 	if err != nil {
 		return nil, startStatus(err)
 	}
@@ -43,10 +46,10 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 	return started, nil
 }
 
-// adopt sees through a start that another plugin process began.
-func adopt(ctx context.Context, box *sandbox.Sandbox) error {
+// resume sees through a start that another plugin process began.
+func resume(ctx context.Context, box *sandbox.Sandbox) error {
 	if err := box.Started(ctx); err != nil {
-		return recoverable{errors.Join(err, box.Destroy(context.WithoutCancel(ctx)))}
+		return recoverable{errors.Join(err, box.Destroy(ctx))}
 	}
 	return nil
 }
@@ -63,12 +66,14 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	}
 	defer stdio.Stderr.Close()
 
-	// Nomad runs one attempt at a task at a time, so it has forgotten any other.
-	err = node.destroyWhere(ctx, func(labels map[string]string) bool {
-		return labels[labelAlloc] == task.GetAllocId() && labels[labelTask] == task.GetName()
-	})
-	if err != nil {
-		return nil, recoverable{fmt.Errorf("remove the task's earlier sandbox: %w", err)}
+	// Once a sandbox exists, the end of the agent must not destroy it: its command may
+	// have started, and only the sandbox can say so to the next agent.
+	lasting := context.WithoutCancel(ctx)
+	if box, err := node.adopt(lasting, task); err != nil {
+		return nil, recoverable{err}
+	} else if box != nil {
+		d.announce(task, "Taking over the sandbox that was started before Nomad restarted; its record is "+box.RecordDir())
+		return box, nil
 	}
 	config, err := node.translate(ctx, task)
 	if err != nil {
@@ -89,8 +94,14 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	if config.RecordDir, err = node.reserveRecord(task); err != nil {
 		return nil, err
 	}
+	// With no sandbox, a record is what a plugin left that died during this same call.
+	if result, err := record.ReadResult(config.RecordDir); err == nil {
+		return nil, &sandbox.StartError{Result: result}
+	} else if err := os.RemoveAll(config.RecordDir); err != nil {
+		return nil, err
+	}
 	d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
-	return node.host.Start(ctx, config, stdio)
+	return node.host.Start(lasting, config, stdio)
 }
 
 // A recoverable error may pass, so the task's restart policy applies. Any other

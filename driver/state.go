@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
@@ -42,11 +43,11 @@ func checkHandle(handle *pb.TaskHandle) error {
 }
 
 // open finds a task's sandbox. The error is fs.ErrNotExist if there is none.
-func (n *node) open(taskID string) (*sandbox.Sandbox, error) { return n.host.Open(sandboxID(taskID)) }
+func (n *node) open(taskID string) (*sandbox.Sandbox, error) { return n.host.Open(n.sandboxOf(taskID)) }
 
 // recordedResult says how a task ended whose sandbox no longer exists.
 func (n *node) recordedResult(taskID string) record.Result {
-	if entry, ok := n.records.Find(sandboxID(taskID)); ok {
+	if entry, ok := n.records.Find(n.sandboxOf(taskID)); ok {
 		if result, err := record.ReadResult(entry.Dir); err == nil {
 			return result
 		}
@@ -58,28 +59,25 @@ func (n *node) recordedResult(taskID string) record.Result {
 	}
 }
 
-// destroyWhere destroys the Nomad tasks' sandboxes whose labels match.
-func (n *node) destroyWhere(ctx context.Context, match func(labels map[string]string) bool) error {
+// sandboxesWhere returns the Nomad tasks' sandboxes whose labels match.
+func (n *node) sandboxesWhere(match func(labels map[string]string) bool) []*sandbox.Sandbox {
 	// A sandbox that cannot be read is for `paddock gc` to report, and no reason to hold up the rest.
 	boxes, _ := n.host.List()
-	var errs []error
-	for _, box := range boxes {
-		if labels := box.Labels(); labels[labelAlloc] != "" && match(labels) {
-			errs = append(errs, box.Destroy(ctx))
-		}
-	}
-	return errors.Join(errs...)
+	return slices.DeleteFunc(boxes, func(box *sandbox.Sandbox) bool { return box.Labels()[labelAlloc] == "" || !match(box.Labels()) })
 }
 
 // sweep removes the sandboxes of allocations that Nomad has collected, and those of
 // their records that are not to be kept. A driver is never told that recovery is
 // over, so the allocation's directory is the only safe sign that nobody will ask for them.
-func (n *node) sweep(ctx context.Context) error {
-	if err := n.destroyWhere(ctx, func(labels map[string]string) bool { return gone(labels[labelAllocDir]) }); err != nil {
+func (n *node) sweep(ctx context.Context) (err error) {
+	for _, box := range n.sandboxesWhere(func(labels map[string]string) bool { return gone(labels[labelAllocDir]) }) {
+		err = errors.Join(err, box.Destroy(ctx))
+	}
+	if err != nil {
 		return err
 	}
-	_, err := n.host.Sweep(ctx) // the trials that died with their node
-	return errors.Join(err, n.records.Sweep(time.Now()))
+	_, err = n.host.Sweep(ctx) // the trials that died with their node
+	return errors.Join(err, n.records.Sweep(time.Now()), n.sweepAdoptions())
 }
 
 func gone(path string) bool {

@@ -4,6 +4,7 @@ package nomad_test
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -11,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
@@ -117,23 +119,31 @@ func TestPluginKilledDuringAStartAdoptsTheVM(t *testing.T) {
 	}
 }
 
-func TestVMThatNomadNeverHeardOfIsRemoved(t *testing.T) {
-	nomad := begin(t)
-	booting := job{isolation: vm(t), script: idle}.start(t)
-	forgotten := booting.sandboxID()
-	plugin, err := nomad.PluginPID()
-	must(t, err)
-	vmm := booting.vmm()
-	// A stopped plugin can neither finish the start nor undo it.
-	must(t, syscall.Kill(vmm, syscall.SIGSTOP))
-	must(t, syscall.Kill(plugin, syscall.SIGSTOP))
-	whileNomadIsDown(t, syscall.SIGKILL, func() { _ = syscall.Kill(plugin, syscall.SIGKILL) }) // being orphaned may have ended it
+func TestTaskThatNomadNeverHeardOfRunsOnce(t *testing.T) {
+	for name, pluginDies := range map[string]bool{"plugin dies too": true, "plugin lives": false} {
+		t.Run(name, func(t *testing.T) {
+			nomad := begin(t)
+			booting := job{isolation: vm(t), script: "echo ran; until [ -e /tmp/go ]; do sleep 0.1; done; exit 7"}.start(t)
+			box, vmm := booting.sandboxID(), booting.vmm()
+			plugin, err := nomad.PluginPID()
+			must(t, err)
+			// Holding the VMM keeps the start from finishing first, however fast it boots.
+			must(t, syscall.Kill(vmm, syscall.SIGSTOP))
+			whileNomadIsDown(t, syscall.SIGKILL, func() {
+				if pluginDies {
+					_ = syscall.Kill(plugin, syscall.SIGKILL) // being orphaned may have ended it
+				}
+				must(t, syscall.Kill(vmm, syscall.SIGCONT))
+				unheard, err := sandbox.Host{StateDir: nomad.StateDir}.Open(box)
+				must(t, err)
+				must(t, unheard.Started(t.Context()))
+				_, _ = unheard.Exec(t.Context(), []string{"touch", "/tmp/go"}, false, process.IO{Stdout: io.Discard, Stderr: io.Discard}) // the sandbox may end first
+			})
 
-	booting.awaitOutput("ready")
-	boxes, err := sandbox.Host{StateDir: nomad.StateDir}.List()
-	must(t, err)
-	if len(boxes) != 1 || boxes[0].ID() == forgotten {
-		t.Errorf("the task has %d sandboxes, and should have only a new one", len(boxes))
+			if e := booting.wait(); e.Exit().ExitCode != 7 || e.Stdout != "ran\n" || len(booting.Records()) != 1 {
+				t.Errorf("after %d runs the task has printed %q and is %s", len(booting.Records()), e.Stdout, e.State)
+			}
+		})
 	}
 }
 

@@ -56,6 +56,16 @@ func (d Dir) isOwned() bool {
 	return errors.Is(syscall.Flock(int(dir.Fd()), syscall.LOCK_SH|syscall.LOCK_NB), syscall.EWOULDBLOCK)
 }
 
+// Acknowledge notes that whoever the sandbox was started for knows of it. The note is
+// an empty file, for which even a full disk has room.
+func (s *Sandbox) Acknowledge() { _ = os.WriteFile(s.dir.acknowledgedPath(), nil, 0o600) }
+
+// Acknowledged reports whether any process has called Acknowledge.
+func (s *Sandbox) Acknowledged() bool {
+	_, err := os.Stat(s.dir.acknowledgedPath())
+	return err == nil
+}
+
 // RecordDir returns the directory of its record.
 func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
 
@@ -132,8 +142,12 @@ func (s *Sandbox) settle(ctx context.Context) (record.Result, error) {
 // bury cleans up after a supervisor that died, and gives the sandbox a result.
 func (s *Sandbox) bury(ctx context.Context) record.Result {
 	result := s.state.NewResult()
-	result.Outcome, result.ExitCode = record.Lost, record.ExitFailure
-	result.Note("the sandbox's supervisor ended before the command did")
+	if s.dir.readEpitaph(&result) {
+		result.Note("the sandbox's supervisor could store no more of the result than the outcome")
+	} else {
+		result.Outcome, result.ExitCode = record.Lost, record.ExitFailure
+		result.Note("the sandbox's supervisor ended before the command did")
+	}
 	if log, _ := os.ReadFile(s.dir.logPath()); len(log) > 0 {
 		lastWords, _, _ := bytes.Cut(log, []byte("\n"))
 		result.Note(string(lastWords))

@@ -142,6 +142,8 @@ func (d Dir) statePath() string   { return d.join("sandbox.json") }
 func (d Dir) controlPath() string { return d.join("control.sock") }
 func (d Dir) logPath() string     { return d.join("supervisor.log") }
 
+func (d Dir) acknowledgedPath() string { return d.join("acknowledged") }
+
 // NoticesPath returns the file of lines that are worth a task event each.
 func (d Dir) NoticesPath() string { return d.join("notices") }
 
@@ -195,7 +197,10 @@ func (d Dir) Seal(s State, log *record.Log, r *record.Result) (err error) {
 	if s.Unattended && sealErr == nil {
 		return d.Remove()
 	}
-	return record.WriteResult(string(d), *r)
+	if err = record.WriteResult(string(d), *r); err != nil {
+		err = errors.Join(err, d.writeEpitaph(*r))
+	}
+	return err
 }
 
 // Remove deletes the directory. The state goes first, so that nobody takes what
