@@ -132,6 +132,7 @@ func (a *Archive) Reserve(e Entry) (dir string, err error) {
 		return "", err
 	}
 	if err := atomicfile.WriteJSON(e.Dir+".json", storedEntry{entryVersion, e}); err != nil {
+		_ = os.Remove(filepath.Dir(e.Dir)) // unless it has other records
 		return "", err
 	}
 	a.track(e)

@@ -96,7 +96,8 @@ func (a *Archive) remove(e Entry, pending bool) error {
 	parent := filepath.Dir(e.Dir)
 	files, _ := os.ReadDir(parent) // the operator may have removed it
 	for _, file := range files {
-		if id, kind, _ := strings.Cut(file.Name(), "."); id == e.ID && kind != "json" {
+		// A plugin that is killed as it writes leaves a draft, whose name starts with a dot.
+		if id, kind, _ := strings.Cut(strings.TrimPrefix(file.Name(), "."), "."); id == e.ID && kind != "json" {
 			if err := os.RemoveAll(filepath.Join(parent, file.Name())); err != nil {
 				return err
 			}

@@ -134,14 +134,16 @@ func (l *Log) write(e Event) error {
 func (l *Log) End(r *Result) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	var err error
-	for _, kind := range slices.Sorted(maps.Keys(l.dropped)) {
-		lost := Event{Type: TypeLost, Source: Host, Of: kind, Count: l.dropped[kind], Reason: "the log or its disk was full"}
-		err = errors.Join(err, l.write(lost))
-	}
-	err = errors.Join(err,
-		l.write(Event{Type: TypeEnd, Source: Host, Outcome: r.Outcome, ExitCode: &r.ExitCode, Reason: r.Message}),
-		l.file.Truncate(l.size), l.file.Sync(), l.file.Close())
+	err := awaitRoom(func() error {
+		for _, kind := range slices.Sorted(maps.Keys(l.dropped)) {
+			if err := l.write(Event{Type: TypeLost, Source: Host, Of: kind, Count: l.dropped[kind], Reason: "the log or its disk was full"}); err != nil {
+				return err
+			}
+			delete(l.dropped, kind)
+		}
+		return l.write(Event{Type: TypeEnd, Source: Host, Outcome: r.Outcome, ExitCode: &r.ExitCode, Reason: r.Message})
+	})
+	err = errors.Join(err, l.file.Truncate(l.size), l.file.Sync(), l.file.Close())
 	l.file, r.AuditHead = nil, l.chain.head
 	if err != nil {
 		return fmt.Errorf("end the audit log: %w", err)

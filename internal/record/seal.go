@@ -30,10 +30,12 @@ func Seal(dir string, r Result, key Key) error {
 	if err != nil {
 		return err
 	}
-	if err := atomicfile.WriteJSON(filepath.Join(dir, SealFile), seal{key.Public(), ed25519.Sign(key.private, signed(data))}); err != nil {
-		return err
-	}
-	return storeResult(dir, data)
+	return awaitRoom(func() error {
+		if err := atomicfile.WriteJSON(filepath.Join(dir, SealFile), seal{key.Public(), ed25519.Sign(key.private, signed(data))}); err != nil {
+			return err
+		}
+		return storeResult(dir, data)
+	})
 }
 
 // A Condition says how far a record can be believed.
