@@ -75,6 +75,9 @@ type server struct {
 	connections int
 }
 
+// ErrGatewayEnded is the error of Serve when the gateway hangs up without a word.
+var ErrGatewayEnded = errors.New("the gateway ended before it was ready")
+
 // Serve answers a gateway in the background until ctx or the connection ends, and
 // then closes the connection. It returns the PEM certificate of the sandbox's CA
 // as soon as the gateway has reported it.
@@ -112,7 +115,7 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 		}
 		return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), nil
 	case <-ended:
-		return nil, errors.Join(errors.New("the gateway ended before it was ready"), context.Cause(ctx))
+		return nil, errors.Join(ErrGatewayEnded, context.Cause(ctx))
 	}
 }
 

@@ -73,7 +73,9 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 	return sync.OnceValues(func() ([]byte, error) {
 		defer context.AfterFunc(ctx, s.gateway.Kill)()
 		ca, err := egress.Serve(services, channel, config)
-		if err != nil {
+		if errors.Is(err, egress.ErrGatewayEnded) {
+			return nil, s.death("gateway", s.gateway.Epitaph()) // which says why
+		} else if err != nil {
 			return nil, fmt.Errorf("start the gateway: %w", err)
 		}
 		return slices.Concat(ca, config.UpstreamCA), nil

@@ -62,7 +62,7 @@ func (s *supervisor) death(what, epitaph string) *ending {
 		return e
 	}
 	if !s.hasStarted() {
-		return startFailure(fmt.Errorf("the %s ended before the command could start (%s)", what, epitaph))
+		return startFailure(fmt.Errorf("the %s ended during the start (%s)", what, epitaph))
 	}
 	return lost("the %s ended before the command did (%s)", what, epitaph)
 }
@@ -104,6 +104,9 @@ func (s *supervisor) conclude(e ending, report api.Report) {
 		e = *s.outOfMemory()
 	}
 	r := &s.result
+	if e.outcome == record.StartFailed && !r.StartedAt.IsZero() {
+		e = *lost("the command may have started, though the guest never said so: %s", e.message)
+	}
 	r.Outcome, r.ExitCode, r.Signal = e.outcome, e.exit.Code, e.exit.Signal
 	r.Usage, _ = s.usage() // there is none if the start failed early
 	r.Usage.Memory = 0

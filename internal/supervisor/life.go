@@ -149,8 +149,12 @@ func (s *supervisor) run(ctx context.Context) error {
 	if !s.hasStarted() {
 		s.log.Add(record.Event{Type: record.TypeStart, Source: record.Host, Reason: s.machine.Description})
 	}
+	asked := time.Now().UTC()
 	stream, err := spawn(ctx, s.agent, api.RunRequest{Argv: argv, Main: true, Keep: s.SaveAs != nil})
 	if err != nil {
+		if !s.hasStarted() && !s.refused(err) {
+			s.result.StartedAt = asked // it may have
+		}
 		return err
 	}
 	l := s.life
@@ -172,6 +176,14 @@ func (s *supervisor) run(ctx context.Context) error {
 		}
 	})
 	return nil
+}
+
+// refused reports whether an error of spawn is the agent's word that it started nothing,
+// and not the end of the sandbox, or of the line to it, before the answer came.
+func (s *supervisor) refused(err error) bool {
+	_, failed := errors.AsType[*ending](err)
+	_, answered := errors.AsType[wire.RemoteError](err)
+	return answered || failed && !errors.Is(err, context.Cause(s.running))
 }
 
 func (s *supervisor) limitCPU() error {
