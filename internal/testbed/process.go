@@ -1,6 +1,8 @@
 package testbed
 
 import (
+	"bytes"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -41,4 +43,33 @@ func Processes() ([]Process, error) {
 		all = append(all, p)
 	}
 	return all, nil
+}
+
+// FindPart returns the process ID of the "supervisor", "gateway" or "machine" of a
+// sandbox in a state directory.
+func FindPart(stateDir, id, part string) (int, error) {
+	all, err := Processes()
+	if err != nil {
+		return 0, err
+	}
+	for _, p := range all {
+		if part == "supervisor" && strings.HasSuffix(p.Command, " supervise "+filepath.Join(stateDir, "sandboxes", id)) && isFirst(p.PID) {
+			return p.PID, nil
+		}
+		// An agent shares its cgroup with the keeper.
+		if p.Sandbox == id && !strings.HasSuffix(p.Command, " keep") {
+			if cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID)); bytes.Contains(cgroups, []byte(id+"/"+part+"\n")) {
+				return p.PID, nil
+			}
+		}
+	}
+	return 0, fmt.Errorf("sandbox %s has no %s", id, part)
+}
+
+var firstInNamespace = regexp.MustCompile(`(?m)^NSpid:.*\t1$`)
+
+// isFirst tells a supervisor from a child of it that has yet to start its own program.
+func isFirst(pid int) bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	return firstInNamespace.Match(status)
 }

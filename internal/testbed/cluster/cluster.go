@@ -23,8 +23,9 @@ type Cluster struct {
 	// Nodes are the clients, if Options.Nodes asks for any. Nomad is then only a server.
 	Nodes []*Node
 
-	dir   string
-	watch *testbed.Watch
+	dir     string
+	watch   *testbed.Watch
+	unmount func() error // the state directory, if it has a filesystem
 }
 
 // Options are what few tests need of a cluster.
@@ -44,6 +45,8 @@ type Options struct {
 	Nodes int
 	// MemoryMiB is what each client has to offer, if not plenty.
 	MemoryMiB int
+	// StateMiB gives the state directory a filesystem of its own, of that size.
+	StateMiB int
 }
 
 // listen returns the address at which the server and Vault take connections.
@@ -87,6 +90,11 @@ func (o Options) Start(ctx context.Context, policyFiles map[string]string) (_ *C
 			return nil, err
 		}
 	}
+	if o.StateMiB > 0 {
+		if c.unmount, err = testbed.MountDisk(paths.StateDir, o.StateMiB); err != nil {
+			return nil, err
+		}
+	}
 	if c.watch, err = testbed.NewWatch(paths.StateDir); err != nil {
 		return nil, err
 	}
@@ -114,6 +122,9 @@ func (c *Cluster) Close() error {
 	}
 	if c.watch != nil {
 		errs = append(errs, c.watch.Check(context.Background()), c.watch.Close())
+	}
+	if c.unmount != nil {
+		errs = append(errs, c.unmount())
 	}
 	return errors.Join(append(errs, os.RemoveAll(c.dir))...)
 }

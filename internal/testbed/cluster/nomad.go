@@ -97,7 +97,7 @@ func (n *Nomad) bootstrapACLs() error {
 	if !n.options.ACLs {
 		return nil
 	}
-	server, err := n.connect(serverAddress)
+	server, err := n.Server()
 	if err != nil {
 		return err
 	}
@@ -107,6 +107,9 @@ func (n *Nomad) bootstrapACLs() error {
 	}
 	return err
 }
+
+// Server returns a client of the server, which answers while the client agent is down.
+func (n *Nomad) Server() (*nomad.Client, error) { return n.connect(serverAddress) }
 
 func (n *Nomad) plugin() string { return filepath.Join(n.Dir, "plugins", "paddock") }
 
@@ -151,7 +154,7 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 // hasSigningKey is the last thing to become true of a new server. A client that
 // comes sooner is refused, and waits up to half a minute to try again.
 func (n *Nomad) hasSigningKey() error {
-	server, err := n.connect(serverAddress)
+	server, err := n.Server()
 	if err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 
@@ -65,6 +66,20 @@ func (v *Vault) Logins(ctx context.Context) (int, error) {
 	}
 	accessors, _ := list.Data["keys"].([]any)
 	return len(accessors) - 1, nil
+}
+
+// unsealKey matches the line on which a development server gives its key.
+var unsealKey = regexp.MustCompile(`Unseal Key: (\S+)`)
+
+// Unseal undoes Sys().Seal.
+func (v *Vault) Unseal(ctx context.Context) error {
+	log, err := os.ReadFile(v.daemon.log)
+	key := unsealKey.FindSubmatch(log)
+	if key == nil {
+		return errors.Join(errors.New("no unseal key is in Vault's log"), err)
+	}
+	_, err = v.Sys().UnsealWithContext(ctx, string(key[1]))
+	return err
 }
 
 func (v *Vault) close() { v.daemon.stop(syscall.SIGTERM) }

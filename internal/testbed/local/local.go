@@ -210,20 +210,9 @@ func (r *Run) Shell(t testing.TB, script string) (string, int) {
 // PID returns the ID of the run's "supervisor", "gateway" or "machine".
 func (r *Run) PID(part string) int {
 	r.t.Helper()
-	id := r.Sandbox().ID()
-	all, err := testbed.Processes()
+	pid, err := testbed.FindPart(Host().StateDir, r.Sandbox().ID(), part)
 	must(r.t, err)
-	for _, p := range all {
-		cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID))
-		isSupervisor := strings.HasSuffix(p.Command, " supervise "+filepath.Join(Host().StateDir, "sandboxes", id))
-		// An agent shares its cgroup with the keeper.
-		isPart := bytes.Contains(cgroups, []byte(id+"/"+part+"\n")) && !strings.HasSuffix(p.Command, " keep")
-		if isPart || isSupervisor && part == "supervisor" {
-			return p.PID
-		}
-	}
-	r.t.Fatalf("sandbox %s has no %s", id, part)
-	return 0
+	return pid
 }
 
 // A Buffer can be read while it is being written.

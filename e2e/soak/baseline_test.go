@@ -1,0 +1,152 @@
+//go:build e2e && slow
+
+package soak_test
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+)
+
+// A baseline is what the node has while it is idle, with its caches filled.
+type baseline struct {
+	descriptors int // of the plugin
+	files       []string
+	diskUsed    int64
+}
+
+const (
+	// spareDescriptors allows for those of the plugin's chores.
+	spareDescriptors = 4
+	// spareDisk allows for directories, which do not shrink.
+	spareDisk = 1 << 20
+)
+
+func (w *world) baseline(t *testing.T) (b baseline) {
+	t.Helper()
+	must(t, w.watch.Check(t.Context()))
+	w.collect(t)
+	must(t, testbed.Await(t.Context(), time.Minute, func() (err error) {
+		if left, _ := os.ReadDir(filepath.Join(w.Nomad.StateDir, "records")); len(left) > 0 {
+			return fmt.Errorf("%d records have outlived their allocations", len(left))
+		}
+		b, err = w.measure()
+		return err
+	}))
+	return b
+}
+
+func (w *world) measure() (b baseline, err error) {
+	plugin, err := w.Nomad.PluginPID()
+	if err != nil {
+		return b, err
+	}
+	fds, fdErr := os.ReadDir(fmt.Sprintf("/proc/%d/fd", plugin))
+	walkErr := filepath.WalkDir(w.Nomad.StateDir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && (!entry.IsDir() || filepath.Dir(path) != w.Nomad.StateDir) { // the top ones are made on first use
+			b.files = append(b.files, path)
+		}
+		return err
+	})
+	var disk syscall.Statfs_t
+	err = errors.Join(fdErr, walkErr, syscall.Statfs(w.Nomad.StateDir, &disk))
+	b.descriptors, b.diskUsed = len(fds), int64(disk.Blocks-disk.Bfree)*disk.Bsize
+	return b, err
+}
+
+// collect has Nomad forget the dead tasks, as it would in time.
+func (w *world) collect(t *testing.T) {
+	t.Helper()
+	must(t, testbed.Await(t.Context(), 2*time.Minute, func() error {
+		err := w.server.System().GarbageCollect()
+		time.Sleep(time.Second)
+		if left, _ := os.ReadDir(filepath.Join(w.Nomad.DataDir, "alloc")); len(left) > 0 {
+			return errors.Join(fmt.Errorf("Nomad still has %d allocations, such as %s", len(left), left[0].Name()), err)
+		}
+		return err
+	}))
+}
+
+// checkIdle wants nothing left of a wave's sandboxes, even before Nomad collects their allocations.
+func (w *world) checkIdle(t *testing.T, base baseline) {
+	t.Helper()
+	if err := w.watch.Check(t.Context()); err != nil {
+		t.Error(err)
+	}
+	w.collect(t)
+	eventually(t, 10*time.Second, func() error {
+		now, err := w.measure()
+		if now.descriptors > base.descriptors+spareDescriptors {
+			return fmt.Errorf("the plugin has %d descriptors, and had %d", now.descriptors, base.descriptors)
+		}
+		return err
+	})
+}
+
+// checkEnd holds the node, Vault and the servers to what they were before the tasks.
+func (w *world) checkEnd(t *testing.T, base baseline, tasks []*task) {
+	t.Helper()
+	eventually(t, time.Minute, func() error {
+		now, err := w.measure()
+		added := slices.DeleteFunc(now.files, func(path string) bool { return slices.Contains(base.files, path) })
+		if len(added) > 0 || now.diskUsed > base.diskUsed+spareDisk {
+			return fmt.Errorf("the state disk has grown by %d bytes and %d files: %q", now.diskUsed-base.diskUsed, len(added), added[:min(len(added), 20)])
+		}
+		return err
+	})
+	eventually(t, 10*time.Second, w.checkProcesses)
+	for _, path := range []string{w.Nomad.StateDir, filepath.Join(w.Nomad.Dir, "client.log"), filepath.Join(w.Nomad.Dir, "server"), filepath.Join(w.Nomad.DataDir, "client")} {
+		if err := w.search(path); err != nil {
+			t.Error(err)
+		}
+	}
+	if n := w.forbidden.Connections() - 1; n != 0 {
+		t.Errorf("the forbidden host had %d connections from tasks", n)
+	}
+
+	// A token is left to expire if its supervisor is killed or cannot reach Vault.
+	excused := 0
+	for _, k := range tasks {
+		if k.kind.name == "credential" && w.suffered(k, killSupervisor, sealVault) {
+			excused++
+		}
+		if seen := w.testify(k.name); seen.to != k.seen.to {
+			t.Errorf("it was heard from again after its end\n%s", k)
+		}
+	}
+	tokens, err := w.Vault.Logins(t.Context())
+	if err != nil || tokens > excused {
+		t.Errorf("Vault has %d tokens, and only %d tasks may have left one: %v", tokens, excused, err)
+	}
+}
+
+// checkProcesses wants the plugin to be the only process of Paddock's in the testbed's network.
+func (w *world) checkProcesses() error {
+	ours, err := os.Readlink("/proc/self/ns/net")
+	all, listErr := testbed.Processes()
+	all = slices.DeleteFunc(all, func(p testbed.Process) bool {
+		network, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/net", p.PID))
+		program, _, _ := strings.Cut(p.Command, " ")
+		return network != ours || p.PID == os.Getpid() || slices.Contains([]string{"nomad", "vault"}, filepath.Base(program))
+	})
+	if len(all) != 1 {
+		return fmt.Errorf("besides Nomad's and Vault's, the processes are %v", all)
+	}
+	return errors.Join(err, listErr)
+}
+
+func eventually(t *testing.T, patience time.Duration, try func() error) {
+	t.Helper()
+	if err := testbed.Await(t.Context(), patience, try); err != nil {
+		t.Error(err)
+	}
+}
