@@ -51,6 +51,9 @@ func parseImage(s string) (image, error) {
 		if !path.IsAbs(img.path) {
 			return image{}, fmt.Errorf("%s: the path must be absolute", quote(s))
 		}
+		if canonical := img.String(); strings.TrimSpace(canonical) != canonical { // read again, it would be another
+			return image{}, fmt.Errorf("%s: the path cannot end in a space", quote(s))
+		}
 		return img, nil
 	}
 	if _, rest, ok := strings.Cut(ref, "://"); ok {

@@ -47,7 +47,7 @@ func FuzzParseDuration(f *testing.F) {
 
 // FuzzParseImage shows that the form which the policy judges is the one that is pulled.
 func FuzzParseImage(f *testing.F) {
-	for _, text := range []string{"python", "Index.Docker.io/a/b:1", "[::1]:5000/a@sha256:" + strings.Repeat("0", 64), "oci:/images/..:tag", "dir:/a//b/../c"} {
+	for _, text := range []string{"python", "Index.Docker.io/a/b:1", "[::1]:5000/a@sha256:" + strings.Repeat("0", 64), "oci:/images/..:tag", "dir:/a//b/../c", "dir:/a/.. /"} {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
