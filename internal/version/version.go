@@ -1,5 +1,5 @@
 // Package version names this build.
 package version
 
-// Version is a semantic version, as Nomad requires of a plugin.
-const Version = "0.1.0"
+// Version is a semantic version, as Nomad requires of a plugin. A release's build may set another.
+var Version = "0.1.0"
