@@ -1,0 +1,23 @@
+# Admits every job in the manual.
+
+credential "anthropic" {
+  provider = "anthropic"
+  vault { path = "secret/agents/anthropic" }
+}
+
+credential "github" {
+  provider = "github"
+  vault { path = "secret/agents/github" }
+}
+
+profile "everything" {
+  namespaces  = ["default"]
+  credentials = ["anthropic", "github"]
+
+  egress {
+    allow = ["@pypi", "@npm", "*.pythonhosted.org", "github.com", "api.github.com", "db.corp.example:5432"]
+  }
+  storage {
+    volumes = ["*"]
+  }
+}
