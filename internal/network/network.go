@@ -134,7 +134,6 @@ func (n *Network) Veth(pid int) error {
 		unplug()
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
 		veth.Name, veth.PeerName, veth.PeerNamespace = cable, "eth0", netlink.NsPid(pid)
-		veth.MTU, veth.NumTxQueues, veth.NumRxQueues = 65520, 1, 1
 		if err := netlink.LinkAdd(veth); err != nil {
 			return err
 		}
