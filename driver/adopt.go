@@ -33,10 +33,13 @@ func (n *node) sandboxOf(taskID string) string {
 // adopt returns the sandbox of an earlier attempt that Nomad never heard of, if its
 // command has started. It destroys the task's other sandboxes, which Nomad has
 // forgotten too, since it runs one attempt at a time.
-func (n *node) adopt(ctx context.Context, task *pb.TaskConfig) (*sandbox.Sandbox, error) {
+func (n *node) adopt(ctx context.Context, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
 	for _, box := range n.sandboxesWhere(func(labels map[string]string) bool {
 		return labels[labelAlloc] == task.GetAllocId() && labels[labelTask] == task.GetName()
 	}) {
+		if err := logs.open(ctx); err != nil { // or they would end with this sandbox
+			return nil, err
+		}
 		// A set-up's sandbox is not detached.
 		if box.State().Detach && !box.Acknowledged() && box.Started(ctx) == nil {
 			link := n.adoptedPath(sandboxID(task.GetId()))

@@ -9,10 +9,59 @@ import (
 	"path/filepath"
 	"syscall"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
 // logReaderPatience is how long Nomad's log collector gets to open its end.
 const logReaderPatience = time.Minute
+
+// logs are an attempt's standard output and error. Nomad reads each only until its last
+// writer has gone, so a plugin that dies with them open spoils them for the attempt.
+// They are therefore opened as late as can be, and only once.
+type logs struct {
+	task *pb.TaskConfig
+	sandbox.Stdio
+	tried bool
+}
+
+// open does nothing the second time.
+func (l *logs) open(ctx context.Context) (err error) {
+	if l.tried {
+		return nil
+	}
+	l.tried = true
+	if err := l.mark(); errors.Is(err, fs.ErrExist) {
+		return errors.New("the plugin ended as it was starting the task, and Nomad has stopped reading this attempt's output")
+	} else if err != nil {
+		return err
+	}
+	if l.Stdout, err = openLog(ctx, l.task.GetAllocDir(), l.task.GetStdoutPath()); err == nil {
+		l.Stderr, err = openLog(ctx, l.task.GetAllocDir(), l.task.GetStderrPath())
+	}
+	return err
+}
+
+// mark leaves word for the next plugin, in a directory that no task sees.
+func (l *logs) mark() error {
+	root, err := os.OpenRoot(l.task.GetAllocDir())
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	f, err := root.OpenFile(filepath.Join(l.task.GetName(), "private", "paddock-logs-"+sandboxID(l.task.GetId())), os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	return f.Close()
+}
+
+// close opens them first if need be: Nomad lingers for seconds over ones that never were.
+func (l *logs) close(ctx context.Context) {
+	_ = l.open(ctx)
+	_, _ = l.Stdout.Close(), l.Stderr.Close() // either may be nil
+}
 
 // openLog opens the FIFO from which Nomad collects one of a task's streams.
 //

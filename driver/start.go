@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
@@ -55,21 +53,13 @@ func resume(ctx context.Context, box *sandbox.Sandbox) error {
 }
 
 func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ *sandbox.Sandbox, err error) {
-	// The logs come first: Nomad lingers for seconds over ones that were never opened.
-	var stdio sandbox.Stdio
-	if stdio.Stdout, err = openLog(ctx, task.GetAllocDir(), task.GetStdoutPath()); err != nil {
-		return nil, recoverable{err}
-	}
-	defer stdio.Stdout.Close()
-	if stdio.Stderr, err = openLog(ctx, task.GetAllocDir(), task.GetStderrPath()); err != nil {
-		return nil, recoverable{err}
-	}
-	defer stdio.Stderr.Close()
+	logs := &logs{task: task}
+	defer logs.close(ctx)
 
 	// Once a sandbox exists, the end of the agent must not destroy it: its command may
 	// have started, and only the sandbox can say so to the next agent.
 	lasting := context.WithoutCancel(ctx)
-	if box, err := node.adopt(lasting, task); err != nil {
+	if box, err := node.adopt(lasting, task, logs); err != nil {
 		return nil, recoverable{err}
 	} else if box != nil {
 		d.announce(task, "Taking over the sandbox that was started before Nomad restarted; its record is "+box.RecordDir())
@@ -85,7 +75,12 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	}
 	defer release()
 	config.Forbidden = d.agent.endpoints()
-	letGo, err := d.prepare(ctx, node, task, &config, stdio.Stderr)
+	if config.Plan.Storage.Setup != nil {
+		if err := logs.open(ctx); err != nil {
+			return nil, recoverable{err}
+		}
+	}
+	letGo, err := d.prepare(ctx, node, task, &config, logs.Stderr)
 	if err != nil {
 		return nil, err
 	}
@@ -94,14 +89,11 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 	if config.RecordDir, err = node.reserveRecord(task); err != nil {
 		return nil, err
 	}
-	// With no sandbox, a record is what a plugin left that died during this same call.
-	if result, err := record.ReadResult(config.RecordDir); err == nil {
-		return nil, &sandbox.StartError{Result: result}
-	} else if err := os.RemoveAll(config.RecordDir); err != nil {
-		return nil, err
+	if err := logs.open(ctx); err != nil {
+		return nil, recoverable{err}
 	}
 	d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
-	return node.host.Start(lasting, config, stdio)
+	return node.host.Start(lasting, config, logs.Stdio)
 }
 
 // A recoverable error may pass, so the task's restart policy applies. Any other
