@@ -76,13 +76,12 @@ func (w *world) collect(t *testing.T) {
 	}))
 }
 
-// checkIdle wants nothing left of a wave's sandboxes, even before Nomad collects their allocations.
+// checkIdle wants nothing left of a wave's sandboxes. Nomad does not ask a plugin that
+// has died a second time, so what it failed to destroy stays until the driver's sweep.
 func (w *world) checkIdle(t *testing.T, base baseline) {
 	t.Helper()
-	if err := w.watch.Check(t.Context()); err != nil {
-		t.Error(err)
-	}
 	w.collect(t)
+	eventually(t, time.Minute, func() error { return w.watch.Check(t.Context()) })
 	eventually(t, 10*time.Second, func() error {
 		now, err := w.measure()
 		if now.descriptors > base.descriptors+spareDescriptors {

@@ -114,9 +114,8 @@ func (w *world) killPart(k *task) {
 	const poll = 25 * time.Millisecond
 	var id string
 	for id == "" && after(poll) {
-		boxes, _ := sandbox.Host{StateDir: w.Nomad.StateDir}.List() // they come and go
-		if i := slices.IndexFunc(boxes, func(s *sandbox.Sandbox) bool { return s.Labels()["nomad.job"] == k.job }); i >= 0 {
-			id = boxes[i].ID()
+		if box := w.sandboxOf(k); box != nil {
+			id = box.ID()
 		}
 	}
 	for k.late && w.testify(k.name).from.IsZero() {
@@ -131,6 +130,15 @@ func (w *world) killPart(k *task) {
 			return
 		}
 	}
+}
+
+// sandboxOf returns nil while the task has none.
+func (w *world) sandboxOf(k *task) *sandbox.Sandbox {
+	boxes, _ := sandbox.Host{StateDir: w.Nomad.StateDir}.List() // they come and go
+	if i := slices.IndexFunc(boxes, func(s *sandbox.Sandbox) bool { return s.Labels()["nomad.job"] == k.job }); i >= 0 {
+		return boxes[i]
+	}
+	return nil
 }
 
 // killPlugin returns when Nomad has started another.

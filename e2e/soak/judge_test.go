@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"time"
 
@@ -61,10 +62,17 @@ func (w *world) judge(ctx context.Context, k *task) error {
 		return fmt.Errorf("it ran %d times", len(k.seen.runs))
 	case k.overrun() > testbed.Scale(lateness):
 		return fmt.Errorf("it ran for %s after its deadline", k.overrun())
+	case !k.blamesPlugin() && w.hasSandbox(k):
+		return errors.New("its sandbox is alive, though Nomad has it for dead")
 	case k.seen.to.After(k.life.to):
 		return errors.New("it ran on after Nomad had it for dead")
 	}
 	return errors.Join(w.judgeOutcome(ctx, k), w.judgeRecord(k), w.search(records), w.search(w.allocDir(k)))
+}
+
+func (w *world) hasSandbox(k *task) bool {
+	box := w.sandboxOf(k)
+	return box != nil && box.Alive()
 }
 
 func (w *world) allocDir(k *task) string { return filepath.Join(w.Nomad.DataDir, "alloc", k.alloc) }
@@ -107,10 +115,13 @@ func (w *world) judgeFailedStart(k *task, killed bool) error {
 	return errors.New("it did not start, for no reason that was injected")
 }
 
-// blamesPlugin reports whether Nomad gave up on the task for want of a plugin to call.
+// blame matches what Nomad or the next plugin says of a start that a plugin's death cut short.
+var blame = regexp.MustCompile(`plugin (is shut down|ended|exited)|driver exited|supervisor ended before|code = Unavailable`)
+
+// blamesPlugin reports whether the task's start failed in that way.
 func (k *task) blamesPlugin() bool {
 	for _, event := range k.state.Events {
-		if (event.Type == nomad.TaskDriverFailure || event.Type == nomad.TaskSetupFailure) && strings.Contains(event.DisplayMessage, "plugin") {
+		if (event.Type == nomad.TaskDriverFailure || event.Type == nomad.TaskSetupFailure) && blame.MatchString(event.DisplayMessage) {
 			return true
 		}
 	}

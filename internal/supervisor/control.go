@@ -71,12 +71,31 @@ func (s *supervisor) serveControl() error {
 
 func (s *supervisor) awaitStart(ctx context.Context) error {
 	select {
+	case s.audience <- struct{}{}:
+		return s.awaitStart(ctx)
 	case <-s.started:
 	case <-s.running.Done():
 	case <-ctx.Done():
 	}
 	if !s.hasStarted() {
 		return errors.New("the command did not start")
+	}
+	return nil
+}
+
+// awaitAudience holds back the command of a detached sandbox until somebody is there to
+// hear of its start. A starter that has died may have been told that there was none.
+func (s *supervisor) awaitAudience(ctx context.Context) error {
+	if !s.Detach || s.hasStarted() {
+		return nil
+	}
+	select {
+	case <-s.audience:
+	case <-s.claimed:
+	case <-time.After(sandbox.ClaimWindow):
+		return fmt.Errorf("nobody asked for the command within %s of the sandbox being ready", sandbox.ClaimWindow)
+	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
 	return nil
 }

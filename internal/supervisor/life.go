@@ -78,6 +78,7 @@ func (s *supervisor) live(ctx context.Context) error {
 		s.releaseClone,
 		func(ctx context.Context) error { return s.prepareWorkspace(ctx, s.agent) },
 		s.writeFiles,
+		s.awaitAudience,
 		s.run,
 	} {
 		if err := step(ctx); err != nil {

@@ -54,9 +54,11 @@ type supervisor struct {
 	// started is closed when the command runs. Until then the fields below belong
 	// to the main goroutine; afterwards they do not change.
 	started chan struct{}
-	claimed chan struct{}
-	claim   func()
-	tripped atomic.Pointer[ending] // by the first tripwire to fire
+	// audience can be received from while a caller is waiting for that.
+	audience chan struct{}
+	claimed  chan struct{}
+	claim    func()
+	tripped  atomic.Pointer[ending] // by the first tripwire to fire
 
 	log     *record.Log
 	notices *notices
@@ -103,7 +105,7 @@ func Main(dir sandbox.Dir) error {
 	s := &supervisor{
 		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewLedger(),
 		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
-		turn: make(chan struct{}, 1),
+		turn: make(chan struct{}, 1), audience: make(chan struct{}),
 	}
 	s.running, s.decide = context.WithCancelCause(context.Background())
 	s.claim = sync.OnceFunc(func() { close(s.claimed) })
