@@ -94,9 +94,7 @@ func (a *agent) operations() wire.Mux {
 	mux := wire.Mux{}
 	api.Hello.Handle(mux, func(context.Context, wire.None) (wire.None, error) { return wire.None{}, nil })
 	api.Setup.Handle(mux, a.setup)
-	api.Trust.Handle(mux, func(_ context.Context, req api.TrustRequest) (wire.None, error) {
-		return wire.None{}, a.current().trust(req)
-	})
+	api.Trust.HandleStream(mux, a.serveTrust)
 	api.Unpack.HandleStream(mux, func(_ context.Context, req api.UnpackRequest, s *wire.Stream) error {
 		return a.current().unpack(req.Dir, s)
 	})

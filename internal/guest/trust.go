@@ -2,15 +2,17 @@ package guest
 
 import (
 	"bytes"
+	"context"
 	"encoding/pem"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/keystore"
 	"github.com/paddock-sandbox/paddock/internal/pemcert"
+	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
 const (
@@ -41,9 +43,23 @@ func imageRoots() []byte {
 	return nil
 }
 
+func (a *agent) serveTrust(_ context.Context, extra []byte, s *wire.Stream) error {
+	if err := s.Send(wire.None{}); err != nil {
+		return err
+	}
+	fallback, err := io.ReadAll(s.Reader(wire.Stdin))
+	if err == nil {
+		err = a.current().trust(extra, fallback)
+	}
+	if err != nil {
+		return err
+	}
+	return s.Send(wire.None{})
+}
+
 // trust adds authorities to every store that the image has or names. It never
 // takes one away.
-func (w *workload) trust(req api.TrustRequest) error {
+func (w *workload) trust(extra, fallback []byte) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	env := w.env
@@ -52,23 +68,23 @@ func (w *workload) trust(req api.TrustRequest) error {
 	return w.inside(func() error {
 		roots := imageRoots()
 		if roots == nil {
-			roots = req.Roots
+			roots = fallback
 		}
-		if err := replaceFile(extraFile, req.Extra); err != nil {
+		if err := replaceFile(extraFile, extra); err != nil {
 			return err
 		}
-		bundle := joinPEM(roots, req.Extra)
+		bundle := joinPEM(roots, extra)
 		if err := replaceFile(bundleFile, bundle); err != nil {
 			return err
 		}
-		if err := extend(findBundles(env), req.Extra, addToBundle); err != nil {
+		if err := extend(findBundles(env), extra, addToBundle); err != nil {
 			return err
 		}
-		if err := extend(findKeystores(env), req.Extra, addToKeystore); err != nil {
+		if err := extend(findKeystores(env), extra, addToKeystore); err != nil {
 			return err
 		}
 		fillDefaults(bundle)
-		leaveAnchors(req.Extra)
+		leaveAnchors(extra)
 		return nil
 	})
 }

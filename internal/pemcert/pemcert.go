@@ -20,11 +20,23 @@ func Bundles() []string {
 // System returns this machine's authorities, or nil if it has none.
 func System() []byte {
 	for _, path := range append([]string{os.Getenv("SSL_CERT_FILE")}, Bundles()...) {
-		if bundle, err := os.ReadFile(path); err == nil {
+		bundle, err := os.ReadFile(path)
+		switch {
+		case err != nil:
+		case isPlain(bundle):
+			return bundle // decoding it is slow enough to show in a start
+		default:
 			return Only(bundle)
 		}
 	}
 	return nil
+}
+
+// isPlain reports whether a file starts and ends with a certificate, and has no other kind of block.
+func isPlain(file []byte) bool {
+	begin, end := []byte("-----BEGIN CERTIFICATE-----"), []byte("-----END CERTIFICATE-----\n")
+	return bytes.HasPrefix(file, begin) && bytes.HasSuffix(file, end) &&
+		bytes.Count(file, []byte("-----BEGIN")) == bytes.Count(file, begin)
 }
 
 // Only returns the certificates of a PEM file, without any key that is among them.

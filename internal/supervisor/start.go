@@ -143,14 +143,7 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 		return err
 	}
 
-	var trust api.TrustRequest
-	if trust.Extra, err = s.authorities(); err != nil {
-		return err
-	}
-	if !guest.HasRoots {
-		trust.Roots = pemcert.System()
-	}
-	if _, err := api.Trust.Call(ctx, s.agent, trust); err != nil {
+	if err := s.sendAuthorities(ctx, guest.HasRoots); err != nil {
 		return fmt.Errorf("install the sandbox's certificate authority: %w", err)
 	}
 	rules, err := briefing.Text(s.Plan)
@@ -171,6 +164,26 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// sendAuthorities adds the host's roots for an image that has none. They go as they are:
+// an emulated guest would be long over so much JSON.
+func (s *supervisor) sendAuthorities(ctx context.Context, hasRoots bool) error {
+	extra, err := s.authorities()
+	if err != nil {
+		return err
+	}
+	_, stream, err := api.Trust.Open(ctx, s.agent, extra)
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
+	roots := stream.Writer(wire.Stdin)
+	if !hasRoots {
+		_, err = roots.Write(pemcert.System())
+	}
+	return cmp.Or(err, roots.Close(), stream.Receive(new(wire.None)))
 }
 
 func (s *supervisor) mountVolumes(ctx context.Context) error {

@@ -52,8 +52,9 @@ const (
 	// Setup prepares the workload's namespaces. It comes before the rest, and once
 	// from each supervisor.
 	Setup wire.Op[SetupRequest, SetupResponse] = "setup"
-	// Trust adds certificate authorities to the image's.
-	Trust wire.Op[TrustRequest, wire.None] = "trust"
+	// Trust adds PEM certificates to the image's authorities. Its response is followed by
+	// Stdin frames with others to stand in for the image's, and then by a second response.
+	Trust wire.Op[[]byte, wire.None] = "trust"
 	// Unpack goes on with a tar archive in Stdin frames, and ends with a None
 	// once the files are in place and belong to the workload's user.
 	Unpack wire.Op[UnpackRequest, wire.None] = "unpack"
@@ -90,13 +91,6 @@ type SetupRequest struct {
 type SetupResponse struct {
 	// HasRoots says that the image has certificate authorities of its own.
 	HasRoots bool
-}
-
-// TrustRequest holds PEM certificates.
-type TrustRequest struct {
-	Extra []byte
-	// Roots stand in for the image's, if it has none.
-	Roots []byte
 }
 
 // UnpackRequest names the directory to fill.
