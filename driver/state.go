@@ -8,10 +8,12 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/versioned"
@@ -77,7 +79,7 @@ func (n *node) sweep(ctx context.Context) (err error) {
 		return err
 	}
 	_, err = n.host.Sweep(ctx) // the trials that died with their node
-	return errors.Join(err, n.records.Sweep(time.Now()), n.sweepAdoptions())
+	return errors.Join(err, n.records.Sweep(time.Now()), n.sweepAdoptions(), atomicfile.Sweep(filepath.Join(n.host.StateDir, policyBackup)))
 }
 
 func gone(path string) bool {

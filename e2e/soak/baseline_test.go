@@ -94,7 +94,7 @@ func (w *world) checkIdle(t *testing.T, base baseline) {
 // checkEnd holds the node, Vault and the servers to what they were before the tasks.
 func (w *world) checkEnd(t *testing.T, base baseline, tasks []*task) {
 	t.Helper()
-	eventually(t, time.Minute, func() error {
+	eventually(t, 2*time.Minute, func() error {
 		now, err := w.measure()
 		added := slices.DeleteFunc(now.files, func(path string) bool { return slices.Contains(base.files, path) })
 		if len(added) > 0 || now.diskUsed > base.diskUsed+spareDisk {

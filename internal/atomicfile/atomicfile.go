@@ -9,11 +9,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 )
 
 // Write replaces the file at path with what fill writes, and syncs it first.
 func Write(path string, mode fs.FileMode, fill func(io.Writer) error) error {
-	f, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
+	f, err := os.CreateTemp(filepath.Dir(path), draftPrefix(path))
 	if err != nil {
 		return err
 	}
@@ -38,3 +40,21 @@ func WriteJSON(path string, v any) error {
 		return enc.Encode(v)
 	})
 }
+
+// Sweep removes what killed writers of path have left. A draft that has not changed for
+// a minute is taken for that.
+func Sweep(path string) (err error) {
+	dir := filepath.Dir(path)
+	entries, _ := os.ReadDir(dir) // there may be none yet
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Name(), draftPrefix(path)) {
+			continue
+		}
+		if info, infoErr := entry.Info(); infoErr == nil && time.Since(info.ModTime()) > time.Minute {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return err
+}
+
+func draftPrefix(path string) string { return "." + filepath.Base(path) + "." }
