@@ -66,7 +66,7 @@ func (t *tail) gist() string {
 		causes := slices.DeleteFunc(slices.Clone(lines[:first]), func(line string) bool {
 			return !strings.Contains(line, "Oops: ") && !strings.Contains(line, "RIP: ")
 		})
-		lines = append(causes[:min(len(causes), maxLines-1)], lines[first])
+		lines = slices.Concat(causes[:min(len(causes), maxLines-1)], lines[first:first+1])
 	}
 	gist := strings.Join(lines[max(0, len(lines)-maxLines):], "; ")
 	return gist[:min(len(gist), maxLength)]
