@@ -15,7 +15,9 @@ func (h Host) Sweep(ctx context.Context) (swept int, err error) {
 // SweepQuickly passes over those whose supervisor is still there, and so takes little
 // longer on a full host.
 func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
-	return h.sweep(ctx, func() ([]*Sandbox, error) { return h.listBut(Dir.isOwned) })
+	// Trying the lock of a directory that has no state yet could keep its maker from it.
+	skip := func(d Dir) bool { return !d.hasState() || d.isOwned() }
+	return h.sweep(ctx, func() ([]*Sandbox, error) { return h.listBut(skip) })
 }
 
 func (h Host) sweep(ctx context.Context, list func() ([]*Sandbox, error)) (swept int, err error) {
