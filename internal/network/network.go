@@ -61,9 +61,7 @@ func (n *Network) create() (err error) {
 		return err
 	}
 	// The cable neither queues nor loses packets, so pacing them, as BBR does, is only a cost.
-	if err := os.WriteFile("/proc/sys/net/ipv4/tcp_congestion_control", []byte("reno"), 0); err != nil {
-		return err
-	}
+	_ = os.WriteFile("/proc/sys/net/ipv4/tcp_congestion_control", []byte("reno"), 0) // the host may forbid it
 	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
 	if err := netlink.LinkSetUp(loopback); err != nil {
 		return err
