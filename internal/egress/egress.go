@@ -75,6 +75,12 @@ type server struct {
 	connections int
 }
 
+// Check returns the error that [Serve] would give for the configuration.
+func (cfg Config) Check() error {
+	_, err := newServer(cfg)
+	return err
+}
+
 // ErrGatewayEnded is the error of Serve when the gateway hangs up without a word.
 var ErrGatewayEnded = errors.New("the gateway ended before it was ready")
 

@@ -31,7 +31,7 @@ func (s *supervisor) serveControl() error {
 
 	mux := wire.Mux{}
 	control.Started.Handle(mux, func(ctx context.Context, _ wire.None) (wire.None, error) {
-		return wire.None{}, s.awaitStart(ctx)
+		return wire.None{}, s.attendStart(ctx)
 	})
 	control.Claim.Handle(mux, func(context.Context, wire.None) (wire.None, error) {
 		s.claim()
@@ -69,10 +69,20 @@ func (s *supervisor) serveControl() error {
 	return nil
 }
 
-func (s *supervisor) awaitStart(ctx context.Context) error {
+// attendStart is awaitStart for a starter, whose presence lets the command start.
+func (s *supervisor) attendStart(ctx context.Context) error {
 	select {
 	case s.audience <- struct{}{}:
-		return s.awaitStart(ctx)
+		return s.attendStart(ctx)
+	case <-s.started:
+	case <-s.running.Done():
+	case <-ctx.Done():
+	}
+	return s.awaitStart(ctx)
+}
+
+func (s *supervisor) awaitStart(ctx context.Context) error {
+	select {
 	case <-s.started:
 	case <-s.running.Done():
 	case <-ctx.Done():

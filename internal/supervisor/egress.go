@@ -66,6 +66,9 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 		}
 	}
 
+	if err := config.Check(); err != nil {
+		return nil, fmt.Errorf("start the gateway: %w", err)
+	}
 	channel, err := s.startGateway(net, config.Network, id)
 	if err != nil {
 		return nil, err

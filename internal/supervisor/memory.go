@@ -156,6 +156,9 @@ func (s *supervisor) releaseClone(ctx context.Context) error {
 	if s.Restore == "" {
 		return nil
 	}
+	if err := s.awaitAudience(ctx); err != nil {
+		return err
+	}
 	name := "paddock-" + strings.ToLower(rand.Text()[:10])
 	if _, err := api.Rename.Call(ctx, s.agent, name); err != nil {
 		return err

@@ -73,6 +73,7 @@ func (s *supervisor) start(services context.Context) error {
 // launched is where the gateway, which starts beside the machine, has to be ready.
 func (s *supervisor) launched() error {
 	if _, err := s.authorities(); err != nil {
+		s.end(startFailure(err)) // so that no template is blamed, and no other machine tried
 		return err
 	}
 	return s.armTripwire(s.isVM())
