@@ -30,7 +30,7 @@ func (a *agent) serveInteraction(mux wire.Mux) {
 
 	converse(mux, interact.Start, h.start)
 	converse(mux, interact.Attach, h.processes.attach)
-	answer(mux, interact.Processes, h.processes.list)
+	answer(mux, interact.Processes, h.listProcesses)
 	answer(mux, interact.Input, h.processes.input)
 	answer(mux, interact.Signal, h.processes.signal)
 	answer(mux, interact.Resize, h.processes.resize)
@@ -159,4 +159,13 @@ func (h *host) visit(ctx context.Context, p interact.Path, f func(v *visitor, pa
 		return ctx.Err()
 	}
 	return h.workload().as(p.User, func(v *visitor) error { return f(v, v.resolve(p.Path)) })
+}
+
+// listProcesses fails as soon as the workload is ending, which the supervisor may not have
+// heard yet. That is how a caller tells why its command was killed.
+func (h *host) listProcesses(ctx context.Context, none wire.None) ([]interact.ProcessInfo, error) {
+	if err := h.workload().inside(func() error { return nil }); err != nil {
+		return nil, err
+	}
+	return h.processes.list(ctx, none)
 }
