@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -109,14 +110,26 @@ func Call[Request, Response any](ctx context.Context, f *Fleet, box Sandbox, op 
 	if _, answered := errors.AsType[wire.RemoteError](err); err == nil || answered || ctx.Err() != nil {
 		return resp, err
 	}
-	select {
-	case <-client.Done():
-	case <-time.After(time.Second): // a stream can end just before its connection
+	return resp, cmp.Or(f.reconnect(ctx, box, client), err)
+}
+
+// reconnect says why a broken connection cannot be replaced, if it cannot. A new one proves
+// nothing until it answers, since a supervisor that is being killed can still be dialled.
+func (f *Fleet) reconnect(ctx context.Context, box Sandbox, broken *wire.Client) (err error) {
+	for range 5 {
+		select {
+		case <-broken.Done():
+		case <-time.After(time.Second): // a stream can end just before its connection
+		}
+		if broken, err = f.Connect(ctx, box); err != nil {
+			return err
+		}
+		_, err = control.Describe.Call(ctx, broken, wire.None{})
+		if _, answered := errors.AsType[wire.RemoteError](err); err == nil || answered || ctx.Err() != nil {
+			break
+		}
 	}
-	if _, again := f.Connect(ctx, box); again != nil {
-		err = again
-	}
-	return resp, err
+	return nil
 }
 
 // Describe asks the sandbox's supervisor what it is doing.
