@@ -14,14 +14,16 @@ override TESTS := $(value TESTS)
 override CMD := $(value CMD)
 export TESTS PKGS CMD ROWS FUZZTIME
 
-GO_BUILD := CGO_ENABLED=0 go build -trimpath
+# Builds, tests and linters all compile alike, and so share Go's cache.
+export CGO_ENABLED := 0
+export GOFLAGS += -trimpath
 
 build: guest ## Build bin/paddock, with the guest agent inside it
-	$(GO_BUILD) -o bin/paddock ./cmd/paddock
+	go build -o bin/paddock ./cmd/paddock
 
 guest: need-build
-	$(GO_BUILD) -ldflags='-s -w' -o internal/guestbin/bin/paddock-guest ./cmd/paddock-guest
-	$(GO_BUILD) -ldflags='-s -w' -o internal/guestbin/bin/paddock-fetch ./cmd/paddock-fetch
+	go build -ldflags='-s -w' -o internal/guestbin/bin/paddock-guest ./cmd/paddock-guest
+	go build -ldflags='-s -w' -o internal/guestbin/bin/paddock-fetch ./cmd/paddock-fetch
 
 setup: ## Install what the demo, the tests and the lab need
 	@rm -f .tools/*.failed
@@ -87,14 +89,14 @@ testable: need-demo need-test need-lab build bin/lab
 
 # Go knows best what is out of date, so these always run.
 bin/demo: need-build
-	$(GO_BUILD) -tags e2e -o $@ ./e2e/demo
+	go build -tags e2e -o $@ ./e2e/demo
 
 bin/bench: need-build
-	$(GO_BUILD) -o $@ ./e2e/bench
-	$(GO_BUILD) -ldflags='-s -w' -o $@-idle ./e2e/bench/idle
+	go build -o $@ ./e2e/bench
+	go build -ldflags='-s -w' -o $@-idle ./e2e/bench/idle
 
 bin/lab: need-build
-	$(GO_BUILD) -ldflags='-s -w' -o $@ ./tools/lab
+	go build -ldflags='-s -w' -o $@ ./tools/lab
 
 need-%:
 	@tools/setup $*

@@ -24,14 +24,18 @@ type logs struct {
 	task *pb.TaskConfig
 	sandbox.Stdio
 	tried bool
+	err   error
 }
 
-// open does nothing the second time.
-func (l *logs) open(ctx context.Context) (err error) {
-	if l.tried {
-		return nil
+// open only repeats its answer the second time.
+func (l *logs) open(ctx context.Context) error {
+	if !l.tried {
+		l.tried, l.err = true, l.openBoth(ctx)
 	}
-	l.tried = true
+	return l.err
+}
+
+func (l *logs) openBoth(ctx context.Context) (err error) {
 	if err := l.mark(); errors.Is(err, fs.ErrExist) {
 		return errors.New("the plugin ended as it was starting the task, and Nomad has stopped reading this attempt's output")
 	} else if err != nil {
@@ -57,11 +61,7 @@ func (l *logs) mark() error {
 	return f.Close()
 }
 
-// close opens them first if need be: Nomad lingers for seconds over ones that never were.
-func (l *logs) close(ctx context.Context) {
-	_ = l.open(ctx)
-	_, _ = l.Stdout.Close(), l.Stderr.Close() // either may be nil
-}
+func (l *logs) close() { _, _ = l.Stdout.Close(), l.Stderr.Close() } // either may be nil
 
 // openLog opens the FIFO from which Nomad collects one of a task's streams.
 //

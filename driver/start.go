@@ -16,8 +16,10 @@ import (
 // handleVersion is the format of a task's handle, which only names the task.
 const handleVersion = 1
 
-// StartTask returns once the task's command runs. After an error Nomad calls
-// nothing more, so nothing but a record may be left.
+// StartTask returns once the task's sandbox is ready, and leaves WaitTask to start the
+// command. Nomad has stored the handle by then, so whatever dies meanwhile, it never
+// repeats or disowns a command that ran. After an error Nomad calls nothing more, so
+// nothing but a record may be left.
 func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.StartTaskResponse, error) {
 	node, task := d.node.Load(), req.GetTask()
 	// Nomad stores the handle unencrypted, so it gets no environment.
@@ -28,15 +30,19 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 	} else if isWorker {
 		return started, nil
 	}
-	defer d.starts.await(task)()
+	logs := &logs{task: task}
+	defer logs.close()
+	// If the start before this one fails, it closes its logs, which must not be the last.
+	defer d.starts.await(task, func() { _ = logs.open(ctx) })()
 	// If a plugin dies during this call, its successor gets the same call again.
 	box, err := node.open(task.GetId())
 	if err == nil {
 		err = resume(context.WithoutCancel(ctx), box)
 	} else if errors.Is(err, fs.ErrNotExist) {
-		box, err = d.start(ctx, node, task)
+		box, err = d.start(ctx, node, task, logs)
+		_ = logs.open(ctx) // Nomad lingers for seconds over logs that were never opened
 	}
-	node.records.Publish(ctx, node.sandboxOf(task.GetId()))
+	node.records.Publish(ctx, sandboxID(task.GetId()))
 	if err != nil {
 		return nil, startStatus(err)
 	}
@@ -46,24 +52,15 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 
 // resume sees through a start that another plugin process began.
 func resume(ctx context.Context, box *sandbox.Sandbox) error {
-	if err := box.Started(ctx); err != nil {
+	if err := box.Ready(ctx); err != nil {
 		return recoverable{errors.Join(err, box.Destroy(ctx))}
 	}
 	return nil
 }
 
-func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ *sandbox.Sandbox, err error) {
-	logs := &logs{task: task}
-	defer logs.close(ctx)
-
-	// Once a sandbox exists, the end of the agent must not destroy it: its command may
-	// have started, and only the sandbox can say so to the next agent.
-	lasting := context.WithoutCancel(ctx)
-	if box, err := node.adopt(lasting, task, logs); err != nil {
+func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
+	if err := node.dropEarlier(ctx, task, logs); err != nil {
 		return nil, recoverable{err}
-	} else if box != nil {
-		d.announce(task, "Taking over the sandbox that was started before Nomad restarted; its record is "+box.RecordDir())
-		return box, nil
 	}
 	config, err := node.translate(ctx, task)
 	if err != nil {
@@ -93,7 +90,8 @@ func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig) (_ 
 		return nil, recoverable{err}
 	}
 	d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
-	return node.host.Start(lasting, config, logs.Stdio)
+	// If the agent ends now, the sandbox keeps the logs open for its successor's attempt.
+	return node.host.Start(context.WithoutCancel(ctx), config, logs.Stdio)
 }
 
 // A recoverable error may pass, so the task's restart policy applies. Any other

@@ -45,11 +45,11 @@ func checkHandle(handle *pb.TaskHandle) error {
 }
 
 // open finds a task's sandbox. The error is fs.ErrNotExist if there is none.
-func (n *node) open(taskID string) (*sandbox.Sandbox, error) { return n.host.Open(n.sandboxOf(taskID)) }
+func (n *node) open(taskID string) (*sandbox.Sandbox, error) { return n.host.Open(sandboxID(taskID)) }
 
 // recordedResult says how a task ended whose sandbox no longer exists.
 func (n *node) recordedResult(taskID string) record.Result {
-	if entry, ok := n.records.Find(n.sandboxOf(taskID)); ok {
+	if entry, ok := n.records.Find(sandboxID(taskID)); ok {
 		if result, err := record.ReadResult(entry.Dir); err == nil {
 			return result
 		}
@@ -79,7 +79,7 @@ func (n *node) sweep(ctx context.Context) (err error) {
 		return err
 	}
 	_, err = n.host.Sweep(ctx) // the trials that died with their node
-	return errors.Join(err, n.records.Sweep(time.Now()), n.sweepAdoptions(), atomicfile.Sweep(filepath.Join(n.host.StateDir, policyBackup)))
+	return errors.Join(err, n.records.Sweep(time.Now()), atomicfile.Sweep(filepath.Join(n.host.StateDir, policyBackup)))
 }
 
 func gone(path string) bool {

@@ -34,7 +34,6 @@ func (d *driver) WaitTask(ctx context.Context, req *pb.WaitTaskRequest) (*pb.Wai
 	var result record.Result
 	box, err := node.open(req.GetTaskId())
 	if err == nil {
-		box.Acknowledge() // Nomad stores the handle before it waits
 		result, err = box.Wait(ctx)
 	}
 	if errors.Is(err, fs.ErrNotExist) { // destroyed, perhaps on another waiter's word, or lost
@@ -42,7 +41,7 @@ func (d *driver) WaitTask(ctx context.Context, req *pb.WaitTaskRequest) (*pb.Wai
 	} else if err != nil {
 		return nil, err
 	}
-	node.records.Publish(ctx, node.sandboxOf(req.GetTaskId()))
+	node.records.Publish(ctx, sandboxID(req.GetTaskId()))
 	exit := exitOf(result)
 	if exit.Err == "" && result.Message != "" { // a success that ran into a limit on its way
 		d.announce(&pb.TaskConfig{Id: req.GetTaskId(), AllocId: result.Labels[labelAlloc], Name: result.Labels[labelTask]}, result.Message)

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 )
 
@@ -70,6 +71,19 @@ func TestFailedStartNamesItsCause(t *testing.T) {
 		"port in use":       {job{group: "network {\nport \"web\" { static = 18080 }\n}"}, []string{"18080", "in use"}},
 		"after a VM booted": {job{isolation: vm(t), config: `command = "/bin/absent"`}, []string{"/bin/absent", "no such file"}},
 	})
+}
+
+// Only execve can tell, and that waits until Nomad has the task for started.
+func TestMissingInterpreterIsNamedAtTheExit(t *testing.T) {
+	begin(t)
+	e := job{
+		config: `command = "/local/run"`,
+		task:   "template {\ndestination = \"local/run\"\nperms = \"755\"\ndata = \"#!/bin/absent\"\n}",
+	}.run(t)
+	if !e.Failed || e.Exit().ExitCode != record.ExitNotFound {
+		t.Errorf("the task is %s", e.State)
+	}
+	wantText(t, e.Exit().Message, "start_failed", "/local/run", "interpreter")
 }
 
 func TestUnreachableRegistryIsTriedAgain(t *testing.T) {

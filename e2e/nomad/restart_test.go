@@ -4,7 +4,6 @@ package nomad_test
 
 import (
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -12,7 +11,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
@@ -123,7 +121,7 @@ func TestTaskThatNomadNeverHeardOfRunsOnce(t *testing.T) {
 	for name, pluginDies := range map[string]bool{"plugin dies too": true, "plugin lives": false} {
 		t.Run(name, func(t *testing.T) {
 			nomad := begin(t)
-			booting := job{isolation: vm(t), script: "echo ran; until [ -e /tmp/go ]; do sleep 0.1; done; exit 7"}.start(t)
+			booting := job{isolation: vm(t), script: "echo ran; exit 7"}.start(t)
 			box, vmm := booting.sandboxID(), booting.vmm()
 			plugin, err := nomad.PluginPID()
 			must(t, err)
@@ -136,12 +134,19 @@ func TestTaskThatNomadNeverHeardOfRunsOnce(t *testing.T) {
 				must(t, syscall.Kill(vmm, syscall.SIGCONT))
 				unheard, err := sandbox.Host{StateDir: nomad.StateDir}.Open(box)
 				must(t, err)
-				must(t, unheard.Started(t.Context()))
-				_, _ = unheard.Exec(t.Context(), []string{"touch", "/tmp/go"}, false, process.IO{Stdout: io.Discard, Stderr: io.Discard}) // the sandbox may end first
+				must(t, unheard.Ready(t.Context()))
 			})
 
-			if e := booting.wait(); e.Exit().ExitCode != 7 || e.Stdout != "ran\n" || len(booting.Records()) != 1 {
-				t.Errorf("after %d runs the task has printed %q and is %s", len(booting.Records()), e.Stdout, e.State)
+			if e := booting.wait(); e.Exit().ExitCode != 7 || e.Stdout != "ran\n" {
+				t.Errorf("the task has printed %q and is %s", e.Stdout, e.State)
+			}
+			records := booting.Records()
+			for _, dir := range records {
+				result, err := record.ReadResult(dir)
+				must(t, err)
+				if ran := !result.StartedAt.IsZero(); len(records) != 2 || ran == (result.ID == box) {
+					t.Errorf("of %d attempts, the first being %s, %s has ran = %t", len(records), box, result.ID, ran)
+				}
 			}
 		})
 	}

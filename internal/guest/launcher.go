@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -37,9 +38,11 @@ type launchOrders struct {
 	User    account
 	Seccomp seccomp.Profile
 	Doors   int // how many descriptors, from 4 on, lead to the workload's cgroup
+	// Rehearse has the launcher exit once it has found the command.
+	Rehearse bool
 }
 
-// launch is the life of a launcher. It returns only if that failed.
+// launch is the life of a launcher. It returns only if it has not become the command.
 func launch() error {
 	obey(become)
 	return nil
@@ -75,6 +78,9 @@ func become(orders launchOrders) error {
 	path, err := findCommand(orders.Argv[0], orders.Env["PATH"])
 	if err != nil {
 		return err
+	}
+	if orders.Rehearse {
+		return checkExecutable(path)
 	}
 	env := environ(orders.Env)
 
@@ -177,6 +183,15 @@ func findCommand(name, searchPath string) (string, error) {
 		return unusable, nil
 	}
 	return "", &failure{fmt.Sprintf("command %s: not found in the image's PATH, %s", name, searchPath), notFound}
+}
+
+// checkExecutable foresees the commonest reasons for execve to fail.
+func checkExecutable(path string) error {
+	err := unix.Access(path, unix.X_OK)
+	if info, statErr := os.Stat(path); err == nil && statErr == nil && !info.IsDir() {
+		return nil
+	}
+	return explainExec(path, cmp.Or[error](err, unix.EACCES))
 }
 
 func explainExec(path string, err error) error {

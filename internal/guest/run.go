@@ -23,6 +23,9 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 		return errors.New("no command was given")
 	}
 	if req.Main && slices.Equal(req.Argv, []string{interact.Idle}) {
+		if req.Rehearse {
+			return s.Send(api.RunResponse{})
+		}
 		return w.idle(ctx, s)
 	}
 	inherited := w.lineage()
@@ -30,11 +33,18 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	if req.TTY {
 		terminal = new(process.Size)
 	}
-	command, streams, err := w.start(w.orders(req.Argv), terminal)
+	orders := w.orders(req.Argv)
+	orders.Rehearse = req.Rehearse
+	command, streams, err := w.start(orders, terminal)
 	if f, ok := errors.AsType[*failure](err); ok {
 		return s.Send(api.RunResponse{Failure: f.Message, ExitCode: f.ExitCode})
 	} else if err != nil {
 		return err
+	}
+	if req.Rehearse {
+		_, _ = command.Wait() // it has said all it had to
+		streams.close()
+		return s.Send(api.RunResponse{})
 	}
 	defer func() {
 		if req.Keep || inherited() {

@@ -56,16 +56,6 @@ func (d Dir) isOwned() bool {
 	return errors.Is(syscall.Flock(int(dir.Fd()), syscall.LOCK_SH|syscall.LOCK_NB), syscall.EWOULDBLOCK)
 }
 
-// Acknowledge notes that whoever the sandbox was started for knows of it. The note is
-// an empty file, for which even a full disk has room.
-func (s *Sandbox) Acknowledge() { _ = os.WriteFile(s.dir.acknowledgedPath(), nil, 0o600) }
-
-// Acknowledged reports whether any process has called Acknowledge.
-func (s *Sandbox) Acknowledged() bool {
-	_, err := os.Stat(s.dir.acknowledgedPath())
-	return err == nil
-}
-
 // RecordDir returns the directory of its record.
 func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
 
@@ -82,8 +72,13 @@ func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Req
 
 // Started waits until the command has started, though it may have ended since. If
 // it never will, the error is a *StartError.
-func (s *Sandbox) Started(ctx context.Context) error {
-	if _, err := call(ctx, s, control.Started, wire.None{}); err == nil || ctx.Err() != nil {
+func (s *Sandbox) Started(ctx context.Context) error { return s.await(ctx, control.Started) }
+
+// Ready is like Started, but also returns once the command waits only for [Sandbox.Wait].
+func (s *Sandbox) Ready(ctx context.Context) error { return s.await(ctx, control.Ready) }
+
+func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]) error {
+	if _, err := call(ctx, s, stage, wire.None{}); err == nil || ctx.Err() != nil {
 		return err
 	}
 	result, err := s.Wait(ctx)
@@ -93,7 +88,8 @@ func (s *Sandbox) Started(ctx context.Context) error {
 	return err
 }
 
-// Wait returns the sandbox's result, once nothing of it is left running.
+// Wait returns the sandbox's result, once nothing of it is left running. The first call
+// lets the command of a detached sandbox start.
 func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
 	err := s.Connect(func(client *wire.Client) error {
 		_, _ = control.Claim.Call(ctx, client, wire.None{}) // it may be on its way out

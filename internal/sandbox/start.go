@@ -41,8 +41,8 @@ type StartError struct{ Result record.Result }
 
 func (e *StartError) Error() string { return e.Result.Message }
 
-// Start returns once the sandbox's command is running. If it fails, nothing is left
-// but the record. The error is fs.ErrExist if the ID is taken.
+// Start returns once the sandbox is [Sandbox.Ready]. If it fails, nothing is left but
+// the record. The error is fs.ErrExist if the ID is taken.
 func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, error) {
 	dir, err := h.dir(config.ID)
 	if err != nil {
@@ -68,10 +68,12 @@ func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	}
 	_ = owner.Close()
 
+	await := s.Ready
 	if config.Unattended {
 		_, _ = call(ctx, s, control.Claim, wire.None{}) // Started says what went wrong
+		await = s.Started
 	}
-	if err := s.Started(ctx); err != nil {
+	if err := await(ctx); err != nil {
 		return nil, errors.Join(err, s.Destroy(context.WithoutCancel(ctx)))
 	}
 	return s, nil

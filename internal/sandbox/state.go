@@ -70,15 +70,15 @@ type Config struct {
 	// CPUSet lists the only CPUs to run on, if it is not empty.
 	CPUSet string `json:"cpu_set,omitempty"`
 
-	// Detach lets the sandbox outlive its starter, provided that somebody waits for
-	// it within ClaimWindow of its start.
+	// Detach lets the sandbox outlive its starter. Its command starts only when somebody
+	// waits for it, which must be within ClaimWindow.
 	Detach bool `json:"detach,omitempty"`
 	// Unattended is for a detached sandbox that nobody will wait for. Start claims it,
 	// and it leaves nothing but its record, which needs a RecordDir.
 	Unattended bool `json:"unattended,omitempty"`
 }
 
-// ClaimWindow is how long a detached sandbox runs that nobody has waited for. Its
+// ClaimWindow is how long a detached sandbox stays ready that nobody waits for. Its
 // starter must have died before it could remember it.
 const ClaimWindow = time.Minute
 
@@ -141,8 +141,6 @@ func (d Dir) join(name string) string { return filepath.Join(string(d), name) }
 func (d Dir) statePath() string   { return d.join("sandbox.json") }
 func (d Dir) controlPath() string { return d.join("control.sock") }
 func (d Dir) logPath() string     { return d.join("supervisor.log") }
-
-func (d Dir) acknowledgedPath() string { return d.join("acknowledged") }
 
 // NoticesPath returns the file of lines that are worth a task event each.
 func (d Dir) NoticesPath() string { return d.join("notices") }

@@ -31,14 +31,17 @@ func (s *supervisor) serveControl() error {
 
 	mux := wire.Mux{}
 	control.Started.Handle(mux, func(ctx context.Context, _ wire.None) (wire.None, error) {
-		return wire.None{}, s.attendStart(ctx)
+		return wire.None{}, s.awaitStart(ctx)
+	})
+	control.Ready.Handle(mux, func(ctx context.Context, _ wire.None) (wire.None, error) {
+		return wire.None{}, s.awaitReady(ctx)
 	})
 	control.Claim.Handle(mux, func(context.Context, wire.None) (wire.None, error) {
 		s.claim()
 		return wire.None{}, nil
 	})
 	control.Stop.Handle(mux, func(_ context.Context, req control.StopRequest) (wire.None, error) {
-		go s.stop(req)
+		s.stop(req)
 		return wire.None{}, nil
 	})
 	control.Signal.Handle(mux, func(ctx context.Context, signal syscall.Signal) (wire.None, error) {
@@ -69,47 +72,7 @@ func (s *supervisor) serveControl() error {
 	return nil
 }
 
-// attendStart is awaitStart for a starter, whose presence lets the command start.
-func (s *supervisor) attendStart(ctx context.Context) error {
-	select {
-	case s.audience <- struct{}{}:
-		return s.attendStart(ctx)
-	case <-s.started:
-	case <-s.running.Done():
-	case <-ctx.Done():
-	}
-	return s.awaitStart(ctx)
-}
-
-func (s *supervisor) awaitStart(ctx context.Context) error {
-	select {
-	case <-s.started:
-	case <-s.running.Done():
-	case <-ctx.Done():
-	}
-	if !s.hasStarted() {
-		return errors.New("the command did not start")
-	}
-	return nil
-}
-
-// awaitAudience holds back the command of a detached sandbox until somebody is there to
-// hear of its start. A starter that has died may have been told that there was none.
-func (s *supervisor) awaitAudience(ctx context.Context) error {
-	if !s.Detach || s.hasStarted() {
-		return nil
-	}
-	select {
-	case <-s.audience:
-	case <-s.claimed:
-	case <-time.After(sandbox.ClaimWindow):
-		return fmt.Errorf("nobody asked for the command within %s of the sandbox being ready", sandbox.ClaimWindow)
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-	return nil
-}
-
+// stop returns at once, but not before it has kept a command from starting that has yet to.
 func (s *supervisor) stop(req control.StopRequest) {
 	s.skipVerifier()
 	if !s.hasStarted() {
@@ -119,9 +82,11 @@ func (s *supervisor) stop(req control.StopRequest) {
 	imageSignal, _ := process.ParseSignal(s.Image.Config.StopSignal)
 	signal := cmp.Or(req.Signal, imageSignal, syscall.SIGTERM)
 	go func() { _ = s.signal(s.running, signal) }() // the deadline holds whatever comes of it
-	if s.sleep(req.Grace) && signal != syscall.SIGKILL {
-		s.end(killed("the command did not stop within %s of its stop signal, and was killed", req.Grace))
-	}
+	go func() {
+		if s.sleep(req.Grace) && signal != syscall.SIGKILL {
+			s.end(killed("the command did not stop within %s of its stop signal, and was killed", req.Grace))
+		}
+	}()
 }
 
 func (s *supervisor) signal(ctx context.Context, signal syscall.Signal) error {

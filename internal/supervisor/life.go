@@ -78,7 +78,8 @@ func (s *supervisor) live(ctx context.Context) error {
 		s.releaseClone,
 		func(ctx context.Context) error { return s.prepareWorkspace(ctx, s.agent) },
 		s.writeFiles,
-		s.awaitAudience,
+		s.rehearse,
+		s.awaitClaim,
 		s.run,
 	} {
 		if err := step(ctx); err != nil {
@@ -167,7 +168,6 @@ func (s *supervisor) run(ctx context.Context) error {
 
 		go s.watchClock()
 		go s.watchCPUTime(before.CPU)
-		go s.watchClaim()
 		go s.watchIdleness()
 		go s.sampleUsage()
 	}

@@ -13,7 +13,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
 // helperPids is how many threads the gateway, and the VMM or agent, may each have.
@@ -97,17 +96,6 @@ func (s *supervisor) watchCPUTime(before time.Duration) {
 		} else if left <= 0 {
 			s.end(&ending{record.CPUTime, outOfTime, fmt.Sprintf("the command used its whole cpu_time of %s", limit), "cpu_time"})
 		}
-	}
-}
-
-func (s *supervisor) watchClaim() {
-	if !s.Detach {
-		return
-	}
-	select {
-	case <-s.claimed:
-	case <-time.After(sandbox.ClaimWindow):
-		s.end(killed("nobody waited for the sandbox within %s of its start", sandbox.ClaimWindow))
 	}
 }
 

@@ -156,7 +156,7 @@ func (s *supervisor) releaseClone(ctx context.Context) error {
 	if s.Restore == "" {
 		return nil
 	}
-	if err := s.awaitAudience(ctx); err != nil {
+	if err := s.awaitClaim(ctx); err != nil {
 		return err
 	}
 	name := "paddock-" + strings.ToLower(rand.Text()[:10])

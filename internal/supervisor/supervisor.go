@@ -54,11 +54,11 @@ type supervisor struct {
 	// started is closed when the command runs. Until then the fields below belong
 	// to the main goroutine; afterwards they do not change.
 	started chan struct{}
-	// audience can be received from while a caller is waiting for that.
-	audience chan struct{}
-	claimed  chan struct{}
-	claim    func()
-	tripped  atomic.Pointer[ending] // by the first tripwire to fire
+	// ready is closed when the command waits only for claimed to be.
+	ready   chan struct{}
+	claimed chan struct{}
+	claim   func()
+	tripped atomic.Pointer[ending] // by the first tripwire to fire
 
 	log     *record.Log
 	notices *notices
@@ -105,7 +105,7 @@ func Main(dir sandbox.Dir) error {
 	s := &supervisor{
 		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewLedger(),
 		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
-		turn: make(chan struct{}, 1), audience: make(chan struct{}),
+		turn: make(chan struct{}, 1), ready: make(chan struct{}),
 	}
 	s.running, s.decide = context.WithCancelCause(context.Background())
 	s.claim = sync.OnceFunc(func() { close(s.claimed) })
@@ -219,15 +219,6 @@ func (s *supervisor) finishGuest() api.Report {
 }
 
 func (s *supervisor) isVM() bool { return s.Plan.Isolation != policy.Namespace }
-
-func (s *supervisor) hasStarted() bool {
-	select {
-	case <-s.started:
-		return true
-	default:
-		return false
-	}
-}
 
 // hits is for explaining an end, which a failure to read them must not hold up.
 func hits(group cgroup.Group) cgroup.Hits {
