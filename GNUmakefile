@@ -18,12 +18,11 @@ export TESTS PKGS CMD ROWS FUZZTIME
 export CGO_ENABLED := 0
 export GOFLAGS += -trimpath
 
-build: guest ## Build bin/paddock, with the guest agent inside it
+build: guest ## Build bin/paddock, with the guest agent and the gateway inside it
 	go build -o bin/paddock ./cmd/paddock
 
 guest: need-build
-	go build -ldflags='-s -w' -o internal/guestbin/bin/paddock-guest ./cmd/paddock-guest
-	go build -ldflags='-s -w' -o internal/guestbin/bin/paddock-fetch ./cmd/paddock-fetch
+	go build -ldflags='-s -w' -o internal/embedded/bin/ ./cmd/paddock-*
 
 setup: ## Install what the demo, the tests and the lab need
 	@rm -f .tools/*.failed
@@ -80,7 +79,7 @@ dist: need-build ## Write static archives, packages and their checksums to dist/
 	@tools/dist
 
 clean: ## Remove what was built, but keep .tools/
-	rm -rf bin dist internal/guestbin/bin/paddock-*
+	rm -rf bin dist internal/embedded/bin/paddock-*
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' GNUmakefile

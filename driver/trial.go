@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 
@@ -16,7 +17,7 @@ import (
 )
 
 // run serves [trial.Run]. The trial ends if its caller hangs up, or the worker ends.
-func (w *worker) run(ctx context.Context, t trial.Trial, s *wire.Stream) error {
+func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrPort, s *wire.Stream) error {
 	defer w.callers.Add(-1)
 	if w.callers.Add(1) > 2 { // each that waits holds its trial in the plugin's memory
 		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, errors.New("the worker has a trial, and another is waiting"))})
@@ -36,6 +37,7 @@ func (w *worker) run(ctx context.Context, t trial.Trial, s *wire.Stream) error {
 	if refusal != nil {
 		return s.Send(trial.Reply{Error: refusal})
 	}
+	config.ID, config.Forbidden = trial.NewID(), forbidden
 	release, err := w.driver.quota.reserve(node.host, config)
 	if err != nil {
 		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, err)})
@@ -93,6 +95,5 @@ func (w *worker) decide(ctx context.Context, node *node, t trial.Trial) (sandbox
 	} else if err != nil {
 		return config, trial.Because(trial.Fault, err) // another node may have its snapshot
 	}
-	config.ID, config.Forbidden = trial.NewID(), w.driver.agent.endpoints()
 	return config, nil
 }

@@ -105,7 +105,8 @@ func (w *worker) serve(ctx context.Context, argv []string, from io.Reader, to io
 		w.idle.Reset(w.wait)
 		return wire.None{}, nil
 	})
-	trial.Run.HandleStream(mux, w.run)
+	forbidden := w.driver.agent.endpoints() // too slow to ask for each trial
+	trial.Run.HandleStream(mux, func(ctx context.Context, t trial.Trial, s *wire.Stream) error { return w.run(ctx, t, forbidden, s) })
 	control.Stop.Handle(mux, func(context.Context, control.StopRequest) (wire.None, error) {
 		w.end(errWorkerStopped)
 		return wire.None{}, nil

@@ -1,5 +1,5 @@
 // Command paddock runs AI-agent tasks in sandboxes. The one binary is the command
-// line, the Nomad plugin, and each sandbox's supervisor and gateway.
+// line, the Nomad plugin, and each sandbox's supervisor.
 package main
 
 import (

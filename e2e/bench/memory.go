@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/supervisor"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
 
@@ -76,7 +76,7 @@ func (d *breakdown) add(b *bench, count int, kernel float64) error {
 			part = &d.supervisor
 		case !ours[p.Sandbox]:
 			continue
-		case strings.HasSuffix(p.Command, " "+supervisor.GatewayCommand):
+		case p.Command == string(embedded.Gateway):
 			part = &d.gateway
 		}
 		sizes, err := readSizes(fmt.Sprintf("/proc/%d/smaps_rollup", p.PID))

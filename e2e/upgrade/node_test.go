@@ -8,6 +8,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -90,6 +92,14 @@ func (n *node) releaseOf(t *testing.T, pid int) int64 {
 	t.Helper()
 	built, err := os.Stat(n.built)
 	must(t, err)
+	// A gateway is mounted from a directory that is named after the file that it came out of.
+	mounts, err := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid))
+	must(t, err)
+	if origin := regexp.MustCompile(`/paddock-gateway-\w+-(\w+)-\w+/paddock-gateway /paddock-gateway `).FindSubmatch(mounts); origin != nil {
+		size, err := strconv.ParseInt(string(origin[1]), 16, 64)
+		must(t, err)
+		return size - built.Size()
+	}
 	running, err := os.Stat(fmt.Sprintf("/proc/%d/exe", pid))
 	must(t, err)
 	return running.Size() - built.Size()

@@ -145,7 +145,7 @@ func (k task) wantRelease(t *testing.T, want int64) {
 	all, err := testbed.Processes()
 	must(t, err)
 	for _, p := range all {
-		if strings.Contains(p.Command, " supervise ") && strings.HasSuffix(p.Command, id) || p.Sandbox == id && p.Command == "paddock gateway" {
+		if strings.Contains(p.Command, " supervise ") && strings.HasSuffix(p.Command, id) || p.Sandbox == id && p.Command == "paddock-gateway" {
 			found++
 			if got := k.node.releaseOf(t, p.PID); got != want {
 				t.Errorf("%q is of release %d, want %d", p.Command, got, want)

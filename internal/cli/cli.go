@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/paddock-sandbox/paddock/internal/heap"
 	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -29,6 +30,7 @@ func (s exitStatus) Error() string { return "exit status " + strconv.Itoa(int(s)
 
 // Main runs the command that args name, and returns the status to exit with.
 func Main(args []string) int {
+	heap.Hurry()
 	root := &cobra.Command{
 		Use:           "paddock",
 		Short:         "Run AI agents in microVMs, with allowlists, brokered credentials, limits and an audit log",
@@ -41,7 +43,7 @@ func Main(args []string) int {
 	})
 	run, exec := runCommand(), execCommand()
 	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
-		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand(), gatewayCommand())
+		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand())
 	root.AddCommand(batchCommand())
 	root.AddCommand(lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), mcpCommand())
 	root.AddCommand(snapshotCommand(), volumeCommand(), forkCommand(), pauseCommand(), resumeCommand(), resetCommand())

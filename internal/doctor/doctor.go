@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/guestbin"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/kernel"
 	"github.com/paddock-sandbox/paddock/internal/record"
@@ -118,7 +118,7 @@ func try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail 
 // trialConfig makes an image of the one program that every Paddock has at hand.
 func trialConfig(ctx context.Context, host sandbox.Host, name policy.Isolation) (sandbox.Config, error) {
 	config := sandbox.Config{ID: "doctor-" + rand.Text()[:12]}
-	program, err := guestbin.Install(host.Tools().CacheDir)
+	program, err := embedded.Agent.Install(host.Tools().CacheDir)
 	if err != nil {
 		return config, fmt.Errorf("state directory: %w", err)
 	}

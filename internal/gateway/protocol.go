@@ -10,6 +10,13 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
+// The descriptors with which a gateway starts.
+const (
+	SupervisorFD = 3 + iota
+	TCPFD
+	DNSFD
+)
+
 // The operations that a gateway calls on its supervisor. Each one that leads to
 // an audit event returns only when the event is recorded, so the record is never
 // behind what the workload has seen.

@@ -81,9 +81,6 @@ func (a *agent) serveState(mux wire.Mux) {
 	if a.vm == nil {
 		return
 	}
-	api.Prepare.Handle(mux, func(_ context.Context, req api.PrepareRequest) (wire.None, error) {
-		return wire.None{}, a.vm.prepare(req)
-	})
 	api.Refresh.Handle(mux, func(_ context.Context, req api.RefreshRequest) (wire.None, error) {
 		return wire.None{}, refresh(req)
 	})

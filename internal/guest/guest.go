@@ -75,13 +75,14 @@ func inherited(n int) []*os.File {
 	return files
 }
 
-// An agent serves one supervisor, which it trusts to call Setup first.
+// An agent serves one supervisor, which it trusts to call Prepare and Setup first.
 type agent struct {
 	vm    *vm        // nil under namespace isolation
 	doors []*os.File // to the workload's cgroup
 
 	mu       sync.Mutex
 	workload *workload
+	occupied bool // by a task, this one or the one that it is a clone of
 }
 
 var errHungUp = errors.New("the supervisor hung up")
@@ -93,6 +94,9 @@ func (a *agent) operations() wire.Mux {
 
 	mux := wire.Mux{}
 	api.Hello.Handle(mux, func(context.Context, wire.None) (wire.None, error) { return wire.None{}, nil })
+	api.Prepare.Handle(mux, func(_ context.Context, req api.PrepareRequest) (wire.None, error) {
+		return wire.None{}, a.prepare(req)
+	})
 	api.Setup.Handle(mux, a.setup)
 	api.Trust.HandleStream(mux, a.serveTrust)
 	api.Unpack.HandleStream(mux, func(_ context.Context, req api.UnpackRequest, s *wire.Stream) error {
@@ -124,33 +128,42 @@ func (a *agent) current() *workload {
 	return a.workload
 }
 
+func (a *agent) prepare(req api.PrepareRequest) (err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+
+	if a.vm == nil {
+		err = rationHostResources()
+	} else if err = a.vm.prepare(req); err == nil {
+		a.doors, err = a.vm.group.Doors()
+	}
+	if err != nil {
+		return err
+	}
+	if err := configureNetwork(); err != nil {
+		return fmt.Errorf("configure the network: %w", err)
+	}
+	// A VM's kernel is the workload's alone; the host's deserves another fence.
+	a.workload, err = newWorkload(keeperOrders{req.SharedMemory, req.Privileged}, a.doors, a.vm == nil)
+	return err
+}
+
 func (a *agent) setup(_ context.Context, req api.SetupRequest) (resp api.SetupResponse, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
-	if a.workload != nil {
+	if a.occupied {
 		return a.adopt(req)
 	}
+	a.occupied = true
 	if a.vm != nil {
 		if err := a.vm.setup(req); err != nil {
 			return resp, err
 		}
-		if a.doors, err = a.vm.group.Doors(); err != nil {
-			return resp, err
-		}
-	} else if err := rationHostResources(); err != nil {
-		return resp, err
-	}
-	if err := configureNetwork(); err != nil {
-		return resp, fmt.Errorf("configure the network: %w", err)
-	}
-	// A VM's kernel is the workload's alone; the host's deserves another fence.
-	if a.workload, err = newWorkload(req, a.doors, a.vm == nil); err != nil {
-		return resp, err
 	}
 	err = a.workload.inside(func() error {
 		resp.HasRoots = imageRoots() != nil
-		return nil
+		return a.workload.moveIn(req)
 	})
 	return resp, err
 }

@@ -22,6 +22,16 @@ func networkFiles() map[string]string {
 	}
 }
 
+// writeNetworkFiles runs inside.
+func writeNetworkFiles() error {
+	for path, content := range networkFiles() {
+		if err := replaceFile(path, []byte(content)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // configureNetwork is a courtesy to the workload. Nothing here confines it.
 func configureNetwork() error {
 	for name, value := range map[string]string{

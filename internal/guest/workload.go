@@ -36,18 +36,15 @@ type workload struct {
 	main *os.Process
 }
 
-func newWorkload(req api.SetupRequest, doors []*os.File, landlock bool) (*workload, error) {
-	w := &workload{
-		ended: make(chan struct{}), nursery: make(chan func()),
-		doors: doors, seccomp: req.Seccomp,
-	}
-	if err := w.startKeeper(keeperOrders{req.SharedMemory, req.Seccomp.Privileged}); err != nil {
+func newWorkload(orders keeperOrders, doors []*os.File, landlock bool) (*workload, error) {
+	w := &workload{ended: make(chan struct{}), nursery: make(chan func()), doors: doors}
+	if err := w.startKeeper(orders); err != nil {
 		return nil, fmt.Errorf("create the workload's namespaces: %w", err)
 	}
-	if err := w.inside(func() error { return w.prepare(req) }); err != nil {
+	if err := w.inside(writeNetworkFiles); err != nil {
 		return nil, err
 	}
-	if req.Seccomp.Privileged {
+	if orders.Privileged {
 		if err := w.provideDockerData(); err != nil {
 			return nil, fmt.Errorf("mount a directory for Docker: %w", err)
 		}
@@ -72,15 +69,11 @@ func (w *workload) startKeeper(orders keeperOrders) (err error) {
 	return nil
 }
 
-// prepare adapts the image to the task. It runs inside.
-func (w *workload) prepare(req api.SetupRequest) error {
+// moveIn adapts the image to its first task. It runs inside.
+func (w *workload) moveIn(req api.SetupRequest) error {
+	w.seccomp = req.Seccomp
 	if err := w.assign(req); err != nil {
 		return err
-	}
-	for path, content := range networkFiles() {
-		if err := replaceFile(path, []byte(content)); err != nil {
-			return err
-		}
 	}
 	if req.ImageWorkDir == "" {
 		return nil

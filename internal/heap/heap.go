@@ -6,6 +6,15 @@ import (
 	"time"
 )
 
+// startTime is how long a process is taken to be starting. Many sandboxes end first.
+const startTime = 2 * time.Second
+
+// Hurry spares a start most of its garbage collection.
+func Hurry() {
+	usual := debug.SetGCPercent(400)
+	time.AfterFunc(startTime, func() { debug.SetGCPercent(usual) })
+}
+
 // TrimSoon gives back the memory that a start has used, which the runtime would keep
-// for minutes. It waits a little, as many sandboxes end first.
-func TrimSoon() { time.AfterFunc(2*time.Second, debug.FreeOSMemory) }
+// for minutes.
+func TrimSoon() { time.AfterFunc(startTime, debug.FreeOSMemory) }

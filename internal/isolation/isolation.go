@@ -11,7 +11,7 @@ import (
 	"os"
 
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/guestbin"
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/network"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -133,7 +133,7 @@ func CheckHost() error {
 	}
 	_, cgroupErr := cgroup.Version()
 	_, mkfsErr := findMkfs()
-	return errors.Join(needKernel(5, 14), cgroupErr, mkfsErr, guestbin.Check())
+	return errors.Join(needKernel(5, 14), cgroupErr, mkfsErr, embedded.Check())
 }
 
 // Design prepares what all the machines of a sandbox have in common.

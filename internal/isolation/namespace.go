@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/guestbin"
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/mount"
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
@@ -41,16 +41,26 @@ func landlockABI() int {
 	return int(abi)
 }
 
-func (n namespace) design(_ context.Context, c Config, _ string) (*Blueprint, error) {
-	return &Blueprint{start: func(ctx context.Context, _ string) (*Machine, error) { return n.start(ctx, c) }}, nil
-}
-
-func (namespace) start(ctx context.Context, c Config) (*Machine, error) {
-	program, err := guestbin.Install(c.CacheDir)
+func (n namespace) design(ctx context.Context, c Config, _ string) (*Blueprint, error) {
+	// The first machine's disk is made here, while the caller sees to other things.
+	scratch, err := c.makeDisk(ctx, "")
 	if err != nil {
 		return nil, err
 	}
-	scratch, err := c.makeDisk(ctx, "")
+	used := false
+	return &Blueprint{start: func(ctx context.Context, _ string) (*Machine, error) {
+		if used {
+			if _, err := c.makeDisk(ctx, ""); err != nil {
+				return nil, err
+			}
+		}
+		used = true
+		return n.start(c, scratch)
+	}}, nil
+}
+
+func (namespace) start(c Config, scratch string) (*Machine, error) {
+	program, err := embedded.Agent.Install(c.CacheDir)
 	if err != nil {
 		return nil, err
 	}

@@ -17,9 +17,9 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/flock"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/guestbin"
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/kernel"
 	"github.com/paddock-sandbox/paddock/internal/link"
@@ -97,7 +97,7 @@ func designVM(c Config, name policy.Isolation, h hypervisor, program, title stri
 		cpus:   min(int(math.Ceil(c.Limits.CPUs)), runtime.NumCPU()),
 		memory: (c.Limits.Memory - name.MemoryOverhead(c.Limits.Memory)) &^ (2*policy.MiB - 1),
 	}
-	agent, err := guestbin.Bytes()
+	agent, err := embedded.Agent.Bytes()
 	if err != nil {
 		return nil, err
 	}

@@ -12,39 +12,39 @@ import (
 const dirVariable = "PADDOCK_TEST_SELF"
 
 func TestTheProgramOutlivesItsFile(t *testing.T) {
-	program, err := os.ReadFile(running)
+	identity, err := Identity()
 	must(t, err)
 	dir := os.Getenv(dirVariable)
 	if dir == "" {
 		dir = t.TempDir()
+		program, err := os.ReadFile(running)
+		must(t, err)
 		must(t, os.WriteFile(filepath.Join(dir, "program"), program, 0o755))
 		cmd := exec.Command(filepath.Join(dir, "program"), "-test.v", "-test.run", t.Name())
 		cmd.Env = append(os.Environ(), dirVariable+"="+dir)
 		if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
 			t.Fatalf("%v\n%s", err, out)
+		} else if bytes.Contains(out, []byte(identity)) || !bytes.Contains(out, []byte("identity ")) {
+			t.Fatalf("this program is %s, and another file says:\n%s", identity, out)
 		}
 		return
 	}
 
-	path, cache := filepath.Join(dir, "program"), filepath.Join(dir, "cache")
-	check := func(when string, copied bool) {
+	t.Log("identity", identity)
+	path := filepath.Join(dir, "program")
+	check := func(when string) {
 		if out, err := Command("-test.list", t.Name()).Output(); err != nil || !bytes.Contains(out, []byte(t.Name())) {
 			t.Errorf("%s, the command prints %q: %v", when, out, err)
 		}
-		file, err := File(cache)
+		_, err := Identity()
 		must(t, err)
-		content, err := os.ReadFile(file)
-		must(t, err)
-		if !bytes.Equal(content, program) || (filepath.Dir(filepath.Dir(file)) == cache) != copied {
-			t.Errorf("%s, the file is %s, with %d bytes of %d", when, file, len(content), len(program))
-		}
 	}
-	check("as installed", false)
+	check("as installed")
 	must(t, os.WriteFile(path+".new", []byte("#!/bin/sh\necho another release\n"), 0o755))
 	must(t, os.Rename(path+".new", path))
-	check("once replaced", true)
+	check("once replaced")
 	must(t, os.Remove(path))
-	check("once removed", true)
+	check("once removed")
 }
 
 func must(t *testing.T, err error) {

@@ -15,21 +15,11 @@ import (
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/egress"
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/jail"
 	"github.com/paddock-sandbox/paddock/internal/network"
 	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/self"
 	"github.com/paddock-sandbox/paddock/internal/unixsock"
-)
-
-// GatewayCommand is the argument that makes this program a gateway.
-const GatewayCommand = "gateway"
-
-// The descriptors with which a gateway starts.
-const (
-	GatewaySupervisorFD = 3 + iota
-	GatewayTCPFD
-	GatewayDNSFD
 )
 
 // startEgress connects the sandbox's network to the world. Its result waits until the
@@ -90,7 +80,7 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int) (*os.File, error) {
 	defer net.TCP.Close()
 	defer net.DNS.Close()
-	program, err := self.File(s.Host.Tools().CacheDir)
+	program, err := embedded.Gateway.Install(s.Host.Tools().CacheDir)
 	if err != nil {
 		return nil, err
 	}
@@ -108,9 +98,9 @@ func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int
 			}
 			return unix.Setns(int(outside.Fd()), unix.CLONE_NEWNET)
 		},
-		Program: program, Args: []string{GatewayCommand},
-		Env:   []string{"GOMAXPROCS=2", "GOGC=400", "GOMEMLIMIT=16MiB"},
-		Files: []*os.File{theirs, net.TCP, net.DNS},
+		Program: program,
+		Env:     []string{"GOMAXPROCS=2", "GOGC=400", "GOMEMLIMIT=16MiB"},
+		Files:   []*os.File{theirs, net.TCP, net.DNS},
 	}.Start()
 	if err != nil {
 		_ = ours.Close()

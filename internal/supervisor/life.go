@@ -95,17 +95,21 @@ func (s *supervisor) startMachine(ctx context.Context) error {
 		return s.startClone(ctx)
 	}
 	if !s.isVM() {
-		return s.launch(ctx, "")
+		return s.boot(ctx)
 	}
 	return s.startVM(ctx)
 }
 
-// boot starts a VM from nothing.
+// boot starts a machine from nothing.
 func (s *supervisor) boot(ctx context.Context) error {
-	level := s.Plan.Audit.Level
-	req := api.PrepareRequest{Layers: len(s.Image.Layers), Audit: level != policy.AuditOff, FullAudit: level == policy.AuditFull}
+	level, memory := s.Plan.Audit.Level, s.Plan.Limits.Memory
+	req := api.PrepareRequest{
+		// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
+		SharedMemory: int64(memory-s.Plan.Isolation.MemoryOverhead(memory)) / 4, Privileged: s.Plan.Privileged,
+		Layers: len(s.Image.Layers), Audit: level != policy.AuditOff, FullAudit: level == policy.AuditFull,
+	}
 	var meanwhile sync.WaitGroup
-	if req.Audit {
+	if req.Audit && s.isVM() {
 		// If the kernel is one that we could not unpack, the guest looks for itself.
 		meanwhile.Go(func() { req.AuditTypes, _ = ebpf.AuditTypes(s.blueprint.Kernel) })
 	}

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/paddock-sandbox/paddock/internal/briefing"
 	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
@@ -55,15 +57,17 @@ func (s *supervisor) start(services context.Context) error {
 	}
 	s.undo = append(s.undo, func() { _ = net.Close() })
 
-	if s.authorities, err = s.startEgress(ctx, services, net, ids.Gateway); err != nil {
+	var design errgroup.Group
+	design.Go(func() (err error) {
+		s.blueprint, err = isolation.Design(ctx, s.Plan.Isolation, isolation.Config{
+			Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
+			Volumes: s.Disks, Traits: s.traits(), Launched: s.launched,
+			Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
+		})
 		return err
-	}
-	s.blueprint, err = isolation.Design(ctx, s.Plan.Isolation, isolation.Config{
-		Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
-		Volumes: s.Disks, Traits: s.traits(), Launched: s.launched,
-		Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
 	})
-	if err != nil {
+	s.authorities, err = s.startEgress(ctx, services, net, ids.Gateway)
+	if err := cmp.Or(err, design.Wait()); err != nil {
 		return err
 	}
 	defer heap.TrimSoon()
@@ -132,11 +136,8 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 	if err := s.refreshGuest(ctx); err != nil {
 		return err
 	}
-	// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
-	memory := s.Plan.Limits.Memory
-	sharedMemory := (memory - s.Plan.Isolation.MemoryOverhead(memory)) / 4
 	guest, err := api.Setup.Call(ctx, s.agent, api.SetupRequest{
-		Pids: s.Plan.Limits.Pids, SharedMemory: int64(sharedMemory), Seccomp: syscalls.Profile(s.Plan),
+		Pids: s.Plan.Limits.Pids, Seccomp: syscalls.Profile(s.Plan),
 		User: cmp.Or(s.Plan.User, config.User), Env: env,
 		WorkDir: cmp.Or(s.Plan.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
 	})

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/guestbin"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/internal/workspace"
@@ -111,7 +111,7 @@ func (s *supervisor) settleBaseline(ctx context.Context, agent *wire.Client) (ap
 // task's user, rules, credentials and audit apply to it.
 func fetchRepository(ctx context.Context, agent *wire.Client, w policy.Workspace, dir string) error {
 	const path = "/run/paddock/paddock-fetch"
-	fetcher, err := guestbin.Fetcher()
+	fetcher, err := embedded.Fetcher.Bytes()
 	if err != nil {
 		return err
 	}

@@ -49,8 +49,11 @@ func Devices() []string {
 const (
 	// Hello does nothing, and so shows that the agent is up.
 	Hello wire.Op[wire.None, wire.None] = "hello"
-	// Setup prepares the workload's namespaces. It comes before the rest, and once
-	// from each supervisor.
+	// Prepare makes the workload's namespaces, and does all else that is the same for
+	// every task of one shape. It comes once, and not at all to a VM that was restored.
+	Prepare wire.Op[PrepareRequest, wire.None] = "prepare"
+	// Setup fits those namespaces to a task. It comes before the rest, and once from
+	// each supervisor.
 	Setup wire.Op[SetupRequest, SetupResponse] = "setup"
 	// Trust adds PEM certificates to the image's authorities. Its response is followed by
 	// Stdin frames with others to stand in for the image's, and then by a second response.
@@ -71,13 +74,24 @@ const (
 	Finish wire.Op[wire.None, Report] = "finish"
 )
 
+// PrepareRequest describes a machine.
+type PrepareRequest struct {
+	// SharedMemory is the size of /dev/shm in bytes.
+	SharedMemory int64
+	Privileged   bool
+
+	// The rest is for a VM.
+
+	Layers           int
+	Audit, FullAudit bool
+	// AuditTypes spares the guest finding them among all its kernel's. It may be nil.
+	AuditTypes []byte
+}
+
 // SetupRequest holds what all of a workload's commands have in common.
 type SetupRequest struct {
 	// Pids is for a VM; under namespace isolation the host sees to it.
-	Pids int
-	// SharedMemory is the size of /dev/shm in bytes.
-	SharedMemory int64
-	// Seccomp also says whether the workload is privileged.
+	Pids    int
 	Seccomp seccomp.Profile
 
 	User    string

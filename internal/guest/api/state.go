@@ -9,9 +9,6 @@ import (
 
 // The operations by which a VM is made ready, and by which it is saved and restored.
 const (
-	// Prepare does the part of a VM's set-up that is the same for every task of its
-	// shape. It comes once, before Setup, and not at all to a VM that was restored.
-	Prepare wire.Op[PrepareRequest, wire.None] = "prepare"
 	// Refresh sets a VM's clock, and reseeds its kernel's random numbers.
 	Refresh wire.Op[RefreshRequest, wire.None] = "refresh"
 	// Freeze, in a VM only, stops every process of the workload, or lets them go on.
@@ -21,14 +18,6 @@ const (
 	// MountVolumes shows the volumes to the workload, under any isolation. It comes after Setup.
 	MountVolumes wire.Op[[]Volume, wire.None] = "mount-volumes"
 )
-
-// PrepareRequest describes a VM.
-type PrepareRequest struct {
-	Layers           int
-	Audit, FullAudit bool
-	// AuditTypes spares the guest finding them among all its kernel's. It may be nil.
-	AuditTypes []byte
-}
 
 // RefreshRequest holds what a VM cannot know by itself.
 type RefreshRequest struct {

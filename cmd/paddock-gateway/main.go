@@ -1,0 +1,42 @@
+// Command paddock-gateway is a sandbox's one way out. It is embedded in the paddock
+// binary, and of no use by itself.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/heap"
+	"github.com/paddock-sandbox/paddock/internal/seccomp"
+)
+
+func main() {
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "paddock-gateway:", err)
+		os.Exit(1)
+	}
+}
+
+func run() error {
+	if err := seccomp.Gateway().Install(); err != nil {
+		return err
+	}
+	heap.TrimSoon()
+	channel, channelErr := inherit(gateway.SupervisorFD, net.FileConn)
+	tcp, tcpErr := inherit(gateway.TCPFD, net.FileListener)
+	dns, dnsErr := inherit(gateway.DNSFD, net.FilePacketConn)
+	if err := errors.Join(channelErr, tcpErr, dnsErr); err != nil {
+		return err
+	}
+	return gateway.Serve(context.Background(), channel, tcp, dns)
+}
+
+func inherit[Socket any](fd uintptr, adopt func(*os.File) (Socket, error)) (Socket, error) {
+	file := os.NewFile(fd, "inherited socket")
+	defer file.Close()
+	return adopt(file)
+}
