@@ -8,10 +8,14 @@ import (
 	"testing"
 	"time"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/testimage"
 )
 
 func (b box) testList(t *testing.T) {
@@ -141,6 +145,24 @@ func TestJobsAreReachedAsThePolicyPermits(t *testing.T) {
 
 	v.Do(t, "exec --namespace sealed", "web", "true").Want(125, "not permitted")
 	v.Do(t, "cp --namespace sealed", "web:/etc/passwd", filepath.Join(t.TempDir(), "passwd")).Want(2, "not permitted")
+}
+
+// Nomad has the task for running before this failure can be known.
+func TestDetachReportsAMissingInterpreter(t *testing.T) {
+	image := venue.Image(t, "no-interpreter", func() (v1.Image, error) {
+		base, err := testimage.Busybox()
+		if err != nil {
+			return nil, err
+		}
+		layer, err := testimage.Layer(testimage.File{Name: "script", Body: "#!/bin/absent\n", Mode: 0o755})
+		if err != nil {
+			return nil, err
+		}
+		return mutate.AppendLayers(base, layer)
+	})
+	venue.Each(t, func(t *testing.T, v venue.Venue) {
+		v.Do(t, "run --detach", v.Sandbox(image, "--", "/script")...).Want(125, "/script", "interpreter")
+	})
 }
 
 func TestMistakesAreExplained(t *testing.T) {

@@ -10,6 +10,10 @@ import (
 	"strings"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
 func (c *cluster) start(ctx context.Context, spec Spec) (Sandbox, error) {
@@ -29,6 +33,9 @@ func (c *cluster) start(ctx context.Context, spec Spec) (Sandbox, error) {
 		return Sandbox{}, err
 	}
 	box, err := c.awaitStart(ctx, spec.Namespace, evalID)
+	if err == nil && spec.Spec.Worker == nil {
+		err = c.awaitCommand(ctx, box)
+	}
 	if err != nil {
 		regardless, cancel := context.WithTimeout(context.WithoutCancel(ctx), dialTimeout)
 		defer cancel()
@@ -82,6 +89,34 @@ func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (San
 		return Sandbox{}, fmt.Errorf("%w: %s", ErrNoRoom, reason)
 	}
 	return Sandbox{}, &StartError{reason}
+}
+
+// awaitCommand covers what follows Nomad's word that a task runs, which only means that
+// its sandbox is ready. A caller who may not reach the sandbox has to take that word.
+func (c *cluster) awaitCommand(ctx context.Context, box Sandbox) error {
+	client, err := c.dial(ctx, box)
+	if err == nil {
+		defer client.Close()
+		_, err = control.Started.Call(ctx, client, wire.None{})
+	} else if !errors.Is(err, ErrEnded) {
+		return context.Cause(ctx)
+	}
+	if err == nil {
+		return nil
+	}
+	// The task has ended, or is about to, unless it was only the connection that broke.
+	ending, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	alloc, err := c.await(ending, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return hasEnded(a.TaskStates[TaskName]) })
+	if err != nil {
+		return context.Cause(ctx)
+	}
+	for _, event := range alloc.TaskStates[TaskName].Events {
+		if reason, ok := strings.CutPrefix(event.Message, string(record.StartFailed)+": "); ok {
+			return &StartError{reason}
+		}
+	}
+	return nil
 }
 
 // A StartError is a node's reason for not starting a sandbox, such as its policy.
