@@ -2,6 +2,8 @@ package egress
 
 import (
 	"errors"
+	"net/url"
+	"reflect"
 	"strings"
 	"testing"
 )
@@ -16,6 +18,18 @@ func FuzzParseProxy(f *testing.F) {
 		}
 		if p != nil && (p.port == 0 || strings.ContainsAny(p.authorization, "\r\n")) {
 			t.Errorf("got %+v", p)
+		}
+	})
+}
+
+// FuzzWithParameter shows that a workload cannot keep a key of its own beside the operator's.
+func FuzzWithParameter(f *testing.F) {
+	f.Add("a=1&key=mine&%6bey=mine&key&&b=%zz", "se cret&a=2")
+	f.Fuzz(func(t *testing.T, query, secret string) {
+		got, _ := url.ParseQuery(withParameter(query, "key", secret)) // it skips what it cannot read
+		want, _ := url.ParseQuery(query)
+		if want.Set("key", secret); !reflect.DeepEqual(got, want) {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	})
 }

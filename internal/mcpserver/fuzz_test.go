@@ -25,3 +25,24 @@ func FuzzClip(f *testing.F) {
 		}
 	})
 }
+
+// FuzzCells shows that it does not matter where an interpreter's output is cut into writes.
+func FuzzCells(f *testing.F) {
+	f.Add([]byte("one<end>0two<end>1<en"), uint8(5))
+	f.Add([]byte("<en<end>"), uint8(7))
+	f.Fuzz(func(t *testing.T, output []byte, cut uint8) {
+		read := func(pieces ...[]byte) (string, int) {
+			c := cells{marker: []byte("<end>"), ends: make(chan bool, len(output))}
+			for _, piece := range pieces {
+				_, _ = c.Write(piece)
+			}
+			c.flush()
+			return c.take(), len(c.ends)
+		}
+		at := min(int(cut), len(output))
+		want, wantEnds := read(output)
+		if got, ends := read(output[:at], output[at:]); got != want || ends != wantEnds {
+			t.Errorf("got %q in %d cells, want %q in %d", got, ends, want, wantEnds)
+		}
+	})
+}

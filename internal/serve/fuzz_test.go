@@ -3,8 +3,11 @@ package serve
 import (
 	"errors"
 	"net/http"
+	"net/url"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/fleet"
 )
 
 func FuzzCreateRequest(f *testing.F) {
@@ -29,6 +32,17 @@ func FuzzSnapshotID(f *testing.F) {
 	f.Fuzz(func(t *testing.T, id string) {
 		if s, ok := parseSaved(id); ok && (s.id() != id || strings.ContainsAny(s.stored(), "/:\n")) {
 			t.Errorf("it is read as %+v", s)
+		}
+	})
+}
+
+func FuzzTarget(f *testing.F) {
+	f.Add("8080-" + strings.Repeat("a", fleet.NameLength) + ".sandboxes.test:443")
+	f.Add("1-a")
+	f.Fuzz(func(t *testing.T, host string) {
+		to, ok := targetOf(&http.Request{Host: host, URL: &url.URL{Path: "/"}})
+		if ok && (!strings.HasPrefix(host+".", to.port+"-"+to.id) || len(to.id) != fleet.NameLength) {
+			t.Errorf("got %+v", to)
 		}
 	})
 }
