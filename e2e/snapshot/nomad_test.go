@@ -62,12 +62,15 @@ job %q {
         }
       }
       resources {
-        cpu    = 500
+        cpu    = %d
         memory = 256
       }
     }
   }
 }`
+
+// share leaves the node room for forks, and does not starve an emulated guest.
+const share = cluster.CoreMHz / 3
 
 func TestOnNomad(t *testing.T) {
 	testbed.Paddock(t)
@@ -96,7 +99,8 @@ func only(t *testing.T, job *cluster.Job, err error) *cluster.Task {
 }
 
 func testExample(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation) {
-	job, err := nomad.Submit(jobs.Setup, map[string]string{"image": busybox(t), "isolation": string(isolation)})
+	example := strings.Replace(jobs.Setup, "cpu    = 500", fmt.Sprint("cpu = ", cluster.CoreMHz), 1)
+	job, err := nomad.Submit(example, map[string]string{"image": busybox(t), "isolation": string(isolation)})
 	must(t, err)
 	var endings []cluster.Ending
 	for _, setups := range []int{1, 0} {
@@ -119,7 +123,7 @@ func testExample(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation)
 func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation) {
 	submit := func(id, namespace, config, script string) *cluster.Task {
 		t.Helper()
-		job, err := nomad.Submit(fmt.Sprintf(jobTemplate, id, namespace, config, script), nil)
+		job, err := nomad.Submit(fmt.Sprintf(jobTemplate, id, namespace, config, script, share), nil)
 		return only(t, job, err)
 	}
 	cli := func(words string) *command { return start(t, nil, append(strings.Fields(words), "--nomad")...) }
