@@ -16,7 +16,7 @@ func TestLogsThatADeadPluginOpenedAreNotUsedAgain(t *testing.T) {
 	}
 	open := func(attempt string) error {
 		l := &logs{task: &pb.TaskConfig{Id: attempt, Name: "task", AllocDir: alloc, StdoutPath: os.DevNull, StderrPath: os.DevNull}}
-		defer l.close(t.Context())
+		defer l.close()
 		return l.open(t.Context())
 	}
 	if err := open("first"); err != nil {

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"context"
 	"net"
 	"testing"
 
@@ -11,7 +12,7 @@ import (
 func TestTrialsDoNotPileUpAtAWorker(t *testing.T) {
 	w, mux := &worker{}, wire.Mux{}
 	w.callers.Store(2) // one runs, and one waits
-	trial.Run.HandleStream(mux, w.run)
+	trial.Run.HandleStream(mux, func(ctx context.Context, t trial.Trial, s *wire.Stream) error { return w.run(ctx, t, nil, s) })
 	ours, theirs := net.Pipe()
 	go mux.Serve(t.Context(), theirs)
 	client := wire.NewClient(ours)

@@ -162,15 +162,16 @@ func (w *world) awaitOutput(ctx context.Context, k *task, right func(string) boo
 	})
 }
 
-// judgeRecord wants an intact record that agrees with Nomad, of every task that started.
+// judgeRecord wants an intact record that agrees with Nomad. A driver failure may have
+// come before there was one.
 func (w *world) judgeRecord(k *task) error {
-	if k.outcome() == record.StartFailed {
+	switch exit := k.state.Exit(); {
+	case k.record == "" && exit.Type == "":
 		return nil
-	}
-	if k.record == "" {
+	case k.record == "":
 		return errors.New("it has no result")
-	}
-	if k.result.Outcome != k.outcome() || k.result.ExitCode != k.state.Exit().ExitCode {
+	case exit.Type == "" && !k.result.StartedAt.IsZero(),
+		exit.Type != "" && (k.result.Outcome != k.outcome() || k.result.ExitCode != exit.ExitCode):
 		return errors.New("its record and Nomad disagree")
 	}
 	_, err := record.Verify(k.record)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
@@ -70,6 +71,18 @@ func needKernel(major, minor int) error {
 func needDevice(path, module string) error {
 	if _, err := os.Stat(path); err != nil {
 		return fmt.Errorf("%s is missing; load the %s module", path, module)
+	}
+	return nil
+}
+
+// needExec checks that programs can be run from a directory, which need not exist yet.
+func needExec(dir string) error {
+	var fs unix.Statfs_t
+	for unix.Statfs(dir, &fs) != nil && dir != filepath.Dir(dir) {
+		dir = filepath.Dir(dir)
+	}
+	if fs.Flags&unix.ST_NOEXEC != 0 {
+		return fmt.Errorf("%s is mounted noexec, and gateways run from the state directory; mount it exec", dir)
 	}
 	return nil
 }

@@ -113,7 +113,7 @@ func Probe(ctx context.Context, name policy.Isolation, tools Tools) (version str
 	if err != nil {
 		return "", err
 	}
-	if err := CheckHost(); err != nil {
+	if err := errors.Join(CheckHost(), needExec(tools.CacheDir)); err != nil {
 		return "", err
 	}
 	switch vmm, err := i.check(tools); {

@@ -78,10 +78,11 @@ func (s *Sandbox) Started(ctx context.Context) error { return s.await(ctx, contr
 func (s *Sandbox) Ready(ctx context.Context) error { return s.await(ctx, control.Ready) }
 
 func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]) error {
-	if _, err := call(ctx, s, stage, wire.None{}); err == nil || ctx.Err() != nil {
+	_, err := call(ctx, s, stage, wire.None{})
+	if _, refused := errors.AsType[wire.RemoteError](err); !refused && !errors.Is(err, ErrEnded) {
 		return err
 	}
-	result, err := s.Wait(ctx)
+	result, err := s.awaitEnd(ctx, false)
 	if err == nil && result.StartedAt.IsZero() {
 		return &StartError{result}
 	}
@@ -90,9 +91,13 @@ func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]
 
 // Wait returns the sandbox's result, once nothing of it is left running. The first call
 // lets the command of a detached sandbox start.
-func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
+func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) { return s.awaitEnd(ctx, true) }
+
+func (s *Sandbox) awaitEnd(ctx context.Context, claim bool) (record.Result, error) {
 	err := s.Connect(func(client *wire.Client) error {
-		_, _ = control.Claim.Call(ctx, client, wire.None{}) // it may be on its way out
+		if claim {
+			_, _ = control.Claim.Call(ctx, client, wire.None{}) // it may be on its way out
+		}
 		select {
 		case <-client.Done():
 			return nil

@@ -73,6 +73,10 @@ func (s *supervisor) awaitStart(ctx context.Context) error {
 
 func (s *supervisor) isHeld() bool { return s.Detach && !isClosed(s.claimed) }
 
+// wasReleased reports whether a command that was held back has been let go. Its starter
+// takes it to be running, which it may be.
+func (s *supervisor) wasReleased() bool { return isClosed(s.ready) && isClosed(s.claimed) }
+
 func (s *supervisor) hasStarted() bool { return isClosed(s.started) }
 
 func isClosed(c <-chan struct{}) bool {

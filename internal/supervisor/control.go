@@ -75,7 +75,7 @@ func (s *supervisor) serveControl() error {
 // stop returns at once, but not before it has kept a command from starting that has yet to.
 func (s *supervisor) stop(req control.StopRequest) {
 	s.skipVerifier()
-	if !s.hasStarted() {
+	if !s.hasStarted() && !s.wasReleased() {
 		s.end(killed("stopped before the command started"))
 		return
 	}

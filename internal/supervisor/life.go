@@ -73,6 +73,7 @@ func (s *supervisor) live(ctx context.Context) error {
 		}
 	}()
 	for _, step := range []func(context.Context) error{
+		s.checkVerifier,
 		s.prepareGuest,
 		s.startAudit,
 		s.releaseClone,

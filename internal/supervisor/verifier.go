@@ -277,3 +277,14 @@ func (s *supervisor) stageVerifier(ctx context.Context, agent *wire.Client) erro
 	_, err = api.Replay.Call(ctx, agent, dir)
 	return err
 }
+
+// checkVerifier comes before the agent has done work that could not be judged.
+func (s *supervisor) checkVerifier(context.Context) error {
+	if !s.hasVerifier() {
+		return nil
+	}
+	if err := s.CheckVerifierFiles(); err != nil {
+		return fmt.Errorf("verifier: %w", err)
+	}
+	return nil
+}

@@ -36,11 +36,6 @@ type layout struct {
 
 // prepareWorkspace runs once the guest is set up and audited, before the command.
 func (s *supervisor) prepareWorkspace(ctx context.Context, agent *wire.Client) error {
-	if s.hasVerifier() { // before the agent has done work that could not be judged
-		if err := s.CheckVerifierFiles(); err != nil {
-			return fmt.Errorf("verifier: %w", err)
-		}
-	}
 	if err := s.sendVolumes(ctx, agent); err != nil {
 		return err
 	}
