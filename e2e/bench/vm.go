@@ -115,7 +115,7 @@ func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
 	}
 	accelerator, cpu := "kvm", "host,-vmx,-svm"
 	if isolation.KVM() != nil {
-		accelerator, cpu = "tcg,thread=single,tb-size=32", "max,-svm,-la57"
+		accelerator, cpu = "tcg,thread=single,tb-size=32", "max,-svm,-la57,-erms,-fsrm"
 	}
 	return toReady(name, true, "qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none",
 		"-machine", "microvm,rtc=on", "-accel", accelerator, "-cpu", cpu, "-m", memory, "-serial", "stdio",

@@ -101,8 +101,9 @@ func (q qemu) arguments(v *vm, restoring bool) []string {
 	var clock []string
 	if !q.kvm {
 		// Threaded emulation can crash a guest that patches its own code, as eBPF
-		// makes it do. The default cache of translations would take a gigabyte.
-		accelerator, cpu = "tcg,thread=single,tb-size=32", "max,-svm,-la57"
+		// makes it do. The default cache of translations would take a gigabyte. The
+		// last two features would have it copy memory a byte at a time.
+		accelerator, cpu = "tcg,thread=single,tb-size=32", "max,-svm,-la57,-erms,-fsrm"
 	}
 	if !q.kvm && !restoring {
 		// The guest reads our time-stamp counter, and hangs trying to calibrate it.

@@ -34,7 +34,7 @@ var modules = []string{
 var qemuArgs = []string{
 	"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 	"-machine", "q35,accel=tcg,memory-backend=ram,sata=off,smbus=off",
-	"-cpu", "max", // which emulates AMD's virtualisation on any host
+	"-cpu", "max,-erms,-fsrm", // which emulates AMD's virtualisation on any host
 	"-smp", "1", // with two, QEMU 7.2 now and then crashes a kernel that runs KVM
 	"-m", memory, "-object", "memory-backend-memfd,id=ram,share=on,size=" + memory,
 	"-kernel", "/dev/fd/3", "-initrd", "/dev/fd/4",
