@@ -2,7 +2,7 @@
 
 SHELL := bash
 .NOTPARALLEL:
-.PHONY: build guest testable setup demo test test-slow soak fuzz race race-build lint generate check-generated lab lab-demo bench lab-bench kernel dist clean help
+.PHONY: build guest testable setup demo test test-slow soak fuzz race precompile precompile-race lint generate check-generated lab lab-demo bench lab-bench kernel dist clean help
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 export PADDOCK_BIN := $(CURDIR)/bin/paddock
@@ -47,9 +47,12 @@ fuzz: guest ## Run each fuzzer for a while [FUZZTIME=10s] [TESTS=regexp] [PKGS=.
 race: testable ## Run the unit tests under the race detector
 	@tools/test race
 
-# This fills Go's cache with what race needs.
-race-build: guest
-	CGO_ENABLED=1 go test -race -vet off -exec true ./... >/dev/null
+# These fill Go's cache with what test and race need. The compiler is faster with more memory.
+precompile: guest
+	GOGC=400 go list -export -deps -test -tags e2e ./... gotest.tools/gotestsum >/dev/null
+
+precompile-race: guest
+	GOGC=400 CGO_ENABLED=1 go list -race -export -deps -test ./... >/dev/null
 
 lint: need-lint guest ## Lint Go, shell and Python
 	@tools/lint
