@@ -89,6 +89,7 @@ func New(config Config) *Archive {
 func (a *Archive) readEntries() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.sweepUnentered()
 	names, _ := fs.Glob(os.DirFS(a.config.Dir), "*/*.json") // the pattern is valid
 	for _, name := range names {
 		var e Entry

@@ -123,6 +123,18 @@ func TestAttemptsAreNumberedByTask(t *testing.T) {
 	}
 }
 
+func TestDraftOfAKilledPluginIsRemoved(t *testing.T) {
+	config := testConfig(t)
+	startTask(t, New(config), "kept").end()
+	abandoned := filepath.Join(config.Dir, "abandoned")
+	must(t, os.Mkdir(abandoned, 0o700))
+	must(t, os.WriteFile(filepath.Join(abandoned, ".id.json.123"), nil, 0o600))
+
+	if kept, ok := New(config).Find("kept"); !ok || gone(kept.Dir) || !gone(abandoned) {
+		t.Errorf("the record is found: %t; the draft's directory is gone: %t", ok, gone(abandoned))
+	}
+}
+
 func TestRetention(t *testing.T) {
 	const day = 24 * time.Hour
 	// Each record takes about 101,000 bytes, and is as many days old as its name says.

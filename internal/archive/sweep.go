@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
@@ -63,6 +64,18 @@ func (a *Archive) Sweep(now time.Time) error {
 		})
 	}
 	return errors.Join(errs...)
+}
+
+// sweepUnentered removes what an earlier plugin left that was killed in Reserve. No entry leads to that.
+func (a *Archive) sweepUnentered() {
+	drafts, _ := fs.Glob(os.DirFS(a.config.Dir), "*/.*.json.*") // the pattern is valid
+	for _, name := range drafts {
+		_ = os.Remove(filepath.Join(a.config.Dir, name))
+	}
+	allocs, _ := os.ReadDir(a.config.Dir) // there may be none yet
+	for _, alloc := range allocs {
+		_ = syscall.Rmdir(filepath.Join(a.config.Dir, alloc.Name())) // fails while it has records
+	}
 }
 
 // leftovers returns them all, oldest first.
