@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -46,6 +47,7 @@ func (k *task) outcome() record.Outcome {
 // judge returns an error unless all that Nomad and the record say of a dead task is true.
 func (w *world) judge(ctx context.Context, k *task) error {
 	k.seen = w.testify(k.name)
+	k.collectedTwice = w.suffered(k, killAgent, killBoth) && w.hasSecondCollector(k)
 	records := filepath.Join(w.Nomad.StateDir, "records", k.alloc)
 	results, _ := filepath.Glob(filepath.Join(records, "*", record.ResultFile))
 	for _, file := range results { // a start may have been made again, if its command never ran
@@ -147,16 +149,36 @@ func (w *world) judgeExit(ctx context.Context, k *task) error {
 		for i := range k.status * 40 {
 			fmt.Fprintln(&lines, i+1)
 		}
+		if k.collectedTwice {
+			return w.awaitOutput(ctx, k, func(out string) bool { return sorted(out) == sorted(lines.String()) })
+		}
 		return w.awaitOutput(ctx, k, func(out string) bool { return out == lines.String() })
 	}
 	return nil
 }
 
+func sorted(text string) string { return string(slices.Sorted(slices.Values([]byte(text)))) }
+
+func (w *world) logOf(k *task) string {
+	return filepath.Join(w.allocDir(k), "alloc", "logs", "task.stdout.0")
+}
+
+// hasSecondCollector reports whether a dead task's log is still open. An agent that is
+// killed before it has noted a task's logmon starts another, and stops only that. The
+// two share the task's output between them, and write it in either order.
+func (w *world) hasSecondCollector(k *task) bool {
+	fds, _ := filepath.Glob("/proc/[0-9]*/fd/*")
+	return slices.ContainsFunc(fds, func(fd string) bool {
+		target, _ := os.Readlink(fd)
+		return target == w.logOf(k)
+	})
+}
+
 func (w *world) awaitOutput(ctx context.Context, k *task, right func(string) bool) error {
 	return testbed.Await(ctx, 10*time.Second, func() error {
-		out, err := os.ReadFile(filepath.Join(w.allocDir(k), "alloc", "logs", "task.stdout.0"))
+		out, err := os.ReadFile(w.logOf(k))
 		if err == nil && !right(string(out)) {
-			return fmt.Errorf("its log, of %d bytes, is not what it printed", len(out))
+			return fmt.Errorf("its log, of %d bytes, is not what it printed (its agent was killed: %t): %q", len(out), w.suffered(k, killAgent, killBoth), out)
 		}
 		return err
 	})

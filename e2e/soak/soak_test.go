@@ -54,17 +54,20 @@ func TestSoak(t *testing.T) {
 	w.checkEnd(t, base, tasks)
 
 	isolations, outcomes, faults := tally{}, tally{}, tally{}
-	var latest time.Duration
+	latest, collectedTwice := time.Duration(0), 0
 	for _, k := range tasks {
 		isolations[string(k.isolation)]++
 		outcomes[string(k.outcome())]++
 		latest = max(latest, k.overrun())
+		if k.collectedTwice {
+			collectedTwice++
+		}
 	}
 	for _, b := range w.blows {
 		faults[string(b.fault)]++
 	}
-	t.Logf("%d tasks in %s, with seed %d\nisolations: %s\noutcomes:   %s\nfaults:     %s\noverrun:    at most %s after a deadline",
-		count, took, seed, isolations, outcomes, faults, latest.Round(time.Millisecond))
+	t.Logf("%d tasks in %s, with seed %d\nisolations: %s\noutcomes:   %s\nfaults:     %s\noverrun:    at most %s after a deadline\nlogs:       %d with two collectors",
+		count, took, seed, isolations, outcomes, faults, latest.Round(time.Millisecond), collectedTwice)
 }
 
 // run takes tasks to their ends, with their faults, and judges them.

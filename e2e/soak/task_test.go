@@ -65,6 +65,8 @@ type task struct {
 	alloc string
 	state cluster.State
 	seen  testimony
+	// collectedTwice is set if Nomad gave it two log collectors.
+	collectedTwice bool
 	// record and result are zero if no sandbox was made.
 	record string
 	result record.Result
