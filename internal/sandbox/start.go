@@ -59,10 +59,7 @@ func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	}
 
 	s := &Sandbox{dir: dir, state: State{Version: stateVersion, Host: h, CreatedAt: time.Now().UTC(), Config: config}}
-	if err = s.store(); err == nil {
-		err = s.spawn(owner, stdio)
-	}
-	if err != nil {
+	if err := s.create(owner, stdio); err != nil {
 		_ = errors.Join(os.RemoveAll(string(dir)), s.tether.Close(), owner.Close())
 		return nil, err
 	}
@@ -77,6 +74,21 @@ func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 		return nil, errors.Join(err, s.Destroy(context.WithoutCancel(ctx)))
 	}
 	return s, nil
+}
+
+// create fills the sandbox's directory, and starts its supervisor.
+func (s *Sandbox) create(owner *os.File, stdio Stdio) error {
+	// The socket comes first: whoever finds a state and cannot dial takes the sandbox for ended.
+	_ = os.Remove(s.dir.controlPath()) // an earlier starter may have died just after making it
+	listener, err := unixsock.ListenFile(s.dir.controlPath())
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	if err := s.store(); err != nil {
+		return err
+	}
+	return s.spawn(owner, listener, stdio)
 }
 
 // store prepares the record and writes the state.
@@ -106,12 +118,7 @@ func (s *Sandbox) store() (err error) {
 	return os.Rename(draft, s.dir.statePath())
 }
 
-func (s *Sandbox) spawn(owner *os.File, stdio Stdio) error {
-	listener, err := unixsock.ListenFile(s.dir.controlPath())
-	if err != nil {
-		return err
-	}
-	defer listener.Close()
+func (s *Sandbox) spawn(owner, listener *os.File, stdio Stdio) error {
 	log, err := os.Create(s.dir.logPath())
 	if err != nil {
 		return err
