@@ -83,8 +83,10 @@ func (b box) testForward(t *testing.T) {
 		b.Nomad.StopClient(syscall.SIGTERM)
 		must(t, b.Nomad.StartClient(t.Context()))
 		eventually(t, func() error {
-			_, err := get("http://127.0.0.1:8080/")
-			return err
+			if _, err := get("http://127.0.0.1:8080/"); err != nil {
+				return fmt.Errorf("%w; forward said:\n%s", err, &complaints)
+			}
+			return nil
 		})
 	}
 	must(t, cmd.Process.Signal(syscall.SIGINT))

@@ -98,16 +98,19 @@ func closeOnError(c io.Closer, err *error) {
 // and the console as 6.
 func (q qemu) arguments(v *vm, restoring bool) []string {
 	accelerator, cpu := "kvm", "host,-vmx,-svm"
-	var clock []string
+	var options []string // the guest kernel's
 	if !q.kvm {
 		// Threaded emulation can crash a guest that patches its own code, as eBPF
 		// makes it do. The default cache of translations would take a gigabyte. The
 		// last two features would have it copy memory a byte at a time.
 		accelerator, cpu = "tcg,thread=single,tb-size=32", "max,-svm,-la57,-erms,-fsrm"
+		// Before 8.0, QEMU's cmpxchg16b can leave rubbish in the flags. The kernel's
+		// allocator uses it, and panics if an interrupt comes just then.
+		options = append(options, "clearcpuid=cx16")
 	}
 	if !q.kvm && !restoring {
 		// The guest reads our time-stamp counter, and hangs trying to calibrate it.
-		clock = []string{fmt.Sprintf("tsc_early_khz=%d", tscKHz()), "tsc=reliable"}
+		options = append(options, fmt.Sprintf("tsc_early_khz=%d", tscKHz()), "tsc=reliable")
 	}
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none",
@@ -115,7 +118,7 @@ func (q qemu) arguments(v *vm, restoring bool) []string {
 		"-machine", "microvm,rtc=on,mem-merge=off,dump-guest-core=off,memory-backend=ram",
 		"-accel", accelerator, "-cpu", cpu,
 		"-smp", strconv.Itoa(v.cpus), "-m", fmt.Sprintf("%dM", v.memory/policy.MiB),
-		"-kernel", kernelPath, "-initrd", initramfsPath, "-append", commandLine(api.OverSerial, clock...),
+		"-kernel", kernelPath, "-initrd", initramfsPath, "-append", commandLine(api.OverSerial, options...),
 		"-add-fd", "fd=6,set=1", "-chardev", "file,id=console,path=/dev/fdset/1,append=on", "-serial", "chardev:console",
 		"-chardev", "socket,id=monitor,fd=5", "-mon", "chardev=monitor,mode=control",
 		"-global", "virtio-mmio.force-legacy=false",

@@ -38,7 +38,8 @@ var qemuArgs = []string{
 	"-smp", "1", // with two, QEMU 7.2 now and then crashes a kernel that runs KVM
 	"-m", memory, "-object", "memory-backend-memfd,id=ram,share=on,size=" + memory,
 	"-kernel", "/dev/fd/3", "-initrd", "/dev/fd/4",
-	"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0",
+	// QEMU 7.2 gets the flags of cmpxchg16b wrong, so the kernel does without.
+	"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 clearcpuid=cx16",
 	"-drive", "file=/dev/fd/5,format=raw,if=virtio,cache=unsafe,discard=unmap",
 	"-chardev", "socket,id=share,fd=6", "-device", "vhost-user-fs-pci,chardev=share,queue-size=1024,tag=" + shareTag,
 	"-chardev", "socket,id=port,fd=7", "-device", "virtio-serial-pci", "-device", "virtserialport,chardev=port",
