@@ -113,7 +113,7 @@ func TestForksOfAServerDiverge(t *testing.T) {
 		)
 		for i := range forks {
 			word, began := "fork"+strconv.Itoa(i), time.Now()
-			r := clone(t, isolation, snapshot, fmt.Sprintf(first, word, tell(word))).Start().Await("ready")
+			r := clone(t, isolation, snapshot, fmt.Sprintf(first, word, tell(word))).Linger().Start().Await("ready")
 			lines := strings.Split(r.Out.String(), "\n")
 			equal(t, "the first answer", lines[1], state+" "+word)
 			identity := strings.Fields(lines[0])

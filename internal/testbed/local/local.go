@@ -88,22 +88,30 @@ type Run struct {
 	// Out and Err are what it has written so far.
 	Out, Err Buffer
 
-	t    testing.TB
-	wait func() error
+	t        testing.TB
+	wait     func() error
+	deadline *time.Timer
 }
 
 // Command prepares a run whose arguments are flags, "--" and a command.
 func Command(t testing.TB, isolation policy.Isolation, image string, args ...string) *Run {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(patience))
+	ctx, cancel := context.WithCancel(t.Context())
 	t.Cleanup(cancel)
-	r := &Run{t: t, RecordDir: filepath.Join(t.TempDir(), "record")}
+	r := &Run{t: t, RecordDir: filepath.Join(t.TempDir(), "record"), deadline: time.AfterFunc(testbed.Scale(patience), cancel)}
 	r.Cmd = exec.CommandContext(ctx, testbed.Paddock(t), append([]string{
 		"run", "--state-dir", Host().StateDir, "--record", r.RecordDir, "--upstream-ca", testbed.CAFile,
 		"--isolation", string(isolation), "--image", image,
 	}, args...)...)
 	r.Stdout, r.Stderr = &r.Out, &r.Err
 	r.wait = sync.OnceValue(r.Cmd.Wait)
+	return r
+}
+
+// Linger lets the run last as long as its test, for one that idles while others work.
+// Waiting for it still has a limit.
+func (r *Run) Linger() *Run {
+	r.deadline.Stop()
 	return r
 }
 
@@ -121,6 +129,7 @@ func (r *Run) Wait() int {
 	if r.Process == nil {
 		r.Start()
 	}
+	r.deadline.Reset(testbed.Scale(patience))
 	_ = r.wait() // the status says more
 	return r.ProcessState.ExitCode()
 }
