@@ -18,6 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/interact"
 	"github.com/paddock-sandbox/paddock/internal/process"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -37,7 +38,7 @@ func TestProcesses(t *testing.T) {
 		// Nothing that the workload can kill keeps the sandbox up.
 		b.sh(t, "kill -9 -1; true")
 		b.sh(t, "true")
-		must(t, b.run.Sandbox().Signal(t.Context(), syscall.SIGTERM))
+		must(t, b.run.Sandbox().Stop(t.Context(), syscall.SIGTERM, testbed.Scale(time.Minute)))
 		b.run.Expect(record.Exited, 0)
 		if !slices.ContainsFunc(b.run.Events(record.TypeSession), func(e record.Event) bool {
 			return e.Source == record.Host && e.Dir == "/tmp" && strings.Contains(e.Reason, `"agent"`) && strings.Contains(e.Argv[2], "$TASK")

@@ -8,10 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -19,22 +20,41 @@ import (
 func TestASandboxAnswersAsSoonAsItIsListed(t *testing.T) {
 	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
+	for range 5 {
+		run := catchStarting(t, "echo ready; exec sleep 999").Await("ready")
+		must(t, run.Sandbox().Stop(t.Context(), syscall.SIGTERM, testbed.Scale(time.Minute)))
+		run.Expect(record.Exited, 143)
+	}
+}
+
+func TestASignalReachesACommandThatRunHasYetToHearOf(t *testing.T) {
+	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.CheckLeaks(t, local.Host().StateDir)
+	for range 10 {
+		run := catchStarting(t, "trap 'exit 7' TERM; sleep 999 & echo ready; wait")
+		must(t, run.Process.Signal(syscall.SIGSTOP))
+		run.Await("ready")
+		must(t, run.Process.Signal(syscall.SIGTERM))
+		must(t, run.Process.Signal(syscall.SIGCONT))
+		run.Expect(record.Exited, 7)
+	}
+}
+
+// catchStarting runs a script, calls its sandbox the moment that is listed, and returns on the answer.
+func catchStarting(t *testing.T, script string) *local.Run {
+	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(time.Minute))
 	defer cancel()
-	for range 5 {
-		run := local.Command(t, policy.Namespace, busybox(t), "--", policy.IdleCommand).Start()
-		var listed []*sandbox.Sandbox
-		for len(listed) == 0 { // with no pause, or the moment would be missed
-			var err error
-			listed, err = local.Host().List()
-			must(t, err)
-			must(t, ctx.Err())
-		}
-		conn, err := listed[0].Dial()
+	run := local.Command(t, policy.Namespace, busybox(t), "--", "sh", "-c", script).Start()
+	for { // with no pause, or the moment would be missed
+		listed, err := local.Host().List()
 		must(t, err)
-		must(t, conn.Close())
-		must(t, listed[0].Started(ctx))
-		must(t, listed[0].Signal(ctx, syscall.SIGTERM))
-		run.Expect(record.Exited, 0)
+		must(t, ctx.Err())
+		if len(listed) > 0 {
+			must(t, listed[0].Connect(func(supervisor *wire.Client) error {
+				return errorOf(control.Describe.Call(ctx, supervisor, wire.None{}))
+			}))
+			return run
+		}
 	}
 }

@@ -13,10 +13,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
 	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -96,8 +98,9 @@ func checkIsolation(host sandbox.Host, wanted policy.Isolation) error {
 }
 
 // startInterruptibly gives up at the first signal, as a program would that had not
-// yet set up its handlers.
-func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File, signals <-chan os.Signal) (*sandbox.Sandbox, error) {
+// yet set up its handlers. A signal that finds the command running is left in the channel.
+func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File, signals chan os.Signal) (*sandbox.Sandbox, error) {
+	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var (
@@ -114,6 +117,11 @@ func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.C
 	case err := <-done:
 		return box, err
 	case sig := <-signals:
+		if hasStarted(ctx, host, config.ID) {
+			go func() { signals <- sig }()
+			err := <-done
+			return box, err
+		}
 		cancel()
 		if <-done == nil {
 			_ = box.Destroy(context.WithoutCancel(ctx)) // it ends with us in any case
@@ -122,11 +130,26 @@ func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.C
 	}
 }
 
+// hasStarted reports whether a sandbox promptly says that its command has.
+func hasStarted(ctx context.Context, host sandbox.Host, id string) bool {
+	box, err := host.Open(id)
+	if err != nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	var description control.Description
+	err = box.Connect(func(supervisor *wire.Client) (err error) {
+		description, err = control.Describe.Call(ctx, supervisor, wire.None{})
+		return err
+	})
+	return err == nil && !description.StartedAt.IsZero()
+}
+
 func start(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File) (*sandbox.Sandbox, error) {
 	if _, err := host.SweepQuickly(ctx); err != nil {
 		say("while removing abandoned sandboxes: " + err.Error())
 	}
-	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
 	var progress pullProgress
 	release, err := launch.Prepare(ctx, host, &config, launch.Options{Progress: progress.show, Say: progress.say, SetupOutput: os.Stderr})
 	progress.clear()
