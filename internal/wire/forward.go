@@ -9,7 +9,11 @@ import (
 // Forward serves an operation by passing it to another peer, frames unread. It asks
 // permit before each call, and gives the caller its error instead.
 func (op Op[Request, Response]) Forward(m Mux, to *Client, permit func() error) {
-	m[string(op)] = func(ctx context.Context, caller *Stream) error {
+	m.forward(string(op), to, permit)
+}
+
+func (m Mux) forward(op string, to *Client, permit func() error) {
+	m[op] = func(ctx context.Context, caller *Stream) error {
 		// The caller writes its request before it reads, and must not meet a closed stream.
 		kind, request, err := caller.ReadFrame()
 		if err != nil {

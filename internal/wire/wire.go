@@ -32,6 +32,9 @@ var longAgo = time.Unix(1, 0)
 type None struct{}
 
 // An Op names an operation and fixes the types of its request and response.
+//
+// Its methods are compiled again for each operation in each package that uses it, so they
+// leave the work to functions that are not generic.
 type Op[Request, Response any] string
 
 func sessionConfig() *yamux.Config {
@@ -81,30 +84,37 @@ func (op Op[Request, Response]) Call(ctx context.Context, c *Client, req Request
 // Open starts an operation and returns its response with the stream on which it
 // goes on. The caller closes the stream; ctx governs only the wait for the response.
 func (op Op[Request, Response]) Open(ctx context.Context, c *Client, req Request) (Response, *Stream, error) {
+	var resp, zero Response
+	stream, err := c.open(ctx, string(op), req, &resp)
+	if err != nil {
+		return zero, nil, err
+	}
+	return resp, stream, nil
+}
+
+// open may go on writing to resp after it has returned an error.
+func (c *Client) open(ctx context.Context, op string, req, resp any) (*Stream, error) {
 	type opened struct {
-		resp   Response
 		stream *Stream
 		err    error
 	}
 	// Opening blocks while the peer is not reading, and yamux takes no context.
 	result := make(chan opened)
 	go func() {
-		var o opened
-		o.stream, o.err = c.exchange(ctx, string(op), req, &o.resp)
+		stream, err := c.exchange(ctx, op, req, resp)
 		select {
-		case result <- o:
+		case result <- opened{stream, err}:
 		case <-ctx.Done():
-			if o.err == nil {
-				_ = o.stream.Close()
+			if err == nil {
+				_ = stream.Close()
 			}
 		}
 	}()
 	select {
 	case o := <-result:
-		return o.resp, o.stream, o.err
+		return o.stream, o.err
 	case <-ctx.Done():
-		var zero Response
-		return zero, nil, context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
 }
 
@@ -151,12 +161,19 @@ func (op Op[Request, Response]) Handle(m Mux, handle func(context.Context, Reque
 func (op Op[Request, Response]) HandleStream(m Mux, handle func(context.Context, Request, *Stream) error) {
 	m[string(op)] = func(ctx context.Context, s *Stream) error {
 		var req Request
-		if err := s.Receive(&req); err != nil {
-			return fmt.Errorf("read %s request: %w", op, err)
+		if err := s.receiveRequest(string(op), &req); err != nil {
+			return err
 		}
-		_ = s.conn.SetReadDeadline(time.Time{})
 		return handle(ctx, req, s)
 	}
+}
+
+func (s *Stream) receiveRequest(op string, req any) error {
+	if err := s.Receive(req); err != nil {
+		return fmt.Errorf("read %s request: %w", op, err)
+	}
+	_ = s.conn.SetReadDeadline(time.Time{})
+	return nil
 }
 
 // Serve answers calls on conn until it or ctx ends, then closes conn and cancels
