@@ -28,6 +28,9 @@ func curlImage(t *testing.T) string {
 	})
 }
 
+// largeRepository has a commit of 50 MiB, at the same path on the host and in the tools' image.
+func largeRepository() string { return filepath.Join(scratch, "large") }
+
 // toolsImage has the distribution's tools. Each of its trust stores holds the
 // testbed's authority alone, so a store that Paddock replaced would be noticed.
 func toolsImage(t *testing.T) string {
@@ -37,8 +40,11 @@ func toolsImage(t *testing.T) string {
 		must(t, err)
 		npm, goroot := resolved(t, "/usr/bin/npm"), onHost(t, "", "go", "env", "GOROOT")
 		psql := installed(t, "/usr/lib/postgresql/*/bin/psql")
+		onHost(t, "", "sh", "-ec", `git init -q -b large "$0"; cd "$0"; git config core.compression 0; git config core.bigFileThreshold 1m
+			head -c $((50 << 20)) /dev/urandom >large; git add large; rm large
+			git -c user.name=t -c user.email=t@t -c commit.gpgSign=false commit -qm large`, largeRepository())
 		img, err = testimage.WithPrograms(img, slices.Concat(
-			[]string{psql, filepath.Dir(filepath.Dir(npm)), goroot + "/bin/go", goroot + "/go.env", goroot + "/VERSION"},
+			[]string{largeRepository(), psql, filepath.Dir(filepath.Dir(npm)), goroot + "/bin/go", goroot + "/go.env", goroot + "/VERSION"},
 			allInstalled(t, "/usr/bin/", "curl", "git", "ssh", "node", "pip", "apt-get", "dpkg"),
 			allInstalled(t, "/usr/lib/", "git-core/git-remote-https", "apt/methods/http", "apt/methods/https", "apt/methods/store"),
 			allInstalled(t, "/usr/share/dpkg/", "cputable", "tupletable"),

@@ -55,12 +55,14 @@ var tools = []client{
 	{"curl", "curl -fsS " + bothURLs, "hello from %s.test"},
 	{"git clone", gitClone, "README of %s"},
 	{"requests", pythonRequest, "hello from %s.test"},
-	{"node fetch", "node " + nodeFetch, "hello from %s.test"},
+	// An emulator would spend longer optimising fetch's WebAssembly than that saves.
+	{"node fetch", "node --liftoff-only " + nodeFetch, "hello from %s.test"},
 	{"go mod download", goDownload, "module of %s"},
 	{"pip", `pip install -q --disable-pip-version-check --no-compile --target . \
 		--index-url https://direct.test/pypi --extra-index-url https://brokered.test/pypi direct brokered
 		cat *.py`, "wheel of %s"},
-	{"npm", `npm install --no-audit --no-update-notifier \
+	// The same goes for compiling npm's JavaScript.
+	{"npm", `NODE_OPTIONS=--jitless npm install --no-audit --no-update-notifier \
 		--@direct:registry=https://direct.test/npm --@brokered:registry=https://brokered.test/npm @direct/pkg @brokered/pkg
 		cat node_modules/*/pkg/package.json`, "tarball of %s"},
 	{"apt", `mkdir -p /etc/apt/apt.conf.d /etc/apt/preferences.d /var/lib/apt/lists/partial /var/cache/apt/archives/partial /var/lib/dpkg
@@ -107,10 +109,8 @@ func TestSandbox(t *testing.T) {
 }
 
 func testLargePush(t *testing.T, b *box, both []forge) {
-	commit := b.ok(t, `cd $(mktemp -d); git init -q -b large 2>/dev/null; git config core.compression 0; git config core.bigFileThreshold 1m
-		head -c $((50 << 20)) /dev/urandom >large; git add large; git -c user.name=t -c user.email=t@t commit -qm large
-		for host in direct brokered; do git push -q https://$host.test/git/repo.git large; done
-		git rev-parse large`)
+	b.ok(t, "cd "+largeRepository()+"; for host in direct brokered; do git push -q https://$host.test/git/repo.git large; done")
+	commit := onHost(t, largeRepository(), "git", "rev-parse", "large")
 	for _, f := range both {
 		if got := onHost(t, f.repository, "git", "rev-parse", "large"); got != commit {
 			t.Errorf("%s has commit %s, want %s", f.Name, got, commit)
