@@ -23,6 +23,10 @@ linters:
           deny:
             - pkg: github.com/hashicorp/nomad
               desc: Nomad's main module is not under an open-source licence
+    govet: # tools/lint runs go vet itself, which has the other analysers
+      disable-all: true
+      enable:
+        - inline
     nolintlint:
       require-explanation: true
       require-specific: true
