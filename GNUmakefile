@@ -48,11 +48,12 @@ race: testable ## Run the unit tests under the race detector
 	@tools/test race
 
 # These fill Go's cache with what test and race need. The compiler is faster with more memory.
+# For race, our own packages compile in half the time without inlining; tools/test has the same flags.
 precompile: guest
 	GOGC=400 go list -export -deps -test -tags e2e ./... gotest.tools/gotestsum >/dev/null
 
 precompile-race: guest
-	GOGC=400 CGO_ENABLED=1 go list -race -export -deps -test ./... >/dev/null
+	GOGC=400 CGO_ENABLED=1 go list -race -gcflags './...=-l -dwarf=false' -export -deps -test ./... >/dev/null
 
 lint: need-lint guest ## Lint Go, shell and Python
 	@tools/lint
