@@ -62,13 +62,13 @@ func run(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *
 	defer signal.Stop(signals)
 
 	keepWork(host, &config)
-	box, err := startInterruptibly(ctx, host, config, stdout, signals)
+	box, pending, err := startInterruptibly(ctx, host, config, stdout, signals)
 	if failed, ok := errors.AsType[*sandbox.StartError](err); ok {
 		return report(failed.Result)
 	} else if err != nil {
 		return err
 	}
-	go forward(ctx, signals, box)
+	go forward(ctx, pending, signals, box)
 	// Denials are said as they happen: a program may well hide the reply that explains one.
 	noticesErr := box.Notices(ctx, say)
 	result, err := box.Wait(ctx)
@@ -98,8 +98,8 @@ func checkIsolation(host sandbox.Host, wanted policy.Isolation) error {
 }
 
 // startInterruptibly gives up at the first signal, as a program would that had not
-// yet set up its handlers. A signal that finds the command running is left in the channel.
-func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File, signals chan os.Signal) (*sandbox.Sandbox, error) {
+// yet set up its handlers. A signal that finds the command running is returned as pending.
+func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File, signals <-chan os.Signal) (_ *sandbox.Sandbox, pending os.Signal, _ error) {
 	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -115,18 +115,17 @@ func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.C
 
 	select {
 	case err := <-done:
-		return box, err
+		return box, nil, err
 	case sig := <-signals:
-		if hasStarted(ctx, host, config.ID) {
-			go func() { signals <- sig }()
+		if hasStarted(ctx, host, config.ID) || len(done) > 0 {
 			err := <-done
-			return box, err
+			return box, sig, err
 		}
 		cancel()
 		if <-done == nil {
 			_ = box.Destroy(context.WithoutCancel(ctx)) // it ends with us in any case
 		}
-		return nil, exitStatus(record.ExitSignalBase + sig.(syscall.Signal))
+		return nil, nil, exitStatus(record.ExitSignalBase + sig.(syscall.Signal))
 	}
 }
 
@@ -136,7 +135,7 @@ func hasStarted(ctx context.Context, host sandbox.Host, id string) bool {
 	if err != nil {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	var description control.Description
 	err = box.Connect(func(supervisor *wire.Client) (err error) {
@@ -164,13 +163,15 @@ func start(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout
 	return host.Start(ctx, config, sandbox.Stdio{Stdin: stdin, Stdout: stdout, Stderr: os.Stderr})
 }
 
-// forward passes signals on. One that asks for an end starts the grace period, and
-// a second cuts that short.
-func forward(ctx context.Context, signals <-chan os.Signal, box *sandbox.Sandbox) {
-	stopping := false
-	for received := range signals {
+// forward passes signals on, after the pending one if there is any. One that asks for an
+// end starts the grace period, and a second cuts that short.
+func forward(ctx context.Context, pending os.Signal, signals <-chan os.Signal, box *sandbox.Sandbox) {
+	if pending == nil {
+		pending = <-signals
+	}
+	for stopping := false; ; pending = <-signals {
 		// Errors here mean that the sandbox has ended, which Wait reports.
-		switch sig := received.(syscall.Signal); {
+		switch sig := pending.(syscall.Signal); {
 		case sig == syscall.SIGTSTP:
 			say("a sandbox cannot be suspended; interrupt it to stop it")
 		case sig == syscall.SIGUSR1 || sig == syscall.SIGUSR2:
