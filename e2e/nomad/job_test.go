@@ -144,10 +144,17 @@ func (k task) awaitEvent(phrase string) {
 // awaitOutput waits until the task runs and has printed a phrase, and returns its output.
 func (k task) awaitOutput(phrase string) (stdout string) {
 	k.t.Helper()
-	k.await(func(s cluster.State) bool {
-		stdout, _ = k.Output("stdout")
-		return s.Running() && strings.Contains(stdout, phrase)
+	var readErr error
+	_, err := k.Await(k.t.Context(), func(s cluster.State) bool {
+		if !s.Running() {
+			return false
+		}
+		stdout, readErr = k.Output("stdout")
+		return strings.Contains(stdout, phrase)
 	})
+	if err != nil {
+		k.t.Fatalf("want %q in the output, which is %q: %v", phrase, stdout, errors.Join(readErr, err))
+	}
 	return stdout
 }
 

@@ -147,6 +147,9 @@ func (c *cluster) dial(ctx context.Context, box Sandbox) (*wire.Client, error) {
 			return nil, ErrEnded
 		}
 		if err == nil {
+			err = remote.CheckStarted(alloc, box.Task)
+		}
+		if err == nil {
 			var client *wire.Client
 			if client, err = remote.Dial(ctx, c.client, alloc, box.Task); err == nil {
 				return client, nil

@@ -16,6 +16,16 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
+// CheckStarted fails unless Nomad's servers know that a task has started. Until then its
+// node must not be asked for its logs or an exec: a Nomad client that is asked as the task
+// starts can store the state from before, and refuse both until the task's next event.
+func CheckStarted(alloc *nomad.Allocation, task string) error {
+	if state := alloc.TaskStates[task]; state == nil || state.StartedAt.IsZero() {
+		return fmt.Errorf("task %s of allocation %.8s has not started", task, alloc.ID)
+	}
+	return nil
+}
+
 // Dial returns a connection to the supervisor of a task, once that has answered on
 // it. The connection outlives ctx.
 func Dial(ctx context.Context, client *nomad.Client, alloc *nomad.Allocation, task string) (*wire.Client, error) {

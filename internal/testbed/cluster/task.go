@@ -10,6 +10,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/remote"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
 
@@ -44,8 +45,16 @@ func (t *Task) Await(ctx context.Context, done func(State) bool) (state State, e
 	return state, err
 }
 
-// Output returns what Nomad has collected of "stdout" or "stderr".
+// Output returns what Nomad has collected of "stdout" or "stderr". It is an error for
+// the task not to have started.
 func (t *Task) Output(stream string) (string, error) {
+	alloc, _, err := t.Job.nomad.Allocations().Info(t.Alloc.ID, t.Job.query())
+	if err != nil {
+		return "", err
+	}
+	if err := remote.CheckStarted(alloc, t.Name); err != nil {
+		return "", err
+	}
 	path := fmt.Sprintf("/v1/client/fs/logs/%s?task=%s&type=%s&origin=start&plain=true", t.Alloc.ID, t.Name, stream)
 	body, err := t.Job.nomad.Raw().Response(path, t.Job.query())
 	if err != nil {
