@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -48,19 +47,6 @@ type cluster struct {
 	known sync.Map
 }
 
-func query(ctx context.Context, namespace string) *nomad.QueryOptions {
-	return (&nomad.QueryOptions{Namespace: namespace}).WithContext(ctx)
-}
-
-func write(ctx context.Context, namespace string) *nomad.WriteOptions {
-	return (&nomad.WriteOptions{Namespace: namespace}).WithContext(ctx)
-}
-
-func isMissing(err error) bool {
-	reply, ok := errors.AsType[nomad.UnexpectedResponseError](err)
-	return ok && reply.StatusCode() == http.StatusNotFound
-}
-
 func isLive(clientStatus string) bool {
 	return clientStatus == nomad.AllocClientStatusPending || clientStatus == nomad.AllocClientStatusRunning
 }
@@ -88,7 +74,7 @@ func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub)
 	if boxes, ok := c.known.Load(stub.ID); ok {
 		return boxes.([]Sandbox), nil
 	}
-	alloc, _, err := c.client.Allocations().Info(stub.ID, query(ctx, stub.Namespace))
+	alloc, _, err := c.allocation(stub.ID, query(ctx, stub.Namespace))
 	if isMissing(err) {
 		return nil, nil
 	} else if err != nil {
@@ -100,7 +86,7 @@ func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub)
 func (c *cluster) list(ctx context.Context, namespace string) (boxes []Sandbox, err error) {
 	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
 	q.Filter = `ClientStatus == "pending" or ClientStatus == "running"`
-	stubs, _, err := c.client.Allocations().List(q)
+	stubs, err := fromServers(c.client.Allocations().List(q))
 	if err != nil {
 		return nil, fmt.Errorf("list allocations: %w", err)
 	}
@@ -127,7 +113,7 @@ func (c *cluster) list(ctx context.Context, namespace string) (boxes []Sandbox, 
 }
 
 func (c *cluster) named(ctx context.Context, namespace, name string) (Sandbox, bool, error) {
-	stubs, _, err := c.client.Jobs().Allocations(name, false, query(ctx, namespace))
+	stubs, err := fromServers(c.client.Jobs().Allocations(name, false, query(ctx, namespace)))
 	if err != nil || len(stubs) == 0 {
 		return Sandbox{}, false, err
 	}
@@ -142,7 +128,7 @@ func (c *cluster) named(ctx context.Context, namespace, name string) (Sandbox, b
 // dial keeps trying while Nomad says that the task is there, unless it is refused.
 func (c *cluster) dial(ctx context.Context, box Sandbox) (*wire.Client, error) {
 	for {
-		alloc, _, err := c.client.Allocations().Info(box.ID, query(ctx, box.Namespace))
+		alloc, _, err := c.allocation(box.ID, query(ctx, box.Namespace))
 		if isMissing(err) || err == nil && (!isLive(alloc.ClientStatus) || hasEnded(alloc.TaskStates[box.Task])) {
 			return nil, ErrEnded
 		}
@@ -215,17 +201,6 @@ func (c *cluster) stopTask(ctx context.Context, box Sandbox, grace time.Duration
 		return nil
 	case <-ctx.Done():
 		return context.Cause(ctx)
-	}
-}
-
-// await returns an allocation once it is as wanted.
-func (c *cluster) await(ctx context.Context, namespace, id string, wanted func(*nomad.Allocation) bool) (*nomad.Allocation, error) {
-	for q := query(ctx, namespace); ; {
-		alloc, meta, err := c.client.Allocations().Info(id, q)
-		if err != nil || wanted(alloc) {
-			return alloc, err
-		}
-		q.WaitIndex = meta.LastIndex
 	}
 }
 

@@ -137,7 +137,7 @@ func (c *cluster) awaitPlacement(ctx context.Context, namespace, evalID string) 
 		if metric := eval.FailedTGAllocs[TaskName]; metric != nil {
 			return "", fmt.Errorf("%w: %s", ErrNoRoom, ExplainPlacement(metric))
 		}
-		placed, _, err := c.client.Jobs().Allocations(eval.JobID, false, query(ctx, namespace))
+		placed, err := fromServers(c.client.Jobs().Allocations(eval.JobID, false, query(ctx, namespace)))
 		if err != nil {
 			return "", fmt.Errorf("follow the sandbox's placement: %w", err)
 		}
