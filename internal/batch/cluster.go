@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/fleet"
+	"github.com/paddock-sandbox/paddock/internal/servers"
 	"github.com/paddock-sandbox/paddock/internal/trial"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -82,12 +83,11 @@ func (c *Cluster) dismiss(jobID string) {
 }
 
 func (c *Cluster) purge(ctx context.Context, jobID string) error {
-	_, _, err := c.client.Jobs().Deregister(jobID, true, (&nomad.WriteOptions{Namespace: c.request.Namespace}).WithContext(ctx))
-	return err
+	return servers.Deregister(ctx, c.client, c.request.Namespace, jobID, true)
 }
 
 func (c *Cluster) dismissAll(ctx context.Context) error {
-	jobs, _, err := c.client.Jobs().List((&nomad.QueryOptions{Namespace: c.request.Namespace, Prefix: c.prefix}).WithContext(ctx))
+	jobs, err := servers.Answer(c.client.Jobs().List((&nomad.QueryOptions{Namespace: c.request.Namespace, Prefix: c.prefix}).WithContext(ctx)))
 	if err != nil {
 		return fmt.Errorf("list the jobs of the Nomad at %s, which takes list-jobs in the namespace %q: %w", c.client.Address(), c.request.Namespace, err)
 	}

@@ -22,6 +22,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/archive"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/servers"
 )
 
 // KeyAttribute is the node attribute that holds the node's public key.
@@ -78,7 +79,7 @@ func Allocation(ctx context.Context, prefix string) (*nomad.Client, *nomad.Alloc
 	even := strings.TrimRight(prefix, "-")
 	even = strings.TrimRight(even[:len(even)-(len(even)-strings.Count(even, "-"))%2], "-")
 	query := &nomad.QueryOptions{Prefix: even, Namespace: cmp.Or(os.Getenv("NOMAD_NAMESPACE"), nomad.AllNamespacesNamespace)}
-	found, _, err := client.Allocations().List(query.WithContext(ctx))
+	found, err := servers.Answer(client.Allocations().List(query.WithContext(ctx)))
 	if err != nil {
 		return nil, nil, fmt.Errorf("allocations cannot be listed: %w", explain(err, "read-job"))
 	}
@@ -92,10 +93,27 @@ func Allocation(ctx context.Context, prefix string) (*nomad.Client, *nomad.Alloc
 	return nil, nil, fmt.Errorf("%d allocations start with %s, such as %s and %s; give more of the ID", len(found), prefix, found[0].ID, found[1].ID)
 }
 
-func (r *Record) findAttempt(ref Ref) error {
-	tasks, err := r.list(archive.PublicDir)
-	if err != nil {
-		return err
+// isUntried reports whether a live allocation has yet to make an attempt at task, or at any
+// if that is empty. Its node is then best left alone, for the reason at remote.CheckStarted.
+func (r *Record) isUntried(task string) bool {
+	for name, state := range r.alloc.TaskStates {
+		if (task == "" || task == name) && (state.State != "pending" || state.Restarts > 0) {
+			return false
+		}
+	}
+	return r.isLive()
+}
+
+func (r *Record) isLive() bool {
+	return r.alloc.ClientStatus == nomad.AllocClientStatusPending || r.alloc.ClientStatus == nomad.AllocClientStatusRunning
+}
+
+func (r *Record) findAttempt(ref Ref) (err error) {
+	var tasks []string
+	if !r.isUntried(ref.task) {
+		if tasks, err = r.list(archive.PublicDir); err != nil {
+			return err
+		}
 	}
 	switch r.Task = ref.task; {
 	case r.Task == "" && len(tasks) > 1:
@@ -116,7 +134,7 @@ func (r *Record) findAttempt(ref Ref) error {
 		r.Attempts = max(r.Attempts, n)
 	}
 	switch r.Attempt = r.Attempts; {
-	case r.Attempts == 0 && (r.alloc.ClientStatus == nomad.AllocClientStatusPending || r.alloc.ClientStatus == nomad.AllocClientStatusRunning):
+	case r.Attempts == 0 && r.isLive():
 		return fmt.Errorf("it has no record: %w, or is not Paddock's", ErrNotYet)
 	case r.Attempts == 0:
 		return errors.New("it has no record: it never had a sandbox, or its node has collected it, and then only the operator may still have one")

@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/fetch"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/remote"
+	"github.com/paddock-sandbox/paddock/internal/servers"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
@@ -47,6 +48,14 @@ type cluster struct {
 	known sync.Map
 }
 
+func query(ctx context.Context, namespace string) *nomad.QueryOptions {
+	return (&nomad.QueryOptions{Namespace: namespace}).WithContext(ctx)
+}
+
+func write(ctx context.Context, namespace string) *nomad.WriteOptions {
+	return (&nomad.WriteOptions{Namespace: namespace}).WithContext(ctx)
+}
+
 func isLive(clientStatus string) bool {
 	return clientStatus == nomad.AllocClientStatusPending || clientStatus == nomad.AllocClientStatusRunning
 }
@@ -74,8 +83,8 @@ func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub)
 	if boxes, ok := c.known.Load(stub.ID); ok {
 		return boxes.([]Sandbox), nil
 	}
-	alloc, _, err := c.allocation(stub.ID, query(ctx, stub.Namespace))
-	if isMissing(err) {
+	alloc, _, err := servers.Allocation(c.client, stub.ID, query(ctx, stub.Namespace))
+	if servers.IsMissing(err) {
 		return nil, nil
 	} else if err != nil {
 		return nil, fmt.Errorf("read allocation %.8s: %w", stub.ID, err)
@@ -86,7 +95,7 @@ func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub)
 func (c *cluster) list(ctx context.Context, namespace string) (boxes []Sandbox, err error) {
 	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
 	q.Filter = `ClientStatus == "pending" or ClientStatus == "running"`
-	stubs, err := fromServers(c.client.Allocations().List(q))
+	stubs, err := servers.Answer(c.client.Allocations().List(q))
 	if err != nil {
 		return nil, fmt.Errorf("list allocations: %w", err)
 	}
@@ -113,7 +122,7 @@ func (c *cluster) list(ctx context.Context, namespace string) (boxes []Sandbox, 
 }
 
 func (c *cluster) named(ctx context.Context, namespace, name string) (Sandbox, bool, error) {
-	stubs, err := fromServers(c.client.Jobs().Allocations(name, false, query(ctx, namespace)))
+	stubs, err := servers.Answer(c.client.Jobs().Allocations(name, false, query(ctx, namespace)))
 	if err != nil || len(stubs) == 0 {
 		return Sandbox{}, false, err
 	}
@@ -128,8 +137,8 @@ func (c *cluster) named(ctx context.Context, namespace, name string) (Sandbox, b
 // dial keeps trying while Nomad says that the task is there, unless it is refused.
 func (c *cluster) dial(ctx context.Context, box Sandbox) (*wire.Client, error) {
 	for {
-		alloc, _, err := c.allocation(box.ID, query(ctx, box.Namespace))
-		if isMissing(err) || err == nil && (!isLive(alloc.ClientStatus) || hasEnded(alloc.TaskStates[box.Task])) {
+		alloc, _, err := servers.Allocation(c.client, box.ID, query(ctx, box.Namespace))
+		if servers.IsMissing(err) || err == nil && (!isLive(alloc.ClientStatus) || hasEnded(alloc.TaskStates[box.Task])) {
 			return nil, ErrEnded
 		}
 		if err == nil {
@@ -168,11 +177,11 @@ func (c *cluster) stop(ctx context.Context, box Sandbox, grace time.Duration) er
 	if latest, _, err := c.named(ctx, box.Namespace, box.Name); err != nil || latest.ID != box.ID {
 		return err
 	}
-	if _, _, err := c.client.Jobs().Deregister(box.Name, false, write(ctx, box.Namespace)); err != nil {
+	if err := servers.Deregister(ctx, c.client, box.Namespace, box.Name, false); err != nil {
 		return fmt.Errorf("stop job %s: %w", box.Name, err)
 	}
 	_, err = c.await(ctx, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return !isLive(a.ClientStatus) })
-	if isMissing(err) {
+	if servers.IsMissing(err) {
 		return nil
 	}
 	return err
@@ -204,8 +213,19 @@ func (c *cluster) stopTask(ctx context.Context, box Sandbox, grace time.Duration
 	}
 }
 
+// await returns an allocation once it is as wanted.
+func (c *cluster) await(ctx context.Context, namespace, id string, wanted func(*nomad.Allocation) bool) (*nomad.Allocation, error) {
+	for q := query(ctx, namespace); ; {
+		alloc, meta, err := servers.Allocation(c.client, id, q)
+		if err != nil || wanted(alloc) {
+			return alloc, err
+		}
+		q.WaitIndex = meta.LastIndex
+	}
+}
+
 func (c *cluster) forget(ctx context.Context, box Sandbox) error {
-	if _, _, err := c.client.Jobs().Deregister(box.Name, true, write(ctx, box.Namespace)); err != nil && !isMissing(err) {
+	if err := servers.Deregister(ctx, c.client, box.Namespace, box.Name, true); err != nil {
 		return fmt.Errorf("purge job %s: %w", box.Name, err)
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/servers"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
@@ -137,7 +138,7 @@ func (c *cluster) awaitPlacement(ctx context.Context, namespace, evalID string) 
 		if metric := eval.FailedTGAllocs[TaskName]; metric != nil {
 			return "", fmt.Errorf("%w: %s", ErrNoRoom, ExplainPlacement(metric))
 		}
-		placed, err := fromServers(c.client.Jobs().Allocations(eval.JobID, false, query(ctx, namespace)))
+		placed, err := servers.Answer(c.client.Jobs().Allocations(eval.JobID, false, query(ctx, namespace)))
 		if err != nil {
 			return "", fmt.Errorf("follow the sandbox's placement: %w", err)
 		}

@@ -16,9 +16,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
 
-// CheckStarted fails unless Nomad's servers know that a task has started. Until then its
-// node must not be asked for its logs or an exec: a Nomad client that is asked as the task
-// starts can store the state from before, and refuse both until the task's next event.
+// CheckStarted fails unless Nomad's servers know that a task has started. Until then, ask
+// its node nothing: a Nomad client that is asked about an allocation as a task starts can
+// store the state from before, and refuse logs and exec until the task's next event.
 func CheckStarted(alloc *nomad.Allocation, task string) error {
 	if state := alloc.TaskStates[task]; state == nil || state.StartedAt.IsZero() {
 		return fmt.Errorf("task %s of allocation %.8s has not started", task, alloc.ID)
