@@ -53,6 +53,20 @@ func (p *Policy) profileFor(req Request) (*profile, error) {
 	return nil, at.err()
 }
 
+// PermittedIsolations returns the isolations that some Nomad job may use, strongest first.
+func (p *Policy) PermittedIsolations() []Isolation {
+	if p.hash == "" {
+		return []Isolation{CloudHypervisor}
+	}
+	permitted := map[Isolation]bool{}
+	for _, profile := range p.profiles {
+		for _, isolation := range profile.Isolations {
+			permitted[isolation] = true
+		}
+	}
+	return slices.DeleteFunc(Isolations(), func(i Isolation) bool { return !permitted[i] })
+}
+
 func matchAny(patterns []string, name string) bool {
 	return slices.ContainsFunc(patterns, func(pattern string) bool { return matchSegment(pattern, name) })
 }

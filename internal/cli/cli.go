@@ -44,7 +44,7 @@ func Main(args []string) int {
 	run, exec := runCommand(), execCommand()
 	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
 		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand())
-	root.AddCommand(batchCommand())
+	root.AddCommand(batchCommand(), nodeCommand())
 	root.AddCommand(lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), mcpCommand())
 	root.AddCommand(snapshotCommand(), volumeCommand(), forkCommand(), pauseCommand(), resumeCommand(), resetCommand())
 	root.AddCommand(applyCommand(), patchCommand(), verifierCommand())

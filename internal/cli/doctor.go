@@ -2,6 +2,7 @@ package cli
 
 import (
 	"fmt"
+	"io"
 	"os/signal"
 	"strings"
 	"syscall"
@@ -11,6 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/doctor"
 	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func doctorCommand() *cobra.Command {
@@ -29,21 +31,13 @@ func doctorCommand() *cobra.Command {
 			out := cmd.OutOrStdout()
 			if asJSON {
 				var findings []doctor.Finding
-				working := doctor.Examine(ctx, host, func(f doctor.Finding) { findings = append(findings, f) })
+				working := doctor.Examine(ctx, host, policy.Isolations(), func(f doctor.Finding) { findings = append(findings, f) })
 				if err := printListJSON(out, findings); err != nil || len(working) > 0 {
 					return err
 				}
 				return exitStatus(exitNo)
 			}
-			working := doctor.Examine(ctx, host, func(f doctor.Finding) {
-				const columns = "%-5s %-17s %s\n"
-				for i, line := range strings.Split(printable.Lines(f.Detail), "\n") {
-					if i > 0 {
-						f.Status, f.Subject = "", ""
-					}
-					fmt.Fprintf(out, columns, f.Status, f.Subject, line)
-				}
-			})
+			working := doctor.Examine(ctx, host, policy.Isolations(), func(f doctor.Finding) { printFinding(out, f) })
 			if len(working) == 0 {
 				fmt.Fprintln(out, "\nNo sandbox can run here yet.")
 				return exitStatus(exitNo)
@@ -55,4 +49,14 @@ func doctorCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON array")
 	machineFlags(cmd.Flags(), &host)
 	return cmd
+}
+
+func printFinding(out io.Writer, f doctor.Finding) {
+	const columns = "%-5s %-17s %s\n"
+	for i, line := range strings.Split(printable.Lines(f.Detail), "\n") {
+		if i > 0 {
+			f.Status, f.Subject = "", ""
+		}
+		fmt.Fprintf(out, columns, f.Status, f.Subject, line)
+	}
 }

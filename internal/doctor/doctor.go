@@ -41,9 +41,9 @@ type Finding struct {
 	Detail  string `json:"detail"`
 }
 
-// Examine reports its findings as it makes them, and returns the isolations under
-// which a command really ran, strongest first.
-func Examine(ctx context.Context, host sandbox.Host, report func(Finding)) (working []policy.Isolation) {
+// Examine reports its findings as it makes them, and returns those of the isolations
+// under which a command really ran.
+func Examine(ctx context.Context, host sandbox.Host, isolations []policy.Isolation, report func(Finding)) (working []policy.Isolation) {
 	check := func(subject, detail string, err error) bool {
 		if err != nil {
 			report(Finding{Fail, subject, err.Error()})
@@ -62,7 +62,7 @@ func Examine(ctx context.Context, host sandbox.Host, report func(Finding)) (work
 	check("guest kernel", guest.Image, err)
 	check("KVM", "the processor and /dev/kvm", isolation.KVM())
 
-	for _, name := range policy.Isolations() {
+	for _, name := range isolations {
 		version, err := host.Probe(name)
 		detail := ""
 		if err == nil {

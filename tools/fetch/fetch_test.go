@@ -21,36 +21,6 @@ import (
 
 const program = "the genuine program"
 
-func TestPinned(t *testing.T) {
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		switch r.URL.Path {
-		case "/genuine":
-			fmt.Fprint(w, program)
-		case "/moved":
-			http.Redirect(w, r, "/genuine", http.StatusFound)
-		case "/altered":
-			fmt.Fprint(w, strings.ToUpper(program))
-		case "/endless":
-			for err := error(nil); err == nil; {
-				_, err = fmt.Fprint(w, program)
-			}
-		default:
-			http.NotFound(w, r)
-		}
-	}))
-	defer server.Close()
-
-	for name, wantErr := range map[string]string{
-		"genuine": "", "moved": "", "altered": "pinned SHA-256", "endless": "pinned SHA-256", "absent": "404",
-	} {
-		t.Run(name, func(t *testing.T) {
-			dir := t.TempDir()
-			p := pinned{server.URL + "/" + name, int64(len(program)), fmt.Sprintf("%x", sha256.Sum256([]byte(program)))}
-			checkInstall(t, dir, p.install(t.Context(), filepath.Join(dir, "nomad")), wantErr)
-		})
-	}
-}
-
 func TestHashiCorp(t *testing.T) {
 	publisher, stranger := newSigner(t), newSigner(t)
 	for _, tc := range []struct {

@@ -14,14 +14,9 @@ import (
 	"os/signal"
 	"path/filepath"
 	"syscall"
-)
 
-// cloudHypervisor is the release that Paddock is tested with.
-var cloudHypervisor = pinned{
-	url:    "https://github.com/cloud-hypervisor/cloud-hypervisor/releases/download/v53.0/cloud-hypervisor-static",
-	size:   7_062_256,
-	sha256: "448af3d4e59b22c2987f7df94c213ad40fb53a10d437e42b5ee6c4fce7c29ecc",
-}
+	"github.com/paddock-sandbox/paddock/internal/pinned"
+)
 
 func main() {
 	if err := run(os.Args[1:]); err != nil {
@@ -35,7 +30,7 @@ func run(args []string) error {
 	defer stop()
 	switch {
 	case len(args) == 2 && args[1] == "cloud-hypervisor":
-		return cloudHypervisor.install(ctx, filepath.Join(args[0], args[1]))
+		return pinned.CloudHypervisor.Install(ctx, filepath.Join(args[0], args[1]))
 	case len(args) == 3:
 		return hashicorp{}.install(ctx, args[0], args[1], args[2])
 	}

@@ -36,6 +36,9 @@ type Options struct {
 	TLS bool
 	// PluginConfig is added to the plugin's config block.
 	PluginConfig string
+	// SetUp takes the place of the usual plugin_dir and plugin block. It is called before
+	// the client first starts, to write its own into [Paths.ConfigDir]. It does not go with Nodes.
+	SetUp func(Paths) error
 	// ClientConfig is added to the client block.
 	ClientConfig string
 	// RawExec turns on the raw_exec driver too, for comparisons.

@@ -43,6 +43,9 @@ type Paths struct {
 	Policy   string // Paddock's policy directory
 }
 
+// ConfigDir returns the directory of the files that [Options.SetUp] gives the client.
+func (p Paths) ConfigDir() string { return filepath.Join(p.Dir, "nomad.d") }
+
 // A Nomad is a server and a client, which keep their state on disk. The client's
 // only driver is the paddock under test, which trusts the testbed's authority and
 // uses its Vault.
@@ -86,6 +89,11 @@ func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, er
 	}
 	if options.Nodes > 0 {
 		return n, nil
+	}
+	if options.SetUp != nil {
+		if err := options.SetUp(paths); err != nil {
+			return nil, errors.Join(err, n.close())
+		}
 	}
 	if err := n.StartClient(ctx); err != nil {
 		return nil, errors.Join(err, n.close())
@@ -148,7 +156,11 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 	if err := os.WriteFile(base+".hcl", config.Bytes(), 0o600); err != nil {
 		return nil, err
 	}
-	return startDaemon(ctx, n.machine, base+".log", ready, "nomad", "agent", "-config", base+".hcl")
+	args := []string{"agent", "-config", base + ".hcl"}
+	if role == "client" && n.options.SetUp != nil {
+		args = append(args, "-config", n.ConfigDir())
+	}
+	return startDaemon(ctx, n.machine, base+".log", ready, "nomad", args...)
 }
 
 // hasSigningKey is the last thing to become true of a new server. A client that
