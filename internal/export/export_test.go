@@ -2,6 +2,8 @@ package export
 
 import (
 	"bytes"
+	"crypto/md5"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -102,6 +104,24 @@ func TestS3GetsTheResultLastAndOnlyIfAllElseArrived(t *testing.T) {
 	must(0, s.Deliver(t.Context(), e, nil, true))
 	if got := strings.ReplaceAll(fmt.Sprint(puts), "/bucket/a%2Bb/team/alloc/box/", ""); got != "[audit.jsonl audit.jsonl seal.json result.json]" {
 		t.Errorf("uploaded %s", got)
+	}
+}
+
+// A bucket with Object Lock takes no upload without a checksum.
+func TestS3SendsASignedChecksumOfEachFile(t *testing.T) {
+	var accepted []string
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		sum := md5.Sum(must(io.ReadAll(r.Body)))
+		if r.Header.Get("Content-MD5") != base64.StdEncoding.EncodeToString(sum[:]) || !strings.Contains(r.Header.Get("Authorization"), "content-md5;") {
+			http.Error(w, "<Error><Code>InvalidRequest</Code></Error>", http.StatusBadRequest)
+			return
+		}
+		accepted = append(accepted, filepath.Base(r.URL.Path))
+	}))
+	defer server.Close()
+	s := must(NewS3(S3Config{URL: server.URL + "/locked", CredentialsFile: file(t, "aws_access_key_id=a\naws_secret_access_key=b")}, noRoots))
+	if err := s.Deliver(t.Context(), finished(t), nil, true); err != nil || len(accepted) != 3 {
+		t.Errorf("uploaded %q: %v", accepted, err)
 	}
 }
 

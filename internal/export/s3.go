@@ -3,7 +3,9 @@ package export
 import (
 	"cmp"
 	"context"
+	"crypto/md5"
 	"crypto/sha256"
+	"encoding/base64"
 	"encoding/hex"
 	"encoding/xml"
 	"errors"
@@ -78,8 +80,8 @@ func (s *S3) put(ctx context.Context, credentials aws.Credentials, from, key str
 		return err
 	}
 	defer file.Close()
-	hash := sha256.New()
-	size, err := io.Copy(hash, file)
+	hash, checksum := sha256.New(), md5.New()
+	size, err := io.Copy(io.MultiWriter(hash, checksum), file)
 	if err != nil {
 		return err
 	}
@@ -96,6 +98,9 @@ func (s *S3) put(ctx context.Context, credentials aws.Credentials, from, key str
 	}
 	digest := hex.EncodeToString(hash.Sum(nil))
 	req.Header.Set("X-Amz-Content-Sha256", digest)
+	// A bucket with Object Lock refuses an upload that has no checksum, and the signature's
+	// hash does not count. Of the checksums, MD5 is the one that all of S3's imitators know.
+	req.Header.Set("Content-MD5", base64.StdEncoding.EncodeToString(checksum.Sum(nil)))
 	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
 	if err := signer.SignHTTP(ctx, credentials, req, digest, "s3", cmp.Or(s.config.Region, "us-east-1"), time.Now()); err != nil {
 		return err
