@@ -25,9 +25,15 @@ type Approval struct {
 
 // ApprovalFor returns the first approval that marks a request under any of its methods.
 func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval, bool) {
+	forms := []string{escapedPath}
+	if c.GitHub != nil {
+		forms = pathForms(GitHubAPI, escapedPath)
+	}
 	for _, a := range c.Approvals {
-		if slices.ContainsFunc(methods, func(method string) bool { return a.marks(method, escapedPath) }) {
-			return a, true
+		for _, form := range forms {
+			if slices.ContainsFunc(methods, func(method string) bool { return a.marks(method, form) }) {
+				return a, true
+			}
 		}
 	}
 	return Approval{}, false

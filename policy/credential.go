@@ -88,11 +88,11 @@ func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
 func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
 	request := fmt.Sprintf("%s on %s", quote(method+" "+escapedPath), to)
 	if c.GitHub != nil {
-		if ok, _ := permits(layer{Rules: c.GitHub.rules()}.rulesFor(to), method, escapedPath); !ok {
-			return c.GitHub.refuse(c.Name, request, escapedPath)
+		if ok, err := permitsOn(to.Host, layer{Rules: c.GitHub.rules()}.rulesFor(to), method, escapedPath); !ok {
+			return c.GitHub.refuse(c.Name, request, escapedPath, err)
 		}
 	}
-	switch ok, err := permits(c.Rules, method, escapedPath); {
+	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {
 	case err != nil:
 		return Verdict{
 			Reason: fmt.Sprintf("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err),

@@ -148,7 +148,7 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 			continue
 		}
 		request := fmt.Sprintf("%s on %s", quote(method+" "+escapedPath), endpoint)
-		switch ok, err := permits(rules, method, escapedPath); {
+		switch ok, err := permitsOn(host, rules, method, escapedPath); {
 		case err != nil:
 			return Verdict{
 				Reason: fmt.Sprintf("%s cannot be checked against the path rules of %s: %v", request, layer.owner, err),

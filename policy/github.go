@@ -1,16 +1,18 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 )
 
-const (
-	githubGit = "github.com"
-	githubAPI = "api.github.com"
-)
+const githubGit = "github.com"
+
+// GitHubAPI is the host of GitHub's REST API.
+const GitHubAPI = "api.github.com"
 
 // GitHub narrows a token to some repositories and branches.
 type GitHub struct {
@@ -29,7 +31,7 @@ var discussions = []string{
 }
 
 func (g GitHub) rules() []Rule {
-	git, api := only(githubGit).orHTTPS(), only(githubAPI).orHTTPS()
+	git, api := only(githubGit).orHTTPS(), only(GitHubAPI).orHTTPS()
 	reads := Rule{Host: api, Methods: []string{"GET", "HEAD"}, Paths: []string{"/user", "/rate_limit"}}
 	writes := Rule{Host: api}
 	transfers := Rule{Host: git, Methods: []string{"GET", "POST"}}
@@ -60,8 +62,43 @@ func (g GitHub) rules() []Rule {
 	return []Rule{transfers, reads, writes}
 }
 
-// refuse explains a request that no rule permits.
-func (g GitHub) refuse(credential, request, path string) Verdict {
+var (
+	escapedDelimiter = regexp.MustCompile(`%(?:23|3[fF])`)
+	escapedEscape    = regexp.MustCompile(`%25([0-9a-fA-F]{2})`)
+)
+
+// pathForms returns the paths that are judged in place of a request's. All must be permitted.
+//
+// That is the path itself, except on GitHub's API. It takes the names of branches, labels
+// and files in its paths, and those can have #, ? and %XX, which checkPath refuses. There
+// the forms are the path with these as ordinary characters, and what a server would see
+// that decoded it twice or ended it at the # or ?.
+func pathForms(host Host, path string) []string {
+	if host != GitHubAPI || len(path) > maxPathLength {
+		return []string{path}
+	}
+	const ordinary = "\uFFFD" // stands for a character that only a wildcard matches
+	var forms []string
+	for _, decoded := range []string{escapedEscape.ReplaceAllString(path, ordinary+"${1}"), escapedEscape.ReplaceAllString(path, "%${1}")} {
+		forms = append(forms, escapedDelimiter.ReplaceAllString(decoded, ordinary), escapedDelimiter.Split(decoded, 2)[0])
+	}
+	return slices.Compact(forms)
+}
+
+// permitsOn is like permits, for each form that the path has on a host.
+func permitsOn(host Host, rules []Rule, method, path string) (bool, error) {
+	for _, form := range pathForms(host, cmp.Or(path, "/")) {
+		if ok, err := permits(rules, method, form); !ok {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+var pathByID = regexp.MustCompile(`^/(?:repositories|organizations)/\d`)
+
+// refuse explains a request that no rule permits. PathErr is why its path could not be judged, or nil.
+func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict {
 	v := Verdict{
 		Reason: fmt.Sprintf("%s is outside credential %q, which is for git and the REST API of repositories", request, credential),
 		Fix:    "the operator can change repos and push_branches in that credential's block",
@@ -69,6 +106,16 @@ func (g GitHub) refuse(credential, request, path string) Verdict {
 	if strings.HasPrefix(path, "/graphql") {
 		v.Reason = fmt.Sprintf("%s is refused because credential %q cannot narrow GraphQL to repositories or branches", request, credential)
 		v.Fix = "use the REST API, or have the operator set graphql = true in that credential's block"
+		return v
+	}
+	if pathErr != nil {
+		v.Reason = fmt.Sprintf("%s is outside credential %q: %v", request, credential, pathErr)
+		v.Fix = "send the path in its plain form"
+		return v
+	}
+	if pathByID.MatchString(path) {
+		v.Reason = fmt.Sprintf("%s is outside credential %q, which judges names: an ID could stand for any", request, credential)
+		v.Fix = "use /repos/OWNER/NAME or /orgs/NAME"
 		return v
 	}
 	if g.Repos != nil {

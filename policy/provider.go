@@ -30,7 +30,7 @@ var providers = map[string]provider{
 		},
 	},
 	"github": {
-		inject: []injectBlock{{Hosts: []string{githubGit}, Basic: "x-access-token:" + secretMark}, {Hosts: []string{githubAPI}}},
+		inject: []injectBlock{{Hosts: []string{githubGit}, Basic: "x-access-token:" + secretMark}, {Hosts: []string{GitHubAPI}}},
 		env:    "GITHUB_TOKEN",
 		github: true,
 	},

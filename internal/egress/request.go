@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/approval"
@@ -95,6 +96,9 @@ func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
 		return grant, err
 	}
 	credential, bound := c.Plan.CredentialFor(c.Target.Host, c.Target.Port)
+	if c.Lookup {
+		return grant, c.decideLookup(credential, bound)
+	}
 	for _, method := range c.Methods() {
 		if err := refusal(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
 			return grant, err
@@ -124,6 +128,21 @@ func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
 		c.budget.giveBack()
 	}
 	return grant, err
+}
+
+var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
+
+// decideLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
+// apply to it, so it is lent no secret: the gateway uses that of the redirected request.
+func (c *call) decideLookup(credential policy.Credential, bound bool) error {
+	if c.Target.Host != policy.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
+		return refusef("the gateway may look up only the names of GitHub's repositories")
+	}
+	if err := refusal(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
+		return err
+	}
+	c.event.Credential = credential.Name
+	return c.budgets[credential.Name].take()
 }
 
 func (c *call) asksForEcho() bool {

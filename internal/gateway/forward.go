@@ -18,6 +18,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/usage"
 	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // halfCloseTimeout is how long a plain request outlives the end of its client's
@@ -93,6 +94,9 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		}
 		proxy.FlushInterval = flushInterval(res.ContentLength)
 		x.answered(res)
+		if x.intercepted && x.secure && x.target.Host == policy.GitHubAPI {
+			x.restoreGitHubNames(res, transport)
+		}
 		return nil
 	}
 	proxy.ServeHTTP(reply, r)

@@ -76,6 +76,9 @@ type Request struct {
 	Path string
 	// TLS says that it will travel over verified TLS.
 	TLS bool
+	// Lookup says that the gateway itself asks GitHub for the name of a repository to which
+	// a granted request was redirected. The workload does not get the reply.
+	Lookup bool `json:",omitempty"`
 
 	// The rest is set only if the credential needs it, and is never recorded.
 

@@ -1,0 +1,101 @@
+package gateway
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// GitHub's API sends clients to addresses that have a numeric ID in place of a name.
+// Rules and approvals are written for names, so the gateway puts the names back. No ID
+// is ever permitted or remembered, and the next request is judged like any other.
+
+const (
+	githubOrigin = "https://" + policy.GitHubAPI
+	// lookupTimeout and maxRepository bound the look-up of a repository's name.
+	lookupTimeout = 30 * time.Second
+	maxRepository = 1 << 20
+)
+
+var (
+	pageByID       = regexp.MustCompile(`<https://api\.github\.com/(?:repositories|organizations|user|teams)/\d+(?:/[^?>]*)?((?:\?[^>]*)?>\s*;\s*rel="(?:next|prev|first|last)")`)
+	repositoryByID = regexp.MustCompile(`^https://api\.github\.com(/repositories/\d+)([/?].*)?$`)
+	repositoryName = regexp.MustCompile(`^[\w-]+/[\w.-]+$`)
+)
+
+// restoreGitHubNames rewrites the Link and Location headers of a reply from GitHub's API.
+func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTripper) {
+	path := res.Request.URL.EscapedPath()
+	for i, value := range res.Header["Link"] {
+		// Another page of a list differs from this one only in its query.
+		res.Header["Link"][i] = pageByID.ReplaceAllStringFunc(value, func(link string) string {
+			return "<" + githubOrigin + path + pageByID.FindStringSubmatch(link)[1]
+		})
+	}
+
+	// A redirect may lead to another repository, as for an issue that was transferred.
+	// So the name is not taken from the request.
+	target := repositoryByID.FindStringSubmatch(res.Header.Get("Location"))
+	if target == nil || res.StatusCode/100 != 3 {
+		return
+	}
+	name, err := x.lookUpRepository(res.Request, transport, target[1])
+	if err != nil {
+		return // The client is refused at the ID, and the record has the failed look-up.
+	}
+	named := "/repos/" + name
+	if len(path) >= len(named) && strings.EqualFold(path[:len(named)], named) {
+		named = path[:len(named)] // rules match the client's spelling
+	}
+	res.Header.Set("Location", githubOrigin+named+target[2])
+}
+
+// lookUpRepository asks GitHub for the OWNER/NAME of the repository at path, with the
+// login of the request that was redirected there. The supervisor counts and records it.
+func (x *exchange) lookUpRepository(redirected *http.Request, transport http.RoundTripper, path string) (string, error) {
+	ctx, cancel := context.WithTimeout(redirected.Context(), lookupTimeout)
+	defer cancel()
+	grant, stream, err := OpRequest.Open(context.WithoutCancel(ctx), x.supervisor, Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, Lookup: true})
+	if err != nil {
+		return "", err
+	}
+	if grant.Refusal != "" {
+		_ = stream.Close()
+		return "", grant.Refusal
+	}
+	lookup := &exchange{site: x.site, reports: stream, status: http.StatusBadGateway}
+	defer lookup.finish()
+
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+x.target.String()+path, nil)
+	if err != nil {
+		return "", err
+	}
+	req.Host = redirected.Host
+	for _, name := range []string{"Authorization", "User-Agent"} {
+		req.Header[name] = redirected.Header[name]
+	}
+	if req.UserAgent() == "" { // GitHub requires one
+		req.Header.Set("User-Agent", "paddock")
+	}
+	res, err := transport.RoundTrip(req)
+	if err != nil {
+		return "", err
+	}
+	defer res.Body.Close()
+	lookup.status = res.StatusCode
+	var repository struct {
+		FullName string `json:"full_name"`
+	}
+	err = json.NewDecoder(io.LimitReader(res.Body, maxRepository)).Decode(&repository)
+	if err != nil || !repositoryName.MatchString(repository.FullName) {
+		return "", fmt.Errorf("the reply to %s names no repository", path)
+	}
+	return repository.FullName, nil
+}
