@@ -8,6 +8,7 @@ import (
 	"reflect"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -21,6 +22,7 @@ type config struct {
 	UpstreamCA      string               `hcl:"upstream_ca,optional"`
 	UpstreamProxy   string               `hcl:"upstream_proxy,optional"`
 	NoProxy         []string             `hcl:"no_proxy,optional"`
+	RegistryMirrors []string             `hcl:"registry_mirrors,optional"`
 	Kernel          string               `hcl:"kernel,optional"`
 	CloudHypervisor string               `hcl:"cloud_hypervisor,optional"`
 	AlwaysBoot      bool                 `hcl:"always_boot,optional"`
@@ -75,12 +77,16 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 			return nil, err
 		}
 	}
+	if _, err := image.ParseMirrors(c.RegistryMirrors...); err != nil {
+		return nil, fmt.Errorf("registry_mirrors: %w", err)
+	}
 	n := &node{
 		host: sandbox.Host{
 			StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
 			UpstreamCA:      c.UpstreamCA,
 			UpstreamProxy:   c.UpstreamProxy,
 			NoProxy:         c.NoProxy,
+			RegistryMirrors: c.RegistryMirrors,
 			Kernel:          c.Kernel,
 			CloudHypervisor: c.CloudHypervisor,
 			AlwaysBoot:      c.AlwaysBoot,

@@ -86,7 +86,7 @@ func (o *startOptions) open(flags *pflag.FlagSet) (*fleet.Fleet, error) {
 }
 
 func refuseOperatorFlags(flags *pflag.FlagSet) error {
-	for _, name := range []string{"policy", "allow-private", "upstream-ca", "upstream-proxy", "no-proxy", "state-dir", "kernel", "cloud-hypervisor", "always-boot"} {
+	for _, name := range []string{"policy", "allow-private", "upstream-ca", "upstream-proxy", "no-proxy", "registry-mirror", "state-dir", "kernel", "cloud-hypervisor", "always-boot"} {
 		if flags.Changed(name) {
 			return fmt.Errorf("--%s cannot go with --nomad: the nodes' own settings and policy govern", name)
 		}

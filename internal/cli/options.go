@@ -15,6 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -80,6 +81,11 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&o.host.UpstreamCA, "upstream-ca", "", "also trust the authorities in the PEM `FILE`")
 	flags.StringVar(&o.host.UpstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
 	flags.StringSliceVar(&o.host.NoProxy, "no-proxy", nil, "connect to `HOST` directly, despite --upstream-proxy")
+	flags.Func("registry-mirror", "ask a mirror first for a registry's images, as `REGISTRY=MIRROR`", func(entry string) error {
+		o.host.RegistryMirrors = append(o.host.RegistryMirrors, entry)
+		_, err := image.ParseMirrors(entry)
+		return err
+	})
 	machineFlags(flags, &o.host)
 }
 

@@ -22,7 +22,7 @@ func (p *pullProgress) show(progress image.Progress) {
 	const lineEvery = 5 * time.Second
 	width, _, err := term.GetSize(int(os.Stderr.Fd()))
 	switch {
-	case progress.Stage == image.Offline:
+	case progress.Stage == image.Offline, progress.Stage == image.Notice:
 		p.clear()
 		say(progress.String())
 	case err == nil:

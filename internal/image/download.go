@@ -2,6 +2,7 @@ package image
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -30,7 +31,7 @@ func (r *registry) download(ctx context.Context, b *blob, path string) (io.ReadC
 		if reached, _ := f.Seek(0, io.SeekEnd); reached > furthest {
 			furthest, failures = reached, 0
 		}
-		if failures++; failures == maxAttempts || !Unavailable(err) {
+		if failures++; failures == maxAttempts || !Unavailable(err) || errors.Is(err, errThrottled) {
 			break
 		}
 		select {
@@ -67,7 +68,7 @@ func (r *registry) resume(ctx context.Context, b *blob, f *os.File) error {
 			return err
 		}
 	}
-	body := newTally(ctx, resp.Body, func(n int64) { r.meter.reach(b, have+n) })
+	body := newTally(ctx, resp.Body, func(n int64) { r.pull.meter.reach(b, have+n) })
 	n, err := io.CopyN(f, body, b.size-have)
 	if err != nil {
 		return fmt.Errorf("download ended after %d of %d bytes: %w", have+n, b.size, err)

@@ -5,7 +5,8 @@
 //
 //	layers/    the filesystems and their outlines, named by content that was hashed here
 //	receipts/  empty files, each recording that a source has delivered a layer's bytes
-//	images/    the result of each pull, by source and digest, and what each tag last named
+//	images/    the result of each pull, by source and digest, what each tag last named,
+//	           and notes of registries' handshakes and of the pauses that they ask for
 //	work/      a locked directory for each job in progress
 //
 // Everything outside work/ appears whole or not at all, and can be made again.
@@ -70,6 +71,8 @@ type Store struct {
 	// Anonymous pulls without Docker's credentials, and without the images that they
 	// have brought into the cache. Set it before the first Pull.
 	Anonymous bool
+	// Mirrors are asked, in order, before the registries that they mirror.
+	Mirrors []Mirror
 	// Limit is how many bytes of layers Prune leaves, if it is positive.
 	Limit int64
 
@@ -89,9 +92,10 @@ func NewStore(dir string) *Store {
 // Ref is a registry reference, oci:DIR[:TAG], docker-archive:FILE or dir:PATH.
 //
 // Progress may be nil. It is called a few times a second at most, never concurrently
-// or after Pull has returned, and not at all for an image that is cached.
+// or after Pull has returned, and not at all for a cached image unless a source fails.
 func (s *Store) Pull(ctx context.Context, ref string, progress func(Progress)) (Image, error) {
-	p := &pull{Store: s, meter: &meter{report: progress, now: Progress{Ref: ref}}}
+	p := &pull{Store: s, began: time.Now(), meter: &meter{report: progress, now: Progress{Ref: ref}}}
+	defer p.meter.stop()
 	img, err := p.run(ctx, ref)
 	switch {
 	case err == nil:
@@ -108,6 +112,7 @@ func (s *Store) Pull(ctx context.Context, ref string, progress func(Progress)) (
 // A pull is one call of Pull.
 type pull struct {
 	*Store
+	began time.Time
 	meter *meter
 }
 

@@ -27,8 +27,8 @@ type job struct {
 	turn     *os.File // a file in it, locked exclusively
 }
 
-// begin waits for the job named k.
-func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, error) {
+// join keeps the directory of the job named k until leave is called, and takes no turn.
+func (s *Store) join(ctx context.Context, k string) (*job, error) {
 	j := &job{dir: s.path(workDir, k)}
 	for {
 		err := os.Mkdir(j.dir, 0o700)
@@ -37,14 +37,21 @@ func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, erro
 		}
 		if j.interest, err = flock.Open(ctx, j.dir, flock.Shared); err == nil {
 			if flock.StillAt(j.interest, j.dir) {
-				break
+				return j, nil
 			}
 			j.interest.Close() // the last to leave removed it meanwhile
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
 		}
 	}
-	var err error
+}
+
+// begin waits for the job named k.
+func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, error) {
+	j, err := s.join(ctx, k)
+	if err != nil {
+		return nil, err
+	}
 	if j.turn, err = os.Create(filepath.Join(j.dir, "turn")); err == nil {
 		err = flock.Wait(ctx, j.turn, flock.Exclusive, waiting)
 	}
@@ -57,6 +64,10 @@ func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, erro
 
 func (j *job) end() {
 	j.turn.Close()
+	j.leave()
+}
+
+func (j *job) leave() {
 	flock.Release(j.interest)
 	removeIfIdle(j.dir)
 }

@@ -10,11 +10,13 @@ import (
 type Stage string
 
 // A pull that has work to do reports Pulling at once and then as it goes, and Ready
-// at the end. One that falls back on the cache reports Offline alone.
+// at the end. One that falls back on the cache ends with Offline instead. A Notice may
+// come at any time, and tells of a wait or of a mirror that failed.
 const (
 	Pulling Stage = "pulling"
 	Ready   Stage = "ready"
 	Offline Stage = "offline"
+	Notice  Stage = "notice"
 )
 
 // Progress is the state of a pull. A terminal can show each one. A sparser log should
@@ -25,6 +27,7 @@ type Progress struct {
 	Bytes, TotalBytes   int64 // of the layers as their source holds them, cached ones included
 	Layers, TotalLayers int
 	Elapsed             time.Duration
+	Reason              string // for Offline and Notice
 }
 
 // String returns one line for a person to read.
@@ -34,7 +37,9 @@ func (p Progress) String() string {
 	case Ready:
 		return fmt.Sprintf("pulled %s in %s", p.Ref, p.Elapsed.Round(10*time.Millisecond))
 	case Offline:
-		return fmt.Sprintf("the registry is unavailable; using the cached %s", p.Ref)
+		return fmt.Sprintf("the registry is unavailable; using the cached %s: %s", p.Ref, p.Reason)
+	case Notice:
+		return fmt.Sprintf("pulling %s: %s", p.Ref, p.Reason)
 	default:
 		return fmt.Sprintf("pulling %s: %.1f of %.1f MiB, %d of %d layers ready",
 			p.Ref, float64(p.Bytes)/mib, float64(p.TotalBytes)/mib, p.Layers, p.TotalLayers)
@@ -54,8 +59,10 @@ type meter struct {
 }
 
 func (m *meter) start(blobs []*blob) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	m.began, m.read = time.Now(), map[*blob]int64{}
-	m.now.TotalLayers = len(blobs)
+	m.now = Progress{Ref: m.now.Ref, TotalLayers: len(blobs)} // another source may have failed half way
 	for _, b := range blobs {
 		m.now.TotalBytes += b.size
 	}
@@ -83,7 +90,28 @@ func (m *meter) done(b *blob) {
 	m.reach(b, b.size)
 }
 
+// tell reports a stage that has a reason.
+func (m *meter) tell(stage Stage, reason error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if stage == Offline {
+		m.now.Stage = Offline // so that Ready does not follow
+	}
+	if m.report != nil {
+		m.report(Progress{Ref: m.now.Ref, Stage: stage, Elapsed: m.now.Elapsed, Reason: printableError{reason}.Error()})
+	}
+}
+
+// stop silences the meter, which an abandoned request may still reach.
+func (m *meter) stop() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.report = nil
+}
+
 func (m *meter) finish() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	if m.now.Stage == Pulling {
 		m.send(Ready)
 	}

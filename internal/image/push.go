@@ -58,7 +58,7 @@ func (s *Store) push(ctx context.Context, e Export, to string) (string, error) {
 		return "", err
 	}
 	if err := remote.Write(tag, img, s.remoteOptions(ctx, tag.Context())...); err != nil {
-		return "", (&pull{Store: s}).explain(err, tag.Context())
+		return "", (&pull{Store: s}).explain(err, tag.Context(), tag.Context())
 	}
 	digest, err := img.Digest()
 	return tag.Context().Digest(digest.String()).String(), err

@@ -1,15 +1,16 @@
 package image
 
 import (
+	"bytes"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/url"
+	"os"
 	"strings"
+	"sync"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
@@ -23,106 +24,77 @@ var manifestTypes = strings.Join([]string{
 	string(types.DockerManifestList), string(types.DockerManifestSchema2),
 }, ",")
 
-// fromRegistry pulls a registry reference. A digest that was pulled from the same
-// repository before needs no network. A tag is looked up every time, and stands for
-// what it last named only while the registry is unavailable.
-func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
-	ref, err := name.ParseReference(text)
-	if err != nil {
-		return Image{}, fmt.Errorf("want [REGISTRY/]NAME[:TAG][@DIGEST] in lower case, oci:DIR, docker-archive:FILE or dir:PATH: %w", err)
-	}
-	repo := ref.Context()
-	source, keychain := "registry", authn.Keychain(authn.DefaultKeychain)
-	if p.Anonymous {
-		source, keychain = "anonymous", authn.NewMultiKeychain()
-	}
-	keyOf := func(identifier string) string { return key(source, repo.Name(), identifier) }
-	last, known := p.recall(keyOf(ref.Identifier()))
-	_, pinned := ref.(name.Digest)
-	if known && pinned {
-		return last, nil
-	}
-
-	base := p.transport()
-	defer base.CloseIdleConnections()
-	var digest v1.Hash
-	r, err := connect(ctx, repo, keychain, guard{next: base, local: isLoopback(repo.RegistryStr()), stall: p.stall}, p.meter)
-	if err == nil {
-		digest, err = r.lookUp(ctx, ref)
-	}
-	if known && ctx.Err() == nil && Unavailable(err) {
-		p.meter.send(Offline)
-		return last, nil
-	} else if err != nil {
-		return Image{}, p.explain(err, repo)
-	}
-	img, err := p.cached(ctx, keyOf(digest.String()), func() (Image, error) { return p.fromRepository(ctx, r, digest) })
-	if err != nil || pinned || known && last.Digest == img.Digest {
-		return img, p.explain(err, repo)
-	}
-	return img, p.remember(ctx, keyOf(ref.Identifier()), img)
-}
-
-// Unavailable reports whether err says that the registry could not answer, as opposed
-// to its answering no or having a bad certificate.
-func Unavailable(err error) bool {
-	if reply, ok := errors.AsType[*transport.Error](err); ok {
-		return reply.StatusCode >= http.StatusInternalServerError || reply.StatusCode == http.StatusTooManyRequests
-	}
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return false
-	}
-	_, network := errors.AsType[*net.OpError](err)
-	return network || errors.Is(err, errStalled) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
-}
-
-// explain adds to a registry's refusal what to do about it.
-func (p *pull) explain(err error, repo name.Repository) error {
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fmt.Errorf("the registry's certificate is not trusted; give its CA as upstream_ca: %w", err)
-	}
-	if reply, ok := errors.AsType[*transport.Error](err); ok {
-		switch reply.StatusCode {
-		case http.StatusUnauthorized, http.StatusForbidden:
-			if p.Anonymous {
-				return fmt.Errorf("access denied without a login; check the name, or have the operator add %q to the profile's registry_logins: %w", repo.RegistryStr(), err)
-			}
-			return fmt.Errorf("access denied; check the name, or run `docker login %s` as the user that runs Paddock: %w", repo.RegistryStr(), err)
-		case http.StatusNotFound:
-			return fmt.Errorf("not found in %s: %w", repo, err)
-		}
-	}
-	return err
-}
-
-// A registry is one repository of a registry, logged in to.
+// A registry is one repository of a registry or a mirror, as one pull uses it.
 type registry struct {
+	pull   *pull
 	repo   name.Repository
-	client *http.Client
-	meter  *meter
+	cached bool // the store has an earlier image for the pull's tag
+
+	auth          authn.Authenticator
+	login         authn.AuthConfig // what auth holds
+	sockets       *http.Transport
+	base          http.RoundTripper // adds no login
+	answers       sharedAnswers
+	handshakeNote string
+
+	mu        sync.Mutex
+	downloads connection
 }
 
-func connect(ctx context.Context, repo name.Repository, keychain authn.Keychain, g guard, m *meter) (*registry, error) {
+// openRegistry prepares to ask repo for a tag or a digest, and sends nothing yet. It uses
+// the login for repo's own host, so a mirror never gets that of the registry it mirrors.
+func (p *pull) openRegistry(ctx context.Context, repo name.Repository, identifier string, cached bool) (*registry, error) {
+	keychain := authn.Keychain(authn.DefaultKeychain)
+	if p.Anonymous {
+		keychain = authn.NewMultiKeychain()
+	}
 	auth, err := authn.Resolve(ctx, keychain, repo)
 	if err != nil {
 		return nil, fmt.Errorf("read Docker's credentials: %w", err)
 	}
-	if g.local {
+	login, err := authn.Authorization(ctx, auth)
+	if err != nil {
+		return nil, fmt.Errorf("read Docker's credentials: %w", err)
+	}
+	local := isLoopback(repo.RegistryStr())
+	if local {
 		if repo.Registry, err = name.NewRegistry(repo.RegistryStr(), name.Insecure); err != nil {
 			return nil, err
 		}
 	}
-	base := transport.NewRetry(transport.NewUserAgent(g, "paddock"))
-	t, err := transport.NewWithContext(ctx, repo.Registry, auth, base, []string{repo.Scope(transport.PullScope)})
+	shared, err := p.join(ctx, p.keyIn(repo, fmt.Sprintf("answers for %s to %q", identifier, *login)))
 	if err != nil {
 		return nil, err
 	}
-	return &registry{repo: repo, client: &http.Client{Transport: t}, meter: m}, nil
+
+	sockets := p.transport()
+	paced := throttle{next: guard{next: sockets, local: local, stall: p.stall}, pull: p, note: p.keyIn(repo, "pause for "+login.Username)}
+	if !cached { // A start that has an image to fall back on does not wait.
+		paced.patience = maxWait
+	}
+	return &registry{
+		pull: p, repo: repo, cached: cached, auth: auth, login: *login,
+		sockets: sockets, base: transport.NewRetry(transport.NewUserAgent(paced, "paddock")),
+		answers: sharedAnswers{shared, p.began}, handshakeNote: p.keyIn(repo, "handshake for "+login.Username),
+	}, nil
+}
+
+func (r *registry) close() {
+	r.sockets.CloseIdleConnections()
+	r.answers.job.leave()
 }
 
 // request asks for a path under the repository, from a byte on.
 func (r *registry) request(ctx context.Context, method, path string, from int64) (*http.Response, error) {
-	target := fmt.Sprintf("%s://%s/v2/%s/%s", r.repo.Scheme(), r.repo.RegistryStr(), r.repo.RepositoryStr(), path)
+	c, err := r.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return r.send(ctx, c, method, path, from)
+}
+
+func (r *registry) send(ctx context.Context, c connection, method, path string, from int64) (*http.Response, error) {
+	target := fmt.Sprintf("%s://%s/v2/%s/%s", c.scheme, r.repo.RegistryStr(), r.repo.RepositoryStr(), path)
 	req, err := http.NewRequestWithContext(ctx, method, target, nil)
 	if err != nil {
 		return nil, err
@@ -133,7 +105,7 @@ func (r *registry) request(ctx context.Context, method, path string, from int64)
 	if from > 0 {
 		req.Header.Set("Range", fmt.Sprintf("bytes=%d-", from))
 	}
-	resp, err := r.client.Do(req)
+	resp, err := c.client.Do(req)
 	if failed, ok := errors.AsType[*url.Error](err); ok {
 		return nil, failed.Err // without the URL, which after a redirect may be signed
 	}
@@ -144,36 +116,61 @@ func (r *registry) request(ctx context.Context, method, path string, from int64)
 	return resp, nil
 }
 
+// get returns a manifest or a configuration, by a path that has its digest.
 func (r *registry) get(ctx context.Context, path string) (io.ReadCloser, error) {
-	resp, err := r.request(ctx, http.MethodGet, path, 0)
-	if err != nil {
-		return nil, err
-	}
-	return resp.Body, nil
+	body, err := r.answers.ask(ctx, "GET "+path, false, func() ([]byte, error) {
+		resp, err := r.request(ctx, http.MethodGet, path, 0)
+		if err != nil {
+			return nil, err
+		}
+		defer resp.Body.Close()
+		return io.ReadAll(io.LimitReader(resp.Body, maxDocument+1))
+	})
+	return io.NopCloser(bytes.NewReader(body)), err
 }
 
-// lookUp returns the digest that ref names. It tries HEAD first, which Docker Hub
-// does not count as a pull.
+// lookUp returns the digest that ref names.
 func (r *registry) lookUp(ctx context.Context, ref name.Reference) (v1.Hash, error) {
 	if _, pinned := ref.(name.Digest); pinned {
 		return v1.NewHash(ref.Identifier())
 	}
-	path := "manifests/" + ref.Identifier()
-	resp, err := r.request(ctx, http.MethodHead, path, 0)
-	if err == nil {
+	text, err := r.answers.ask(ctx, "tag", true, func() ([]byte, error) {
+		digest, err := r.requestDigest(ctx, "manifests/"+ref.Identifier())
+		if err != nil {
+			_ = os.Remove(r.pull.path(imagesDir, r.handshakeNote)) // it may be the cause
+			return nil, err
+		}
+		return []byte(digest.String()), nil
+	})
+	if err != nil {
+		return v1.Hash{}, err
+	}
+	return v1.NewHash(string(text))
+}
+
+// requestDigest tries HEAD first, which Docker Hub does not count as a pull.
+func (r *registry) requestDigest(ctx context.Context, path string) (v1.Hash, error) {
+	c, err := r.connectForLookUp(ctx)
+	if err != nil {
+		return v1.Hash{}, err
+	}
+	resp, headErr := r.send(ctx, c, http.MethodHead, path, 0)
+	if headErr == nil {
 		resp.Body.Close()
 		if digest, err := v1.NewHash(resp.Header.Get("Docker-Content-Digest")); err == nil {
 			return digest, nil
 		}
-	} else if Unavailable(err) {
+	} else if Unavailable(headErr) {
+		return v1.Hash{}, headErr
+	}
+	resp, err = r.send(ctx, c, http.MethodGet, path, 0) // whose refusal, unlike HEAD's, says why
+	if Unavailable(err) && (isDenial(headErr) || statusOf(headErr) == http.StatusNotFound) {
+		return v1.Hash{}, headErr // the refusal stands
+	} else if err != nil {
 		return v1.Hash{}, err
 	}
-	body, err := r.get(ctx, path) // whose refusal, unlike HEAD's, says why
-	if err != nil {
-		return v1.Hash{}, err
-	}
-	defer body.Close()
-	digest, err := readDocument(body, new(manifest))
+	defer resp.Body.Close()
+	digest, err := readDocument(resp.Body, new(manifest))
 	if err != nil {
 		return v1.Hash{}, fmt.Errorf("manifest: %w", err)
 	}
@@ -190,14 +187,26 @@ func (r *registry) config(ctx context.Context, digest v1.Hash) (io.ReadCloser, e
 
 func (r *registry) layer(d v1.Descriptor) (*blob, error) {
 	b := &blob{origin: r.repo.RegistryStr(), digest: d.Digest, size: d.Size}
-	b.open = func(ctx context.Context, path string) (io.ReadCloser, error) { return r.download(ctx, b, path) }
+	question := "HEAD blobs/" + d.Digest.String()
+	b.open = func(ctx context.Context, path string) (io.ReadCloser, error) {
+		body, err := r.download(ctx, b, path)
+		if err != nil {
+			return nil, markOutage(err)
+		}
+		// The download has shown that the repository has the layer, so other pulls need not ask.
+		_, _ = r.answers.ask(ctx, question, false, func() ([]byte, error) { return nil, nil })
+		return body, nil
+	}
 	// A registry that has the bytes is trusted to say which of its repositories do.
 	b.confirm = func(ctx context.Context) error {
-		resp, err := r.request(ctx, http.MethodHead, "blobs/"+d.Digest.String(), 0)
-		if err != nil {
-			return err
-		}
-		return resp.Body.Close()
+		_, err := r.answers.ask(ctx, question, false, func() ([]byte, error) {
+			resp, err := r.request(ctx, http.MethodHead, "blobs/"+d.Digest.String(), 0)
+			if err != nil {
+				return nil, err
+			}
+			return nil, resp.Body.Close()
+		})
+		return err
 	}
 	return b, nil
 }

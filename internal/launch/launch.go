@@ -3,6 +3,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -34,7 +35,8 @@ func Decide(ctx context.Context, host sandbox.Host, rules *policy.Policy, req po
 
 // Options say where the news of a launch goes. All are optional.
 type Options struct {
-	// Progress follows a pull, as for [image.Store.Pull].
+	// Progress follows a pull, as for [image.Store.Pull]. Without it, the use of a cached
+	// image during an outage is still reported, on SetupOutput or else standard error.
 	Progress func(image.Progress)
 	// Say is given a line about each other step that may take long.
 	Say func(string)
@@ -48,6 +50,14 @@ type Options struct {
 func (o Options) say(format string, args ...any) {
 	if o.Say != nil {
 		o.Say(fmt.Sprintf(format, args...))
+	}
+}
+
+func (o Options) progress(p image.Progress) {
+	if o.Progress != nil {
+		o.Progress(p)
+	} else if p.Stage == image.Offline {
+		fmt.Fprintln(cmp.Or(o.SetupOutput, os.Stderr), "paddock:", p)
 	}
 }
 
@@ -86,7 +96,7 @@ func prepareBase(ctx context.Context, host sandbox.Host, config *sandbox.Config,
 		}
 		images.Anonymous = plan.AnonymousPull
 		config.From, config.Restore = nil, ""
-		config.Image, err = images.Pull(ctx, plan.Image, o.Progress)
+		config.Image, err = images.Pull(ctx, plan.Image, o.progress)
 		return func() {}, err
 	}
 

@@ -32,6 +32,8 @@ type Host struct {
 	// UpstreamProxy is an HTTP proxy for all egress but that to NoProxy.
 	UpstreamProxy string   `json:"upstream_proxy,omitempty"`
 	NoProxy       []string `json:"no_proxy,omitempty"`
+	// RegistryMirrors are entries for [image.ParseMirrors].
+	RegistryMirrors []string `json:"registry_mirrors,omitempty"`
 
 	Kernel          string `json:"kernel,omitempty"`
 	CloudHypervisor string `json:"cloud_hypervisor,omitempty"`
@@ -78,7 +80,12 @@ func (h Host) ReadUpstreamCA() ([]byte, error) {
 
 // Images returns the host's store of images.
 func (h Host) Images() (*image.Store, error) {
+	mirrors, err := image.ParseMirrors(h.RegistryMirrors...)
+	if err != nil {
+		return nil, err
+	}
 	store := image.NewStore(h.path("images"))
+	store.Mirrors = mirrors
 	extra, err := h.ReadUpstreamCA()
 	if extra == nil {
 		return store, err
