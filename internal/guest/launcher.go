@@ -31,6 +31,14 @@ const capabilities uint64 = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<un
 	1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_SYS_BOOT |
 	1<<unix.CAP_AUDIT_WRITE
 
+// launchCapabilities are what the launcher needs for its last two steps.
+//
+// CAP_SYS_ADMIN installs a seccomp filter without no_new_privs, which would break sudo and
+// file capabilities. CAP_SYS_NICE moves the launcher's other threads into the workload's
+// cgroup: they still have every capability, and the cpuset controller of Linux 6.1 does
+// not let a less privileged thread move them without it.
+const launchCapabilities uint64 = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_SYS_NICE
+
 type launchOrders struct {
 	Argv    []string
 	Env     map[string]string
@@ -84,11 +92,10 @@ func become(orders launchOrders) error {
 	}
 	env := environ(orders.Env)
 
-	// The filter may refuse any of the calls above. With CAP_SYS_ADMIN it needs no
-	// no_new_privs, which would break sudo and file capabilities.
-	if err := raiseAdmin(); err != nil {
-		return fmt.Errorf("raise CAP_SYS_ADMIN: %w", err)
+	if err := raiseLaunchCapabilities(); err != nil {
+		return fmt.Errorf("raise the launcher's capabilities: %w", err)
 	}
+	// This comes late because the filter may refuse any of the calls above.
 	if err := orders.Seccomp.Filter().InstallOnThread(); err != nil {
 		return err
 	}
@@ -128,19 +135,19 @@ func limitCapabilities() error {
 			return err
 		}
 	}
-	sets := [2]unix.CapUserData{{Effective: uint32(capabilities), Permitted: uint32(capabilities | 1<<unix.CAP_SYS_ADMIN)}}
+	sets := [2]unix.CapUserData{{Effective: uint32(capabilities), Permitted: uint32(capabilities | launchCapabilities)}}
 	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
 }
 
-// raiseAdmin makes CAP_SYS_ADMIN effective. Execve derives capabilities afresh from
-// the bounding set and the user, so the command does not inherit it.
-func raiseAdmin() error {
+// raiseLaunchCapabilities makes launchCapabilities effective. Execve derives capabilities
+// afresh from the bounding set and the user, so the command does not inherit them.
+func raiseLaunchCapabilities() error {
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var sets [2]unix.CapUserData
 	if err := unix.Capget(&header, &sets[0]); err != nil {
 		return err
 	}
-	sets[0].Effective |= 1 << unix.CAP_SYS_ADMIN
+	sets[0].Effective |= uint32(launchCapabilities)
 	return unix.Capset(&header, &sets[0])
 }
 
