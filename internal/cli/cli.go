@@ -84,7 +84,7 @@ func stateDirFlag(flags *pflag.FlagSet, host *sandbox.Host) {
 
 func machineFlags(flags *pflag.FlagSet, host *sandbox.Host) {
 	stateDirFlag(flags, host)
-	flags.StringVar(&host.Kernel, "kernel", "", "boot guests from the kernel at `PATH` (default: $PADDOCK_KERNEL, or the system's)")
+	flags.StringVar(&host.Kernel, "kernel", "", "boot guests from the kernel at `PATH` (default: $PADDOCK_KERNEL, or the one that comes with Paddock)")
 	flags.StringVar(&host.CloudHypervisor, "cloud-hypervisor", "", "use the Cloud Hypervisor at `PATH` (default: $PADDOCK_CLOUD_HYPERVISOR, or on PATH)")
 	flags.BoolVar(&host.AlwaysBoot, "always-boot", false, "boot every VM, instead of restoring it from a template")
 }

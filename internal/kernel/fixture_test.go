@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
@@ -80,8 +81,8 @@ func compress(format string, data []byte) []byte {
 	return b.Bytes()
 }
 
-func module(format, depends string) []byte {
-	return compress(format, elfWith(".modinfo", "license=GPL\x00depends="+depends+"\x00"))
+func module(format, depends string, fields ...string) []byte {
+	return compress(format, elfWith(".modinfo", "license=GPL\x00depends="+depends+"\x00"+strings.Join(fields, "\x00")))
 }
 
 // tree writes files under a new directory, and returns it.

@@ -22,35 +22,35 @@ type Kernel struct {
 	Modules string // its lib/modules/RELEASE directory; with none, all is taken to be built in
 }
 
+// Installed is where Paddock's package puts the guest kernel that it was tested with.
+const Installed = "/usr/lib/paddock/kernel"
+
 // Find returns the kernel at path, which is an image or a root directory that holds
-// boot/ and (usr/)lib/modules. An empty path means $PADDOCK_KERNEL, else
-// .tools/kernel beside the executable's directory, else the system's own.
+// boot/ and (usr/)lib/modules. An empty path means $PADDOCK_KERNEL, else the kernel
+// that came with this program, else [Installed].
 func Find(path string) (Kernel, error) {
-	if path = cmp.Or(path, os.Getenv("PADDOCK_KERNEL"), besideExecutable()); path == "" {
-		k, err := search("/")
-		if err != nil {
-			return Kernel{}, fmt.Errorf("no guest kernel: %w; run `make setup`, or set PADDOCK_KERNEL to a vmlinuz file or an unpacked kernel package", err)
-		}
-		return k, nil
-	}
-	k, err := at(path)
+	k, err := at(cmp.Or(path, os.Getenv("PADDOCK_KERNEL"), besideExecutable(), Installed))
 	if err != nil {
-		return Kernel{}, fmt.Errorf("guest kernel: %w; name a vmlinuz file or an unpacked kernel package, such as the .tools/kernel that `make setup` makes", err)
+		return Kernel{}, fmt.Errorf("guest kernel: %w; install Paddock's package or the kernel/ of its archive, "+
+			"run `make setup` in a checkout, or name a vmlinuz file or an unpacked kernel package", err)
 	}
 	return k, nil
 }
 
-// besideExecutable returns the kernel of the checkout that built this program, if any.
+// besideExecutable returns the kernel of the checkout or the unpacked archive that
+// holds this program, if there is one.
 func besideExecutable() string {
 	exe, err := os.Executable() // links, such as one in Nomad's plugin directory, are resolved
 	if err != nil {
 		return ""
 	}
-	dir := filepath.Join(filepath.Dir(exe), "..", ".tools", "kernel")
-	if _, err := os.Stat(dir); err != nil {
-		return ""
+	for _, relative := range []string{"kernel", "../.tools/kernel"} {
+		dir := filepath.Join(filepath.Dir(exe), relative)
+		if _, err := os.Stat(filepath.Join(dir, "boot")); err == nil {
+			return dir
+		}
 	}
-	return dir
+	return ""
 }
 
 func at(path string) (Kernel, error) {

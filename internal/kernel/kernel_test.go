@@ -109,6 +109,10 @@ func withModules(t *testing.T) Kernel {
 		dir + "kernel/x/base.ko.zst": module("zst", ""),
 		dir + "kernel/orphan.ko":     module("", "lost"),
 		dir + "kernel/corrupt.ko.xz": module("xz", "")[:40],
+
+		dir + "kernel/fs.ko":                  module("", "", "softdep=pre: sum-256 unheard-of", "softdep=pre: base post: orphan"),
+		dir + "kernel/crypto/sum_generic.ko":  module("", "", "alias=crypto-sum-256", "alias=sum-256"),
+		dir + "kernel/arch/crypto/sum_avx.ko": module("", "", "alias=sum-256"),
 	})))
 }
 
@@ -119,6 +123,7 @@ func TestPrepareModules(t *testing.T) {
 	for _, tc := range []struct{ ask, want, wantErr string }{
 		{ask: "top_a top-b", want: "00-base 01-mid_dle 02-top_a 03-top_b"},
 		{ask: "built-in absent? base? base", want: "00-base"},
+		{ask: "fs", want: "00-sum_generic 01-base 02-fs"},
 		{ask: "absent", wantErr: "module absent is neither built in"},
 		{ask: "orphan", wantErr: "for orphan: module lost"},
 		{ask: "corrupt", wantErr: "corrupt.ko.xz"},
