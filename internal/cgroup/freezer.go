@@ -11,7 +11,7 @@ import (
 // stopped. They can still be killed. If it fails, the group is left running.
 func (g Group) Freeze(ctx context.Context) error {
 	dir := g.in(g.unified)
-	r := reader{write(dir, "cgroup.freeze", "1")}
+	r := reader{g.StartFreeze()}
 	for delay := time.Millisecond; r.field(dir, "cgroup.events", "frozen") == 0; delay = min(2*delay, 50*time.Millisecond) {
 		if err := errors.Join(r.err, context.Cause(ctx)); err != nil {
 			return errors.Join(fmt.Errorf("freeze: %w", err), g.Thaw())
@@ -21,5 +21,9 @@ func (g Group) Freeze(ctx context.Context) error {
 	return nil
 }
 
-// Thaw undoes Freeze.
+// StartFreeze is Freeze without the wait. It is for a group that holds a KVM VM: on kernels
+// such as Linux 6.1, that group has a kernel thread that never freezes.
+func (g Group) StartFreeze() error { return write(g.in(g.unified), "cgroup.freeze", "1") }
+
+// Thaw undoes Freeze and StartFreeze.
 func (g Group) Thaw() error { return write(g.in(g.unified), "cgroup.freeze", "0") }

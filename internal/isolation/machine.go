@@ -24,7 +24,7 @@ const SuspendedDir = "suspended"
 const haltTimeout = time.Minute
 
 // A Machine is a VM or a namespace sandbox. A VM may be run by one VMM after another.
-// Save, Suspend and Wake are for VMs, and are called one at a time.
+// Pause, Resume, Save, Suspend and Wake are for VMs, and are called one at a time.
 type Machine struct {
 	// Agent is the channel to the guest agent, which may still be booting.
 	Agent io.ReadWriteCloser
@@ -112,6 +112,36 @@ func (m *Machine) fail(cause error) error {
 		m.process.Kill()
 	}
 	return cause
+}
+
+// Pause stops the VM's processors through its VMM. It then freezes the VMM too, so that
+// one that the guest has subverted stops as well. If it fails, the machine has ended.
+func (m *Machine) Pause(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, haltTimeout)
+	defer cancel()
+	err := m.vmm.stop(ctx)
+	if err == nil {
+		err = m.vm.Group.StartFreeze()
+	}
+	if err != nil {
+		return m.fail(fmt.Errorf("pause the VM: %w", err))
+	}
+	return nil
+}
+
+// Resume undoes Pause. The guest's clock may have stopped meanwhile. If it fails, the
+// machine has ended.
+func (m *Machine) Resume(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, haltTimeout)
+	defer cancel()
+	err := m.vm.Group.Thaw()
+	if err == nil {
+		err = m.vmm.proceed(ctx)
+	}
+	if err != nil {
+		return m.fail(fmt.Errorf("resume the VM: %w", err))
+	}
+	return nil
 }
 
 // Save writes the VM in an empty directory, for [Blueprint.Start] to make clones of, and

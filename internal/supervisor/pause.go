@@ -134,14 +134,37 @@ func (s *supervisor) doze(ctx context.Context, toDisk bool, why string) error {
 	if s.activity.depth.Load() != awake {
 		return nil
 	}
-	// The host's freezer needs no help from the guest, and leaves its clock running.
-	ctx, cancel := context.WithTimeout(ctx, freezeTimeout)
-	defer cancel()
-	if err := s.computer().Freeze(ctx); err != nil {
+	if err := s.pauseInMemory(ctx); err != nil {
 		return fmt.Errorf("pause the sandbox: %w", err)
 	}
 	s.activity.depth.Store(inMemory)
 	s.recordState("paused" + why)
+	return nil
+}
+
+// pauseInMemory needs no help from the guest.
+func (s *supervisor) pauseInMemory(ctx context.Context) error {
+	if s.isVM() {
+		return s.whileHalted(func() error { return s.machine.Pause(ctx) })
+	}
+	ctx, cancel := context.WithTimeout(ctx, freezeTimeout)
+	defer cancel()
+	return s.groups.workload.Freeze(ctx)
+}
+
+func (s *supervisor) resumeInMemory(ctx context.Context) error {
+	if !s.isVM() {
+		return s.groups.workload.Thaw()
+	}
+	if err := s.machine.Resume(ctx); err != nil {
+		return err
+	}
+	// A guest that is too busy to answer is no reason to end its work.
+	ctx, cancel := context.WithTimeout(ctx, freezeTimeout)
+	defer cancel()
+	if err := s.refreshGuest(ctx); err != nil {
+		s.recordState("the guest's clock may be behind, since it did not take the time: " + fromGuest(err).Error())
+	}
 	return nil
 }
 
@@ -170,7 +193,7 @@ func (s *supervisor) wake(ctx context.Context) (err error) {
 		return nil
 	case inMemory:
 		s.recordState("resumed")
-		err = s.computer().Thaw()
+		err = s.resumeInMemory(ctx)
 	case onDisk:
 		s.recordState("resumed from disk")
 		if err = s.expectVMM(); err == nil {
