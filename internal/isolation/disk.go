@@ -88,6 +88,9 @@ func reserve(path string, size policy.Size) error {
 	if err := unix.Fstatfs(int(f.Fd()), &fs); err != nil {
 		return fmt.Errorf("measure free space: %w", err)
 	}
+	if err := disableCopyOnWrite(f); err != nil {
+		return fmt.Errorf("turn off copy-on-write for %s: %w", path, err)
+	}
 	free := policy.Size(fs.Bavail) * policy.Size(fs.Bsize)
 
 	err = unix.ENOSPC
@@ -110,7 +113,40 @@ func reserve(path string, size policy.Size) error {
 // whose dirty pages would count against the task's memory.
 func bypassesCache(path string) bool {
 	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
-	return err == nil && f.Close() == nil
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	return !copiesOnWrite(f)
+}
+
+// noCopyOnWrite is FS_NOCOW_FL, the flag that `chattr +C` sets.
+const noCopyOnWrite = 0x00800000
+
+func onBtrfs(f *os.File) bool {
+	var fs unix.Statfs_t
+	return unix.Fstatfs(int(f.Fd()), &fs) == nil && fs.Type == unix.BTRFS_SUPER_MAGIC
+}
+
+// copiesOnWrite reports whether btrfs copies and checksums a file's blocks. Such a file
+// is not safe for direct I/O: a guest that changes a buffer while it is being written
+// leaves a wrong checksum, and the block can never be read again.
+func copiesOnWrite(f *os.File) bool {
+	if !onBtrfs(f) {
+		return false
+	}
+	flags, err := unix.IoctlGetUint32(int(f.Fd()), unix.FS_IOC_GETFLAGS)
+	return err != nil || flags&noCopyOnWrite == 0
+}
+
+// disableCopyOnWrite makes btrfs overwrite an empty file in place. That makes direct I/O
+// safe, and makes every write use the blocks that were reserved for it.
+func disableCopyOnWrite(f *os.File) error {
+	if !onBtrfs(f) {
+		return nil
+	}
+	// This also clears any inherited compression flag, which cannot be combined with it.
+	return unix.IoctlSetPointerInt(int(f.Fd()), unix.FS_IOC_SETFLAGS, noCopyOnWrite)
 }
 
 // writeMode returns the flags with which to open a disk for writing.
