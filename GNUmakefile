@@ -2,7 +2,7 @@
 
 SHELL := bash
 .NOTPARALLEL:
-.PHONY: build guest testable setup demo test test-slow soak fuzz race precompile precompile-race lint generate check-generated lab lab-demo bench lab-bench kernel dist clean help
+.PHONY: build guest testable setup demo test test-slow soak fuzz race precompile precompile-race lint generate check-generated lab lab-demo lab-matrix lab-suites lab-debian bench lab-bench kernel dist clean help
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 export PADDOCK_BIN := $(CURDIR)/bin/paddock
@@ -74,6 +74,12 @@ endif
 lab-demo: need-demo need-lab build bin/lab bin/demo ## Run the demo in the lab
 	tools/as-root bin/lab bin/demo
 
+lab-matrix: testable need-matrix ## Run the core tests in the lab on each kernel and filesystem [ROWS=regexp]
+	@GOTESTSUM_FORMAT=$${GOTESTSUM_FORMAT:-testname} tools/matrix
+
+lab-debian: testable need-debian ## Install a release of the last commit on Debian 12 in the lab, as the manual says
+	@GOTESTSUM_FORMAT=standard-verbose TESTS='^TestOnDebian$$' PKGS=./e2e/release tools/test slow
+
 bench: need-demo need-bench build bin/bench ## Measure Paddock beside its peers [ROWS='start boot ...']
 	@tools/as-root bin/bench $$ROWS
 
@@ -83,7 +89,7 @@ lab-bench: need-demo need-lab build bin/lab bin/bench ## Measure Cloud Hyperviso
 kernel: need-kernel ## Compile a minimal guest kernel from the distribution's source
 	@tools/kernel
 
-dist: need-build ## Write static archives, packages and their checksums to dist/
+dist: need-dist ## Write static archives, packages and their checksums to dist/
 	@tools/dist
 
 clean: ## Remove what was built, but keep .tools/

@@ -26,9 +26,17 @@ func serve() error {
 	if err := gob.NewDecoder(port).Decode(&j); err != nil {
 		return fmt.Errorf("read the job: %w", err)
 	}
-	if err := startSystem(j.Keep); err != nil {
+	if j.Systemd {
+		return startSystemd(j, port)
+	}
+	if err := startSystem(j); err != nil {
 		return err
 	}
+	return runJob(j, port)
+}
+
+// runJob reports to the host over port. It returns only when the host has gone.
+func runJob(j job, port *os.File) error {
 	host := &reporter{enc: gob.NewEncoder(port)}
 	host.send(report{})
 	status, err := execute(j, host)

@@ -21,6 +21,9 @@ type job struct {
 	Dir       string
 	Keep      []string // host paths that must stay visible, even under a scratch directory
 	Merge     bool     // stdout and stderr are one file, so their order matters
+
+	Filesystem string // of the machine's disk
+	Systemd    bool   // the disk holds a root filesystem, whose own init is to start
 }
 
 // report is a message from init. The first is empty, and says that the lab is up.
@@ -30,9 +33,10 @@ type report struct {
 	Status         int
 }
 
-// newJob describes args as run from here, and finds the kernel for the lab and its guests.
-func newJob(args []string) (job, kernel.Kernel, error) {
-	k, err := kernel.Find("")
+// newJob describes args as run from here, and finds the kernel for the lab. That is the
+// kernel of root or, if root is empty, the one that the lab's guests boot too.
+func newJob(args []string, root string) (job, kernel.Kernel, error) {
+	k, err := kernel.Find(root)
 	if err != nil {
 		return job{}, k, err
 	}
@@ -65,11 +69,24 @@ func newJob(args []string) (job, kernel.Kernel, error) {
 		env = append(env, "PADDOCK_CLOUD_HYPERVISOR="+vmm)
 	}
 
-	needed := slices.Concat(
+	j := job{
+		Args: args, Env: env, Dir: dir, Merge: sameFile(os.Stdout, os.Stderr),
+		Filesystem: cmp.Or(os.Getenv("PADDOCK_LAB_FILESYSTEM"), "ext4"), Systemd: root != "",
+	}
+	if j.Systemd {
+		// Such a machine gets nothing of ours but the command and its directory.
+		j.Env = append(j.Env, "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin")
+		j.Env = slices.DeleteFunc(j.Env, func(v string) bool {
+			return strings.HasPrefix(v, "PADDOCK_") && !strings.HasPrefix(v, "PADDOCK_TEST_") && !strings.HasPrefix(v, "PADDOCK_OFFLINE=")
+		})
+		j.Keep = existing([]string{dir, args[0]})
+		return j, k, nil
+	}
+	j.Keep = existing(slices.Concat(
 		[]string{filepath.Dir(bin), dir, paddock, k.Image, k.Modules, vmm, args[0], "/var/lib/dpkg"},
 		filepath.SplitList(os.Getenv("PATH")),
-	)
-	return job{Args: args, Env: env, Dir: dir, Keep: existing(needed), Merge: sameFile(os.Stdout, os.Stderr)}, k, nil
+	))
+	return j, k, nil
 }
 
 // cloudHypervisor returns the path of that program, or "" once it has said that there is none.

@@ -19,15 +19,18 @@ import (
 
 const (
 	memory      = "5G"
-	scratchSize = "64G" // sparse
 	bootTimeout = 5 * time.Minute
 	shareTag    = "host"
 )
 
-// modules are all loaded at boot, since an unpacked kernel gives modprobe nothing to go on.
-var modules = []string{
-	"virtio_pci", "virtio_blk", "virtio_console", "virtiofs", "ext4", "overlay",
-	"kvm-amd", "loop", "tun", "veth", "dummy?", "bridge?",
+// modules returns what init loads. An installed system loads the rest for itself, but an
+// unpacked kernel gives modprobe nothing to go on.
+func modules(j job) []string {
+	forRoot := []string{"virtio_pci", "virtio_blk", "virtio_console", "virtiofs", j.Filesystem}
+	if j.Systemd {
+		return forRoot
+	}
+	return append(forRoot, "ext4", "overlay", "kvm-amd", "loop", "tun", "veth", "dummy?", "bridge?")
 }
 
 // qemuArgs describes the machine. Its descriptors are those of parts, in order, from 3.
@@ -56,8 +59,8 @@ type parts struct {
 // emulate boots a machine, runs j on it and returns j's status.
 // It needs a thread of its own: a child's Pdeathsig follows the thread that started it,
 // and startVirtiofsd changes that thread's mounts.
-func emulate(ctx context.Context, k kernel.Kernel, j job) (int, error) {
-	p, err := makeParts(k)
+func emulate(ctx context.Context, k kernel.Kernel, root string, j job) (int, error) {
+	p, err := makeParts(k, root, j)
 	if err != nil {
 		return 0, err
 	}
@@ -83,7 +86,7 @@ func emulate(ctx context.Context, k kernel.Kernel, j job) (int, error) {
 }
 
 // makeParts leaves what it opened to the end of the process if it fails.
-func makeParts(k kernel.Kernel) (p parts, err error) {
+func makeParts(k kernel.Kernel, root string, j job) (p parts, err error) {
 	dir, err := os.MkdirTemp("", "paddock-lab-")
 	if err != nil {
 		return p, err
@@ -94,14 +97,13 @@ func makeParts(k kernel.Kernel) (p parts, err error) {
 	if err != nil {
 		return p, err
 	}
-	boot, err := k.Prepare(dir, self, modules)
+	boot, err := k.Prepare(dir, self, modules(j))
 	if err != nil {
 		return p, err
 	}
 	disk := filepath.Join(dir, "disk")
-	mkfs := exec.Command("mkfs.ext4", "-q", "-m0", "-O", "^has_journal,^resize_inode,sparse_super2", "-E", "lazy_itable_init,nodiscard", disk, scratchSize)
-	if out, err := mkfs.CombinedOutput(); err != nil {
-		return p, fmt.Errorf("make the scratch disk: %w: %s", err, out)
+	if err := makeDisk(disk, j.Filesystem, root); err != nil {
+		return p, fmt.Errorf("make the lab's disk: %w", err)
 	}
 	var errs [5]error
 	p.kernel, errs[0] = os.Open(boot.Kernel)

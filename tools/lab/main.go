@@ -7,6 +7,10 @@
 // sees this machine's files, and what it writes is thrown away. Its output and status
 // become lab's own, which makes lab a fit for `go test -exec`.
 //
+// PADDOCK_LAB_FILESYSTEM chooses ext4, xfs or btrfs for the host's disk. PADDOCK_LAB_ROOT
+// names a directory with an installed system: the host then boots a copy of that, with
+// its kernel and its systemd, and sees only the command and its directory of ours.
+//
 // The same static binary is the emulated host's init.
 package main
 
@@ -35,6 +39,11 @@ func main() {
 		fmt.Fprintln(os.Stderr, "lab init:", serve())
 		os.Exit(statusFailed)
 	}
+	if os.Args[0] == runnerName {
+		fmt.Fprintln(os.Stderr, "lab runner:", runUnderSystemd())
+		_ = syscall.Reboot(syscall.LINUX_REBOOT_CMD_RESTART) // which ends QEMU too
+		os.Exit(statusFailed)
+	}
 	status, err := run(os.Args[1:])
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
@@ -52,13 +61,14 @@ func run(args []string) (int, error) {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
-	j, k, err := newJob(args)
+	root := os.Getenv("PADDOCK_LAB_ROOT")
+	j, k, err := newJob(args, root)
 	if err != nil {
 		return 0, err
 	}
 	var status int
 	err = thread.Do(func() (err error) {
-		status, err = emulate(ctx, k, j)
+		status, err = emulate(ctx, k, root, j)
 		return err
 	})
 	if ctx.Err() != nil {

@@ -12,7 +12,7 @@ import (
 // hostView shows the whole of the host's tree, with what the lab's own mounts cover.
 const hostView = "/run/host"
 
-// scratchDirs start empty on ext4, because state directories need what an overlay
+// scratchDirs start empty on the disk, because state directories need what an overlay
 // lacks: they hold the upper layers of overlays, and id-mapped mounts.
 var scratchDirs = []string{"/tmp", "/var/tmp", "/var/lib"}
 
@@ -50,14 +50,12 @@ func startKernel() error {
 }
 
 // startSystem leaves the machine as systemd would, but with no services.
-func startSystem(keep []string) error {
-	if err := switchRoot(); err != nil {
+func startSystem(j job) error {
+	if err := switchRoot(j.Filesystem); err != nil {
 		return err
 	}
-	for _, path := range keep {
-		if err := reveal(path); err != nil {
-			return fmt.Errorf("share %s: %w", path, err)
-		}
+	if err := revealAll(hostView, j.Keep); err != nil {
+		return err
 	}
 	if err := mountAll(mount{"", "/", "", unix.MS_SHARED | unix.MS_REC, ""}); err != nil {
 		return err
@@ -81,10 +79,10 @@ func startSystem(keep []string) error {
 }
 
 // switchRoot makes the root an overlay of the scratch disk on the host's root.
-func switchRoot() error {
+func switchRoot(filesystem string) error {
 	err := mountAll(
 		mount{shareTag, "/host", "virtiofs", unix.MS_RDONLY, ""},
-		mount{"/dev/vda", "/disk", "ext4", unix.MS_NOATIME, "noinit_itable"},
+		mount{"/dev/vda", "/disk", filesystem, unix.MS_NOATIME, filesystems[filesystem].mountOptions},
 	)
 	if err != nil {
 		return err
@@ -118,8 +116,12 @@ func switchRoot() error {
 	if err := mountAll(mounts...); err != nil {
 		return err
 	}
+	return enterRoot("/new")
+}
+
+func enterRoot(dir string) error {
 	// A bare chroot would forbid pivot_root and user namespaces, so move the mount too.
-	if err := os.Chdir("/new"); err != nil {
+	if err := os.Chdir(dir); err != nil {
 		return err
 	}
 	if err := mountAll(mount{".", "/", "", unix.MS_MOVE, ""}); err != nil {
@@ -128,12 +130,21 @@ func switchRoot() error {
 	return unix.Chroot(".")
 }
 
-// reveal puts a host path back where one of the lab's own mounts has covered it.
-func reveal(path string) error {
+// revealAll makes host paths visible where they are missing. View shows the host's tree.
+func revealAll(view string, paths []string) error {
+	for _, path := range paths {
+		if err := reveal(view, path); err != nil {
+			return fmt.Errorf("share %s: %w", path, err)
+		}
+	}
+	return nil
+}
+
+func reveal(view, path string) error {
 	if _, err := os.Lstat(path); err == nil {
 		return nil
 	}
-	source := hostView + path
+	source := view + path
 	info, err := os.Lstat(source)
 	if err != nil {
 		return nil // it lies beyond a link, whose target is revealed in its own turn
