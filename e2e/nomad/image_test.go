@@ -121,3 +121,36 @@ func TestTwentyTasksShareOnePull(t *testing.T) {
 		t.Errorf("unfinished work in the image cache: %v, %v", partial, err)
 	}
 }
+
+func TestMirrorAndItsRateLimit(t *testing.T) {
+	begin(t)
+	var limited atomic.Bool
+	store := registry.New(registry.Logger(log.New(io.Discard, "", 0)))
+	must(t, testbed.Internet.Host(t, "mirrored.test").ServeHTTPS(443, http.NotFoundHandler()))
+	must(t, testbed.Internet.Host(t, "mirror.test").ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if limited.Load() && r.Method == http.MethodGet && strings.Contains(r.URL.Path, "/manifests/") {
+			http.Error(w, "slow down", http.StatusTooManyRequests)
+			return
+		}
+		store.ServeHTTP(w, r)
+	})))
+	const ref, atMirror = "mirrored.test/app:v1", "mirror.test/cache/app:v1"
+	push := func(mark string) {
+		img := stack(t, testimage.Busybox, files{{Name: "mark", Body: mark}})
+		must(t, remote.Write(name.MustParseReference(atMirror), img, remote.WithTransport(testbed.Client().Transport)))
+	}
+	push("first")
+	e := job{image: ref, script: "cat /mark"}.run(t)
+	wantSuccess(t, e)
+	wantText(t, e.Stdout, "first")
+
+	// The policy permits the original name, and not the mirror's.
+	wantText(t, job{image: atMirror, script: "true"}.run(t).State.String(), atMirror, `profile "tests"`)
+
+	push("second")
+	limited.Store(true)
+	e = job{image: ref, script: "cat /mark"}.run(t)
+	wantSuccess(t, e)
+	wantText(t, e.Stdout, "first")
+	wantText(t, e.State.String(), "using the cached "+ref, "429")
+}

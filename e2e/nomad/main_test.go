@@ -35,7 +35,7 @@ credential "absent" {
 profile "tests" {
   namespaces  = ["default"]
   isolation   = ["cloud-hypervisor", "qemu", "namespace"]
-  images      = ["oci:/run/images/*", "registry.test/**"]
+  images      = ["oci:/run/images/*", "registry.test/**", "mirrored.test/**"]
   credentials = ["absent"]
 
   egress {
@@ -80,7 +80,8 @@ func begin(t *testing.T) *cluster.Nomad {
 		base, err := testimage.Busybox()
 		must(t, err)
 		layout(t, "busybox", base)
-		shared, err = cluster.Start(context.Background(), map[string]string{"agents.hcl": jobs.Policy, "tests.hcl": testPolicy})
+		options := cluster.Options{PluginConfig: `registry_mirrors = ["mirrored.test=mirror.test/cache"]`}
+		shared, err = options.Start(context.Background(), map[string]string{"agents.hcl": jobs.Policy, "tests.hcl": testPolicy})
 		must(t, err)
 	}
 	t.Cleanup(func() {

@@ -161,3 +161,20 @@ func TestPush(t *testing.T) {
 		}
 	}
 }
+
+func TestBaseImageFromAMirror(t *testing.T) {
+	begin(t)
+	registry := startRegistry(t)
+	base, err := testimage.Busybox()
+	must(t, err)
+	tag, err := name.NewTag(registry + "/cache/mirrored:v1")
+	must(t, err)
+	must(t, remote.Write(tag, base))
+	ref, mirror := registry+"/mirrored:v1", "--registry-mirror="+registry+"="+registry+"/cache"
+
+	paddock(t, "run", script("true", "--isolation", "namespace", "--image", ref)...).want(125, "not found")
+	paddock(t, "run", script("true", "--image", ref, "--registry-mirror", registry)...).want(125, "REGISTRY=MIRROR")
+	saved, _ := create(t, script("echo one > /one", "--isolation", "namespace", "--image", ref, mirror))
+	paddock(t, "snapshot push", saved, registry+"/saved:v1").want(2, "read the base image")
+	paddock(t, "snapshot push", mirror, saved, registry+"/saved:v1").want(0)
+}

@@ -81,12 +81,16 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&o.host.UpstreamCA, "upstream-ca", "", "also trust the authorities in the PEM `FILE`")
 	flags.StringVar(&o.host.UpstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
 	flags.StringSliceVar(&o.host.NoProxy, "no-proxy", nil, "connect to `HOST` directly, despite --upstream-proxy")
+	mirrorFlag(flags, &o.host)
+	machineFlags(flags, &o.host)
+}
+
+func mirrorFlag(flags *pflag.FlagSet, host *sandbox.Host) {
 	flags.Func("registry-mirror", "ask a mirror first for a registry's images, as `REGISTRY=MIRROR`", func(entry string) error {
-		o.host.RegistryMirrors = append(o.host.RegistryMirrors, entry)
+		host.RegistryMirrors = append(host.RegistryMirrors, entry)
 		_, err := image.ParseMirrors(entry)
 		return err
 	})
-	machineFlags(flags, &o.host)
 }
 
 // config turns the options into a sandbox's configuration, less its ID and image.

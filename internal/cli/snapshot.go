@@ -303,6 +303,7 @@ func snapshotPushCommand() *cobra.Command {
 	}
 	options.declare(cmd.Flags())
 	cmd.Flags().StringVar(&options.host.UpstreamCA, "upstream-ca", "", "also trust the authorities in the PEM `FILE`")
+	mirrorFlag(cmd.Flags(), &options.host)
 	return cmd
 }
 

@@ -30,7 +30,7 @@ func ParseMirrors(entries ...string) ([]Mirror, error) {
 		}
 		var registries [2]name.Registry
 		for i, host := range parts[1:3] {
-			registry, err := name.NewRegistry(host)
+			registry, err := name.NewRegistry(host, nameOptions(host)...)
 			if err != nil || strings.Contains(host, "*") || !strings.ContainsAny(host, ".:") && host != "localhost" {
 				return nil, fmt.Errorf(`registry mirror %q: %q is not a host with a dot or a port, such as "docker.io"`, entry, host)
 			}

@@ -149,7 +149,15 @@ func (s *Store) original(ctx context.Context, e Export) (v1.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	return remote.Image(ref.Context().Digest(e.Digest), s.remoteOptions(ctx, ref.Context())...)
+	var failures error
+	for _, repo := range append(s.mirrorsOf(ref.Context()), ref.Context()) {
+		img, err := remote.Image(repo.Digest(e.Digest), s.remoteOptions(ctx, repo)...)
+		if err == nil {
+			return img, nil
+		}
+		failures = errors.Join(err, failures)
+	}
+	return nil, failures
 }
 
 func unchanged(identify func() (v1.Hash, error), want v1.Hash) error {
