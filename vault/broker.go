@@ -7,6 +7,7 @@
 package vault
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -77,26 +78,49 @@ type entry struct {
 // every secret once, so that a bad one stops the task before it starts. The
 // context bounds only the opening. The caller must Close the broker.
 //
+// A failure of Vault that may pass is retried for [StartPatience], with one token for
+// all the attempts. Waiting, if it is not nil, hears of the first such failure.
+//
 // Report hears of every token that the broker gets or revokes, one at a time.
-func Open(ctx context.Context, config Config, role string, credentials []policy.Credential, report func(TokenEvent)) (*Broker, error) {
-	b := &Broker{entries: map[string]*entry{}}
-	if i := slices.IndexFunc(credentials, func(c policy.Credential) bool { return c.Vault != nil }); i >= 0 {
-		var err error
-		if b.session, err = openSession(ctx, config, role, report); err != nil {
-			return nil, fmt.Errorf("credential %q: %w", credentials[i].Name, err)
-		}
-	}
+func Open(ctx context.Context, config Config, role string, credentials []policy.Credential, report func(TokenEvent), waiting func(error)) (*Broker, error) {
+	return open(ctx, config, role, credentials, report, waiting, StartPatience)
+}
 
-	var errs []error
-	for _, c := range credentials {
-		b.entries[c.Name] = &entry{read: b.source(c), lock: newLock()}
-		_, err := b.Secret(ctx, c.Name)
-		errs = append(errs, err)
-	}
-	if err := errors.Join(errs...); err != nil {
+func open(ctx context.Context, config Config, role string, credentials []policy.Credential, report func(TokenEvent), waiting func(error), patience time.Duration) (*Broker, error) {
+	b := &Broker{entries: map[string]*entry{}}
+	inVault := slices.IndexFunc(credentials, func(c policy.Credential) bool { return c.Vault != nil })
+	err := retry(ctx, patience, waiting, func() error {
+		if inVault >= 0 && b.session == nil {
+			session, err := openSession(ctx, config, role, report)
+			if err != nil {
+				return fmt.Errorf("credential %q: %w", credentials[inVault].Name, err)
+			}
+			b.session = session
+		}
+		return b.readAll(ctx, credentials)
+	})
+	if err != nil {
 		return nil, errors.Join(err, b.Close(context.WithoutCancel(ctx)))
 	}
 	return b, nil
+}
+
+// readAll reads each secret. It stops at an outage, and returns that only if nothing
+// has been refused.
+func (b *Broker) readAll(ctx context.Context, credentials []policy.Credential) error {
+	var refused error
+	for _, c := range credentials {
+		if b.entries[c.Name] == nil {
+			b.entries[c.Name] = &entry{read: b.source(c), lock: newLock()}
+		}
+		_, err := b.Secret(ctx, c.Name)
+		if isOutage(err) {
+			b.entries[c.Name].expires = time.Time{} // so that the next attempt asks Vault
+			return cmp.Or(refused, err)
+		}
+		refused = errors.Join(refused, err)
+	}
+	return refused
 }
 
 func (b *Broker) source(c policy.Credential) func(context.Context) (Secret, error) {

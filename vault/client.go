@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"os"
@@ -54,6 +56,7 @@ func newClient(config Config) (*api.Client, error) {
 	}
 	c.Address, c.AgentAddress = address, ""
 	c.Timeout, c.MinRetryWait, c.MaxRetryWait = requestTimeout, 100*time.Millisecond, 200*time.Millisecond
+	c.CheckRetry = checkRetry
 	settings := &api.TLSConfig{CACert: config.CACert, ClientCert: config.ClientCert, ClientKey: config.ClientKey, TLSServerName: config.TLSServerName}
 	if err := c.ConfigureTLS(settings); err != nil {
 		return nil, fmt.Errorf("load the certificates for Vault: %w", err)
@@ -129,19 +132,22 @@ func sanitize(err error, sent ...string) error {
 	}
 	response, answered := errors.AsType[*api.ResponseError](err)
 	transport, unreachable := errors.AsType[*url.Error](err)
+	_, broken := errors.AsType[*net.OpError](err)
 	switch {
 	case err == nil:
 		return nil
 	case errors.Is(err, context.Canceled):
 		return context.Canceled
 	case errors.Is(err, context.DeadlineExceeded):
-		return fmt.Errorf("no answer from Vault: %w", context.DeadlineExceeded)
+		return outage{error: fmt.Errorf("no answer from Vault: %w", context.DeadlineExceeded), uncertain: true}
 	case answered && (response.RawError || len(response.Errors) == 0):
-		return refusal{response.StatusCode, http.StatusText(response.StatusCode)}
+		return statusError(response.StatusCode, http.StatusText(response.StatusCode), false)
 	case answered:
-		return refusal{response.StatusCode, clean(strings.Join(response.Errors, "; "))}
+		return statusError(response.StatusCode, clean(strings.Join(response.Errors, "; ")), true)
 	case unreachable:
-		return fmt.Errorf("cannot reach Vault: %s", clean(transport.Err.Error()))
+		return connectionError(transport.Err, clean(transport.Err.Error()))
+	case broken, errors.Is(err, io.ErrUnexpectedEOF):
+		return connectionError(err, "its reply was cut short")
 	}
 	// A decoder's complaint can quote the reply, and the reply may hold the secret.
 	return errNotVault

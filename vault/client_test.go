@@ -34,6 +34,6 @@ func TestNamespaceAndTLSSettingsAreSent(t *testing.T) {
 	_, err = Open(t.Context(), Config{
 		Address: server.URL, Namespace: "admin/agents", Identity: &id,
 		CACert: cert, ClientCert: cert, ClientKey: private, TLSServerName: "example.com",
-	}, "agents", []policy.Credential{kv(key)}, ignore)
+	}, "agents", []policy.Credential{kv(key)}, ignore, noWait(t))
 	wantError(t, err, "admin/agents at example.com with 1 certificate")
 }

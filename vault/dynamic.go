@@ -86,7 +86,10 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 	var accessor string
 	reply, err := d.session.call(ctx, func(vault *api.Logical) (*api.Secret, error) {
 		accessor = orEmpty(d.session.accessor.Load())
-		ctx := context.WithoutCancel(ctx) // or a lease could be made that we never hear of
+		ctx := issuing(ctx)
+		if d.session.identity == nil {
+			d.session.disconnect() // net/http repeats a GET that fails on a connection that it reused
+		}
 		if d.Dynamic == policy.DynamicRead {
 			return vault.ReadWithContext(ctx, d.Path)
 		}
@@ -96,7 +99,11 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 		}
 		return vault.WriteWithContext(ctx, d.Path, data)
 	})
+	failure, _ := errors.AsType[outage](err)
 	switch {
+	case failure.uncertain && d.session.identity == nil:
+		// A task's own token takes such a lease with it, but the caller's is never revoked.
+		return fmt.Errorf("%w. Vault may have issued a lease, which is left to expire", failure.error)
 	case hasStatus(err, http.StatusForbidden):
 		return fmt.Errorf("%w. Grant %s on it to %s", err, capability(d.VaultSecret), d.session.principal())
 	case err != nil:

@@ -74,6 +74,9 @@ func pick(data map[string]any, fields []string) (Secret, error) {
 	}
 	var parts []string
 	for i, name := range fields {
+		if name == "session_token" && (data[name] == nil || data[name] == "") && data["security_token"] != nil {
+			name = "security_token" // as the AWS engine of OpenBao, and of Vault before 1.16, calls it
+		}
 		var text string
 		switch value := data[name].(type) {
 		case string:

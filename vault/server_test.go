@@ -152,7 +152,7 @@ func (s *server) task(t *testing.T, namespace string) Config {
 
 func (s *server) open(t *testing.T, role string, credentials ...policy.Credential) *Broker {
 	t.Helper()
-	b, err := Open(t.Context(), s.task(t, "agents"), role, credentials, ignore)
+	b, err := Open(t.Context(), s.task(t, "agents"), role, credentials, ignore, noWait(t))
 	must(t, err)
 	return b
 }

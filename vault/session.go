@@ -132,8 +132,7 @@ func (s *session) present(ctx context.Context, jwt string) (*api.SecretAuth, err
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	// Abandoning a login would leave a token that nobody can revoke.
-	reply, err := s.client.Logical().WriteWithContext(context.WithoutCancel(ctx),
+	reply, err := s.client.Logical().WriteWithContext(issuing(ctx),
 		path.Join("auth", s.mount, "login"), map[string]any{"role": s.role, "jwt": jwt})
 	if err != nil {
 		return nil, sanitize(err, jwt, s.client.Token())

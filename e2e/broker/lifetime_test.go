@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 )
 
 // A killed VMM is in TestNoSecretIsAnywhere, which has booted one.
@@ -100,10 +101,23 @@ func TestATaskOutlivesItsTokensAndASeal(t *testing.T) {
 	defer unseal() // for the other tests, should this one end early
 	k.awaitReply("https://api.test/", `credential "team" is not available`, "Vault is sealed")
 	k.awaitReply("https://queue.test/", `credential "queue" is not available`, "Vault is sealed")
-	job{namespace: "brief", credentials: "team"}.place(t).wantRefusal("Vault is sealed")
+	// A start waits for Vault, and can be stopped meanwhile.
+	late, stopped := job{namespace: "brief", credentials: "team"}.start(t), job{namespace: "brief", credentials: "team"}.start(t)
+	_, err := stopped.Await(t.Context(), func(s cluster.State) bool { return strings.Contains(s.String(), "Vault is sealed") })
+	must(t, err)
+	must(t, stopped.Job.Stop())
+	if r := stopped.wait().Result; r.Outcome != record.Killed || !r.StartedAt.IsZero() {
+		t.Errorf("a task that was stopped as it waited ended as %s: %s", r.Outcome, r.Message)
+	}
 	wantText(t, summaries(k.events(record.TypeHTTP)), "Vault is sealed")
 
 	unseal()
+	late.awaitReply("https://api.test/", "hello brief")
+	must(t, late.Job.Stop())
+	if e := late.wait(); e.Restarts > 0 {
+		t.Errorf("the task that waited is %s", e.State)
+	}
+	late.wantRevoked()
 	k.awaitReply("https://api.test/", "hello brief")
 	k.awaitReply("https://queue.test/", "welcome")
 	must(t, k.Job.Stop())

@@ -45,15 +45,16 @@ func (s *supervisor) rehearse(ctx context.Context) error {
 	return err
 }
 
-// awaitReady waits until the command has started, or is held back only for a claim.
+// awaitReady waits until the command has started, or is held back for a claim or for Vault.
 func (s *supervisor) awaitReady(ctx context.Context) error {
 	select {
 	case <-s.ready:
+	case <-s.delayed:
 	case <-s.started:
 	case <-s.running.Done():
 	case <-ctx.Done():
 	}
-	if s.hasStarted() || isClosed(s.ready) && s.running.Err() == nil {
+	if s.hasStarted() || (isClosed(s.ready) || isClosed(s.delayed)) && s.running.Err() == nil {
 		return nil
 	}
 	return errNotStarted

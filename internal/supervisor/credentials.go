@@ -3,12 +3,14 @@ package supervisor
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net"
 	"net/netip"
 	"net/url"
 	"os"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/printable"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -22,7 +24,7 @@ func (s *supervisor) openBroker(ctx context.Context) (func(context.Context, stri
 		} else {
 			s.recordToken(e.Accessor, "logged in to Vault as role "+s.Plan.VaultRole)
 		}
-	})
+	}, s.announceOutage)
 	if err != nil {
 		return nil, err
 	}
@@ -38,6 +40,15 @@ func (s *supervisor) openBroker(ctx context.Context) (func(context.Context, stri
 		secret, err := broker.Secret(ctx, name)
 		return secret.Reveal(), err
 	}, nil
+}
+
+// announceOutage says that the start waits for Vault, and lets the starter of a detached
+// sandbox go on. Nomad cannot stop a task until the driver has reported it as started.
+func (s *supervisor) announceOutage(err error) {
+	s.notices.add(printable.String(fmt.Sprintf("waiting up to %s for Vault: %v", vault.StartPatience, err)))
+	if s.Detach {
+		close(s.delayed)
+	}
 }
 
 // recordToken names a token as Vault's own audit log does, so that the two can be joined.

@@ -55,7 +55,9 @@ type supervisor struct {
 	// to the main goroutine; afterwards they do not change.
 	started chan struct{}
 	// ready is closed when the command waits only for claimed to be.
-	ready   chan struct{}
+	ready chan struct{}
+	// delayed is closed if the start of a detached sandbox has to wait for Vault.
+	delayed chan struct{}
 	claimed chan struct{}
 	claim   func()
 	tripped atomic.Pointer[ending] // by the first tripwire to fire
@@ -105,7 +107,7 @@ func Main(dir sandbox.Dir) error {
 	s := &supervisor{
 		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewLedger(),
 		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
-		turn: make(chan struct{}, 1), ready: make(chan struct{}),
+		turn: make(chan struct{}, 1), ready: make(chan struct{}), delayed: make(chan struct{}),
 	}
 	s.running, s.decide = context.WithCancelCause(context.Background())
 	s.claim = sync.OnceFunc(func() { close(s.claimed) })
