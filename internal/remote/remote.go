@@ -9,12 +9,18 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/internal/control"
 	"github.com/paddock-sandbox/paddock/internal/wire"
 )
+
+// For exec, logs and files, Nomad's client first dials the node itself, and waits a second
+// if a firewall hides it. With no time for that, it goes straight to the agent that the
+// user named, which forwards the request. The setting is the whole process's.
+func init() { nomad.ClientConnTimeout = time.Nanosecond }
 
 // CheckStarted fails unless Nomad's servers know that a task has started. Until then, ask
 // its node nothing: a Nomad client that is asked about an allocation as a task starts can
