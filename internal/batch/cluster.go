@@ -33,7 +33,7 @@ type Cluster struct {
 // NewCluster returns the cluster that the NOMAD_* variables name, cleared of the
 // workers of the batch's earlier runs. Their jobs name the image or snapshot of the
 // first task. Either side gives the other up for lost after about timeout.
-func NewCluster(ctx context.Context, batchID string, request policy.Request, first trial.Task, timeout time.Duration) (_ *Cluster, err error) {
+func NewCluster(ctx context.Context, batchID string, placement fleet.Placement, request policy.Request, first trial.Task, timeout time.Duration) (_ *Cluster, err error) {
 	request = sized(request)
 	c := &Cluster{prefix: "batch-" + batchID + "-", request: request, timeout: timeout}
 	if c.worker, err = (trial.Task{Image: first.Image, Snapshot: first.Snapshot}).Apply(request); err != nil {
@@ -44,7 +44,7 @@ func NewCluster(ctx context.Context, batchID string, request policy.Request, fir
 	c.worker.Env, spec.Args, spec.Workspace, spec.Inputs, spec.Verifier = nil, nil, nil, nil, nil
 	spec.Command, spec.Worker = "worker", &policy.WorkerSpec{IdleTimeout: timeout.String()}
 
-	if c.fleet, err = fleet.Nomad(); err != nil {
+	if c.fleet, err = fleet.NomadWith(placement); err != nil {
 		return nil, err
 	}
 	if c.client, err = nomad.NewClient(nomad.DefaultConfig()); err != nil {

@@ -105,7 +105,8 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) (err error) {
 	if err := o.check(); err != nil {
 		return err
 	}
-	if _, err := o.open(cmd.Flags()); err != nil { // for its checks of the flags
+	sandboxes, err := o.open(cmd.Flags()) // which checks the flags
+	if err != nil {
 		return err
 	}
 	o.imageOptional = true
@@ -145,7 +146,7 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) (err error) {
 		if err != nil {
 			return err
 		}
-		cluster, err := batch.NewCluster(ctx, b.Dir.ID, request, first, o.workerTimeout)
+		cluster, err := batch.NewCluster(ctx, b.Dir.ID, sandboxes.Placement(), request, first, o.workerTimeout)
 		if err != nil {
 			return err
 		}

@@ -27,10 +27,13 @@ func (o *detachOptions) declare(flags *pflag.FlagSet) {
 }
 
 func (o *detachOptions) detaching(flags *pflag.FlagSet) bool {
-	return o.detach || o.nomad || flags.Changed("name")
+	return o.detach || o.nomad || flags.Changed("name") || flags.Changed("node-pool") || flags.Changed("constraint")
 }
 
 func (o *detachOptions) start(cmd *cobra.Command, argv []string) error {
+	if _, err := o.placement.parse(o.nomad); err != nil {
+		return err
+	}
 	switch {
 	case !o.detach:
 		return errors.New("--name and --nomad need --detach; then run commands with `paddock exec`")

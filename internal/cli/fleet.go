@@ -23,6 +23,8 @@ type fleetOptions struct {
 	nomad bool
 	// namespace is empty for all.
 	namespace string
+	// placement is declared only by commands that start sandboxes.
+	placement placementOptions
 }
 
 func (o *fleetOptions) declare(flags *pflag.FlagSet) {
@@ -32,11 +34,15 @@ func (o *fleetOptions) declare(flags *pflag.FlagSet) {
 }
 
 func (o *fleetOptions) open() (*fleet.Fleet, error) {
+	placement, err := o.placement.parse(o.nomad)
+	if err != nil {
+		return nil, err
+	}
 	if !o.nomad {
 		return fleet.Local(o.host, preparer(o.host, "")), nil
 	}
 	o.namespace = cmp.Or(o.namespace, os.Getenv("NOMAD_NAMESPACE"))
-	return fleet.Nomad()
+	return fleet.NomadWith(placement)
 }
 
 // find returns the sandbox that an argument names, and its fleet, which the caller closes.
@@ -52,14 +58,16 @@ func (o *fleetOptions) find(ctx context.Context, ref string) (*fleet.Fleet, flee
 	return f, box, err
 }
 
-// startOptions are the flags of commands that start sandboxes in a fleet: run's, and --nomad.
+// startOptions are the flags of commands that start sandboxes in a fleet: run's, and those for Nomad.
 type startOptions struct {
 	runOptions
-	nomad bool
+	nomad     bool
+	placement placementOptions
 }
 
 func (o *startOptions) declare(flags *pflag.FlagSet) {
 	o.runOptions.declare(flags)
+	o.placement.declare(flags)
 	flags.BoolVar(&o.nomad, "nomad", false, nomadUsage)
 }
 
@@ -69,6 +77,10 @@ func (o *startOptions) open(flags *pflag.FlagSet) (*fleet.Fleet, error) {
 		if flags.Changed(name) {
 			return nil, fmt.Errorf("--%s is only for `paddock run`", name)
 		}
+	}
+	placement, err := o.placement.parse(o.nomad)
+	if err != nil {
+		return nil, err
 	}
 	if !o.nomad {
 		if _, err := policy.Load(o.policyPath); err != nil {
@@ -82,7 +94,7 @@ func (o *startOptions) open(flags *pflag.FlagSet) (*fleet.Fleet, error) {
 	if !flags.Changed("namespace") {
 		o.request.Namespace = cmp.Or(os.Getenv("NOMAD_NAMESPACE"), o.request.Namespace)
 	}
-	return fleet.Nomad()
+	return fleet.NomadWith(placement)
 }
 
 func refuseOperatorFlags(flags *pflag.FlagSet) error {

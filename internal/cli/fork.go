@@ -75,6 +75,7 @@ files. With no command, a fork stays up until it is stopped or reaches a limit.`
 	}
 	flags := cmd.Flags()
 	k.declare(flags)
+	k.placement.declare(flags)
 	flags.IntVarP(&k.count, "count", "n", 1, "start `N` forks")
 	flags.StringVar(&k.name, "name", "", "name the fork `NAME`, or several NAME-1, NAME-2 and so on")
 	flags.BoolVar(&k.diskOnly, "disk-only", false, "copy the files, but not a VM's running processes")

@@ -36,6 +36,8 @@ type Spec struct {
 	Name string
 	// Node is the ID of the only Nomad node to run on, if it is not empty.
 	Node string
+	// NodePool is the pool that has Node, for a fleet whose placement names none.
+	NodePool string
 	// Labels never change, and are listed without asking the supervisor. For labels that
 	// do change, see [control.Amend].
 	Labels map[string]string
@@ -51,10 +53,11 @@ type Sandbox struct {
 	Name      string `json:"name"`
 	Namespace string `json:"namespace"`
 	Image     string `json:"image"`
-	// Task, Node, which is an ID, and NodeName are set on Nomad.
+	// Task, Node, which is an ID, NodeName and NodePool, which is the job's, are set on Nomad.
 	Task      string            `json:"task,omitempty"`
 	Node      string            `json:"node,omitempty"`
 	NodeName  string            `json:"node_name,omitempty"`
+	NodePool  string            `json:"node_pool,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
 	CreatedAt time.Time         `json:"created_at"`
 	// Managed is whether a fleet started it, and not `paddock run` or somebody's job.
@@ -84,6 +87,14 @@ type Fleet struct {
 
 func newFleet(b backend) *Fleet {
 	return &Fleet{backend: b, dials: make(chan struct{}, maxDials), links: map[linkKey]*link{}}
+}
+
+// Placement returns the nodes on which the fleet starts sandboxes.
+func (f *Fleet) Placement() Placement {
+	if c, ok := f.backend.(*cluster); ok {
+		return c.placement
+	}
+	return Placement{}
 }
 
 var nameSyntax = regexp.MustCompile(`^[a-zA-Z0-9][\w.-]*$`)

@@ -43,6 +43,7 @@ func Fork(ctx context.Context, f *Fleet, box Sandbox, specs ...Spec) ([]Sandbox,
 	g.SetLimit(parallelForks)
 	for i, spec := range specs {
 		spec.Node, spec.Namespace, spec.Spec.Snapshot, spec.Spec.Workspace = box.Node, box.Namespace, point.Name, nil
+		spec.NodePool = box.NodePool
 		spec.Labels = maps.Collect(maps.All(spec.Labels))
 		spec.Labels[LabelForkOf] = box.ID
 		g.Go(func() (err error) {

@@ -65,6 +65,9 @@ func Job(spec Spec, coreMHz int) *nomad.Job {
 			ReschedulePolicy: &nomad.ReschedulePolicy{Attempts: new(0), Unlimited: new(false)},
 		}},
 	}
+	if spec.NodePool != "" {
+		job.NodePool = &spec.NodePool
+	}
 	if spec.Node != "" {
 		job.Constrain(nomad.NewConstraint("${node.unique.id}", "=", spec.Node))
 	}
@@ -126,15 +129,15 @@ func encodeValue(v reflect.Value) any {
 	}
 }
 
-// CoreMHz returns what Nomad counts as one core on the slowest node that has the
-// driver, so that no sandbox gets more CPUs than it asked for. To a token that cannot
-// read nodes, a core is 2000 MHz.
-func CoreMHz(ctx context.Context, client *nomad.Client) int {
+// CoreMHz returns what Nomad counts as one core on the slowest node of the placement's
+// pool that has the driver, so that no sandbox gets more CPUs than it asked for. To a token
+// that cannot read nodes, a core is 2000 MHz.
+func CoreMHz(ctx context.Context, client *nomad.Client, placement Placement) int {
 	query := (&nomad.QueryOptions{}).WithContext(ctx)
 	stubs, _, _ := client.Nodes().List(query)
 	slowest := 0
 	for _, stub := range stubs {
-		if stub.Status != nomad.NodeStatusReady || stub.Drivers[driverName] == nil {
+		if stub.Status != nomad.NodeStatusReady || stub.Drivers[driverName] == nil || !placement.admits(stub.NodePool) {
 			continue
 		}
 		node, _, err := client.Nodes().Info(stub.ID, query)

@@ -28,19 +28,23 @@ const (
 )
 
 // Nomad returns the fleet of the cluster that the NOMAD_* variables name.
-func Nomad() (*Fleet, error) {
+func Nomad() (*Fleet, error) { return NomadWith(Placement{}) }
+
+// NomadWith is like [Nomad], for a fleet that starts its sandboxes on some nodes only.
+func NomadWith(placement Placement) (*Fleet, error) {
 	client, err := nomad.NewClient(nomad.DefaultConfig())
 	if err != nil {
 		return nil, fmt.Errorf("the NOMAD_* variables cannot be used: %w", err)
 	}
 	return newFleet(&cluster{
-		client: client, starts: make(chan struct{}, maxCalls), stops: make(chan struct{}, maxCalls),
-		coreMHz: sync.OnceValue(func() int { return CoreMHz(context.Background(), client) }),
+		client: client, placement: placement, starts: make(chan struct{}, maxCalls), stops: make(chan struct{}, maxCalls),
+		coreMHz: sync.OnceValue(func() int { return CoreMHz(context.Background(), client, placement) }),
 	}), nil
 }
 
 type cluster struct {
 	client        *nomad.Client
+	placement     Placement
 	coreMHz       func() int
 	starts, stops chan struct{} // hold a token for each in progress
 
@@ -65,6 +69,7 @@ func hasEnded(state *nomad.TaskState) bool { return state != nil && state.State 
 // sandboxesOf returns an allocation's Paddock tasks.
 func sandboxesOf(alloc *nomad.Allocation) (boxes []Sandbox) {
 	labels, managed := alloc.Job.Meta[metaLabels]
+	pool := cmp.Or(alloc.Job.NodePool, new(string))
 	for _, task := range alloc.GetTaskGroup().Tasks {
 		if task.Driver != driverName {
 			continue
@@ -72,7 +77,7 @@ func sandboxesOf(alloc *nomad.Allocation) (boxes []Sandbox) {
 		image, _ := task.Config["image"].(string)
 		boxes = append(boxes, Sandbox{
 			ID: alloc.ID, Name: alloc.JobID, Namespace: alloc.Namespace, Image: image,
-			Task: task.Name, Node: alloc.NodeID, NodeName: alloc.NodeName,
+			Task: task.Name, Node: alloc.NodeID, NodeName: alloc.NodeName, NodePool: *pool,
 			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, alloc.CreateTime).UTC(), Managed: managed,
 		})
 	}

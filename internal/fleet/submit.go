@@ -24,6 +24,7 @@ func (c *cluster) start(ctx context.Context, spec Spec) (Sandbox, error) {
 	}
 	defer release()
 	job := Job(spec, c.coreMHz())
+	c.placement.apply(job)
 	job.SetMeta(metaLabels, encodeLabels(spec.Labels))
 
 	// A caller who gave up must still learn whether there is a job to remove.
@@ -160,6 +161,9 @@ func ExplainPlacement(m *nomad.AllocationMetric) string {
 	}
 	for _, quota := range m.QuotaExhausted {
 		reasons = append(reasons, "the quota is reached: "+quota)
+	}
+	if len(reasons) == 0 && m.NodePool != "" {
+		return fmt.Sprintf("Nomad has no eligible node in the node pool %q", m.NodePool)
 	}
 	if len(reasons) == 0 {
 		return "Nomad has no eligible node"

@@ -92,7 +92,7 @@ func (s *Server) provide(ctx context.Context, key *apikey.Key, spec fleet.Spec, 
 	}
 	defer func() { s.settle(key, t, err) }()
 
-	pool := s.poolFor(recipeOf(spec.Request))
+	pool := s.poolFor(s.recipeOf(spec.Request))
 	for {
 		box, ok := pool.take(func(s spare) bool { return !timeout.exceeds(time.Until(s.deadline)) })
 		if !ok {

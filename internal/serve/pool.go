@@ -35,8 +35,12 @@ var unowned = map[string]string{labelOwner: ""}
 const bespoke = "bespoke"
 
 // recipeOf is the same for requests whose sandboxes can stand in for each other.
-func recipeOf(request policy.Request) string {
-	encoded, _ := json.Marshal(request) // nothing in it can fail
+// Servers that place their sandboxes differently share none.
+func (s *Server) recipeOf(request policy.Request) string {
+	encoded, _ := json.Marshal(struct { // nothing in it can fail
+		policy.Request
+		Placement fleet.Placement `json:",omitzero"`
+	}{request, s.Fleet.Placement()})
 	return digest(encoded)
 }
 
@@ -66,7 +70,7 @@ type spare struct {
 func (s spare) stale() bool { return time.Since(s.started) > time.Until(s.deadline) }
 
 func newPool(s *Server, t policy.Template) *pool {
-	return &pool{server: s, template: t, recipe: recipeOf(t.Request), drawn: make(chan struct{}, 1)}
+	return &pool{server: s, template: t, recipe: s.recipeOf(t.Request), drawn: make(chan struct{}, 1)}
 }
 
 func (s *Server) poolFor(recipe string) *pool {
