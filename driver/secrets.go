@@ -9,16 +9,28 @@ import (
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
+// environment returns the variables that enter the sandbox. Nomad gives a Consul token to
+// every task that has a Consul identity, as for a template, and a job cannot turn that
+// off. So the token is dropped, under whatever name, where the others are refused.
+func environment(task *pb.TaskConfig, screen *vault.Screen) map[string]string {
+	env := maps.Clone(task.GetEnv())
+	maps.DeleteFunc(env, func(name, value string) bool {
+		return name == "NOMAD_SECRETS_DIR" || name == "CONSUL_TOKEN" || name == "CONSUL_HTTP_TOKEN" || screen.HoldsConsulToken([]byte(value))
+	})
+	return env
+}
+
 // screenTask refuses a task whose environment or config holds one of Nomad's own
 // secrets, under whatever name. It comes before anything quotes or stores those.
 // The supervisor screens the task's files as it copies them.
 func screenTask(task *pb.TaskConfig, identity *vault.Identity) error {
 	screen := identity.Screen()
-	for _, name := range slices.Sorted(maps.Keys(task.GetEnv())) {
+	env := environment(task, screen)
+	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if err := screen.Check([]byte(name)); err != nil {
 			return fmt.Errorf("refused the name of a variable: %w", err)
 		}
-		if err := screen.Check([]byte(task.GetEnv()[name])); err != nil {
+		if err := screen.Check([]byte(env[name])); err != nil {
 			return fmt.Errorf("refused the variable %s: %w", name, err)
 		}
 	}

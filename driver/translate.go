@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/launch"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -37,12 +38,7 @@ func (n *node) translate(ctx context.Context, task *pb.TaskConfig) (sandbox.Conf
 func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
 	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
 	login := n.vault
-	login.Identity = &vault.Identity{
-		File:      filepath.Join(taskDir, identityFile),
-		AllocID:   task.GetAllocId(),
-		Namespace: task.GetNamespace(),
-		Task:      task.GetName(),
-	}
+	login.Identity = identityOf(task)
 	if err := screenTask(task, login.Identity); err != nil {
 		return sandbox.Config{}, err
 	}
@@ -77,13 +73,23 @@ func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request polic
 			{From: filepath.Join(taskDir, "local"), To: "/local"},
 			{From: filepath.Join(task.GetAllocDir(), "alloc", "data"), To: "/alloc/data"},
 		},
-		FilesDir: taskDir,
-		Vault:    login,
-		Network:  task.GetNetworkIsolation().GetPath(),
-		Ports:    ports,
-		CPUSet:   task.GetResources().GetLinux().GetCpusetCpus(),
-		Detach:   true,
+		FilesDir:   taskDir,
+		Vault:      login,
+		Network:    task.GetNetworkIsolation().GetPath(),
+		Ports:      ports,
+		CPUSet:     task.GetResources().GetLinux().GetCpusetCpus(),
+		SharedCPUs: sharedCPUs(task),
+		Detach:     true,
 	}, nil
+}
+
+func identityOf(task *pb.TaskConfig) *vault.Identity {
+	return &vault.Identity{
+		File:      filepath.Join(task.GetAllocDir(), task.GetName(), identityFile),
+		AllocID:   task.GetAllocId(),
+		Namespace: task.GetNamespace(),
+		Task:      task.GetName(),
+	}
 }
 
 // request says what a task asks of the policy.
@@ -99,15 +105,13 @@ func (n *node) request(task *pb.TaskConfig) (policy.Request, error) {
 	if err != nil {
 		return policy.Request{}, err
 	}
-	env := maps.Clone(task.GetEnv())
-	delete(env, "NOMAD_SECRETS_DIR")
 	memory := task.GetResources().GetAllocated().GetMemory()
 	return policy.Request{
 		Spec:      spec,
 		Namespace: task.GetNamespace(),
 		Job:       task.GetJobId(),
 		User:      task.GetUser(),
-		Env:       env,
+		Env:       environment(task, identityOf(task).Screen()),
 		CPUs:      cpus,
 		Memory:    policy.Size(max(memory.GetMib(), memory.GetMaxMib())) * policy.MiB,
 		Mounts:    mountsOf(task),
@@ -130,8 +134,6 @@ func unsupported(task *pb.TaskConfig) error {
 		switch {
 		case variable == "VAULT_TOKEN":
 			refused = append(refused, "VAULT_TOKEN in the environment: the workload must hold no secret; set env = false in the vault block")
-		case variable == "CONSUL_TOKEN" || variable == "CONSUL_HTTP_TOKEN":
-			refused = append(refused, variable+" in the environment: the workload must hold no secret; move the consul block from the task to its group")
 		case strings.HasPrefix(variable, "NOMAD_TOKEN"):
 			refused = append(refused, variable+" in the environment: the workload must hold no secret; set env = false in the identity block")
 		}
@@ -151,6 +153,18 @@ func (n *node) cpus(resources *pb.Resources) (float64, error) {
 		return 0, errors.New("the speed of this node's cores is unknown: set cpu_total_compute in the Nomad client's config")
 	}
 	return float64(resources.GetAllocated().GetCpu().GetMhz()) / n.coreMHz, nil
+}
+
+// sharedCPUs names the cgroup in which Nomad keeps the cores that no task has reserved,
+// unless the task has cores of its own. No setting of the agent moves that cgroup.
+func sharedCPUs(task *pb.TaskConfig) string {
+	if task.GetResources().GetLinux().GetCpusetCpus() != "" {
+		return ""
+	}
+	if version, _ := cgroup.Version(); version == "v2" { // the supervisor reports an error
+		return "nomad.slice/share.slice"
+	}
+	return "nomad/share"
 }
 
 // portsOf says where to listen for each of the group's ports that labels names, or

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"path/filepath"
+	"slices"
 )
 
 const (
@@ -19,18 +20,21 @@ var (
 		`In each identity block set env = false and a filepath under private/, such as filepath = "private/paddock.jwt", and remove any template that reads that file`)
 	errHoldsToken = errors.New(`it holds the task's Vault token, and the workload must hold no secret. ` +
 		`Paddock needs no vault block: remove it, or set env = false and disable_file = true in it and remove any template that reads the token`)
+	errHoldsConsulToken = errors.New(`it holds the task's Consul token, and the workload must hold no secret. ` +
+		`Remove the template or the reference to CONSUL_TOKEN or CONSUL_HTTP_TOKEN that puts it there`)
 )
 
 // A Screen is a writer that fails once it is given one of the secrets that Nomad
 // made for a task. It catches a job's mistakes, not an author who encodes them.
 type Screen struct {
-	allocID string
-	token   []byte
-	window  []byte
+	allocID      string
+	token        []byte
+	consulTokens [][]byte
+	window       []byte
 }
 
-// Screen returns a screen for the task's Vault token, and for every workload identity
-// of its allocation. With no identity, that lets everything through.
+// Screen returns a screen for the task's Vault and Consul tokens, and for every workload
+// identity of its allocation. With no identity, that lets everything through.
 func (id *Identity) Screen() *Screen {
 	if id == nil {
 		return &Screen{}
@@ -40,7 +44,18 @@ func (id *Identity) Screen() *Screen {
 	if token, _ := id.readFile(filepath.Join(filepath.Dir(id.File), "vault_token")); len(token) >= minToken {
 		s.token = []byte(token)
 	}
+	// The second is that of a Connect native service.
+	for _, name := range []string{"consul_token", "si_token"} {
+		if token, _ := id.readFile(filepath.Join(filepath.Dir(id.File), "..", "secrets", name)); len(token) >= minToken {
+			s.consulTokens = append(s.consulTokens, []byte(token))
+		}
+	}
 	return s
+}
+
+// HoldsConsulToken reports whether text has one of the task's Consul tokens in it.
+func (s *Screen) HoldsConsulToken(text []byte) bool {
+	return slices.ContainsFunc(s.consulTokens, func(token []byte) bool { return bytes.Contains(text, token) })
 }
 
 // Write finds secrets that span calls, too.
@@ -60,6 +75,9 @@ func (s *Screen) Write(p []byte) (int, error) {
 func (s *Screen) Check(text []byte) error {
 	if s.token != nil && bytes.Contains(text, s.token) {
 		return errHoldsToken
+	}
+	if s.HoldsConsulToken(text) {
+		return errHoldsConsulToken
 	}
 	// Identities are known by what they say, since Nomad renews them at any time and
 	// a job can have any number. Claims are a JSON object, which encodes to eyJ.

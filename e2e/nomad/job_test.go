@@ -32,6 +32,7 @@ type job struct {
 	count     int
 	restarts  int
 	mhz       int
+	cores     int // in place of mhz
 	memory    int // MiB
 
 	// More HCL for these blocks.
@@ -50,6 +51,10 @@ func (j job) hcl() string {
 	}
 	if j.count <= 1 {
 		mhz = max(mhz, cluster.CoreMHz/2)
+	}
+	cpu := fmt.Sprint("cpu = ", cmp.Or(j.mhz, mhz))
+	if j.cores > 0 {
+		cpu = fmt.Sprint("cores = ", j.cores)
 	}
 	jobCount++
 	return fmt.Sprintf(`
@@ -72,7 +77,7 @@ func (j job) hcl() string {
 		        %s
 		      }
 		      resources {
-		        cpu    = %d
+		        %s
 		        memory = %d
 		      }
 		      logs { max_files = 2 }
@@ -80,7 +85,7 @@ func (j job) hcl() string {
 		    }
 		  }
 		}`, jobCount, j.job, max(j.count, 1), j.restarts, j.group, cmp.Or(j.name, "task"),
-		cmp.Or(j.image, "oci:/run/images/busybox"), isolation, j.config, cmp.Or(j.mhz, mhz), cmp.Or(j.memory, memory), j.task)
+		cmp.Or(j.image, "oci:/run/images/busybox"), isolation, j.config, cpu, cmp.Or(j.memory, memory), j.task)
 }
 
 // submit hands the job to Nomad, which places it when the node has room.

@@ -28,9 +28,12 @@ func (g Group) LimitCPU(cores float64) error {
 	}
 }
 
-// Pin confines the group to a list of CPUs such as "0,2-3". Call it before
-// creating children.
+// Pin confines the group to a list of CPUs such as "0,2-3". The group must
+// have no children yet.
 func (g Group) Pin(cpus string) error { return write(g.dir("cpuset"), "cpuset.cpus", cpus) }
+
+// CPUs returns the list that the group is pinned to, which may be empty.
+func (g Group) CPUs() (string, error) { return readString(g.dir("cpuset"), "cpuset.cpus") }
 
 // LimitMemory caps the group's memory, and denies it swap.
 func (g Group) LimitMemory(bytes int64) error {

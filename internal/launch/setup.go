@@ -67,7 +67,7 @@ func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (s
 	config := sandbox.Config{
 		ID: "setup-" + strings.ToLower(rand.Text()[:12]), Labels: map[string]string{LabelSetupFor: task.ID},
 		Plan: task.Plan.ForSetup(), Image: task.Image, From: task.From, Restore: task.Restore, Copies: task.Copies, FilesDir: task.FilesDir,
-		Vault: task.Vault, Network: task.Network, Forbidden: task.Forbidden, CPUSet: task.CPUSet,
+		Vault: task.Vault, Network: task.Network, Forbidden: task.Forbidden, CPUSet: task.CPUSet, SharedCPUs: task.SharedCPUs,
 		Withheld: task.Hidden(), // the task goes on with this sandbox's workspace
 	}
 	// The driver finds by these what to remove with a task. Others would make it pass for the task.

@@ -69,6 +69,9 @@ type Config struct {
 	Forbidden []netip.AddrPort `json:"forbidden,omitempty"`
 	// CPUSet lists the only CPUs to run on, if it is not empty.
 	CPUSet string `json:"cpu_set,omitempty"`
+	// SharedCPUs, in place of CPUSet, is the path of a cgroup whose CPUs are the only ones
+	// to run on, however they change.
+	SharedCPUs string `json:"shared_cpus,omitempty"`
 
 	// Detach lets the sandbox outlive its starter. Its command starts only when somebody
 	// waits for it, which must be within ClaimWindow.

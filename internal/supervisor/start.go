@@ -44,6 +44,9 @@ func (s *supervisor) start(services context.Context) error {
 	if err := s.createGroups(); err != nil {
 		return err
 	}
+	if err := s.followSharedCPUs(); err != nil {
+		return err
+	}
 	ids, err := jail.LeaseIDs()
 	if err != nil {
 		return err

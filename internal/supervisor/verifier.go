@@ -237,7 +237,7 @@ func (s *supervisor) verifierConfig(v policy.Verifier, evidence, recordDir strin
 		ID:   fmt.Sprintf("%.40s-verify-%s", s.ID, strings.ToLower(rand.Text()[:6])),
 		Plan: plan, Image: s.Image, From: s.From, Restore: s.Restore, RecordDir: recordDir,
 		Copies: s.Copies, Files: files, FilesDir: s.FilesDir, Evidence: evidence,
-		Vault: s.Vault, Network: s.Network, Forbidden: s.Forbidden, CPUSet: s.CPUSet,
+		Vault: s.Vault, Network: s.Network, Forbidden: s.Forbidden, CPUSet: s.CPUSet, SharedCPUs: s.SharedCPUs,
 	}
 }
 
