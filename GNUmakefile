@@ -35,7 +35,7 @@ demo: need-demo build bin/demo ## Run an agent under a private Nomad and Vault
 test: testable ## Run the unit and end-to-end tests [TESTS=regexp] [PKGS=...]
 	@tools/test $(if $(PKGS),,unit) e2e
 
-test-slow: testable need-slow ## Run Docker and Chromium in sandboxes, and large batches
+test-slow: testable need-slow need-dist ## Run Docker and Chromium in sandboxes, and large batches
 	@TESTS=$${TESTS:-^TestSlow} PADDOCK_TEST_SLOWDOWN=$${PADDOCK_TEST_SLOWDOWN:-4} tools/test slow
 
 soak: testable ## Run 2,000 tasks under Nomad and Vault while killing their parts
@@ -77,7 +77,7 @@ lab-demo: need-demo need-lab build bin/lab bin/demo ## Run the demo in the lab
 lab-matrix: testable need-matrix ## Run the core tests in the lab on each kernel and filesystem [ROWS=regexp]
 	@GOTESTSUM_FORMAT=$${GOTESTSUM_FORMAT:-testname} tools/matrix
 
-lab-debian: testable need-debian ## Install a release of the last commit on Debian 12 in the lab, as the manual says
+lab-debian: testable need-debian need-dist ## Install a release of the last commit on Debian 12 in the lab, as the manual says
 	@GOTESTSUM_FORMAT=standard-verbose TESTS='^TestOnDebian$$' PKGS=./e2e/release tools/test slow
 
 bench: need-demo need-bench build bin/bench ## Measure Paddock beside its peers [ROWS='start boot ...']

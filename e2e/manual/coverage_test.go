@@ -20,6 +20,8 @@ var elsewhere = []struct{ page, phrase, file string }{
 	{"records", "exec        cc a.c  (2 times, against 1)", "internal/compare/compare_test.go"},
 	{"production", "sha256sum --check", "e2e/release/release_test.go"},
 	{"production", "tar -xzf", "e2e/release/release_test.go"},
+	{"production", "paddock node init", "e2e/release/debian_test.go"},
+	{"production", "systemctl daemon-reload", "e2e/release/debian_test.go"},
 	{"production", "--allow-downgrades", "e2e/release/release_test.go"},
 }
 

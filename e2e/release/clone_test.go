@@ -17,7 +17,8 @@ func newClone(t *testing.T) clone {
 	must(t, err)
 	c := clone(sh(t, `dir=$(mktemp -d /var/tmp/paddock-XXXXXX); chown "${SUDO_USER:-root}" "$dir"; printf %s "$dir"`))
 	t.Cleanup(func() { must(t, os.RemoveAll(string(c))) })
-	c.sh(t, `git clone -q "file://$1" .`, checkout)
+	// The kernel is copied because there is no network from which `make` could fetch it.
+	c.sh(t, `git clone -q "file://$1" .; mkdir .tools; cp -r "$1/.tools/kernel" .tools/`, checkout)
 	return c
 }
 

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
+
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
@@ -25,9 +27,11 @@ profile "counters" {
 // counter prints numbers until it gets SIGUSR1.
 const counter = `
 variable "image" {}
+variable "namespace" {}
 
 job "NAME" {
-  type = "batch"
+  type      = "batch"
+  namespace = var.namespace
 
   group "counter" {
     restart {
@@ -51,8 +55,11 @@ job "NAME" {
   }
 }`
 
-func startCounter(t *testing.T, nomad *cluster.Nomad, name string) *cluster.Task {
-	job, err := nomad.Submit(strings.Replace(counter, "NAME", name, 1), map[string]string{"image": venue.Image(t, "busybox", testimage.Busybox)})
+// startCounter starts a counter under the default isolation of a namespace's profile.
+func startCounter(t *testing.T, nomad *cluster.Nomad, namespace, name string) *cluster.Task {
+	job, err := nomad.Submit(strings.Replace(counter, "NAME", name, 1), map[string]string{
+		"image": venue.Image(t, "busybox", testimage.Busybox), "namespace": namespace,
+	})
 	must(t, err)
 	tasks, err := job.Tasks(t.Context(), 1)
 	must(t, err)
@@ -68,7 +75,7 @@ func startCounter(t *testing.T, nomad *cluster.Nomad, name string) *cluster.Task
 // finishCounter checks that the task still takes signals, ran once, lost no output and left an intact record.
 func finishCounter(t *testing.T, nomad *cluster.Nomad, task *cluster.Task) {
 	must(t, testbed.Await(t.Context(), venue.Patience, func() error {
-		return nomad.Allocations().Signal(task.Alloc, nil, task.Name, "SIGUSR1") // which fails until Nomad has recovered the task
+		return nomad.Allocations().Signal(task.Alloc, &api.QueryOptions{Namespace: task.Job.Namespace}, task.Name, "SIGUSR1") // which fails until Nomad has recovered the task
 	}))
 	ending, err := task.Wait(t.Context())
 	must(t, err)

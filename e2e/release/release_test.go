@@ -20,7 +20,6 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
 	"github.com/paddock-sandbox/paddock/e2e/internal/veil"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/kernel"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
@@ -35,15 +34,21 @@ const (
 	older, newer = "0.1.0", "0.1.1"
 )
 
-func TestMain(m *testing.M) { testbed.Main(m) }
+// manualDir holds the manual that the tests follow.
+var manualDir = "../.."
+
+func TestMain(m *testing.M) {
+	if os.Getenv(insideVariable) != "" {
+		os.Exit(m.Run())
+	}
+	testbed.Main(m)
+}
 
 func TestSlowRelease(t *testing.T) {
 	for _, program := range []string{"git", "make", "go", "apt-get", "nomad", "vault"} {
 		testenv.NeedProgram(t, program)
 	}
 	testbed.NeedIsolation(t, policy.QEMU, sandbox.Host{}.Probe)
-	guest, err := kernel.Find("")
-	must(t, err)
 	t.Setenv("PADDOCK_KERNEL", "") // each installation must find its own
 
 	clone := newClone(t)
@@ -55,12 +60,11 @@ func TestSlowRelease(t *testing.T) {
 
 	t.Run("clone", func(t *testing.T) {
 		clone.sh(t, "make build")
-		placeKernel(t, guest, filepath.Join(string(clone), ".tools/kernel")) // as make setup would, from the network
 		demo(t, startCluster(t, filepath.Join(string(clone), "bin/paddock")))
 	})
 
 	t.Run("archive", func(t *testing.T) {
-		newMachine(t, guest)
+		newMachine(t)
 		follow(t, downloads, "tar -xzf")
 		binary, err := elf.Open(plugin)
 		must(t, err)
@@ -72,18 +76,19 @@ func TestSlowRelease(t *testing.T) {
 	})
 
 	t.Run("package", func(t *testing.T) {
-		newMachine(t, guest)
+		newMachine(t)
 		follow(t, downloads, "sha256sum --check")
 		sh(t, `test -z "$(dpkg --verify paddock)"; cd /usr/share/doc/paddock; test -s docs/production.md
+			grep -q 'GNU GENERAL PUBLIC' /usr/lib/paddock/kernel/LICENSE; grep -q '^Built-Using: linux' /usr/lib/paddock/kernel/SOURCE
 			paddock policy check --policy jobs/policy.hcl jobs/agent.nomad.hcl`)
 		files := sh(t, "dpkg --listfiles paddock | grep paddock")
 
 		t.Run("demo, upgrade and rollback", func(t *testing.T) {
 			c := startCluster(t, plugin)
 			demo(t, c)
-			first := startCounter(t, c.Nomad, "first")
+			first := startCounter(t, c.Nomad, "default", "first")
 			install(t, c.Nomad, upgrade, newer)
-			second := startCounter(t, c.Nomad, "second")
+			second := startCounter(t, c.Nomad, "default", "second")
 			install(t, c.Nomad, downloads, older)
 			finishCounter(t, c.Nomad, first)
 			finishCounter(t, c.Nomad, second)
@@ -98,33 +103,31 @@ func TestSlowRelease(t *testing.T) {
 	})
 }
 
-// newMachine makes the testbed a machine with a kernel in /boot, on which anything may be installed.
-func newMachine(t *testing.T, guest kernel.Kernel) {
-	veil.System(t, "/usr", "/boot", "/var/cache", "/var/log")
+// newMachine makes the testbed a machine on which anything may be installed.
+func newMachine(t *testing.T) {
+	veil.System(t, "/usr", "/var/cache", "/var/log")
 	t.Setenv("PATH", "/usr/bin:"+os.Getenv("PATH"))
 	sh(t, "rm -f /etc/dpkg/dpkg.cfg.d/*") // where containers leave documentation out
-	if !strings.HasPrefix(guest.Image, "/boot/") {
-		placeKernel(t, guest, "/")
-	}
-}
-
-func placeKernel(t *testing.T, guest kernel.Kernel, root string) {
-	testenv.Need(t, guest.Modules != "", "a distribution's kernel, with its modules")
-	sh(t, `mkdir -p "$1/boot" "$1/usr/lib/modules"; cp "$2" "$1/boot/"; cp -r "$3" "$1/usr/lib/modules/"`, root, guest.Image, guest.Modules)
 }
 
 // follow runs a block of docs/production.md in a directory.
-func follow(t *testing.T, dir, phrase string, edits ...string) {
+func follow(t *testing.T, dir, phrase string, edits ...string) venue.Result {
 	t.Helper()
-	pages, err := manual.Read("../..")
+	edited, err := block(t, phrase).Edit(edits...)
 	must(t, err)
-	block, err := pages.Find("production", phrase)
-	must(t, err)
-	block, err = block.Edit(edits...)
-	must(t, err)
-	cmd := venue.Command(t, block.Argv()...)
+	cmd := venue.Command(t, edited.Argv()...)
 	cmd.Dir = dir
-	venue.Run(t, cmd).Want(0)
+	return venue.Run(t, cmd).Want(0)
+}
+
+// block returns the block of docs/production.md that has a phrase.
+func block(t *testing.T, phrase string) manual.Block {
+	t.Helper()
+	pages, err := manual.Read(manualDir)
+	must(t, err)
+	found, err := pages.Find("production", phrase)
+	must(t, err)
+	return found
 }
 
 func startCluster(t *testing.T, binary string) *cluster.Cluster {
@@ -153,6 +156,10 @@ func install(t *testing.T, nomad *cluster.Nomad, dir, version string) {
 	follow(t, dir, "--allow-downgrades", newer, version, "sudo systemctl restart nomad", "")
 	nomad.StopClient(syscall.SIGINT)
 	must(t, nomad.StartClient(t.Context()))
+	awaitVersion(t, nomad, version)
+}
+
+func awaitVersion(t *testing.T, nomad *cluster.Nomad, version string) {
 	must(t, testbed.Await(t.Context(), time.Minute, func() error {
 		node, err := nomad.Node()
 		if err == nil && node.Attributes["driver.paddock.version"] != version {

@@ -47,7 +47,24 @@ func Enter() error {
 	if pid := strconv.Itoa(os.Getpid()); os.Getenv(enteredVariable) != pid {
 		return reexec(enteredVariable + "=" + pid)
 	}
-	for _, step := range []func() error{privateFiles, loopbackUp, serveDNS, writeCA} {
+	return setUp(privateRun)
+}
+
+// TakeOver makes the whole machine the testbed, so that services which systemd starts are
+// in it too. It refuses a machine that has a network device, and is meant for the lab.
+func TakeOver() error {
+	devices, err := net.Interfaces()
+	if err != nil {
+		return err
+	}
+	if len(devices) != 1 {
+		return fmt.Errorf("only a machine with no network can be a testbed, and this one has %d devices", len(devices))
+	}
+	return setUp()
+}
+
+func setUp(first ...func() error) error {
+	for _, step := range append(first, privateNames, loopbackUp, serveDNS, writeCA) {
 		if err := step(); err != nil {
 			return fmt.Errorf("set up the testbed: %w", err)
 		}
@@ -91,12 +108,16 @@ func pointsOutside(name string) bool {
 	return strings.HasSuffix(name, "_PROXY") || product == "NOMAD" || product == "VAULT" || product == "CONSUL"
 }
 
-// privateFiles hides the sockets in /run, through which a query or a request
-// could still leave, and points name resolution at the testbed.
-func privateFiles() error {
+// privateRun hides the sockets in /run, through which a query or a request could still leave.
+func privateRun() error {
 	if err := unix.Mount("testbed", "/run", "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755"); err != nil {
 		return fmt.Errorf("mount /run: %w", err)
 	}
+	return nil
+}
+
+// privateNames points name resolution at the testbed.
+func privateNames() error {
 	if err := os.Mkdir(runDir, 0o755); err != nil {
 		return err
 	}

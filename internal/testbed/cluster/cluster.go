@@ -101,7 +101,7 @@ func (o Options) Start(ctx context.Context, policyFiles map[string]string) (_ *C
 	if c.watch, err = testbed.NewWatch(paths.StateDir); err != nil {
 		return nil, err
 	}
-	if c.Vault, err = startVault(ctx, dir, o.listen()); err != nil {
+	if c.Vault, err = StartVault(ctx, dir, o.listen()); err != nil {
 		return nil, err
 	}
 	if c.Nomad, err = startNomad(ctx, paths, o); err != nil {

@@ -41,6 +41,9 @@ func (n *Nomad) Submit(source string, variables map[string]string) (*Job, error)
 	return &Job{*job.ID, *job.Namespace, n}, nil
 }
 
+// Job returns a job that was submitted in some other way.
+func (n *Nomad) Job(namespace, id string) *Job { return &Job{id, namespace, n} }
+
 func (j *Job) query() *nomad.QueryOptions { return &nomad.QueryOptions{Namespace: j.Namespace} }
 func (j *Job) write() *nomad.WriteOptions { return &nomad.WriteOptions{Namespace: j.Namespace} }
 

@@ -25,8 +25,8 @@ type Vault struct {
 	daemon        *daemon
 }
 
-// startVault starts a Vault that logs to a file in dir.
-func startVault(ctx context.Context, dir, listen string) (*Vault, error) {
+// StartVault starts a Vault that logs to a file in dir. Flags are added to `vault server`'s.
+func StartVault(ctx context.Context, dir, listen string, flags ...string) (*Vault, error) {
 	client, err := vault.NewClient(&vault.Config{Address: vaultAddress})
 	if err != nil {
 		return nil, err
@@ -39,8 +39,8 @@ func startVault(ctx context.Context, dir, listen string) (*Vault, error) {
 		}
 		return nil
 	}
-	d, err := startDaemon(ctx, nil, filepath.Join(dir, "vault.log"), ready,
-		"vault", "server", "-dev", "-dev-no-store-token", "-dev-listen-address="+listen+":8200", "-dev-root-token-id="+client.Token())
+	args := []string{"server", "-dev", "-dev-no-store-token", "-dev-listen-address=" + listen + ":8200", "-dev-root-token-id=" + client.Token()}
+	d, err := startDaemon(ctx, nil, filepath.Join(dir, "vault.log"), ready, "vault", append(args, flags...)...)
 	if err != nil {
 		return nil, err
 	}
