@@ -3,6 +3,7 @@
 package admit_test
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +14,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
+	"github.com/paddock-sandbox/paddock/internal/fleet"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
 
@@ -52,6 +54,22 @@ func TestCommandsPlaceTheirJobsThroughTheProxy(t *testing.T) {
 	paddock("run --detach --constraint meta.rack=r1"+sandbox).Want(125, "${meta.rack} = r1", "ruled out 1")
 	paddock("run --detach --constraint rack"+sandbox).Want(125, "ATTRIBUTE OPERATOR VALUE")
 	paddock("run --node-pool all --image "+image).Want(125, "need --nomad")
+
+	keys := filepath.Join(t.TempDir(), "keys")
+	must(t, os.WriteFile(keys, []byte("e2b_"+strings.Repeat("0123456789", 4)+" name=alice"), 0o600))
+	serve := command("serve --listen 127.0.0.1:0 --warm 1 --node-pool all --constraint attr.cpu.numcores>=1 --api-key-file " + keys + sandbox)
+	serve.Stderr = t.Output()
+	must(t, serve.Start())
+	eventually(t, func() error {
+		for _, job := range storedJobs(t) {
+			if len(job.ID) == fleet.NameLength && job.Status == "running" {
+				wantJob(job.ID, "all", "${attr.cpu.numcores}")
+				return nil
+			}
+		}
+		return errors.New("the server has no spare sandbox")
+	})
+	must(t, errors.Join(serve.Process.Signal(os.Interrupt), serve.Wait()))
 
 	tasks := filepath.Join(t.TempDir(), "tasks.jsonl")
 	must(t, os.WriteFile(tasks, []byte(`{"id": "a", "command": ["true"]}`), 0o600))
