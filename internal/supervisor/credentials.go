@@ -42,13 +42,11 @@ func (s *supervisor) openBroker(ctx context.Context) (func(context.Context, stri
 	}, nil
 }
 
-// announceOutage says that the start waits for Vault, and lets the starter of a detached
-// sandbox go on. Nomad cannot stop a task until the driver has reported it as started.
+// announceOutage says that the start waits for Vault, and lets the starter go on. Only
+// then does it read notices, and only then can Nomad stop the task.
 func (s *supervisor) announceOutage(err error) {
 	s.notices.add(printable.String(fmt.Sprintf("waiting up to %s for Vault: %v", vault.StartPatience, err)))
-	if s.Detach {
-		close(s.delayed)
-	}
+	close(s.delayed)
 }
 
 // recordToken names a token as Vault's own audit log does, so that the two can be joined.

@@ -56,7 +56,7 @@ type supervisor struct {
 	started chan struct{}
 	// ready is closed when the command waits only for claimed to be.
 	ready chan struct{}
-	// delayed is closed if the start of a detached sandbox has to wait for Vault.
+	// delayed is closed if the start has to wait for Vault.
 	delayed chan struct{}
 	claimed chan struct{}
 	claim   func()
