@@ -101,7 +101,7 @@ func TestApprovalAndLeasesWithoutNomad(t *testing.T) {
 
 	var out local.Buffer
 	run := paddock(t, "run", "--state-dir", shared.Nomad.StateDir, "--policy", filepath.Join(dir, "policy.hcl"), "--upstream-ca", testbed.CAFile,
-		"--isolation", "namespace", "--image", curlImage(t), "--credential", "releases", "--credential", "queue",
+		"--isolation", string(anyIsolation(t)), "--image", curlImage(t), "--credential", "releases", "--credential", "queue",
 		"--", "sh", "-c", release+"; curl -sS https://queue.test/")
 	run.Stdout, run.Stderr = &out, &out
 	must(t, run.Start())

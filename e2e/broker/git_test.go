@@ -73,7 +73,7 @@ func TestCodingAgent(t *testing.T) {
 		fmt.Fprintf(w, `{"html_url": "https://github.com/acme/app/pull/1#%s...%s"}`, pull.Base, pull.Head)
 	})
 
-	submitted, err := shared.Nomad.Submit(jobs.CodingAgent, map[string]string{"image": toolsImage(t), "isolation": "namespace"})
+	submitted, err := shared.Nomad.Submit(jobs.CodingAgent, map[string]string{"image": toolsImage(t), "isolation": string(anyIsolation(t))})
 	must(t, err)
 	agent := taskOf(t, submitted)
 	wantText(t, agent.output(), "Opened https://github.com/acme/app/pull/1#main...agent/readme")

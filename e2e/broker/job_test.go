@@ -28,6 +28,7 @@ type job struct {
 	script        string // without one, the task waits to be stopped
 	isolation     policy.Isolation
 	image         string
+	mhz           int
 
 	// More HCL for these blocks.
 	job, identity, task, config string
@@ -35,15 +36,19 @@ type job struct {
 
 var jobCount int
 
+func anyIsolation(t *testing.T) policy.Isolation {
+	t.Helper()
+	return testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+}
+
 func (j job) submit(t *testing.T) *cluster.Job {
 	t.Helper()
 	jobCount++
 	if j.image == "" {
 		j.image = curlImage(t)
 	}
-	mhz := cluster.CoreMHz / 3
-	if j.isolation != "" {
-		mhz = cluster.CoreMHz
+	if j.isolation == "" {
+		j.isolation = anyIsolation(t)
 	}
 	submitted, err := shared.Nomad.Submit(fmt.Sprintf(`
 		job %q {
@@ -79,8 +84,8 @@ func (j job) submit(t *testing.T) *cluster.Job {
 		    }
 		  }
 		}`, cmp.Or(j.id, fmt.Sprint("test-", jobCount)), cmp.Or(j.namespace, "default"), j.job, j.identity,
-		j.image, cmp.Or(j.isolation, policy.Namespace), j.credentials,
-		cmp.Or(j.script, "trap exit TERM; sleep 86400 & wait"), j.config, mhz, j.task), nil)
+		j.image, j.isolation, j.credentials,
+		cmp.Or(j.script, "trap exit TERM; sleep 86400 & wait"), j.config, cmp.Or(j.mhz, cluster.CoreMHz/3), j.task), nil)
 	must(t, err)
 	return submitted
 }

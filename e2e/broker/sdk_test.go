@@ -19,9 +19,9 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func TestOfficialSDKs(t *testing.T) {
@@ -41,7 +41,7 @@ func TestOfficialSDKs(t *testing.T) {
 	serve(t, "aws.test", aws.ServeHTTP)
 
 	k := job{
-		isolation: policy.Namespace, credentials: "claude openai aws", script: "PYTHONPATH=" + packages + " python " + script,
+		mhz: cluster.CoreMHz, credentials: "claude openai aws", script: "PYTHONPATH=" + packages + " python " + script,
 		image: image(t, "sdks", func() (v1.Image, error) {
 			base, err := testimage.Python()
 			must(t, err)

@@ -19,31 +19,21 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/testenv"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// strongestVM is among the isolations under test.
-func strongestVM(t *testing.T) policy.Isolation {
-	t.Helper()
-	for _, isolation := range testbed.Isolations(t) {
-		if _, err := (sandbox.Host{}).Probe(isolation); err == nil && isolation != policy.Namespace {
-			t.Log("isolation:", isolation)
-			return isolation
-		}
-	}
-	testenv.Need(t, false, "a VM; `paddock doctor` says what is missing")
-	return ""
-}
-
 func TestNoSecretIsAnywhere(t *testing.T) {
 	begin(t)
+	vm := testbed.StrongestIsolation(t, sandbox.Host{}.Probe)
+	testenv.Need(t, vm != policy.Namespace, "a VM among the isolations under test")
 	secret, queue := serveAPI(t).issue(t, "default/team", "team"), serveQueue(t, "1h")
 	// The upstreams echo their secrets, and the task keeps and prints the replies.
 	// The control goes wherever a secret that reached the task could.
 	control := "planted" + strings.ToLower(rand.Text()[:12])
 	k := job{
-		isolation: strongestVM(t), credentials: "team queue", task: fmt.Sprintf("env { CONTROL = %q }", control),
+		isolation: vm, mhz: cluster.CoreMHz, credentials: "team queue", task: fmt.Sprintf("env { CONTROL = %q }", control),
 		script: `curl -sSi https://api.test/$CONTROL https://queue.test/ https://$CONTROL.test/ | tee /tmp/replies; echo done; exec sleep 86400`,
 	}.start(t)
 	eventually(t, func() error {

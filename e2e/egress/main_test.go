@@ -60,11 +60,11 @@ func eachIsolation(t *testing.T, test func(*testing.T, policy.Isolation)) {
 }
 
 // hostSide begins a test of what happens outside the sandbox. That is the same under
-// every isolation, so such a test uses the quickest.
+// every isolation, so any will do.
 func hostSide(t *testing.T) policy.Isolation {
-	testbed.NeedIsolation(t, policy.Namespace, sandbox.Host{}.Probe)
+	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
 	testbed.CheckLeaks(t, stateDir())
-	return policy.Namespace
+	return isolation
 }
 
 // built names the images that exist.

@@ -17,6 +17,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 	"github.com/vishvananda/netlink"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/testenv"
@@ -26,7 +27,7 @@ import (
 const nodePolicy = `
 profile "careless" {
   namespaces = ["default"]
-  isolation  = ["namespace"]
+  isolation  = ["cloud-hypervisor", "qemu", "namespace"]
   images     = [%q]
   egress {
     allow   = ["*.test:*"]
@@ -48,14 +49,14 @@ job %q {
       driver = "paddock"
       config {
         image     = %q
-        isolation = "namespace"
+        isolation = %q
         command   = "sh"
         args      = ["-c", %q]
         egress { allow = ["*.allowed.test:*"] }
       }
       resources {
         cpu    = 5000
-        memory = 128
+        memory = 256
       }
     }
   }
@@ -115,7 +116,8 @@ func TestUnderNomad(t *testing.T) {
 func submit(t *testing.T, n *cluster.Nomad, group, script string) *cluster.Task {
 	t.Helper()
 	name := strings.ReplaceAll(t.Name(), "/", "-")
-	job, err := n.Submit(fmt.Sprintf(nomadJob, name, group, curlImage(t), script), nil)
+	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	job, err := n.Submit(fmt.Sprintf(nomadJob, name, group, curlImage(t), isolation, script), nil)
 	must(t, err)
 	tasks, err := job.Tasks(t.Context(), 1)
 	must(t, err)

@@ -160,7 +160,7 @@ func TestTwoNamesOnOneAddress(t *testing.T) {
 	inspected := start(t, isolation, curlImage(t), "--allow", "a.test", "--policy", writeTemp(t, `
 profile "inspected" {
   namespaces = ["default"]
-  isolation  = ["namespace"]
+  isolation  = ["cloud-hypervisor", "qemu", "namespace"]
   images     = ["`+curlImage(t)+`"]
   egress {
     allow     = ["a.test"]

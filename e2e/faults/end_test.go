@@ -12,18 +12,17 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func TestRecordWaitsForRoomOnAFullDisk(t *testing.T) {
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	isolation := testbed.AnyIsolation(t, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 	disk := filepath.Join(t.TempDir(), "disk")
 	unmount, err := testbed.MountDisk(disk, 16)
 	must(t, err)
 	t.Cleanup(func() { must(t, unmount()) })
 
-	run := local.Command(t, policy.Namespace, busybox(t), "--", "sh", "-c", "echo ready; read line; exit 7")
+	run := local.Command(t, isolation, busybox(t), "--", "sh", "-c", "echo ready; read line; exit 7")
 	run.Args[slices.Index(run.Args, run.RecordDir)], run.RecordDir = disk+"/record", disk+"/record"
 	input, err := run.StdinPipe()
 	must(t, err)

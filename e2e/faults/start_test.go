@@ -38,16 +38,16 @@ type step struct {
 }
 
 func TestEachStepOfAStartFailsCleanly(t *testing.T) {
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	isolation := testbed.AnyIsolation(t, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	control := echo(t, policy.Namespace) // which also fills the caches
+	control := echo(t, isolation) // which also fills the caches
 	if control.Expect(record.Exited, 0); control.Out.String() != "ran\n" {
 		t.Fatal(control)
 	}
 	rules := filepath.Join(t.TempDir(), "policy.hcl")
 	must(t, os.WriteFile(rules, []byte("credential \"key\" {\nfrom_file = \"/no/such/key\"\nhosts = [\"api.test\"]\n}"), 0o600))
 
-	failInTurn(t, policy.Namespace, []step{
+	steps := []step{
 		{name: "state", fault: failing(unix.SYS_FSYNC), words: "state", early: true},
 		{name: "control socket", fault: failing(unix.SYS_LISTEN), words: "listen", early: true},
 		{name: "supervisor", fault: failingIf(unix.SYS_CLONE, 0, bpf.JumpBitsSet, unix.CLONE_NEWPID), words: "supervisor", early: true},
@@ -64,16 +64,21 @@ func TestEachStepOfAStartFailsCleanly(t *testing.T) {
 		{name: "gateway's filter", fault: failing(unix.SYS_SECCOMP), words: "gateway"},
 		{name: "disk's space", fault: failing(unix.SYS_FALLOCATE), words: "disk"},
 		{name: "disk's filesystem", flags: []string{"--disk", "17MiB"}, env: standIn(t, "mkfs.ext4", "#!/bin/sh\necho out of order; exit 1"), words: "disk", cause: "out of order"},
-		{name: "user namespace", fault: failingIf(unix.SYS_CLONE, 0, bpf.JumpBitsSet, unix.CLONE_NEWUSER), words: "user namespace"},
-		{name: "loop device", fault: failingIf(unix.SYS_IOCTL, 1, bpf.JumpEqual, unix.LOOP_CONFIGURE), words: "loop device"},
-		{name: "image's owners", fault: failing(unix.SYS_MOVE_MOUNT), words: "image"},
-		{name: "agent", fault: failing(unix.SYS_SETHOSTNAME), words: "name"},
 		{name: "user", flags: []string{"--user", "nobody-here"}, words: "user", cause: "nobody-here"},
 		{name: "workspace", flags: []string{"--workspace", "image:/no/such"}, words: "directory", cause: "/no/such"},
-	})
+	}
+	if isolation == policy.Namespace { // a VM has no such steps on the host
+		steps = append(steps, []step{
+			{name: "user namespace", fault: failingIf(unix.SYS_CLONE, 0, bpf.JumpBitsSet, unix.CLONE_NEWUSER), words: "user namespace"},
+			{name: "loop device", fault: failingIf(unix.SYS_IOCTL, 1, bpf.JumpEqual, unix.LOOP_CONFIGURE), words: "loop device"},
+			{name: "image's owners", fault: failing(unix.SYS_MOVE_MOUNT), words: "image"},
+			{name: "agent", fault: failing(unix.SYS_SETHOSTNAME), words: "name"},
+		}...)
+	}
+	failInTurn(t, isolation, steps)
 }
 
-// The steps before these are the same under every isolation.
+// Only a VM has these steps.
 func TestEachStepOfABootFailsCleanly(t *testing.T) {
 	for _, isolation := range slices.DeleteFunc(testbed.Isolations(t), func(i policy.Isolation) bool { return i == policy.Namespace }) {
 		t.Run(string(isolation), func(t *testing.T) {

@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func TestMaxCalls(t *testing.T) {
@@ -39,7 +40,8 @@ func TestLimitsEndTheSessionsSandboxForGood(t *testing.T) {
 }
 
 func TestMemoryLimitSparesTheSession(t *testing.T) {
-	c := start(t, venue.Local(t), python(t), "--memory", "128MiB")
+	v := venue.Local(t)
+	c := start(t, v, python(t), "--memory", max(128*policy.MiB, v.Isolation.MinMemory()).String())
 	c.python(t, "b'x' * (1 << 30)").fails("exit status 137", "memory limit")
 	c.python(t, "6 * 7").ok("42")
 }

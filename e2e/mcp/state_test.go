@@ -22,7 +22,7 @@ func TestSnapshotStartsAnotherSession(t *testing.T) {
 	first.call(t, "snapshot", args{}).fails("has made its 8 snapshots")
 	first.leave()
 
-	second := connect(t, "auto", v.Argv("mcp", "--snapshot", name, "--isolation", "namespace", "--disk", "128MiB")...)
+	second := connect(t, "auto", v.Argv("mcp", "--snapshot", name, "--isolation", string(v.Isolation), "--disk", "128MiB")...)
 	wantText(t, second.tools(t)["run_command"], busybox(t))
 	second.sh(t, "cat /mark").ok("saved\n")
 }

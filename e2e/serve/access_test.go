@@ -85,8 +85,8 @@ func TestRefusals(t *testing.T) {
 	}
 	wantIDs(t, s.running())
 
-	b := s.create(alice, `{"timeout": 600, "memoryMB": 128, "mcp": null, "volumeMounts": [], "network": {"rules": {}}}`)
-	s.as(alice, "GET "+b.path(), "").want(http.StatusOK, `"memoryMB":128`)
+	b := s.create(alice, `{"timeout": 600, "memoryMB": 256, "mcp": null, "volumeMounts": [], "network": {"rules": {}}}`)
+	s.as(alice, "GET "+b.path(), "").want(http.StatusOK, `"memoryMB":256`)
 	s.as(alice, "POST "+b.path()+"/timeout", `{"timeout": 601}`).want(http.StatusBadRequest, "limits.timeout")
 }
 

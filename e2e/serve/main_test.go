@@ -30,7 +30,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // The keys of every server. Alice's is the one that clients get.
@@ -71,16 +70,16 @@ type server struct {
 	http  *http.Client
 }
 
-// serve starts a server on this machine, whose base template is image under namespace
+// serve starts a server on this machine, whose base template is image under any
 // isolation. Later flags override earlier ones. Nothing may be left when the test ends.
 func serve(t testing.TB, flags ...string) *server {
 	t.Helper()
 	testbed.Paddock(t)
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	isolation := testbed.AnyIsolation(t, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 	return newServer(t, fleet.Local(local.Host(), nil), slices.Concat([]string{
 		"--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
-		"--isolation", "namespace", "--image", image(t), "--disk", "64MiB",
+		"--isolation", string(isolation), "--image", image(t), "--disk", "64MiB",
 	}, flags)).start()
 }
 

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -59,21 +60,30 @@ func serveOnNomad(t *testing.T, isolation policy.Isolation, flags ...string) *se
 	}, flags...)).start()
 }
 
+// cpusToFit returns the --cpus, at most 1, with which so many sandboxes fit on the node at
+// once. Nomad gives out no more cores than this machine has, and the lab has only one.
+func cpusToFit(sandboxes int) string {
+	tenths := min(10, 10*runtime.NumCPU()/sandboxes)
+	return fmt.Sprint(float64(tenths) / 10)
+}
+
 func TestOnNomad(t *testing.T) {
 	agent := startNomad(t)
 
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
-		t.Run("lifecycle", func(t *testing.T) { serveOnNomad(t, isolation).run(t, python, "lifecycle.py") })
+		t.Run("lifecycle", func(t *testing.T) {
+			serveOnNomad(t, isolation, "--cpus", cpusToFit(2)).run(t, python, "lifecycle.py")
+		})
 		t.Run("state", func(t *testing.T) {
-			savesState(serveOnNomad(t, isolation, "--cpus", "0.6"), isolation != policy.Namespace)
+			savesState(serveOnNomad(t, isolation, "--cpus", cpusToFit(3)), isolation != policy.Namespace)
 		})
 		t.Run("ports", func(t *testing.T) { reachesPorts(serveOnNomad(t, isolation, "--domain", "sandboxes.test")) })
 	})
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	isolation := testbed.AnyIsolation(t, local.Probe)
 
 	t.Run("restarts", func(t *testing.T) {
 		const text = "${NOMAD_ALLOC_ID} $${a} %{b} $"
-		s := serveOnNomad(t, policy.Namespace, "--env", "TEXT="+text, "--", "sh", "-c", `echo "$0" >/tmp/argument; exec sleep 999`, text)
+		s := serveOnNomad(t, isolation, "--env", "TEXT="+text, "--", "sh", "-c", `echo "$0" >/tmp/argument; exec sleep 999`, text)
 		survivesRestarts(s)
 
 		var b sandbox
@@ -95,26 +105,26 @@ func TestOnNomad(t *testing.T) {
 	})
 
 	t.Run("rewards", func(t *testing.T) {
-		givesRewards(serveOnNomad(t, policy.Namespace, "--cpus", "0.6", "--templates", rewardTemplate(t)))
+		givesRewards(serveOnNomad(t, isolation, "--cpus", cpusToFit(3), "--templates", rewardTemplate(t)))
 	})
 
 	t.Run("pool", func(t *testing.T) {
-		usesItsPool(serveOnNomad(t, policy.Namespace, "--warm", "2", "--cpus", "0.5"), `{}`)
+		usesItsPool(serveOnNomad(t, isolation, "--warm", "2", "--cpus", cpusToFit(4)), `{}`)
 	})
 
 	t.Run("refusal", func(t *testing.T) {
-		s := serveOnNomad(t, policy.Namespace)
+		s := serveOnNomad(t, isolation)
 		s.as(alice, "POST /v2/sandboxes", `{"templateID": "registry.test/other:1"}`).want(http.StatusBadRequest, `not permitted by profile \"all\"`)
 		wantNoLiveJob(t, agent)
 	})
 
 	t.Run("rush", func(t *testing.T) {
-		s := serveOnNomad(t, policy.Namespace, "--cpus", "0.1", "--memory", "2GiB")
+		s := serveOnNomad(t, isolation, "--cpus", "0.1", "--memory", "2GiB")
 		if created := s.rush(http.StatusServiceUnavailable); created == 0 || created > 8 {
 			t.Errorf("%d were created, on a node with memory for 8", created)
 		}
 		wantNoLiveJob(t, agent)
-		s = serveOnNomad(t, policy.Namespace, "--memory", "100GiB")
+		s = serveOnNomad(t, isolation, "--memory", "100GiB")
 		s.as(alice, "POST /v2/sandboxes", `{}`).want(http.StatusServiceUnavailable, "memory is exhausted")
 	})
 }

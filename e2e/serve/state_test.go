@@ -12,6 +12,10 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+
+	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func TestTheManualsTableIsTrue(t *testing.T) {
@@ -45,7 +49,9 @@ func TestPauseOnExpiry(t *testing.T) {
 	}
 }
 
-func TestSnapshotsAndForks(t *testing.T) { savesState(serve(t), false) }
+func TestSnapshotsAndForks(t *testing.T) {
+	savesState(serve(t), testbed.AnyIsolation(t, local.Probe) != policy.Namespace)
+}
 
 // savesState shows that a pause keeps processes, and that copies do if they have memory.
 func savesState(s *server, withMemory bool) {

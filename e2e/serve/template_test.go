@@ -117,7 +117,7 @@ func TestWarmPool(t *testing.T) {
 
 	// What a request narrows cannot come from the pool.
 	spares := s.awaitRunning(2 + len(s.list(alice)))
-	if b := s.create(alice, `{"templateID": "ready", "memoryMB": 128}`); slices.Contains(spares, b.ID) {
+	if b := s.create(alice, `{"templateID": "ready", "memoryMB": 256}`); slices.Contains(spares, b.ID) {
 		t.Error("a smaller sandbox came from the pool")
 	}
 	s.stop(syscall.SIGTERM)
@@ -173,7 +173,7 @@ func TestARequestNarrowsEgress(t *testing.T) {
 func TestAnImageAsTheTemplate(t *testing.T) {
 	s := serve(t, "--policy", write(t, "policy.hcl", fmt.Sprintf(`profile "all" {
   namespaces = ["*"]
-  isolation  = ["namespace"]
+  isolation  = ["cloud-hypervisor", "qemu", "namespace"]
   images     = [%q]
 }`, image(t))))
 	s.wantOutput(s.create(alice, fmt.Sprintf(`{"templateID": %q}`, image(t))), "echo up", "up")

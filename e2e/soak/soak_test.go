@@ -35,14 +35,14 @@ func TestSoak(t *testing.T) {
 	w := newWorld(t)
 
 	// Undisturbed, each kind must end as it means to. This also fills the caches.
-	w.run(t, rehearsal(w.vm))
+	w.run(t, rehearsal(w.usual, w.strongest))
 	if t.Failed() {
 		t.FailNow()
 	}
 	base := w.baseline(t)
 
 	began := time.Now()
-	tasks := draw(rand.New(rand.NewPCG(uint64(seed), 0)), count, w.vm)
+	tasks := draw(rand.New(rand.NewPCG(uint64(seed), 0)), count, w.usual, w.strongest)
 	done := 0
 	for wave := range slices.Chunk(tasks, waveSize) {
 		w.run(t, wave)
@@ -52,6 +52,9 @@ func TestSoak(t *testing.T) {
 	}
 	took := time.Since(began).Round(time.Second)
 	w.checkEnd(t, base, tasks)
+	if len(w.blows) == 0 {
+		t.Error("no fault landed: raise PADDOCK_SOAK_TASKS")
+	}
 
 	isolations, outcomes, faults := tally{}, tally{}, tally{}
 	latest, collectedTwice := time.Duration(0), 0

@@ -31,7 +31,7 @@ var kinds = []kind{
 	{"flood", record.OutputLimit, 6},
 }
 
-// vmShare is one in how many tasks get a VM.
+// vmShare is one in how many tasks get the strongest isolation.
 const vmShare = 80
 
 // A shape is what the tasks of one parameterized job have in common.
@@ -72,30 +72,30 @@ type task struct {
 	result record.Result
 }
 
-// rehearsal returns a task of each kind and one VM, and no faults.
-func rehearsal(vm policy.Isolation) (tasks []*task) {
+// rehearsal returns a task of each kind, one more of the strongest isolation, and no faults.
+func rehearsal(usual, strongest policy.Isolation) (tasks []*task) {
 	add := func(s shape) {
 		tasks = append(tasks, &task{shape: s, name: fmt.Sprint("rehearsal-", len(tasks)), status: len(tasks), over: make(chan struct{})})
 	}
-	add(shape{kinds[0], vm})
+	add(shape{kinds[0], strongest})
 	for _, kind := range kinds {
-		add(shape{kind, policy.Namespace})
+		add(shape{kind, usual})
 	}
 	return tasks
 }
 
 // draw returns the tasks and faults of a run.
-func draw(r *rand.Rand, count int, vm policy.Isolation) (tasks []*task) {
+func draw(r *rand.Rand, count int, usual, strongest policy.Isolation) (tasks []*task) {
 	for i := range count {
 		k := &task{
-			shape: shape{pick(r, kinds, func(k kind) int { return k.weight }), policy.Namespace},
+			shape: shape{pick(r, kinds, func(k kind) int { return k.weight }), usual},
 			name:  fmt.Sprint(i), status: r.IntN(3) * r.IntN(45), over: make(chan struct{}),
 			pause: time.Duration(r.IntN(600)) * time.Millisecond, delay: time.Duration(r.IntN(900)) * time.Millisecond,
 			fault: pick(r, odds, func(o odd) int { return o.perMille }).fault, late: r.IntN(2) == 0,
 		}
-		if r.IntN(vmShare) == 0 {
-			// They are few and slow, so they get more than their share, over more of their lives.
-			k.isolation, k.delay = vm, 5*k.delay
+		if r.IntN(vmShare) == 0 || usual != policy.Namespace {
+			// VMs are few and slow, so they get more than their share of faults, over more of their lives.
+			k.isolation, k.delay = strongest, 5*k.delay
 			k.fault = cmp.Or([]fault{killSupervisor, killGateway, killMachine, killMachine, "", "", "", ""}[r.IntN(8)], k.fault)
 		}
 		tasks = append(tasks, k)

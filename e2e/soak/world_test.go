@@ -6,7 +6,6 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
-	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -37,7 +36,8 @@ type world struct {
 	*witness
 	server *nomad.Client // which answers while the client agent is down
 	watch  *testbed.Watch
-	vm     policy.Isolation
+	// Most tasks have the usual isolation, and a few the strongest.
+	usual, strongest policy.Isolation
 
 	// Each of these suffers one fault at a time.
 	agentTurn, diskTurn, vaultTurn sync.Mutex
@@ -51,7 +51,7 @@ func newWorld(t *testing.T) *world {
 	for _, program := range []string{"nomad", "vault", "curl"} {
 		testenv.NeedProgram(t, program)
 	}
-	w := &world{witness: newWitness(t), vm: strongestVM(t)}
+	w := &world{witness: newWitness(t), usual: testbed.AnyIsolation(t, sandbox.Host{}.Probe), strongest: testbed.StrongestIsolation(t, sandbox.Host{}.Probe)}
 	writeImage(t)
 
 	var err error
@@ -72,24 +72,10 @@ func newWorld(t *testing.T) *world {
 	must(t, w.Vault.Run(t.Context(), `vault kv put secret/soak key="$SECRET" && "$PADDOCK" vault init --policy "$POLICY" --node 127.0.0.1 --apply`,
 		"SECRET="+w.secret, "PADDOCK="+paddock, "POLICY="+w.Nomad.Policy))
 	for _, kind := range kinds {
-		w.register(t, shape{kind, policy.Namespace})
-		w.register(t, shape{kind, w.vm})
+		w.register(t, shape{kind, w.usual})
+		w.register(t, shape{kind, w.strongest})
 	}
 	return w
-}
-
-// strongestVM returns the isolation of the tasks that get a VM, which is none if only namespace was asked for.
-func strongestVM(t *testing.T) policy.Isolation {
-	isolations := testbed.Isolations(t)
-	if slices.Equal(isolations, []policy.Isolation{policy.Namespace}) {
-		return policy.Namespace
-	}
-	i := slices.IndexFunc(isolations, func(isolation policy.Isolation) bool {
-		_, err := sandbox.Host{}.Probe(isolation)
-		return isolation != policy.Namespace && err == nil
-	})
-	testenv.Need(t, i >= 0, "a VM among the isolations under test")
-	return isolations[i]
 }
 
 func writeImage(t *testing.T) {

@@ -112,7 +112,7 @@ func TestAttachedRunIsReachedByID(t *testing.T) {
 }
 
 func TestJobsAreReachedAsThePolicyPermits(t *testing.T) {
-	v := venue.Nomad(t)
+	v, isolation := venue.Nomad(t), testbed.AnyIsolation(t, local.Probe)
 	for _, namespace := range []string{"default", "sealed"} {
 		job, err := v.Nomad.Submit(`job "web" {
 		  namespace = "`+namespace+`"
@@ -122,7 +122,7 @@ func TestJobsAreReachedAsThePolicyPermits(t *testing.T) {
 		      driver = "paddock"
 		      config {
 		        image     = "`+busybox(t)+`"
-		        isolation = "namespace"
+		        isolation = "`+string(isolation)+`"
 		        command   = "sleep"
 		        args      = ["1000"]
 		        limits {
@@ -185,5 +185,6 @@ func TestMistakesAreExplained(t *testing.T) {
 func TestOtherListingsAsJSON(t *testing.T) {
 	v := venue.Local(t)
 	equal(t, v.Do(t, "approve --json", detach(t, v, "dev").name).Want(0).Stdout, "[]\n")
+	// Only namespace isolation works without a kernel, whichever is under test.
 	v.Do(t, "doctor --json --kernel /absent").Want(0, `[{"status":`, `{"status":"ok","subject":"namespace",`, `{"status":"FAIL","subject":"qemu",`)
 }

@@ -64,17 +64,13 @@ type task struct {
 	node *node
 }
 
-func (n *node) start(t *testing.T, isolation policy.Isolation) task {
+func (n *node) start(t *testing.T, isolation policy.Isolation, mhz int) task {
 	t.Helper()
 	image := venue.Image(t, "curl", func() (v1.Image, error) {
 		base, err := testimage.Busybox()
 		must(t, err)
 		return testimage.WithPrograms(base, "/usr/bin/curl")
 	})
-	mhz := cluster.CoreMHz / 8
-	if isolation != policy.Namespace {
-		mhz = cluster.CoreMHz * 5 / 8 // the lab has one core for all
-	}
 	n.jobs++
 	job, err := n.Nomad.Submit(fmt.Sprintf(jobTemplate, fmt.Sprint(isolation, "-", n.jobs), image, isolation, counter, mhz), nil)
 	must(t, err)

@@ -12,17 +12,23 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
 const secret = "what-only-vault-and-the-api-know"
 
 func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
-	isolation := strongest(t)
+	strongest, quickest := testbed.StrongestIsolation(t, sandbox.Host{}.Probe), testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	// Three tasks run at once, and the lab has one core for all. VMs get most of it.
+	strongestMHz, quickestMHz := cluster.CoreMHz*5/8, cluster.CoreMHz/8
+	if quickest != policy.Namespace {
+		strongestMHz, quickestMHz = cluster.CoreMHz/5, cluster.CoreMHz*2/5
+	}
 	n := startNode(t)
 	serveHosts(t)
 	// An emulated guest is slow, so most of what is asked of it waits until the end.
-	vm, agent := n.start(t, isolation), n.start(t, policy.Namespace)
+	vm, agent := n.start(t, strongest, strongestMHz), n.start(t, quickest, quickestMHz)
 
 	steps := []struct {
 		name   string
@@ -48,7 +54,7 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 			agent.do(t, "verify", "--", "echo", "judged").Want(0, "judged\n")
 			agent.wantResumeAndReset(t, i+1)
 
-			fresh := n.start(t, policy.Namespace)
+			fresh := n.start(t, quickest, quickestMHz)
 			fresh.wantRelease(t, step.plugin)
 			fresh.wantNetwork(t)
 			fresh.end(t, "exit 0", record.Exited, 0)
@@ -72,18 +78,6 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 	if err != nil || requests != len(steps) {
 		t.Errorf("the record has %d brokered requests, want %d: %v", requests, len(steps), err)
 	}
-}
-
-// strongest returns the first of the isolations under test that can run.
-func strongest(t *testing.T) policy.Isolation {
-	isolation := testbed.Isolations(t)[0]
-	if _, err := (sandbox.Host{}).Probe(isolation); err != nil && os.Getenv("PADDOCK_TEST_ISOLATIONS") == "" {
-		isolation = policy.QEMU
-	}
-	testbed.NeedIsolation(t, isolation, sandbox.Host{}.Probe)
-	testbed.NeedIsolation(t, policy.Namespace, sandbox.Host{}.Probe)
-	t.Log("isolation:", isolation)
-	return isolation
 }
 
 // serveHosts starts a host that is allowed, one that has a credential, and one that is neither.

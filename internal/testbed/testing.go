@@ -102,6 +102,34 @@ func NeedIsolation(t testing.TB, isolation policy.Isolation, probe Probe) {
 	}
 }
 
+// AnyIsolation returns the isolation for a test that any will do for. That is namespace,
+// the quickest, if it is under test, and otherwise the first of those that are.
+func AnyIsolation(t testing.TB, probe Probe) policy.Isolation {
+	t.Helper()
+	isolations := Isolations(t)
+	isolation := isolations[0]
+	if slices.Contains(isolations, policy.Namespace) {
+		isolation = policy.Namespace
+	}
+	NeedIsolation(t, isolation, probe)
+	return isolation
+}
+
+// StrongestIsolation returns the strongest of the isolations under test. QEMU takes the
+// place of a Cloud Hypervisor that cannot run here, unless that was asked for by name.
+func StrongestIsolation(t testing.TB, probe Probe) policy.Isolation {
+	t.Helper()
+	isolation := slices.MinFunc(Isolations(t), func(a, b policy.Isolation) int {
+		return slices.Index(policy.Isolations(), a) - slices.Index(policy.Isolations(), b)
+	})
+	if _, err := probe(isolation); err != nil && os.Getenv("PADDOCK_TEST_ISOLATIONS") == "" {
+		isolation = policy.QEMU
+	}
+	NeedIsolation(t, isolation, probe)
+	t.Log("isolation:", isolation)
+	return isolation
+}
+
 // EachIsolation runs test as a subtest for each isolation under test.
 func EachIsolation(t *testing.T, probe Probe, test func(*testing.T, policy.Isolation)) {
 	t.Helper()

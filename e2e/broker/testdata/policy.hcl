@@ -89,14 +89,14 @@ profile "tests" {
 # The tests give this one's role tokens that last seconds.
 profile "brief" {
   namespaces  = ["brief"]
-  isolation   = ["namespace"]
+  isolation   = ["cloud-hypervisor", "qemu", "namespace"]
   images      = ["oci:/run/images/*"]
   credentials = ["team", "queue"]
 }
 
 profile "payroll" {
   namespaces  = ["payroll"]
-  isolation   = ["namespace"]
+  isolation   = ["cloud-hypervisor", "qemu", "namespace"]
   images      = ["oci:/run/images/*"]
   credentials = ["payroll"]
 }

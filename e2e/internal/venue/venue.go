@@ -99,22 +99,18 @@ type Venue struct {
 	flags   []string
 }
 
-// Local is this machine, under namespace isolation.
+// Local is this machine, under [testbed.AnyIsolation].
 func Local(t *testing.T) Venue {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, sandbox.Host{}.Probe)
+	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
 	testbed.CheckLeaks(t, stateDir)
-	return Venue{Isolation: policy.Namespace, paddock: testbed.Paddock(t), flags: []string{"--state-dir", stateDir}}
+	return Venue{Isolation: isolation, paddock: testbed.Paddock(t), flags: []string{"--state-dir", stateDir}}
 }
 
-// Nomad is a cluster, under the strongest of the isolations under test that can run.
+// Nomad is a cluster, under [testbed.StrongestIsolation].
 func Nomad(t *testing.T) Venue {
 	t.Helper()
-	v := Venue{Isolation: testbed.Isolations(t)[0], paddock: testbed.Paddock(t), flags: []string{"--nomad"}}
-	if _, err := (sandbox.Host{}).Probe(v.Isolation); err != nil && os.Getenv("PADDOCK_TEST_ISOLATIONS") == "" {
-		v.Isolation = policy.QEMU
-	}
-	testbed.NeedIsolation(t, v.Isolation, sandbox.Host{}.Probe)
+	v := Venue{Isolation: testbed.StrongestIsolation(t, sandbox.Host{}.Probe), paddock: testbed.Paddock(t), flags: []string{"--nomad"}}
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
 	if shared == nil {
@@ -123,7 +119,6 @@ func Nomad(t *testing.T) Venue {
 			t.Fatal(err)
 		}
 	}
-	t.Log("isolation:", v.Isolation)
 	v.Nomad = shared.Nomad
 	t.Setenv("NOMAD_ADDR", v.Nomad.Address())
 	testbed.CheckLeaks(t, v.Nomad.StateDir)
