@@ -77,6 +77,9 @@ lab-demo: need-demo need-lab build bin/lab bin/demo ## Run the demo in the lab
 lab-matrix: testable need-matrix ## Run the core tests in the lab on each kernel and filesystem [ROWS=regexp]
 	@GOTESTSUM_FORMAT=$${GOTESTSUM_FORMAT:-testname} tools/matrix
 
+lab-suites: testable ## Run the core of each suite, and a short soak, on Cloud Hypervisor in the lab [ROWS=regexp]
+	@GOTESTSUM_FORMAT=$${GOTESTSUM_FORMAT:-standard-verbose} tools/suites
+
 lab-debian: testable need-debian need-dist ## Install a release of the last commit on Debian 12 in the lab, as the manual says
 	@GOTESTSUM_FORMAT=standard-verbose TESTS='^TestOnDebian$$' PKGS=./e2e/release tools/test slow
 
