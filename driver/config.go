@@ -8,6 +8,7 @@ import (
 	"reflect"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/health"
 	"github.com/paddock-sandbox/paddock/internal/image"
 	"github.com/paddock-sandbox/paddock/internal/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -45,6 +46,7 @@ type vaultConfig struct {
 // A node is the machine as the operator and Nomad describe it. It never changes.
 type node struct {
 	host    sandbox.Host
+	health  *health.Monitor
 	records *records
 	policy  *policysource.Source
 	vault   vault.Config // without an identity
@@ -100,6 +102,9 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 	if n.host.Caches, err = cmp.Or(c.Cache, new(sandbox.CacheConfig)).Parse(); err != nil {
 		return nil, fmt.Errorf("cache: %w", err)
 	}
+	n.health = health.NewMonitor(n.host, func(isolation policy.Isolation, err error) {
+		d.log.Error("a trial sandbox failed", "isolation", isolation, "error", err)
+	})
 	n.policy = policysource.NewDurable(c.Policy, filepath.Join(n.host.StateDir, policyBackup))
 	if n.records, err = newRecords(*cmp.Or(c.Records, new(recordsConfig)), n.host, d.log); err != nil {
 		return nil, err

@@ -1,15 +1,20 @@
 package driver
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/doctor"
+	"github.com/paddock-sandbox/paddock/internal/health"
 	"github.com/paddock-sandbox/paddock/internal/version"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -20,9 +25,12 @@ const (
 	// policyInterval is how often it looks for an edit of the policy to report.
 	// Requests do not wait for that.
 	policyInterval = time.Second
+	// firstReportWait is how long the first report waits for probes. Most end sooner, so a
+	// node that was upgraded or rebooted is seldom reported unhealthy.
+	firstReportWait = 3 * time.Second
 )
 
-// Fingerprint reports the node's health at once, then whenever it changes. Only
+// Fingerprint reports the node's health promptly, then whenever it changes. Only
 // the plugin process that stays gets this call, so the sweeping starts here too.
 func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_FingerprintServer) error {
 	node, ctx := d.node.Load(), stream.Context()
@@ -34,25 +42,38 @@ func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_Fingerpr
 			d.log.Warn("could not remove what collected allocations left", "error", err)
 		}
 	})
+	d.reportHealth(node, stream)
+	return nil
+}
+
+func (d *driver) reportHealth(node *node, stream pb.Driver_FingerprintServer) {
 	var (
-		last   *pb.FingerprintResponse
-		known  policyStatus
-		probed time.Time
+		ctx     = stream.Context()
+		began   = time.Now()
+		last    *pb.FingerprintResponse
+		known   policyStatus
+		checked time.Time // zero if a check is due
 	)
-	every(ctx, policyInterval, func() {
+	for tick := time.Tick(policyInterval); ctx.Err() == nil; {
 		status := node.policyStatus()
-		if status == known && time.Since(probed) < choreInterval {
-			return
-		}
 		if status != known && status.log != "" {
 			d.log.Error("the policy's files cannot be used", "error", status.log, "policy_in_force", status.hash)
 		}
-		known, probed = status, time.Now()
-		if now := node.fingerprint(status); !proto.Equal(now, last) && stream.Send(now) == nil {
-			last = now
+		if status != known || last == nil || time.Since(checked) >= choreInterval {
+			known, checked = status, time.Now()
+			isolations := node.health.Check(ctx, node.permittedIsolations())
+			hold := last == nil && time.Since(began) < firstReportWait && slices.ContainsFunc(isolations, health.Status.Pending)
+			if now := node.fingerprint(status, isolations); !hold && !proto.Equal(now, last) && stream.Send(now) == nil {
+				last = now
+			}
 		}
-	})
-	return nil
+		select {
+		case <-ctx.Done():
+		case <-tick:
+		case <-node.health.Ended():
+			checked = time.Time{}
+		}
+	}
 }
 
 // every calls f now and at each interval, until ctx ends.
@@ -66,23 +87,30 @@ func every(ctx context.Context, interval time.Duration, f func()) {
 	}
 }
 
-func (n *node) fingerprint(rules policyStatus) *pb.FingerprintResponse {
+func (n *node) fingerprint(rules policyStatus, isolations []health.Status) *pb.FingerprintResponse {
 	attributes := map[string]*pb.Attribute{}
 	set := func(key, value string) {
 		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}
 	}
-	var ready, missing []string
 	for _, isolation := range policy.Isolations() {
-		found, err := n.host.Probe(isolation)
-		if err != nil {
-			found = "" // withdraws the attribute
-			missing = append(missing, fmt.Sprintf("No %s: %v.", isolation, err))
-		} else {
-			ready = append(ready, string(isolation))
-		}
-		set("isolation."+string(isolation), found)
+		set("isolation."+string(isolation), "") // withdraws the attribute
 	}
-	set("isolations", strings.Join(ready, ","))
+	var ready, probing, missing []string
+	for _, status := range isolations {
+		isolation := string(status.Isolation)
+		switch {
+		case status.Pending():
+			probing = append(probing, isolation)
+		case status.Err != nil:
+			missing = append(missing, fmt.Sprintf("No %s: %s.", isolation, summarize(status.Err)))
+		default:
+			ready = append(ready, isolation)
+			set("isolation."+isolation, status.Version)
+		}
+	}
+	if len(probing) > 0 {
+		missing = append(missing, fmt.Sprintf("Waiting for a first sandbox to run under: %s.", strings.Join(probing, ", ")))
+	}
 	set("version", version.Version)
 	set("policy_hash", rules.hash)
 	key, keyErr := n.host.Key()
@@ -90,7 +118,7 @@ func (n *node) fingerprint(rules policyStatus) *pb.FingerprintResponse {
 		set("record_key", key.Public().String())
 	}
 
-	health, description := pb.FingerprintResponse_UNHEALTHY, strings.Join(missing, " ")
+	state, description := pb.FingerprintResponse_UNHEALTHY, strings.Join(missing, " ")
 	switch {
 	case !rules.usable:
 		description = ""
@@ -99,12 +127,29 @@ func (n *node) fingerprint(rules policyStatus) *pb.FingerprintResponse {
 	case keyErr != nil:
 		description = fmt.Sprintf("Records cannot be sealed: %v", keyErr)
 	case len(ready) > 0:
-		health = pb.FingerprintResponse_HEALTHY
-		if rules.hash == "" && ready[0] != string(policy.CloudHypervisor) {
-			description += " Jobs may use the others only where a policy permits, and this node has none."
-		}
+		state = pb.FingerprintResponse_HEALTHY
 		description = fmt.Sprintf("Ready: %s. %s", strings.Join(ready, ", "), description)
+	case len(isolations) == 0:
+		description = "The policy has no profile, so no job may run."
+	case len(probing) == 0 && len(isolations) < len(policy.Isolations()):
+		description += " Jobs may use other isolations only where a policy permits them."
 	}
+	// Nomad reconsiders a waiting job when the node's attributes change, not when its health
+	// does. It also overlooks a withdrawal just after a plugin has died. So these two always
+	// have a value, and the first follows the health.
+	if state != pb.FingerprintResponse_HEALTHY {
+		ready = nil
+	}
+	set("isolations", cmp.Or(strings.Join(ready, ","), "none"))
+	set("probing", cmp.Or(strings.Join(probing, ","), "none"))
 	description = strings.TrimSpace(rules.health + " " + description)
-	return &pb.FingerprintResponse{Attributes: attributes, Health: health, HealthDescription: oneLine(description)}
+	return &pb.FingerprintResponse{Attributes: attributes, Health: state, HealthDescription: oneLine(description)}
+}
+
+// summarize shortens the cause of a failed probe, which the log has whole.
+func summarize(err error) string {
+	if trial, ok := errors.AsType[*doctor.TrialError](err); ok {
+		return fmt.Sprintf("a trial sandbox failed: %.300s. %s. The Nomad client's log has the details", trial.Cause, trial.Fix)
+	}
+	return err.Error()
 }

@@ -22,6 +22,15 @@ func (n *node) rules() (*policy.Policy, error) {
 	return nil, recoverable{errNoPolicy}
 }
 
+// permittedIsolations returns those that some job may use, which are the only ones to probe.
+func (n *node) permittedIsolations() []policy.Isolation {
+	rules, err := n.rules()
+	if err != nil {
+		return nil
+	}
+	return rules.PermittedIsolations()
+}
+
 // permit checks one request to reach a running task against the policy as it is now.
 func (n *node) permit(box *sandbox.Sandbox, access ...policy.Access) error {
 	return n.permitJob(box.Labels()[labelNamespace], box.Labels()[labelJob], access...)

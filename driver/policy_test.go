@@ -29,7 +29,7 @@ func nodeWithPolicy(t *testing.T, text string) *node {
 func TestPolicyThatWasNeverGoodIsReportedAndNotQuoted(t *testing.T) {
 	n := nodeWithPolicy(t, "\nprofile \"p\" { namespaces = [\"classified name\"] }")
 	status := n.policyStatus()
-	health := n.fingerprint(status)
+	health := n.fingerprint(status, nil)
 	if health.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(health.GetHealthDescription(), "line 2 of /") {
 		t.Errorf("the fingerprint is %v", health)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 
@@ -39,13 +40,17 @@ func TestExampleAgentUsesAKeyItNeverHolds(t *testing.T) {
 func TestNodeAdvertisesItsIsolations(t *testing.T) {
 	node, err := begin(t).Node()
 	must(t, err)
+	var host sandbox.Host
+	if os.Getenv("PADDOCK_TEST_ISOLATIONS") == string(policy.Namespace) {
+		host.Kernel = cluster.NoKernel
+	}
 	var ready []string
 	for _, isolation := range policy.Isolations() {
-		want, err := sandbox.Host{}.Probe(isolation)
+		want, err := host.Probe(isolation)
 		if err == nil {
 			ready = append(ready, string(isolation))
 		} else {
-			wantText(t, node.Drivers["paddock"].HealthDescription, "No "+string(isolation), err.Error())
+			wantText(t, node.Drivers["paddock"].HealthDescription, "No "+string(isolation), strings.ReplaceAll(err.Error(), "\n", "; "))
 		}
 		if got := node.Attributes["driver.paddock.isolation."+string(isolation)]; got != want || (got == "") != (err != nil) {
 			t.Errorf("%s is advertised as %q, and probes as %q, %v", isolation, got, want, err)

@@ -132,6 +132,7 @@ func block(t *testing.T, phrase string) manual.Block {
 
 func startCluster(t *testing.T, binary string) *cluster.Cluster {
 	t.Setenv("PADDOCK_BIN", binary)
+	t.Setenv("PADDOCK_TEST_ISOLATIONS", "qemu,namespace") // the demo's job always gets a VM
 	c, err := cluster.Start(t.Context(), map[string]string{"agents.hcl": jobs.Policy, "counters.hcl": counterPolicy})
 	must(t, err)
 	t.Cleanup(func() { must(t, c.Close()) })

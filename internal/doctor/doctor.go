@@ -15,7 +15,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/embedded"
 	"github.com/paddock-sandbox/paddock/internal/guest/api"
 	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/kernel"
 	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -52,21 +51,27 @@ func Examine(ctx context.Context, host sandbox.Host, isolations []policy.Isolati
 		}
 		return err == nil
 	}
-	if !check("host", "root, a recent kernel, mkfs.ext4 and the guest agent", isolation.CheckHost()) {
+	release, err := isolation.HostKernel()
+	if !check("host kernel", describeKernel(release), err) || !check("host", "root, mkfs.ext4 and the guest agent", isolation.CheckHost()) {
+		return nil
+	}
+	stateDir := examineStateDir(host)
+	report(stateDir)
+	if stateDir.Status == Fail {
 		return nil
 	}
 	cgroups, err := cgroup.Version()
 	check("cgroups", cgroups, err)
 	check("BTF", "the kernel describes its types, for the audit of namespace sandboxes", checkBTF())
-	guest, err := kernel.Find(host.Kernel)
-	check("guest kernel", guest.Image, err)
+	guest, err := isolation.GuestKernel(host.Tools())
+	check("guest kernel", describeKernel(guest.Release)+", at "+guest.Image, err)
 	check("KVM", "the processor and /dev/kvm", isolation.KVM())
 
 	for _, name := range isolations {
 		version, err := host.Probe(name)
 		detail := ""
 		if err == nil {
-			detail, err = try(ctx, host, name)
+			detail, err = Try(ctx, host, name)
 		}
 		if check(string(name), detail, err) {
 			working = append(working, name)
@@ -78,6 +83,10 @@ func Examine(ctx context.Context, host sandbox.Host, isolations []policy.Isolati
 	return working
 }
 
+func describeKernel(release string) string {
+	return fmt.Sprintf("Linux %s (%s or later is needed)", release, isolation.OldestKernel)
+}
+
 func checkBTF() error {
 	if _, err := os.Stat("/sys/kernel/btf/vmlinux"); err != nil {
 		return errors.New("the kernel has no BTF, which namespace isolation needs; use one built with CONFIG_DEBUG_INFO_BTF")
@@ -85,7 +94,30 @@ func checkBTF() error {
 	return nil
 }
 
-// try runs a command that does nothing, and checks that the audit saw it.
+// A TrialError says why no sandbox ran under an isolation that has all its prerequisites.
+type TrialError struct {
+	// Cause may be long, and quote a guest's console.
+	Cause error
+	Fix   string
+}
+
+func (e *TrialError) Error() string { return fmt.Sprintf("%v\n%s", e.Cause, e.Fix) }
+
+// Try runs a sandbox whose command does nothing, and checks that the audit saw it.
+// Its error is a [*TrialError].
+func Try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail string, err error) {
+	detail, err = try(ctx, host, name)
+	if err == nil {
+		return detail, nil
+	}
+	fix := "Check that the host's kernel has BTF, and that no container, lockdown or security module keeps root from eBPF, mounts or cgroups"
+	if name != policy.Namespace {
+		guest, _ := isolation.GuestKernel(host.Tools()) // if it has just gone, err says so
+		fix = fmt.Sprintf("Check the guest kernel, %s, and the VMM: install them again, or use those of the paddock-kernel package and `paddock node init`", guest.Image)
+	}
+	return "", &TrialError{err, fix}
+}
+
 func try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail string, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf(
 		"no guest answered within %s; if this machine is itself a VM, its nested virtualisation may be at fault", bootTimeout))

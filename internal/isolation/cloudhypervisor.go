@@ -42,7 +42,7 @@ func (cloudHypervisor) check(tools Tools) (string, error) {
 	program, err := exec.LookPath(name)
 	if err != nil {
 		return "", fmt.Errorf("%s was not found; put Cloud Hypervisor's static build on PATH, "+
-			"or name it in PADDOCK_CLOUD_HYPERVISOR (`make setup` fetches it)", name)
+			"or name it in PADDOCK_CLOUD_HYPERVISOR (`paddock node init` installs it)", name)
 	}
 	program, err = filepath.Abs(program)
 	return program, errors.Join(err, checkVM(tools))

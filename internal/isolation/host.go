@@ -16,6 +16,9 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/kernel"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // KVM says why this host cannot run hardware-assisted VMs, or returns nil.
@@ -59,13 +62,57 @@ func kernelRelease() string {
 	return unix.ByteSliceToString(name.Release[:])
 }
 
-func needKernel(major, minor int) error {
-	have := make([]int, 2)
-	_, _ = fmt.Sscanf(kernelRelease(), "%d.%d", &have[0], &have[1])
-	if slices.Compare(have, []int{major, minor}) < 0 {
-		return fmt.Errorf("the host runs Linux %s; upgrade to %d.%d or later", kernelRelease(), major, minor)
+// OldestKernel is the oldest Linux that Paddock supports, as a host and as a guest.
+const OldestKernel = "6.1"
+
+// checkRelease refuses a kernel that is older than OldestKernel.
+func checkRelease(what, release, fix string) error {
+	parse := func(release string) []int {
+		version := make([]int, 2)
+		_, _ = fmt.Sscanf(release, "%d.%d", &version[0], &version[1]) // what cannot be read counts as old
+		return version
+	}
+	if slices.Compare(parse(release), parse(OldestKernel)) < 0 {
+		return fmt.Errorf("%s is Linux %s, and Paddock needs %s or later; %s", what, release, OldestKernel, fix)
 	}
 	return nil
+}
+
+// HostKernel returns the release of the running kernel, and an error if that is too old.
+func HostKernel() (string, error) {
+	return kernelRelease(), checkRelease("the host's kernel", kernelRelease(), "install a newer one, and reboot")
+}
+
+// GuestKernel returns the kernel that VMs boot, and an error if there is none or it is too old.
+func GuestKernel(tools Tools) (kernel.Kernel, error) {
+	k, err := kernel.Find(tools.Kernel)
+	if err != nil {
+		return k, err
+	}
+	return k, checkRelease("the guest kernel "+k.Image, k.Release, "name a newer one, or use that of the paddock-kernel package")
+}
+
+// Identity returns a text that changes whenever an isolation's VMM or guest kernel does.
+func Identity(name policy.Isolation, tools Tools) (string, error) {
+	i, err := lookUp(name)
+	if err != nil {
+		return "", err
+	}
+	vmm, err := i.check(tools)
+	if err != nil || vmm == "" {
+		return "", err
+	}
+	guest, err := kernel.Find(tools.Kernel)
+	if err != nil {
+		return "", err
+	}
+	identity := fmt.Sprintln("KVM:", KVM() == nil)
+	for _, path := range []string{vmm, guest.Image, guest.Modules} {
+		var stat unix.Stat_t
+		_ = unix.Stat(path, &stat) // a kernel need not have modules
+		identity += fmt.Sprintln(path, stat.Ino, stat.Size, stat.Ctim.Nano())
+	}
+	return identity, nil
 }
 
 func needDevice(path, module string) error {
@@ -75,14 +122,14 @@ func needDevice(path, module string) error {
 	return nil
 }
 
-// needExec checks that programs can be run from a directory, which need not exist yet.
-func needExec(dir string) error {
+// CheckExec checks that programs can be run from a directory, which need not exist yet.
+func CheckExec(dir string) error {
 	var fs unix.Statfs_t
 	for unix.Statfs(dir, &fs) != nil && dir != filepath.Dir(dir) {
 		dir = filepath.Dir(dir)
 	}
 	if fs.Flags&unix.ST_NOEXEC != 0 {
-		return fmt.Errorf("%s is mounted noexec, and gateways run from the state directory; mount it exec", dir)
+		return fmt.Errorf("%s is mounted noexec, and gateways run from the state directory; remount it with exec, or choose another state directory", dir)
 	}
 	return nil
 }
@@ -95,11 +142,11 @@ func programVersion(ctx context.Context, path string) (string, error) {
 	defer cancel()
 	output, err := exec.CommandContext(ctx, path, "--version").Output()
 	if err != nil {
-		return "", fmt.Errorf("%s --version: %w", path, err)
+		return "", fmt.Errorf("%s --version: %w; install it again, as a build for this machine", path, err)
 	}
 	version := versionNumber.Find(output)
 	if version == nil {
-		return "", fmt.Errorf("%s --version gives no version number", path)
+		return "", fmt.Errorf("%s --version gives no version number; check that it is the right program", path)
 	}
 	return string(version), nil
 }

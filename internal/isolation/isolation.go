@@ -113,7 +113,7 @@ func Probe(ctx context.Context, name policy.Isolation, tools Tools) (version str
 	if err != nil {
 		return "", err
 	}
-	if err := errors.Join(CheckHost(), needExec(tools.CacheDir)); err != nil {
+	if err := errors.Join(CheckHost(), CheckExec(tools.CacheDir)); err != nil {
 		return "", err
 	}
 	switch vmm, err := i.check(tools); {
@@ -131,9 +131,13 @@ func CheckHost() error {
 	if os.Geteuid() != 0 {
 		return errors.New("paddock needs root, to create cgroups, namespaces and eBPF programs; run it with sudo")
 	}
+	_, kernelErr := HostKernel()
 	_, cgroupErr := cgroup.Version()
+	if cgroupErr != nil {
+		cgroupErr = fmt.Errorf("%w; boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 at /sys/fs/cgroup", cgroupErr)
+	}
 	_, mkfsErr := findMkfs()
-	return errors.Join(needKernel(5, 14), cgroupErr, mkfsErr, embedded.Check())
+	return errors.Join(kernelErr, cgroupErr, mkfsErr, embedded.Check())
 }
 
 // Design prepares what all the machines of a sandbox have in common.

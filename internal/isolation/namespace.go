@@ -21,8 +21,7 @@ import (
 type namespace struct{}
 
 func (namespace) check(Tools) (string, error) {
-	// Linux 5.19 brought overlays of id-mapped mounts, and Landlock's second ABI.
-	err := errors.Join(needKernel(5, 19), needDevice(loopControl, "loop"))
+	err := needDevice(loopControl, "loop")
 	if err == nil && landlockABI() < 2 {
 		err = errors.New("the kernel has Landlock turned off; add landlock to lsm= on its command line")
 	}

@@ -82,7 +82,7 @@ func checkVM(tools Tools) error {
 	if runtime.GOARCH != "amd64" {
 		return errors.New("VMs are supported on x86-64 only")
 	}
-	_, err := kernel.Find(tools.Kernel)
+	_, err := GuestKernel(tools)
 	return errors.Join(err, needDevice("/dev/net/tun", "tun"))
 }
 

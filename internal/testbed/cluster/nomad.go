@@ -18,6 +18,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 const (
@@ -27,6 +28,9 @@ const (
 
 	// CoreMHz is what a job's resources must ask for to get one core.
 	CoreMHz = 10000
+
+	// NoKernel is the guest kernel of a node that is to boot no VM. Nothing is there.
+	NoKernel = "/only-namespace-is-under-test"
 )
 
 var (
@@ -145,10 +149,11 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 	err := configs.ExecuteTemplate(&config, role, struct {
 		Paths
 		Options
+		Kernel                                 string
 		TotalMHz                               int
 		Grace                                  time.Duration
 		Role, Name, Bind, Addr, Hub, CA, Vault string
-	}{n.Paths, n.options, CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), role, n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200"})
+	}{n.Paths, n.options, n.kernel(), CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), role, n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200"})
 	if err != nil {
 		return nil, err
 	}
@@ -201,8 +206,23 @@ func (n *Nomad) ready() error {
 		return fmt.Errorf("the node is %s", node.Status)
 	} else if !driver.Healthy {
 		return fmt.Errorf("the driver is unhealthy: %s", driver.HealthDescription)
+	} else if probing := driver.Attributes["driver.paddock.probing"]; probing != "" && probing != "none" { // a test would meet the probe's sandbox
+		return fmt.Errorf("the driver is still probing: %s", driver.HealthDescription)
 	}
 	return nil
+}
+
+// kernel returns NoKernel if only namespace is under test and the policy permits that, so
+// that the node boots no VM to probe it. Otherwise it returns nothing, for the default.
+func (n *Nomad) kernel() string {
+	if os.Getenv("PADDOCK_TEST_ISOLATIONS") != string(policy.Namespace) {
+		return ""
+	}
+	rules, err := policy.Load(n.Policy)
+	if err != nil || !slices.Contains(rules.PermittedIsolations(), policy.Namespace) {
+		return ""
+	}
+	return NoKernel
 }
 
 // Node returns the client's node.
