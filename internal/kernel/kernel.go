@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -46,7 +47,7 @@ func besideExecutable() string {
 	}
 	for _, relative := range []string{"kernel", "../.tools/kernel"} {
 		dir := filepath.Join(filepath.Dir(exe), relative)
-		if _, err := os.Stat(filepath.Join(dir, "boot")); err == nil {
+		if info, err := os.Stat(dir); err == nil && info.IsDir() {
 			return dir
 		}
 	}
@@ -71,20 +72,24 @@ func at(path string) (Kernel, error) {
 	return open(path, filepath.Dir(filepath.Dir(path)), "/")
 }
 
-// open identifies an image and takes its modules from the first root that has them.
+// open identifies an image. Its modules are beside it, or in the first root that has them.
 func open(image string, roots ...string) (Kernel, error) {
 	release, err := readRelease(image)
 	if err != nil {
 		return Kernel{}, err
 	}
 	k := Kernel{Image: image, Release: release}
+	var dirs []string
+	if beside := filepath.Dir(image); filepath.Base(beside) == release {
+		dirs = append(dirs, beside)
+	}
 	for _, root := range roots {
-		for _, lib := range []string{"usr/lib", "lib"} {
-			dir := filepath.Join(root, lib, "modules", release)
-			if _, err := os.Stat(filepath.Join(dir, builtinList)); err == nil {
-				k.Modules = dir
-				return k, nil
-			}
+		dirs = append(dirs, filepath.Join(root, "usr/lib/modules", release), filepath.Join(root, "lib/modules", release))
+	}
+	for _, dir := range dirs {
+		if _, err := os.Stat(filepath.Join(dir, builtinList)); err == nil {
+			k.Modules = dir
+			break
 		}
 	}
 	return k, nil
@@ -92,18 +97,16 @@ func open(image string, roots ...string) (Kernel, error) {
 
 // search returns the best kernel under root that has its modules.
 func search(root string) (Kernel, error) {
-	boot := filepath.Join(root, "boot")
-	entries, err := os.ReadDir(boot)
-	if err != nil {
-		return Kernel{}, err
+	var images []string
+	// Some packages keep the image with its modules, and leave /boot to their scripts.
+	for _, pattern := range []string{"boot/vmlinu*", "usr/lib/modules/*/vmlinuz", "lib/modules/*/vmlinuz"} {
+		matches, _ := fs.Glob(os.DirFS(root), pattern) // fails only for a malformed pattern
+		images = append(images, matches...)
 	}
 	var found []Kernel
-	unsuitable := errors.New(boot + " holds no vmlinuz")
-	for _, e := range entries {
-		if !strings.HasPrefix(e.Name(), "vmlinu") {
-			continue
-		}
-		switch k, err := open(filepath.Join(boot, e.Name()), root); {
+	unsuitable := errors.New(root + " holds no vmlinuz, in boot/ or beside a kernel's modules")
+	for _, image := range images {
+		switch k, err := open(filepath.Join(root, image), root); {
 		case err != nil:
 			unsuitable = err
 		case k.Modules == "":

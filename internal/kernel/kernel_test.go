@@ -60,6 +60,17 @@ func TestFindAnImage(t *testing.T) {
 	}
 }
 
+func TestFindAnImageAmongItsModules(t *testing.T) {
+	const dir = "usr/lib/modules/7.3"
+	root := tree(t, map[string][]byte{dir + "/vmlinuz": bzImage("7.3", "gz", vmlinux), dir + "/" + builtinList: nil})
+	want := Kernel{filepath.Join(root, dir, "vmlinuz"), "7.3", filepath.Join(root, dir)}
+	for _, path := range []string{root, want.Image} {
+		if got, err := Find(path); got != want {
+			t.Errorf("Find(%q) = %v, %v; want %v", path, got, err, want)
+		}
+	}
+}
+
 func TestFindErrors(t *testing.T) {
 	root := tree(t, map[string][]byte{
 		"empty/boot/config": nil,
