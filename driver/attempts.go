@@ -11,7 +11,7 @@ import (
 // dropEarlier destroys the sandboxes of a task's earlier attempts. Nomad runs one at a
 // time, so it has forgotten them: an agent that ends before it has stored a handle starts
 // the task again under a new ID. It never waited for them, so their commands never ran.
-func (n *node) dropEarlier(ctx context.Context, task *pb.TaskConfig, logs *logs) error {
+func (n *nodeSettings) dropEarlier(ctx context.Context, task *pb.TaskConfig, logs *logs) error {
 	for _, box := range n.sandboxesWhere(func(labels map[string]string) bool {
 		return labels[labelAlloc] == task.GetAllocId() && labels[labelTask] == task.GetName()
 	}) {

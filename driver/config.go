@@ -8,10 +8,10 @@ import (
 	"reflect"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/health"
-	"github.com/paddock-sandbox/paddock/internal/image"
-	"github.com/paddock-sandbox/paddock/internal/policysource"
+	"github.com/paddock-sandbox/paddock/internal/node/health"
+	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -43,8 +43,8 @@ type vaultConfig struct {
 	TLSServerName string `hcl:"tls_server_name,optional"`
 }
 
-// A node is the machine as the operator and Nomad describe it. It never changes.
-type node struct {
+// nodeSettings is the machine as the operator and Nomad describe it. It never changes.
+type nodeSettings struct {
 	host    sandbox.Host
 	health  *health.Monitor
 	records *records
@@ -82,7 +82,7 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 	if _, err := image.ParseMirrors(c.RegistryMirrors...); err != nil {
 		return nil, fmt.Errorf("registry_mirrors: %w", err)
 	}
-	n := &node{
+	n := &nodeSettings{
 		host: sandbox.Host{
 			StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
 			UpstreamCA:      c.UpstreamCA,

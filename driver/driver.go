@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/version"
+	"github.com/paddock-sandbox/paddock/internal/sys/version"
 )
 
 // name is what a task writes as its driver.
@@ -70,7 +70,7 @@ type driver struct {
 	pb.UnimplementedDriverServer
 
 	log     hclog.Logger
-	node    atomic.Pointer[node] // set before any call about a task
+	node    atomic.Pointer[nodeSettings] // set before any call about a task
 	agent   agentPorts
 	quota   quota
 	starts  starts

@@ -13,9 +13,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/doctor"
-	"github.com/paddock-sandbox/paddock/internal/health"
-	"github.com/paddock-sandbox/paddock/internal/version"
+	"github.com/paddock-sandbox/paddock/internal/node/doctor"
+	"github.com/paddock-sandbox/paddock/internal/node/health"
+	"github.com/paddock-sandbox/paddock/internal/sys/version"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -46,7 +46,7 @@ func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_Fingerpr
 	return nil
 }
 
-func (d *driver) reportHealth(node *node, stream pb.Driver_FingerprintServer) {
+func (d *driver) reportHealth(node *nodeSettings, stream pb.Driver_FingerprintServer) {
 	var (
 		ctx     = stream.Context()
 		began   = time.Now()
@@ -87,7 +87,7 @@ func every(ctx context.Context, interval time.Duration, f func()) {
 	}
 }
 
-func (n *node) fingerprint(rules policyStatus, isolations []health.Status) *pb.FingerprintResponse {
+func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Status) *pb.FingerprintResponse {
 	attributes := map[string]*pb.Attribute{}
 	set := func(key, value string) {
 		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}

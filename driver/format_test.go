@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/versioned"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 )
 
 // Nomad stores a handle, which has only the task's ID by which to find its sandbox.

@@ -15,7 +15,7 @@ const policyBackup = "policy.json"
 var errNoPolicy = errors.New("the node's policy cannot be used: the operator will find the cause in the Nomad client's log")
 
 // rules returns the policy in force, which after a broken edit is the last good one.
-func (n *node) rules() (*policy.Policy, error) {
+func (n *nodeSettings) rules() (*policy.Policy, error) {
 	if rules, _ := n.policy.Current(); rules != nil {
 		return rules, nil
 	}
@@ -23,7 +23,7 @@ func (n *node) rules() (*policy.Policy, error) {
 }
 
 // permittedIsolations returns those that some job may use, which are the only ones to probe.
-func (n *node) permittedIsolations() []policy.Isolation {
+func (n *nodeSettings) permittedIsolations() []policy.Isolation {
 	rules, err := n.rules()
 	if err != nil {
 		return nil
@@ -32,11 +32,11 @@ func (n *node) permittedIsolations() []policy.Isolation {
 }
 
 // permit checks one request to reach a running task against the policy as it is now.
-func (n *node) permit(box *sandbox.Sandbox, access ...policy.Access) error {
+func (n *nodeSettings) permit(box *sandbox.Sandbox, access ...policy.Access) error {
 	return n.permitJob(box.Labels()[labelNamespace], box.Labels()[labelJob], access...)
 }
 
-func (n *node) permitJob(namespace, job string, access ...policy.Access) error {
+func (n *nodeSettings) permitJob(namespace, job string, access ...policy.Access) error {
 	rules, err := n.rules()
 	if err != nil {
 		return err
@@ -58,7 +58,7 @@ type policyStatus struct {
 	health, log string
 }
 
-func (n *node) policyStatus() (s policyStatus) {
+func (n *nodeSettings) policyStatus() (s policyStatus) {
 	rules, err := n.policy.Current()
 	if s.usable = rules != nil; s.usable {
 		s.hash = rules.Hash()

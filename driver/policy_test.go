@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-func nodeWithPolicy(t *testing.T, text string) *node {
+func nodeWithPolicy(t *testing.T, text string) *nodeSettings {
 	file := filepath.Join(t.TempDir(), "policy.hcl")
 	must(t, os.WriteFile(file, []byte(text), 0o600))
 	d, err := configured(t, object{"policy": file, "state_dir": t.TempDir()})

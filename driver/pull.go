@@ -6,10 +6,10 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/archive"
-	"github.com/paddock-sandbox/paddock/internal/image"
-	"github.com/paddock-sandbox/paddock/internal/launch"
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
 )
 
 const (
@@ -20,12 +20,12 @@ const (
 
 // prepare gets the task's image, snapshot and set-up ready, until release is called.
 // It has no deadline: a slow registry is no fault, and the store gives up on a silent one.
-func (d *driver) prepare(ctx context.Context, node *node, task *pb.TaskConfig, config *sandbox.Config, log *os.File) (release func(), err error) {
+func (d *driver) prepare(ctx context.Context, n *nodeSettings, task *pb.TaskConfig, config *sandbox.Config, log *os.File) (release func(), err error) {
 	var (
 		last    image.Progress
 		setupID string
 	)
-	release, err = launch.Prepare(ctx, node.host, config, launch.Options{
+	release, err = node.Prepare(ctx, n.host, config, node.Options{
 		Progress: func(p image.Progress) {
 			if p.Stage != last.Stage || p.Elapsed-last.Elapsed >= progressInterval {
 				last = p
@@ -36,14 +36,14 @@ func (d *driver) prepare(ctx context.Context, node *node, task *pb.TaskConfig, c
 		SetupOutput: log,
 		SetupRecord: func(id string) (string, error) {
 			setupID = id
-			return node.records.Reserve(archive.Entry{
+			return n.records.Reserve(retention.Entry{
 				ID: id, Namespace: task.GetNamespace(), Job: task.GetJobId(),
 				Alloc: task.GetAllocId(), AllocDir: task.GetAllocDir(), Task: task.GetName(),
 			})
 		},
 	})
 	if setupID != "" {
-		node.records.Publish(ctx, setupID)
+		n.records.Publish(ctx, setupID)
 	}
 	if image.Unavailable(err) {
 		err = recoverable{err}
@@ -52,9 +52,9 @@ func (d *driver) prepare(ctx context.Context, node *node, task *pb.TaskConfig, c
 }
 
 // collect keeps the node's caches within their limits until ctx ends.
-func (d *driver) collect(ctx context.Context, node *node) {
+func (d *driver) collect(ctx context.Context, n *nodeSettings) {
 	every(ctx, collectInterval, func() {
-		if _, err := node.host.Collect(ctx); err != nil && ctx.Err() == nil {
+		if _, err := n.host.Collect(ctx); err != nil && ctx.Err() == nil {
 			d.log.Warn("could not trim the caches", "error", err)
 		}
 	})

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // A quota holds each profile to its number of sandboxes on the node. Those that

@@ -14,8 +14,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/archive"
-	"github.com/paddock-sandbox/paddock/internal/export"
+	"github.com/paddock-sandbox/paddock/internal/node/export"
+	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -31,7 +31,7 @@ type recordsConfig struct {
 
 // records is all that a node does with its tasks' records.
 type records struct {
-	*archive.Archive
+	*retention.Archive
 	host           sandbox.Host
 	metrics        *export.Metrics // nil without an address
 	metricsAddress string
@@ -40,7 +40,7 @@ type records struct {
 // newRecords checks the configuration, and has no effect on the host.
 func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *records, err error) {
 	r := &records{host: host, metricsAddress: c.MetricsAddress}
-	config := archive.Config{Dir: filepath.Join(host.StateDir, "records"), Log: log, HasSandbox: func(id string) bool {
+	config := retention.Config{Dir: filepath.Join(host.StateDir, "records"), Log: log, HasSandbox: func(id string) bool {
 		_, err := host.Open(id)
 		return !errors.Is(err, fs.ErrNotExist)
 	}}
@@ -76,7 +76,7 @@ func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *record
 		r.metrics = export.NewMetrics()
 		config.Sinks = append(config.Sinks, r.metrics)
 	}
-	r.Archive = archive.New(config)
+	r.Archive = retention.New(config)
 	return r, nil
 }
 
@@ -88,8 +88,8 @@ func checkAbsolute(setting, path string) error {
 }
 
 // reserveRecord returns where a task's record belongs.
-func (n *node) reserveRecord(task *pb.TaskConfig) (string, error) {
-	return n.records.Reserve(archive.Entry{
+func (n *nodeSettings) reserveRecord(task *pb.TaskConfig) (string, error) {
+	return n.records.Reserve(retention.Entry{
 		ID: sandboxID(task.GetId()), Namespace: task.GetNamespace(), Job: task.GetJobId(),
 		Alloc: task.GetAllocId(), AllocDir: task.GetAllocDir(), Task: task.GetName(),
 	})

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 func TestBadRecordsSettingIsNamed(t *testing.T) {

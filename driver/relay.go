@@ -4,17 +4,17 @@ import (
 	"context"
 	"io"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // relay serves the control stream to a remote caller, until either it or the
 // supervisor hangs up. The policy judges each operation, and one that is not
 // listed here is refused.
-func (n *node) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, to io.Writer) error {
+func (n *nodeSettings) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, to io.Writer) error {
 	mayControl := func() error { return n.permit(box, policy.Control) }
 	mayExec := func() error { return n.permit(box, policy.Control, policy.Exec) }
 	if err := mayControl(); err != nil {

@@ -58,7 +58,7 @@ func resume(ctx context.Context, box *sandbox.Sandbox) error {
 	return nil
 }
 
-func (d *driver) start(ctx context.Context, node *node, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
+func (d *driver) start(ctx context.Context, node *nodeSettings, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
 	if err := node.dropEarlier(ctx, task, logs); err != nil {
 		return nil, recoverable{err}
 	}

@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/atomicfile"
-	"github.com/paddock-sandbox/paddock/internal/record"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/versioned"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 )
 
 // The labels of a sandbox that runs a Nomad task. They are also in its result.
@@ -45,10 +45,12 @@ func checkHandle(handle *pb.TaskHandle) error {
 }
 
 // open finds a task's sandbox. The error is fs.ErrNotExist if there is none.
-func (n *node) open(taskID string) (*sandbox.Sandbox, error) { return n.host.Open(sandboxID(taskID)) }
+func (n *nodeSettings) open(taskID string) (*sandbox.Sandbox, error) {
+	return n.host.Open(sandboxID(taskID))
+}
 
 // recordedResult says how a task ended whose sandbox no longer exists.
-func (n *node) recordedResult(taskID string) record.Result {
+func (n *nodeSettings) recordedResult(taskID string) record.Result {
 	if entry, ok := n.records.Find(sandboxID(taskID)); ok {
 		if result, err := record.ReadResult(entry.Dir); err == nil {
 			return result
@@ -62,7 +64,7 @@ func (n *node) recordedResult(taskID string) record.Result {
 }
 
 // sandboxesWhere returns the Nomad tasks' sandboxes whose labels match.
-func (n *node) sandboxesWhere(match func(labels map[string]string) bool) []*sandbox.Sandbox {
+func (n *nodeSettings) sandboxesWhere(match func(labels map[string]string) bool) []*sandbox.Sandbox {
 	// A sandbox that cannot be read is for `paddock gc` to report, and no reason to hold up the rest.
 	boxes, _ := n.host.List()
 	return slices.DeleteFunc(boxes, func(box *sandbox.Sandbox) bool { return box.Labels()[labelAlloc] == "" || !match(box.Labels()) })
@@ -71,7 +73,7 @@ func (n *node) sandboxesWhere(match func(labels map[string]string) bool) []*sand
 // sweep removes the sandboxes of allocations that Nomad has collected, and those of
 // their records that are not to be kept. A driver is never told that recovery is
 // over, so the allocation's directory is the only safe sign that nobody will ask for them.
-func (n *node) sweep(ctx context.Context) (err error) {
+func (n *nodeSettings) sweep(ctx context.Context) (err error) {
 	for _, box := range n.sandboxesWhere(func(labels map[string]string) bool { return gone(labels[labelAllocDir]) }) {
 		err = errors.Join(err, box.Destroy(ctx))
 	}

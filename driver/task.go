@@ -8,9 +8,9 @@ import (
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // RecoverTask succeeds even if the sandbox is gone, and leaves WaitTask to say

@@ -12,9 +12,9 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/launch"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -26,7 +26,7 @@ const identityFile = "private/paddock.jwt"
 // translate checks a task against the policy and describes its sandbox, but for
 // the image and the record. Paths come from Nomad's own fields, never from the
 // environment, which the job can override.
-func (n *node) translate(ctx context.Context, task *pb.TaskConfig) (sandbox.Config, error) {
+func (n *nodeSettings) translate(ctx context.Context, task *pb.TaskConfig) (sandbox.Config, error) {
 	request, err := n.request(task)
 	if err != nil {
 		return sandbox.Config{}, err
@@ -35,7 +35,7 @@ func (n *node) translate(ctx context.Context, task *pb.TaskConfig) (sandbox.Conf
 }
 
 // configure is translate for a request that is the task's, or one of its trials'.
-func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
+func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
 	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
 	login := n.vault
 	login.Identity = identityOf(task)
@@ -46,7 +46,7 @@ func (n *node) configure(ctx context.Context, task *pb.TaskConfig, request polic
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	plan, err := launch.Decide(ctx, n.host, rules, request)
+	plan, err := node.Decide(ctx, n.host, rules, request)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
@@ -93,7 +93,7 @@ func identityOf(task *pb.TaskConfig) *vault.Identity {
 }
 
 // request says what a task asks of the policy.
-func (n *node) request(task *pb.TaskConfig) (policy.Request, error) {
+func (n *nodeSettings) request(task *pb.TaskConfig) (policy.Request, error) {
 	if err := unsupported(task); err != nil {
 		return policy.Request{}, err
 	}
@@ -145,7 +145,7 @@ func unsupported(task *pb.TaskConfig) error {
 }
 
 // cpus turns Nomad's reserved cores or MHz into a number of cores.
-func (n *node) cpus(resources *pb.Resources) (float64, error) {
+func (n *nodeSettings) cpus(resources *pb.Resources) (float64, error) {
 	if cores := resources.GetLinux().GetCpusetCpus(); cores != "" {
 		return float64(strings.Count(cores, ",") + 1), nil
 	}

@@ -6,12 +6,12 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/policysource"
+	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-var testNode = &node{coreMHz: 2000, policy: policysource.New("")}
+var testNode = &nodeSettings{coreMHz: 2000, policy: policysource.New("")}
 
 func testTask(t *testing.T) *pb.TaskConfig {
 	return &pb.TaskConfig{
@@ -53,7 +53,7 @@ func TestCoreSpeedIsWhatTheSchedulerCounts(t *testing.T) {
 	if got := coreMHz(topology); got != 4000 {
 		t.Errorf("cpu_total_compute gives %g MHz", got)
 	}
-	_, err := (&node{coreMHz: coreMHz(nil)}).translate(t.Context(), testTask(t))
+	_, err := (&nodeSettings{coreMHz: coreMHz(nil)}).translate(t.Context(), testTask(t))
 	wantError(t, err, "cpu_total_compute")
 }
 

@@ -9,10 +9,10 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/paddock-sandbox/paddock/internal/archive"
+	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/trial"
-	"github.com/paddock-sandbox/paddock/internal/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -62,7 +62,7 @@ func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrP
 	}
 	// To the archive the scratch directory is the trial's allocation. In the real one its patch
 	// and artifacts would reach the next trial, and its record would be outside records.max_size.
-	if config.RecordDir, err = node.records.Reserve(archive.Entry{
+	if config.RecordDir, err = node.records.Reserve(retention.Entry{
 		ID: config.ID, Namespace: w.task.GetNamespace(), Job: w.task.GetJobId(),
 		Alloc: w.task.GetAllocId(), AllocDir: scratch, Task: w.task.GetName(),
 	}); err != nil {
@@ -84,7 +84,7 @@ func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrP
 }
 
 // decide puts a trial to the policy, as though it were the worker's own task.
-func (w *worker) decide(ctx context.Context, node *node, t trial.Trial) (sandbox.Config, *trial.Error) {
+func (w *worker) decide(ctx context.Context, node *nodeSettings, t trial.Trial) (sandbox.Config, *trial.Error) {
 	request, err := t.Within(w.request)
 	if err := cmp.Or(w.permit(policy.Control, policy.Exec), err); err != nil {
 		return sandbox.Config{}, trial.Because(trial.Refused, err)

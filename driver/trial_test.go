@@ -5,8 +5,8 @@ import (
 	"net"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/trial"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 func TestTrialsDoNotPileUpAtAWorker(t *testing.T) {

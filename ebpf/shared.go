@@ -15,7 +15,7 @@ import (
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 )
 
 // A program on a system-call tracepoint runs for every call of the machine, so the

@@ -3,7 +3,7 @@ package jobs
 import (
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/dryrun"
+	"github.com/paddock-sandbox/paddock/internal/app/admit/dryrun"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

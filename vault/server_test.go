@@ -19,7 +19,7 @@ import (
 
 	"github.com/hashicorp/vault/api"
 
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

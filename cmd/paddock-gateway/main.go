@@ -10,8 +10,8 @@ import (
 	"os"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway"
-	"github.com/paddock-sandbox/paddock/internal/heap"
-	"github.com/paddock-sandbox/paddock/internal/seccomp"
+	"github.com/paddock-sandbox/paddock/internal/sys/heap"
+	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 )
 
 func main() {

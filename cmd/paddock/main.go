@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"github.com/paddock-sandbox/paddock/driver"
-	"github.com/paddock-sandbox/paddock/internal/cli"
+	"github.com/paddock-sandbox/paddock/internal/app/cli"
 )
 
 func main() {

@@ -25,10 +25,10 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 const (

@@ -13,9 +13,9 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/fleet"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/client"
 )
 
 func TestCommandsPlaceTheirJobsThroughTheProxy(t *testing.T) {
@@ -62,7 +62,7 @@ func TestCommandsPlaceTheirJobsThroughTheProxy(t *testing.T) {
 	must(t, serve.Start())
 	eventually(t, func() error {
 		for _, job := range storedJobs(t) {
-			if len(job.ID) == fleet.NameLength && job.Status == "running" {
+			if len(job.ID) == client.NameLength && job.Status == "running" {
 				wantJob(job.ID, "all", "${attr.cpu.numcores}")
 				return nil
 			}

@@ -19,7 +19,7 @@ import (
 	"github.com/gorilla/websocket"
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 )
 
 // running submits a job through the proxy, and returns its allocation's ID once it runs.

@@ -17,9 +17,9 @@ import (
 	"github.com/google/go-cmp/cmp"
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/admit"
-	"github.com/paddock-sandbox/paddock/internal/jobspec"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/app/admit"
+	"github.com/paddock-sandbox/paddock/internal/app/admit/jobspec"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

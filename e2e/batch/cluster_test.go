@@ -16,13 +16,13 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/batch"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
-	"github.com/paddock-sandbox/paddock/internal/trial"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/app/batch"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
 	"github.com/paddock-sandbox/paddock/policy"
 )

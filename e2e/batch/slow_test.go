@@ -5,8 +5,8 @@ package batch_test
 import (
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 )
 
 const nodePolicy = `

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/kernel"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -38,7 +38,7 @@ func (b *bench) eachVMM(measure func(vmm) error) error {
 			continue
 		}
 		// The lab has KVM, on an emulated processor.
-		v := vmm{name, fmt.Sprintf("%s %s on KVM", name, version), isolation.KVM() != nil || strings.Contains(processor(), "QEMU TCG")}
+		v := vmm{name, fmt.Sprintf("%s %s on KVM", name, version), machine.KVM() != nil || strings.Contains(processor(), "QEMU TCG")}
 		if v.emulated {
 			v.title = fmt.Sprintf("%s %s, EMULATED", name, version)
 		}
@@ -114,7 +114,7 @@ func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
 			"--kernel", boot.Kernel, "--initramfs", boot.Initramfs, "--cmdline", commandLine), nil
 	}
 	accelerator, cpu := "kvm", "host,-vmx,-svm"
-	if isolation.KVM() != nil {
+	if machine.KVM() != nil {
 		accelerator, cpu = "tcg,thread=single,tb-size=32", "max,-svm,-la57,-erms,-fsrm"
 	}
 	return toReady(name, true, "qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none",

@@ -12,8 +12,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // A killed VMM is in TestNoSecretIsAnywhere, which has booted one.

@@ -13,8 +13,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 func TestRunSaysThatItWaitsForVaultAndCanBeInterrupted(t *testing.T) {

@@ -15,9 +15,9 @@ import (
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/jobs"
 	"github.com/paddock-sandbox/paddock/policy"
 )

@@ -11,9 +11,9 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 const sitePackages = "/usr/lib/python3/dist-packages"

@@ -23,8 +23,8 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 // A forge serves git at /git/, and indexes for pip, npm, apt and Go. Each holds one

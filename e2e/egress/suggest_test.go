@@ -5,7 +5,7 @@ package egress_test
 import (
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 )
 
 func TestLearningAnAllowList(t *testing.T) {

@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 func TestRecordWaitsForRoomOnAFullDisk(t *testing.T) {

@@ -12,9 +12,9 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/seccomp"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/thread"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // injected is an error that nothing else gives, and that nothing takes for a missing feature.

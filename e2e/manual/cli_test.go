@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
 
 var (

@@ -11,13 +11,13 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 // elsewhere are the examples that other packages' tests hold. Each test's file must have the phrase.
 var elsewhere = []struct{ page, phrase, file string }{
 	{"credentials", `credential "github" may not push to "refs/heads/main": its push_branches are agent/**`, "e2e/broker/git_test.go"},
-	{"records", "exec        cc a.c  (2 times, against 1)", "internal/compare/compare_test.go"},
+	{"records", "exec        cc a.c  (2 times, against 1)", "internal/app/report/compare/compare_test.go"},
 	{"production", "sha256sum --check", "e2e/release/release_test.go"},
 	{"production", "tar -xzf", "e2e/release/release_test.go"},
 	{"production", "paddock node init", "e2e/release/debian_test.go"},

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

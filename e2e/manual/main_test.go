@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }

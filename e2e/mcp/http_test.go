@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
 )
 
 const (

@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
 
 // maxResult is the documented bound on output, with room for Paddock's remarks.

@@ -24,11 +24,11 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	vault "github.com/hashicorp/vault/api"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 // A machine is a directory that stands for a node's root.

@@ -13,10 +13,10 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/version"
+	"github.com/paddock-sandbox/paddock/internal/sys/version"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -8,7 +8,7 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/jobs"
 )
 

@@ -6,11 +6,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/remote"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/client/remote"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 func TestProcessesFilesAndPortsNeedExec(t *testing.T) {

@@ -23,12 +23,12 @@ import (
 	logs "go.opentelemetry.io/proto/otlp/logs/v1"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/paddock-sandbox/paddock/internal/archive"
-	"github.com/paddock-sandbox/paddock/internal/fetch"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/client/fetch"
+	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -227,7 +227,7 @@ func TestNode(t *testing.T) {
 	paddock(t, "NOMAD_ADDR=https://nomad.test", "audit", "show", id).want(2, "certificate")
 
 	t.Log("a true record in the place of another is found out")
-	copies := filepath.Join(n.DataDir, "alloc", id, archive.PublicDir)
+	copies := filepath.Join(n.DataDir, "alloc", id, retention.PublicDir)
 	eventually(t, "the other task", func() bool { _, err := record.Verify(copies + "/other/1"); return err == nil })
 	must(t, os.Rename(copies+"/other/1", copies+"/agent/3"))
 	reviewer("audit", "verify", id+"/agent").want(1, "tampered", `the record of task "other"`)

@@ -16,11 +16,11 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 // insideVariable tells this test binary that it runs on the Debian machine.

@@ -20,7 +20,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 )
 
 func TestAKeyNeverSeesAnothersSandboxes(t *testing.T) {

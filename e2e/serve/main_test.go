@@ -25,11 +25,11 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
-	"github.com/paddock-sandbox/paddock/internal/fleet"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 // The keys of every server. Alice's is the one that clients get.
@@ -63,7 +63,7 @@ type server struct {
 	Env []string
 
 	t     testing.TB
-	fleet *fleet.Fleet
+	fleet *client.Fleet
 	args  []string
 	cmd   *exec.Cmd
 	log   *local.Buffer
@@ -77,13 +77,13 @@ func serve(t testing.TB, flags ...string) *server {
 	testbed.Paddock(t)
 	isolation := testbed.AnyIsolation(t, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	return newServer(t, fleet.Local(local.Host(), nil), slices.Concat([]string{
+	return newServer(t, client.Local(local.Host(), nil), slices.Concat([]string{
 		"--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
 		"--isolation", string(isolation), "--image", image(t), "--disk", "64MiB",
 	}, flags)).start()
 }
 
-func newServer(t testing.TB, f *fleet.Fleet, flags []string) *server {
+func newServer(t testing.TB, f *client.Fleet, flags []string) *server {
 	s := &server{t: t, fleet: f, http: testbed.Client(), args: append([]string{"--api-key-file", write(t, "keys", keyFile)}, flags...)}
 	t.Cleanup(func() {
 		if s.stop(syscall.SIGTERM); t.Failed() {
@@ -130,7 +130,7 @@ func (s *server) awaitLog(pattern string) (match []string) {
 	return match
 }
 
-func removeAll(t testing.TB, f *fleet.Fleet) {
+func removeAll(t testing.TB, f *client.Fleet) {
 	defer f.Close()
 	boxes, err := f.List(context.Background(), "")
 	must(t, err)
@@ -145,18 +145,18 @@ func removeAll(t testing.TB, f *fleet.Fleet) {
 	removals.Wait()
 }
 
-// A client is the path of an interpreter that has an SDK, below .tools/clients.
-type client string
+// An sdkClient is the path of an interpreter that has an SDK, below .tools/clients.
+type sdkClient string
 
 const (
-	python    client = "python/bin/python"
-	oldPython client = "python-old/bin/python" // with e2b 2.31
-	node      client = "javascript/bin/node"
+	python    sdkClient = "python/bin/python"
+	oldPython sdkClient = "python-old/bin/python" // with e2b 2.31
+	node      sdkClient = "javascript/bin/node"
 )
 
 // run runs a script of testdata as Alice, and returns its output. It must succeed.
 // JavaScript gets the SDK with require("e2b"), so its scripts are .cjs files.
-func (s *server) run(t testing.TB, c client, script string) string {
+func (s *server) run(t testing.TB, c sdkClient, script string) string {
 	t.Helper()
 	clients := filepath.Join(filepath.Dir(testbed.Paddock(t)), "../.tools/clients")
 	_, err := os.Stat(filepath.Join(clients, string(c)))

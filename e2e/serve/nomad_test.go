@@ -12,11 +12,11 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/fleet"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -52,7 +52,7 @@ node { policy = "read" }`}, nil)
 
 func serveOnNomad(t *testing.T, isolation policy.Isolation, flags ...string) *server {
 	t.Helper()
-	f, err := fleet.Nomad()
+	f, err := client.Nomad()
 	must(t, err)
 	return newServer(t, f, append([]string{
 		"--nomad", "--api-key-file", write(t, "keys", alice+" name=alice max_sandboxes=100\n"+bob),

@@ -21,11 +21,11 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/google/go-containerregistry/pkg/v1/validate"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/snapshot"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -7,18 +7,18 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/fleet"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-func shell(t *testing.T, f *fleet.Fleet, box fleet.Sandbox, text string) string {
+func shell(t *testing.T, f *client.Fleet, box client.Sandbox, text string) string {
 	t.Helper()
-	client, err := f.Connect(t.Context(), box)
+	c, err := f.Connect(t.Context(), box)
 	must(t, err)
-	_, stream, err := control.Exec.Open(t.Context(), client, control.ExecRequest{Argv: []string{"sh", "-c", text}})
+	_, stream, err := control.Exec.Open(t.Context(), c, control.ExecRequest{Argv: []string{"sh", "-c", text}})
 	must(t, err)
 	var output local.Buffer
 	_, err = process.Attach(t.Context(), stream, process.IO{Stdout: &output, Stderr: &output})
@@ -30,10 +30,10 @@ func shell(t *testing.T, f *fleet.Fleet, box fleet.Sandbox, text string) string 
 const original = "echo before > /file; sleep 601 & echo up; wait"
 
 // exerciseForks drives a sandbox that runs original, and has COLOUR=green and web.test.
-func exerciseForks(t *testing.T, f *fleet.Fleet, box fleet.Sandbox, isolation policy.Isolation, cli func(words string) *command) {
+func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation policy.Isolation, cli func(words string) *command) {
 	t.Helper()
 	name := unique()
-	forks := decode[[]fleet.Sandbox](t, cli("fork --json --count 2 --name "+name+" "+box.ID).want(0))
+	forks := decode[[]client.Sandbox](t, cli("fork --json --count 2 --name "+name+" "+box.ID).want(0))
 	for _, fork := range forks {
 		defer func() { must(t, f.Remove(context.WithoutCancel(t.Context()), fork)) }()
 	}
@@ -73,7 +73,7 @@ func exerciseForks(t *testing.T, f *fleet.Fleet, box fleet.Sandbox, isolation po
 func TestForkPauseResumeAndReset(t *testing.T) {
 	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
 		run := local.Command(t, isolation, busybox(t), script(original, "--env", "COLOUR=green", "--allow", "web.test")...).Start().Await("up")
-		f := fleet.Local(local.Host(), nil)
+		f := client.Local(local.Host(), nil)
 		defer f.Close()
 		box, err := f.Find(t.Context(), "", run.Sandbox().ID())
 		must(t, err)

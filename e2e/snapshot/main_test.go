@@ -14,10 +14,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -10,12 +10,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/fleet"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -134,7 +134,7 @@ func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation policy.
 		}
 		return nil
 	}))
-	f, err := fleet.Nomad()
+	f, err := client.Nomad()
 	must(t, err)
 	defer f.Close()
 	box, err := f.Find(t.Context(), "default", task.Alloc.ID)

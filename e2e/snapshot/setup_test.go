@@ -9,9 +9,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/launch"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -34,7 +34,7 @@ func TestSetupRunsOnceForTasksThatStartTogether(t *testing.T) {
 		if survived := strings.HasSuffix(first, "\n1\n"); survived != (isolation != policy.Namespace) {
 			t.Errorf("the set-up's process survived: %t", survived)
 		}
-		own, err := filepath.Glob(filepath.Join(records, "*", launch.SetupRecordDir))
+		own, err := filepath.Glob(filepath.Join(records, "*", node.SetupRecordDir))
 		if err != nil || builds != 1 || len(own) != 1 {
 			t.Fatalf("the set-up ran %d times, and left the records %q (%v)", builds, own, err)
 		}

@@ -5,7 +5,7 @@ package snapshot_test
 import (
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

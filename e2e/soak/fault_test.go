@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
 )
 
 // A fault is something to break.

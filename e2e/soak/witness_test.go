@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 )
 
 // A witness is the servers that tasks call. It knows what they did without asking

@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testimage"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 func TestMain(m *testing.M) { venue.Main(m) }

@@ -14,10 +14,10 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }

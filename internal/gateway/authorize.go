@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/usage"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // authorize asks the supervisor about r, whose body it may replace. If it succeeds,

@@ -6,7 +6,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/paddock-sandbox/paddock/internal/subnet"
+	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/fuzztest"
-	"github.com/paddock-sandbox/paddock/internal/versioned"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+	"github.com/paddock-sandbox/paddock/internal/testutil/fuzztest"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -27,8 +27,8 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/paddock-sandbox/paddock/internal/subnet"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -8,8 +8,8 @@ import (
 	"io"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/internal/versioned"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

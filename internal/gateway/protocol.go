@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/usage"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -12,9 +12,9 @@ import (
 	"github.com/mdlayher/vsock"
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/link"
-	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/link"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 // boot turns a bare initramfs into a system, and returns the way to the supervisor.
@@ -39,10 +39,10 @@ func boot(transport string) (link.Dialer, error) {
 		return nil, fmt.Errorf("raise the limit on open files: %w", err)
 	}
 
-	if transport == api.OverVsock {
+	if transport == agent.OverVsock {
 		return dialHost, nil
 	}
-	port, err := findDevice("/sys/class/virtio-ports/*/name", api.SerialPort)
+	port, err := findDevice("/sys/class/virtio-ports/*/name", agent.SerialPort)
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +57,7 @@ func boot(transport string) (link.Dialer, error) {
 // connections, new ones included.
 func dialHost() (conn io.ReadWriteCloser, err error) {
 	for range 100 {
-		if conn, err = vsock.Dial(vsock.Host, api.VsockPort, nil); err == nil {
+		if conn, err = vsock.Dial(vsock.Host, agent.VsockPort, nil); err == nil {
 			break
 		}
 		time.Sleep(10 * time.Millisecond)

@@ -17,8 +17,8 @@ import (
 	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // batchSize is how many bytes of names go in one message. Escapes may make six of each.

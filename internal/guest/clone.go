@@ -11,12 +11,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/link"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/subnet"
-	"github.com/paddock-sandbox/paddock/internal/thread"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/link"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // generation counts the times that this VM has woken as a clone.
@@ -64,7 +64,7 @@ func serveVM(transport string) error {
 	if err != nil {
 		return err
 	}
-	for mux := (&agent{vm: new(vm)}).operations(); ; {
+	for mux := (&server{vm: new(vm)}).operations(); ; {
 		mux.Serve(context.Background(), channel)
 		select {
 		case channel = <-successor:
@@ -74,28 +74,28 @@ func serveVM(transport string) error {
 	}
 }
 
-func (a *agent) serveState(mux wire.Mux) {
-	api.MountVolumes.Handle(mux, func(_ context.Context, volumes []api.Volume) (wire.None, error) {
+func (a *server) serveState(mux wire.Mux) {
+	agent.MountVolumes.Handle(mux, func(_ context.Context, volumes []agent.Volume) (wire.None, error) {
 		return wire.None{}, a.mountVolumes(volumes)
 	})
 	if a.vm == nil {
 		return
 	}
-	api.Refresh.Handle(mux, func(_ context.Context, req api.RefreshRequest) (wire.None, error) {
+	agent.Refresh.Handle(mux, func(_ context.Context, req agent.RefreshRequest) (wire.None, error) {
 		return wire.None{}, refresh(req)
 	})
-	api.Freeze.Handle(mux, func(ctx context.Context, frozen bool) (wire.None, error) {
+	agent.Freeze.Handle(mux, func(ctx context.Context, frozen bool) (wire.None, error) {
 		if frozen {
 			return wire.None{}, a.vm.group.Freeze(ctx)
 		}
 		return wire.None{}, a.vm.group.Thaw()
 	})
-	api.Rename.Handle(mux, func(_ context.Context, name string) (wire.None, error) {
+	agent.Rename.Handle(mux, func(_ context.Context, name string) (wire.None, error) {
 		return wire.None{}, a.current().rename(name)
 	})
 }
 
-func refresh(req api.RefreshRequest) error {
+func refresh(req agent.RefreshRequest) error {
 	now := unix.NsecToTimespec(req.Now.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
 		return fmt.Errorf("set the clock: %w", err)
@@ -122,7 +122,7 @@ func refresh(req api.RefreshRequest) error {
 
 // adopt is setup for a clone, whose workload exists and is frozen. What runs in it
 // keeps its user and environment; new commands get those of the new task.
-func (a *agent) adopt(req api.SetupRequest) (resp api.SetupResponse, err error) {
+func (a *server) adopt(req agent.SetupRequest) (resp agent.SetupResponse, err error) {
 	if a.vm.audit != nil {
 		if a.vm.audit, err = a.vm.audit.Renew(); err != nil {
 			return resp, err

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // The functions in this file run inside the workload's namespaces, on files that

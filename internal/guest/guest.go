@@ -23,8 +23,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 const (
@@ -44,21 +44,21 @@ func Main(args []string) error {
 	}
 
 	switch args[0] {
-	case api.DoNothing:
+	case agent.DoNothing:
 		return nil
 	case keeperRole:
 		return keep()
 	case launcherRole:
 		return launch()
-	case api.OverVsock, api.OverSerial:
+	case agent.OverVsock, agent.OverSerial:
 		return serveVM(args[0])
-	case api.InNamespace:
+	case agent.InNamespace:
 		doors, err := strconv.Atoi(args[len(args)-1])
 		if err != nil {
 			return fmt.Errorf("count of doors: %w", err)
 		}
 		files := inherited(1 + doors)
-		(&agent{doors: files[1:]}).operations().Serve(context.Background(), files[0])
+		(&server{doors: files[1:]}).operations().Serve(context.Background(), files[0])
 		return errHungUp
 	}
 	return fmt.Errorf("unknown part %q", args[0])
@@ -75,8 +75,8 @@ func inherited(n int) []*os.File {
 	return files
 }
 
-// An agent serves one supervisor, which it trusts to call Prepare and Setup first.
-type agent struct {
+// A server answers one supervisor, which it trusts to call Prepare and Setup first.
+type server struct {
 	vm    *vm        // nil under namespace isolation
 	doors []*os.File // to the workload's cgroup
 
@@ -88,47 +88,47 @@ type agent struct {
 var errHungUp = errors.New("the supervisor hung up")
 
 // operations readies the agent, and returns what it serves.
-func (a *agent) operations() wire.Mux {
+func (a *server) operations() wire.Mux {
 	// Commands must not inherit whatever signals our ancestors ignored.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT)
 
 	mux := wire.Mux{}
-	api.Hello.Handle(mux, func(context.Context, wire.None) (wire.None, error) { return wire.None{}, nil })
-	api.Prepare.Handle(mux, func(_ context.Context, req api.PrepareRequest) (wire.None, error) {
+	agent.Hello.Handle(mux, func(context.Context, wire.None) (wire.None, error) { return wire.None{}, nil })
+	agent.Prepare.Handle(mux, func(_ context.Context, req agent.PrepareRequest) (wire.None, error) {
 		return wire.None{}, a.prepare(req)
 	})
-	api.Setup.Handle(mux, a.setup)
-	api.Trust.HandleStream(mux, a.serveTrust)
-	api.Unpack.HandleStream(mux, func(_ context.Context, req api.UnpackRequest, s *wire.Stream) error {
+	agent.Setup.Handle(mux, a.setup)
+	agent.Trust.HandleStream(mux, a.serveTrust)
+	agent.Unpack.HandleStream(mux, func(_ context.Context, req agent.UnpackRequest, s *wire.Stream) error {
 		return a.current().unpack(req.Dir, s)
 	})
-	api.WriteFile.Handle(mux, func(_ context.Context, f api.File) (wire.None, error) {
+	agent.WriteFile.Handle(mux, func(_ context.Context, f agent.File) (wire.None, error) {
 		return wire.None{}, a.current().inside(func() error { return replaceFile(f.Path, f.Content) })
 	})
-	api.Run.HandleStream(mux, func(ctx context.Context, req api.RunRequest, s *wire.Stream) error {
+	agent.Run.HandleStream(mux, func(ctx context.Context, req agent.RunRequest, s *wire.Stream) error {
 		return a.current().run(ctx, req, s)
 	})
-	api.Signal.Handle(mux, func(_ context.Context, sig syscall.Signal) (wire.None, error) {
+	agent.Signal.Handle(mux, func(_ context.Context, sig syscall.Signal) (wire.None, error) {
 		return wire.None{}, a.current().signal(sig)
 	})
-	api.Layer.HandleStream(mux, a.sendLayer)
-	api.Finish.Handle(mux, a.finish)
+	agent.Layer.HandleStream(mux, a.sendLayer)
+	agent.Finish.Handle(mux, a.finish)
 	a.serveState(mux)
 	a.serveInteraction(mux)
 	a.serveWorkspace(mux)
 	if a.vm != nil {
-		api.Audit.HandleStream(mux, a.vm.streamAudit)
+		agent.Audit.HandleStream(mux, a.vm.streamAudit)
 	}
 	return mux
 }
 
-func (a *agent) current() *workload {
+func (a *server) current() *workload {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.workload
 }
 
-func (a *agent) prepare(req api.PrepareRequest) (err error) {
+func (a *server) prepare(req agent.PrepareRequest) (err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
@@ -148,7 +148,7 @@ func (a *agent) prepare(req api.PrepareRequest) (err error) {
 	return err
 }
 
-func (a *agent) setup(_ context.Context, req api.SetupRequest) (resp api.SetupResponse, err error) {
+func (a *server) setup(_ context.Context, req agent.SetupRequest) (resp agent.SetupResponse, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
@@ -168,7 +168,7 @@ func (a *agent) setup(_ context.Context, req api.SetupRequest) (resp api.SetupRe
 	return resp, err
 }
 
-func (a *agent) finish(context.Context, wire.None) (report api.Report, err error) {
+func (a *server) finish(context.Context, wire.None) (report agent.Report, err error) {
 	a.current().end()
 	report.DiskFull = diskFull()
 	if a.vm != nil {
@@ -195,5 +195,5 @@ func rationHostResources() error {
 func diskFull() bool {
 	const slack = 256 << 10 // a failed write can leave this much
 	var fs unix.Statfs_t
-	return unix.Statfs(api.RootDir, &fs) == nil && (fs.Bavail*uint64(fs.Bsize) < slack || fs.Ffree == 0)
+	return unix.Statfs(agent.RootDir, &fs) == nil && (fs.Bavail*uint64(fs.Bsize) < slack || fs.Ffree == 0)
 }

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/unixsock"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // A helper is this program started again as a keeper or a launcher. It reads its

@@ -3,9 +3,9 @@ package guest
 import (
 	"context"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // idle serves interact.Idle. The keeper stands in for the main command, which so lasts
@@ -14,7 +14,7 @@ func (w *workload) idle(ctx context.Context, s *wire.Stream) error {
 	w.mu.Lock()
 	w.main = w.keeper.Process
 	w.mu.Unlock()
-	if err := s.Send(api.RunResponse{}); err != nil {
+	if err := s.Send(agent.RunResponse{}); err != nil {
 		return err
 	}
 	return process.Serve(ctx, s, func(ctx context.Context, _ process.IO) (process.Exit, error) {

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // maxFileWork is how many operations on files go on at once. Each takes a thread.
@@ -25,7 +25,7 @@ type host struct {
 }
 
 // serveInteraction adds the operations of package interact.
-func (a *agent) serveInteraction(mux wire.Mux) {
+func (a *server) serveInteraction(mux wire.Mux) {
 	h := &host{workload: a.current, fileWork: make(chan struct{}, maxFileWork)}
 
 	converse(mux, interact.Start, h.start)

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 // workloadNamespaces are those that part the workload from the agent.
@@ -43,10 +43,10 @@ func furnish(orders keeperOrders) error {
 		return err
 	}
 	// A user namespace may pivot only to a mount of its own.
-	if err := mount.Bind(api.RootDir, api.RootDir, 0); err != nil {
+	if err := mount.Bind(agent.RootDir, agent.RootDir, 0); err != nil {
 		return err
 	}
-	if err := os.Chdir(api.RootDir); err != nil {
+	if err := os.Chdir(agent.RootDir); err != nil {
 		return err
 	}
 	for _, dir := range []string{"proc", "sys", "dev"} {
@@ -117,7 +117,7 @@ func mountDev(sharedMemory int64) error {
 		return err
 	}
 	err := completeDev(sharedMemory)
-	for _, device := range api.Devices() {
+	for _, device := range agent.Devices() {
 		// Read-only protects the node's mode and owner. The device still takes writes.
 		err = errors.Join(err, mount.Bind(device, "."+device, unix.MOUNT_ATTR_RDONLY))
 	}

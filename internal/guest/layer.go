@@ -13,13 +13,13 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/overlay"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/files/overlay"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// sendLayer serves api.Layer.
-func (a *agent) sendLayer(ctx context.Context, req api.LayerRequest, s *wire.Stream) error {
+// sendLayer serves agent.Layer.
+func (a *server) sendLayer(ctx context.Context, req agent.LayerRequest, s *wire.Stream) error {
 	if err := s.Send(wire.None{}); err != nil {
 		return err
 	}
@@ -27,7 +27,7 @@ func (a *agent) sendLayer(ctx context.Context, req api.LayerRequest, s *wire.Str
 	if err != nil {
 		return err
 	}
-	diff := overlay.Diff{Upper: api.UpperDir, Merged: api.RootDir, Replaced: strings.Split(string(list), "\x00")}
+	diff := overlay.Diff{Upper: agent.UpperDir, Merged: agent.RootDir, Replaced: strings.Split(string(list), "\x00")}
 	if a.vm != nil {
 		if diff.Replaced, err = overlay.Replaced(ctx, diff.Upper); err != nil {
 			return err

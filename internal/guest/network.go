@@ -8,7 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/subnet"
+	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
 )
 
 const hostname = "paddock"

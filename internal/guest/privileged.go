@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 // mountWholeGuest is for a privileged workload what mountProc, mountSys and mountDev
@@ -36,7 +36,7 @@ func mountDockerData(data int) error {
 
 // provideDockerData calls mountDockerData with a mount that it takes from outside.
 func (w *workload) provideDockerData() error {
-	dir := mount.Scratch(api.RootDir) + "/docker"
+	dir := mount.Scratch(agent.RootDir) + "/docker"
 	if err := os.Mkdir(dir, 0o710); err != nil {
 		return err
 	}

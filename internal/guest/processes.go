@@ -12,8 +12,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // processes are those that were started from outside.

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
 )
 
 const (

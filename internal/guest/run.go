@@ -9,22 +9,22 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 var errShutDown = errors.New("the workload rebooted or shut down its sandbox")
 
 // run serves one command from its start to its exit.
-func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) error {
+func (w *workload) run(ctx context.Context, req agent.RunRequest, s *wire.Stream) error {
 	if len(req.Argv) == 0 {
 		return errors.New("no command was given")
 	}
 	if req.Main && slices.Equal(req.Argv, []string{interact.Idle}) {
 		if req.Rehearse {
-			return s.Send(api.RunResponse{})
+			return s.Send(agent.RunResponse{})
 		}
 		return w.idle(ctx, s)
 	}
@@ -37,14 +37,14 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 	orders.Rehearse = req.Rehearse
 	command, streams, err := w.start(orders, terminal)
 	if f, ok := errors.AsType[*failure](err); ok {
-		return s.Send(api.RunResponse{Failure: f.Message, ExitCode: f.ExitCode})
+		return s.Send(agent.RunResponse{Failure: f.Message, ExitCode: f.ExitCode})
 	} else if err != nil {
 		return err
 	}
 	if req.Rehearse {
 		_, _ = command.Wait() // it has said all it had to
 		streams.close()
-		return s.Send(api.RunResponse{})
+		return s.Send(agent.RunResponse{})
 	}
 	defer func() {
 		if req.Keep || inherited() {
@@ -59,7 +59,7 @@ func (w *workload) run(ctx context.Context, req api.RunRequest, s *wire.Stream) 
 		w.mu.Unlock()
 	}
 	// If this fails, so does the stream below, and that ends the command.
-	_ = s.Send(api.RunResponse{})
+	_ = s.Send(agent.RunResponse{})
 
 	return process.Serve(ctx, s, func(ctx context.Context, stdio process.IO) (process.Exit, error) {
 		drain := streams.connect(ctx, outlasting(stdio, inherited))

@@ -9,9 +9,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // started is a process that was started from outside, and needs no caller to go on.

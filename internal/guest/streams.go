@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
 )
 
 // streams are a command's standard input, output and error: three pipes, or one terminal.

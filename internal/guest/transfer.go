@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // send answers with info, and then with what produce writes.

@@ -10,9 +10,9 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/internal/keystore"
-	"github.com/paddock-sandbox/paddock/internal/pemcert"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/guest/keystore"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
 )
 
 const (
@@ -43,7 +43,7 @@ func imageRoots() []byte {
 	return nil
 }
 
-func (a *agent) serveTrust(_ context.Context, extra []byte, s *wire.Stream) error {
+func (a *server) serveTrust(_ context.Context, extra []byte, s *wire.Stream) error {
 	if err := s.Send(wire.None{}); err != nil {
 		return err
 	}

@@ -4,7 +4,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/internal/pemcert"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
 )
 
 // This file knows where images keep certificate authorities. It looks in a few

@@ -10,10 +10,10 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/ebpf"
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/mount"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 // A vm does for a workload what, under namespace isolation, the host does: it
@@ -27,7 +27,7 @@ type vm struct {
 
 const diskSerials = "/sys/block/*/serial"
 
-func (v *vm) prepare(req api.PrepareRequest) (err error) {
+func (v *vm) prepare(req agent.PrepareRequest) (err error) {
 	if err := mountRoot(req.Layers); err != nil {
 		return err
 	}
@@ -47,7 +47,7 @@ func (v *vm) prepare(req api.PrepareRequest) (err error) {
 	return nil
 }
 
-func (v *vm) setup(req api.SetupRequest) error {
+func (v *vm) setup(req agent.SetupRequest) error {
 	memory, err := spareMemory()
 	if err != nil {
 		return err
@@ -58,7 +58,7 @@ func (v *vm) setup(req api.SetupRequest) error {
 func mountRoot(layers int) error {
 	dirs := make([]string, layers)
 	for i := range dirs {
-		device, err := findDevice(diskSerials, api.LayerDisk(i))
+		device, err := findDevice(diskSerials, agent.LayerDisk(i))
 		if err != nil {
 			return err
 		}
@@ -67,11 +67,11 @@ func mountRoot(layers int) error {
 			return err
 		}
 	}
-	scratch, err := findDevice(diskSerials, api.ScratchDisk)
+	scratch, err := findDevice(diskSerials, agent.ScratchDisk)
 	if err != nil {
 		return err
 	}
-	return mount.Root(api.RootDir, dirs, scratch, 0)
+	return mount.Root(agent.RootDir, dirs, scratch, 0)
 }
 
 // spareMemory returns how much the workload may use so that it, and not the agent,

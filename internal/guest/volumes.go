@@ -8,11 +8,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/mount"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
-func (a *agent) mountVolumes(volumes []api.Volume) error {
+func (a *server) mountVolumes(volumes []agent.Volume) error {
 	for i, volume := range volumes {
 		if err := a.mountVolume(i, volume); err != nil {
 			return fmt.Errorf("mount the volume at %s: %w", volume.Target, err)
@@ -21,10 +21,10 @@ func (a *agent) mountVolumes(volumes []api.Volume) error {
 	return nil
 }
 
-func (a *agent) mountVolume(n int, volume api.Volume) error {
-	w, dir := a.current(), api.VolumeDir(n)
+func (a *server) mountVolume(n int, volume agent.Volume) error {
+	w, dir := a.current(), agent.VolumeDir(n)
 	if a.vm != nil {
-		device, err := findDevice(diskSerials, api.VolumeDisk(n))
+		device, err := findDevice(diskSerials, agent.VolumeDisk(n))
 		if err != nil {
 			return err
 		}
@@ -64,7 +64,7 @@ func attach(tree int, dir string) error {
 // settleVolumes leaves a VM's volumes whole on their disks, with nothing to recover.
 func settleVolumes() (err error) {
 	for n := 0; ; n++ {
-		dir := api.VolumeDir(n)
+		dir := agent.VolumeDir(n)
 		if _, statErr := os.Stat(dir); statErr != nil {
 			return err
 		}

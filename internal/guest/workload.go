@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/seccomp"
-	"github.com/paddock-sandbox/paddock/internal/thread"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // A workload is the set of namespaces in which a task's commands run.
@@ -70,7 +70,7 @@ func (w *workload) startKeeper(orders keeperOrders) (err error) {
 }
 
 // moveIn adapts the image to its first task. It runs inside.
-func (w *workload) moveIn(req api.SetupRequest) error {
+func (w *workload) moveIn(req agent.SetupRequest) error {
 	w.seccomp = req.Seccomp
 	if err := w.assign(req); err != nil {
 		return err
@@ -82,7 +82,7 @@ func (w *workload) moveIn(req api.SetupRequest) error {
 }
 
 // assign settles how commands are run from now on. It runs inside.
-func (w *workload) assign(req api.SetupRequest) (err error) {
+func (w *workload) assign(req agent.SetupRequest) (err error) {
 	if w.user, err = lookUpAccount(req.User); err != nil {
 		return err
 	}

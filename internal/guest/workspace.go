@@ -16,10 +16,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/mount"
-	"github.com/paddock-sandbox/paddock/internal/wire"
-	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 // The baseline is kept in the root filesystem, so that snapshots have it, and under a
@@ -34,33 +34,33 @@ const (
 
 type storedBaseline struct {
 	Version int
-	api.Baseline
+	agent.Baseline
 }
 
 // serveWorkspace adds the operations on workspaces and artifacts.
-func (a *agent) serveWorkspace(mux wire.Mux) {
-	api.FindBaseline.Handle(mux, findBaseline)
-	api.OpenWorkspace.Handle(mux, func(_ context.Context, req api.OpenRequest) (string, error) {
+func (a *server) serveWorkspace(mux wire.Mux) {
+	agent.FindBaseline.Handle(mux, findBaseline)
+	agent.OpenWorkspace.Handle(mux, func(_ context.Context, req agent.OpenRequest) (string, error) {
 		return a.current().openWorkspace(req)
 	})
-	api.SaveBaseline.Handle(mux, saveBaseline)
-	api.Replay.Handle(mux, func(_ context.Context, dir string) (wire.None, error) {
+	agent.SaveBaseline.Handle(mux, saveBaseline)
+	agent.Replay.Handle(mux, func(_ context.Context, dir string) (wire.None, error) {
 		return wire.None{}, a.current().replayEvidence(dir)
 	})
-	api.Enter.Handle(mux, func(_ context.Context, dir string) (string, error) { return a.current().enterWorkDir(dir) })
-	api.Protect.Handle(mux, func(_ context.Context, req api.ProtectRequest) (wire.None, error) {
+	agent.Enter.Handle(mux, func(_ context.Context, dir string) (string, error) { return a.current().enterWorkDir(dir) })
+	agent.Protect.Handle(mux, func(_ context.Context, req agent.ProtectRequest) (wire.None, error) {
 		return wire.None{}, a.current().inside(func() error { return protect(req) })
 	})
 
-	api.Diff.Handle(mux, func(_ context.Context, dir string, w *bufio.Writer) (wire.None, error) {
+	agent.Diff.Handle(mux, func(_ context.Context, dir string, w *bufio.Writer) (wire.None, error) {
 		return wire.None{}, withBaseline(baselineDir, func(_ workspace.Tree, baseline workspace.Baseline) error {
 			return withTree(dir, func(t workspace.Tree) error { return t.Diff(w, baseline) })
 		})
 	})
-	api.ReadBaseline.Handle(mux, func(_ context.Context, _ wire.None, w *bufio.Writer) (wire.None, error) {
+	agent.ReadBaseline.Handle(mux, func(_ context.Context, _ wire.None, w *bufio.Writer) (wire.None, error) {
 		return wire.None{}, withStored(baselineDir, func(_ workspace.Tree, stored *os.File) error { return wire.CopyTo(w)(stored) })
 	})
-	api.Gather.Handle(mux, func(_ context.Context, req api.GatherRequest, w *bufio.Writer) (omitted workspace.Omissions, err error) {
+	agent.Gather.Handle(mux, func(_ context.Context, req agent.GatherRequest, w *bufio.Writer) (omitted workspace.Omissions, err error) {
 		open := withTree
 		if req.Whole {
 			open = withDir
@@ -79,7 +79,7 @@ func (a *agent) serveWorkspace(mux wire.Mux) {
 // namespaces, which may be gone. One that is now missing or behind a link is empty.
 func withTree(dir string, use func(workspace.Tree) error) error {
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
-	fd, err := unix.Openat2(unix.AT_FDCWD, api.RootDir+filepath.Join("/", dir), how)
+	fd, err := unix.Openat2(unix.AT_FDCWD, agent.RootDir+filepath.Join("/", dir), how)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) {
 		return use(workspace.Tree{})
 	} else if err != nil {
@@ -125,7 +125,7 @@ func withBaseline(dir string, use func(workspace.Tree, workspace.Baseline) error
 	})
 }
 
-func findBaseline(context.Context, wire.None) (api.Baseline, error) {
+func findBaseline(context.Context, wire.None) (agent.Baseline, error) {
 	var stored storedBaseline
 	err := withTree(baselineDir, func(store workspace.Tree) error {
 		if note := store.ReadSmall(baselineNote); len(note) > 0 && (json.Unmarshal(note, &stored) != nil || stored.Version != baselineVersion) {
@@ -136,7 +136,7 @@ func findBaseline(context.Context, wire.None) (api.Baseline, error) {
 	return stored.Baseline, err
 }
 
-func saveBaseline(_ context.Context, b api.Baseline) (api.Baseline, error) {
+func saveBaseline(_ context.Context, b agent.Baseline) (agent.Baseline, error) {
 	err := withDir("/", func(root workspace.Tree) error { return root.MakeDirs(baselineDir[1:]) })
 	if err != nil {
 		return b, err
@@ -170,13 +170,13 @@ func saveBaseline(_ context.Context, b api.Baseline) (api.Baseline, error) {
 	return b, err
 }
 
-func (w *workload) openWorkspace(req api.OpenRequest) (dir string, err error) {
+func (w *workload) openWorkspace(req agent.OpenRequest) (dir string, err error) {
 	w.setWorkDir("/")
 	err = w.inside(func() error {
 		if _, err := os.Stat(req.Dir); err != nil && !req.Create {
 			return fmt.Errorf("the image has no directory %s", req.Dir)
 		}
-		if err := errors.Join(os.MkdirAll(req.Dir, 0o755), os.RemoveAll(api.EvidenceDir)); err != nil {
+		if err := errors.Join(os.MkdirAll(req.Dir, 0o755), os.RemoveAll(agent.EvidenceDir)); err != nil {
 			return err
 		}
 		if dir, err = filepath.EvalSymlinks(req.Dir); dir == "/" {
@@ -212,8 +212,8 @@ func (w *workload) own(t workspace.Tree) error {
 }
 
 func (w *workload) replayEvidence(dir string) error {
-	err := withBaseline(api.EvidenceDir, func(evidence workspace.Tree, baseline workspace.Baseline) error {
-		changes, err := evidence.Open(api.EvidencePatch)
+	err := withBaseline(agent.EvidenceDir, func(evidence workspace.Tree, baseline workspace.Baseline) error {
+		changes, err := evidence.Open(agent.EvidencePatch)
 		if err != nil {
 			return err
 		}
@@ -222,10 +222,10 @@ func (w *workload) replayEvidence(dir string) error {
 			if err := t.Replay(baseline, changes); err != nil {
 				return err
 			}
-			return errors.Join(withTree(filepath.Join(api.EvidenceDir, api.EvidenceFiles), t.Overlay), w.own(t))
+			return errors.Join(withTree(filepath.Join(agent.EvidenceDir, agent.EvidenceFiles), t.Overlay), w.own(t))
 		})
 	})
-	return errors.Join(err, os.RemoveAll(api.RootDir+api.EvidenceDir))
+	return errors.Join(err, os.RemoveAll(agent.RootDir+agent.EvidenceDir))
 }
 
 func (w *workload) enterWorkDir(dir string) (resolved string, err error) {
@@ -250,7 +250,7 @@ func (w *workload) setWorkDir(dir string) {
 }
 
 // protect runs inside.
-func protect(req api.ProtectRequest) error {
+func protect(req agent.ProtectRequest) error {
 	if req.ReadOnly {
 		return mount.Bind(req.Path, req.Path, unix.MOUNT_ATTR_RDONLY)
 	}

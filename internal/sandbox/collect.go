@@ -11,10 +11,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/flock"
-	"github.com/paddock-sandbox/paddock/internal/image"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/versioned"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/flock"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

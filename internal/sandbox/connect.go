@@ -5,8 +5,8 @@ import (
 	"io/fs"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/unixsock"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // Dial returns a new connection to the supervisor, which speaks package control.

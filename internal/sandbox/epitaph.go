@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // An epitaph is the outcome of a sandbox whose disk had no room for a result. It is the

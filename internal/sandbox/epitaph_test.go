@@ -3,7 +3,7 @@ package sandbox
 import (
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 func TestEpitaphKeepsTheOutcome(t *testing.T) {

@@ -14,10 +14,10 @@ import (
 	"path/filepath"
 	"regexp"
 
-	"github.com/paddock-sandbox/paddock/internal/image"
-	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/pemcert"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -52,14 +52,14 @@ func (h Host) path(elem ...string) string {
 }
 
 // Tools returns the settings that isolations need.
-func (h Host) Tools() isolation.Tools {
-	return isolation.Tools{Kernel: h.Kernel, CloudHypervisor: h.CloudHypervisor, CacheDir: h.path("boot")}
+func (h Host) Tools() machine.Tools {
+	return machine.Tools{Kernel: h.Kernel, CloudHypervisor: h.CloudHypervisor, CacheDir: h.path("boot")}
 }
 
 // Probe returns the version of what an isolation runs on, or says what it lacks
 // and how to get that. It is quick, and boots nothing.
 func (h Host) Probe(i policy.Isolation) (version string, err error) {
-	return isolation.Probe(context.Background(), i, h.Tools())
+	return machine.Probe(context.Background(), i, h.Tools())
 }
 
 // ReadUpstreamCA returns the certificates in UpstreamCA, or nil if that is unset.

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 )
 
 // Notices delivers the lines that a task's owner should see, such as the first

@@ -12,10 +12,10 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/ebpf"
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // ErrEnded is the error of operations that need a running sandbox.

@@ -11,12 +11,12 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/atomicfile"
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/self"
-	"github.com/paddock-sandbox/paddock/internal/unixsock"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/self"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // SuperviseCommand is the argument that makes this program a supervisor. The next

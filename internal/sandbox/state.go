@@ -11,13 +11,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/image"
-	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/snapshot"
-	"github.com/paddock-sandbox/paddock/internal/versioned"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -58,7 +58,7 @@ type Config struct {
 	SaveAs *control.SnapshotRequest `json:"save_as,omitempty"`
 
 	// Disks are the files of the named volumes.
-	Disks []isolation.Volume `json:"disks,omitempty"`
+	Disks []machine.Volume `json:"disks,omitempty"`
 
 	// Network is the path of the network namespace to dial from and listen in, if
 	// that is not the caller's.
@@ -176,7 +176,7 @@ func (d Dir) Release(ctx context.Context, s State) error {
 	if err == nil {
 		err = group.Remove(ctx)
 	}
-	return errors.Join(err, os.RemoveAll(d.join(isolation.DiskFile)), os.RemoveAll(d.join(isolation.SuspendedDir)))
+	return errors.Join(err, os.RemoveAll(d.join(machine.DiskFile)), os.RemoveAll(d.join(machine.SuspendedDir)))
 }
 
 // Seal ends the log, if there is one, and stores the result: in the record, signed,

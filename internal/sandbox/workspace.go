@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/patch"
-	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 )
 
 // OpenWorkspace opens the plan's local workspace, less what git ignores, what

@@ -4,11 +4,11 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/paddock-sandbox/paddock/internal/approval"
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/printable"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 func (s *supervisor) serveApprovals(mux wire.Mux) {

@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/ebpf"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/syscalls"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -45,24 +45,24 @@ func (s *supervisor) prepareAudit(rootID int) (start func(context.Context) error
 	go func() { _, _ = open() }()
 	followed := false
 	s.undo = append(s.undo, func() {
-		if audit, err := open(); err == nil && !followed {
-			_ = audit.Close()
+		if auditor, err := open(); err == nil && !followed {
+			_ = auditor.Close()
 		}
 	})
 	return func(context.Context) error {
-		audit, err := open()
+		auditor, err := open()
 		if err != nil || followed { // it watches the cgroup, which outlasts a reset
 			return err
 		}
-		scribe := syscalls.NewScribe(s.Plan, record.Host, uint32(rootID), s.log.Add)
+		scribe := audit.NewScribe(s.Plan, record.Host, uint32(rootID), s.log.Add)
 		followed = true
-		s.follow(audit, func() error { return audit.Watch(scribe.Record) })
+		s.follow(auditor, func() error { return auditor.Watch(scribe.Record) })
 		return nil
 	}
 }
 
 func (s *supervisor) auditInGuest(ctx context.Context) error {
-	_, stream, err := api.Audit.Open(ctx, s.agent, wire.None{})
+	_, stream, err := agent.Audit.Open(ctx, s.agent, wire.None{})
 	if err != nil {
 		return fmt.Errorf("start the guest's audit: %w", err)
 	}
@@ -70,7 +70,7 @@ func (s *supervisor) auditInGuest(ctx context.Context) error {
 	l := s.life
 	go s.watchSilence(l, &heard)
 
-	scribe := syscalls.NewScribe(s.Plan, record.Guest, 0, s.log.Add)
+	scribe := audit.NewScribe(s.Plan, record.Guest, 0, s.log.Add)
 	l.draining.Go(func() {
 		defer stream.Close()
 		for {

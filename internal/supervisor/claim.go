@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
@@ -38,7 +38,7 @@ func (s *supervisor) rehearse(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	stream, err := spawn(ctx, s.agent, api.RunRequest{Argv: argv, Main: true, Rehearse: true})
+	stream, err := spawn(ctx, s.agent, agent.RunRequest{Argv: argv, Main: true, Rehearse: true})
 	if err == nil {
 		_ = stream.Close()
 	}

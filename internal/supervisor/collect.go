@@ -12,14 +12,14 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/atomicfile"
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/patch"
-	"github.com/paddock-sandbox/paddock/internal/printable"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/wire"
-	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -36,8 +36,8 @@ func collecting(ctx context.Context) (context.Context, context.CancelFunc) {
 func (s *supervisor) serveWorkspace(mux wire.Mux) {
 	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes record.Changes, err error) {
 		err = s.withWorkspace(ctx, func(ctx context.Context) error {
-			return s.withGuest(ctx, func(agent *wire.Client) error {
-				changes, err = s.readPatch(ctx, agent, w)
+			return s.withGuest(ctx, func(conn *wire.Client) error {
+				changes, err = s.readPatch(ctx, conn, w)
 				return err
 			})
 		})
@@ -65,28 +65,28 @@ func (s *supervisor) withWorkspace(ctx context.Context, use func(context.Context
 }
 
 // collect runs once the workload is dead, while its agent may still answer.
-func (s *supervisor) collect(agent *wire.Client) {
+func (s *supervisor) collect(conn *wire.Client) {
 	ctx := context.Background()
 	if s.work.layout.Load().baseline.Dir != "" {
-		s.collectPatch(ctx, agent)
+		s.collectPatch(ctx, conn)
 	}
 	if s.Plan.Artifacts != nil {
-		if err := s.collectArtifacts(ctx, agent); err != nil {
+		if err := s.collectArtifacts(ctx, conn); err != nil {
 			s.result.Note("artifacts: " + err.Error())
 		}
 	}
 	for _, v := range s.work.volumes {
-		if err := v.writeBack(ctx, agent, s.Plan.Limits.Disk); err != nil {
+		if err := v.writeBack(ctx, conn, s.Plan.Limits.Disk); err != nil {
 			s.result.Note(fmt.Sprintf("the volume at %s was not written back: %v", v.Destination, err))
 		}
 	}
-	s.collectEvidence(ctx, agent)
+	s.collectEvidence(ctx, conn)
 }
 
-func (s *supervisor) collectPatch(ctx context.Context, agent *wire.Client) {
+func (s *supervisor) collectPatch(ctx context.Context, conn *wire.Client) {
 	var changes record.Changes
 	err := atomicfile.Write(filepath.Join(s.RecordDir, record.PatchFile), 0o600, func(w io.Writer) (err error) {
-		changes, err = s.readPatch(ctx, agent, w)
+		changes, err = s.readPatch(ctx, conn, w)
 		return err
 	})
 	if err != nil {
@@ -97,13 +97,13 @@ func (s *supervisor) collectPatch(ctx context.Context, agent *wire.Client) {
 }
 
 // readPatch takes nothing on the guest's word: it describes the patch by reading it.
-func (s *supervisor) readPatch(ctx context.Context, agent *wire.Client, w io.Writer) (record.Changes, error) {
+func (s *supervisor) readPatch(ctx context.Context, conn *wire.Client, w io.Writer) (record.Changes, error) {
 	ctx, cancel := collecting(ctx)
 	defer cancel()
 	l := s.work.layout.Load()
 	changes := record.Changes{Dir: printable.String(l.baseline.Dir), Commit: l.commit()}
 	digest := record.NewDigest(record.PatchFile)
-	_, err := api.Diff.Call(ctx, agent, l.baseline.Dir, func(r io.Reader) error {
+	_, err := agent.Diff.Call(ctx, conn, l.baseline.Dir, func(r io.Reader) error {
 		bounded := &io.LimitedReader{R: r, N: patch.MaxSize + 1}
 		err := patch.NewReader(io.TeeReader(bounded, io.MultiWriter(w, digest))).Each(func(h patch.Header) error {
 			if changes.Changed > 2*workspace.MaxFiles {
@@ -121,7 +121,7 @@ func (s *supervisor) readPatch(ctx context.Context, agent *wire.Client, w io.Wri
 	return changes, err
 }
 
-func (s *supervisor) collectArtifacts(ctx context.Context, agent *wire.Client) error {
+func (s *supervisor) collectArtifacts(ctx context.Context, conn *wire.Client) error {
 	dir := filepath.Join(s.RecordDir, record.ArtifactsDir)
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
@@ -132,7 +132,7 @@ func (s *supervisor) collectArtifacts(ctx context.Context, agent *wire.Client) e
 	}
 	defer root.Close()
 	wanted := s.Plan.Artifacts
-	files, omitted, err := gather(ctx, agent, root, api.GatherRequest{
+	files, omitted, err := gather(ctx, conn, root, agent.GatherRequest{
 		Dir:       s.work.layout.Load().workDir,
 		Selection: workspace.Selection{Globs: wanted.Globs, Bytes: int64(wanted.Limit), Files: record.MaxListed},
 	})
@@ -146,10 +146,10 @@ func (s *supervisor) collectArtifacts(ctx context.Context, agent *wire.Client) e
 }
 
 // gather stores files of the guest in an empty directory.
-func gather(ctx context.Context, agent *wire.Client, into *os.Root, req api.GatherRequest) (files []workspace.File, omitted workspace.Omissions, err error) {
+func gather(ctx context.Context, conn *wire.Client, into *os.Root, req agent.GatherRequest) (files []workspace.File, omitted workspace.Omissions, err error) {
 	ctx, cancel := collecting(ctx)
 	defer cancel()
-	omitted, err = api.Gather.Call(ctx, agent, req, func(r io.Reader) (err error) {
+	omitted, err = agent.Gather.Call(ctx, conn, req, func(r io.Reader) (err error) {
 		files, err = req.Extract(r, workspace.Tree{Root: into})
 		return err
 	})

@@ -10,13 +10,13 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/printable"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 // serveControl answers callers for as long as this process lives. They take the
@@ -94,19 +94,19 @@ func (s *supervisor) signal(ctx context.Context, signal syscall.Signal) error {
 		s.end(killed("killed on request")) // which needs no help from the guest
 		return nil
 	}
-	return s.withGuest(ctx, func(agent *wire.Client) error {
-		_, err := api.Signal.Call(ctx, agent, signal)
+	return s.withGuest(ctx, func(conn *wire.Client) error {
+		_, err := agent.Signal.Call(ctx, conn, signal)
 		return fromGuest(err)
 	})
 }
 
 func (s *supervisor) exec(ctx context.Context, req control.ExecRequest, caller *wire.Stream) error {
-	return s.withGuest(ctx, func(agent *wire.Client) error { return s.execOn(ctx, agent, req, caller) })
+	return s.withGuest(ctx, func(conn *wire.Client) error { return s.execOn(ctx, conn, req, caller) })
 }
 
-func (s *supervisor) execOn(ctx context.Context, agent *wire.Client, req control.ExecRequest, caller *wire.Stream) error {
+func (s *supervisor) execOn(ctx context.Context, conn *wire.Client, req control.ExecRequest, caller *wire.Stream) error {
 	s.log.Add(record.Event{Type: record.TypeSession, Source: record.Host, Argv: req.Argv})
-	command, err := spawn(ctx, agent, api.RunRequest{Argv: req.Argv, TTY: req.TTY})
+	command, err := spawn(ctx, conn, agent.RunRequest{Argv: req.Argv, TTY: req.TTY})
 	failed, isFailure := errors.AsType[*ending](err)
 	if err != nil && !isFailure {
 		return fromGuest(err)

@@ -6,7 +6,7 @@ import (
 	"io/fs"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 )
 
 // sharedCPUsInterval is how often the shared CPUs are read. They are polled because a

@@ -10,8 +10,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/printable"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 

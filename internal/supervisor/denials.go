@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/briefing"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
 )
 
 const (
@@ -66,7 +66,7 @@ func (s *supervisor) recordTraffic(e record.Event) {
 	defer cancel()
 	select {
 	case <-s.started:
-		_, _ = api.WriteFile.Call(ctx, s.activity.agent.Load(), api.File{Path: briefing.DeniedPath, Content: []byte(strings.Join(d.listed, "\n") + "\n")})
+		_, _ = agent.WriteFile.Call(ctx, s.activity.agent.Load(), agent.File{Path: briefing.DeniedPath, Content: []byte(strings.Join(d.listed, "\n") + "\n")})
 	case <-ctx.Done():
 	}
 }

@@ -13,13 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/ebpf"
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/egress"
-	"github.com/paddock-sandbox/paddock/internal/embedded"
-	"github.com/paddock-sandbox/paddock/internal/jail"
-	"github.com/paddock-sandbox/paddock/internal/network"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/unixsock"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/jail"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // startEgress connects the sandbox's network to the world. Its result waits until the

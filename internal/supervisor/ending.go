@@ -6,9 +6,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // An ending is a reason for a sandbox to end.
@@ -98,7 +98,7 @@ func (s *supervisor) blame(l *life, err error) error {
 }
 
 // conclude fills in the result from the ending and what the guest last reported.
-func (s *supervisor) conclude(e ending, report api.Report) {
+func (s *supervisor) conclude(e ending, report agent.Report) {
 	// A shell passes on the status of a child that was killed, but not the signal.
 	if e.outcome == record.Exited && e.exit.Code == byForce.Code && report.Hits.OOMKills > 0 {
 		e = *s.outOfMemory()

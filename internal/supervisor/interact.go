@@ -8,10 +8,10 @@ import (
 	"net"
 	"os"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/thread"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // serveInteraction passes the operations of package interact to the guest. Those that

@@ -10,13 +10,13 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/ebpf"
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -25,7 +25,7 @@ import (
 type site struct {
 	// services lasts until the last machine has finished.
 	services       context.Context
-	blueprint      *isolation.Blueprint
+	blueprint      *machine.Blueprint
 	authorities    func() ([]byte, error)
 	startAudit     func(context.Context) error
 	stdin          *input
@@ -46,7 +46,7 @@ func newSite(services context.Context, startAudit func(context.Context) error) s
 
 // A life is one machine, from its start until the sandbox is reset or ends.
 type life struct {
-	machine *isolation.Machine
+	machine *machine.Machine
 	agent   *wire.Client
 	// ran is set once the command has started.
 	ran bool
@@ -104,7 +104,7 @@ func (s *supervisor) startMachine(ctx context.Context) error {
 // boot starts a machine from nothing.
 func (s *supervisor) boot(ctx context.Context) error {
 	level, memory := s.Plan.Audit.Level, s.Plan.Limits.Memory
-	req := api.PrepareRequest{
+	req := agent.PrepareRequest{
 		// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
 		SharedMemory: int64(memory-s.Plan.Isolation.MemoryOverhead(memory)) / 4, Privileged: s.Plan.Privileged,
 		Layers: len(s.Image.Layers), Audit: level != policy.AuditOff, FullAudit: level == policy.AuditFull,
@@ -118,7 +118,7 @@ func (s *supervisor) boot(ctx context.Context) error {
 		return err
 	}
 	meanwhile.Wait()
-	_, err := api.Prepare.Call(ctx, s.agent, req)
+	_, err := agent.Prepare.Call(ctx, s.agent, req)
 	return s.blame(s.life, err)
 }
 
@@ -128,14 +128,14 @@ func (s *supervisor) launch(ctx context.Context, saved string) error {
 	if err := s.expectVMM(); err != nil {
 		return err
 	}
-	machine, err := s.blueprint.Start(ctx, saved)
+	m, err := s.blueprint.Start(ctx, saved)
 	if err != nil {
 		return err
 	}
-	s.life = &life{machine: machine, agent: wire.NewClient(machine.Agent), earlierHits: hits(s.groups.workload)}
+	s.life = &life{machine: m, agent: wire.NewClient(m.Agent), earlierHits: hits(s.groups.workload)}
 	s.activity.agent.Store(s.agent)
-	s.result.Machine = machine.Description
-	_, err = api.Hello.Call(ctx, s.agent, wire.None{})
+	s.result.Machine = m.Description
+	_, err = agent.Hello.Call(ctx, s.agent, wire.None{})
 	return s.blame(s.life, err)
 }
 
@@ -157,7 +157,7 @@ func (s *supervisor) run(ctx context.Context) error {
 		s.log.Add(record.Event{Type: record.TypeStart, Source: record.Host, Reason: s.machine.Description})
 	}
 	asked := time.Now().UTC()
-	stream, err := spawn(ctx, s.agent, api.RunRequest{Argv: argv, Main: true, Keep: s.SaveAs != nil})
+	stream, err := spawn(ctx, s.agent, agent.RunRequest{Argv: argv, Main: true, Keep: s.SaveAs != nil})
 	if err != nil {
 		if !s.hasStarted() && !s.refused(err) {
 			s.result.StartedAt = asked // it may have

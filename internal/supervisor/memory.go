@@ -11,18 +11,18 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/egress"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 )
 
 // legacyFile, beside a saved VM, is what its programs may have cached of their gateway.
 const legacyFile = "gateway"
 
 // traits are what the plan leaves in a guest's kernel, for a clone to live with.
-func (s *supervisor) traits() isolation.Shape {
-	return isolation.Shape{
+func (s *supervisor) traits() machine.Shape {
+	return machine.Shape{
 		"audit level":                 string(s.Plan.Audit.Level),
 		"list of denied system calls": fmt.Sprint(slices.Sorted(slices.Values(s.Plan.DenySyscalls))),
 	}
@@ -106,7 +106,7 @@ func (s *supervisor) freeze(ctx context.Context) (err error) {
 	freezing, cancel := context.WithTimeout(ctx, freezeTimeout)
 	defer cancel()
 	if s.isVM() {
-		_, err = api.Freeze.Call(freezing, s.agent, true)
+		_, err = agent.Freeze.Call(freezing, s.agent, true)
 	} else {
 		err = s.groups.workload.Freeze(freezing)
 	}
@@ -125,7 +125,7 @@ func (s *supervisor) thaw(ctx context.Context) error {
 	defer cancel()
 	err := s.refreshGuest(ctx)
 	if err == nil {
-		_, err = api.Freeze.Call(ctx, s.agent, false)
+		_, err = agent.Freeze.Call(ctx, s.agent, false)
 	}
 	return err
 }
@@ -144,9 +144,9 @@ func (s *supervisor) refreshGuest(ctx context.Context) error {
 	if !s.isVM() {
 		return nil
 	}
-	req := api.RefreshRequest{Now: time.Now()}
+	req := agent.RefreshRequest{Now: time.Now()}
 	_, _ = rand.Read(req.Entropy[:]) // cannot fail
-	_, err := api.Refresh.Call(ctx, s.agent, req)
+	_, err := agent.Refresh.Call(ctx, s.agent, req)
 	return err
 }
 
@@ -160,7 +160,7 @@ func (s *supervisor) releaseClone(ctx context.Context) error {
 		return err
 	}
 	name := "paddock-" + strings.ToLower(rand.Text()[:10])
-	if _, err := api.Rename.Call(ctx, s.agent, name); err != nil {
+	if _, err := agent.Rename.Call(ctx, s.agent, name); err != nil {
 		return err
 	}
 	if err := s.limitCPU(); err != nil {

@@ -1,6 +1,6 @@
 package supervisor
 
-import "github.com/paddock-sandbox/paddock/internal/snapshot"
+import "github.com/paddock-sandbox/paddock/internal/store/snapshot"
 
 // parts is the state of the supervisor's optional duties. Each guards its own.
 type parts struct {

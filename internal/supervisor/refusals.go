@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 const maxRefusals = 8

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // sampleAfter is the wait for the next sample of a run of some age. As it grows

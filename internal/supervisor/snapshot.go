@@ -7,11 +7,11 @@ import (
 	"io"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/overlay"
-	"github.com/paddock-sandbox/paddock/internal/snapshot"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/files/overlay"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 )
 
 // snapshot saves the sandbox in its node's store.
@@ -23,10 +23,10 @@ func (s *supervisor) snapshot(ctx context.Context, req control.SnapshotRequest) 
 	defer draft.Close()
 
 	memory := s.isVM() && !req.DiskOnly
-	err = s.still(ctx, func(ctx context.Context, agent *wire.Client) error {
+	err = s.still(ctx, func(ctx context.Context, conn *wire.Client) error {
 		// A cache entry is only ever used as it was meant to be.
 		if !memory || draft.Kind() == snapshot.Named {
-			if err := s.saveFiles(ctx, agent, draft); err != nil {
+			if err := s.saveFiles(ctx, conn, draft); err != nil {
 				return fromGuest(err)
 			}
 		}
@@ -48,14 +48,14 @@ func (s *supervisor) snapshot(ctx context.Context, req control.SnapshotRequest) 
 
 // saveFiles has the agent send what the frozen workload has written. Nothing here mounts
 // the sandbox's disk.
-func (s *supervisor) saveFiles(ctx context.Context, agent *wire.Client, draft *snapshot.Draft) (err error) {
+func (s *supervisor) saveFiles(ctx context.Context, conn *wire.Client, draft *snapshot.Draft) (err error) {
 	var replaced []string
 	if !s.isVM() {
-		if replaced, err = overlay.Replaced(ctx, fmt.Sprintf("/proc/%d/root%s", s.machine.PID(), api.UpperDir)); err != nil {
+		if replaced, err = overlay.Replaced(ctx, fmt.Sprintf("/proc/%d/root%s", s.machine.PID(), agent.UpperDir)); err != nil {
 			return err
 		}
 	}
-	var req api.LayerRequest
+	var req agent.LayerRequest
 	if draft.Kind() == snapshot.Named { // a fork or a set-up is the same task, and keeps these
 		for _, c := range s.Copies {
 			if c.To != "/" {
@@ -66,7 +66,7 @@ func (s *supervisor) saveFiles(ctx context.Context, agent *wire.Client, draft *s
 			req.Omit = append(req.Omit, v.Destination)
 		}
 	}
-	_, stream, err := api.Layer.Open(ctx, agent, req)
+	_, stream, err := agent.Layer.Open(ctx, conn, req)
 	if err != nil {
 		return err
 	}

@@ -3,8 +3,8 @@ package supervisor
 import (
 	"context"
 
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // serveSnapshots lets callers manage the snapshots of the sandbox's own namespace.

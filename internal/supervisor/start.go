@@ -12,18 +12,18 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/paddock-sandbox/paddock/internal/briefing"
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/heap"
-	"github.com/paddock-sandbox/paddock/internal/isolation"
-	"github.com/paddock-sandbox/paddock/internal/jail"
-	"github.com/paddock-sandbox/paddock/internal/mount"
-	"github.com/paddock-sandbox/paddock/internal/network"
-	"github.com/paddock-sandbox/paddock/internal/pemcert"
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/syscalls"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/heap"
+	"github.com/paddock-sandbox/paddock/internal/sys/jail"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
+	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
 )
 
 // start builds the sandbox and starts its command. What it starts in the background
@@ -62,7 +62,7 @@ func (s *supervisor) start(services context.Context) error {
 
 	var design errgroup.Group
 	design.Go(func() (err error) {
-		s.blueprint, err = isolation.Design(ctx, s.Plan.Isolation, isolation.Config{
+		s.blueprint, err = machine.Design(ctx, s.Plan.Isolation, machine.Config{
 			Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
 			Volumes: s.Disks, Traits: s.traits(), Launched: s.launched,
 			Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
@@ -139,8 +139,8 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 	if err := s.refreshGuest(ctx); err != nil {
 		return err
 	}
-	guest, err := api.Setup.Call(ctx, s.agent, api.SetupRequest{
-		Pids: s.Plan.Limits.Pids, Seccomp: syscalls.Profile(s.Plan),
+	guest, err := agent.Setup.Call(ctx, s.agent, agent.SetupRequest{
+		Pids: s.Plan.Limits.Pids, Seccomp: audit.Profile(s.Plan),
 		User: cmp.Or(s.Plan.User, config.User), Env: env,
 		WorkDir: cmp.Or(s.Plan.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
 	})
@@ -155,8 +155,8 @@ func (s *supervisor) prepareGuest(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, file := range []api.File{{Path: briefing.Path, Content: []byte(rules)}, {Path: briefing.DeniedPath}} {
-		if _, err := api.WriteFile.Call(ctx, s.agent, file); err != nil {
+	for _, file := range []agent.File{{Path: briefing.Path, Content: []byte(rules)}, {Path: briefing.DeniedPath}} {
+		if _, err := agent.WriteFile.Call(ctx, s.agent, file); err != nil {
 			return err
 		}
 	}
@@ -178,7 +178,7 @@ func (s *supervisor) sendAuthorities(ctx context.Context, hasRoots bool) error {
 	if err != nil {
 		return err
 	}
-	_, stream, err := api.Trust.Open(ctx, s.agent, extra)
+	_, stream, err := agent.Trust.Open(ctx, s.agent, extra)
 	if err != nil {
 		return err
 	}
@@ -195,17 +195,17 @@ func (s *supervisor) mountVolumes(ctx context.Context) error {
 	if len(s.Disks) == 0 {
 		return nil
 	}
-	var volumes []api.Volume
+	var volumes []agent.Volume
 	for _, disk := range s.Disks {
-		volumes = append(volumes, api.Volume{Target: disk.Target, ReadOnly: disk.ReadOnly})
+		volumes = append(volumes, agent.Volume{Target: disk.Target, ReadOnly: disk.ReadOnly})
 	}
-	_, err := api.MountVolumes.Call(ctx, s.agent, volumes)
+	_, err := agent.MountVolumes.Call(ctx, s.agent, volumes)
 	return err
 }
 
 // spawn starts a command in the guest.
-func spawn(ctx context.Context, agent *wire.Client, req api.RunRequest) (*wire.Stream, error) {
-	resp, stream, err := api.Run.Open(ctx, agent, req)
+func spawn(ctx context.Context, conn *wire.Client, req agent.RunRequest) (*wire.Stream, error) {
+	resp, stream, err := agent.Run.Open(ctx, conn, req)
 	if err != nil || resp.Failure == "" {
 		return stream, err
 	}

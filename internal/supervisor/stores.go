@@ -3,7 +3,7 @@ package supervisor
 import (
 	"context"
 
-	"github.com/paddock-sandbox/paddock/internal/isolation"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 )
 
 // openStores takes the sandbox's volumes, and keeps its snapshot from being collected until
@@ -15,12 +15,12 @@ func (s *supervisor) openStores(ctx context.Context) (err error) {
 		}
 	}
 	for _, wanted := range s.Plan.Storage.Volumes {
-		v, err := s.Host.Volumes().Acquire(ctx, s.Plan, wanted, s.ID, isolation.FormatVolume)
+		v, err := s.Host.Volumes().Acquire(ctx, s.Plan, wanted, s.ID, machine.FormatVolume)
 		if err != nil {
 			return err
 		}
 		s.undo = append(s.undo, v.Close)
-		s.Disks = append(s.Disks, isolation.Volume{File: v.Disk, Target: wanted.Path})
+		s.Disks = append(s.Disks, machine.Volume{File: v.Disk, Target: wanted.Path})
 	}
 	return nil
 }

@@ -19,14 +19,14 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/approval"
-	"github.com/paddock-sandbox/paddock/internal/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/egress"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/jail"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -167,7 +167,7 @@ func (s *supervisor) tearDown(stopServices func()) {
 		s.gateway.Kill()
 	}
 	s.turn <- struct{}{} // for good
-	var report api.Report
+	var report agent.Report
 	answers := s.wakeToEnd()
 	if answers {
 		report = s.finishGuest()
@@ -196,11 +196,11 @@ func (s *supervisor) tearDown(stopServices func()) {
 
 // finishGuest has the agent kill the workload, and waits for its last output and
 // audit events. A guest that does not oblige is killed by the caller regardless.
-func (s *supervisor) finishGuest() api.Report {
+func (s *supervisor) finishGuest() agent.Report {
 	_ = s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, finishCPUs))
 	ctx, cancel := context.WithTimeout(context.Background(), finishTimeout)
 	defer cancel()
-	report, err := api.Finish.Call(ctx, s.agent, wire.None{})
+	report, err := agent.Finish.Call(ctx, s.agent, wire.None{})
 	drained, draining := make(chan struct{}), &s.draining
 	go func() {
 		draining.Wait()

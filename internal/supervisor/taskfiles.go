@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 )
 
 // writeFiles gives the task's user the files that came with the sandbox's config.

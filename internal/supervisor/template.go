@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/snapshot"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -59,7 +59,7 @@ func (s *supervisor) startVM(ctx context.Context) error {
 		return nil
 	}
 	// A full disk is no reason not to start, even if trying has cost the VM.
-	if _, err := api.Hello.Call(ctx, s.agent, wire.None{}); err == nil || ctx.Err() != nil {
+	if _, err := agent.Hello.Call(ctx, s.agent, wire.None{}); err == nil || ctx.Err() != nil {
 		return err
 	}
 	s.discardMachine()

@@ -19,13 +19,13 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/paddock-sandbox/paddock/internal/atomicfile"
-	"github.com/paddock-sandbox/paddock/internal/control"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/printable"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -53,14 +53,14 @@ func (s *supervisor) skipVerifier() {
 func (s *supervisor) hasVerifier() bool { return s.Plan.Verifier != nil && s.Evidence == "" }
 
 // collectEvidence keeps what the plan's verifier will need once the guest is gone.
-func (s *supervisor) collectEvidence(ctx context.Context, agent *wire.Client) {
+func (s *supervisor) collectEvidence(ctx context.Context, conn *wire.Client) {
 	stopped, _ := s.work.stop.get()
 	changes := s.result.Workspace
 	if !s.hasVerifier() || stopped.Err() != nil || changes == nil || changes.Patch == nil {
 		return
 	}
 	var err error
-	s.work.evidence, err = s.saveEvidence(ctx, agent, func(w io.Writer) error { return changes.Patch.Copy(w, record.Dir(s.RecordDir)) })
+	s.work.evidence, err = s.saveEvidence(ctx, conn, func(w io.Writer) error { return changes.Patch.Copy(w, record.Dir(s.RecordDir)) })
 	if err != nil {
 		s.result.Note("verifier: " + err.Error())
 	}
@@ -68,18 +68,18 @@ func (s *supervisor) collectEvidence(ctx context.Context, agent *wire.Client) {
 
 // saveEvidence returns a new directory with the patch and the baseline. The guest may have
 // changed since it saved that, and is held to what it said then.
-func (s *supervisor) saveEvidence(ctx context.Context, agent *wire.Client, writePatch func(io.Writer) error) (string, error) {
+func (s *supervisor) saveEvidence(ctx context.Context, conn *wire.Client, writePatch func(io.Writer) error) (string, error) {
 	dir, err := os.MkdirTemp(string(s.dir), "evidence-")
 	if err != nil {
 		return "", err
 	}
 	want := s.work.layout.Load().baseline
-	err = atomicfile.Write(filepath.Join(dir, api.EvidencePatch), 0o600, writePatch)
+	err = atomicfile.Write(filepath.Join(dir, agent.EvidencePatch), 0o600, writePatch)
 	if err == nil {
 		ctx, cancel := collecting(ctx)
 		defer cancel()
-		_, err = api.ReadBaseline.Call(ctx, agent, wire.None{}, func(r io.Reader) error {
-			return atomicfile.Write(filepath.Join(dir, api.EvidenceBaseline), 0o600, func(w io.Writer) error {
+		_, err = agent.ReadBaseline.Call(ctx, conn, wire.None{}, func(r io.Reader) error {
+			return atomicfile.Write(filepath.Join(dir, agent.EvidenceBaseline), 0o600, func(w io.Writer) error {
 				digest := record.NewDigest("")
 				_, err := io.Copy(io.MultiWriter(w, digest), io.LimitReader(r, min(want.Size, int64(s.Plan.Limits.Disk))))
 				if err == nil && digest.File().SHA256 != want.SHA256 {
@@ -151,9 +151,9 @@ func (s *supervisor) verifyNow(ctx context.Context, req control.VerifyRequest, w
 	}
 	err = s.withWorkspace(ctx, func(ctx context.Context) error {
 		var evidence string
-		err := s.withGuest(ctx, func(agent *wire.Client) (err error) {
-			evidence, err = s.saveEvidence(ctx, agent, func(w io.Writer) error {
-				_, err := s.readPatch(ctx, agent, w)
+		err := s.withGuest(ctx, func(conn *wire.Client) (err error) {
+			evidence, err = s.saveEvidence(ctx, conn, func(w io.Writer) error {
+				_, err := s.readPatch(ctx, conn, w)
 				return err
 			})
 			return err
@@ -242,12 +242,12 @@ func (s *supervisor) verifierConfig(v policy.Verifier, evidence, recordDir strin
 }
 
 // stageVerifier prepares a verifier's own sandbox: the baseline, the patch, then its files.
-func (s *supervisor) stageVerifier(ctx context.Context, agent *wire.Client) error {
-	dir, err := api.OpenWorkspace.Call(ctx, agent, api.OpenRequest{Dir: s.Plan.Workspace.Dir(), Create: true})
+func (s *supervisor) stageVerifier(ctx context.Context, conn *wire.Client) error {
+	dir, err := agent.OpenWorkspace.Call(ctx, conn, agent.OpenRequest{Dir: s.Plan.Workspace.Dir(), Create: true})
 	if err != nil {
 		return err
 	}
-	if err := s.send(ctx, agent, api.EvidenceDir, sandbox.Copy{From: s.Evidence}.Open); err != nil {
+	if err := s.send(ctx, conn, agent.EvidenceDir, sandbox.Copy{From: s.Evidence}.Open); err != nil {
 		return err
 	}
 	// Files for the workspace wait until the patch, which may put anything in their way, is in.
@@ -258,23 +258,23 @@ func (s *supervisor) stageVerifier(ctx context.Context, agent *wire.Client) erro
 		if path.IsAbs(to) {
 			return to
 		}
-		return path.Join(api.EvidenceDir, api.EvidenceFiles, to)
+		return path.Join(agent.EvidenceDir, agent.EvidenceFiles, to)
 	}
 	v := s.Plan.Verifier
 	for _, file := range v.Files {
-		if err := s.sendSource(ctx, agent, file.Source, place(file.Destination)); err != nil {
+		if err := s.sendSource(ctx, conn, file.Source, place(file.Destination)); err != nil {
 			return err
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(v.Inline)) {
-		if err := sendProgram(ctx, agent, place(name), []byte(v.Inline[name])); err != nil {
+		if err := sendProgram(ctx, conn, place(name), []byte(v.Inline[name])); err != nil {
 			return fmt.Errorf("write %s: %w", name, err)
 		}
 	}
-	if err := sendEntry(ctx, agent, path.Dir(scorePath), tar.TypeDir, nil); err != nil {
+	if err := sendEntry(ctx, conn, path.Dir(scorePath), tar.TypeDir, nil); err != nil {
 		return err
 	}
-	_, err = api.Replay.Call(ctx, agent, dir)
+	_, err = agent.Replay.Call(ctx, conn, dir)
 	return err
 }
 

@@ -13,11 +13,11 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/record"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/wire"
-	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -33,13 +33,13 @@ type writableVolume struct {
 	sent map[string]record.File
 }
 
-func (s *supervisor) sendVolumes(ctx context.Context, agent *wire.Client) error {
+func (s *supervisor) sendVolumes(ctx context.Context, conn *wire.Client) error {
 	for _, v := range s.Plan.Volumes {
 		var err error
 		if v.Writable && s.SaveAs == nil { // a set-up is not the task, and writes nothing back
-			err = s.sendWritable(ctx, agent, v)
+			err = s.sendWritable(ctx, conn, v)
 		} else {
-			err = s.send(ctx, agent, v.Destination, sandbox.Copy{From: v.HostPath, Within: v.Within}.Open)
+			err = s.send(ctx, conn, v.Destination, sandbox.Copy{From: v.HostPath, Within: v.Within}.Open)
 		}
 		if err != nil {
 			return fmt.Errorf("copy files to %s: %w", v.Destination, err)
@@ -48,7 +48,7 @@ func (s *supervisor) sendVolumes(ctx context.Context, agent *wire.Client) error 
 	return nil
 }
 
-func (s *supervisor) sendWritable(ctx context.Context, agent *wire.Client, volume policy.Volume) error {
+func (s *supervisor) sendWritable(ctx context.Context, conn *wire.Client, volume policy.Volume) error {
 	v, err := s.holdVolume(volume)
 	if err != nil {
 		return err
@@ -61,7 +61,7 @@ func (s *supervisor) sendWritable(ctx context.Context, agent *wire.Client, volum
 	archive, feed := io.Pipe()
 	defer archive.Close()
 	go func() { feed.CloseWithError(source.Archive(feed, int64(s.Plan.Limits.Disk))) }()
-	return unpack(ctx, agent, v.Destination, func(w io.Writer) error {
+	return unpack(ctx, conn, v.Destination, func(w io.Writer) error {
 		return v.note(io.TeeReader(archive, io.MultiWriter(s.Vault.Identity.Screen(), w)))
 	})
 }
@@ -119,7 +119,7 @@ func (v *writableVolume) note(r io.Reader) error {
 
 // writeBack changes nothing unless all of the guest's copy has arrived, and then only the
 // files whose content the task changed.
-func (v *writableVolume) writeBack(ctx context.Context, agent *wire.Client, limit policy.Size) error {
+func (v *writableVolume) writeBack(ctx context.Context, conn *wire.Client, limit policy.Size) error {
 	return v.with(func(root *os.Root) error {
 		if err := root.Mkdir(incomingDir, 0o700); err != nil {
 			return err
@@ -130,7 +130,7 @@ func (v *writableVolume) writeBack(ctx context.Context, agent *wire.Client, limi
 			return err
 		}
 		defer incoming.Close()
-		files, omitted, err := gather(ctx, agent, incoming, api.GatherRequest{
+		files, omitted, err := gather(ctx, conn, incoming, agent.GatherRequest{
 			Dir: v.Destination, Whole: true,
 			Selection: workspace.Selection{Globs: []string{"**"}, Bytes: int64(limit), Files: workspace.MaxFiles},
 		})

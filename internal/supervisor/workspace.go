@@ -9,11 +9,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/paddock-sandbox/paddock/internal/embedded"
-	"github.com/paddock-sandbox/paddock/internal/guest/api"
-	"github.com/paddock-sandbox/paddock/internal/process"
-	"github.com/paddock-sandbox/paddock/internal/wire"
-	"github.com/paddock-sandbox/paddock/internal/workspace"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -31,16 +31,16 @@ type work struct {
 // A layout is settled before the command starts, while the guest can still be believed.
 type layout struct {
 	workDir  string
-	baseline api.Baseline // whose Dir is empty if there is no workspace
+	baseline agent.Baseline // whose Dir is empty if there is no workspace
 }
 
 // prepareWorkspace runs once the guest is set up and audited, before the command.
-func (s *supervisor) prepareWorkspace(ctx context.Context, agent *wire.Client) error {
-	if err := s.sendVolumes(ctx, agent); err != nil {
+func (s *supervisor) prepareWorkspace(ctx context.Context, conn *wire.Client) error {
+	if err := s.sendVolumes(ctx, conn); err != nil {
 		return err
 	}
 	for _, input := range s.Plan.Inputs {
-		err := sendReadOnly(ctx, agent, input.Destination, func() error { return s.sendSource(ctx, agent, input.Source, input.Destination) })
+		err := sendReadOnly(ctx, conn, input.Destination, func() error { return s.sendSource(ctx, conn, input.Source, input.Destination) })
 		if err != nil {
 			return fmt.Errorf("input: %w", err)
 		}
@@ -51,25 +51,25 @@ func (s *supervisor) prepareWorkspace(ctx context.Context, agent *wire.Client) e
 		err error
 	)
 	if s.Evidence != "" {
-		err = s.stageVerifier(ctx, agent)
+		err = s.stageVerifier(ctx, conn)
 		l.workDir = s.Plan.Workspace.Dir()
 	} else {
-		l.baseline, err = s.settleBaseline(ctx, agent)
+		l.baseline, err = s.settleBaseline(ctx, conn)
 		l.workDir = l.baseline.Dir
 	}
 	if err != nil {
 		return fmt.Errorf("workspace: %w", err)
 	}
 	if l.workDir != "" || s.Plan.Artifacts != nil {
-		l.workDir, err = api.Enter.Call(ctx, agent, cmp.Or(s.Plan.WorkDir, l.workDir, s.Image.Config.WorkingDir, "/"))
+		l.workDir, err = agent.Enter.Call(ctx, conn, cmp.Or(s.Plan.WorkDir, l.workDir, s.Image.Config.WorkingDir, "/"))
 	}
 	s.work.layout.Store(&l)
 	return err
 }
 
 // settleBaseline keeps the workspace of a snapshot, or else makes the plan's.
-func (s *supervisor) settleBaseline(ctx context.Context, agent *wire.Client) (api.Baseline, error) {
-	found, err := api.FindBaseline.Call(ctx, agent, wire.None{})
+func (s *supervisor) settleBaseline(ctx context.Context, conn *wire.Client) (agent.Baseline, error) {
+	found, err := agent.FindBaseline.Call(ctx, conn, wire.None{})
 	if err != nil {
 		return found, err
 	}
@@ -86,34 +86,34 @@ func (s *supervisor) settleBaseline(ctx context.Context, agent *wire.Client) (ap
 	// of the key to a set-up's result.
 	keep := s.From != nil && found.Dir != "" && found.Source == w.Source() && (w.Local == "" || s.Plan.Storage.Setup != nil)
 
-	dir, err := api.OpenWorkspace.Call(ctx, agent, api.OpenRequest{Dir: w.Dir(), Create: create, Clear: !keep && w.Path == "" && found.Dir != ""})
+	dir, err := agent.OpenWorkspace.Call(ctx, conn, agent.OpenRequest{Dir: w.Dir(), Create: create, Clear: !keep && w.Path == "" && found.Dir != ""})
 	switch {
 	case err != nil || keep:
 		return found, err
 	case w.Git != "":
-		if err := fetchRepository(ctx, agent, *w, dir); err != nil {
+		if err := fetchRepository(ctx, conn, *w, dir); err != nil {
 			return found, fmt.Errorf("fetch %s: %w", w.Source(), err)
 		}
 	case w.Local != "":
-		if err := s.send(ctx, agent, dir, s.OpenWorkspace); err != nil {
+		if err := s.send(ctx, conn, dir, s.OpenWorkspace); err != nil {
 			return found, fmt.Errorf("copy %s: %w", w.Local, err)
 		}
 	}
-	return api.SaveBaseline.Call(ctx, agent, api.Baseline{Dir: dir, Source: w.Source()})
+	return agent.SaveBaseline.Call(ctx, conn, agent.Baseline{Dir: dir, Source: w.Source()})
 }
 
 // fetchRepository runs the fetcher as it would any command of the workload's, so that the
 // task's user, rules, credentials and audit apply to it.
-func fetchRepository(ctx context.Context, agent *wire.Client, w policy.Workspace, dir string) error {
+func fetchRepository(ctx context.Context, conn *wire.Client, w policy.Workspace, dir string) error {
 	const path = "/run/paddock/paddock-fetch"
 	fetcher, err := embedded.Fetcher.Bytes()
 	if err != nil {
 		return err
 	}
-	if err := sendProgram(ctx, agent, path, fetcher); err != nil {
+	if err := sendProgram(ctx, conn, path, fetcher); err != nil {
 		return err
 	}
-	resp, stream, err := api.Run.Open(ctx, agent, api.RunRequest{Argv: []string{path, w.Git, w.Ref, dir}})
+	resp, stream, err := agent.Run.Open(ctx, conn, agent.RunRequest{Argv: []string{path, w.Git, w.Ref, dir}})
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func fetchRepository(ctx context.Context, agent *wire.Client, w policy.Workspace
 	case exit.Code != 0:
 		return errors.New(strings.Join(strings.Fields(string(complaint)), " "))
 	}
-	return sendProgram(ctx, agent, path, nil) // to free its room on the disk
+	return sendProgram(ctx, conn, path, nil) // to free its room on the disk
 }
 
 // firstWords keeps the start of what is written to it.

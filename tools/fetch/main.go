@@ -15,7 +15,7 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/pinned"
+	"github.com/paddock-sandbox/paddock/internal/app/nodeinit/pinned"
 )
 
 func main() {

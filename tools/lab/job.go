@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/kernel"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 )
 
 // The host and init talk gob over one virtio-serial port: a job goes in, and reports

@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/internal/kernel"
-	"github.com/paddock-sandbox/paddock/internal/testenv"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 // inLab returns a command that runs script in the lab, and the new directory that is both

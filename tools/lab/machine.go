@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/kernel"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 )
 
 const (

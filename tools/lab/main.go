@@ -22,7 +22,7 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/internal/thread"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // Lab's own exit statuses, chosen as `paddock run` and shells choose theirs.

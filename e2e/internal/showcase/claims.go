@@ -14,8 +14,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/record"
-	"github.com/paddock-sandbox/paddock/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 

@@ -1,0 +1,140 @@
+package admit
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+// admit decides a call. Unless it returns an error the call goes on to Nomad, and
+// amend, if it is not nil, adds to the reply.
+//
+// Refusals quote the policy, so only a caller who may submit jobs in the namespace
+// gets them.
+func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
+	if c.action.carriesJob() && c.fields.Job == nil || c.action == scale && value(c.fields.Count) == 0 {
+		return nil, nil // nothing can start, and a refused job can always be stopped
+	}
+	// This comes before the verdict, which a stranger could otherwise tell from who answers.
+	if c.action == validate || c.action.carriesJob() && !p.config.WarnOnly {
+		if err := p.maySubmit(c, c.fields.Job); err != nil && c.action == validate {
+			return remarks{warnings: []string{"the policy was not checked, since Nomad would not let this token submit the job"}}.amend, nil
+		} else if err != nil {
+			return nil, err
+		}
+	}
+
+	job, said, err := p.review(c)
+	switch {
+	case err != nil && p.config.WarnOnly:
+		p.config.Log.Warn("not checked", "action", c.action, "namespace", c.namespace, "job", c.jobID, "error", err)
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case said.problems == nil:
+		return said.amend, nil
+	case !c.action.carriesJob() && p.maySubmit(c, job) != nil:
+		said = remarks{problems: []string{"only those who may submit jobs in the namespace are told why"}}
+	}
+
+	switch {
+	case p.config.WarnOnly:
+		for _, problem := range said.problems {
+			said.warnings = append(said.warnings, "the policy refuses this job: "+problem)
+		}
+		return remarks{warnings: said.warnings}.amend, nil
+	case c.action == validate:
+		return said.amend, nil
+	}
+	// Not 403, for which Nomad's UI shows words of its own.
+	return nil, answer{http.StatusBadRequest, said.refusal()}
+}
+
+// review judges the job that a call carries or would start.
+func (p *Proxy) review(c *call) (job *api.Job, said remarks, err error) {
+	rules, stale := p.rules()
+	if rules == nil {
+		return nil, said, answerf(http.StatusServiceUnavailable, "the policy cannot be used: the proxy's log has the cause")
+	}
+	if job = c.fields.Job; !c.action.carriesJob() {
+		if job, err = p.storedJob(c); err != nil {
+			return nil, said, err
+		}
+	}
+	job.Namespace = &c.namespace
+	verdict := Judge(rules, job)
+
+	for _, f := range verdict.Problems {
+		said.problems = append(said.problems, printable.String(f.String()))
+	}
+	if c.action.carriesJob() {
+		for _, f := range verdict.Warnings {
+			said.warnings = append(said.warnings, printable.String(f.String()))
+		}
+	}
+	if stale {
+		said.warnings = append(said.warnings, "the policy's latest edit cannot be used, so the one before applies: tell the operator")
+	}
+
+	log := p.config.Log.With("action", c.action, "namespace", c.namespace, "job", fmt.Sprintf("%.200s", verdict.Job), "from", c.request.RemoteAddr, "policy", rules.Hash())
+	switch {
+	case said.problems == nil:
+		log.Info("admitted")
+	case p.config.WarnOnly:
+		log.Warn("would be refused", "problems", said.problems)
+	default:
+		log.Warn("refused", "problems", said.problems)
+	}
+	return job, said, nil
+}
+
+// remarks are what a caller is told about a job. They are safe to print.
+type remarks struct{ problems, warnings []string }
+
+func (r remarks) refusal() string {
+	return "paddock admit: the policy refuses this job:\n* " + strings.Join(r.problems, "\n* ")
+}
+
+// amend adds the remarks to a successful reply, in the fields that Nomad has for them.
+func (r remarks) amend(response *http.Response) error {
+	if response.StatusCode != http.StatusOK || r.problems == nil && r.warnings == nil {
+		return nil
+	}
+	defer response.Body.Close()
+	var reply map[string]any
+	decoder := json.NewDecoder(io.LimitReader(response.Body, maxReply))
+	decoder.UseNumber()
+	if err := decoder.Decode(&reply); err != nil || reply == nil {
+		return cmp.Or(err, errors.New("the reply is null"))
+	}
+
+	if warnings, has := reply["Warnings"].(string); has {
+		for _, warning := range r.warnings {
+			warnings += "\n* paddock admit: " + warning
+		}
+		reply["Warnings"] = strings.TrimSpace(warnings)
+	}
+	if r.problems != nil { // a validation, which fails with status 200
+		text, _ := reply["Error"].(string)
+		list, _ := reply["ValidationErrors"].([]any)
+		for _, problem := range r.problems {
+			list = append(list, problem)
+		}
+		reply["Error"], reply["ValidationErrors"] = strings.TrimSpace(text+"\n"+r.refusal()), list
+	}
+
+	body, err := json.Marshal(reply)
+	response.Body, response.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+	response.Header.Set("Content-Length", strconv.Itoa(len(body)))
+	return err
+}

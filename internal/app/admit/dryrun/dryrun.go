@@ -1,0 +1,104 @@
+// Package dryrun tries a policy on jobs with no cluster and no sandbox, for
+// `paddock policy explain` and `paddock policy test`.
+package dryrun
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/app/admit"
+	"github.com/paddock-sandbox/paddock/internal/app/admit/jobspec"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// A Subject is a job, or the config block of one Nomad task. The first of
+// Job, ConfigFile and Config that is set counts.
+type Subject struct {
+	Job        *jobspec.File
+	ConfigFile string
+	Config     *policy.Spec
+	// Namespace and JobID replace the job's own.
+	Namespace, JobID string
+}
+
+// An Outcome is what a policy makes of a subject.
+type Outcome struct {
+	// Problems is empty if the subject is admitted.
+	Problems []Problem
+	// Tasks are those on Paddock's driver. Once admitted, each has a plan.
+	Tasks []admit.Task
+}
+
+// A Problem is one reason for a refusal.
+type Problem struct {
+	Message string
+	// Annotated is Message with its line of the job file, if there is one.
+	Annotated string
+}
+
+// Judge returns an error only if ConfigFile cannot be read.
+func (s Subject) Judge(rules *policy.Policy) (Outcome, error) {
+	switch {
+	case s.Job != nil:
+		return s.judgeJob(rules), nil
+	case s.ConfigFile == "":
+		return s.judgeConfig(rules, *s.Config), nil
+	}
+	src, err := policy.ReadFile(s.ConfigFile)
+	if err != nil {
+		return Outcome{}, err
+	}
+	spec, err := policy.ParseSpec(s.ConfigFile, src)
+	if err != nil {
+		return Outcome{}, err
+	}
+	return s.judgeConfig(rules, spec), nil
+}
+
+func (s Subject) judgeJob(rules *policy.Policy) Outcome {
+	job := *s.Job.Job
+	if s.Namespace != "" {
+		job.Namespace = &s.Namespace
+	}
+	if s.JobID != "" {
+		job.ID = &s.JobID
+	}
+	verdict := admit.Judge(rules, &job)
+	out := Outcome{Tasks: verdict.Tasks}
+	for _, f := range verdict.Problems {
+		out.Problems = append(out.Problems, Problem{f.String(), s.Job.Locate(f.Path).Annotate(f.String())})
+	}
+	return out
+}
+
+func (s Subject) judgeConfig(rules *policy.Policy, spec policy.Spec) (out Outcome) {
+	request := policy.Request{Spec: spec, Namespace: cmp.Or(s.Namespace, api.DefaultNamespace), Job: s.JobID}
+	plan, err := rules.Decide(request)
+	if err == nil {
+		return Outcome{Tasks: []admit.Task{{Request: request, Plan: &plan}}}
+	}
+	problems, _ := errors.AsType[policy.Problems](err)
+	for _, p := range problems {
+		out.Problems = append(out.Problems, Problem{p.String(), p.String()})
+	}
+	return out
+}
+
+// Select returns the tasks called name, or GROUP/name, or all of them if it is
+// empty. It is an error for there to be none.
+func (o Outcome) Select(name string) ([]admit.Task, error) {
+	tasks := slices.DeleteFunc(slices.Clone(o.Tasks), func(t admit.Task) bool {
+		return name != "" && name != t.Name && name != t.Group+"/"+t.Name
+	})
+	switch {
+	case len(tasks) > 0:
+		return tasks, nil
+	case name == "":
+		return nil, errors.New("the job has no Paddock task")
+	}
+	return nil, fmt.Errorf("the job has no Paddock task %q", name)
+}

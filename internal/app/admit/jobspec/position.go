@@ -1,0 +1,99 @@
+package jobspec
+
+import (
+	"bytes"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+// A Position is a point in a file. Lines and columns count from 1.
+type Position struct {
+	File   string `json:"file"`
+	Line   int    `json:"line"`
+	Column int    `json:"column"`
+	// Excerpt is the part of the line around the point.
+	Excerpt string `json:"excerpt"`
+}
+
+// Annotate returns a message about the position, and below it the excerpt. It is
+// safe to print.
+func (p Position) Annotate(message string) string {
+	return fmt.Sprintf("%s:%d:%d: %s\n%5d | %s",
+		printable.String(p.File), p.Line, p.Column, printable.String(message), p.Line, printable.String(p.Excerpt))
+}
+
+// An Error is one mistake that keeps a file from being read.
+type Error struct {
+	Position
+	Message string
+}
+
+// Errors are all the mistakes found in a file.
+type Errors []Error
+
+func (e Errors) Error() string {
+	lines := make([]string, len(e))
+	for i, err := range e {
+		lines[i] = err.Annotate(err.Message)
+	}
+	return strings.Join(lines, "\n")
+}
+
+func (s *source) errorAt(offset int, format string, args ...any) Errors {
+	return Errors{{s.position(offset), fmt.Sprintf(format, args...)}}
+}
+
+func (s *source) position(offset int) Position {
+	const margin = 60 // characters of excerpt on each side
+	offset = max(0, min(offset, len(s.text)-1))
+	head := s.text[:offset]
+	tail, _, _ := bytes.Cut(s.text[offset:], []byte("\n"))
+	before, after := bytes.Runes(head[bytes.LastIndexByte(head, '\n')+1:]), bytes.Runes(tail)
+	excerpt := string(before[max(0, len(before)-margin):]) + string(after[:min(len(after), margin)])
+	return Position{s.name, 1 + bytes.Count(head, []byte("\n")), 1 + len(before), strings.ReplaceAll(excerpt, "\t", " ")}
+}
+
+// A place is where a value starts in its file, with the places of its parts.
+type place struct {
+	offset int
+	fields map[string]*place
+	items  []*place
+}
+
+func (p *place) set(name string, field *place) {
+	if p.fields == nil {
+		p.fields = map[string]*place{}
+	}
+	p.fields[name] = field
+}
+
+// add records one more block of a kind that may repeat.
+func (p *place) add(name string, block *place) {
+	if p.fields[name] == nil {
+		p.set(name, &place{offset: block.offset})
+	}
+	p.fields[name].items = append(p.fields[name].items, block)
+}
+
+// find follows a path as far as it leads. In a task's config a block and a list
+// of one block mean the same, so either is taken for the other.
+func (p *place) find(path []string) int {
+	for _, step := range path {
+		index, err := strconv.ParseUint(step, 10, 31)
+		if err != nil && len(p.items) > 0 {
+			p = p.items[0]
+		}
+		switch {
+		case p.fields[step] != nil:
+			p = p.fields[step]
+		case err == nil && int(index) < len(p.items):
+			p = p.items[index]
+		case err != nil:
+			return p.offset
+		}
+	}
+	return p.offset
+}

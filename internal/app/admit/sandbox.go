@@ -1,0 +1,142 @@
+package admit
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/app/admit/jobspec"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const unknowable = "the node fills in ${...} and %{...} later, so this cannot be checked: write the value itself, or use an HCL variable"
+
+// sandbox puts a Paddock task to the policy, as the driver will.
+func (j *judge) sandbox(t task) {
+	resources := value(t.Resources)
+	request := policy.Request{
+		Namespace: j.Namespace, Job: j.Job, User: t.User, Env: t.Env,
+		CPUs:   float64(value(resources.Cores)),
+		Memory: memory(resources),
+		Mounts: j.mounts(t),
+	}
+	refused := j.config(t, &request.Spec)
+	plan, err := j.rules.Decide(request)
+
+	judged := Task{Group: t.at.group, Name: t.Name, Request: request}
+	if problems, ok := errors.AsType[policy.Problems](err); ok {
+		// One problem with a value is enough.
+		j.explain(t.at, slices.DeleteFunc(problems, func(p policy.Problem) bool { return refused[t.at.follow(p.Path).key()] }))
+	} else if err != nil {
+		j.explain(t.at, err)
+	} else if len(refused) == 0 {
+		judged.Plan = &plan
+	}
+	j.Tasks = append(j.Tasks, judged)
+	j.unsupported(t, request.Spec.Ports)
+}
+
+// config reads a task's spec, and returns the keys of the sites that it refused.
+func (j *judge) config(t task, spec *policy.Spec) (refused map[string]bool) {
+	refused = map[string]bool{}
+	for _, note := range jobspec.DecodeConfig(t.Config, spec) {
+		at := t.at.field("config", "Config")
+		for _, step := range note.Path {
+			if _, err := strconv.Atoi(step); err == nil {
+				at = at.field("", step)
+			} else {
+				at = at.field(fmt.Sprintf("%.100s", step), step)
+			}
+		}
+		switch {
+		case !note.Runtime:
+			j.refuse(at, "%s", note.Message)
+		case slices.Contains([]string{"entrypoint", "command", "args"}, note.Path[0]): // no profile restricts these
+			continue
+		case note.Path[0] == "work_dir": // nor this, which must be absolute only once it is filled in
+			spec.WorkDir = ""
+			continue
+		default:
+			j.refuse(at, "%s", unknowable)
+		}
+		refused[at.key()] = true
+	}
+	return refused
+}
+
+// key is the same for two paths to one setting, which may or may not give the
+// index of a block that is the first of its kind.
+func (s site) key() string {
+	return strings.Join(slices.DeleteFunc(slices.Clone(s.path), func(step string) bool { return step == "0" }), "\x00")
+}
+
+func memory(r api.Resources) policy.Size {
+	const most = 1 << 40 // in MiB, so that no product overflows
+	reserved := cmp.Or(value(r.MemoryMB), *api.DefaultResources().MemoryMB)
+	return policy.Size(min(max(reserved, value(r.MemoryMaxMB), 1), most)) * policy.MiB
+}
+
+func (j *judge) mounts(t task) (mounts []policy.Mount) {
+	for i, m := range present(t.VolumeMounts) {
+		destination := value(m.Destination)
+		if strings.Contains(destination, "${") {
+			j.refuse(t.at.field("volume_mount.destination", "VolumeMounts", i, "Destination"), "%s", unknowable)
+		}
+		volume := value(t.group.Volumes[value(m.Volume)])
+		mounts = append(mounts, policy.Mount{Destination: destination, ReadOnly: value(m.ReadOnly) || volume.ReadOnly})
+	}
+	return mounts
+}
+
+// unsupported finds what the driver refuses under any policy.
+func (j *judge) unsupported(t task, ports []string) {
+	if len(value(t.Resources).Devices) > 0 {
+		j.refuse(t.at.field("resources.device", "Resources", "Devices"), "no host device is passed to a sandbox: remove the block")
+	}
+	declared := map[string]bool{}
+	for i, network := range present(t.group.Networks) {
+		if dns := value(network.DNS); len(dns.Servers)+len(dns.Searches)+len(dns.Options) > 0 {
+			j.refuse(t.groupAt.field("network.dns", "Networks", i, "DNS"), "a sandbox's names are resolved as the host resolves them: remove the block")
+		}
+		for _, port := range slices.Concat(network.ReservedPorts, network.DynamicPorts) {
+			declared[port.Label] = true
+		}
+	}
+	for i, label := range ports {
+		if !declared[label] && !strings.Contains(label, "{") {
+			j.refuse(t.at.field("config.ports", "Config", "ports", strconv.Itoa(i)), "the group's network block has no port %.100q: add it there", label)
+		}
+	}
+}
+
+// reruns warns of a batch task that Nomad would run again after a failure, which
+// is what Nomad does unless told otherwise.
+func (j *judge) reruns(t task) {
+	kind := value(j.job.Type)
+	if kind != api.JobTypeBatch && kind != api.JobTypeSysbatch {
+		return
+	}
+	const why = "and an agent that runs again repeats its side effects"
+
+	own, inherited := value(t.RestartPolicy), value(t.group.RestartPolicy)
+	at := t.at.field("restart", "RestartPolicy")
+	if t.RestartPolicy == nil && t.group.RestartPolicy != nil {
+		at = t.groupAt.field("restart", "RestartPolicy")
+	}
+	if attempts := cmp.Or(own.Attempts, inherited.Attempts); attempts == nil || *attempts > 0 {
+		j.warn(at, "Nomad restarts the task if it fails, %s: write restart { attempts = 0 }", why)
+	} else if value(cmp.Or(own.Mode, inherited.Mode)) == api.RestartPolicyModeDelay {
+		j.warn(at, `in mode "delay" Nomad restarts the task if it fails, %s: set mode = "fail"`, why)
+	}
+
+	group, job := value(t.group.ReschedulePolicy), value(j.job.Reschedule)
+	attempts := cmp.Or(group.Attempts, job.Attempts)
+	if kind == api.JobTypeBatch && (attempts == nil || *attempts > 0 || value(cmp.Or(group.Unlimited, job.Unlimited))) {
+		j.warn(t.groupAt.field("reschedule", "ReschedulePolicy"), "Nomad reschedules the group if it fails, %s: write reschedule { attempts = 0 }", why)
+	}
+}

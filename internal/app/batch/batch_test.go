@@ -1,0 +1,299 @@
+package batch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+)
+
+// A fakeWorker leaves real records, without a sandbox.
+type fakeWorker struct {
+	key record.Key
+	// run returns how a trial ends, or its worker's error.
+	run func(context.Context, trial.Trial) (record.Result, error)
+}
+
+func (fakeWorker) Node() string { return "node" }
+func (fakeWorker) Close()       {}
+
+func (w fakeWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
+	result, err := w.run(ctx, t)
+	if err != nil {
+		return err
+	}
+	if err := record.Create(dir); err != nil {
+		return err
+	}
+	log, err := record.OpenLog(dir)
+	if err != nil {
+		return err
+	}
+	log.Add(record.Event{Type: record.TypeHTTP, Source: record.Host, ModelUse: usage.Usage{InputTokens: 7, OutputTokens: 3}})
+	if result.Message == "tripwire" {
+		log.Add(record.Event{Type: record.TypeTripwire, Source: record.Host})
+	}
+	result.Version = record.Version
+	if err := log.End(&result); err != nil {
+		return err
+	}
+	return record.Seal(dir, result, w.key)
+}
+
+var passing = record.Result{Outcome: record.Exited}
+
+// A rig runs one batch any number of times.
+type rig struct {
+	t *testing.T
+	Batch
+	dir string
+}
+
+func newRig(t *testing.T, tasks int, run func(context.Context, trial.Trial) (record.Result, error)) *rig {
+	key, err := record.LoadKey(filepath.Join(t.TempDir(), "key"))
+	must(t, err)
+	text := []byte("id\n")
+	for i := range tasks {
+		text = fmt.Appendln(text, "t", i)
+	}
+	return &rig{t, Batch{
+		Tasks: readTasks(t, string(text)), Repeat: 1, Parallel: 1, Retries: 2, Show: func(Tally) {}, Say: func(string) {},
+		Hire: func(context.Context) (Worker, error) { return fakeWorker{key, run}, nil },
+	}, t.TempDir()}
+}
+
+func (r *rig) run(ctx context.Context) (Tally, error) {
+	dir, err := OpenDir(r.dir, r.Seed, r.Tasks.Len()*r.Repeat)
+	if err != nil {
+		return Tally{}, err
+	}
+	defer func() { must(r.t, dir.Close()) }()
+	r.Dir = dir
+	return r.Run(ctx)
+}
+
+func (r *rig) results() (all []Result) {
+	_, err := ReadResults(r.dir, func(result Result) error {
+		all = append(all, result)
+		return nil
+	})
+	must(r.t, err)
+	return all
+}
+
+func wantError(t *testing.T, err error, phrase string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), phrase) {
+		t.Errorf("the error is %v, not about %q", err, phrase)
+	}
+}
+
+func TestEachTrialOnceWhateverFails(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var (
+			mu     sync.Mutex
+			random = rand.New(rand.NewPCG(1, 2))
+		)
+		roll := func(n int) int {
+			mu.Lock()
+			defer mu.Unlock()
+			return random.IntN(n)
+		}
+		r := newRig(t, 12, func(ctx context.Context, _ trial.Trial) (record.Result, error) {
+			time.Sleep(time.Duration(roll(1000)) * time.Millisecond)
+			faults := []error{errors.New("gone"), errUnsent, &trial.Error{Cause: trial.Busy}, &trial.Error{Cause: trial.Fault}}
+			if i := roll(3 * len(faults)); i < len(faults) {
+				return record.Result{}, faults[i]
+			}
+			return passing, ctx.Err()
+		})
+		r.Repeat, r.Parallel, r.Retries, r.Deadline = 3, 4, 100, 2*time.Second
+		runs := 1
+		for ; ; runs++ {
+			if _, err := r.run(t.Context()); err == nil {
+				break
+			} else if _, bounded := errors.AsType[Bound](err); !bounded {
+				t.Fatal(err)
+			}
+			// The process may have died in the middle of a line.
+			path := filepath.Join(r.dir, ResultsFile)
+			info, err := os.Stat(path)
+			must(t, err)
+			must(t, os.Truncate(path, max(0, info.Size()-int64(roll(100)))))
+		}
+
+		seeds := map[uint32]bool{}
+		for _, result := range r.results() {
+			seeds[result.Seed] = true
+			if _, err := record.ReadResult(filepath.Join(r.dir, result.Record)); err != nil || result.Status != Passed {
+				t.Errorf("%+v: %v", result, err)
+			}
+		}
+		if got := len(r.results()); got != 36 || len(seeds) != 36 || runs < 3 {
+			t.Errorf("%d runs gave %d results of %d trials", runs, got, len(seeds))
+		}
+	})
+}
+
+func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
+	judged := func(status record.VerdictStatus) record.Result {
+		return record.Result{Outcome: record.Exited, Verifier: &record.Verdict{Status: status}}
+	}
+	for _, c := range []struct {
+		result record.Result
+		err    error
+		want   string
+	}{
+		{result: passing, want: "passed exited 1 10"},
+		{result: record.Result{Outcome: record.Exited, ExitCode: 125}, want: "failed exited 1 10"},
+		{result: record.Result{Outcome: record.OOM, ExitCode: 137}, want: "failed oom 1 10"},
+		{result: record.Result{Outcome: record.StartFailed, ExitCode: 127}, want: "failed start_failed 1 10"},
+		{result: judged(record.Failed), want: "failed exited 1 10"},
+		{result: judged(record.Unverified), want: "error exited 1 10"},
+		{result: record.Result{Outcome: record.StartFailed, ExitCode: 125}, want: "error start_failed 3 30"},
+		{result: record.Result{Outcome: record.Killed, ExitCode: 137, Message: "tripwire"}, want: "failed killed 1 10"},
+		{result: record.Result{Outcome: record.Killed, ExitCode: 137}, want: "error killed 3 30"},
+		{result: record.Result{Outcome: record.Lost, ExitCode: 125}, want: "error lost 3 30"},
+		{err: &trial.Error{Cause: trial.Refused}, want: "error start_failed 1 0"},
+		{err: &trial.Error{Cause: trial.Fault}, want: "error start_failed 3 0"},
+		{err: errors.New("the node has gone"), want: "error lost 3 0"},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			r := newRig(t, 1, func(context.Context, trial.Trial) (record.Result, error) { return c.result, c.err })
+			_, err := r.run(t.Context())
+			must(t, err)
+			got := r.results()[0]
+			if got := fmt.Sprintf("%s %s %d %d", got.Status, got.Outcome, got.Attempts, got.Tokens.Total()); got != c.want {
+				t.Errorf("status, outcome, attempts and tokens are %q, not %q", got, c.want)
+			}
+		})
+	}
+}
+
+// A sickWorker's node can start nothing.
+type sickWorker struct{ Worker }
+
+func (sickWorker) Node() string { return "sick" }
+
+func (sickWorker) Run(context.Context, trial.Trial, string) error {
+	return &trial.Error{Cause: trial.Fault}
+}
+
+func TestSickNodeCostsNoTrial(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, 10, func(context.Context, trial.Trial) (record.Result, error) {
+			time.Sleep(time.Minute)
+			return passing, nil
+		})
+		healthy, err := r.Hire(t.Context())
+		must(t, err)
+		idle := make(chan Worker, 2)
+		idle <- healthy
+		idle <- sickWorker{healthy}
+		r.Parallel, r.Hire = 2, func(context.Context) (Worker, error) { return <-idle, nil }
+		if tally, err := r.run(t.Context()); err != nil || tally.Passed != 10 || tally.Retries == 0 {
+			t.Errorf("the batch came to %+v, %v", tally, err)
+		}
+	})
+}
+
+func TestBounds(t *testing.T) {
+	for phrase, c := range map[string]struct {
+		bound func(*Batch)
+		done  int
+	}{
+		"--max-tokens is 25":  {func(b *Batch) { b.MaxTokens = 25 }, 3},
+		"--max-failures is 2": {func(b *Batch) { b.MaxFailures = 2 }, 2},
+		"--deadline of 1.5s":  {func(b *Batch) { b.Deadline, b.Parallel = 1500*time.Millisecond, 4 }, 4},
+		"--patience of 1m0s: full": {func(b *Batch) {
+			b.Patience, b.Hire = time.Minute, func(context.Context) (Worker, error) { return nil, trial.Because(trial.Busy, errors.New("full")) }
+		}, 0},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			r := newRig(t, 10, func(ctx context.Context, _ trial.Trial) (record.Result, error) {
+				time.Sleep(time.Second)
+				return record.Result{Outcome: record.Exited, ExitCode: 1}, ctx.Err()
+			})
+			c.bound(&r.Batch)
+			_, err := r.run(t.Context())
+			if wantError(t, err, phrase); len(r.results()) != c.done {
+				t.Errorf("%s: %d trials ran, not %d", phrase, len(r.results()), c.done)
+			}
+		})
+	}
+}
+
+func TestWhatMayChangeBetweenRuns(t *testing.T) {
+	r := newRig(t, 1, func(context.Context, trial.Trial) (record.Result, error) { return passing, nil })
+	_, err := r.run(t.Context())
+	must(t, err)
+	r.Tasks, r.Repeat = readTasks(t, "id,label.new\nmore,\nt 0,x\n"), 2
+	if tally, err := r.run(t.Context()); err != nil || tally.Earlier != 1 || len(r.results()) != 4 {
+		t.Errorf("more tasks and repeats gave %+v, %v", tally, err)
+	}
+
+	r.Tasks = readTasks(t, "id,command\nt 0,other\n")
+	_, err = r.run(t.Context())
+	wantError(t, err, `the task "t 0", on line 2 of its file, has changed`)
+	r.Seed++
+	_, err = r.run(t.Context())
+	wantError(t, err, "has results from another")
+	if got := len(r.results()); got != 4 {
+		t.Errorf("the refusals left %d results", got)
+	}
+}
+
+func TestDirectoryIsOneBatchsAlone(t *testing.T) {
+	path := t.TempDir()
+	dir, err := OpenDir(path, nil, 1)
+	must(t, err)
+	_, err = OpenDir(path, nil, 1)
+	wantError(t, err, "another `paddock batch`")
+	must(t, errors.Join(dir.Close(), os.Remove(filepath.Join(path, manifestFile))))
+	_, err = OpenDir(path, nil, 1)
+	wantError(t, err, "is in the way")
+}
+
+func TestDirNamesStayApartAndInside(t *testing.T) {
+	names := map[string]bool{}
+	for _, id := range []string{"a_b", "a/b", "a b", "..", ".", "-rf", "/etc", strings.Repeat("é", maxID/2)} {
+		name := dirName(id)
+		if names[name] || filepath.Base(name) != name || strings.ContainsAny(name[:1], ".-") || len(name) > 255 {
+			t.Errorf("%q became %q", id, name)
+		}
+		names[name] = true
+	}
+}
+
+func TestRepeatsStayNearTheirImage(t *testing.T) {
+	const images, repeat = 30, 4
+	text := []byte("id,image\n")
+	for i := range 2 * images { // an image's tasks are far apart
+		text = fmt.Appendf(text, "%d,%d\n", i, i%images)
+	}
+	q, nodes := newQueue(readTasks(t, string(text)), repeat), []string{"a", "b", "c"}
+	random, pulls, trials := rand.New(rand.NewPCG(3, 4)), map[string]bool{}, map[ticket]bool{}
+	for {
+		node := nodes[random.IntN(len(nodes))]
+		next, ok := q.take(node, false)
+		if !ok {
+			break
+		}
+		pulls[fmt.Sprint(node, next.task%images)], trials[next] = true, true
+	}
+	// Only the last images of each node are shared, so that none sits idle.
+	if len(trials) != 2*images*repeat || len(pulls) > images+len(nodes) {
+		t.Errorf("%d trials took %d pulls of %d images", len(trials), len(pulls), images)
+	}
+}

@@ -1,0 +1,128 @@
+package batch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/client/servers"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// dismissTimeout bounds the removal of a worker's job. One that stays stops by itself.
+const dismissTimeout = 15 * time.Second
+
+// A Cluster hires workers from Nomad. Each is a job of its own, so that the batch
+// decides when one is replaced, and none is replaced for a batch that has gone.
+type Cluster struct {
+	fleet  *client.Fleet
+	client *nomad.Client
+	prefix string // of the jobs' IDs
+	// request is the batch's, which each task amends, and worker what the jobs ask for.
+	request, worker policy.Request
+	timeout         time.Duration
+}
+
+// NewCluster returns the cluster that the NOMAD_* variables name, cleared of the
+// workers of the batch's earlier runs. Their jobs name the image or snapshot of the
+// first task. Either side gives the other up for lost after about timeout.
+func NewCluster(ctx context.Context, batchID string, placement client.Placement, request policy.Request, first trial.Task, timeout time.Duration) (_ *Cluster, err error) {
+	request = sized(request)
+	c := &Cluster{prefix: "batch-" + batchID + "-", request: request, timeout: timeout}
+	if c.worker, err = (trial.Task{Image: first.Image, Snapshot: first.Snapshot}).Apply(request); err != nil {
+		return nil, err
+	}
+	// These come with each trial instead, so Nomad neither stores nor evaluates them.
+	spec := &c.worker.Spec
+	c.worker.Env, spec.Args, spec.Workspace, spec.Inputs, spec.Verifier = nil, nil, nil, nil, nil
+	spec.Command, spec.Worker = "worker", &policy.WorkerSpec{IdleTimeout: timeout.String()}
+
+	if c.fleet, err = client.NomadWith(placement); err != nil {
+		return nil, err
+	}
+	if c.client, err = nomad.NewClient(nomad.DefaultConfig()); err != nil {
+		return nil, err
+	}
+	return c, c.dismissAll(ctx)
+}
+
+// sized returns the request with the resources of a worker.
+func sized(request policy.Request) policy.Request {
+	request.CPUs, request.Memory = cmp.Or(request.CPUs, 1), cmp.Or(request.Memory, 512*policy.MiB)
+	return request
+}
+
+// Hire is for [Batch.Hire].
+func (c *Cluster) Hire(ctx context.Context) (Worker, error) {
+	box, err := c.fleet.Start(ctx, client.Spec{Name: c.prefix + client.NewName()[:8], Request: c.worker})
+	if errors.Is(err, client.ErrNoRoom) {
+		return nil, trial.Because(trial.Busy, err)
+	} else if err != nil {
+		return nil, fmt.Errorf("start a worker: %w", err)
+	}
+	w := &remoteWorker{cluster: c, box: box}
+	if w.client, err = c.fleet.Connect(ctx, box); err != nil {
+		c.dismiss(box.Name)
+		return nil, fmt.Errorf("reach the worker on %s: %w", box.NodeName, err)
+	}
+	go w.renew()
+	return w, nil
+}
+
+func (c *Cluster) dismiss(jobID string) {
+	ctx, cancel := context.WithTimeout(context.Background(), dismissTimeout)
+	defer cancel()
+	_ = c.purge(ctx, jobID) // Close tries again, and reports
+}
+
+func (c *Cluster) purge(ctx context.Context, jobID string) error {
+	return servers.Deregister(ctx, c.client, c.request.Namespace, jobID, true)
+}
+
+func (c *Cluster) dismissAll(ctx context.Context) error {
+	jobs, err := servers.Answer(c.client.Jobs().List((&nomad.QueryOptions{Namespace: c.request.Namespace, Prefix: c.prefix}).WithContext(ctx)))
+	if err != nil {
+		return fmt.Errorf("list the jobs of the Nomad at %s, which takes list-jobs in the namespace %q: %w", c.client.Address(), c.request.Namespace, err)
+	}
+	var purges errgroup.Group
+	purges.SetLimit(8)
+	for _, job := range jobs {
+		purges.Go(func() error { return c.purge(ctx, job.ID) })
+	}
+	return purges.Wait()
+}
+
+// Close removes the jobs of any workers that are left.
+func (c *Cluster) Close() error {
+	c.fleet.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), dismissTimeout)
+	defer cancel()
+	return c.dismissAll(ctx)
+}
+
+// CheckForCluster refuses what every node would refuse of a task, whatever its policy.
+func CheckForCluster(request policy.Request, task trial.Task) error {
+	asked, err := trial.Trial{Task: task}.Within(sized(request))
+	if err != nil {
+		return err
+	}
+	spec, limits := asked.Spec, *asked.Spec.Limits
+	// Only the nodes know their defaults, and what a snapshot was made from.
+	limits.Timeout, limits.Disk = cmp.Or(limits.Timeout, "8760h"), cmp.Or(limits.Disk, "1TiB")
+	rules, err := policy.Load("")
+	if err != nil {
+		return err
+	}
+	_, err = rules.Decide(policy.Request{Operator: true, Env: asked.Env, CPUs: asked.CPUs, Memory: asked.Memory, Spec: policy.Spec{
+		Isolation: string(policy.Namespace), Image: cmp.Or(spec.Image, "unknown"), Command: spec.Command, Args: spec.Args,
+		Limits: &limits, Workspace: spec.Workspace, Inputs: spec.Inputs, Verifier: spec.Verifier,
+	}})
+	return err
+}

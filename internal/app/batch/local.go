@@ -1,0 +1,49 @@
+package batch
+
+import (
+	"context"
+
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// Local runs trials on this machine. It serves as any number of workers.
+type Local struct {
+	Host  sandbox.Host
+	Rules *policy.Policy
+	// Request is the batch's, which each task amends.
+	Request policy.Request
+}
+
+// Decide returns the plan of a task's trials.
+func (l Local) Decide(ctx context.Context, task trial.Task) (policy.Plan, error) {
+	request, err := task.Apply(l.Request)
+	if err != nil {
+		return policy.Plan{}, err
+	}
+	return node.Decide(ctx, l.Host, l.Rules, request)
+}
+
+// Hire is for [Batch.Hire].
+func (l Local) Hire(context.Context) (Worker, error) { return l, nil }
+
+// Node implements [Worker].
+func (Local) Node() string { return "localhost" }
+
+// Close implements [Worker].
+func (Local) Close() {}
+
+// Run implements [Worker].
+func (l Local) Run(ctx context.Context, t trial.Trial, dir string) error {
+	plan, err := l.Decide(ctx, t.Task)
+	if err != nil {
+		return trial.Because(trial.Refused, err)
+	}
+	t.Env = l.Request.Env
+	if failure := t.Run(ctx, l.Host, sandbox.Config{ID: trial.NewID(), Plan: plan, RecordDir: dir}, dir); failure != nil {
+		return failure
+	}
+	return nil
+}

@@ -1,0 +1,171 @@
+package batch
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+const maxID = 200
+
+var (
+	taskFields = fieldsOf[trial.Task]()
+	limitNames = fieldsOf[trial.Limits]()
+)
+
+func fieldsOf[T any]() (names []string) {
+	for field := range reflect.TypeFor[T]().Fields() {
+		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		names = append(names, name)
+	}
+	return names
+}
+
+var nameSpelling = strings.NewReplacer(" ", "_", "-", "_")
+
+// fieldName returns the name of a field, however it was typed.
+func fieldName(s string) string { return nameSpelling.Replace(strings.ToLower(strings.TrimSpace(s))) }
+
+// parseTask returns the task that a row means.
+func parseTask(fields object) (task trial.Task, err error) {
+	full := object{}
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		name := fieldName(key)
+		if !slices.Contains(taskFields, name) {
+			return task, fmt.Errorf("the field %q is unknown: use %s; data of your own can go in env, files or labels", key, strings.Join(taskFields, ", "))
+		}
+		if _, twice := full[name]; twice {
+			return task, fmt.Errorf("%s is given twice", name)
+		}
+		full[name] = spellOut(name, fields[key])
+	}
+	data, err := json.Marshal(full)
+	if err != nil {
+		return task, err
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&task); err != nil {
+		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+			return task, fmt.Errorf("%s: found %s where %s belongs", wrong.Field, wrong.Value, kindName(wrong.Type))
+		}
+		return task, errors.New(strings.TrimPrefix(err.Error(), "json: "))
+	}
+	return task, checkTask(task)
+}
+
+func kindName(t reflect.Type) string {
+	switch t.Kind() {
+	case reflect.String:
+		return "text"
+	case reflect.Slice:
+		return "a list"
+	case reflect.Int:
+		return "a whole number"
+	case reflect.Float64:
+		return "a number, such as 1.5,"
+	}
+	return "an object"
+}
+
+// spellOut turns the short forms of a field into the one that a [trial.Task] has.
+// What it does not know, it leaves for decoding to refuse.
+func spellOut(name string, value any) any {
+	text, isText := value.(string)
+	group, _ := value.(object)
+	switch name {
+	case "id":
+		return asText(value)
+	case "command":
+		if isText {
+			return []string{"/bin/sh", "-c", text}
+		}
+		list, _ := value.([]any)
+		for i := range list {
+			list[i] = asText(list[i])
+		}
+	case "env", "labels":
+		for key := range group {
+			group[key] = asText(group[key])
+		}
+	case "limits":
+		for key := range group {
+			group[key] = asText(group[key])
+			if text, ok := group[key].(string); ok && (fieldName(key) == "pids" || fieldName(key) == "cpus") {
+				if fieldName(key) == "cpus" {
+					text = strings.Replace(text, ",", ".", 1) // no task has thousands
+				}
+				if n, err := strconv.ParseFloat(text, 64); err == nil && json.Valid([]byte(text)) {
+					group[key] = n
+				}
+			}
+		}
+	case "workspace":
+		if path, ok := strings.CutPrefix(text, "image:"); ok {
+			return object{"path": path}
+		} else if strings.Contains(text, "://") {
+			url, ref, _ := strings.Cut(text, "#")
+			return object{"git": url, "ref": ref}
+		} else if isText {
+			return object{"local": text}
+		}
+	case "verifier":
+		if _, isList := value.([]any); isText || isList {
+			group = object{"command": value}
+		}
+		if argv, _ := group["command"].([]any); len(argv) > 0 && group["args"] == nil {
+			group["command"], group["args"] = argv[0], argv[1:]
+		}
+		switch files := group["files"].(type) {
+		case string:
+			group["files"] = []string{files}
+		case object: // with their content, as the task's own are
+			if group["inline"] == nil {
+				group["inline"], group["files"] = files, nil
+			}
+		}
+		if group != nil {
+			return group
+		}
+	}
+	return value
+}
+
+func asText(value any) any {
+	switch value.(type) {
+	case json.Number, bool:
+		return fmt.Sprint(value)
+	}
+	return value
+}
+
+// checkTask refuses what the policy does not look at.
+func checkTask(task trial.Task) error {
+	switch {
+	case strings.TrimSpace(task.ID) == "":
+		return errors.New("the task has no id")
+	case len(task.ID) > maxID:
+		return fmt.Errorf("the id is longer than the limit of %d bytes", maxID)
+	case printable.String(task.ID) != task.ID:
+		return fmt.Errorf("the id %q has an unprintable character", task.ID)
+	case len(task.Command) > 0 && task.Command[0] == "":
+		return errors.New("the command is an empty string")
+	}
+	for name := range task.Files {
+		clean := path.Clean(name)
+		if strings.HasSuffix(name, "/") || clean == "." || clean == ".." || strings.HasPrefix(clean, "../") || printable.String(name) != name {
+			return fmt.Errorf("files: %q is no place for a file: write a path that is absolute or in the working directory", name)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,31 @@
+package batch
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestIgnoredFilesAreNotSent(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.Mkdir(filepath.Join(dir, ".git"), 0o755))
+	must(t, os.WriteFile(filepath.Join(dir, ".gitignore"), []byte(".env"), 0o644))
+	task, parcel, err := outbound(trial.Task{Workspace: &policy.WorkspaceSpec{Local: dir}}, policy.Request{})
+	must(t, err)
+	must(t, withholdIgnored(task, parcel))
+	for name, want := range map[string]bool{".env": true, ".git/config": true, ".git/index": false, "main.go": false} {
+		if got := parcel[task.Workspace.Local].Skip(name, false); got != want {
+			t.Errorf("%s stays behind: %t", name, got)
+		}
+	}
+}
+
+func TestResultsCannotBeInAnInput(t *testing.T) {
+	dir := t.TempDir()
+	task := trial.Task{Inputs: []policy.InputSpec{{Source: dir, Destination: "/in"}}}
+	wantError(t, CheckSources(policy.Request{}, task, filepath.Join(dir, "new/out")), "--out is inside the input")
+	must(t, CheckSources(policy.Request{}, task, dir+"-out"))
+}

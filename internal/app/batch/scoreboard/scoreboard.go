@@ -1,0 +1,138 @@
+// Package scoreboard sums up a batch's results: as a page, and as CSV.
+package scoreboard
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/paddock-sandbox/paddock/internal/app/batch"
+)
+
+// A Board is the results of a batch, by task.
+type Board struct {
+	dir      string
+	manifest batch.Manifest
+	tally    batch.Tally
+	// tasks are in the order of their need for attention.
+	tasks             []*task
+	scores, durations []float64
+	outcomes          map[string]int
+	denied            map[string]*denial
+	labels            map[label]*batch.Tally
+	digests           map[string]map[string]bool // by baseline
+}
+
+type label struct{ Name, Value string }
+
+type denial struct{ Requests, Trials int }
+
+type task struct {
+	ID string
+	batch.Tally
+	Trials          []trial
+	scores, seconds []float64
+}
+
+type trial struct {
+	Number int
+	Status batch.Status
+	// Ending says how it ended, and Record where its record is.
+	Ending, Record string
+}
+
+// judged leaves out the trials in error, which say nothing of a task.
+func judged(t batch.Tally) int { return t.Passed + t.Failed }
+
+func (t *task) isFlaky() bool { return t.Passed > 0 && t.Failed > 0 }
+
+// Read reads the batch in dir, which may still be running.
+func Read(dir string) (_ *Board, err error) {
+	b := &Board{
+		dir: dir, outcomes: map[string]int{}, denied: map[string]*denial{},
+		labels: map[label]*batch.Tally{}, digests: map[string]map[string]bool{},
+	}
+	if b.manifest, err = batch.ReadManifest(dir); err != nil {
+		return nil, err
+	}
+	byID := map[string]*task{}
+	if _, err := batch.ReadResults(dir, func(r batch.Result) error {
+		b.add(entry(byID, r.ID), r)
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	b.tasks = slices.SortedFunc(maps.Values(byID), func(x, y *task) int {
+		return cmp.Or(cmp.Compare(y.Errors, x.Errors), cmp.Compare(x.Passed*y.Done(), y.Passed*x.Done()), cmp.Compare(x.ID, y.ID))
+	})
+	for _, t := range b.tasks {
+		slices.SortFunc(t.Trials, func(x, y trial) int { return cmp.Compare(x.Number, y.Number) })
+	}
+	return b, nil
+}
+
+// entry returns a map's value, which it makes if need be.
+func entry[K comparable, V any](m map[K]*V, key K) *V {
+	if m[key] == nil {
+		m[key] = new(V)
+	}
+	return m[key]
+}
+
+func (b *Board) add(t *task, r batch.Result) {
+	b.tally.Add(r)
+	t.Add(r)
+	t.ID, t.Trials = r.ID, append(t.Trials, trial{r.Trial, r.Status, ending(r), r.Record})
+	b.outcomes[ending(r)]++
+	if r.Score != nil {
+		b.scores, t.scores = append(b.scores, *r.Score), append(t.scores, *r.Score)
+	}
+	if !r.StartedAt.IsZero() {
+		b.durations, t.seconds = append(b.durations, r.Duration.Seconds()), append(t.seconds, r.Duration.Seconds())
+	}
+	for host, requests := range r.Denied {
+		d := entry(b.denied, host)
+		d.Requests, d.Trials = d.Requests+requests, d.Trials+1
+	}
+	for name, value := range r.Labels {
+		entry(b.labels, label{name, value}).Add(r)
+	}
+	if r.BaselineDigest != "" {
+		if b.digests[r.Baseline] == nil {
+			b.digests[r.Baseline] = map[string]bool{}
+		}
+		b.digests[r.Baseline][r.BaselineDigest] = true
+	}
+}
+
+// passAt returns the chances that at least one of k trials of a task passes, and that
+// all do, as means over the tasks that have k judged trials. Each is the share of all
+// the ways to pick k of a task's trials, which makes it unbiased.
+func (b *Board) passAt(k int) (one, all float64, tasks int) {
+	for _, t := range b.tasks {
+		n := judged(t.Tally)
+		if n < k {
+			continue
+		}
+		nonePass, allPass := 1.0, 1.0
+		for i := range k {
+			nonePass *= float64(max(0, t.Failed-i)) / float64(n-i)
+			allPass *= float64(max(0, t.Passed-i)) / float64(n-i)
+		}
+		one, all, tasks = one+1-nonePass, all+allPass, tasks+1
+	}
+	return one / float64(max(1, tasks)), all / float64(max(1, tasks)), tasks
+}
+
+func mean(values []float64) (m float64) {
+	for _, v := range values {
+		m += v / float64(len(values)) // a sum could overflow
+	}
+	return m
+}
+
+// quantile returns the value with that share of the others below it. There must be some.
+func quantile(values []float64, share float64) float64 {
+	slices.Sort(values)
+	return values[int(share*float64(len(values)-1)+0.5)]
+}

@@ -1,0 +1,63 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/app/admit/dryrun"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func casesCommand() *cobra.Command {
+	var policyPath string
+	cmd := &cobra.Command{
+		Use:   "test --policy PATH CASEFILE...",
+		Short: "Check that a policy gives the verdicts that you expect",
+		Long: `Check that a policy admits and refuses the jobs, and allows and denies the URLs, that files
+of case blocks expect it to. Nothing is sent, and no name is resolved.
+
+Exits 0 if every case passes, 1 if one fails, and 2 if a file cannot be read.`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, files []string) error {
+			rules, err := policy.Load(policyPath)
+			if err != nil {
+				return err
+			}
+			var all []dryrun.Result
+			for _, file := range files {
+				results, err := dryrun.RunCases(rules, file)
+				if err != nil {
+					return err
+				}
+				all = append(all, results...)
+			}
+			return showResults(cmd.OutOrStdout(), all)
+		},
+	}
+	cmd.Flags().StringVar(&policyPath, "policy", "", "test the policy at `PATH`, a file or a directory")
+	_ = cmd.MarkFlagRequired("policy") // fails only for a flag that does not exist
+	return cmd
+}
+
+func showResults(out io.Writer, results []dryrun.Result) error {
+	const indent = "      "
+	failed := 0
+	for _, r := range results {
+		if len(r.Failures) == 0 {
+			fmt.Fprintln(out, "ok   ", printable.String(r.Name))
+			continue
+		}
+		failed++
+		fmt.Fprintln(out, "FAIL ", printable.String(r.Name))
+		fmt.Fprintln(out, indent+strings.ReplaceAll(printable.Lines(strings.Join(r.Failures, "\n")), "\n", "\n"+indent))
+	}
+	fmt.Fprintf(out, "%d passed, %d failed\n", len(results)-failed, failed)
+	if failed > 0 {
+		return exitStatus(exitNo)
+	}
+	return nil
+}

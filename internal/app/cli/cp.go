@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/client/filecopy"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func cpCommand() *cobra.Command {
+	var (
+		options fleetOptions
+		maxSize string
+		copier  = filecopy.Copier{LeftOut: func(name, why string) { say(fmt.Sprintf("left out %q: %s", name, why)) }}
+	)
+	cmd := &cobra.Command{
+		Use:   "cp [flags] SOURCE DESTINATION",
+		Short: "Copy a file or a directory into or out of a sandbox",
+		Long: `Copy a file or a directory into or out of a sandbox. One of the two is SANDBOX:PATH.
+
+A destination that is a directory gets the source under its own name, or only what is
+in the source if that ends in "/.". Links that would lead out of a copy from a sandbox
+are left out.`,
+		Example:           "  paddock cp ./src dev:/app\n  paddock cp dev:/app/report.html .",
+		Args:              cobra.ExactArgs(2),
+		ValidArgsFunction: completePlace,
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if copier.MaxBytes, err = policy.ParseSize(maxSize); err != nil {
+				return fmt.Errorf("--max-size: %w", err)
+			}
+			from, source := splitPlace(args[0])
+			to, dest := splitPlace(args[1])
+			if (from == "") == (to == "") {
+				return errors.New("exactly one of the source and the destination must be SANDBOX:PATH; write a file of yours with a colon as ./a:b")
+			}
+			ctx, stop := untilInterrupted(cmd.Context())
+			defer stop()
+			return options.use(ctx, from+to, func(f *client.Fleet, box client.Sandbox) error {
+				supervisor, err := f.Connect(ctx, box)
+				if err != nil {
+					return err
+				}
+				copier.Guest = interact.NewClient(supervisor)
+				if from != "" {
+					return blameEnd(ctx, f, box, copier.Out(ctx, source, dest))
+				}
+				return blameEnd(ctx, f, box, copier.In(ctx, source, dest))
+			})
+		},
+	}
+	cmd.Flags().StringVarP(&copier.User, "user", "u", "", "read and write as the image's `USER`[:GROUP], if the task runs as root")
+	cmd.Flags().StringVar(&maxSize, "max-size", "4GiB", "copy at most `SIZE` out of a sandbox")
+	options.declare(cmd.Flags())
+	return cmd
+}
+
+// splitPlace returns no sandbox for a path on this machine.
+func splitPlace(arg string) (sandbox, path string) {
+	if sandbox, path, found := strings.Cut(arg, ":"); found && sandbox != "" && !strings.ContainsAny(arg[:1], "./") {
+		return sandbox, path
+	}
+	return "", arg
+}

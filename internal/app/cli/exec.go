@@ -1,0 +1,203 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+)
+
+// execOptions are the flags of `paddock exec`.
+type execOptions struct {
+	fleetOptions
+	command          interact.Command
+	env              []string
+	interactive, tty bool
+}
+
+func execCommand() *cobra.Command {
+	var o execOptions
+	cmd := &cobra.Command{
+		Use:   "exec [flags] SANDBOX [COMMAND [ARG]...]",
+		Short: "Run a command, or a shell, in a sandbox that is running",
+		Long: `Run a command in a sandbox that is running. With no command, run a shell.
+
+The exit status is the command's, or 125 for Paddock's own failure or refusal,
+126 and 127 as from a shell, or 128 plus a signal.`,
+		Example: "  paddock exec -it dev bash\n  paddock exec --nomad dev pytest -q",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			err := o.run(cmd.Context(), args)
+			switch {
+			case errors.Is(err, interact.ErrNoCommand):
+				say(err.Error())
+				return exitStatus(127)
+			case errors.Is(err, interact.ErrCannotRun):
+				say(err.Error())
+				return exitStatus(126)
+			}
+			return err
+		},
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false)
+	flags.BoolVarP(&o.interactive, "interactive", "i", false, "pass standard input on")
+	flags.BoolVarP(&o.tty, "tty", "t", false, "give the command a terminal")
+	flags.StringArrayVarP(&o.env, "env", "e", nil, "set a variable, as `K=V`, or pass on your own K")
+	flags.StringVarP(&o.command.User, "user", "u", "", "run as the image's `USER`[:GROUP], if the task runs as root")
+	flags.StringVarP(&o.command.Dir, "work-dir", "w", "", "run in `DIR`")
+	o.declare(flags)
+	return cmd
+}
+
+func (o *execOptions) parse(args []string) (err error) {
+	if len(args) == 0 {
+		return errors.New("name a sandbox; `paddock ls` lists them")
+	}
+	argv := args[1:]
+	if len(argv) > 0 && argv[0] == "--" {
+		argv = argv[1:]
+	} else if len(argv) > 0 && strings.HasPrefix(argv[0], "-") {
+		return fmt.Errorf("flags such as %s go before the sandbox's name", argv[0])
+	}
+	if len(argv) == 0 {
+		argv = []string{"sh", "-c", `exec "$(command -v bash || echo sh)"`}
+		o.interactive, o.tty = true, o.tty || term.IsTerminal(unix.Stdin)
+	}
+	o.command.Argv = argv
+	o.command.Env, err = parseEnv(o.env)
+	return err
+}
+
+func (o *execOptions) run(ctx context.Context, args []string) error {
+	if err := o.parse(args); err != nil {
+		return err
+	}
+	return o.use(ctx, args[0], func(f *client.Fleet, box client.Sandbox) error {
+		supervisor, err := f.Connect(ctx, box)
+		if err != nil {
+			return err
+		}
+		exit, err := o.converse(ctx, interact.NewClient(supervisor))
+		if err != nil {
+			return blameEnd(ctx, f, box, err)
+		}
+		if exit.Signal == int(syscall.SIGKILL) && f.HasEnded(ctx, box) {
+			say(box.Name + " has ended")
+		}
+		if exit.Code != 0 {
+			return exitStatus(exit.Code)
+		}
+		return nil
+	})
+}
+
+// converse runs the command, and leaves our terminal as it found it.
+func (o *execOptions) converse(ctx context.Context, guest interact.Client) (process.Exit, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stdio := process.IO{Stdout: os.Stdout, Stderr: os.Stderr}
+	switch {
+	case o.interactive:
+		stdio.Stdin = os.Stdin
+	case o.tty: // the end of input would be typed at it as Ctrl-D
+		silence, w := io.Pipe()
+		defer w.Close()
+		stdio.Stdin = silence
+	}
+	if o.tty {
+		o.command.Terminal, stdio.Resize = new(terminalSize()), terminalSizes(ctx)
+		if name := os.Getenv("TERM"); name != "" && o.command.Env["TERM"] == "" {
+			o.command.Env["TERM"] = name
+		}
+	}
+
+	o.command.Tied, o.command.Stdin = true, true
+	running, err := guest.Start(ctx, o.command)
+	if err != nil {
+		return process.Exit{}, err
+	}
+	defer running.Close()
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGHUP)
+	defer signal.Stop(signals)
+	go passSignal(ctx, cancel, signals, func(sig syscall.Signal) error { return guest.Signal(ctx, interact.Selector{PID: running.PID}, sig) })
+
+	if o.tty && o.interactive && term.IsTerminal(unix.Stdin) {
+		saved, err := term.MakeRaw(unix.Stdin)
+		if err != nil {
+			return process.Exit{}, fmt.Errorf("prepare the terminal: %w", err)
+		}
+		defer func() { _ = term.Restore(unix.Stdin, saved) }()
+	}
+	exit, err := running.Wait(stdio)
+	if errors.Is(err, context.Canceled) {
+		return process.Killed(int(syscall.SIGKILL)), nil
+	}
+	return exit, err
+}
+
+// passSignal passes on the first signal, and calls kill at a second or after the grace period.
+func passSignal(ctx context.Context, kill func(), signals <-chan os.Signal, pass func(syscall.Signal) error) {
+	defer kill()
+	select {
+	case sig := <-signals:
+		go func() { _ = pass(sig.(syscall.Signal)) }() // the grace period holds whatever comes of it
+	case <-ctx.Done():
+	}
+	ctx, cancel := context.WithTimeout(ctx, stopGrace)
+	defer cancel()
+	select {
+	case <-signals:
+	case <-ctx.Done():
+	}
+}
+
+// terminalSize is zero if we have no terminal.
+func terminalSize() process.Size {
+	for _, fd := range []int{unix.Stdout, unix.Stdin} {
+		if size, err := unix.IoctlGetWinsize(fd, unix.TIOCGWINSZ); err == nil {
+			return process.Size{Rows: size.Row, Cols: size.Col}
+		}
+	}
+	return process.Size{}
+}
+
+func terminalSizes(ctx context.Context) <-chan process.Size {
+	resized, sizes := make(chan os.Signal, 1), make(chan process.Size)
+	signal.Notify(resized, syscall.SIGWINCH)
+	go func() {
+		defer signal.Stop(resized)
+		var pending chan<- process.Size // nil unless there is news
+		for {
+			select {
+			case <-resized:
+				pending = sizes
+			case pending <- terminalSize():
+				pending = nil
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return sizes
+}
+
+// blameEnd replaces an error with the end of the sandbox, if that has ended.
+func blameEnd(ctx context.Context, f *client.Fleet, box client.Sandbox, err error) error {
+	if err != nil && f.HasEnded(ctx, box) {
+		return fmt.Errorf("%s: %w", box.Name, client.ErrEnded)
+	}
+	return err
+}

@@ -1,0 +1,132 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/app/admit"
+	"github.com/paddock-sandbox/paddock/internal/app/admit/dryrun"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// An explainer is one run of policy explain.
+type explainer struct {
+	subject               dryrun.Subject
+	policyPath, task, url string
+}
+
+func explainCommand() *cobra.Command {
+	var (
+		e    explainer
+		jobs jobFlags
+	)
+	cmd := &cobra.Command{
+		Use:   "explain [--policy PATH] [--url URL] {JOBFILE | --config FILE}",
+		Short: "Show a job's plan and where each value came from, or why a URL is allowed or denied",
+		Long: `Show the plan that a node would make of a job, and where each value came from. With --url,
+say why that request is allowed or denied instead. Nothing is sent, and no name is resolved.
+
+Exits 0 if the job is admitted and the URL allowed, 1 if not, and 2 if a file cannot be read.`,
+		Example: `  paddock policy explain --policy policy.d agent.nomad.hcl
+  paddock policy explain --policy policy.d --url 'POST https://api.github.com/gists' agent.nomad.hcl`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if (len(args) == 1) == (e.subject.ConfigFile != "") {
+				return errors.New("give either a job file or --config")
+			}
+			if len(args) == 0 {
+				e.subject.Namespace = cmp.Or(jobs.namespace, os.Getenv("NOMAD_NAMESPACE"))
+			} else if e.subject.Job, err = jobs.load(args[0]); err != nil {
+				return err
+			}
+			return e.run(cmd.OutOrStdout())
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&e.policyPath, "policy", "", "apply the policy at `PATH`, a file or a directory")
+	flags.StringVar(&e.url, "url", "", "judge `'[METHOD] URL'`, or a connection to HOST:PORT")
+	flags.StringVar(&e.task, "task", "", "explain only the task `NAME`")
+	flags.StringVar(&e.subject.ConfigFile, "config", "", "read the body of a task's config block from `FILE`")
+	flags.StringVar(&e.subject.JobID, "job-id", "", "choose the profile as if the job had that `ID`")
+	jobs.register(flags)
+	return cmd
+}
+
+func (e *explainer) run(out io.Writer) error {
+	var probe policy.Probe
+	rules, err := policy.Load(e.policyPath)
+	if err == nil && e.url != "" {
+		probe, err = policy.ParseProbe(e.url)
+	}
+	if err != nil {
+		return err
+	}
+	outcome, err := e.subject.Judge(rules)
+	if err != nil {
+		return err
+	}
+	if len(outcome.Problems) > 0 {
+		fmt.Fprintln(out, "The job is refused:")
+		for _, p := range outcome.Problems {
+			fmt.Fprintln(out, printable.Lines(p.Annotated))
+		}
+		return exitStatus(exitNo)
+	}
+	tasks, err := outcome.Select(e.task)
+	if err != nil {
+		return err
+	}
+
+	var status error
+	for i, task := range tasks {
+		if i > 0 {
+			fmt.Fprintln(out)
+		}
+		fmt.Fprintln(out, planHeading(task))
+		if e.url == "" {
+			if err := e.showPlan(out, rules, task); err != nil {
+				return err
+			}
+		} else if v := task.Plan.Try(probe); v.Allow {
+			fmt.Fprintln(out, "Allowed:", v.Reason)
+		} else {
+			fmt.Fprintf(out, "Denied: %s\nFix: %s\n", v.Reason, v.Fix)
+			status = exitStatus(exitNo)
+		}
+	}
+	return status
+}
+
+func planHeading(task admit.Task) string {
+	subject := "The task"
+	if task.Name != "" {
+		subject = fmt.Sprintf("Task %q", task.Group+"/"+task.Name)
+	}
+	if task.Plan.Profile == "" {
+		return subject + ", with no policy"
+	}
+	return fmt.Sprintf("%s, under profile %q of policy %s", subject, task.Plan.Profile, task.Plan.PolicyHash)
+}
+
+func (e *explainer) showPlan(out io.Writer, rules *policy.Policy, task admit.Task) error {
+	settings, err := rules.Explain(task.Request)
+	if err != nil {
+		return err
+	}
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "SETTING\tFROM\tVALUE")
+	for _, s := range settings {
+		if s.Name == "resources.cpus" && e.subject.Job != nil && task.Request.CPUs == 0 {
+			s.From, s.Value = "job", "resources.cpu, divided by the MHz of one of the node's cores"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(s.Name), s.From, printable.String(s.Value))
+	}
+	return table.Flush()
+}

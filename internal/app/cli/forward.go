@@ -1,0 +1,154 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+// maxTunnels is how many connections to one port are carried at once. More wait.
+const maxTunnels = 128
+
+func forwardCommand() *cobra.Command {
+	var options fleetOptions
+	cmd := &cobra.Command{
+		Use:   "forward [flags] SANDBOX [[ADDRESS:]PORT:]GUEST_PORT...",
+		Short: "Reach a sandbox's ports from this machine",
+		Long: `Listen on this machine, and carry connections to ports of a sandbox's localhost, until
+interrupted or until the sandbox ends. No port opens on the sandbox's node.
+
+ADDRESS defaults to 127.0.0.1, and PORT to GUEST_PORT. PORT 0 is any that is free.`,
+		Example: "  paddock forward dev 8080:80\n  paddock forward --nomad dev 3000 0:5432",
+		Args:    cobra.MinimumNArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ctx, stop := untilInterrupted(cmd.Context())
+			defer stop()
+			return options.use(ctx, args[0], func(f *client.Fleet, box client.Sandbox) error {
+				return forwardPorts(ctx, cmd.OutOrStdout(), f, box, args[1:])
+			})
+		},
+	}
+	options.declare(cmd.Flags())
+	return cmd
+}
+
+func forwardPorts(ctx context.Context, out io.Writer, f *client.Fleet, box client.Sandbox, ports []string) error {
+	supervisor, err := f.Connect(ctx, box)
+	if err != nil {
+		return err
+	}
+	for _, text := range ports {
+		local, port, err := parseForward(text)
+		if err != nil {
+			return err
+		}
+		listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(local))
+		if err != nil {
+			return fmt.Errorf("%w; to take any free port, write 0:%d", err, port)
+		}
+		defer listener.Close()
+		go tunnel{f, box, port}.serve(ctx, listener)
+		fmt.Fprintf(out, "%s -> %s:%d\n", listener.Addr(), printable.String(box.Name), port)
+	}
+
+	// A connection also ends when Nomad or the plugin restarts, and the sandbox then goes on.
+	for err == nil && ctx.Err() == nil {
+		select {
+		case <-supervisor.Done():
+			supervisor, err = f.Connect(ctx, box)
+		case <-ctx.Done():
+		}
+	}
+	if errors.Is(err, client.ErrEnded) {
+		say(box.Name + " has ended")
+	} else if ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func parseForward(text string) (local netip.AddrPort, port uint16, err error) {
+	outside, inside := text, text
+	if i := strings.LastIndexByte(text, ':'); i >= 0 {
+		outside, inside = cmp.Or(text[:i], "0"), text[i+1:]
+	}
+	if outside = strings.TrimPrefix(outside, "localhost:"); !strings.Contains(outside, ":") {
+		outside = "127.0.0.1:" + outside
+	}
+	local, localErr := netip.ParseAddrPort(outside)
+	number, err := strconv.ParseUint(inside, 10, 16)
+	if localErr != nil || err != nil || number == 0 {
+		return local, 0, fmt.Errorf("%s is not GUEST_PORT, PORT:GUEST_PORT or ADDRESS:PORT:GUEST_PORT, such as 8080:80", text)
+	}
+	return local, uint16(number), nil
+}
+
+// A tunnel leads to one port of a sandbox.
+type tunnel struct {
+	fleet *client.Fleet
+	box   client.Sandbox
+	port  uint16
+}
+
+// serve returns when the listener is closed.
+func (t tunnel) serve(ctx context.Context, listener *net.TCPListener) {
+	for carrying := make(chan struct{}, maxTunnels); ; {
+		conn, err := listener.AcceptTCP()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			time.Sleep(100 * time.Millisecond) // out of descriptors, for now
+			continue
+		}
+		carrying <- struct{}{}
+		go func() {
+			if err := t.carry(ctx, conn); err != nil && ctx.Err() == nil {
+				say(err.Error())
+			}
+			<-carrying
+		}()
+	}
+}
+
+// carry closes conn. Its error is only that of connecting.
+func (t tunnel) carry(ctx context.Context, conn *net.TCPConn) error {
+	defer conn.Close()
+	supervisor, err := t.fleet.Connect(ctx, t.box)
+	if err != nil {
+		return err
+	}
+	guest, err := interact.NewClient(supervisor).Dial(ctx, t.port)
+	if err != nil {
+		return err
+	}
+	defer guest.Close()
+
+	// Either side may finish first and still expect the other's data. A failure ends both.
+	ended := make(chan error, 2)
+	pump := func(to io.Writer, from io.Reader, finish func() error) {
+		_, err := io.Copy(to, from)
+		if err == nil {
+			err = finish()
+		}
+		ended <- err
+	}
+	go pump(guest, conn, guest.CloseWrite)
+	go pump(conn, guest, conn.CloseWrite)
+	if <-ended == nil {
+		<-ended
+	}
+	return nil
+}

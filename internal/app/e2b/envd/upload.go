@@ -1,0 +1,117 @@
+package envd
+
+import (
+	"cmp"
+	"compress/gzip"
+	"context"
+	"errors"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"path"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+)
+
+const (
+	// maxFiles is how many files one request may upload. The disk limit bounds their size.
+	maxFiles = 10_000
+	// maxDrain is how much of a refused upload is read. Clients that are cut off while
+	// they write report that, and not the reason.
+	maxDrain = 64 << 20
+)
+
+// written describes a file that was uploaded.
+type written struct {
+	Name string `json:"name"`
+	Path string `json:"path"`
+	Type string `json:"type"`
+}
+
+func (h Handler) upload(w http.ResponseWriter, r *http.Request) {
+	files, err := h.receive(r)
+	if err != nil {
+		_, _ = io.CopyN(io.Discard, r.Body, maxDrain)
+		fail(w, r, err)
+		return
+	}
+	writeJSON(w, http.StatusOK, files)
+}
+
+func (h Handler) receive(r *http.Request) (files []written, err error) {
+	for name := range r.Header {
+		if strings.HasPrefix(name, "X-Metadata-") {
+			return nil, interact.ErrInvalid.Errorf("Paddock does not support metadata on files")
+		}
+	}
+	var body io.Reader = r.Body
+	switch encoding := strings.ToLower(r.Header.Get("Content-Encoding")); encoding {
+	case "", "identity":
+	case "gzip":
+		if body, err = gzip.NewReader(body); err != nil {
+			return nil, badUpload(err)
+		}
+	default:
+		return nil, interact.ErrInvalid.Errorf("the content encoding %.40q is not supported: use gzip or none", encoding)
+	}
+
+	switch kind, params, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind {
+	case "multipart/form-data":
+		return h.writeParts(r.Context(), fileOf(r), multipart.NewReader(body, params["boundary"]))
+	case "application/octet-stream":
+		file, err := h.write(r.Context(), fileOf(r), body)
+		return []written{file}, err
+	default:
+		return nil, interact.ErrInvalid.Errorf("the content type %.40q is not supported: use multipart/form-data or application/octet-stream", kind)
+	}
+}
+
+// writeParts writes each part under its own name, or the only one at the query's path.
+func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *multipart.Reader) ([]written, error) {
+	var files []written
+	for {
+		part, err := parts.NextRawPart()
+		switch {
+		case err == io.EOF && len(files) > 0: //nolint:errorlint // a form that is cut short gives a wrapped one
+			return files, nil
+		case err != nil:
+			return nil, badUpload(err)
+		case part.FormName() != "file":
+			return nil, interact.ErrInvalid.Errorf("the form's field %.40q is not supported: each must be named file", part.FormName())
+		case query.Path != "" && len(files) > 0:
+			return nil, interact.ErrInvalid.Errorf("the query names one path, but the form has more files: only the first was written")
+		case len(files) == maxFiles:
+			return nil, interact.ErrInvalid.Errorf("the form has more than %d files: only so many were written", maxFiles)
+		}
+		// FileName would leave out the directory.
+		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+		file, err := h.write(ctx, interact.Path{Path: cmp.Or(query.Path, params["filename"]), User: query.User}, part)
+		if err != nil {
+			return nil, err
+		}
+		files = append(files, file)
+	}
+}
+
+func (h Handler) write(ctx context.Context, to interact.Path, content io.Reader) (written, error) {
+	if to.Path == "" {
+		return written{}, interact.ErrInvalid.Errorf("the upload names no path")
+	}
+	info, err := h.Sandbox.Write(ctx, to, uploaded{content})
+	return written{Name: path.Base(info.Path), Path: info.Path, Type: "file"}, err
+}
+
+// uploaded blames the caller for what cannot be read.
+type uploaded struct{ from io.Reader }
+
+func (u uploaded) Read(p []byte) (int, error) {
+	n, err := u.from.Read(p)
+	if err != nil && !errors.Is(err, io.EOF) {
+		err = badUpload(err)
+	}
+	return n, err
+}
+
+func badUpload(err error) error { return interact.ErrInvalid.Errorf("read the upload: %v", err) }

@@ -1,0 +1,81 @@
+package e2b
+
+import (
+	"cmp"
+	"errors"
+	"math"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+type metric struct {
+	Timestamp     time.Time `json:"timestamp"`
+	TimestampUnix int64     `json:"timestampUnix"`
+	CPUCount      int       `json:"cpuCount"`
+	CPUUsedPct    float64   `json:"cpuUsedPct"`
+	MemUsed       uint64    `json:"memUsed"`
+	MemTotal      int64     `json:"memTotal"`
+	DiskTotal     int64     `json:"diskTotal"`
+	// The host does not measure these two, but the SDKs need them.
+	MemCache int `json:"memCache"`
+	DiskUsed int `json:"diskUsed"`
+}
+
+// metrics answers with the record's samples, and one of now.
+func (s *Server) metrics(c *call, t *tenancy) error {
+	ctx, query := c.Context(), c.URL.Query()
+	from, fromErr := strconv.ParseInt(cmp.Or(query.Get("start"), "0"), 10, 64)
+	to, toErr := strconv.ParseInt(cmp.Or(query.Get("end"), strconv.Itoa(math.MaxInt64)), 10, 64)
+	if errors.Join(fromErr, toErr) != nil {
+		return invalid("start and end take seconds since 1970")
+	}
+	d, err := s.Fleet.Describe(ctx, t.box)
+	if err != nil {
+		return err
+	}
+	files, err := s.Fleet.Record(ctx, t.box)
+	if err != nil {
+		return err
+	}
+	var samples []record.Event
+	err = new(record.Cursor).Advance(files, func(e record.Event, _ []byte) error {
+		if e.Type == record.TypeUsage && e.Source == record.Host && e.Usage != nil {
+			samples = append(samples, e)
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	now, err := client.Call(ctx, s.Fleet, t.box, control.Usage, wire.None{})
+	if err != nil {
+		return err
+	}
+	metrics := metricsOf(append(samples, record.Event{Time: time.Now().UTC(), Usage: &now}), d.Plan.Limits)
+	return c.reply(http.StatusOK, slices.DeleteFunc(metrics, func(m metric) bool {
+		return m.Timestamp.Before(t.Since) || m.TimestampUnix < from || m.TimestampUnix > to
+	}))
+}
+
+func metricsOf(samples []record.Event, limits policy.Limits) []metric {
+	metrics := make([]metric, len(samples))
+	for i, e := range samples {
+		metrics[i] = metric{
+			Timestamp: e.Time, TimestampUnix: e.Time.Unix(), CPUCount: cpuCount(limits),
+			MemUsed: e.Usage.Memory, MemTotal: int64(limits.Memory), DiskTotal: int64(limits.Disk),
+		}
+		if last := samples[max(0, i-1)]; e.Time.After(last.Time) {
+			share := (e.Usage.CPU - last.Usage.CPU).Seconds() / e.Time.Sub(last.Time).Seconds() / limits.CPUs
+			metrics[i].CPUUsedPct = 100 * min(max(share, 0), 1)
+		}
+	}
+	return metrics
+}

@@ -1,0 +1,155 @@
+package e2b
+
+import (
+	"cmp"
+	"context"
+	"crypto/hmac"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"regexp"
+	"strconv"
+
+	"github.com/paddock-sandbox/paddock/internal/app/apikey"
+	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd"
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+)
+
+// The headers of requests that are for a sandbox, and not about one.
+const (
+	headerID           = "E2b-Sandbox-Id"
+	headerPort         = "E2b-Sandbox-Port"
+	headerAccessToken  = "X-Access-Token"
+	headerTrafficToken = "E2b-Traffic-Access-Token"
+)
+
+// A target is a port of a sandbox. A signed URL names no sandbox.
+type target struct{ id, port string }
+
+var (
+	envdPort   = strconv.Itoa(envd.Port)
+	hostSyntax = regexp.MustCompile(`^([0-9]+)-([a-z0-9]+)(?:[.:]|$)`)
+)
+
+func targetOf(r *http.Request) (target, bool) {
+	if m := hostSyntax.FindStringSubmatch(r.Host); m != nil && len(m[2]) == client.NameLength {
+		return target{m[2], m[1]}, true
+	}
+	if id := r.Header.Get(headerID); id != "" {
+		return target{id, cmp.Or(r.Header.Get(headerPort), envdPort)}, true
+	}
+	return target{port: envdPort}, r.URL.Path == "/files"
+}
+
+// pass hands a request to its sandbox, which wakes if it is paused.
+func (s *Server) pass(w http.ResponseWriter, r *http.Request, to target) {
+	err := s.reach(w, r, to)
+	if err == nil {
+		return
+	}
+	failure := *explain(err)
+	if failure.Code == http.StatusNotFound {
+		failure.Code = http.StatusBadGateway // which is how the SDKs tell a sandbox from a file
+	}
+	envd.WriteError(w, r, failure.Code, failure.Message)
+}
+
+func (s *Server) reach(w http.ResponseWriter, r *http.Request, to target) error {
+	port, err := strconv.ParseUint(to.port, 10, 16)
+	if err != nil || port == 0 {
+		return invalid("%s takes a number from 1 to 65535", headerPort)
+	}
+	key, id, err := s.authenticate(r, to.id, port == envd.Port)
+	if err != nil {
+		return err
+	} else if !key.Allow() {
+		return errTooFast
+	}
+	t, err := s.find(r.Context(), key, id)
+	if err != nil {
+		return err
+	}
+	supervisor, err := s.Fleet.Connect(r.Context(), t.box)
+	if err != nil {
+		return err
+	}
+	if sandbox := interact.NewClient(supervisor); port == envd.Port {
+		envd.Handler{Sandbox: sandbox, Env: t.Env}.ServeHTTP(w, r)
+	} else {
+		s.proxy(sandbox, uint16(port)).ServeHTTP(w, r)
+	}
+	return nil
+}
+
+// authenticate finds the key that a request's token or signature comes from. Anybody can
+// have it try every key, so no try takes longer for a long request.
+func (s *Server) authenticate(r *http.Request, id string, forEnvd bool) (*apikey.Key, string, error) {
+	access, traffic, signed := []byte(r.Header.Get(headerAccessToken)), []byte(r.Header.Get(headerTrafficToken)), envd.Signed(r)
+	opens := func(key *apikey.Key, id string) bool {
+		token := accessToken(key, id)
+		return hmac.Equal(access, []byte(token)) || forEnvd && signed(token) || !forEnvd && hmac.Equal(traffic, []byte(trafficToken(key, id)))
+	}
+	switch {
+	case len(id) == client.NameLength:
+		for _, key := range s.Keys {
+			if opens(key, id) {
+				return key, id, nil
+			}
+		}
+	case id != "":
+	case !s.strangers.Allow(): // every sandbox must be tried
+		return nil, "", refuse(http.StatusTooManyRequests, "the server takes only %v requests a second for files of no named sandbox", s.strangers.Limit())
+	default:
+		for _, t := range s.roster.where(func(t *tenancy) bool { return s.accounts[t.owner] != nil }) {
+			if key := s.accounts[t.owner].key; opens(key, t.id()) {
+				return key, t.id(), nil
+			}
+		}
+	}
+	return nil, "", errNoToken(forEnvd)
+}
+
+func errNoToken(forEnvd bool) error {
+	if forEnvd {
+		return refuse(http.StatusUnauthorized, "this needs the sandbox's access token in %s, or for a file a signature that has not expired", headerAccessToken)
+	}
+	return refuse(http.StatusUnauthorized, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
+}
+
+// proxy serves one request, or WebSocket, from a port in a sandbox.
+func (s *Server) proxy(sandbox interact.Client, port uint16) http.Handler {
+	return &httputil.ReverseProxy{
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.Scheme, r.Out.URL.Host = "http", "sandbox"
+			r.Out.URL.RawQuery = r.In.URL.RawQuery
+			for _, secret := range []string{headerAccessToken, headerTrafficToken} {
+				r.Out.Header.Del(secret)
+			}
+			if _, ours := s.Keys.Find(r.Out.Header.Get("X-API-Key")); ours {
+				r.Out.Header.Del("X-API-Key")
+			}
+		},
+		Transport: &http.Transport{
+			DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+				conn, err := sandbox.Dial(ctx, port)
+				if err != nil {
+					return nil, err
+				}
+				return conn, nil
+			},
+			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: 64 << 10,
+		},
+		FlushInterval: -1,
+		ErrorLog:      slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			message := "the sandbox's port gave no answer: " + err.Error()
+			if errors.Is(err, interact.ErrNotListened) {
+				message = "the sandbox is running, but its port is not open: nothing listens on " + strconv.Itoa(int(port))
+			}
+			envd.WriteError(w, r, http.StatusBadGateway, message)
+		},
+	}
+}

@@ -1,0 +1,167 @@
+package e2b
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"io"
+	"io/fs"
+	"net/http"
+	"slices"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// These routes are Paddock's own.
+
+// maxVerifierOutput is how much of the end of a verifier's output an answer holds.
+const maxVerifierOutput = 64 << 10
+
+// patch answers with the workspace's changes: so far, or as the record has them.
+func (s *Server) patch(c *call) error {
+	t, err := s.find(c.Context(), c.key, c.PathValue("id"))
+	if err == nil {
+		err = s.livePatch(c, t)
+	}
+	if err != nil && explain(err) == errNotFound {
+		return s.recordFile(c, record.PatchFile)
+	}
+	return err
+}
+
+func (s *Server) livePatch(c *call, t *tenancy) error {
+	supervisor, err := s.Fleet.Connect(c.Context(), t.box)
+	if err != nil {
+		return err
+	}
+	return c.download(func(w io.Writer) error {
+		changes, err := control.ReadPatch(c.Context(), supervisor, w)
+		if err == nil && changes.Error != "" {
+			return refuse(http.StatusConflict, "no patch can be made: %s", changes.Error)
+		}
+		return err
+	})
+}
+
+// download answers with what write writes, which a browser must not take for a page.
+// If that fails midway the connection is broken, so that a part is not taken for the whole.
+func (c *call) download(write func(io.Writer) error) error {
+	c.w.Header().Set("Content-Type", "application/octet-stream")
+	c.w.Header().Set("X-Content-Type-Options", "nosniff")
+	w := &watchedWriter{Writer: c.w}
+	err := write(w)
+	if err != nil && w.used {
+		panic(http.ErrAbortHandler)
+	}
+	return err
+}
+
+type watchedWriter struct {
+	io.Writer
+	used bool
+}
+
+func (w *watchedWriter) Write(p []byte) (int, error) {
+	w.used = true
+	return w.Writer.Write(p)
+}
+
+// verify runs the template's verifier, or the request's, on the changes so far.
+func (s *Server) verify(c *call, t *tenancy) error {
+	var req struct {
+		Command string            `json:"command"`
+		Args    []string          `json:"args"`
+		Files   map[string]string `json:"files"`
+		Timeout string            `json:"timeout"`
+	}
+	if err := decode(c.body, &req); err != nil {
+		return err
+	}
+	var verifier *policy.VerifierSpec
+	if req.Command != "" {
+		verifier = &policy.VerifierSpec{Command: req.Command, Args: req.Args, Inline: req.Files, Timeout: req.Timeout}
+	} else if len(req.Args)+len(req.Files)+len(req.Timeout) > 0 {
+		return invalid("args, files and timeout need a command; send none of them to run the template's verifier")
+	}
+	supervisor, err := s.Fleet.Connect(c.Context(), t.box)
+	if err != nil {
+		return err
+	}
+	var output tail
+	verdict, err := control.RunVerifier(c.Context(), supervisor, control.VerifyRequest{Verifier: verifier}, &output)
+	if err != nil {
+		return err
+	}
+	return c.reply(http.StatusOK, struct {
+		record.Verdict
+		Output string `json:"output"`
+	}{verdict, string(output)})
+}
+
+// A tail keeps the end of what is written to it.
+type tail []byte
+
+func (t *tail) Write(p []byte) (int, error) {
+	*t = append(*t, p...)
+	*t = (*t)[max(0, len(*t)-maxVerifierOutput):]
+	return len(p), nil
+}
+
+func (s *Server) record(c *call) error {
+	return s.recordFile(c, cmp.Or(c.PathValue("file"), record.ResultFile))
+}
+
+// recordFile answers with a file of a sandbox's record. Once that has ended, its
+// result says whose it was.
+func (s *Server) recordFile(c *call, name string) error {
+	box, _, err := s.Fleet.Named(c.Context(), c.key.Namespace, c.PathValue("id"))
+	if err != nil {
+		return err
+	} else if box.Labels[labelRecipe] == "" {
+		return errNotFound
+	}
+	files, err := s.Fleet.Record(c.Context(), box)
+	if err != nil {
+		return errNotFound
+	}
+	result, err := readResult(files)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		if _, err := s.find(c.Context(), c.key, box.Name); err != nil {
+			return err
+		} else if name != record.AuditFile {
+			return refuse(http.StatusConflict, "until the sandbox ends, its record has only %s", record.AuditFile)
+		}
+	case err != nil:
+		return err
+	case result.Labels[labelOwner] != c.key.Name:
+		return errNotFound
+	case !slices.Contains(record.Parts(), name) && !slices.ContainsFunc(result.Files(), func(f record.File) bool { return f.Path == name }):
+		return refuse(http.StatusNotFound, "the record has no file %.200q", name)
+	}
+	file, err := files.Open(name, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return c.download(func(w io.Writer) error {
+		if name == record.ResultFile {
+			c.w.Header().Set("Content-Type", "application/json")
+		}
+		_, err := io.Copy(w, file)
+		return err
+	})
+}
+
+func readResult(files record.Files) (result record.Result, err error) {
+	const enough = 16 << 20
+	file, err := files.Open(record.ResultFile, 0)
+	if err != nil {
+		return result, err
+	}
+	defer file.Close()
+	err = json.NewDecoder(io.LimitReader(file, enough)).Decode(&result)
+	return result, err
+}

@@ -1,0 +1,39 @@
+package mcp
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestClipKeepsBothEnds(t *testing.T) {
+	head, tail := strings.Repeat("h", maxOutput/2), strings.Repeat("t", maxOutput/2)
+	for input, want := range map[string]string{
+		head + tail:         head + tail,
+		head + "gap" + tail: head + "\n[3 bytes are left out here]\n" + tail,
+	} {
+		for _, size := range []int{1, 1000, len(input)} {
+			var c clip
+			for chunk := range slices.Chunk([]byte(input), size) {
+				_, _ = c.Write(chunk)
+			}
+			if got := c.take(); got != want || c.take() != "" {
+				t.Errorf("in writes of %d, %d bytes became %d, want %d and then none", size, len(input), len(got), len(want))
+			}
+		}
+	}
+}
+
+func TestMarkerIsFoundHoweverItIsSplit(t *testing.T) {
+	const input = "MAR outputMARKER1"
+	for size := 1; size <= len(input); size++ {
+		c := cells{marker: []byte("MARKER"), ends: make(chan bool, 1)}
+		for chunk := range slices.Chunk([]byte(input), size) {
+			_, _ = c.Write(chunk)
+		}
+		if got := fmt.Sprint(c.take(), len(c.ends) == 1 && <-c.ends); got != "MAR outputtrue" {
+			t.Errorf("in writes of %d, got %q", size, got)
+		}
+	}
+}

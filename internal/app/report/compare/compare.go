@@ -1,0 +1,192 @@
+// Package compare says where two runs diverge.
+//
+// Processes run side by side, so the order of a log is partly chance. A run is
+// therefore taken as a bag of deeds, each an event less what differs between any
+// two runs. Order only decides how the differences are listed.
+package compare
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// A Run is what one record says was done.
+type Run struct {
+	// Result is nil if the run has not ended.
+	Result *record.Result
+
+	name     string
+	began    time.Time
+	deeds    map[string][]moment
+	programs map[uint32]string // by the ID of the process that runs each
+	lost     bool
+}
+
+// A moment is when a deed was done.
+type moment struct {
+	seq uint64
+	age time.Duration
+}
+
+// NewRun returns a run that has done nothing.
+func NewRun(name string) *Run {
+	return &Run{name: name, deeds: map[string][]moment{}, programs: map[uint32]string{}}
+}
+
+// Add takes the run's next event.
+func (r *Run) Add(e record.Event) {
+	if e.Seq == 1 {
+		r.began = e.Time
+	}
+	if text := r.describe(e); text != "" {
+		deed := fmt.Sprintf("%-10s  %s", printable.String(string(e.Type)), withoutChance(text))
+		r.deeds[deed] = append(r.deeds[deed], moment{e.Seq, e.Time.Sub(r.began)})
+	}
+}
+
+// describe returns nothing for an event that says how things went, and not what was done.
+func (r *Run) describe(e record.Event) string {
+	switch e.Type {
+	case record.TypeStart, record.TypeUsage, record.TypeClose, record.TypeCounts, record.TypeCredential:
+		return ""
+	case record.TypeLost:
+		r.lost = true
+		return ""
+	case record.TypeExec:
+		r.programs[e.PID] = e.Command()
+		return r.programs[e.PID]
+	case record.TypeExit:
+		program := cmp.Or(r.programs[e.PID], "a forked process")
+		delete(r.programs, e.PID)
+		if e.ExitCode != nil && *e.ExitCode == 0 {
+			return "" // which its start has said
+		}
+		return deed(e) + ": " + program
+	case record.TypeDNS:
+		return printable.String(e.Host) // A and AAAA race
+	case record.TypeSyscall:
+		e.Args = nil // they may be process IDs or addresses
+	case record.TypeHTTP:
+		e = record.Event{Type: e.Type, Method: e.Method, Host: e.Host, Port: e.Port, Path: e.Path, Status: e.Status, Credential: e.Credential}
+	case record.TypeApproval:
+		e.Approval, e.Reason = cmp.Or(e.Verdict, "wait"), ""
+	case record.TypeNet:
+		e.Reason = "" // it may name an address
+	}
+	return deed(e)
+}
+
+func deed(e record.Event) string {
+	e.PID, e.Untrusted = 0, false
+	return strings.Replace(e.Summary(), "  (pid 0)", "", 1)
+}
+
+// chance matches, after its first group, a part of a name that is new in each run:
+// a process's number, or a temporary file of gcc, mktemp, Python, pip, Go or git.
+var chance = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(/proc/|/task/|/go-build|/go-link-)\d+|(/tmp/cc|/tmp_(?:obj|pack|idx)_|/sed|\.git/t)[A-Za-z0-9]{6}\b|(/tmp\.)[A-Za-z0-9]{6,10}\b|(/tmp/tmp|/pip-[a-z-]+-)[a-z0-9_]{8}\b`)
+})
+
+func withoutChance(text string) string { return chance().ReplaceAllString(text, "$1$2$3$4*") }
+
+// A surplus is a deed that one run did more often than the other.
+type surplus struct {
+	moment // of the first that the other run lacks
+	sign   byte
+	deed   string
+	times  int
+	others int
+}
+
+func (r *Run) beyond(other *Run, sign byte) (all []surplus) {
+	for deed, moments := range r.deeds {
+		if n := len(other.deeds[deed]); len(moments) > n {
+			all = append(all, surplus{moments[n], sign, deed, len(moments), n})
+		}
+	}
+	return all
+}
+
+// Diff describes the differences, in text that is safe for a terminal.
+func Diff(a, b *Run) (text string, differ bool) {
+	var out strings.Builder
+	fmt.Fprintf(&out, "--- %s\n+++ %s\n", printable.String(a.name), printable.String(b.name))
+	for _, r := range []*Run{a, b} {
+		if r.lost || r.Result == nil || r.Result.SealedLate {
+			fmt.Fprintf(&out, "%s lost events or has not ended, so it may have done more.\n", printable.String(r.name))
+		}
+		if r.Result != nil && r.Result.Plan.Audit.Level == policy.AuditOff {
+			fmt.Fprintf(&out, "%s had its audit off, so its programs and files are not known.\n", printable.String(r.name))
+		}
+	}
+	settings := diffSettings(a.Result, b.Result)
+	if settings != "" {
+		out.WriteString("\nThey were set up differently:\n" + settings)
+	}
+
+	all := append(a.beyond(b, '-'), b.beyond(a, '+')...)
+	if len(all) == 0 {
+		return out.String() + "\nThey did the same.\n", settings != ""
+	}
+	slices.SortFunc(all, func(x, y surplus) int { return cmp.Or(cmp.Compare(x.seq, y.seq), cmp.Compare(y.sign, x.sign)) })
+	out.WriteString("\nThey did different things, earliest first:\n")
+	for _, s := range all {
+		fmt.Fprintf(&out, "%c %-7s %8.3fs  %s", s.sign, fmt.Sprint("#", s.seq), s.age.Seconds(), s.deed)
+		if s.times > 1 {
+			fmt.Fprintf(&out, "  (%d times, against %d)", s.times, s.others)
+		}
+		out.WriteByte('\n')
+	}
+	return out.String(), true
+}
+
+func diffSettings(a, b *record.Result) (text string) {
+	if a == nil || b == nil {
+		return ""
+	}
+	first, second := settingsOf(a), settingsOf(b)
+	both := maps.Clone(first)
+	maps.Copy(both, second)
+	for _, name := range slices.Sorted(maps.Keys(both)) {
+		if first[name] == second[name] {
+			continue
+		}
+		for i, value := range []string{first[name], second[name]} {
+			if value != "" {
+				text += printable.String(fmt.Sprintf("%c %s: %s", "-+"[i], name, value)) + "\n"
+			}
+		}
+	}
+	return text
+}
+
+func settingsOf(r *record.Result) map[string]string {
+	plan := r.Plan
+	settings := map[string]string{
+		"image": r.ImageDigest, "isolation": string(plan.Isolation), "policy": plan.PolicyHash,
+		"command": printable.Command(slices.Concat(plan.Entrypoint, plan.Command)),
+		"user":    plan.User, "work_dir": plan.WorkDir, "allow": fmt.Sprint(plan.Egress.Allow),
+		"limits": fmt.Sprintf("%+v", plan.Limits), "audit": string(plan.Audit.Level),
+		"privileged": fmt.Sprint(plan.Privileged), "syscalls.deny": strings.Join(plan.DenySyscalls, " "),
+	}
+	for name, value := range plan.Env {
+		if !strings.HasPrefix(name, "NOMAD_") || strings.HasPrefix(name, "NOMAD_META_") {
+			settings["env "+name] = fmt.Sprintf("%q", value)
+		}
+	}
+	for _, c := range plan.Credentials {
+		delete(settings, "env "+c.Env) // a placeholder
+		settings["credential "+c.Name] = "given"
+	}
+	return settings
+}

@@ -1,0 +1,215 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+// maxText is how many characters of one value are shown. The log has the rest.
+const maxText = 2000
+
+// text spells out what a browser would hide or obey, such as a change of direction.
+func text(s string) string {
+	if len(s) > maxText {
+		if short := fmt.Sprintf("%.*s", maxText, s); short != s {
+			s = short + "…"
+		}
+	}
+	return printable.String(s)
+}
+
+// A list is a table that the page's script fills.
+type list struct {
+	ID, Title, Empty string
+	Columns          []column
+	Rows             []row
+}
+
+// A column's kind is a class of the style sheet.
+type column struct{ Name, Kind string }
+
+const (
+	number = "number"
+	word   = "word"
+	wide   = "wide"
+)
+
+type row struct {
+	Cells []string `json:"c"`
+	Alarm bool     `json:"a,omitempty"`
+	Depth int      `json:"d,omitempty"` // of the wide cell, in a tree
+}
+
+func newRow(alarm bool, cells ...string) row {
+	for i, cell := range cells {
+		cells[i] = text(cell)
+	}
+	return row{Cells: cells, Alarm: alarm}
+}
+
+// A ledger is a map that remembers the order of its keys. The zero value is empty.
+type ledger[K comparable, V any] struct {
+	keys   []K
+	values map[K]*V
+}
+
+// at returns the value of a key, which it adds if need be.
+func (l *ledger[K, V]) at(key K) *V {
+	if l.values == nil {
+		l.values = map[K]*V{}
+	}
+	if l.values[key] == nil {
+		l.keys, l.values[key] = append(l.keys, key), new(V)
+	}
+	return l.values[key]
+}
+
+func (l *ledger[K, V]) all() iter.Seq2[K, *V] {
+	return func(yield func(K, *V) bool) {
+		for _, key := range l.keys {
+			if !yield(key, l.values[key]) {
+				return
+			}
+		}
+	}
+}
+
+func eventList(id, title, empty string, rows []row) list {
+	return list{id, title, empty, []column{{"#", number}, {"Seconds", number}, {"Source", word}, {"Type", word}, {"Event", wide}}, rows}
+}
+
+type fileUse struct {
+	deeds   []string // distinct, and at most maxDeeds
+	last    string   // the program
+	changed bool
+}
+
+const maxDeeds = 8
+
+func (r *Report) addFile(e record.Event) {
+	if e.Type != record.TypeFile || e.Op == record.OpRead {
+		return
+	}
+	note := func(path, deed string) {
+		use := r.files.at(path)
+		switch e.Result {
+		case record.OK:
+			use.changed = true
+		case "": // it was logged before it was tried
+			use.changed, deed = true, deed+" from outside"
+		default:
+			deed += " failed: " + e.Result
+		}
+		if use.last = r.processes.name(e.PID); len(use.deeds) < maxDeeds && !slices.Contains(use.deeds, deed) {
+			use.deeds = append(use.deeds, deed)
+		}
+	}
+	switch e.Op {
+	case record.OpRename:
+		note(e.Path, "rename to "+e.Target)
+		note(e.Target, "rename from "+e.Path)
+	case record.OpLink, record.OpSymlink:
+		note(e.Path, fmt.Sprintf("%s to %s", e.Op, e.Target))
+	default:
+		note(e.Path, strings.TrimSpace(fmt.Sprintf("%s %s", e.Op, e.Mode)))
+	}
+}
+
+func (r *Report) filesChanged() (n int) {
+	for _, use := range r.files.all() {
+		if use.changed {
+			n++
+		}
+	}
+	return n
+}
+
+func (r *Report) fileList() list {
+	l := list{"files", "Files changed", "The log has no change to a file.", []column{{"Path", wide}, {"Changes", wide}, {"Last by", word}}, nil}
+	for _, path := range slices.Sorted(slices.Values(r.files.keys)) {
+		use := r.files.at(path)
+		l.Rows = append(l.Rows, newRow(false, path, strings.Join(use.deeds, ", "), use.last))
+	}
+	return l
+}
+
+type hostKey struct{ endpoint, verdict string }
+
+type hostUse struct {
+	times, requests int
+	sent, received  int64
+	reason          string // the first
+}
+
+func (r *Report) addHost(e record.Event) {
+	switch {
+	case e.Host == "":
+	case e.Type == record.TypeNet:
+		use := r.hosts.at(hostKey{e.Endpoint(), e.Verdict})
+		use.times++
+		use.reason = cmp.Or(use.reason, e.Reason)
+	case e.Type == record.TypeHTTP:
+		r.hosts.at(hostKey{e.Endpoint(), record.Allow}).requests++
+	case e.Type == record.TypeClose:
+		use := r.hosts.at(hostKey{e.Endpoint(), record.Allow})
+		use.sent, use.received = use.sent+e.Sent, use.received+e.Received
+	}
+}
+
+func (r *Report) hostList() list {
+	l := list{"hosts", "Hosts", "No connection was tried.", []column{
+		{"Host", word}, {"Verdict", word}, {"Times", number}, {"Requests seen", number}, {"Sent", number}, {"Received", number}, {"Why", wide},
+	}, nil}
+	for key, use := range r.hosts.all() {
+		traffic := []string{fmt.Sprint(use.requests), record.Bytes(use.sent), record.Bytes(use.received)}
+		if key.verdict == record.Deny {
+			clear(traffic)
+		}
+		cells := slices.Concat([]string{key.endpoint, key.verdict, fmt.Sprint(use.times)}, traffic, []string{use.reason})
+		l.Rows = append(l.Rows, newRow(key.verdict == record.Deny, cells...))
+	}
+	return l
+}
+
+type credentialKey struct{ name, host, model string }
+
+type credentialUse struct {
+	requests, failed, input, output, tools int
+	estimated                              bool
+}
+
+func (r *Report) addCredential(e record.Event) {
+	if e.Type != record.TypeHTTP || e.Credential == "" {
+		return
+	}
+	m := e.ModelUse
+	use := r.credentials.at(credentialKey{e.Credential, e.Host, m.Model})
+	use.requests++
+	if e.Status == 0 || e.Status >= 400 {
+		use.failed++
+	}
+	use.input, use.output, use.tools = use.input+m.InputTokens, use.output+m.OutputTokens, use.tools+m.ToolCalls
+	use.estimated = use.estimated || m.Estimated
+}
+
+func (r *Report) credentialList() list {
+	l := list{"credentials", "Credentials and models", "No credential was used.", []column{
+		{"Credential", word}, {"Host", word}, {"Model", wide}, {"Requests", number}, {"Failed", number},
+		{"Tokens in", number}, {"Tokens out", number}, {"Tool calls", number},
+	}, nil}
+	for key, use := range r.credentials.all() {
+		about := ""
+		if use.estimated {
+			about = "about "
+		}
+		l.Rows = append(l.Rows, newRow(false, key.name, key.host, key.model, fmt.Sprint(use.requests), fmt.Sprint(use.failed),
+			fmt.Sprint(about, use.input), fmt.Sprint(about, use.output), fmt.Sprint(use.tools)))
+	}
+	return l
+}

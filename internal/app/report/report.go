@@ -1,0 +1,212 @@
+// Package report turns a record into one HTML page that needs nothing else.
+//
+// All of a record is hostile text. What the template writes is escaped by
+// html/template. The lists, which can be very long, go into the page as JSON, and
+// its script shows a page of each at a time, only ever as text nodes. The content
+// security policy admits that script and the style sheet, by hash, and nothing more.
+package report
+
+import (
+	"cmp"
+	"crypto/sha256"
+	_ "embed"
+	"encoding/base64"
+	"fmt"
+	"html/template"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+var (
+	//go:embed page.html
+	pageSource string
+	//go:embed page.css
+	style string
+	//go:embed page.js
+	script string
+)
+
+// A Report is built from a record's events, in order. The zero value has none.
+type Report struct {
+	began, ended time.Time
+	marks        []mark
+	samples      []sample
+	events       []row
+	alarms       []row
+	untrusted    bool
+	lost         uint64
+	gaps         bool
+
+	processes   processes
+	files       ledger[string, fileUse]
+	hosts       ledger[hostKey, hostUse]
+	credentials ledger[credentialKey, credentialUse]
+}
+
+// Add takes the next event.
+func (r *Report) Add(e record.Event) {
+	if r.began.IsZero() {
+		r.began = e.Time
+	}
+	if e.Time.After(r.ended) {
+		r.ended = e.Time
+	}
+	age := max(0, e.Time.Sub(r.began)) // a clock can be set back
+	if e.Usage != nil {
+		r.samples = append(r.samples, sample{age, *e.Usage})
+		return
+	}
+	r.untrusted = r.untrusted || e.Untrusted
+	if e.Type == record.TypeLost {
+		r.gaps, r.lost = true, r.lost+e.Count
+	}
+
+	line := newRow(e.IsAlarming(), fmt.Sprint(e.Seq), seconds(age), string(e.Source), string(e.Type), e.Summary())
+	r.events = append(r.events, line)
+	if e.IsAlarming() {
+		r.alarms = append(r.alarms, line)
+	}
+	r.marks = append(r.marks, mark{age, laneOf(e)})
+	r.processes.add(e, age)
+	r.addFile(e)
+	r.addHost(e)
+	r.addCredential(e)
+}
+
+func seconds(d time.Duration) string { return fmt.Sprintf("%.3f", d.Seconds()) }
+
+// A fact is a name and a value. Its tone, "good", "warn" or "bad", gives it a colour.
+type fact struct{ Name, Value, Tone string }
+
+// page is what the template shows.
+type page struct {
+	Title, Command, Message string
+	Outcome, Seal           fact
+	Caveats                 []string
+	Tiles, Setup            []fact
+	Timeline                timeline
+	Plots                   []plot
+	Lists                   []list
+
+	Policy string
+	Style  template.CSS
+	Script template.JS
+}
+
+// Write writes the page. Name stands in for what a record with no result cannot say.
+func (r *Report) Write(w io.Writer, name string, f record.Finding) error {
+	p := page{
+		Title: name, Outcome: fact{Value: "not ended", Tone: "warn"}, Seal: sealOf(f), Caveats: r.caveats(f),
+		Tiles: r.tiles(f), Timeline: r.timeline(), Plots: r.plots(f.Result),
+		Lists: []list{
+			eventList("attention", "Denials and limits", "Nothing was denied, and no limit was reached.", r.alarms),
+			r.hostList(), r.credentialList(), r.processes.list(), r.fileList(),
+			eventList("events", "All events", "The log is empty.", r.events),
+		},
+		Style: template.CSS(style), Script: template.JS(script),
+		Policy: fmt.Sprintf("default-src 'none'; style-src %s; script-src %s; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'", hashOf(style), hashOf(script)),
+	}
+	if f.Result != nil {
+		p.describe(*f.Result)
+		p.describeWork(*f.Result)
+	}
+	t, err := template.New("page").Funcs(template.FuncMap{"text": text}).Parse(pageSource)
+	if err != nil {
+		return err
+	}
+	return t.Execute(w, p)
+}
+
+func hashOf(source string) string {
+	sum := sha256.Sum256([]byte(source))
+	return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
+}
+
+func (p *page) describe(r record.Result) {
+	p.Title, p.Message = r.ID, r.Message
+	if task := r.Labels[record.LabelTask]; task != "" {
+		p.Title = fmt.Sprintf("%s in %.8s", task, r.Labels[record.LabelAlloc])
+	}
+	p.Command = printable.Command(slices.Concat(r.Plan.Entrypoint, r.Plan.Command))
+	p.Outcome = fact{Value: fmt.Sprintf("%s, status %d", r.Outcome, r.ExitCode), Tone: "bad"}
+	if r.Outcome == record.Exited && r.ExitCode == 0 {
+		p.Outcome.Tone = "good"
+	}
+	p.Setup = slices.DeleteFunc([]fact{
+		{Name: "Created", Value: r.CreatedAt.UTC().Format(time.DateTime + " UTC")},
+		{Name: "Image", Value: strings.TrimSpace(r.Plan.Image + " " + r.ImageDigest)},
+		{Name: "Isolation", Value: cmp.Or(r.Machine, string(r.Plan.Isolation))},
+		{Name: "Profile", Value: r.Plan.Profile},
+		{Name: "Allowed", Value: strings.Trim(fmt.Sprint(r.Plan.Egress.Allow), "[]")},
+	}, func(f fact) bool { return f.Value == "" })
+}
+
+func sealOf(f record.Finding) fact {
+	switch {
+	case f.Condition == record.Tampered:
+		return fact{Value: "tampered with", Tone: "bad"}
+	case f.Condition == record.Unsealed:
+		return fact{Value: "unsealed", Tone: "warn"}
+	case f.Result.SealedLate:
+		return fact{Name: f.Key.String(), Value: "sealed late", Tone: "warn"}
+	case !f.Trusted:
+		return fact{Name: f.Key.String(), Value: "seal holds, key unchecked", Tone: "warn"}
+	}
+	return fact{Name: f.Key.String(), Value: "seal holds", Tone: "good"}
+}
+
+// caveats are the reasons not to take the page for the whole truth.
+func (r *Report) caveats(f record.Finding) []string {
+	caveats := strings.Split(f.String(), "\n")
+	switch f.Condition {
+	case record.Intact:
+		caveats = caveats[1:]
+	case record.Tampered:
+		caveats = append(caveats, "Nothing below can be relied on. Events after a break in the chain are left out.")
+	}
+	if r.gaps {
+		caveats = append(caveats, fmt.Sprintf("The log has gaps, of %d events or more. Its \"lost\" events say why.", r.lost))
+	}
+	if f.Result != nil && f.Result.Plan.Audit.Level == policy.AuditOff {
+		caveats = append(caveats, "The system-call audit was off, so the programs that ran and the files that changed are not known.")
+	}
+	if r.untrusted {
+		caveats = append(caveats, "The workload was privileged, and could forge or withhold the events whose source is the guest.")
+	}
+	return caveats
+}
+
+func (r *Report) tiles(f record.Finding) []fact {
+	used, ran := r.lastUsage(f.Result), r.ended.Sub(r.began)
+	var allowed, denied, tokens int
+	for key := range r.hosts.all() {
+		if key.verdict == record.Deny {
+			denied++
+		} else {
+			allowed++
+		}
+	}
+	for _, use := range r.credentials.all() {
+		tokens += use.input + use.output
+	}
+	tiles := []fact{
+		{Name: "Ran for", Value: record.Brief(ran)},
+		{Name: "CPU time", Value: record.Brief(used.CPU)},
+		{Name: "Peak memory", Value: record.Bytes(used.PeakMemory)},
+		{Name: "Programs", Value: fmt.Sprint(r.processes.started)},
+		{Name: "Files changed", Value: fmt.Sprint(r.filesChanged())},
+		{Name: "Hosts allowed", Value: fmt.Sprint(allowed)},
+		{Name: "Model tokens", Value: fmt.Sprint(tokens)},
+		{Name: "Hosts denied", Value: fmt.Sprint(denied)},
+	}
+	if denied > 0 {
+		tiles[len(tiles)-1].Tone = "bad"
+	}
+	return tiles
+}

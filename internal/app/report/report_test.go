@@ -1,0 +1,22 @@
+package report
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestAnEmptyAuditIsExplained(t *testing.T) {
+	for level, want := range map[policy.AuditLevel]bool{policy.AuditOff: true, policy.AuditStandard: false} {
+		result := record.Result{Plan: policy.Plan{Audit: policy.Audit{Level: level}}}
+		var page strings.Builder
+		if err := new(Report).Write(&page, "run", record.Finding{Condition: record.Intact, Result: &result}); err != nil {
+			t.Fatal(err)
+		}
+		if got := strings.Contains(page.String(), "audit was off"); got != want {
+			t.Errorf("at level %s, the page says that the audit was off: %t", level, got)
+		}
+	}
+}

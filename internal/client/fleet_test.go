@@ -1,0 +1,73 @@
+package client
+
+import (
+	"encoding/json"
+	"maps"
+	"reflect"
+	"slices"
+	"testing"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/app/admit"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+func TestAdmissionReadsAJobAsItsSpec(t *testing.T) {
+	rules, err := policy.Parse("policy.hcl", []byte(`
+credential "api" {
+  from_env = "KEY"
+  hosts    = ["api.test"]
+}
+profile "p" {
+  namespaces  = ["agents"]
+  credentials = ["api"]
+}`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	spec := Spec{Name: "one", Node: "node", Request: policy.Request{Namespace: "agents", Memory: policy.GiB, Spec: policy.Spec{
+		Image: "python:3.13", Entrypoint: []string{}, Command: "sh", Args: []string{"${HOME}", "$${a} %{b} %%{c}", ""}, Credentials: []string{"api"},
+		Egress: &policy.EgressSpec{Rules: []policy.RuleSpec{{Host: "api.test", Methods: []string{"GET"}}}, MaxConnections: 7},
+		Limits: &policy.LimitsSpec{},
+	}}}
+	var job nomad.Job
+	sent, err := json.Marshal(Job(spec, 2000))
+	if err == nil {
+		err = json.Unmarshal(sent, &job)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	verdict := admit.Judge(rules, &job)
+	if len(verdict.Problems)+len(verdict.Warnings) > 0 {
+		t.Fatalf("problems: %v; warnings: %v", verdict.Problems, verdict.Warnings)
+	}
+	if got := verdict.Tasks[0].Request; !reflect.DeepEqual(got.Spec, spec.Spec) || got.Memory != spec.Memory {
+		t.Errorf("got %+v, want %+v", got, spec.Request)
+	}
+}
+
+func TestLabelsSurviveAJob(t *testing.T) {
+	for _, labels := range []map[string]string{nil, {"a.b": "${node.unique.id} & é=", "empty": ""}} {
+		if got := decodeLabels(encodeLabels(labels)); !maps.Equal(got, labels) {
+			t.Errorf("got %v, want %v", got, labels)
+		}
+	}
+}
+
+func TestMatch(t *testing.T) {
+	boxes := []Sandbox{{ID: "ab12", Name: "web", Task: "a"}, {ID: "ab12", Name: "web", Task: "b"}, {ID: "cd34", Name: "ab"}, {ID: "ef56", Name: "job/dispatch-1", Task: "a"}}
+	for ref, want := range map[string][]string{
+		"web": {"ab12/a", "ab12/b"}, "web/b": {"ab12/b"}, "AB1/a": {"ab12/a"}, "ab": {"cd34"}, "cd": {"cd34"},
+		"job/dispatch-1": {"ef56/a"}, "job/dispatch-1/a": {"ef56/a"}, "": nil, "/a": nil, "we": nil, "web/c": nil,
+	} {
+		var got []string
+		for _, box := range match(boxes, ref) {
+			got = append(got, box.ref())
+		}
+		if !slices.Equal(got, want) {
+			t.Errorf("%q matches %v, want %v", ref, got, want)
+		}
+	}
+}

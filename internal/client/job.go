@@ -1,0 +1,153 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"net/url"
+	"reflect"
+	"strconv"
+	"strings"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	driverName = "paddock"
+	// TaskName names the group and the task of a job that [Job] made.
+	TaskName = "sandbox"
+
+	// metaLabels holds a managed job's labels, as a URL's query.
+	metaLabels = "paddock_labels"
+	// metaDollar holds a dollar sign. Nomad fills in ${...} in a task's environment, once,
+	// and has no other way to escape that.
+	metaDollar = "paddock_dollar"
+
+	usualCoreMHz = 2000
+)
+
+// These stand in for a profile's defaults, which only the nodes know.
+const (
+	DefaultCPUs   = 1
+	DefaultMemory = 512 * policy.MiB
+)
+
+// Job returns the batch job that runs a spec once, with its text taken literally. The
+// job's ID is the spec's name. CoreMHz, from [CoreMHz], turns CPUs into Nomad's unit.
+func Job(spec Spec, coreMHz int) *nomad.Job {
+	task := &nomad.Task{
+		Name: TaskName, Driver: driverName, User: spec.User, Config: Config(spec.Spec), Env: map[string]string{},
+		Resources: &nomad.Resources{
+			CPU:      new(max(1, int(cmp.Or(spec.CPUs, DefaultCPUs)*float64(coreMHz)))),
+			MemoryMB: new(int((cmp.Or(spec.Memory, DefaultMemory) + policy.MiB - 1) / policy.MiB)),
+		},
+	}
+	for name, value := range spec.Env {
+		if task.Env[name] = strings.ReplaceAll(value, "${", "${NOMAD_META_"+metaDollar+"}{"); task.Env[name] != value {
+			task.Meta = map[string]string{metaDollar: "$"}
+		}
+	}
+	if spec.Spec.Worker != nil { // it writes nothing, and Nomad lingers over logs that were never opened
+		task.LogConfig = &nomad.LogConfig{Disabled: new(true)}
+	}
+	if len(spec.Spec.Credentials) > 0 {
+		task.Identities = []*nomad.WorkloadIdentity{{
+			Name: "paddock", Audience: []string{"paddock"}, TTL: 15 * time.Minute, File: true, Filepath: "private/paddock.jwt",
+		}}
+	}
+	job := &nomad.Job{
+		ID: &spec.Name, Name: &spec.Name, Namespace: new(cmp.Or(spec.Namespace, "default")), Type: new(nomad.JobTypeBatch),
+		TaskGroups: []*nomad.TaskGroup{{
+			Name: new(TaskName), Tasks: []*nomad.Task{task},
+			RestartPolicy:    &nomad.RestartPolicy{Attempts: new(0), Mode: new(nomad.RestartPolicyModeFail)},
+			ReschedulePolicy: &nomad.ReschedulePolicy{Attempts: new(0), Unlimited: new(false)},
+		}},
+	}
+	if spec.NodePool != "" {
+		job.NodePool = &spec.NodePool
+	}
+	if spec.Node != "" {
+		job.Constrain(nomad.NewConstraint("${node.unique.id}", "=", spec.Node))
+	}
+	return job
+}
+
+func encodeLabels(labels map[string]string) string {
+	query := url.Values{"": {""}} // Nomad may drop a value that is empty
+	for name, value := range labels {
+		query.Set(name, value)
+	}
+	return query.Encode()
+}
+
+func decodeLabels(text string) map[string]string {
+	query, _ := url.ParseQuery(text) // as much as can be read
+	labels := map[string]string{}
+	for name := range query {
+		labels[name] = query.Get(name)
+	}
+	delete(labels, "")
+	return labels
+}
+
+// Config returns a task's config block, escaped so that the node evaluates none of it.
+func Config(spec policy.Spec) map[string]any { return encodeBlock(reflect.ValueOf(spec)) }
+
+func encodeBlock(v reflect.Value) map[string]any {
+	block := map[string]any{}
+	for field, value := range v.Fields() {
+		if tag, ok := field.Tag.Lookup("hcl"); ok && !value.IsZero() {
+			name, _, _ := strings.Cut(tag, ",")
+			if block[name] = encodeValue(value); reflect.Indirect(value).Kind() == reflect.Struct {
+				block[name] = []any{block[name]}
+			}
+		}
+	}
+	return block
+}
+
+var escaper = strings.NewReplacer("${", "$${", "%{", "%%{")
+
+func encodeValue(v reflect.Value) any {
+	switch v = reflect.Indirect(v); v.Kind() {
+	case reflect.String:
+		return escaper.Replace(v.String())
+	case reflect.Int:
+		return float64(v.Int()) // as it would come from JSON
+	case reflect.Struct:
+		return encodeBlock(v)
+	case reflect.Slice:
+		list := make([]any, v.Len())
+		for i := range list {
+			list[i] = encodeValue(v.Index(i))
+		}
+		return list
+	default:
+		return v.Interface()
+	}
+}
+
+// CoreMHz returns what Nomad counts as one core on the slowest node of the placement's
+// pool that has the driver, so that no sandbox gets more CPUs than it asked for. To a token
+// that cannot read nodes, a core is 2000 MHz.
+func CoreMHz(ctx context.Context, client *nomad.Client, placement Placement) int {
+	query := (&nomad.QueryOptions{}).WithContext(ctx)
+	stubs, _, _ := client.Nodes().List(query)
+	slowest := 0
+	for _, stub := range stubs {
+		if stub.Status != nomad.NodeStatusReady || stub.Drivers[driverName] == nil || !placement.admits(stub.NodePool) {
+			continue
+		}
+		node, _, err := client.Nodes().Info(stub.ID, query)
+		if err != nil || node.NodeResources == nil {
+			continue
+		}
+		if cores, _ := strconv.Atoi(node.Attributes["cpu.numcores"]); cores > 0 {
+			mhz := int(node.NodeResources.Cpu.CpuShares) / cores
+			slowest = min(cmp.Or(slowest, mhz), mhz)
+		}
+	}
+	return cmp.Or(slowest, usualCoreMHz)
+}

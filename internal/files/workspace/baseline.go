@@ -1,0 +1,123 @@
+package workspace
+
+import (
+	"archive/tar"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+)
+
+// A Baseline is the files with which a workspace started. It is stored as a tar archive
+// of regular entries whose modes are git's.
+type Baseline map[string]patch.Version
+
+// Save writes the tree's files as a baseline.
+func (t Tree) Save(w io.Writer) error {
+	names, err := t.list(nil)
+	if err != nil {
+		return err
+	}
+	archive := tar.NewWriter(w)
+	for _, name := range names {
+		if err := t.Use(name, func(v patch.Version) error { return writeEntry(archive, name, int64(v.Mode), v) }); err != nil {
+			return err
+		}
+	}
+	return archive.Close()
+}
+
+func writeEntry(archive *tar.Writer, name string, mode int64, v patch.Version) error {
+	if v.Mode == patch.Absent {
+		return nil
+	}
+	if err := archive.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: mode, Size: v.Size}); err != nil {
+		return err
+	}
+	_, err := io.CopyN(archive, v.Reader(), v.Size)
+	return err
+}
+
+// Load indexes what Save wrote. The baseline reads from it for as long as it is used.
+func Load(stored io.ReaderAt) (Baseline, error) {
+	baseline, cursor := Baseline{}, io.NewSectionReader(stored, 0, 1<<62)
+	for archive := tar.NewReader(cursor); ; {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			return baseline, nil
+		} else if err != nil {
+			return nil, err
+		}
+		if !isInside(header.Name) {
+			return nil, fmt.Errorf("the baseline has %.200q, which is not a path in a workspace", header.Name)
+		}
+		offset, _ := cursor.Seek(0, io.SeekCurrent) // which cannot fail
+		baseline[header.Name] = patch.Version{Mode: patch.Mode(header.Mode), Content: io.NewSectionReader(stored, offset, header.Size), Size: header.Size}
+	}
+}
+
+// Diff writes the patch that turns the baseline into the tree.
+func (t Tree) Diff(w io.Writer, baseline Baseline) error {
+	return t.compare(baseline, func(name string, before, after patch.Version) error { return patch.Write(w, name, before, after) })
+}
+
+// compare visits each difference, by content and never by time. Deletions come first,
+// to make way for what replaces them.
+func (t Tree) compare(baseline Baseline, visit func(name string, before, after patch.Version) error) error {
+	known := slices.Sorted(maps.Keys(baseline))
+	names, err := t.list(known)
+	if err != nil {
+		return err
+	}
+	// What is not listed may still open, through a link that took a directory's place.
+	listed := map[string]bool{}
+	for _, name := range names {
+		listed[name] = true
+	}
+	for _, name := range known {
+		if !listed[name] {
+			if err := visit(name, baseline[name], patch.Version{}); err != nil {
+				return err
+			}
+		}
+	}
+	var c comparer
+	for _, name := range names {
+		err := t.Use(name, func(after patch.Version) error {
+			before := baseline[name]
+			if before.Mode != patch.Absent && after.Mode != patch.Absent && (before.Mode == patch.Link) != (after.Mode == patch.Link) {
+				return errors.Join(visit(name, before, patch.Version{}), visit(name, patch.Version{}, after))
+			}
+			if c.same(before, after) {
+				return nil
+			}
+			return visit(name, before, after)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type comparer struct{ a, b [32 << 10]byte }
+
+// same takes what cannot be read for different, and so leaves the error to its next reader.
+func (c *comparer) same(a, b patch.Version) bool {
+	if a.Mode != b.Mode || a.Size != b.Size {
+		return false
+	}
+	for offset := int64(0); offset < a.Size; offset += int64(len(c.a)) {
+		size := int(min(a.Size-offset, int64(len(c.a))))
+		n, _ := a.Content.ReadAt(c.a[:size], offset)
+		m, _ := b.Content.ReadAt(c.b[:size], offset)
+		if n != size || m != size || !bytes.Equal(c.a[:size], c.b[:size]) {
+			return false
+		}
+	}
+	return true
+}

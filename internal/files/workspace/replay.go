@@ -1,0 +1,120 @@
+package workspace
+
+import (
+	"bufio"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+)
+
+// Revert makes the tree equal to the baseline. Files that are ignored, or are right
+// already, are not touched.
+func (t Tree) Revert(baseline Baseline) error {
+	var differing []string
+	err := t.compare(baseline, func(name string, _, after patch.Version) error {
+		if differing = append(differing, name); after.Mode == patch.Absent {
+			return nil
+		}
+		return t.delete(name)
+	})
+	for _, name := range differing {
+		if v, ok := baseline[name]; ok && err == nil {
+			err = t.restore(name, v)
+		}
+	}
+	return err
+}
+
+// Replay makes the tree the baseline plus a patch.
+func (t Tree) Replay(baseline Baseline, changes io.Reader) error {
+	if err := t.Revert(baseline); err != nil {
+		return err
+	}
+	reader := patch.NewReader(changes)
+	return reader.Each(func(h patch.Header) error {
+		var old patch.Version
+		switch {
+		case h.New == patch.Absent:
+			return t.delete(h.Path)
+		case h.Old != patch.Absent:
+			old = baseline[h.Path]
+		}
+		return t.put(h.Path, h.New, func(w io.Writer) error { return reader.Apply(w, old.Reader()) })
+	})
+}
+
+// delete removes a file, and the directories that this empties, as git does.
+func (t Tree) delete(name string) error {
+	if err := t.Remove(name); err != nil {
+		return err
+	}
+	for dir := path.Dir(name); dir != "." && t.Remove(dir) == nil; {
+		dir = path.Dir(dir)
+	}
+	return nil
+}
+
+// MakeDirs makes a name and all above it real directories, whatever they were.
+func (t Tree) MakeDirs(name string) error {
+	if name == "." {
+		return nil
+	}
+	if err := t.MakeDirs(path.Dir(name)); err != nil {
+		return err
+	}
+	if info, err := t.Lstat(name); err == nil && info.IsDir() {
+		return nil
+	}
+	return errors.Join(t.RemoveAll(name), t.Mkdir(name, 0o755))
+}
+
+// put replaces whatever has that name.
+func (t Tree) put(name string, mode patch.Mode, fill func(io.Writer) error) error {
+	if err := errors.Join(t.MakeDirs(path.Dir(name)), t.RemoveAll(name)); err != nil {
+		return err
+	}
+	if mode == patch.Link {
+		var target linkTarget
+		if err := fill(&target); err != nil {
+			return err
+		}
+		return t.Symlink(target.text.String(), name)
+	}
+	file, err := t.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, fs.FileMode(mode).Perm())
+	if err != nil {
+		return err
+	}
+	buffer := bufio.NewWriter(file)
+	return errors.Join(fill(buffer), buffer.Flush(), file.Close())
+}
+
+type linkTarget struct{ text strings.Builder }
+
+func (l *linkTarget) Write(p []byte) (int, error) {
+	if l.text.Len()+len(p) > 4096 {
+		return 0, errors.New("the target of a link is too long")
+	}
+	return l.text.Write(p)
+}
+
+// Overlay copies all of another tree over this one, through none of its links.
+func (t Tree) Overlay(from Tree) error {
+	return from.Walk(func(name string, entry fs.DirEntry) (bool, error) {
+		if entry.IsDir() {
+			return true, t.MakeDirs(name)
+		}
+		return false, from.Use(name, func(v patch.Version) error { return t.restore(name, v) })
+	})
+}
+
+func (t Tree) restore(name string, v patch.Version) error {
+	return t.put(name, v.Mode, func(w io.Writer) error {
+		_, err := io.Copy(w, v.Reader())
+		return err
+	})
+}

@@ -1,0 +1,173 @@
+// Package workspace moves work into and out of a directory without git: it saves a
+// baseline, makes a patch against it, replays one, and gathers artifacts. A tree's
+// content is hostile and may change meanwhile. Nothing here leaves the tree, follows a
+// link on purpose or blocks on a pipe.
+package workspace
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+)
+
+const (
+	// MaxFiles bounds the files of a workspace that are not ignored.
+	MaxFiles = 200_000
+	maxDepth = 128
+)
+
+// A Tree is a directory. With a nil Root it is one that has gone, and so is empty.
+type Tree struct{ *os.Root }
+
+// Walk calls visit for all that is below the top, in order. It enters a directory if
+// visit returns true.
+func (t Tree) Walk(visit func(name string, entry fs.DirEntry) (enter bool, err error)) error {
+	if t.Root == nil {
+		return nil
+	}
+	return t.walk(".", visit)
+}
+
+func (t Tree) walk(dir string, visit func(string, fs.DirEntry) (bool, error)) error {
+	if strings.Count(dir, "/") >= maxDepth {
+		return fmt.Errorf("directories are nested more than %d deep", maxDepth)
+	}
+	file, err := t.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if isGone(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	entries, err := file.ReadDir(0)
+	if err := errors.Join(err, file.Close()); err != nil {
+		return err
+	}
+	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
+	for _, entry := range entries {
+		name := path.Join(dir, entry.Name())
+		enter, err := visit(name, entry)
+		if err == nil && enter && entry.IsDir() {
+			err = t.walk(name, visit)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// isInside reports whether a walk could give that name.
+func isInside(name string) bool {
+	return filepath.IsLocal(name) && path.Clean(name) == name && name != "." && strings.Count(name, "/") <= maxDepth
+}
+
+func isGone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) }
+
+// Use calls f with a file or link as it is now. Anything else is absent.
+func (t Tree) Use(name string, f func(patch.Version) error) error {
+	if t.Root == nil {
+		return f(patch.Version{})
+	}
+	info, err := t.Lstat(name)
+	switch {
+	case err != nil && !isGone(err):
+		return err
+	case err == nil && info.Mode()&fs.ModeSymlink != 0:
+		target, err := t.Readlink(name)
+		if err != nil {
+			return err
+		}
+		return f(patch.Version{Mode: patch.Link, Content: strings.NewReader(target), Size: int64(len(target))})
+	case err != nil || !info.Mode().IsRegular():
+		return f(patch.Version{})
+	}
+	file, err := t.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	mode := patch.Regular
+	if info.Mode()&0o100 != 0 {
+		mode = patch.Executable
+	}
+	return f(patch.Version{Mode: mode, Content: file, Size: info.Size()})
+}
+
+// ReadSmall returns the content of a regular file of modest size, or else nothing.
+func (t Tree) ReadSmall(name string) (content []byte) {
+	const maxSize = 16 << 20
+	_ = t.Use(name, func(v patch.Version) (err error) {
+		if v.Mode != patch.Link && v.Size <= maxSize {
+			content, err = io.ReadAll(v.Reader())
+		}
+		return err
+	})
+	return content
+}
+
+// A Set holds names, and the directories above them.
+type Set map[string]bool
+
+// Add adds a name.
+func (s Set) Add(name string) {
+	for ; name != "." && !s[name]; name = path.Dir(name) {
+		s[name] = true
+	}
+}
+
+// GitIgnore reads the tree's .gitignore files, and its repository's exclude file.
+func (t Tree) GitIgnore() *Ignore { return t.Ignore(".gitignore", t.ReadSmall(".git/info/exclude")) }
+
+// Commit returns the commit that is checked out, or nothing.
+func (t Tree) Commit() string {
+	commit := strings.TrimSpace(string(t.ReadSmall(".git/HEAD")))
+	if ref, ok := strings.CutPrefix(commit, "ref: "); ok {
+		commit = strings.TrimSpace(string(t.ReadSmall(".git/" + ref)))
+		for line := range strings.Lines(string(t.ReadSmall(".git/packed-refs"))) {
+			if packed, ok := strings.CutSuffix(line, " "+ref+"\n"); ok && commit == "" {
+				commit = packed
+			}
+		}
+	}
+	if !IsCommit(commit) {
+		return ""
+	}
+	return commit
+}
+
+// IsCommit reports whether text is a commit's full hash.
+func IsCommit(text string) bool {
+	return len(text) == 40 && strings.Trim(text, "0123456789abcdef") == ""
+}
+
+// list returns what `git add --all` would leave tracked, given that those of known are.
+// Nested repositories count as ordinary directories.
+func (t Tree) list(known []string) (names []string, err error) {
+	tracked, _ := t.Tracked()
+	ignore := t.GitIgnore()
+	for _, name := range known {
+		tracked.Add(name)
+	}
+	err = t.Walk(func(name string, entry fs.DirEntry) (bool, error) {
+		if patch.IsGitDir(entry.Name()) || !tracked[name] && ignore.Ignores(name, entry.IsDir()) {
+			return false, nil
+		}
+		if entry.Type().IsRegular() || entry.Type() == fs.ModeSymlink {
+			names = append(names, name)
+		}
+		if len(names) > MaxFiles {
+			return false, fmt.Errorf("the workspace has more than %d files that .gitignore does not cover", MaxFiles)
+		}
+		return true, nil
+	})
+	return names, err
+}

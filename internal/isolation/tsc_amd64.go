@@ -1,3 +1,0 @@
-package isolation
-
-func readTSC() uint64

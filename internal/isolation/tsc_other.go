@@ -1,6 +1,0 @@
-//go:build !amd64
-
-package isolation
-
-// readTSC is never called here, where VMs are refused.
-func readTSC() uint64 { return 0 }

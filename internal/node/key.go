@@ -1,0 +1,133 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/files/tartree"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// setupKey names the result of a set-up by all that it can depend on, but for the network.
+func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, diskOnly bool) (string, error) {
+	plan := config.Plan
+	// An edit of the policy that matters shows elsewhere in the plan, and these limits only
+	// decide whether there is a result.
+	plan.PolicyHash, plan.MaxSandboxes, plan.Storage.Quota = "", 0, policy.Quota{}
+	plan.Limits.Timeout, plan.Limits.CPUTime, plan.Limits.Output = 0, 0, 0
+	facts := []any{plan, config.Image.Relocate(filepath.Base), config.From, diskOnly}
+	if plan.Isolation != policy.Namespace && !diskOnly {
+		facts = append(facts, machineStamp(host, plan.Isolation))
+	}
+
+	sum := sha256.New()
+	if err := json.NewEncoder(sum).Encode(facts); err != nil {
+		return "", err
+	}
+	copies := slices.Clone(config.Copies)
+	for _, v := range plan.Volumes {
+		copies = append(copies, sandbox.Copy{From: v.HostPath, To: v.Destination, Within: v.Within})
+	}
+	for _, c := range copies {
+		fmt.Fprintf(sum, "copy %q\n", c.To)
+		if err := hashCopy(ctx, sum, c, plan.Limits.Disk); err != nil {
+			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
+		}
+	}
+	if err := cmp.Or(config.DigestFiles(sum), hashCommit(sum, config)); err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("%x", sum.Sum(nil)[:16]), nil
+}
+
+// hashCommit writes the commit of a local workspace, since the task's record names that
+// of the set-up's copy, and its patch is applied there.
+func hashCommit(w io.Writer, config sandbox.Config) error {
+	if config.Plan.Workspace == nil || config.Plan.Workspace.Local == "" {
+		return nil
+	}
+	dir, err := config.OpenSource(config.Plan.Workspace.Local)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	root, err := os.OpenRoot(tartree.Path(dir.File))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	_, err = io.WriteString(w, workspace.Tree{Root: root}.Commit())
+	return err
+}
+
+// machineStamp changes when an upgrade leaves saved memory of no use.
+func machineStamp(host sandbox.Host, isolation policy.Isolation) string {
+	// If either fails, so does the set-up, and says why.
+	stamp, _ := host.Probe(isolation)
+	guest, _ := kernel.Find(host.Kernel)
+	for _, path := range []string{"/proc/self/exe", guest.Image} {
+		if info, err := os.Stat(path); err == nil {
+			stamp += fmt.Sprintln(info.Size(), info.ModTime().UnixNano())
+		}
+	}
+	return stamp
+}
+
+// hashCopy writes the names, modes and contents of a directory's files, but not their
+// times, which differ in every allocation.
+func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room policy.Size) error {
+	open := c.OpenWithin
+	if c.Within == "" {
+		open = func() (*os.File, error) {
+			return os.OpenFile(c.From, os.O_RDONLY|syscall.O_DIRECTORY|syscall.O_NOFOLLOW, 0)
+		}
+	}
+	root, err := open()
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer root.Close()
+	return tartree.Walk(ctx, root, func(name string, f *os.File, info fs.FileInfo) error {
+		if info.Mode().IsRegular() {
+			if room -= policy.Size(info.Size()); room < 0 {
+				return errors.New("they do not fit in the disk limit")
+			}
+		}
+		return hashFile(w, name, f, info)
+	})
+}
+
+func hashFile(w io.Writer, name string, f *os.File, info fs.FileInfo) error {
+	fmt.Fprintf(w, "%q %v\n", name, info.Mode())
+	switch info.Mode().Type() {
+	case fs.ModeSymlink:
+		target, err := tartree.Readlink(f)
+		fmt.Fprintf(w, "%q\n", target)
+		return err
+	case 0:
+		contents, err := os.Open(tartree.Path(f))
+		if err != nil {
+			return err
+		}
+		defer contents.Close()
+		fmt.Fprintln(w, info.Size())
+		_, err = io.CopyN(w, contents, info.Size())
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,148 @@
+package retention
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+)
+
+// PublicDir is in an allocation's directory. It has a copy of each record at
+// TASK/ATTEMPT, where Nomad's file API serves it under Nomad's ACLs.
+const PublicDir = "paddock-records"
+
+// publisher keeps those copies. No task can write there, but a job's author can
+// have Nomad do it, with a template or an artifact. So a copy is believed only for
+// its seal, is never the original's inode, and is written as root through nothing
+// that the author could have put in its place.
+type publisher struct{}
+
+func (publisher) Name() string { return "allocation" }
+
+func (publisher) Deliver(_ context.Context, e Entry, _ *record.Cursor, final bool) error {
+	dir, err := os.OpenRoot(e.AllocDir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil // collected
+	} else if err != nil {
+		return err
+	}
+	for _, name := range []string{PublicDir, e.Task, strconv.Itoa(e.Attempt)} {
+		if dir, err = descend(dir, name); err != nil {
+			return fmt.Errorf("copy the record to the allocation: %w", err)
+		}
+	}
+	defer dir.Close()
+
+	if !final {
+		return extend(dir, record.Dir(e.Dir))
+	}
+	for _, name := range record.PartsOf(e.Dir) {
+		if err := place(dir, record.Dir(e.Dir), name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return share(e)
+}
+
+// place copies a file that may be in a subdirectory of the record.
+func place(top *os.Root, from record.Dir, name string) error {
+	dir, err := top.OpenRoot(".")
+	parents := strings.Split(name, "/")
+	for _, parent := range parents[:len(parents)-1] {
+		if err == nil {
+			dir, err = descend(dir, parent)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return replace(dir, from, name)
+}
+
+// descend trades a directory for a private one inside it, which it makes if need be.
+func descend(parent *os.Root, name string) (*os.Root, error) {
+	return descendTo(parent, name, 0o700, func(info fs.FileInfo) bool { return info.IsDir() && isPrivate(info) })
+}
+
+func descendTo(parent *os.Root, name string, mode fs.FileMode, willDo func(fs.FileInfo) bool) (*os.Root, error) {
+	defer parent.Close()
+	if err := parent.Mkdir(name, mode); err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, err
+	}
+	inTheWay := fmt.Errorf("%s/%s was not made by Paddock; give no task, template or artifact that name", parent.Name(), name)
+	named, err := parent.Lstat(name)
+	if err != nil {
+		return nil, err
+	} else if !willDo(named) {
+		return nil, inTheWay
+	}
+	dir, err := parent.OpenRoot(name)
+	if err != nil {
+		return nil, err
+	}
+	if opened, err := dir.Stat("."); err != nil || !os.SameFile(named, opened) {
+		_ = dir.Close()
+		return nil, inTheWay
+	}
+	return dir, nil
+}
+
+func isPrivate(info fs.FileInfo) bool {
+	return info.Mode().Perm()&0o077 == 0 && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid()
+}
+
+// extend adds to the copy of a log what it lacks, or starts it anew if it is not ours.
+func extend(dir *os.Root, from record.Dir) error {
+	// A link is followed no further than dir, and opening a FIFO does not block.
+	to, err := dir.OpenFile(record.AuditFile, os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return replace(dir, from, record.AuditFile)
+	}
+	defer to.Close()
+	info, err := to.Stat()
+	if err != nil || !info.Mode().IsRegular() || !isPrivate(info) || info.Sys().(*syscall.Stat_t).Nlink != 1 {
+		return replace(dir, from, record.AuditFile)
+	}
+	rest, err := from.Open(record.AuditFile, info.Size())
+	if err != nil {
+		return err
+	}
+	defer rest.Close()
+	_, err = io.Copy(to, rest)
+	return err
+}
+
+// replace copies one file of a record into dir, whole or not at all.
+func replace(dir *os.Root, from record.Dir, name string) error {
+	content, err := from.Open(name, 0)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	draft := ".draft"
+	if strings.Contains(name, "/") { // an artifact may have any name
+		draft += rand.Text()
+	}
+	if err := dir.RemoveAll(draft); err != nil {
+		return err
+	}
+	to, err := dir.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(to, content)
+	if err := errors.Join(err, to.Sync(), to.Close()); err != nil {
+		return err
+	}
+	return dir.Rename(draft, path.Base(name))
+}

@@ -1,0 +1,133 @@
+package retention
+
+import (
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+)
+
+// A leftover is a record that has outlived its allocation.
+type leftover struct {
+	Entry
+	ended time.Time
+	size  int64
+}
+
+func measure(e Entry) leftover {
+	l := leftover{Entry: e}
+	// What cannot be read counts for nothing, and a record that was never made is ancient.
+	_ = filepath.WalkDir(e.Dir, func(_ string, d fs.DirEntry, err error) error {
+		if err != nil {
+			return nil
+		}
+		if info, err := d.Info(); err == nil && !d.IsDir() {
+			l.size += info.Size()
+			if info.ModTime().After(l.ended) {
+				l.ended = info.ModTime()
+			}
+		}
+		return nil
+	})
+	return l
+}
+
+// Sweep removes the records that are no longer wanted. One is wanted for as long as
+// its allocation's directory exists. After that it stays until it is KeepFor old and
+// every sink has it, unless MaxSize needs the room: then the oldest go first, and
+// those that a sink still lacks go last. A later release's record is left for that to deliver.
+func (a *Archive) Sweep(now time.Time) error {
+	leftovers := a.leftovers()
+	var total int64
+	for _, l := range leftovers {
+		total += l.size
+	}
+	var errs []error
+	for _, evenIfPending := range []bool{false, true} {
+		leftovers = slices.DeleteFunc(leftovers, func(l leftover) bool {
+			pending := slices.ContainsFunc(a.couriers[1:], func(c *courier) bool { return c.get(l.ID) != nil })
+			expired := !pending && now.Sub(l.ended) >= a.config.KeepFor
+			if !expired && (total <= a.config.MaxSize || pending && !evenIfPending) {
+				return false
+			}
+			total -= l.size
+			errs = append(errs, a.remove(l.Entry, pending))
+			return true
+		})
+	}
+	return errors.Join(errs...)
+}
+
+// sweepUnentered removes what an earlier plugin left that was killed in Reserve. No entry leads to that.
+func (a *Archive) sweepUnentered() {
+	drafts, _ := fs.Glob(os.DirFS(a.config.Dir), "*/.*.json.*") // the pattern is valid
+	for _, name := range drafts {
+		_ = os.Remove(filepath.Join(a.config.Dir, name))
+	}
+	allocs, _ := os.ReadDir(a.config.Dir) // there may be none yet
+	for _, alloc := range allocs {
+		_ = syscall.Rmdir(filepath.Join(a.config.Dir, alloc.Name())) // fails while it has records
+	}
+}
+
+// leftovers returns them all, oldest first.
+func (a *Archive) leftovers() []leftover {
+	for _, e := range a.all() {
+		a.mu.Lock()
+		_, known := a.kept[e.ID]
+		a.mu.Unlock()
+		if !known && gone(e.AllocDir) && a.isFinal(e) && !isNewer(e) {
+			l := measure(e)
+			a.mu.Lock()
+			a.kept[e.ID] = l
+			a.mu.Unlock()
+		}
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.SortedFunc(maps.Values(a.kept), func(x, y leftover) int { return x.ended.Compare(y.ended) })
+}
+
+func isNewer(e Entry) bool {
+	_, err := record.ReadResult(e.Dir)
+	return errors.Is(err, versioned.ErrNewer)
+}
+
+// remove deletes the entry last, so that a removal that was cut short is taken up again.
+func (a *Archive) remove(e Entry, pending bool) error {
+	for _, c := range a.couriers {
+		c.forget(e.ID)
+	}
+	parent := filepath.Dir(e.Dir)
+	files, _ := os.ReadDir(parent) // the operator may have removed it
+	for _, file := range files {
+		// A plugin that is killed as it writes leaves a draft, whose name starts with a dot.
+		if id, kind, _ := strings.Cut(strings.TrimPrefix(file.Name(), "."), "."); id == e.ID && kind != "json" {
+			if err := os.RemoveAll(filepath.Join(parent, file.Name())); err != nil {
+				return err
+			}
+		}
+	}
+	if err := os.RemoveAll(e.Dir + ".json"); err != nil {
+		return err
+	}
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	_ = os.Remove(parent) // fails while it has other records
+	delete(a.entries, e.ID)
+	delete(a.kept, e.ID)
+	if pending {
+		a.dropped++
+		a.config.Log.Error("removed a record that was not yet delivered, to keep within records.max_size", "record", e.Dir)
+	}
+	return nil
+}

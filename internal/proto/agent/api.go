@@ -1,0 +1,142 @@
+// Package agent is the protocol between a supervisor and its guest agent. The
+// supervisor calls and the agent serves. Both come from one build, so the protocol
+// has no versions.
+package agent
+
+import (
+	"strconv"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
+)
+
+// The agent's first argument says how it was started, and so where its channel to
+// the supervisor is.
+const (
+	// OverVsock: in a VM. The agent dials the host on VsockPort.
+	OverVsock = "vsock"
+	// OverSerial: in a VM. The channel is the virtio port named SerialPort.
+	OverSerial = "virtio-serial"
+	// InNamespace: on the host. The channel is descriptor 3, the second argument
+	// counts the doors to the workload's cgroup that follow it, and the root
+	// filesystem is mounted on RootDir.
+	InNamespace = "namespace"
+)
+
+// DoNothing is a first argument that makes the agent a program that only succeeds,
+// with which to try a sandbox out.
+const DoNothing = "true"
+
+// Where the agent finds things.
+const (
+	VsockPort   = 1024
+	SerialPort  = "paddock"
+	RootDir     = "/rootfs"
+	ScratchDisk = "scratch" // a serial number
+)
+
+// LayerDisk returns the serial number of the disk with an image's nth layer.
+func LayerDisk(n int) string { return "layer" + strconv.Itoa(n) }
+
+// Devices lists the character devices that a workload gets.
+func Devices() []string {
+	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
+}
+
+// The operations, in the order of a sandbox's life.
+const (
+	// Hello does nothing, and so shows that the agent is up.
+	Hello wire.Op[wire.None, wire.None] = "hello"
+	// Prepare makes the workload's namespaces, and does all else that is the same for
+	// every task of one shape. It comes once, and not at all to a VM that was restored.
+	Prepare wire.Op[PrepareRequest, wire.None] = "prepare"
+	// Setup fits those namespaces to a task. It comes before the rest, and once from
+	// each supervisor.
+	Setup wire.Op[SetupRequest, SetupResponse] = "setup"
+	// Trust adds PEM certificates to the image's authorities. Its response is followed by
+	// Stdin frames with others to stand in for the image's, and then by a second response.
+	Trust wire.Op[[]byte, wire.None] = "trust"
+	// Unpack goes on with a tar archive in Stdin frames, and ends with a None
+	// once the files are in place and belong to the workload's user.
+	Unpack wire.Op[UnpackRequest, wire.None] = "unpack"
+	// WriteFile replaces a file.
+	WriteFile wire.Op[File, wire.None] = "write-file"
+	// Audit, in a VM only, goes on with an ebpf.Batch at least every
+	// ebpf.Heartbeat, until Finish.
+	Audit wire.Op[wire.None, wire.None] = "audit"
+	// Run starts a command, and goes on as package process describes.
+	Run wire.Op[RunRequest, RunResponse] = "run"
+	// Signal signals the main command.
+	Signal wire.Op[syscall.Signal, wire.None] = "signal"
+	// Finish kills every process of the workload.
+	Finish wire.Op[wire.None, Report] = "finish"
+)
+
+// PrepareRequest describes a machine.
+type PrepareRequest struct {
+	// SharedMemory is the size of /dev/shm in bytes.
+	SharedMemory int64
+	Privileged   bool
+
+	// The rest is for a VM.
+
+	Layers           int
+	Audit, FullAudit bool
+	// AuditTypes spares the guest finding them among all its kernel's. It may be nil.
+	AuditTypes []byte
+}
+
+// SetupRequest holds what all of a workload's commands have in common.
+type SetupRequest struct {
+	// Pids is for a VM; under namespace isolation the host sees to it.
+	Pids    int
+	Seccomp seccomp.Profile
+
+	User    string
+	Env     map[string]string
+	WorkDir string
+	// ImageWorkDir is created if the image names it but lacks it, as Docker does.
+	ImageWorkDir string
+}
+
+// SetupResponse describes the guest.
+type SetupResponse struct {
+	// HasRoots says that the image has certificate authorities of its own.
+	HasRoots bool
+}
+
+// UnpackRequest names the directory to fill.
+type UnpackRequest struct{ Dir string }
+
+// A File is a small file that all may read.
+type File struct {
+	Path    string
+	Content []byte
+}
+
+// RunRequest describes a command.
+type RunRequest struct {
+	Argv []string
+	TTY  bool
+	// Main marks the task's own command, whose end is the end of the workload.
+	Main bool
+	// Keep lets what the main command has started outlive it, for a snapshot.
+	Keep bool
+	// Rehearse stops short of running the command, to see whether it could be.
+	Rehearse bool `json:",omitempty"`
+}
+
+// RunResponse is empty if the command started.
+type RunResponse struct {
+	Failure  string
+	ExitCode int
+}
+
+// A Report says which limits the workload ran into.
+type Report struct {
+	// Hits is set in a VM only.
+	Hits     cgroup.Hits
+	DiskFull bool
+}

@@ -1,0 +1,39 @@
+package agent
+
+import (
+	"strconv"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+)
+
+// The operations by which a VM is made ready, and by which it is saved and restored.
+const (
+	// Refresh sets a VM's clock, and reseeds its kernel's random numbers.
+	Refresh wire.Op[RefreshRequest, wire.None] = "refresh"
+	// Freeze, in a VM only, stops every process of the workload, or lets them go on.
+	Freeze wire.Op[bool, wire.None] = "freeze"
+	// Rename gives a clone a host name of its own. It comes after Setup.
+	Rename wire.Op[string, wire.None] = "rename"
+	// MountVolumes shows the volumes to the workload, under any isolation. It comes after Setup.
+	MountVolumes wire.Op[[]Volume, wire.None] = "mount-volumes"
+)
+
+// RefreshRequest holds what a VM cannot know by itself.
+type RefreshRequest struct {
+	Now     time.Time
+	Entropy [32]byte
+}
+
+// A Volume is a disk with an ext4 filesystem.
+type Volume struct {
+	Target   string
+	ReadOnly bool
+}
+
+// VolumeDisk returns the serial number of the disk of the nth volume.
+func VolumeDisk(n int) string { return "volume" + strconv.Itoa(n) }
+
+// VolumeDir returns where the agent has the nth volume. Under namespace isolation the
+// host mounts it there.
+func VolumeDir(n int) string { return "/volumes/" + strconv.Itoa(n) }

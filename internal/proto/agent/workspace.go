@@ -1,0 +1,73 @@
+package agent
+
+import (
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+)
+
+// The operations that prepare a workspace. They come after Setup and before the command.
+const (
+	// FindBaseline describes the baseline that came with a snapshot. Its Dir is empty if none did.
+	FindBaseline wire.Op[wire.None, Baseline] = "find-baseline"
+	// OpenWorkspace gives a directory to the workload's user, and returns its path
+	// without links. Until Enter, commands run in the root directory.
+	OpenWorkspace wire.Op[OpenRequest, string] = "open-workspace"
+	// SaveBaseline saves the files of Dir, and fills in the rest.
+	SaveBaseline wire.Op[Baseline, Baseline] = "save-baseline"
+	// Replay makes the named directory what EvidenceDir describes, and removes that.
+	Replay wire.Op[string, wire.None] = "replay"
+	// Enter hides the baseline, makes the named directory that of all commands, and
+	// returns its path without links.
+	Enter wire.Op[string, string] = "enter"
+	// Protect makes a file or directory read-only for the workload, or undoes that.
+	Protect wire.Op[ProtectRequest, wire.None] = "protect"
+)
+
+// The operations that take work out. They write nothing, and still serve after Finish.
+const (
+	// Diff gives the patch from the baseline to the named directory.
+	Diff wire.Download[string, wire.None] = "diff"
+	// ReadBaseline gives the baseline as it is stored.
+	ReadBaseline wire.Download[wire.None, wire.None] = "read-baseline"
+	// Gather gives a tar archive.
+	Gather wire.Download[GatherRequest, workspace.Omissions] = "gather"
+)
+
+// What a verifier's sandbox is sent for Replay.
+const (
+	EvidenceDir      = "/.paddock-evidence"
+	EvidenceBaseline = "baseline.tar"
+	EvidencePatch    = "workspace.patch"
+	// EvidenceFiles is a directory of files to put over the patched workspace.
+	EvidenceFiles = "files"
+)
+
+// A Baseline describes what a workspace started as.
+type Baseline struct {
+	Dir, Source, Commit string
+	// Size and SHA256 are those of its stored form.
+	Size   int64
+	SHA256 string
+}
+
+// An OpenRequest names a workspace's directory.
+type OpenRequest struct {
+	Dir string
+	// Create makes it if it is missing. Clear removes its repository, and the files
+	// that git would not ignore.
+	Create, Clear bool
+}
+
+// A ProtectRequest names a file or directory.
+type ProtectRequest struct {
+	Path     string
+	ReadOnly bool
+}
+
+// A GatherRequest selects files, with relative globs starting at Dir.
+type GatherRequest struct {
+	Dir string
+	// Whole makes it an error if Dir has gone, which otherwise counts as empty.
+	Whole bool
+	workspace.Selection
+}

@@ -1,0 +1,66 @@
+package control
+
+import (
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The operations by which callers keep what they know of a sandbox with its
+// supervisor, and so need no database. None wakes a paused sandbox.
+const (
+	Describe wire.Op[wire.None, Description] = "describe"
+	// Amend makes all of its changes or none, and describes the sandbox as they left it.
+	Amend wire.Op[Amendment, Description] = "amend"
+)
+
+// ErrConflict is the error of an amendment whose condition did not hold.
+const ErrConflict = wire.RemoteError("the sandbox's labels are not as expected")
+
+// MaxLabelBytes bounds the names and values of a sandbox's labels together.
+const MaxLabelBytes = 64 << 10
+
+// A Description says what a sandbox is and what it is doing.
+type Description struct {
+	ID     string `json:"id"`
+	Status Status `json:"status"`
+	// Plan lacks the environment, which is for those who may run commands.
+	Plan        policy.Plan `json:"plan"`
+	ImageDigest string      `json:"image_digest,omitempty"`
+	// Labels are those that it started with and those set since. Its record gets all
+	// but those whose name starts with a dot.
+	Labels map[string]string `json:"labels,omitempty"`
+
+	CreatedAt time.Time `json:"created_at"`
+	// StartedAt and Deadline, when the plan's timeout ends it, are zero while it starts.
+	StartedAt time.Time `json:"started_at,omitzero"`
+	Deadline  time.Time `json:"deadline,omitzero"`
+	// ExpiresAt is the deadline, unless an [Expiry] comes before that.
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+	// Pauses is whether the sandbox then pauses, instead of ending.
+	Pauses bool `json:"pauses,omitempty"`
+}
+
+// An Amendment changes a sandbox's labels and expiry. An empty value stands for no label.
+type Amendment struct {
+	// If lists what labels must be for anything to change.
+	If map[string]string `json:"if,omitempty"`
+	// Labels cannot change those that the sandbox started with, nor set any whose
+	// name starts with "nomad." or "paddock.".
+	Labels map[string]string `json:"labels,omitempty"`
+	Expiry *Expiry           `json:"expiry,omitempty"`
+	// Hold is for a sandbox that its owner pauses: if its time comes before it wakes, it
+	// gets that time afresh when it does. One that is paused for being idle just expires.
+	Hold bool `json:"hold,omitempty"`
+}
+
+// An Expiry ends a sandbox before its plan's timeout does, and never after.
+type Expiry struct {
+	// After counts from now. Zero removes the expiry.
+	After time.Duration `json:"after_ns"`
+	// Pause pauses the sandbox instead, and holds it.
+	Pause bool `json:"pause,omitempty"`
+	// Extend keeps an expiry that is later.
+	Extend bool `json:"extend,omitempty"`
+}

@@ -1,0 +1,44 @@
+package control
+
+import "github.com/paddock-sandbox/paddock/internal/proto/wire"
+
+// The operations on a sandbox's state. Each answers when it is done.
+const (
+	// Pause stops the workload until Resume, or until an operation needs the guest.
+	Pause  wire.Op[PauseRequest, wire.None] = "pause"
+	Resume wire.Op[wire.None, wire.None]    = "resume"
+	// Reset returns the sandbox to what it started from, and starts its command again.
+	Reset wire.Op[wire.None, wire.None] = "reset"
+	// Snapshot saves the sandbox in its node's store, and lets it go on.
+	Snapshot wire.Op[SnapshotRequest, SnapshotResponse] = "snapshot"
+)
+
+// A Status says what a sandbox that has not ended is doing.
+type Status string
+
+// The statuses.
+const (
+	Starting Status = "starting"
+	Running  Status = "running"
+	Paused   Status = "paused"
+)
+
+// A PauseRequest says how deeply to pause.
+type PauseRequest struct {
+	// ToDisk also frees a VM's memory.
+	ToDisk bool `json:"to_disk,omitempty"`
+}
+
+// A SnapshotRequest names a snapshot to make, in the sandbox's namespace.
+type SnapshotRequest struct {
+	Name string `json:"name"`
+	// DiskOnly leaves out a VM's memory and processes.
+	DiskOnly bool `json:"disk_only,omitempty"`
+}
+
+// A SnapshotResponse describes the snapshot that was made.
+type SnapshotResponse struct {
+	Name      string `json:"name"`
+	Digest    string `json:"digest"`
+	HasMemory bool   `json:"has_memory"`
+}

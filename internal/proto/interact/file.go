@@ -1,0 +1,178 @@
+package interact
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"io/fs"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+)
+
+const (
+	// MaxEntries is the most files in a listing.
+	MaxEntries = 50_000
+	// MaxWatchers is the most watchers that a sandbox has at once.
+	MaxWatchers = 16
+
+	maxListing = 32 << 20 // bytes of names
+)
+
+// A Path names a file, and who asks for it.
+type Path struct {
+	// Path may start with ~ for the user's home. A relative one starts at the task's
+	// working directory, or at the user's home if that is the root directory.
+	Path string `json:"path"`
+	// User is understood as a task's user is, and is the task's if empty. A task that
+	// does not run as root has no other.
+	User string `json:"user,omitempty"`
+}
+
+// check refuses a path that no file has.
+func (p Path) check() error {
+	if max(len(p.Path), len(p.User)) >= syscall.PathMax {
+		return ErrInvalid.Errorf("a path or user is longer than the limit of %d bytes", syscall.PathMax-1)
+	}
+	return nil
+}
+
+// FileInfo describes a file.
+type FileInfo struct {
+	// Path is absolute.
+	Path string `json:"path"`
+	// Mode is a symbolic link's own, and TargetMode that of what it leads to, if anything.
+	Mode       fs.FileMode  `json:"mode"`
+	Target     string       `json:"target,omitempty"`
+	TargetMode *fs.FileMode `json:"target_mode,omitempty"`
+	Size       int64        `json:"size"`
+	Modified   time.Time    `json:"modified"`
+	// Owner and Group are numbers if the image has no names for them.
+	Owner string `json:"owner"`
+	Group string `json:"group"`
+}
+
+// IsDir reports whether the file is a directory, or a link to one.
+func (f FileInfo) IsDir() bool { return f.Mode.IsDir() || f.TargetMode != nil && f.TargetMode.IsDir() }
+
+// A MoveRequest renames a file.
+type MoveRequest struct {
+	Path
+	To string `json:"to"`
+}
+
+// check refuses a move without two paths.
+func (m MoveRequest) check() error {
+	if m.Path.Path == "" || m.To == "" {
+		return ErrInvalid.Errorf("a move needs two paths")
+	}
+	return cmp.Or(m.Path.check(), Path{Path: m.To}.check())
+}
+
+// A ListRequest lists a directory, and those in it down to a depth of at least 1.
+type ListRequest struct {
+	Path
+	Depth int `json:"depth,omitempty"`
+}
+
+// A ReadRequest reads a file from an offset.
+type ReadRequest struct {
+	Path
+	Offset int64 `json:"offset,omitempty"`
+}
+
+// Stat describes a file, or a symbolic link.
+func (c Client) Stat(ctx context.Context, p Path) (FileInfo, error) { return call(ctx, c, Stat, p) }
+
+// Mkdir makes a directory and its parents. It gives ErrExists if the directory does.
+func (c Client) Mkdir(ctx context.Context, p Path) (FileInfo, error) { return call(ctx, c, Mkdir, p) }
+
+// Move renames a file, and makes the parents of its new name.
+func (c Client) Move(ctx context.Context, p Path, to string) (FileInfo, error) {
+	return call(ctx, c, Move, MoveRequest{p, to})
+}
+
+// Remove removes a file, or a directory with all that is in it, if it exists.
+func (c Client) Remove(ctx context.Context, p Path) error {
+	_, err := call(ctx, c, Remove, p)
+	return err
+}
+
+// List lists a directory in order, down to a depth. It follows no link but p itself.
+func (c Client) List(ctx context.Context, p Path, depth int) ([]FileInfo, error) {
+	_, s, err := open(ctx, c, List, ListRequest{p, depth})
+	if err != nil {
+		return nil, err
+	}
+	defer s.Close()
+	var all []FileInfo
+	for size := 0; size <= maxListing && len(all) <= MaxEntries; {
+		var some []FileInfo
+		if err := s.receive(&some); err != nil {
+			return nil, err
+		} else if len(some) == 0 {
+			return all, nil
+		}
+		for _, f := range some {
+			size += len(f.Path) + len(f.Target) + len(f.Owner) + len(f.Group)
+		}
+		all = append(all, some...)
+	}
+	return nil, ErrLimit.Errorf("the listing has more than %d files or %d MiB of names: ask for less depth", MaxEntries, maxListing>>20)
+}
+
+// Read opens a regular file at an offset. Nothing bounds the content, not even the size given.
+func (c Client) Read(ctx context.Context, p Path, offset int64) (io.ReadCloser, FileInfo, error) {
+	info, s, err := open(ctx, c, Read, ReadRequest{p, offset})
+	if err != nil {
+		return nil, info, err
+	}
+	return s.download(), info, nil
+}
+
+// Pack returns a tar archive of a file or a directory, whose names start with p's last
+// element, or with "." for the root. Links stay links, and special files are left out.
+func (c Client) Pack(ctx context.Context, p Path) (io.ReadCloser, FileInfo, error) {
+	info, s, err := open(ctx, c, Pack, p)
+	if err != nil {
+		return nil, info, err
+	}
+	return s.download(), info, nil
+}
+
+// Write creates or overwrites a regular file, and makes its parents.
+func (c Client) Write(ctx context.Context, p Path, content io.Reader) (FileInfo, error) {
+	return c.upload(ctx, Write, p, content)
+}
+
+// Unpack extracts a tar archive into a directory, which it makes. All that it creates
+// is in the directory and belongs to the user.
+func (c Client) Unpack(ctx context.Context, dir Path, archive io.Reader) (FileInfo, error) {
+	return c.upload(ctx, Unpack, dir, archive)
+}
+
+func (c Client) upload(ctx context.Context, op wire.Op[Path, wire.None], p Path, content io.Reader) (FileInfo, error) {
+	_, s, err := open(ctx, c, op, p)
+	if err != nil {
+		return FileInfo{}, err
+	}
+	defer s.Close()
+
+	// The guest may give up at any time, and then reads no more.
+	var info FileInfo
+	answer := make(chan error, 1)
+	go func() {
+		answer <- s.receive(&info)
+		_ = s.Close()
+	}()
+	frames := s.Writer(wire.Stdin)
+	if _, err = io.Copy(frames, content); err == nil {
+		err = frames.Close()
+	}
+	if err != nil && len(answer) == 0 {
+		return FileInfo{}, s.explain(err)
+	}
+	err = <-answer
+	return info, err
+}

@@ -1,0 +1,151 @@
+// Package interact is how a caller outside works in a running sandbox: with processes
+// that outlive the caller, with files, and with the ports of the guest's loopback.
+//
+// It is the part of the control protocol that a supervisor audits and passes on to its
+// guest agent. The agent holds all the state, which therefore survives its callers and
+// is part of a snapshot of memory. As in package control, operations and fields may be
+// added, but never changed.
+//
+// Whatever a [Client] returns comes from the guest. Its size is bounded and errors are
+// printable, but names and contents are the workload's.
+package interact
+
+import (
+	"context"
+	"io"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+)
+
+// Idle is the whole command line of a task that runs nothing, and waits for any signal.
+// It needs nothing of the image, and is no process that the workload could kill.
+const Idle = "paddock:idle"
+
+// The operations on processes.
+const (
+	// Start goes on as package process describes. The end of the stream's input, and
+	// of the stream, matter only to a tied command.
+	Start wire.Op[Command, ProcessInfo] = "process.start"
+	// Attach goes on like Start.
+	Attach    wire.Op[AttachRequest, Attached]  = "process.attach"
+	Processes wire.Op[wire.None, []ProcessInfo] = "process.list"
+	// Input answers once the process has room for the data.
+	Input  wire.Op[InputRequest, wire.None]  = "process.input"
+	Signal wire.Op[SignalRequest, wire.None] = "process.signal"
+	Resize wire.Op[ResizeRequest, wire.None] = "process.resize"
+)
+
+// The operations on files.
+const (
+	Stat   wire.Op[Path, FileInfo]        = "file.stat"
+	Mkdir  wire.Op[Path, FileInfo]        = "file.mkdir"
+	Move   wire.Op[MoveRequest, FileInfo] = "file.move"
+	Remove wire.Op[Path, wire.None]       = "file.remove"
+	// List goes on with slices of FileInfo, of which the last is empty.
+	List wire.Op[ListRequest, wire.None] = "file.list"
+	// Read goes on with the content in Stdout frames, and Pack with a tar archive.
+	Read wire.Op[ReadRequest, FileInfo] = "file.read"
+	Pack wire.Op[Path, FileInfo]        = "file.pack"
+	// Write goes on with the content in Stdin frames, and Unpack with a tar archive.
+	// Both end with a FileInfo.
+	Write  wire.Op[Path, wire.None] = "file.write"
+	Unpack wire.Op[Path, wire.None] = "file.unpack"
+	// Watch answers with the watcher's ID. Unless the watcher is kept, it goes on
+	// with slices of Change.
+	Watch   wire.Op[WatchRequest, string] = "file.watch"
+	Changes wire.Op[string, []Change]     = "file.changes"
+	Unwatch wire.Op[string, wire.None]    = "file.unwatch"
+)
+
+// Dial connects to a TCP port of the guest's loopback. It goes on with Stdin frames
+// to the port and Stdout frames from it, each ended by an empty one.
+const Dial wire.Op[uint16, wire.None] = "dial"
+
+// Forward passes all the operations to another peer, as [wire.Op.Forward] does.
+func Forward(m wire.Mux, to *wire.Client, permit func() error) {
+	for _, op := range []interface {
+		Forward(wire.Mux, *wire.Client, func() error)
+	}{
+		Start, Attach, Processes, Input, Signal, Resize,
+		Stat, Mkdir, Move, Remove, List, Read, Pack, Write, Unpack, Watch, Changes, Unwatch, Dial,
+	} {
+		op.Forward(m, to, permit)
+	}
+}
+
+// Check refuses a request that no sandbox could satisfy. The agent relies on it.
+func Check(request any) error {
+	if r, ok := request.(interface{ check() error }); ok {
+		return r.check()
+	}
+	return nil
+}
+
+// A Client works in one sandbox. It is safe for concurrent use. What its methods
+// return lasts until it is closed, or until their context ends.
+type Client struct{ supervisor *wire.Client }
+
+// NewClient borrows a connection to a sandbox's supervisor.
+func NewClient(supervisor *wire.Client) Client { return Client{supervisor} }
+
+func call[Request, Response any](ctx context.Context, c Client, op wire.Op[Request, Response], req Request) (Response, error) {
+	resp, s, err := open(ctx, c, op, req)
+	if err == nil {
+		_ = s.Close()
+	}
+	return resp, err
+}
+
+// A stream is closed at the end of its context.
+type stream struct {
+	*wire.Stream
+	ctx  context.Context
+	stop func() bool
+}
+
+func open[Request, Response any](ctx context.Context, c Client, op wire.Op[Request, Response], req Request) (Response, *stream, error) {
+	if err := Check(req); err != nil { // as the supervisor would, if it fitted in a frame
+		var none Response
+		return none, nil, err
+	}
+	resp, s, err := op.Open(ctx, c.supervisor, req)
+	if err != nil {
+		return resp, nil, decode(err)
+	}
+	return resp, &stream{s, ctx, context.AfterFunc(ctx, func() { _ = s.Close() })}, nil
+}
+
+func (s *stream) Close() error {
+	s.stop()
+	return s.Stream.Close()
+}
+
+// explain returns the cause of an error that the stream gave.
+func (s *stream) explain(err error) error {
+	if err != nil && s.ctx.Err() != nil {
+		return context.Cause(s.ctx)
+	}
+	return decode(err)
+}
+
+func (s *stream) receive(v any) error {
+	err := s.Receive(v)
+	if err == io.EOF { //nolint:errorlint // never wrapped
+		err = io.ErrUnexpectedEOF
+	}
+	return s.explain(err)
+}
+
+// A download is the Stdout frames of a stream.
+type download struct {
+	io.Closer
+	s      *stream
+	frames io.Reader
+}
+
+func (s *stream) download() *download { return &download{s, s, s.Reader(wire.Stdout)} }
+
+func (d *download) Read(p []byte) (int, error) {
+	n, err := d.frames.Read(p)
+	return n, d.s.explain(err)
+}

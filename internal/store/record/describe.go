@@ -1,0 +1,118 @@
+package record
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+// Summary says what happened, in one line that is safe for a terminal.
+func (e Event) Summary() string {
+	endpoint := e.Endpoint()
+	var text string
+	switch e.Type {
+	case TypeExec, TypeSession:
+		text = e.Command()
+		if e.Truncated {
+			text += " ..."
+		}
+		if e.UID != nil {
+			text += fmt.Sprintf("  (pid %d, uid %d)", e.PID, *e.UID)
+		}
+	case TypeExit, TypeFile, TypeSocket, TypeSyscall:
+		if text = e.deed(endpoint); e.PID != 0 { // a caller outside has none
+			text += fmt.Sprintf("  (pid %d)", e.PID)
+		}
+	case TypeCounts:
+		var total uint64
+		for _, count := range e.Calls {
+			total += count
+		}
+		text = fmt.Sprintf("%d system calls of %d kinds", total, len(e.Calls))
+	case TypeNet:
+		text = e.Verdict + " " + endpoint
+	case TypeHTTP:
+		text = fmt.Sprintf("%s %s%s -> %d", e.Method, endpoint, e.Path, e.Status)
+		if e.Credential != "" {
+			text += ", with credential " + e.Credential
+		}
+		if u := e.ModelUse; u.Tokens() > 0 {
+			text += fmt.Sprintf(", %d tokens in and %d out, %d tool calls", u.InputTokens, u.OutputTokens, u.ToolCalls)
+			if u.Model != "" {
+				text += ", by " + u.Model
+			}
+			if u.Estimated {
+				text += " (estimated)"
+			}
+		}
+	case TypeDNS, TypeClose, TypeUsage:
+		text = e.measurement()
+	case TypeApproval:
+		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
+	case TypeCredential:
+		text = e.Accessor
+	case TypeLimit:
+		text = e.Limit
+	case TypeLost:
+		count := "an unknown number of"
+		if e.Count > 0 {
+			count = strconv.FormatUint(e.Count, 10)
+		}
+		text = words(count, string(e.Of), "events")
+	case TypeEnd:
+		text = string(e.Outcome)
+		if e.ExitCode != nil {
+			text += fmt.Sprintf(", status %d", *e.ExitCode)
+		}
+	}
+	if text != "" && e.Reason != "" {
+		text += ": "
+	}
+	if e.Untrusted {
+		text = "[untrusted] " + text
+	}
+	return printable.String(text + e.Reason)
+}
+
+// Command returns the arguments of an exec or a session. A program can be given any
+// name, so its file is added if they do not show it.
+func (e Event) Command() string {
+	command := printable.Command(e.Argv)
+	names := func(arg string) bool { return arg == e.Path || arg == path.Base(e.Path) }
+	switch {
+	case e.Path == "" || e.Path == "/proc/self/exe": // the latter has been shown already
+	case len(e.Argv) > 0 && names(strings.TrimPrefix(e.Argv[0], "-")): // as a login shell has
+	case slices.Contains(e.Argv[:min(3, len(e.Argv))], e.Path): // a script, after its interpreter
+	default:
+		command += "  [file " + printable.String(cmp.Or(e.Target, e.Path)) + "]"
+	}
+	return command
+}
+
+// deed describes an exit or a system call.
+func (e Event) deed(endpoint string) string {
+	if e.ExitCode != nil {
+		return fmt.Sprintf("status %d", *e.ExitCode)
+	}
+	var args, result string
+	if e.Host == "" {
+		endpoint = ""
+	}
+	if len(e.Args) > 0 {
+		args = fmt.Sprint(e.Args)
+	}
+	if e.Result != "" && e.Result != OK {
+		result = "-> " + e.Result
+	}
+	return words(e.Signal, e.Verdict, e.Syscall, string(e.Op), endpoint, e.Path, e.Target, e.Mode, args, result)
+}
+
+// words joins those that are not empty.
+func words(all ...string) string {
+	return strings.Join(slices.DeleteFunc(all, func(word string) bool { return word == "" }), " ")
+}

@@ -1,0 +1,187 @@
+// Package record writes and reads what a sandbox leaves behind: result.json,
+// which says how it ended, audit.jsonl, a hash chain of what it did, and seal.json,
+// the node's signature on both.
+package record
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// Version is the format of the records that this build writes.
+const Version = 1
+
+// The files of a record.
+const (
+	ResultFile = "result.json"
+	AuditFile  = "audit.jsonl"
+	SealFile   = "seal.json"
+)
+
+// Parts returns the files of a record in the order in which to copy them, so that a
+// copy with a result is whole.
+func Parts() []string { return []string{AuditFile, SealFile, ResultFile} }
+
+// The labels that tie a result to the Nomad task that it is of.
+const (
+	LabelAlloc = "nomad.alloc"
+	LabelTask  = "nomad.task"
+)
+
+// An Outcome says why a sandbox ended.
+type Outcome string
+
+// The outcomes.
+const (
+	Exited      Outcome = "exited"       // the command ended by itself, or on its stop signal
+	Timeout     Outcome = "timeout"      // the wall-clock limit
+	CPUTime     Outcome = "cpu_time"     // the CPU-time limit
+	OOM         Outcome = "oom"          // the memory limit
+	OutputLimit Outcome = "output_limit" // the limit on standard output and error
+	Killed      Outcome = "killed"       // a stop that had to be forced
+	Lost        Outcome = "lost"         // the sandbox ended before the command did
+	StartFailed Outcome = "start_failed" // the command never ran
+)
+
+// Exit codes that do not come from the command.
+const (
+	ExitTimeLimit     = 124
+	ExitFailure       = 125
+	ExitCannotExecute = 126
+	ExitNotFound      = 127
+	ExitSignalBase    = 128
+)
+
+// A Result is the content of result.json.
+type Result struct {
+	Version int     `json:"version"`
+	ID      string  `json:"id"`
+	Outcome Outcome `json:"outcome"`
+	// ExitCode is what a shell would report: the command's status, 128 plus
+	// Signal, or one of the Exit constants.
+	ExitCode int `json:"exit_code"`
+	Signal   int `json:"signal,omitempty"`
+	// Message explains any outcome but Exited, and names a limit that the
+	// workload ran into on its way to Exited.
+	Message string `json:"message,omitempty"`
+
+	Labels      map[string]string `json:"labels,omitempty"`
+	Plan        policy.Plan       `json:"plan"`
+	ImageDigest string            `json:"image_digest,omitempty"`
+	// Machine names the isolation and its version.
+	Machine string `json:"machine,omitempty"`
+
+	CreatedAt time.Time `json:"created_at"`
+	StartedAt time.Time `json:"started_at,omitzero"` // of the command; the timeout runs from here
+	EndedAt   time.Time `json:"ended_at"`
+	Usage     Usage     `json:"usage"`
+
+	// Snapshot is the one that the sandbox started from, if any.
+	Snapshot *Snapshot `json:"snapshot,omitempty"`
+
+	// Workspace and Verifier are nil for a task that had none.
+	Workspace *Changes `json:"workspace,omitempty"`
+	Artifacts []File   `json:"artifacts,omitempty"`
+	Verifier  *Verdict `json:"verifier,omitempty"`
+
+	// AuditHead is the hash of the audit log's last line.
+	AuditHead string `json:"audit_head,omitempty"`
+	// SealedLate says that the supervisor died, so that whoever found it dead ended
+	// and sealed the log as it then was.
+	SealedLate bool `json:"sealed_late,omitempty"`
+}
+
+// Note adds a remark to the result's message.
+func (r *Result) Note(remark string) {
+	if r.Message != "" {
+		r.Message += "; "
+	}
+	r.Message += printable.String(remark)
+}
+
+// Usage is what a sandbox has consumed, as the host measures it: the workload
+// with its gateway and VMM.
+type Usage struct {
+	CPU          time.Duration `json:"cpu_ns"`
+	UserCPU      time.Duration `json:"user_cpu_ns"`
+	SystemCPU    time.Duration `json:"system_cpu_ns"`
+	ThrottledCPU time.Duration `json:"throttled_ns"`
+	Memory       uint64        `json:"memory_bytes,omitempty"`
+	PeakMemory   uint64        `json:"peak_memory_bytes"`
+	Output       int64         `json:"output_bytes"`
+}
+
+// Create makes dir an empty record. It never overwrites one.
+func Create(dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return fmt.Errorf("create the record: %w", err)
+	}
+	taken := fmt.Errorf("%s already holds a record; choose another directory", dir)
+	if _, err := os.Lstat(filepath.Join(dir, ResultFile)); err == nil {
+		return taken
+	}
+	log, err := os.OpenFile(filepath.Join(dir, AuditFile), os.O_CREATE|os.O_EXCL, 0o600)
+	if os.IsExist(err) {
+		return taken
+	} else if err != nil {
+		return fmt.Errorf("create the record: %w", err)
+	}
+	return log.Close()
+}
+
+// WriteResult stores r in dir, whole or not at all, and without what looks like a secret.
+func WriteResult(dir string, r Result) error {
+	data, err := r.encode()
+	if err != nil {
+		return err
+	}
+	return storeResult(dir, data)
+}
+
+func (r Result) encode() ([]byte, error) {
+	var data bytes.Buffer
+	encoder := json.NewEncoder(&data)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	err := encoder.Encode(r.redacted())
+	return data.Bytes(), err
+}
+
+func storeResult(dir string, data []byte) error {
+	return atomicfile.Write(filepath.Join(dir, ResultFile), 0o600, func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	})
+}
+
+// ReadResult returns the result in the record at dir. The error is
+// fs.ErrNotExist while there is none.
+func ReadResult(dir string) (Result, error) {
+	data, err := readFile(Dir(dir), ResultFile)
+	if err != nil {
+		return Result{}, err
+	}
+	r, err := decodeResult(data)
+	if err != nil {
+		return Result{}, fmt.Errorf("%s: %w", dir, err)
+	}
+	return r, nil
+}
+
+func decodeResult(data []byte) (Result, error) {
+	var r Result
+	if err := versioned.Decode(data, Version, &r); err != nil {
+		return Result{}, fmt.Errorf("read %s: %w", ResultFile, err)
+	}
+	return r, nil
+}

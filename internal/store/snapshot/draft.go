@@ -1,0 +1,193 @@
+package snapshot
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// headroom is what a snapshot must leave free, for the records of running sandboxes.
+const headroom = 64 * policy.MiB
+
+// A Draft is a snapshot in the making. Give it a disk with AddDisk, or files in
+// MachineDir and a Shape, or both. Its paths stay the same when it is committed.
+type Draft struct {
+	Snapshot
+	store     *Store
+	committed bool
+}
+
+// Begin starts a snapshot, unless its name is taken (ErrExists) or its namespace is at
+// its quota. The caller must close the draft.
+func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, error) {
+	if err := ref.check(); err != nil {
+		return nil, err
+	}
+	held, err := s.hold(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer flock.Release(held)
+
+	d := &Draft{store: s}
+	d.Manifest = Manifest{Version: Version, ID: newID(), Ref: ref, Source: source}
+	d.dir = s.path(dataDir, d.ID)
+	if err := s.admit(d); err != nil {
+		return nil, err
+	}
+	if err := os.Mkdir(d.dir, 0o700); err != nil {
+		return nil, err
+	}
+	if d.lease, err = flock.TryOpen(d.dir, flock.Shared); err == nil {
+		err = d.furnish()
+	}
+	if err != nil {
+		d.Close()
+		return nil, fmt.Errorf("begin %s: %w", ref, err)
+	}
+	return d, nil
+}
+
+// furnish gives the draft its own names for its image's files, which then outlive the
+// cache of images and any parent.
+func (d *Draft) furnish() error {
+	err := errors.Join(os.Mkdir(d.MachineDir(), 0o755), os.Mkdir(filepath.Join(d.dir, layersDir), 0o700))
+	for _, path := range d.Image.Files() {
+		err = errors.Join(err, share(path, filepath.Join(d.dir, layersDir, filepath.Base(path))))
+	}
+	d.Image = relocate(d.Image, d.dir)
+	return err
+}
+
+// share links a file, or copies it if it is on another filesystem.
+func share(from, to string) error {
+	if err := os.Link(from, to); errors.Is(err, fs.ErrExist) {
+		return nil // names come from contents
+	} else if !errors.Is(err, syscall.EXDEV) {
+		return err
+	}
+	source, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	return atomicfile.Write(to, 0o444, func(w io.Writer) error {
+		_, err := io.Copy(w, source)
+		return err
+	})
+}
+
+// AddDisk reads what the sandbox has written, as an OCI layer that may be hostile.
+func (d *Draft) AddDisk(ctx context.Context, layer io.Reader) error {
+	disk, err := d.Image.Extend(ctx, filepath.Join(d.dir, layersDir), layer, int64(d.Plan.Limits.Disk))
+	if err != nil {
+		return fmt.Errorf("save the sandbox's files: %w", err)
+	}
+	d.Disk = &disk
+	return nil
+}
+
+// Commit gives the snapshot its name, unless that has been taken meanwhile (ErrExists)
+// or it would exceed its namespace's quota. The draft is a lease on it until closed.
+func (d *Draft) Commit(ctx context.Context) error {
+	if d.Disk == nil && (d.Kind() == Named || !d.HasMemory()) {
+		return fmt.Errorf("%s has no disk", d.Ref)
+	}
+	// These two are soon made again, and are wanted in a hurry.
+	if kind := d.Kind(); kind == Fork || kind == Boot {
+		d.HostBoot = hostBoot()
+	}
+	d.CreatedAt = time.Now().UTC()
+	d.Digest = d.digest()
+	if err := d.settle(); err != nil {
+		return fmt.Errorf("save %s: %w", d.Ref, err)
+	}
+
+	held, err := d.store.hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer flock.Release(held)
+	if err := d.store.admit(d); err != nil {
+		return err
+	}
+	name := d.store.namePath(d.Ref)
+	if err := os.MkdirAll(filepath.Dir(name), 0o700); err != nil {
+		return err
+	}
+	if err := os.Symlink(d.ID, name); err != nil {
+		return err
+	}
+	d.committed = true
+	return d.sync(filepath.Dir(name))
+}
+
+// settle makes the files durable, and only then writes the manifest.
+func (d *Draft) settle() error {
+	err := filepath.WalkDir(d.dir, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if !entry.IsDir() && !entry.Type().IsRegular() {
+			return fmt.Errorf("%s is not a regular file", path)
+		}
+		return d.sync(path)
+	})
+	if err != nil {
+		return err
+	}
+	data, err := json.MarshalIndent(d.Manifest, "", "  ")
+	if err != nil {
+		return err
+	}
+	path := filepath.Join(d.dir, manifestFile)
+	if err := errors.Join(os.WriteFile(path+".new", data, 0o444), d.sync(path+".new")); err != nil {
+		return err
+	}
+	return errors.Join(os.Rename(path+".new", path), d.sync(d.dir), d.sync(filepath.Dir(d.dir)))
+}
+
+func (d *Draft) sync(path string) error {
+	if d.HostBoot != "" {
+		return nil
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.Sync(), f.Close())
+}
+
+// Close ends the lease, and discards a draft that was not committed.
+func (d *Draft) Close() {
+	if !d.committed {
+		_ = os.RemoveAll(d.dir) // or the next collection does
+	}
+	d.Snapshot.Close()
+}
+
+// digest covers what tells snapshots apart. It leaves out the plan, whose form changes
+// between releases, and paths, since a store may move.
+func (m *Manifest) digest() string {
+	files := m.Image.Files()
+	if m.Disk != nil {
+		files = append(files, m.Disk.Files()...)
+	}
+	for i, path := range files {
+		files[i] = filepath.Base(path)
+	}
+	facts := []string{m.ID, m.Namespace, m.Name, m.Sandbox, m.Image.Digest, m.Shape}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(fmt.Appendf(nil, "%q%q", facts, files)))
+}

@@ -1,0 +1,134 @@
+// Package snapshot is a node's store of saved sandboxes.
+//
+// A store's directory holds:
+//
+//	data/ID/manifest.json   what a snapshot is, and what made it
+//	data/ID/layers/         hard links to its image's filesystems, and one of its own
+//	data/ID/machine/        a VM's memory and state, which only its supervisor understands
+//	names/NAMESPACE/NAME    a symbolic link to the ID
+//
+// The manifest is written after all else, and the name after that, so what a crash
+// leaves has no name. Whoever makes or uses a snapshot holds a shared lock on its
+// directory, and one with neither a name nor a lock is garbage.
+package snapshot
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// Version is the format of a snapshot.
+const Version = 1
+
+// A Kind is the prefix of a name. All kinds but Named are cache entries, which go when
+// space is short.
+type Kind string
+
+// The kinds.
+const (
+	Named Kind = ""                // made on request, and kept until it is removed
+	Fork  Kind = policy.ForkPrefix // the moment from which a sandbox's forks start
+	Setup Kind = "setup:"          // the result of a job's set-up command
+	Boot  Kind = "boot:"           // a guest that has booted and run nothing
+)
+
+// Node is the namespace of what belongs to no job. It has no quota, and no job can name it.
+const Node = "_node"
+
+// A Ref names a snapshot.
+type Ref struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+}
+
+// NewForkName returns a name for a fork point that no other has.
+func NewForkName() string { return string(Fork) + newID() }
+
+func newID() string { return strings.ToLower(rand.Text()[:16]) }
+
+// Kind returns the kind that the name begins with.
+func (r Ref) Kind() Kind { return Kind(r.Name[:strings.IndexByte(r.Name, ':')+1]) }
+
+func (r Ref) String() string { return fmt.Sprintf("snapshot %q in namespace %q", r.Name, r.Namespace) }
+
+func (r Ref) check() error {
+	if err := policy.CheckName(r.Namespace); err != nil && r.Namespace != Node {
+		return fmt.Errorf("namespace: %w", err)
+	}
+	if kind := r.Kind(); slices.Contains([]Kind{Fork, Setup, Boot}, kind) {
+		return policy.CheckName(r.Name[len(kind):])
+	}
+	return policy.CheckName(r.Name)
+}
+
+// A Manifest describes a snapshot. It never changes.
+type Manifest struct {
+	Version int    `json:"version"`
+	ID      string `json:"id"`
+	Ref
+	// Digest identifies the snapshot and the contents of its disk. Memory is not hashed.
+	Digest    string    `json:"digest"`
+	CreatedAt time.Time `json:"created_at"`
+	// HostBoot is set if the files were not synced, and are good only until the host restarts.
+	HostBoot string `json:"host_boot,omitempty"`
+	Source
+
+	// Disk is Image with what the sandbox had written. Only cache entries with a Shape may lack it.
+	Disk *image.Image `json:"disk,omitempty"`
+	// Shape is set if there is memory, and says what kind of machine can take it.
+	Shape string `json:"shape,omitempty"`
+}
+
+// A Source is the sandbox that a snapshot is made of.
+type Source struct {
+	Sandbox string      `json:"sandbox"` // its ID, and its record's
+	Plan    policy.Plan `json:"plan"`
+	Image   image.Image `json:"image"` // what its machine was started on
+	Parent  *Origin     `json:"parent,omitempty"`
+}
+
+// HasMemory reports whether the snapshot has running processes.
+func (m *Manifest) HasMemory() bool { return m.Shape != "" }
+
+// An Origin is the snapshot that a sandbox starts from.
+type Origin struct {
+	ID     string `json:"id"`
+	Name   string `json:"name"`
+	Digest string `json:"digest"`
+	// Memory says that the machine is restored, and not started afresh on the files.
+	Memory bool `json:"memory,omitempty"`
+}
+
+// A Snapshot is a lease: until it is closed, or its process ends, its files stay.
+type Snapshot struct {
+	Manifest
+	dir   string
+	lease *os.File
+}
+
+// MachineDir returns the directory of the VM's files. Nothing may change them.
+func (s *Snapshot) MachineDir() string { return filepath.Join(s.dir, machineDir) }
+
+// Origin describes a start from the snapshot, with its memory or without.
+func (s *Snapshot) Origin(memory bool) *Origin {
+	return &Origin{ID: s.ID, Name: s.Name, Digest: s.Digest, Memory: memory}
+}
+
+// Close ends the lease. It can be repeated.
+func (s *Snapshot) Close() { flock.Release(s.lease) }
+
+// The errors that callers tell apart.
+var (
+	ErrNotFound = errors.New("does not exist on this node")
+	ErrExists   = errors.New("already exists, and cannot be changed; remove it, or choose another name")
+)

@@ -1,0 +1,288 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// forkGrace is how long a fork point is safe without a lease, for its forks to be placed.
+const forkGrace = 5 * time.Minute
+
+// An Entry is a snapshot as the store lists it.
+type Entry struct {
+	Manifest
+	// Size is the space that it takes. A file that several snapshots share is divided
+	// among them, and one that the cache of images also holds is free.
+	Size   policy.Size `json:"size"`
+	UsedAt time.Time   `json:"used_at"`
+	// Problem says why it cannot be used, if it cannot.
+	Problem string `json:"problem,omitempty"`
+
+	named bool
+	newer bool // of a later release, which alone can tell whether it is wanted
+}
+
+// List returns the snapshots of all namespaces, the least recently used first.
+func (s *Store) List() ([]*Entry, error) {
+	entries, err := s.survey()
+	return slices.DeleteFunc(entries, func(e *Entry) bool { return !e.named }), err
+}
+
+// survey is like List, but includes drafts and what has lost its name.
+func (s *Store) survey() ([]*Entry, error) {
+	dirs, err := os.ReadDir(s.path(dataDir))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	names, err := s.names()
+	if err != nil {
+		return nil, err
+	}
+	var entries []*Entry
+	for _, dir := range dirs {
+		info, err := dir.Info()
+		if err != nil {
+			continue // it has just gone
+		}
+		e := &Entry{UsedAt: info.ModTime().UTC()}
+		e.Manifest, err = readManifest(s.path(dataDir, dir.Name()))
+		e.ID, e.newer = dir.Name(), errors.Is(err, versioned.ErrNewer)
+		if ref, ok := names[e.ID]; ok && !errors.Is(err, fs.ErrNotExist) {
+			e.Ref, e.named = ref, true
+		}
+		if err != nil {
+			e.Problem = err.Error()
+		}
+		entries = append(entries, e)
+	}
+	s.measure(entries)
+	slices.SortFunc(entries, func(a, b *Entry) int { return a.UsedAt.Compare(b.UsedAt) })
+	return entries, nil
+}
+
+// names returns the name of each ID that has one. A name that cannot be read is an error,
+// or its snapshot would be taken for garbage.
+func (s *Store) names() (map[string]Ref, error) {
+	names := map[string]Ref{}
+	err := fs.WalkDir(os.DirFS(s.path(namesDir)), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type() == fs.ModeSymlink {
+			ref := Ref{filepath.Dir(name), entry.Name()}
+			var id string
+			if id, err = os.Readlink(s.namePath(ref)); err == nil {
+				names[id] = ref
+			}
+		}
+		if errors.Is(err, fs.ErrNotExist) { // there is none yet, or it has just gone
+			return nil
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", s.path(namesDir), err)
+	}
+	return names, nil
+}
+
+// measure sets the entries' sizes.
+func (s *Store) measure(entries []*Entry) {
+	type file struct {
+		stat   *syscall.Stat_t
+		layer  bool
+		owners []*Entry
+	}
+	files := map[uint64]*file{}
+	for _, e := range entries {
+		_ = filepath.Walk(s.path(dataDir, e.ID), func(path string, info fs.FileInfo, err error) error {
+			if err == nil && !info.IsDir() { // what vanishes takes no space
+				stat := info.Sys().(*syscall.Stat_t)
+				if files[stat.Ino] == nil {
+					files[stat.Ino] = &file{stat: stat, layer: filepath.Base(filepath.Dir(path)) == layersDir}
+				}
+				files[stat.Ino].owners = append(files[stat.Ino].owners, e)
+			}
+			return nil
+		})
+	}
+	for _, f := range files {
+		if f.layer && int(f.stat.Nlink) > len(f.owners) {
+			continue
+		}
+		// A draft has no namespace yet, so its share would be in no quota.
+		payers := slices.DeleteFunc(slices.Clone(f.owners), func(e *Entry) bool { return e.Namespace == "" })
+		if len(payers) == 0 {
+			payers = f.owners
+		}
+		for _, e := range payers {
+			e.Size += policy.Size(f.stat.Blocks * 512 / int64(len(payers)))
+		}
+	}
+}
+
+// discard removes a snapshot unless it is leased. The caller holds the store.
+func (s *Store) discard(e *Entry) bool {
+	dir := s.path(dataDir, e.ID)
+	sole, err := flock.TryOpen(dir, flock.Exclusive)
+	if err != nil {
+		return false
+	}
+	defer flock.Release(sole)
+	if e.named && os.Remove(s.namePath(e.Ref)) != nil {
+		return false
+	}
+	// The manifest goes first, so that what a crash leaves does not look whole.
+	return os.RemoveAll(filepath.Join(dir, manifestFile)) == nil && os.RemoveAll(dir) == nil
+}
+
+func (e *Entry) cached() bool { return e.named && e.Kind() != Named }
+
+// spare reports whether the entry may go to make room.
+func (e *Entry) spare() bool {
+	return e.cached() && !e.newer && (e.Kind() != Fork || time.Since(e.CreatedAt) > forkGrace)
+}
+
+// A census is the store's entries, as they are removed by one who holds it.
+type census struct {
+	store   *Store
+	entries []*Entry
+	removed Collected
+}
+
+// takeCensus removes the garbage, and returns what is left.
+func (s *Store) takeCensus() (*census, error) {
+	entries, err := s.survey()
+	if err != nil {
+		return nil, err
+	}
+	c := &census{store: s, entries: entries}
+	c.evict(func(e *Entry) bool { return !e.named })
+	names, err := s.names()
+	for id, ref := range names {
+		if !slices.ContainsFunc(c.entries, func(e *Entry) bool { return e.ID == id && e.named }) {
+			err = errors.Join(err, os.Remove(s.namePath(ref)))
+		}
+	}
+	return c, err
+}
+
+// evict removes the entries that are not leased and should go, asking about the least
+// recently used first.
+func (c *census) evict(should func(*Entry) bool) {
+	for _, e := range slices.Clone(c.entries) {
+		if !e.newer && should(e) && c.store.discard(e) {
+			c.entries = slices.DeleteFunc(c.entries, func(other *Entry) bool { return other == e })
+			c.removed.Snapshots++
+			c.removed.Size += e.Size
+		}
+	}
+}
+
+func (c *census) total(counts func(*Entry) bool) (n int, size policy.Size) {
+	for _, e := range c.entries {
+		if counts(e) {
+			n, size = n+1, size+e.Size
+		}
+	}
+	return n, size
+}
+
+// trim brings the cache entries within the store's limit, with room for extra.
+func (c *census) trim(extra policy.Size) {
+	c.evict(func(e *Entry) bool {
+		_, size := c.total((*Entry).cached)
+		return e.spare() && c.store.CacheLimit > 0 && size+extra > c.store.CacheLimit
+	})
+}
+
+// admit makes room for a draft as it now is, or says why there is none. The caller
+// holds the store.
+func (s *Store) admit(d *Draft) error {
+	c, err := s.takeCensus()
+	if err != nil {
+		return err
+	}
+	if _, err := os.Lstat(s.namePath(d.Ref)); err == nil {
+		return fmt.Errorf("%s %w", d.Ref, ErrExists)
+	}
+	_, own := c.total(func(e *Entry) bool { return e.ID == d.ID })
+	if d.Kind() != Named {
+		c.trim(own)
+	}
+	if d.Namespace != Node {
+		if err := c.fitQuota(d, own); err != nil {
+			return err
+		}
+	}
+	c.evict(func(e *Entry) bool { return e.spare() && s.free() < headroom })
+	if free := s.free(); free < headroom {
+		return fmt.Errorf("no space for %s: the state directory has %s free, and %s must stay so; run `paddock gc`", d.Ref, free, headroom)
+	}
+	return nil
+}
+
+// fitQuota evicts the namespace's own cache entries, if that lets the draft in.
+func (c *census) fitQuota(d *Draft, own policy.Size) error {
+	quota := d.Plan.Storage.Quota
+	fellow := func(e *Entry) bool { return e.Namespace == d.Namespace && e.ID != d.ID }
+	check := func(counts func(*Entry) bool) error {
+		switch n, size := c.total(counts); {
+		case n >= quota.Snapshots:
+			return fmt.Errorf("no room for %s: the namespace has %d on this node, and its profile's storage.max_snapshots is %d; remove some",
+				d.Ref, n, quota.Snapshots)
+		case size+own > quota.SnapshotSpace:
+			return fmt.Errorf("no room for %s: the namespace's would take %s on this node, and its profile's storage.max_snapshot_space is %s; remove some",
+				d.Ref, size+own, quota.SnapshotSpace)
+		}
+		return nil
+	}
+	if err := check(func(e *Entry) bool { return fellow(e) && !e.spare() }); err != nil {
+		return err
+	}
+	c.evict(func(e *Entry) bool { return fellow(e) && e.spare() && check(fellow) != nil })
+	return check(fellow)
+}
+
+func (s *Store) free() policy.Size {
+	var stat syscall.Statfs_t
+	if syscall.Statfs(s.dir, &stat) != nil {
+		return headroom // a write will tell
+	}
+	return policy.Size(stat.Bavail) * policy.Size(stat.Bsize)
+}
+
+// Collected says what Collect removed.
+type Collected struct {
+	Snapshots int
+	Size      policy.Size
+}
+
+// Collect removes what crashes left, the cache entries that have not been used for the
+// given time, and then the least recently used until the rest are within CacheLimit.
+// It never removes a named snapshot, one that is leased, or a later release's.
+func (s *Store) Collect(ctx context.Context, unusedFor time.Duration) (Collected, error) {
+	if _, err := os.Stat(s.dir); errors.Is(err, fs.ErrNotExist) {
+		return Collected{}, nil
+	}
+	held, err := s.hold(ctx)
+	if err != nil {
+		return Collected{}, err
+	}
+	defer flock.Release(held)
+	c, err := s.takeCensus()
+	if err != nil {
+		return Collected{}, fmt.Errorf("collect snapshots: %w", err)
+	}
+	c.evict(func(e *Entry) bool { return e.cached() && time.Since(e.UsedAt) > unusedFor })
+	c.trim(0)
+	return c.removed, nil
+}

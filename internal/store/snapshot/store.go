@@ -1,0 +1,176 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	dataDir  = "data"
+	namesDir = "names"
+	turnsDir = "turns"
+
+	manifestFile = "manifest.json"
+	layersDir    = "layers"
+	machineDir   = "machine"
+)
+
+// A Store keeps snapshots. Any number of goroutines and processes may share its directory.
+type Store struct {
+	// CacheLimit bounds the space of all cache entries together, if it is positive.
+	CacheLimit policy.Size
+
+	dir string
+}
+
+// NewStore returns the store in dir, an absolute path, which is made when it is first needed.
+func NewStore(dir string) *Store { return &Store{dir: dir} }
+
+func (s *Store) path(elem ...string) string { return filepath.Join(s.dir, filepath.Join(elem...)) }
+
+func (s *Store) namePath(ref Ref) string { return s.path(namesDir, ref.Namespace, ref.Name) }
+
+// hold gives the caller the sole right to add and remove snapshots.
+func (s *Store) hold(ctx context.Context) (*os.File, error) {
+	if err := os.MkdirAll(s.path(dataDir), 0o700); err != nil {
+		return nil, err
+	}
+	return flock.Open(ctx, s.dir, flock.Exclusive)
+}
+
+// Open leases the snapshot that has a name. The error is ErrNotFound if none has.
+func (s *Store) Open(ctx context.Context, ref Ref) (*Snapshot, error) {
+	if err := ref.check(); err != nil {
+		return nil, err
+	}
+	id, err := os.Readlink(s.namePath(ref))
+	if err == nil {
+		var snap *Snapshot
+		if snap, err = s.lease(ctx, id); err == nil {
+			return snap, nil
+		}
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%s %w", ref, ErrNotFound)
+	}
+	return nil, fmt.Errorf("%s: %w", ref, err)
+}
+
+// Use takes another lease on a snapshot, even one that has lost its name since.
+func (s *Store) Use(ctx context.Context, from Origin) (*Snapshot, error) {
+	snap, err := s.lease(ctx, from.ID)
+	if err != nil {
+		return nil, fmt.Errorf("snapshot %q: %w", from.Name, err)
+	}
+	return snap, nil
+}
+
+func (s *Store) lease(ctx context.Context, id string) (*Snapshot, error) {
+	snap := &Snapshot{dir: s.path(dataDir, filepath.Base(id))}
+	var err error
+	if snap.lease, err = flock.Open(ctx, snap.dir, flock.Shared); err != nil {
+		return nil, err
+	}
+	if snap.Manifest, err = readManifest(snap.dir); err != nil {
+		snap.Close()
+		return nil, err
+	}
+	_ = os.Chtimes(snap.dir, time.Time{}, time.Now()) // at worst it is evicted early
+	return snap, nil
+}
+
+// readManifest fails with fs.ErrNotExist for a snapshot that is not, or no longer, whole.
+func readManifest(dir string) (m Manifest, err error) {
+	data, err := os.ReadFile(filepath.Join(dir, manifestFile))
+	if err != nil {
+		return m, err
+	}
+	switch err = versioned.Decode(data, Version, &m); {
+	case errors.Is(err, versioned.ErrNewer):
+		return m, err
+	case m.HostBoot != "" && m.HostBoot != hostBoot():
+		return m, fs.ErrNotExist
+	case err != nil || m.Digest != m.digest():
+		return m, errors.New("its manifest is damaged; remove it and make it again")
+	}
+	m.Image = relocate(m.Image, dir)
+	if m.Disk != nil {
+		m.Disk = new(relocate(*m.Disk, dir))
+	}
+	return m, nil
+}
+
+// relocate returns img as it is with its files in the snapshot at dir.
+func relocate(img image.Image, dir string) image.Image {
+	return img.Relocate(func(path string) string { return filepath.Join(dir, layersDir, filepath.Base(path)) })
+}
+
+func hostBoot() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without one, everything is synced
+	return strings.TrimSpace(string(id))
+}
+
+// Remove takes a snapshot's name away. Its files go once nothing uses them.
+func (s *Store) Remove(ctx context.Context, ref Ref) error {
+	if err := ref.check(); err != nil {
+		return err
+	}
+	held, err := s.hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer flock.Release(held)
+	id, err := os.Readlink(s.namePath(ref))
+	if err != nil {
+		return fmt.Errorf("%s %w", ref, ErrNotFound)
+	}
+	if err := os.Remove(s.namePath(ref)); err != nil {
+		return err
+	}
+	s.discard(&Entry{Manifest: Manifest{ID: filepath.Base(id)}})
+	return nil
+}
+
+// TryTurn is like Turn, but fails at once if somebody has the turn.
+func (s *Store) TryTurn(ctx context.Context, ref Ref) (end func(), err error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	return s.Turn(ctx, ref, func() { cancel(flock.ErrBusy) })
+}
+
+// Turn waits until nobody else on the node has the turn for ref, so that what many
+// want at once is made once. Waiting, unless it is nil, is called while somebody has.
+func (s *Store) Turn(ctx context.Context, ref Ref, waiting func()) (end func(), err error) {
+	if err := errors.Join(ref.check(), os.MkdirAll(s.path(turnsDir), 0o700)); err != nil {
+		return nil, err
+	}
+	path := s.path(turnsDir, ref.Namespace+":"+ref.Name)
+	for {
+		f, err := os.Create(path)
+		if err != nil {
+			return nil, err
+		}
+		if err := flock.Wait(ctx, f, flock.Exclusive, waiting); err != nil {
+			f.Close()
+			return nil, err
+		}
+		if flock.StillAt(f, path) {
+			return func() {
+				_ = os.Remove(path) // or the next to have the turn does
+				flock.Release(f)
+			}, nil
+		}
+		f.Close()
+	}
+}

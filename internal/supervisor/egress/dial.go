@@ -1,0 +1,75 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// serveDial decides on one connection, and records that before it answers.
+func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *wire.Stream) error {
+	var verdict policy.Verdict
+	var route gateway.Route
+	event, err := netEvent(target)
+	if err == nil {
+		verdict = s.Plan.Egress.Connect(target.Host, target.Port)
+		err = refusal(verdict)
+	}
+	if err == nil {
+		err = s.spendConnection()
+	}
+	if err == nil {
+		route, err = s.route(ctx, target)
+	}
+
+	if why, ok := errors.AsType[gateway.Refusal](err); ok {
+		s.deny(ctx, event, why)
+		return stream.Send(gateway.Route{Refusal: why})
+	}
+	event.Verdict, event.Reason = record.Allow, verdict.Reason
+	if err != nil {
+		event.Reason += ", but " + err.Error()
+	}
+	s.record(event)
+	if err != nil {
+		return err
+	}
+
+	for _, addr := range route.Addrs {
+		release, err := s.Permit(addr)
+		if err != nil {
+			return fmt.Errorf("open the kernel's filter for %s: %w", addr, err)
+		}
+		defer release()
+	}
+	s.Ledger.opened(target)
+	if err := stream.Send(route); err != nil {
+		return err
+	}
+	_, _, _ = stream.ReadFrame() // returns when the gateway is done, or gone
+	return nil
+}
+
+// spendConnection counts a connection, unless that would break a budget.
+func (s *server) spendConnection() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	budget := s.Plan.Egress.Budget
+	if s.connections >= budget.Connections {
+		return refusef("the task has made its budget of %d connections; raise max_connections in the egress block", budget.Connections)
+	}
+	if !s.pace.Allow() {
+		return refusef("the task is over its budget of %d new connections a second; slow down, or raise max_connections_per_second in the egress block", budget.ConnectionsPerSecond)
+	}
+	s.connections++
+	return nil
+}
+
+func refusef(format string, args ...any) error {
+	return gateway.Refusal(fmt.Sprintf(format, args...))
+}

@@ -1,0 +1,155 @@
+// Package egress is the supervisor's side of a sandbox's network. The gateway
+// (package gateway) parses what the workload sends and may be subverted by it, so
+// whatever needs trust happens here: deciding on each connection and intercepted
+// request, resolving names, opening the kernel's filter, counting against budgets,
+// handing out secrets and writing the record.
+package egress
+
+import (
+	"cmp"
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/time/rate"
+
+	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// Config describes one sandbox's way out. Its functions are called concurrently,
+// and may still be called just after serving has ended.
+type Config struct {
+	Plan policy.Plan
+	// UpstreamCA holds PEM certificates to trust besides the host's own roots.
+	UpstreamCA []byte
+	// Proxy is the operator's proxy, as http://[user:password@]host:port, or "".
+	Proxy string
+	// NoProxy lists what is dialled directly, in the syntax of NO_PROXY's entries.
+	NoProxy []string
+	// Forbidden is never dialled, whatever the plan says. An unspecified address,
+	// or any of the host's own, stands for loopback and all of the host's own.
+	// An unspecified one stands for every other non-public address as well.
+	Forbidden []netip.AddrPort
+	// Network is the namespace that the gateway dials from, or nil for the caller's.
+	Network *os.File
+
+	// Permit lets the gateway connect to an address until release is called.
+	Permit func(netip.AddrPort) (release func(), err error)
+	// Secret returns a credential's current value. It is called for each request,
+	// and its errors are shown to the workload.
+	Secret func(ctx context.Context, credential string) (string, error)
+	// Desk holds the requests that need approval, which name Task as their sender.
+	Desk *approval.Desk
+	Task string
+	// Record adds an event to the audit log. It does not block for long.
+	Record func(record.Event)
+	// Ledger is told of each connection. It may be nil if nobody will settle it.
+	Ledger *Ledger
+	// Estate passes on what the workload may have cached. It may be nil.
+	Estate *Estate
+
+	resolver *net.Resolver // nil but in tests
+}
+
+type server struct {
+	Config
+	proxy     *proxy
+	pace      *rate.Limiter // of new connections
+	denials   *rate.Limiter
+	budgets   map[string]*budget // by credential
+	rootsSent atomic.Bool
+
+	mu          sync.Mutex
+	connections int
+}
+
+// Check returns the error that [Serve] would give for the configuration.
+func (cfg Config) Check() error {
+	_, err := newServer(cfg)
+	return err
+}
+
+// ErrGatewayEnded is the error of Serve when the gateway hangs up without a word.
+var ErrGatewayEnded = errors.New("the gateway ended before it was ready")
+
+// Serve answers a gateway in the background until ctx or the connection ends, and
+// then closes the connection. It returns the PEM certificate of the sandbox's CA
+// as soon as the gateway has reported it.
+func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca []byte, err error) {
+	s, err := newServer(cfg)
+	if err != nil {
+		_ = gatewayConn.Close()
+		return nil, err
+	}
+	hello, ended := make(chan []byte, 1), make(chan struct{})
+	mux := wire.Mux{}
+	gateway.OpHello.Handle(mux, func(_ context.Context, h gateway.Hello) (gateway.Rules, error) {
+		select {
+		case hello <- h.CA:
+		default:
+		}
+		return gateway.Rules{Egress: cfg.Plan.Egress, Credentials: cfg.Plan.Credentials}, nil
+	})
+	gateway.OpRoots.HandleStream(mux, s.serveRoots)
+	gateway.OpDial.HandleStream(mux, s.serveDial)
+	gateway.OpRequest.HandleStream(mux, s.serveRequest)
+	gateway.OpDeny.Handle(mux, s.serveDeny)
+	s.handleTraffic(mux)
+	cmp.Or(cfg.Estate, NewEstate(nil)).handle(mux)
+	go func() {
+		defer close(ended)
+		mux.Serve(ctx, wire.Coalesce(gatewayConn))
+	}()
+
+	select {
+	case der := <-hello:
+		if _, err := x509.ParseCertificate(der); err != nil {
+			_ = gatewayConn.Close()
+			return nil, fmt.Errorf("read the gateway's CA: %w", err)
+		}
+		return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), nil
+	case <-ended:
+		return nil, errors.Join(ErrGatewayEnded, context.Cause(ctx))
+	}
+}
+
+func newServer(cfg Config) (*server, error) {
+	if len(cfg.UpstreamCA) > 0 && !x509.NewCertPool().AppendCertsFromPEM(cfg.UpstreamCA) {
+		return nil, errors.New("the upstream CA file holds no certificate; give one in PEM form")
+	}
+	proxy, err := parseProxy(cfg.Proxy, cfg.NoProxy)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.Ledger == nil {
+		cfg.Ledger = NewLedger()
+	}
+	if cfg.resolver == nil {
+		// The C library would not find a name with a final dot in /etc/hosts.
+		cfg.resolver = &net.Resolver{PreferGo: true}
+	}
+	budgets := map[string]*budget{}
+	for _, c := range cfg.Plan.Credentials {
+		budgets[c.Name] = newBudget(c)
+	}
+	perSecond := cfg.Plan.Egress.Budget.ConnectionsPerSecond
+	return &server{
+		Config:  cfg,
+		proxy:   proxy,
+		pace:    rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		denials: rate.NewLimiter(denialsPerSecond, denialBurst),
+		budgets: budgets,
+	}, nil
+}

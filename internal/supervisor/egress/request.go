@@ -1,0 +1,224 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"regexp"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// A call is one intercepted request, from the gateway's asking to its last report.
+type call struct {
+	*server
+	gateway.Request
+	stream  *wire.Stream
+	reports chan gateway.Report // closed when the gateway ends the stream
+	event   record.Event
+	budget  *budget // nil unless a credential goes with it
+}
+
+// serveRequest decides on one intercepted request. Once it is granted it is
+// recorded, whatever the gateway does or fails to do next.
+func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
+	c := &call{server: s, Request: req, stream: stream, reports: make(chan gateway.Report)}
+	wanted, withdraw := context.WithCancel(ctx)
+	defer withdraw()
+	go func() {
+		defer withdraw()
+		c.listen(wanted)
+	}()
+
+	grant, err := c.decide(wanted)
+	if why, ok := errors.AsType[gateway.Refusal](err); ok {
+		s.deny(ctx, c.event, why)
+		later, _ := errors.AsType[throttled](err)
+		return stream.Send(gateway.Grant{Refusal: why, RetryAfter: later.wait})
+	}
+	c.event.Type = record.TypeHTTP
+	if err != nil {
+		c.event.Status, c.event.Reason = http.StatusBadGateway, err.Error()
+		s.record(c.event)
+		return err
+	}
+	if stream.Send(grant) == nil {
+		c.follow()
+	}
+	if c.event.Status < 100 || c.event.Status > 999 {
+		c.event.Status, c.event.Reason = 0, "no reply was reported"
+	}
+	s.record(c.event)
+	return stream.Send(wire.None{})
+}
+
+func (c *call) listen(ctx context.Context) {
+	defer close(c.reports)
+	for {
+		var report gateway.Report
+		if c.stream.Receive(&report) != nil {
+			return
+		}
+		select {
+		case c.reports <- report:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// follow takes the gateway's reports, and answers all but the last.
+func (c *call) follow() {
+	charged := 0
+	for report := range c.reports {
+		c.event.Status = report.Status
+		if c.budget != nil && c.budget.Metered {
+			c.event.ModelUse = report.Usage
+			c.budget.charge(report.Usage.Tokens() - charged)
+			charged = max(charged, report.Usage.Tokens())
+		}
+		if !report.More || c.stream.Send(wire.None{}) != nil {
+			return
+		}
+	}
+}
+
+func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
+	c.event, err = netEvent(c.Target)
+	c.event.Method, c.event.Path = c.Method, c.Path
+	if err != nil {
+		return grant, err
+	}
+	credential, bound := c.Plan.CredentialFor(c.Target.Host, c.Target.Port)
+	if c.Lookup {
+		return grant, c.decideLookup(credential, bound)
+	}
+	for _, method := range c.Methods() {
+		if err := refusal(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
+			return grant, err
+		}
+	}
+	if !bound {
+		return grant, nil
+	}
+	if !c.TLS || c.asksForEcho() {
+		// It gets no secret, but could carry a key of the workload's own to any path.
+		return grant, c.judge(credential)
+	}
+
+	c.event.Credential = credential.Name
+	if err := c.judge(credential); err != nil {
+		return grant, err
+	}
+	// Nobody is asked to approve what the budget would refuse.
+	c.budget = c.budgets[credential.Name]
+	if err := c.budget.take(); err != nil {
+		return grant, err
+	}
+	if err = c.awaitApproval(ctx, credential); err == nil {
+		grant, err = c.lend(ctx, credential)
+	}
+	if err != nil {
+		c.budget.giveBack()
+	}
+	return grant, err
+}
+
+var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
+
+// decideLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
+// apply to it, so it is lent no secret: the gateway uses that of the redirected request.
+func (c *call) decideLookup(credential policy.Credential, bound bool) error {
+	if c.Target.Host != policy.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
+		return refusef("the gateway may look up only the names of GitHub's repositories")
+	}
+	if err := refusal(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
+		return err
+	}
+	c.event.Credential = credential.Name
+	return c.budgets[credential.Name].take()
+}
+
+func (c *call) asksForEcho() bool {
+	for _, method := range c.Methods() {
+		// TRACK is IIS's name for TRACE.
+		if strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK") {
+			return true
+		}
+	}
+	return false
+}
+
+// judge returns a refusal unless the credential is for this request, under each of its methods.
+func (c *call) judge(credential policy.Credential) error {
+	for _, method := range c.Methods() {
+		if err := refusal(credential.Request(c.Target, method, c.Path)); err != nil {
+			return err
+		}
+	}
+	if !credential.ChecksPush(c.Path) {
+		return nil
+	}
+	if c.Push == nil {
+		return refusef("the gateway did not say which refs this push changes")
+	}
+	for _, ref := range c.Push.Refs {
+		if err := refusal(credential.Push(ref)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// awaitApproval returns a refusal if the request needs approval and does not get it.
+func (c *call) awaitApproval(ctx context.Context, credential policy.Credential) error {
+	rule, marked := credential.ApprovalFor(c.Methods(), c.Path)
+	if !marked {
+		return nil
+	}
+	url := "https://" + strings.TrimSuffix(c.Target.String(), ":443") + c.Path
+	if c.Query != "" {
+		url += "?" + c.Query
+	}
+	ticket, err := c.Desk.Submit(approval.Request{
+		Task: c.Task, Credential: credential.Name, Methods: c.Methods(), URL: url, Body: c.Body, Partial: c.Partial,
+	}, rule)
+	if err != nil {
+		return refusef("%v", err)
+	}
+	c.event.Approval = ticket.ID()
+	event := c.event
+	event.Type, event.Reason = record.TypeApproval, "waits for "+strings.Join(ticket.Approvers, " or ")
+	c.record(event)
+	_ = c.stream.Send(gateway.Grant{Pending: true}) // if the gateway has gone, ctx ends
+
+	outcome := ticket.Wait(ctx)
+	event.Verdict, event.Approver, event.Reason = record.Deny, outcome.Approver, outcome.Reason
+	if outcome.Approved {
+		event.Verdict = record.Allow
+	}
+	c.record(event)
+	if !outcome.Approved {
+		return refusef("credential %q needs approval for this request, and %s; only %s can approve it", credential.Name, outcome.Reason, strings.Join(ticket.Approvers, " or "))
+	}
+	return nil
+}
+
+// lend fetches a credential for one request.
+func (c *call) lend(ctx context.Context, credential policy.Credential) (grant gateway.Grant, err error) {
+	secret, err := c.Secret(ctx, credential.Name)
+	if err == nil {
+		injection, _ := credential.InjectionFor(c.Target)
+		grant, err = inject(ctx, injection, secret, c.Request)
+	}
+	if err != nil {
+		return grant, fmt.Errorf("credential %q is not available: %w", credential.Name, err)
+	}
+	return grant, nil
+}

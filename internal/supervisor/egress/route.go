@@ -1,0 +1,159 @@
+package egress
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+const (
+	// maxAddrs is how many of a name's addresses are tried.
+	maxAddrs = 8
+	// proxiedLookupTimeout is short, since a host behind a proxy often has no
+	// name server that knows the outside.
+	proxiedLookupTimeout = 2 * time.Second
+)
+
+// route finds the addresses by which an allowed target may be reached.
+func (s *server) route(ctx context.Context, target gateway.Target) (gateway.Route, error) {
+	if s.proxy.serves(target) {
+		return s.routeByProxy(ctx, target)
+	}
+	addrs, err := s.resolve(ctx, target.Host)
+	if err != nil {
+		return gateway.Route{}, err
+	}
+	own, err := s.ownAddrs()
+	if err != nil {
+		return gateway.Route{}, err
+	}
+	var refused error
+	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
+		err := s.vet(target, addr, own)
+		refused = cmp.Or(refused, err)
+		return err != nil
+	})
+	if len(addrs) == 0 {
+		return gateway.Route{}, refused
+	}
+	return gateway.Route{Addrs: dialOrder(addrs, target.Port)}, nil
+}
+
+// routeByProxy leaves the choice of address to the proxy, so all that the host
+// knows of must pass. A name that only the proxy can resolve is the proxy's to vet.
+func (s *server) routeByProxy(ctx context.Context, target gateway.Target) (gateway.Route, error) {
+	own, err := s.ownAddrs()
+	if err != nil {
+		return gateway.Route{}, err
+	}
+	lookupCtx, cancel := context.WithTimeout(ctx, proxiedLookupTimeout)
+	defer cancel()
+	known, _ := s.resolve(lookupCtx, target.Host)
+	for _, addr := range known {
+		if err := s.vet(target, addr, own); err != nil {
+			return gateway.Route{}, err
+		}
+	}
+	addrs, err := s.resolve(ctx, s.proxy.host)
+	if err != nil {
+		return gateway.Route{}, fmt.Errorf("the operator's proxy: %w", err)
+	}
+	return gateway.Route{Addrs: dialOrder(addrs, s.proxy.port), Proxy: &gateway.Proxy{Authorization: s.proxy.authorization}}, nil
+}
+
+// resolve returns the addresses of host, of which there is at least one.
+func (s *server) resolve(ctx context.Context, host policy.Host) ([]netip.Addr, error) {
+	if addr, ok := host.Addr(); ok {
+		return []netip.Addr{addr}, nil
+	}
+	// The final dot keeps search domains from turning an allowed name into another.
+	// A single label means nothing without them.
+	name := string(host)
+	if strings.Contains(name, ".") {
+		name += "."
+	}
+	addrs, err := s.resolver.LookupNetIP(ctx, "ip", name)
+	if len(addrs) == 0 {
+		// The error itself would tell the workload of the host's name servers.
+		if dnsErr, ok := errors.AsType[*net.DNSError](err); ok && dnsErr.IsNotFound {
+			return nil, fmt.Errorf("the host's resolver has no address for %s", host)
+		}
+		return nil, fmt.Errorf("the host's resolver failed to look up %s", host)
+	}
+	for i, addr := range addrs {
+		addrs[i] = plain(addr)
+	}
+	return addrs, nil
+}
+
+// plain gives an address its one spelling.
+func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
+
+// vet returns a refusal unless target may be dialled at addr.
+func (s *server) vet(target gateway.Target, addr netip.Addr, own []netip.Addr) error {
+	// Linux connects the unspecified address to loopback. And a service that is
+	// known by one local address may well listen on all.
+	isLocal := func(a netip.Addr) bool {
+		return !a.IsValid() || a.IsUnspecified() || a.IsLoopback() || slices.Contains(own, a)
+	}
+	// A cluster's other agents, whose addresses nobody tells us, use the same ports.
+	nearby := !policy.Egress{}.Address(target.Host, addr, false).Allow
+	for _, f := range s.Forbidden {
+		forbidden := plain(f.Addr())
+		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nearby) {
+			return refusef("%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
+		}
+	}
+	return refusal(s.Plan.Egress.Address(target.Host, addr, slices.Contains(own, addr)))
+}
+
+// ownAddrs lists the host's addresses. They may change at any time.
+func (s *server) ownAddrs() (own []netip.Addr, err error) {
+	collect := func() error {
+		addrs, err := net.InterfaceAddrs()
+		for _, addr := range addrs {
+			if network, ok := addr.(*net.IPNet); ok {
+				ip, _ := netip.AddrFromSlice(network.IP)
+				own = append(own, plain(ip))
+			}
+		}
+		return err
+	}
+	if err = collect(); err == nil && s.Network != nil {
+		err = thread.InNetwork(s.Network, collect)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("list the host's own addresses: %w", err)
+	}
+	return own, nil
+}
+
+// dialOrder alternates address families, starting with the resolver's favourite,
+// so that a broken one costs a single attempt (RFC 8305, section 4).
+func dialOrder(addrs []netip.Addr, port uint16) []netip.AddrPort {
+	var first, second, order []netip.AddrPort
+	for _, addr := range addrs {
+		if addr.Is4() == addrs[0].Is4() {
+			first = append(first, netip.AddrPortFrom(addr, port))
+		} else {
+			second = append(second, netip.AddrPortFrom(addr, port))
+		}
+	}
+	for len(order) < min(len(addrs), maxAddrs) {
+		if len(first) > 0 {
+			order, first = append(order, first[0]), first[1:]
+		}
+		first, second = second, first
+	}
+	return order
+}

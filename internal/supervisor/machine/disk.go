@@ -1,0 +1,158 @@
+package machine
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// DiskFile is the name, in a sandbox's directory, of the disk that takes its writes.
+const DiskFile = "disk"
+
+// headroom is what a new disk must leave free, for the records of running sandboxes.
+const headroom = 32 * policy.MiB
+
+func findMkfs() (string, error) {
+	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("mkfs.ext4 is missing; install e2fsprogs")
+}
+
+func (c Config) diskPath() string { return filepath.Join(c.Dir, DiskFile) }
+
+func (c Config) diskSize() policy.Size { return c.Limits.Disk &^ (4*policy.KiB - 1) }
+
+// makeDisk gives the sandbox a new disk, and returns its path. The disk is empty, or a
+// copy of that of the VM saved in a directory.
+func (c Config) makeDisk(ctx context.Context, saved string) (string, error) {
+	path := c.diskPath()
+	if err := os.RemoveAll(path); err != nil {
+		return "", err
+	}
+	if err := reserve(path, c.diskSize()); err != nil {
+		return "", err
+	}
+	if saved != "" {
+		return path, copySparse(ctx, path, filepath.Join(saved, DiskFile), int64(c.diskSize()))
+	}
+	return path, format(ctx, path)
+}
+
+// FormatVolume creates the file of an empty [Volume].
+func FormatVolume(ctx context.Context, path string, size policy.Size) error {
+	if err := reserve(path, size&^(4*policy.KiB-1)); err != nil {
+		return err
+	}
+	return mkfs(ctx, path, "-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1")
+}
+
+// format makes a filesystem that is not read after a crash, and so has no journal and
+// no spare superblock.
+func format(ctx context.Context, path string) error {
+	return mkfs(ctx, path, "-O", "^has_journal,^resize_inode,sparse_super2", "-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0")
+}
+
+func mkfs(ctx context.Context, path string, options ...string) error {
+	program, err := findMkfs()
+	if err != nil {
+		return err
+	}
+	options = append(options, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", path)
+	output, err := exec.CommandContext(ctx, program, options...).CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("format the sandbox's disk: %w: %s", err, bytes.TrimSpace(output))
+	}
+	return nil
+}
+
+// reserve creates a file whose blocks are set aside but not written, so that a
+// host that fills up refuses new sandboxes instead of breaking running ones.
+func reserve(path string, size policy.Size) error {
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	var fs unix.Statfs_t
+	if err := unix.Fstatfs(int(f.Fd()), &fs); err != nil {
+		return fmt.Errorf("measure free space: %w", err)
+	}
+	if err := disableCopyOnWrite(f); err != nil {
+		return fmt.Errorf("turn off copy-on-write for %s: %w", path, err)
+	}
+	free := policy.Size(fs.Bavail) * policy.Size(fs.Bsize)
+
+	err = unix.ENOSPC
+	if size+headroom <= free {
+		err = unix.Fallocate(int(f.Fd()), 0, 0, int64(size))
+	}
+	switch {
+	case errors.Is(err, unix.EOPNOTSUPP):
+		return f.Truncate(int64(size))
+	case errors.Is(err, unix.ENOSPC):
+		return fmt.Errorf("no space for a disk of %s: the state directory has %s free, and %s must stay so; "+
+			"lower the disk limit or free some space", size, free, headroom)
+	case err != nil:
+		return fmt.Errorf("reserve %s for the sandbox's disk: %w", size, err)
+	}
+	return nil
+}
+
+// bypassesCache reports whether a file can be used without the host's page cache,
+// whose dirty pages would count against the task's memory.
+func bypassesCache(path string) bool {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	return !copiesOnWrite(f)
+}
+
+// noCopyOnWrite is FS_NOCOW_FL, the flag that `chattr +C` sets.
+const noCopyOnWrite = 0x00800000
+
+func onBtrfs(f *os.File) bool {
+	var fs unix.Statfs_t
+	return unix.Fstatfs(int(f.Fd()), &fs) == nil && fs.Type == unix.BTRFS_SUPER_MAGIC
+}
+
+// copiesOnWrite reports whether btrfs copies and checksums a file's blocks. Such a file
+// is not safe for direct I/O: a guest that changes a buffer while it is being written
+// leaves a wrong checksum, and the block can never be read again.
+func copiesOnWrite(f *os.File) bool {
+	if !onBtrfs(f) {
+		return false
+	}
+	flags, err := unix.IoctlGetUint32(int(f.Fd()), unix.FS_IOC_GETFLAGS)
+	return err != nil || flags&noCopyOnWrite == 0
+}
+
+// disableCopyOnWrite makes btrfs overwrite an empty file in place. That makes direct I/O
+// safe, and makes every write use the blocks that were reserved for it.
+func disableCopyOnWrite(f *os.File) error {
+	if !onBtrfs(f) {
+		return nil
+	}
+	// This also clears any inherited compression flag, which cannot be combined with it.
+	return unix.IoctlSetPointerInt(int(f.Fd()), unix.FS_IOC_SETFLAGS, noCopyOnWrite)
+}
+
+// writeMode returns the flags with which to open a disk for writing.
+func writeMode(path string) int {
+	if bypassesCache(path) {
+		return os.O_RDWR | unix.O_DIRECT
+	}
+	return os.O_RDWR
+}

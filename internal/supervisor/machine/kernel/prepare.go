@@ -1,0 +1,85 @@
+package kernel
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/initramfs"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+)
+
+// Boot names the two files that a VMM boots. They are world-readable and never change.
+type Boot struct {
+	Kernel    string // an ELF with a PVH entry point where possible, else the bzImage
+	Initramfs string
+}
+
+// Prepare makes the files that boot k into init, or finds them in cacheDir. Any
+// number of processes may share a cacheDir; one of them does the work.
+//
+// The initramfs holds /init, /dev/console and, as /modules/NN-name.ko, the named
+// modules and their dependencies, to be loaded in name order. Modules that are built
+// in are left out. A missing one is an error, unless its name ends in "?".
+func (k Kernel) Prepare(cacheDir string, init []byte, modules []string) (Boot, error) {
+	info, err := os.Stat(k.Image)
+	if err != nil {
+		return Boot{}, fmt.Errorf("prepare kernel %s: %w", k.Release, err)
+	}
+	// Every input is the operator's, so the keys need speed and not secrecy: init is
+	// many megabytes, and is hashed at each start.
+	kernelKey := xxhash.Sum64String(fmt.Sprintln(k.Image, k.Release, info.Size(), info.ModTime().UnixNano()))
+	initramfsKey := xxhash.Sum64String(fmt.Sprintln(kernelKey, k.Modules, modules, xxhash.Sum64(init)))
+	boot := Boot{
+		Kernel:    filepath.Join(cacheDir, fmt.Sprintf("kernel-%016x", kernelKey)),
+		Initramfs: filepath.Join(cacheDir, fmt.Sprintf("initramfs-%016x", initramfsKey)),
+	}
+
+	err = once(boot.Initramfs, func(w io.Writer) error {
+		files, err := k.moduleFiles(modules)
+		if err != nil {
+			return err
+		}
+		return initramfs.Write(w, append(files, initramfs.File{Name: "init", Mode: 0o755, Data: init}))
+	})
+	if err == nil {
+		err = once(boot.Kernel, func(w io.Writer) error {
+			image, err := os.ReadFile(k.Image)
+			if err == nil {
+				_, err = w.Write(fastest(image))
+			}
+			return err
+		})
+	}
+	if err != nil {
+		return Boot{}, fmt.Errorf("prepare kernel %s: %w", k.Release, err)
+	}
+	return boot, nil
+}
+
+// once writes the file at path unless it exists. The lock on its directory only
+// saves work: it is the rename that keeps a partial file from being seen.
+func once(path string, fill func(io.Writer) error) error {
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if err := syscall.Flock(int(dir.Fd()), syscall.LOCK_EX); err != nil {
+		return fmt.Errorf("lock %s: %w", dir.Name(), err)
+	}
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	return atomicfile.Write(path, 0o644, fill)
+}

@@ -1,0 +1,160 @@
+package machine
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+)
+
+// A saved VM is a directory with these files and its DiskFile. None of them says how a
+// VMM is set up: that always comes from the plan of the task that restores it.
+const (
+	// memoryFile is the guest's memory, flat and sparse. VMMs read it under their own IDs.
+	memoryFile = "memory"
+	// machineFile is the state of the processors and devices, in the VMM's own format.
+	machineFile = "machine"
+	shapeFile   = "shape.json"
+
+	savedVersion = 1
+	// maxMachineSize bounds a machineFile.
+	maxMachineSize = 32 << 20
+	pageSize       = 4096
+)
+
+// A Shape is all that must be the same for a saved VM to be restored, by name.
+type Shape map[string]string
+
+type savedShape struct {
+	Version int   `json:"version"`
+	Shape   Shape `json:"shape"`
+}
+
+// Key returns a file name that only this shape has.
+func (s Shape) Key() string {
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%d %q", savedVersion, s)))
+}
+
+// ReadShape returns the shape of the VM that was saved in dir.
+func ReadShape(dir string) (Shape, error) {
+	var saved savedShape
+	data, err := os.ReadFile(filepath.Join(dir, shapeFile))
+	if err == nil {
+		err = versioned.Decode(data, savedVersion, &saved)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the snapshot's shape: %w", err)
+	}
+	return saved.Shape, nil
+}
+
+// admit says why the VM that was saved in dir cannot be restored with this shape.
+func (s Shape) admit(dir string) error {
+	if s == nil {
+		return errors.New("the snapshot holds a VM's memory, which namespace isolation cannot restore")
+	}
+	saved, err := ReadShape(dir)
+	if err != nil {
+		return err
+	}
+	var differences []string
+	for _, name := range slices.Sorted(maps.Keys(s)) {
+		if saved[name] != s[name] {
+			differences = append(differences, fmt.Sprintf("its %s is %s, not %s", name, saved[name], s[name]))
+		}
+	}
+	if differences != nil {
+		return fmt.Errorf("the snapshot's memory does not fit this sandbox: %s; match it, or make the snapshot again", strings.Join(differences, "; "))
+	}
+	return nil
+}
+
+// createSized opens a file for writing, and makes it if need be.
+func createSized(path string, size int64) (*os.File, error) {
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := f.Truncate(size); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+// copySparse copies a file of the given size over one that reads as zeros, or to a new
+// one. It writes no page that is all zeros.
+func copySparse(ctx context.Context, to, from string, size int64) error {
+	source, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	return copyPages(ctx, to, source, size)
+}
+
+func copyPages(ctx context.Context, to string, source *os.File, size int64) (err error) {
+	if info, err := source.Stat(); err != nil {
+		return err
+	} else if info.Size() != size {
+		return fmt.Errorf("%s has %d bytes, not %d", source.Name(), info.Size(), size)
+	}
+	target, err := createSized(to, size)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, target.Close()) }()
+
+	// Reserved blocks that have been read ahead would count as data.
+	_ = unix.Fadvise(int(source.Fd()), 0, 0, unix.FADV_RANDOM)
+	buf := make([]byte, 1<<20)
+	for at, end := int64(0), int64(0); at < size; {
+		if at == end {
+			if at, err = source.Seek(at, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+				return nil
+			} else if err != nil {
+				return err
+			}
+			if end, err = source.Seek(at, unix.SEEK_HOLE); err != nil {
+				return err
+			}
+		}
+		chunk := buf[:max(0, min(int64(len(buf)), end-at, size-at))]
+		if _, err := source.ReadAt(chunk, at); err != nil {
+			return err
+		}
+		if err := errors.Join(writePages(target, chunk, at), context.Cause(ctx)); err != nil {
+			return err
+		}
+		at += int64(len(chunk))
+	}
+	return nil
+}
+
+var zeroPage [pageSize]byte
+
+// writePages writes the runs of pages in data that are not all zeros.
+func writePages(w io.WriterAt, data []byte, at int64) error {
+	for run, i := 0, 0; run < len(data); i += pageSize {
+		start := min(i, len(data))
+		page := data[start:min(start+pageSize, len(data))]
+		if !bytes.Equal(page, zeroPage[:len(page)]) {
+			continue
+		}
+		if _, err := w.WriteAt(data[run:start], at+int64(run)); err != nil {
+			return err
+		}
+		run = i + pageSize
+	}
+	return nil
+}

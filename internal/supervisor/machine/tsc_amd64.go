@@ -1,0 +1,3 @@
+package machine
+
+func readTSC() uint64
