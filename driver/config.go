@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -102,7 +103,7 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 	if n.host.Caches, err = cmp.Or(c.Cache, new(sandbox.CacheConfig)).Parse(); err != nil {
 		return nil, fmt.Errorf("cache: %w", err)
 	}
-	n.health = health.NewMonitor(n.host, func(isolation policy.Isolation, err error) {
+	n.health = health.NewMonitor(n.host, func(isolation plan.Isolation, err error) {
 		d.log.Error("a trial sandbox failed", "isolation", isolation, "error", err)
 	})
 	n.policy = policysource.NewDurable(c.Policy, filepath.Join(n.host.StateDir, policyBackup))

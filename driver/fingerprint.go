@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/internal/node/health"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -92,7 +92,7 @@ func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Statu
 	set := func(key, value string) {
 		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}
 	}
-	for _, isolation := range policy.Isolations() {
+	for _, isolation := range plan.Isolations() {
 		set("isolation."+string(isolation), "") // withdraws the attribute
 	}
 	var ready, probing, missing []string
@@ -131,7 +131,7 @@ func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Statu
 		description = fmt.Sprintf("Ready: %s. %s", strings.Join(ready, ", "), description)
 	case len(isolations) == 0:
 		description = "The policy has no profile, so no job may run."
-	case len(probing) == 0 && len(isolations) < len(policy.Isolations()):
+	case len(probing) == 0 && len(isolations) < len(plan.Isolations()):
 		description += " Jobs may use other isolations only where a policy permits them."
 	}
 	// Nomad reconsiders a waiting job when the node's attributes change, not when its health

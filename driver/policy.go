@@ -6,6 +6,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // policyBackup is the file in the state directory that has the last good policy.
@@ -23,7 +24,7 @@ func (n *nodeSettings) rules() (*policy.Policy, error) {
 }
 
 // permittedIsolations returns those that some job may use, which are the only ones to probe.
-func (n *nodeSettings) permittedIsolations() []policy.Isolation {
+func (n *nodeSettings) permittedIsolations() []plan.Isolation {
 	rules, err := n.rules()
 	if err != nil {
 		return nil

@@ -13,7 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func nodeWithPolicy(t *testing.T, text string) *nodeSettings {
@@ -60,7 +60,7 @@ func TestVolumesStayWithinTheListedPath(t *testing.T) {
 		config, err := n.translate(t.Context(), task)
 		if refusal != "" {
 			wantError(t, err, refusal)
-		} else if want := []policy.Volume{{HostPath: listed + below, Within: listed, Destination: "/data"}}; err != nil || !slices.Equal(config.Plan.Volumes, want) {
+		} else if want := []plan.Volume{{HostPath: listed + below, Within: listed, Destination: "/data"}}; err != nil || !slices.Equal(config.Plan.Volumes, want) {
 			t.Errorf("%s gives %v, %v", below, config.Plan.Volumes, err)
 		}
 	}
@@ -75,7 +75,7 @@ func TestSimultaneousStartsCannotExceedTheQuota(t *testing.T) {
 		releases = make(chan func(), 50)
 	)
 	reserve := func(id, profile string) (func(), error) {
-		return q.reserve(host, sandbox.Config{ID: id, Plan: policy.Plan{Profile: profile, MaxSandboxes: 3}})
+		return q.reserve(host, sandbox.Config{ID: id, Plan: plan.Plan{Profile: profile, MaxSandboxes: 3}})
 	}
 	for i := range cap(releases) {
 		wg.Go(func() {

@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/export"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // recordsConfig is the plugin's records block.
@@ -45,11 +45,11 @@ func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *record
 		return !errors.Is(err, fs.ErrNotExist)
 	}}
 	if c.KeepFor != "" {
-		if config.KeepFor, err = policy.ParseDuration(c.KeepFor); err != nil {
+		if config.KeepFor, err = plan.ParseDuration(c.KeepFor); err != nil {
 			return nil, fmt.Errorf("records.keep_for: %w", err)
 		}
 	}
-	maxSize, err := policy.ParseSize(cmp.Or(c.MaxSize, "10GiB"))
+	maxSize, err := plan.ParseSize(cmp.Or(c.MaxSize, "10GiB"))
 	if err != nil {
 		return nil, fmt.Errorf("records.max_size: %w", err)
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -46,11 +47,11 @@ func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, reque
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	plan, err := node.Decide(ctx, n.host, rules, request)
+	p, err := node.Decide(ctx, n.host, rules, request)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	if err := checkVolumes(plan.Volumes); err != nil {
+	if err := checkVolumes(p.Volumes); err != nil {
 		return sandbox.Config{}, err
 	}
 	ports, err := portsOf(task, request.Spec.Ports)
@@ -63,12 +64,12 @@ func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, reque
 		Labels: map[string]string{
 			labelNamespace: task.GetNamespace(),
 			labelJob:       task.GetJobId(),
-			labelProfile:   plan.Profile,
+			labelProfile:   p.Profile,
 			labelAlloc:     task.GetAllocId(),
 			labelAllocDir:  task.GetAllocDir(),
 			labelTask:      task.GetName(),
 		},
-		Plan: plan,
+		Plan: p,
 		Copies: []sandbox.Copy{
 			{From: filepath.Join(taskDir, "local"), To: "/local"},
 			{From: filepath.Join(task.GetAllocDir(), "alloc", "data"), To: "/alloc/data"},
@@ -113,7 +114,7 @@ func (n *nodeSettings) request(task *pb.TaskConfig) (policy.Request, error) {
 		User:      task.GetUser(),
 		Env:       environment(task, identityOf(task).Screen()),
 		CPUs:      cpus,
-		Memory:    policy.Size(max(memory.GetMib(), memory.GetMaxMib())) * policy.MiB,
+		Memory:    plan.Size(max(memory.GetMib(), memory.GetMaxMib())) * plan.MiB,
 		Mounts:    mountsOf(task),
 	}, nil
 }

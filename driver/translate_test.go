@@ -8,7 +8,7 @@ import (
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var testNode = &nodeSettings{coreMHz: 2000, policy: policysource.New("")}
@@ -27,12 +27,12 @@ func TestResourcesBecomeLimits(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(*pb.Resources)
 		cpus   float64
-		memory policy.Size
+		memory plan.Size
 	}{
-		"MHz":            {func(*pb.Resources) {}, 0.25, 256 * policy.MiB},
-		"reserved cores": {func(r *pb.Resources) { r.Linux = &pb.LinuxResources{CpusetCpus: "2,3,5"} }, 3, 256 * policy.MiB},
-		"memory_max":     {func(r *pb.Resources) { r.Allocated.Memory.MaxMib = 1024 }, 0.25, policy.GiB},
-		"no maximum":     {func(r *pb.Resources) { r.Allocated.Memory.MaxMib = -1 }, 0.25, 256 * policy.MiB},
+		"MHz":            {func(*pb.Resources) {}, 0.25, 256 * plan.MiB},
+		"reserved cores": {func(r *pb.Resources) { r.Linux = &pb.LinuxResources{CpusetCpus: "2,3,5"} }, 3, 256 * plan.MiB},
+		"memory_max":     {func(r *pb.Resources) { r.Allocated.Memory.MaxMib = 1024 }, 0.25, plan.GiB},
+		"no maximum":     {func(r *pb.Resources) { r.Allocated.Memory.MaxMib = -1 }, 0.25, 256 * plan.MiB},
 	} {
 		task := testTask(t)
 		c.change(task.Resources)

@@ -9,6 +9,7 @@ import (
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func mountsOf(task *pb.TaskConfig) (mounts []policy.Mount) {
@@ -19,7 +20,7 @@ func mountsOf(task *pb.TaskConfig) (mounts []policy.Mount) {
 }
 
 // checkVolumes tries each volume, so that a bad one is refused before anything is pulled.
-func checkVolumes(volumes []policy.Volume) error {
+func checkVolumes(volumes []plan.Volume) error {
 	for _, v := range volumes {
 		dir, err := sandbox.Copy{From: v.HostPath, Within: v.Within}.OpenWithin()
 		switch {

@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 // A Block is a kind of block in a Nomad job that acts on the node, outside any
@@ -39,14 +42,14 @@ func (b admissionBlock) parse(at report) (a Admission) {
 	for at, name := range each(at.field("blocks"), b.Blocks) {
 		block := Block(strings.ToLower(strings.TrimSpace(name)))
 		if !slices.Contains(known, block) {
-			at.addf("%s is not a block that needs permission: choose from %s", quote(name), list(known))
+			at.addf("%s is not a block that needs permission: choose from %s", message.Quote(name), message.List(known))
 		}
 		a.Blocks = append(a.Blocks, block)
 	}
 	for at, name := range each(at.field("drivers"), b.Drivers) {
 		name = strings.TrimSpace(name)
-		if !nameSyntax.MatchString(strings.ReplaceAll(name, "*", "x")) {
-			at.addf(`%s is not a driver's name: write one such as "docker", or "*" for all`, quote(name))
+		if !syntax.Name.MatchString(strings.ReplaceAll(name, "*", "x")) {
+			at.addf(`%s is not a driver's name: write one such as "docker", or "*" for all`, message.Quote(name))
 		}
 		a.Drivers = append(a.Drivers, name)
 	}
@@ -92,7 +95,7 @@ func (a Admission) Driver(name string) error {
 
 func (a Admission) lacks(name, setting string) error {
 	if a.Profile == "" {
-		return fmt.Errorf("the operator can write a profile with %s in admission.%s", quote(name), setting)
+		return fmt.Errorf("the operator can write a profile with %s in admission.%s", message.Quote(name), setting)
 	}
-	return fmt.Errorf("the operator can add %s to admission.%s in profile %q", quote(name), setting, a.Profile)
+	return fmt.Errorf("the operator can add %s to admission.%s in profile %q", message.Quote(name), setting, a.Profile)
 }

@@ -6,31 +6,10 @@ import (
 	"strings"
 
 	"github.com/elastic/go-seccomp-bpf/arch"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// An AuditLevel says how much of what a workload asks of its kernel is recorded.
-// What the host sees, such as connections, is recorded at every level.
-type AuditLevel string
-
-// The audit levels.
-const (
-	AuditOff      AuditLevel = "off"
-	AuditStandard AuditLevel = "standard"
-	AuditFull     AuditLevel = "full" // adds reads, and a count of every system call
-)
-
-func auditLevels() []AuditLevel { return []AuditLevel{AuditOff, AuditStandard, AuditFull} }
-
-func (l AuditLevel) below(other AuditLevel) bool {
-	return slices.Index(auditLevels(), l) < slices.Index(auditLevels(), other)
-}
-
-// Audit says how a sandbox is audited. In a profile, Level is the least that a job may ask for.
-type Audit struct {
-	Level AuditLevel `json:"level"`
-	// StopOnOverflow ends the task when an event is lost. Otherwise it is only counted.
-	StopOnOverflow bool `json:"stop_on_overflow,omitempty"`
-}
 
 // AuditSpec is a job's audit block.
 type AuditSpec struct {
@@ -49,25 +28,27 @@ type auditBlock struct {
 }
 
 // parseAuditLevel returns "" for a level that is left out or wrong.
-func parseAuditLevel(at report, s string) AuditLevel {
-	level := AuditLevel(strings.ToLower(strings.TrimSpace(s)))
-	if s != "" && !slices.Contains(auditLevels(), level) {
-		at.addf("%s is not an audit level: choose from %s", quote(s), list(auditLevels()))
+func parseAuditLevel(at report, s string) plan.AuditLevel {
+	level := plan.AuditLevel(strings.ToLower(strings.TrimSpace(s)))
+	if s != "" && !slices.Contains(plan.AuditLevels(), level) {
+		at.addf("%s is not an audit level: choose from %s", message.Quote(s), message.List(plan.AuditLevels()))
 		return ""
 	}
 	return level
 }
 
-func (s AuditSpec) parse(at report) AuditLevel { return parseAuditLevel(at.field("level"), s.Level) }
+func (s AuditSpec) parse(at report) plan.AuditLevel {
+	return parseAuditLevel(at.field("level"), s.Level)
+}
 
-func (b auditBlock) parse(at report) Audit {
-	a := Audit{Level: parseAuditLevel(at.field("min_level"), b.MinLevel)}
+func (b auditBlock) parse(at report) plan.Audit {
+	a := plan.Audit{Level: parseAuditLevel(at.field("min_level"), b.MinLevel)}
 	switch strings.ToLower(strings.TrimSpace(b.Overflow)) {
 	case "", "drop":
 	case "stop":
 		a.StopOnOverflow = true
 	default:
-		at.field("overflow").addf(`%s is not a choice: write "drop" or "stop"`, quote(b.Overflow))
+		at.field("overflow").addf(`%s is not a choice: write "drop" or "stop"`, message.Quote(b.Overflow))
 	}
 	return a
 }
@@ -81,7 +62,7 @@ func (s SyscallsSpec) parse(at report) []string {
 		_, onARM64 := arch.AARCH64.SyscallNames[name]
 		switch {
 		case !onAMD64 && !onARM64:
-			at.addf("%s is not a system call: use a name from syscalls(2), such as ptrace", quote(entry))
+			at.addf("%s is not a system call: use a name from syscalls(2), such as ptrace", message.Quote(entry))
 		case name == "execve" || name == "write":
 			at.addf("%s cannot be denied, since the command is started with it", name)
 		default:
@@ -92,25 +73,25 @@ func (s SyscallsSpec) parse(at report) []string {
 	return slices.Compact(names)
 }
 
-func (d decision) audit() Audit {
+func (d decision) audit() plan.Audit {
 	at, a := d.at.field("audit"), d.profile.Audit
-	least := cmp.Or(a.Level, AuditStandard)
+	least := cmp.Or(a.Level, plan.AuditStandard)
 	switch a.Level = orZero(d.req.Spec.Audit).parse(at); {
-	case a.Level == "" && least == AuditOff:
-		a.Level = AuditStandard
+	case a.Level == "" && least == plan.AuditOff:
+		a.Level = plan.AuditStandard
 	case a.Level == "":
 		a.Level = least
-	case a.Level.below(least):
-		d.refuse(at.field("level"), quote(string(a.Level)), "audit.min_level", string(least))
+	case a.Level.Below(least):
+		d.refuse(at.field("level"), message.Quote(string(a.Level)), "audit.min_level", string(least))
 	}
 	return a
 }
 
-func (d decision) privileged(isolation Isolation) bool {
+func (d decision) privileged(isolation plan.Isolation) bool {
 	switch at := d.at.field("privileged"); {
 	case !d.req.Spec.Privileged:
-	case isolation == Namespace:
-		at.addf("namespace isolation shares the host's kernel, which no workload may have: choose %s or %s", CloudHypervisor, QEMU)
+	case isolation == plan.Namespace:
+		at.addf("namespace isolation shares the host's kernel, which no workload may have: choose %s or %s", plan.CloudHypervisor, plan.QEMU)
 	case !d.profile.Privileged:
 		d.refuse(at, "true", "privileged setting", "false")
 	}

@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Case is a verdict that an operator expects of a policy. Exactly one of
@@ -23,7 +26,7 @@ type Case struct {
 	// Because is text that the refusal must contain.
 	Because string `hcl:"because,optional"`
 	// Profile, Allow and Deny are about an admitted job: about Task, or else about
-	// each of its tasks. The lists hold what [ParseProbe] reads.
+	// each of its tasks. The lists hold what [plan.ParseProbe] reads.
 	Profile string   `hcl:"profile,optional"`
 	Task    string   `hcl:"task,optional"`
 	Allow   []string `hcl:"allow,optional"`
@@ -49,7 +52,7 @@ func ParseCases(filename string, src []byte) ([]Case, error) {
 	var cases []Case
 	for at, c := range each(at.field("case"), file.Cases) {
 		if slices.ContainsFunc(cases, func(other Case) bool { return other.Name == c.Name }) {
-			at.addf("%s is already defined", quote(c.Name))
+			at.addf("%s is already defined", message.Quote(c.Name))
 		}
 		c.Expect = strings.ToLower(strings.TrimSpace(c.Expect))
 		c.check(at)
@@ -68,14 +71,14 @@ func ParseCases(filename string, src []byte) ([]Case, error) {
 // without testing it.
 func (c Case) check(at report) {
 	if given := []bool{c.JobFile != "", c.ConfigFile != "", c.Config != nil}; len(slices.DeleteFunc(given, func(set bool) bool { return !set })) != 1 {
-		at.addf("%s needs exactly one of job, config_file and a config block", quote(c.Name))
+		at.addf("%s needs exactly one of job, config_file and a config block", message.Quote(c.Name))
 	}
 	if c.Vars != nil && c.JobFile == "" {
 		at.field("vars").addf("only a job file has variables")
 	}
 	switch {
 	case c.Expect != Admitted && c.Expect != Refused:
-		at.field("expect").addf("%s is not a verdict: write %q or %q", quote(c.Expect), Admitted, Refused)
+		at.field("expect").addf("%s is not a verdict: write %q or %q", message.Quote(c.Expect), Admitted, Refused)
 	case c.Expect == Admitted && c.Because != "":
 		at.field("because").addf("only a refusal has a cause")
 	case c.Expect == Refused && (c.Profile != "" || c.Task != "" || c.Allow != nil || c.Deny != nil):
@@ -87,7 +90,7 @@ func (c Case) check(at report) {
 
 func checkProbes(at report, entries []string) {
 	for at, entry := range each(at, entries) {
-		_, err := ParseProbe(entry)
+		_, err := plan.ParseProbe(entry)
 		at.add(err)
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The model spells out what each entry covers in a small world.
@@ -28,7 +30,7 @@ type modelProfile struct {
 	jobs, dirs, logins, images        []string
 	digest, exec, control, privileged bool
 	sandboxes, connections            int
-	audit                             AuditLevel
+	audit                             plan.AuditLevel
 }
 
 func drawProfile(t *rapid.T) modelProfile {
@@ -41,7 +43,7 @@ func drawProfile(t *rapid.T) modelProfile {
 		logins: some(0, "a.test", "b.test"), images: some(1, "a.test/**", "b.test/**"),
 		digest: flag(), exec: flag(), control: flag(), privileged: flag(),
 		sandboxes: rapid.IntRange(1, 9).Draw(t, "sandboxes"), connections: rapid.IntRange(1, 4).Draw(t, "connections"),
-		audit: rapid.SampledFrom(auditLevels()).Draw(t, "audit"),
+		audit: rapid.SampledFrom(plan.AuditLevels()).Draw(t, "audit"),
 	}
 }
 
@@ -87,14 +89,14 @@ func TestAJobIsAdmittedExactlyWithinItsOwnProfile(t *testing.T) {
 			if req.Spec.Image == "" {
 				req.Spec.Image = strings.TrimSuffix(m.images[0], "**") + "app" + digest
 			}
-			plan, err := p.Decide(req)
+			decided, err := p.Decide(req)
 			if verdicts[permitted]++; (err == nil) != permitted {
 				t.Fatalf("%+v gives %v", req, err)
 			}
 			registry, _, _ := strings.Cut(req.Spec.Image, "/")
-			if permitted && (plan.AnonymousPull == slices.Contains(m.logins, registry) || plan.MaxSandboxes != m.sandboxes ||
-				plan.Egress.Budget.Connections > m.connections || plan.Audit.Level.below(m.audit) || plan.Privileged && !m.privileged) {
-				t.Fatalf("%+v gives %+v", req, plan)
+			if permitted && (decided.AnonymousPull == slices.Contains(m.logins, registry) || decided.MaxSandboxes != m.sandboxes ||
+				decided.Egress.Budget.Connections > m.connections || decided.Audit.Level.Below(m.audit) || decided.Privileged && !m.privileged) {
+				t.Fatalf("%+v gives %+v", req, decided)
 			}
 		}
 		for _, registry := range []string{"a.test", "b.test"} {
@@ -109,8 +111,8 @@ func TestAJobIsAdmittedExactlyWithinItsOwnProfile(t *testing.T) {
 		for n := range 6 {
 			check(n <= m.connections, Request{Spec: Spec{Egress: &EgressSpec{MaxConnections: n}}})
 		}
-		for _, level := range auditLevels() {
-			check(!level.below(m.audit), Request{Spec: Spec{Audit: &AuditSpec{Level: string(level)}}})
+		for _, level := range plan.AuditLevels() {
+			check(!level.Below(m.audit), Request{Spec: Spec{Audit: &AuditSpec{Level: string(level)}}})
 		}
 		check(m.privileged, Request{Spec: Spec{Privileged: true}})
 	})

@@ -4,6 +4,10 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // childSuffix is what Nomad adds to a job's ID to name a dispatched or periodic
@@ -16,9 +20,9 @@ var childSuffix = regexp.MustCompile(`(?s)/(dispatch|periodic)-.*`)
 func (p *Policy) profileFor(req Request) (*profile, error) {
 	switch {
 	case req.Operator && len(p.profiles) == 0:
-		return &profile{Isolations: Isolations(), Credentials: names(p.credentials), Observe: true, Audit: Audit{Level: AuditOff}, Privileged: true}, nil
+		return &profile{Isolations: plan.Isolations(), Credentials: names(p.credentials), Observe: true, Audit: plan.Audit{Level: plan.AuditOff}, Privileged: true}, nil
 	case p.hash == "":
-		return &profile{Isolations: []Isolation{CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
+		return &profile{Isolations: []plan.Isolation{plan.CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
 	}
 
 	job := childSuffix.ReplaceAllString(req.Job, "")
@@ -35,18 +39,18 @@ func (p *Policy) profileFor(req Request) (*profile, error) {
 		}
 	}
 
-	at, namespace := newReport().field("namespace").about(req.Namespace), quote(req.Namespace)
+	at, namespace := newReport().field("namespace").about(req.Namespace), message.Quote(req.Namespace)
 	switch {
 	case len(forJob) == 1:
 		return p.profiles[forJob[0]], nil
 	case len(forJob) > 1:
-		at.addf("job %s in %s is listed by several profiles (%s): the operator must leave it in only one", quote(job), namespace, list(forJob))
+		at.addf("job %s in %s is listed by several profiles (%s): the operator must leave it in only one", message.Quote(job), namespace, message.List(forJob))
 	case len(forNamespace) == 1:
 		return p.profiles[forNamespace[0]], nil
 	case len(forNamespace) > 1:
-		at.addf("%s is covered by several profiles (%s): the operator must leave it in only one", namespace, list(forNamespace))
+		at.addf("%s is covered by several profiles (%s): the operator must leave it in only one", namespace, message.List(forNamespace))
 	case len(forOtherJobs) > 0:
-		at.addf("no profile of the policy covers job %s in %s: have the operator add it to the jobs of a profile (%s)", quote(job), namespace, list(forOtherJobs))
+		at.addf("no profile of the policy covers job %s in %s: have the operator add it to the jobs of a profile (%s)", message.Quote(job), namespace, message.List(forOtherJobs))
 	default:
 		at.addf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces", namespace)
 	}
@@ -54,21 +58,21 @@ func (p *Policy) profileFor(req Request) (*profile, error) {
 }
 
 // PermittedIsolations returns the isolations that some Nomad job may use, strongest first.
-func (p *Policy) PermittedIsolations() []Isolation {
+func (p *Policy) PermittedIsolations() []plan.Isolation {
 	if p.hash == "" {
-		return []Isolation{CloudHypervisor}
+		return []plan.Isolation{plan.CloudHypervisor}
 	}
-	permitted := map[Isolation]bool{}
+	permitted := map[plan.Isolation]bool{}
 	for _, profile := range p.profiles {
 		for _, isolation := range profile.Isolations {
 			permitted[isolation] = true
 		}
 	}
-	return slices.DeleteFunc(Isolations(), func(i Isolation) bool { return !permitted[i] })
+	return slices.DeleteFunc(plan.Isolations(), func(i plan.Isolation) bool { return !permitted[i] })
 }
 
 func matchAny(patterns []string, name string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool { return matchSegment(pattern, name) })
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return glob.MatchSegment(pattern, name) })
 }
 
 // parseJobs reads a profile's jobs. Nil stands for all.
@@ -79,10 +83,10 @@ func parseJobs(at report, entries []string) (patterns []string) {
 	for at, entry := range each(at, entries) {
 		pattern := strings.TrimSpace(entry)
 		switch {
-		case pattern == "" || strings.Contains(pattern, " ") || printable(pattern) != pattern:
-			at.addf("%s is not a job's ID: write one with no spaces, and * as a wildcard", quote(entry))
+		case pattern == "" || strings.Contains(pattern, " ") || message.Printable(pattern) != pattern:
+			at.addf("%s is not a job's ID: write one with no spaces, and * as a wildcard", message.Quote(entry))
 		case childSuffix.MatchString(pattern):
-			at.addf("a dispatched or periodic job goes by its parent's ID: write %s", quote(childSuffix.ReplaceAllString(pattern, "")))
+			at.addf("a dispatched or periodic job goes by its parent's ID: write %s", message.Quote(childSuffix.ReplaceAllString(pattern, "")))
 		}
 		patterns = append(patterns, pattern)
 	}

@@ -4,123 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"path"
-	"slices"
-	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// A Credential is a capability: where a secret is kept, how it is sent, and for
-// which requests. It never holds the secret. Exactly one of Vault, FromEnv and
-// FromFile is set.
-type Credential struct {
-	Name     string       `json:"name"`
-	Vault    *VaultSecret `json:"vault,omitempty"`
-	FromEnv  string       `json:"from_env,omitempty"`
-	FromFile string       `json:"from_file,omitempty"`
-
-	// Injections are for hosts that do not overlap.
-	Injections []Injection `json:"injections"`
-	// Env is a variable that holds the placeholder, if any does.
-	Env string `json:"env,omitempty"`
-
-	// Rules, unless there are none, are the only requests that its hosts get.
-	Rules     []Rule     `json:"rules,omitempty"`
-	GitHub    *GitHub    `json:"github,omitempty"`
-	Approvals []Approval `json:"approvals,omitempty"`
-
-	// Metered says that its hosts are a model's API, whose replies report usage.
-	Metered bool `json:"metered,omitempty"`
-	// The budgets are for one task. Zero is no limit.
-	MaxRequests          int `json:"max_requests,omitempty"`
-	MaxRequestsPerMinute int `json:"max_requests_per_minute,omitempty"`
-	MaxTokens            int `json:"max_tokens,omitempty"`
-}
-
-// Placeholder is what the workload sees in place of the secret. It depends on
-// the name alone, so it survives rotation.
-func (c Credential) Placeholder() string { return "paddock-placeholder-" + c.Name }
-
-// Variables lists the workload's variables that hold the placeholder.
-func (c Credential) Variables() (names []string) {
-	if c.Env != "" {
-		names = append(names, c.Env)
-	}
-	if c.signsForAWS() {
-		names = append(names, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
-	}
-	return names
-}
-
-func (c Credential) signsForAWS() bool {
-	return slices.ContainsFunc(c.Injections, func(i Injection) bool { return i.AWS })
-}
-
-// Hosts lists where the secret may go. They always have ports.
-func (c Credential) Hosts() (hosts []Destination) {
-	for _, i := range c.Injections {
-		hosts = append(hosts, i.Hosts...)
-	}
-	return hosts
-}
-
-// InjectionFor returns how the secret is sent to an endpoint, if it is.
-func (c Credential) InjectionFor(to Endpoint) (Injection, bool) {
-	target := only(to.Host)
-	for _, i := range c.Injections {
-		if slices.ContainsFunc(i.Hosts, func(d Destination) bool { return d.opens(target, to.Port) }) {
-			return i, true
-		}
-	}
-	return Injection{}, false
-}
-
-// CredentialFor returns the credential bound to a host's port. A plan has at most one.
-func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
-	for _, c := range p.Credentials {
-		if _, ok := c.InjectionFor(Endpoint{host, port}); ok {
-			return c, true
-		}
-	}
-	return Credential{}, false
-}
-
-// Request judges a request to one of the credential's hosts, which must pass
-// [Egress.Request] as well.
-func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
-	request := fmt.Sprintf("%s on %s", quote(method+" "+escapedPath), to)
-	if c.GitHub != nil {
-		if ok, err := permitsOn(to.Host, layer{Rules: c.GitHub.rules()}.rulesFor(to), method, escapedPath); !ok {
-			return c.GitHub.refuse(c.Name, request, escapedPath, err)
-		}
-	}
-	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {
-	case err != nil:
-		return Verdict{
-			Reason: fmt.Sprintf("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err),
-			Fix:    "send the path in its plain form",
-		}
-	case !ok && len(c.Rules) > 0:
-		return Verdict{
-			Reason: fmt.Sprintf("%s is outside credential %q, which permits %s", request, c.Name, list(c.Rules)),
-			Fix:    "the operator can widen methods and paths in that credential's block",
-		}
-	}
-	return Verdict{Allow: true}
-}
-
-// conflict says why one task cannot have both credentials, if it cannot.
-func (c Credential) conflict(other Credential) error {
-	for _, name := range c.Variables() {
-		if slices.Contains(other.Variables(), name) {
-			return fmt.Errorf("%q and %q both set %s: choose one", other.Name, c.Name, name)
-		}
-	}
-	for _, host := range c.Hosts() {
-		if slices.ContainsFunc(other.Hosts(), host.overlaps) {
-			return fmt.Errorf("%q and %q are both for %s: choose one", other.Name, c.Name, host)
-		}
-	}
-	return nil
-}
 
 type credentialBlock struct {
 	Name     string      `hcl:"name,label"`
@@ -152,9 +39,9 @@ type credentialBlock struct {
 	MaxTokens            *int `hcl:"max_tokens,optional"`
 }
 
-func (b credentialBlock) parse(at report) Credential {
+func (b credentialBlock) parse(at report) plan.Credential {
 	provider := lookUpProvider(at.field("provider"), b.Provider)
-	c := Credential{
+	c := plan.Credential{
 		Name:                 b.Name,
 		Injections:           b.parseInjections(at, provider),
 		Env:                  cmp.Or(b.Env, provider.env),
@@ -169,11 +56,11 @@ func (b credentialBlock) parse(at report) Credential {
 		at.field("env").add(checkEnvName(b.Env))
 	}
 	if b.Methods != nil || b.Paths != nil {
-		c.Rules = []Rule{parseRequests(at, b.Methods, b.Paths)}
+		c.Rules = []plan.Rule{parseRequests(at, b.Methods, b.Paths)}
 	}
 	if b.MaxTokens != nil && b.Paths == nil && provider.metered != nil {
 		// Batches and the like spend tokens that no reply reports.
-		c.Rules = []Rule{parseRequests(at, b.Methods, provider.metered)}
+		c.Rules = []plan.Rule{parseRequests(at, b.Methods, provider.metered)}
 	}
 	for at, approval := range each(at.field("approval"), b.Approvals) {
 		c.Approvals = append(c.Approvals, approval.parse(at))
@@ -181,11 +68,11 @@ func (b credentialBlock) parse(at report) Credential {
 	return c
 }
 
-func (b credentialBlock) parseSource(at report, c *Credential) {
+func (b credentialBlock) parseSource(at report, c *plan.Credential) {
 	sources := 0
 	if b.Vault != nil {
 		sources++
-		c.Vault = b.Vault.parse(at.field("vault"), c.signsForAWS())
+		c.Vault = b.Vault.parse(at.field("vault"), c.SignsForAWS())
 	}
 	if c.FromEnv = b.FromEnv; b.FromEnv != "" {
 		sources++
@@ -194,11 +81,11 @@ func (b credentialBlock) parseSource(at report, c *Credential) {
 	if c.FromFile = b.FromFile; b.FromFile != "" {
 		sources++
 		if !path.IsAbs(b.FromFile) {
-			at.field("from_file").addf("%s is relative: write an absolute path on the host", quote(b.FromFile))
+			at.field("from_file").addf("%s is relative: write an absolute path on the host", message.Quote(b.FromFile))
 		}
 	}
 	if sources != 1 {
-		at.addf("%s needs exactly one of a vault block, from_env and from_file", quote(b.Name))
+		at.addf("%s needs exactly one of a vault block, from_env and from_file", message.Quote(b.Name))
 	}
 }
 
@@ -209,19 +96,18 @@ func parseBudget(at report, limit *int) int {
 	return orZero(limit)
 }
 
-func parseCredentialHosts(at report, entries []string) []Destination {
+func parseCredentialHosts(at report, entries []string) []plan.Destination {
 	if len(entries) == 0 {
 		at.addf("name at least one host that may receive the secret")
 	}
-	hosts := parseDestinations(at, entries, func(d Destination) error {
-		topLevel := d.wildcard && !strings.Contains(string(d.name), ".")
-		if topLevel || d.prefix.IsValid() && !d.prefix.IsSingleIP() {
+	hosts := parseDestinations(at, entries, func(d plan.Destination) error {
+		if d.IsTopLevelWildcard() || d.Prefix().IsValid() && !d.Prefix().IsSingleIP() {
 			return fmt.Errorf("%q is too wide for a secret: name a host, or the subdomains of one", d)
 		}
 		return nil
 	})
 	for i, d := range hosts {
-		hosts[i] = d.orHTTPS() // a secret travels only over TLS
+		hosts[i] = d.OrHTTPS() // a secret travels only over TLS
 	}
 	return hosts
 }

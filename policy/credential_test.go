@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const aliceKey = `approvers = { alice = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIDtqJ7zOtqQtYqOo0CpvDXNlMhV3HeJDpjrASKGLWdop alice@example" }`
@@ -15,13 +17,13 @@ const aliceKey = `approvers = { alice = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIDt
 func credentialBlockWith(body string) string { return "credential \"c\" {\n" + body + "\n}\n" }
 
 // planWith also checks that the credential reaches a supervisor as it was.
-func planWith(t *testing.T, body string) Plan {
+func planWith(t *testing.T, body string) plan.Plan {
 	t.Helper()
-	plan := mustDecide(t, credentialBlockWith("from_env = \"K\"\n"+body), alpine+`credentials = ["c"]`, Request{Operator: true})
-	var stored Plan
-	text, err := json.Marshal(plan)
-	if err != nil || json.Unmarshal(text, &stored) != nil || !reflect.DeepEqual(stored.Credentials, plan.Credentials) {
-		t.Fatalf("%+v came back from %s as %+v (%v)", plan.Credentials, text, stored.Credentials, err)
+	p := mustDecide(t, credentialBlockWith("from_env = \"K\"\n"+body), alpine+`credentials = ["c"]`, Request{Operator: true})
+	var stored plan.Plan
+	text, err := json.Marshal(p)
+	if err != nil || json.Unmarshal(text, &stored) != nil || !reflect.DeepEqual(stored.Credentials, p.Credentials) {
+		t.Fatalf("%+v came back from %s as %+v (%v)", p.Credentials, text, stored.Credentials, err)
 	}
 	return stored
 }
@@ -37,12 +39,12 @@ func TestProviders(t *testing.T) {
 		{"provider = \"anthropic\"\nhosts = [\"proxy.test\"]\nenv = \"KEY\"", "proxy.test", "KEY", "x-api-key false k"},
 		{"hosts = [\"api.test\"]\nenv = \"KEY\"\ninject {\nhosts = [\"git.test\"]\nbasic = \"me:{secret}\"\n}", "git.test", "KEY", " true me:k"},
 	} {
-		plan := planWith(t, c.body)
-		i, _ := plan.Credentials[0].InjectionFor(Endpoint{Host(c.host), 443})
-		if got := fmt.Sprint(i.Header, " ", i.Basic, " ", i.Fill("k")); got != c.want || plan.Env[c.env] != "paddock-placeholder-c" {
-			t.Errorf("%s: %s gets %q, and the workload %v", c.body, c.host, got, plan.Env)
+		p := planWith(t, c.body)
+		i, _ := p.Credentials[0].InjectionFor(plan.Endpoint{Host: plan.Host(c.host), Port: 443})
+		if got := fmt.Sprint(i.Header, " ", i.Basic, " ", i.Fill("k")); got != c.want || p.Env[c.env] != "paddock-placeholder-c" {
+			t.Errorf("%s: %s gets %q, and the workload %v", c.body, c.host, got, p.Env)
 		}
-		if v := plan.Egress.Connect(Host(c.host), 443); !v.Allow || !v.Intercept {
+		if v := p.Egress.Connect(plan.Host(c.host), 443); !v.Allow || !v.Intercept {
 			t.Errorf("%s: %+v", c.body, v)
 		}
 	}
@@ -63,28 +65,28 @@ func TestCredentialRequests(t *testing.T) {
 		{budgeted, "POST", "api.anthropic.com", "/v1/messages/batches", "is outside"},
 		{`provider = "anthropic"`, "POST", "api.anthropic.com", "/v1/messages/batches", ""},
 
-		{github, "PUT", GitHubAPI, "/repos/any/one/contents/x", ""},
-		{github, "GET", GitHubAPI, "/search/code", ""},
-		{github, "POST", GitHubAPI, "/user/keys", "is outside"},
-		{github, "POST", GitHubAPI, "/graphql", "cannot narrow GraphQL"},
-		{github + "graphql = true", "POST", GitHubAPI, "/graphql", ""},
+		{github, "PUT", plan.GitHubAPI, "/repos/any/one/contents/x", ""},
+		{github, "GET", plan.GitHubAPI, "/search/code", ""},
+		{github, "POST", plan.GitHubAPI, "/user/keys", "is outside"},
+		{github, "POST", plan.GitHubAPI, "/graphql", "cannot narrow GraphQL"},
+		{github + "graphql = true", "POST", plan.GitHubAPI, "/graphql", ""},
 
-		{narrow, "POST", githubGit, "/acme/app.git/git-receive-pack", ""},
-		{narrow, "GET", githubGit, "/tools/lint/info/refs", ""},
-		{narrow, "GET", GitHubAPI, "/repos/acme/app", ""},
-		{narrow, "POST", GitHubAPI, "/repos/acme/app/issues/1/comments", ""},
-		{narrow, "POST", GitHubAPI, "/repos/acme/app/pulls/1/reviews", ""},
-		{narrow, "GET", githubGit, "/acme/apple/info/refs", "matching acme/app, tools/*"},
-		{narrow, "GET", githubGit, "/repos/acme/app", "is outside"},
-		{narrow, "POST", githubGit, "/acme/app/git-receive-pack;x", "is outside"},
-		{narrow, "GET", GitHubAPI, "/repos/acme/app/..%2Fpayroll", "is outside"},
-		{narrow, "GET", GitHubAPI, "/repositories/42/contents", "is outside"},
-		{narrow, "GET", GitHubAPI, "/search/code", "is outside"},
-		{narrow, "POST", GitHubAPI, "/repos/acme/app/merges", "may not merge"},
-		{narrow, "POST", GitHubAPI, "/repos/acme/app/pulls/1%2Fmerge", "may not merge"},
-		{narrow, "POST", GitHubAPI, "/repos/acme/app/git/refs", "may not merge"},
+		{narrow, "POST", plan.GitHubGit, "/acme/app.git/git-receive-pack", ""},
+		{narrow, "GET", plan.GitHubGit, "/tools/lint/info/refs", ""},
+		{narrow, "GET", plan.GitHubAPI, "/repos/acme/app", ""},
+		{narrow, "POST", plan.GitHubAPI, "/repos/acme/app/issues/1/comments", ""},
+		{narrow, "POST", plan.GitHubAPI, "/repos/acme/app/pulls/1/reviews", ""},
+		{narrow, "GET", plan.GitHubGit, "/acme/apple/info/refs", "matching acme/app, tools/*"},
+		{narrow, "GET", plan.GitHubGit, "/repos/acme/app", "is outside"},
+		{narrow, "POST", plan.GitHubGit, "/acme/app/git-receive-pack;x", "is outside"},
+		{narrow, "GET", plan.GitHubAPI, "/repos/acme/app/..%2Fpayroll", "is outside"},
+		{narrow, "GET", plan.GitHubAPI, "/repositories/42/contents", "is outside"},
+		{narrow, "GET", plan.GitHubAPI, "/search/code", "is outside"},
+		{narrow, "POST", plan.GitHubAPI, "/repos/acme/app/merges", "may not merge"},
+		{narrow, "POST", plan.GitHubAPI, "/repos/acme/app/pulls/1%2Fmerge", "may not merge"},
+		{narrow, "POST", plan.GitHubAPI, "/repos/acme/app/git/refs", "may not merge"},
 	} {
-		v := planWith(t, c.body).Credentials[0].Request(Endpoint{Host(c.host), 443}, c.method, c.path)
+		v := planWith(t, c.body).Credentials[0].Request(plan.Endpoint{Host: plan.Host(c.host), Port: 443}, c.method, c.path)
 		if c.refusal != "" {
 			wantVerdict(t, v, false, c.refusal)
 		} else if !v.Allow {
@@ -174,7 +176,7 @@ func TestCredentialsManual(t *testing.T) {
 		mustParse(t, example[1])
 	}
 	config := strings.TrimSuffix(strings.TrimPrefix(examples[len(examples)-1][1], "config {"), "}\n")
-	if plan := mustDecide(t, read("jobs/coding-policy.hcl"), config, Request{Namespace: "coding"}); len(plan.Credentials) != 2 {
-		t.Errorf("got %+v", plan)
+	if p := mustDecide(t, read("jobs/coding-policy.hcl"), config, Request{Namespace: "coding"}); len(p.Credentials) != 2 {
+		t.Errorf("got %+v", p)
 	}
 }

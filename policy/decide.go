@@ -3,6 +3,9 @@ package policy
 import (
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Request is a job's spec, with what Nomad or the command line knows about it.
@@ -15,7 +18,7 @@ type Request struct {
 	Env            map[string]string
 	// CPUs and Memory take the profile's defaults when zero.
 	CPUs   float64
-	Memory Size
+	Memory plan.Size
 	Mounts []Mount
 
 	// Operator is set for the caller of `paddock run`, who owns the host. It
@@ -27,7 +30,7 @@ type Request struct {
 	// AllowPrivate lists more non-public ranges that the sandbox may reach.
 	AllowPrivate []string
 	// DefaultIsolation applies if the spec names none and the profile permits it.
-	DefaultIsolation Isolation
+	DefaultIsolation plan.Isolation
 }
 
 // Decide returns the plan for a request, or the [Problems] that refuse it. A
@@ -35,14 +38,14 @@ type Request struct {
 // reduced.
 //
 // The plan shares memory with the policy, and must not be modified in place.
-func (p *Policy) Decide(req Request) (Plan, error) {
+func (p *Policy) Decide(req Request) (plan.Plan, error) {
 	profile, err := p.profileFor(req)
 	if err != nil {
-		return Plan{}, err
+		return plan.Plan{}, err
 	}
 	d := decision{policy: p, profile: profile, req: req, at: newReport()}
 	isolation, img := d.isolation(), d.image()
-	plan := Plan{
+	decided := plan.Plan{
 		Profile:       profile.Name,
 		PolicyHash:    p.hash,
 		Isolation:     isolation,
@@ -54,23 +57,23 @@ func (p *Policy) Decide(req Request) (Plan, error) {
 		Storage:       d.storage(),
 		MaxSandboxes:  profile.MaxSandboxes,
 	}
-	plan.process(d.at, req)
-	plan.Limits = d.limits(plan.Isolation)
-	d.files(&plan)
+	setProcess(&decided, d.at, req)
+	decided.Limits = d.limits(decided.Isolation)
+	d.files(&decided)
 	d.checkWorker()
-	plan.Idle = req.Spec.Idle.parse(d.at.field("idle"))
-	plan.Audit, plan.Privileged = d.audit(), d.privileged(plan.Isolation)
-	plan.DenySyscalls = orZero(req.Spec.Syscalls).parse(d.at.field("syscalls"))
-	plan.Egress = d.egress(plan.Credentials)
-	for _, c := range plan.Credentials {
+	decided.Idle = req.Spec.Idle.parse(d.at.field("idle"))
+	decided.Audit, decided.Privileged = d.audit(), d.privileged(decided.Isolation)
+	decided.DenySyscalls = orZero(req.Spec.Syscalls).parse(d.at.field("syscalls"))
+	decided.Egress = d.egress(decided.Credentials)
+	for _, c := range decided.Credentials {
 		for _, name := range c.Variables() {
-			plan.setEnv(name, c.Placeholder())
+			setEnv(&decided, name, c.Placeholder())
 		}
 	}
 	if err := d.at.err(); err != nil {
-		return Plan{}, err
+		return plan.Plan{}, err
 	}
-	return plan, nil
+	return decided, nil
 }
 
 // A decision is one run of Decide. Each method settles one part of the plan,
@@ -91,7 +94,7 @@ func (d decision) refuse(at report, asked, setting, permitted string) {
 	at.addf("%s is not permitted by profile %q, whose %s is: %s. The operator can change that", asked, d.profile.Name, setting, permitted)
 }
 
-func (d decision) isolation() Isolation {
+func (d decision) isolation() plan.Isolation {
 	permitted := d.profile.Isolations
 	if d.req.Spec.Isolation == "" {
 		if d.req.Operator && slices.Contains(permitted, d.req.DefaultIsolation) {
@@ -102,7 +105,7 @@ func (d decision) isolation() Isolation {
 	at := d.at.field("isolation").about(d.req.Spec.Isolation)
 	isolation, ok := parseIsolation(at, d.req.Spec.Isolation)
 	if ok && !slices.Contains(permitted, isolation) {
-		d.refuse(at, quote(string(isolation)), "isolation list", list(permitted))
+		d.refuse(at, message.Quote(string(isolation)), "isolation list", message.List(permitted))
 	}
 	return isolation
 }
@@ -122,44 +125,44 @@ func (d decision) image() image {
 		permitted = []string{anyRegistryImage}
 	}
 	if !free && !slices.ContainsFunc(permitted, img.matches) {
-		asked := quote(img.String())
+		asked := message.Quote(img.String())
 		switch {
 		case img.scheme != "":
 			asked += ", a path on the host,"
 		case img.internal:
 			asked += ", in an internal registry that no wildcard matches,"
 		}
-		d.refuse(at, asked, "images list", list(d.profile.Images))
+		d.refuse(at, asked, "images list", message.List(d.profile.Images))
 	} else if !free && d.profile.RequireDigest && img.digest == "" {
 		at.addf("%s has no digest, which profile %q requires: add @sha256:DIGEST, as `docker buildx imagetools inspect` shows it",
-			quote(img.String()), d.profile.Name)
+			message.Quote(img.String()), d.profile.Name)
 	}
 	return img
 }
 
-func (d decision) credentials() []Credential {
-	var granted []Credential
+func (d decision) credentials() []plan.Credential {
+	var granted []plan.Credential
 	for at, name := range each(d.at.field("credentials"), d.req.Spec.Credentials) {
 		name = strings.TrimSpace(name)
 		switch {
-		case slices.ContainsFunc(granted, func(c Credential) bool { return c.Name == name }):
+		case slices.ContainsFunc(granted, func(c plan.Credential) bool { return c.Name == name }):
 		case slices.Contains(d.profile.Credentials, name):
 			c := d.policy.credentials[name]
 			for _, other := range granted {
-				at.add(c.conflict(other))
+				at.add(c.Conflict(other))
 			}
 			granted = append(granted, c)
 		case d.req.Operator && d.profile.Name == "":
 			at.addf("%s is not defined: pass --policy with a file that has that credential block (defined now: %s)",
-				quote(name), list(d.profile.Credentials))
+				message.Quote(name), message.List(d.profile.Credentials))
 		default:
-			d.refuse(at, quote(name), "credentials list", list(d.profile.Credentials))
+			d.refuse(at, message.Quote(name), "credentials list", message.List(d.profile.Credentials))
 		}
 	}
 	return granted
 }
 
-func (d decision) limits(isolation Isolation) Limits {
+func (d decision) limits(isolation plan.Isolation) plan.Limits {
 	resources, block := d.at.field("resources"), d.at.field("limits")
 	if d.req.Operator {
 		resources = d.at // they are flags
@@ -178,7 +181,7 @@ func (d decision) limits(isolation Isolation) Limits {
 	return limits
 }
 
-func (d decision) egress(credentials []Credential) Egress {
+func (d decision) egress(credentials []plan.Credential) plan.Egress {
 	at := d.at.field("egress")
 	e := orZero(d.req.Spec.Egress).parse(at)
 	e.Operator = d.req.Operator
@@ -188,11 +191,11 @@ func (d decision) egress(credentials []Credential) Egress {
 		d.refuse(at.field("mode"), `"observe"`, "egress.observe", "false")
 	}
 
-	var bound []Destination
+	var bound []plan.Destination
 	for _, c := range credentials {
 		bound = append(bound, c.Hosts()...)
 		for _, host := range c.Hosts() {
-			e.Allow = append(e.Allow, Grant{To: host, From: "credential " + c.Name})
+			e.Allow = append(e.Allow, plan.Grant{To: host, From: "credential " + c.Name})
 		}
 	}
 	d.allowFetch(&e)
@@ -215,27 +218,27 @@ func (d decision) egress(credentials []Credential) Egress {
 
 // checkGrants holds the job's allow list to the profile's. The hosts bound to
 // its credentials need no entry there, and it may repeat them without a port.
-func (d decision) checkGrants(grants []Grant, bound []Destination) {
+func (d decision) checkGrants(grants []plan.Grant, bound []plan.Destination) {
 	profile := d.profile.Egress
 	ceiling := slices.Concat(profile.Ceiling, bound)
 	for i, g := range grants {
-		if j := slices.IndexFunc(profile.Deny, g.To.closedBy); j >= 0 {
+		if j := slices.IndexFunc(profile.Deny, g.To.ClosedBy); j >= 0 {
 			d.origin(g).addf("%s is denied by %q in profile %q. The operator can change that", g, profile.Deny[j], profile.Name)
 			continue
 		}
-		if g.To.within(ceiling) {
+		if g.To.Within(ceiling) {
 			continue
 		}
-		if https := g.To.orHTTPS(); https.within(bound) {
+		if https := g.To.OrHTTPS(); https.Within(bound) {
 			grants[i].To = https
 			continue
 		}
-		d.refuse(d.origin(g), g.String(), "egress.allow", list(profile.Ceiling))
+		d.refuse(d.origin(g), g.String(), "egress.allow", message.List(profile.Ceiling))
 	}
 }
 
 // origin finds the place in the job that brought a grant.
-func (d decision) origin(g Grant) report {
+func (d decision) origin(g plan.Grant) report {
 	egress, spec := d.at.field("egress"), orZero(d.req.Spec.Egress)
 	for at, entry := range each(egress.field("allow"), spec.Allow) {
 		if grants, _ := expand(entry); slices.Contains(grants, g) || len(grants) > 0 && g.From != "" && grants[0].From == g.From {
@@ -252,7 +255,7 @@ func (d decision) origin(g Grant) report {
 			return at
 		}
 	}
-	if g.From == fromWorkspace {
+	if g.From == plan.FromWorkspace {
 		return d.at.field("workspace").field("git")
 	}
 	return egress.field("allow")

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const alpine = "image = \"alpine\"\n"
@@ -29,7 +31,7 @@ func testdata(t testing.TB, name string) string {
 }
 
 // decide runs a job's config under a policy, or under none if that is empty.
-func decide(t *testing.T, policy, config string, req Request) (Plan, error) {
+func decide(t *testing.T, policy, config string, req Request) (plan.Plan, error) {
 	t.Helper()
 	p, err := Load("")
 	if policy != "" {
@@ -47,41 +49,41 @@ func decide(t *testing.T, policy, config string, req Request) (Plan, error) {
 	return p.Decide(req)
 }
 
-func mustDecide(t *testing.T, policy, config string, req Request) Plan {
+func mustDecide(t *testing.T, policy, config string, req Request) plan.Plan {
 	t.Helper()
-	plan, err := decide(t, policy, config, req)
+	p, err := decide(t, policy, config, req)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return plan
+	return p
 }
 
 func TestAgentJob(t *testing.T) {
 	env := map[string]string{"ANTHROPIC_API_KEY": "pasted", "NOMAD_META_a-b.c": "x"}
-	plan := mustDecide(t, testdata(t, "policy.hcl"), testdata(t, "job.hcl"), Request{Namespace: "eval-7", Memory: GiB, Env: env})
+	p := mustDecide(t, testdata(t, "policy.hcl"), testdata(t, "job.hcl"), Request{Namespace: "eval-7", Memory: plan.GiB, Env: env})
 
-	want := Limits{CPUs: 1, CPUTime: 10 * time.Minute, Timeout: 30 * time.Minute, Memory: GiB, Disk: 2 * GiB, Output: 16 * MiB, Pids: 512}
-	if plan.Limits != want || plan.Image != "docker.io/library/python:3.13-slim" || plan.Isolation != CloudHypervisor ||
-		plan.VaultRole != "paddock-agents" || plan.Entrypoint != nil || !slices.Equal(plan.Command, []string{"python", "/local/agent.py"}) {
-		t.Errorf("got %+v", plan)
+	want := plan.Limits{CPUs: 1, CPUTime: 10 * time.Minute, Timeout: 30 * time.Minute, Memory: plan.GiB, Disk: 2 * plan.GiB, Output: 16 * plan.MiB, Pids: 512}
+	if p.Limits != want || p.Image != "docker.io/library/python:3.13-slim" || p.Isolation != plan.CloudHypervisor ||
+		p.VaultRole != "paddock-agents" || p.Entrypoint != nil || !slices.Equal(p.Command, []string{"python", "/local/agent.py"}) {
+		t.Errorf("got %+v", p)
 	}
-	c, ok := plan.CredentialFor("api.anthropic.com", 443)
-	if !ok || c.Injections[0].Fill("k") != "k" || c.MaxRequests != 500 || plan.Env[c.Env] != c.Placeholder() || env[c.Env] != "pasted" {
-		t.Errorf("credential %+v with environment %v", c, plan.Env)
+	c, ok := p.CredentialFor("api.anthropic.com", 443)
+	if !ok || c.Injections[0].Fill("k") != "k" || c.MaxRequests != 500 || p.Env[c.Env] != c.Placeholder() || env[c.Env] != "pasted" {
+		t.Errorf("credential %+v with environment %v", c, p.Env)
 	}
-	if v := plan.Egress.Connect("api.anthropic.com", 443); !v.Allow || !v.Intercept {
+	if v := p.Egress.Connect("api.anthropic.com", 443); !v.Allow || !v.Intercept {
 		t.Errorf("the credential's host gets %+v", v)
 	}
-	for _, e := range []Endpoint{{"api.anthropic.com", 80}, {"x.api.anthropic.com", 443}, {"pypi.org", 443}} {
-		if _, ok := plan.CredentialFor(e.Host, e.Port); ok {
+	for _, e := range []plan.Endpoint{{Host: "api.anthropic.com", Port: 80}, {Host: "x.api.anthropic.com", Port: 443}, {Host: "pypi.org", Port: 443}} {
+		if _, ok := p.CredentialFor(e.Host, e.Port); ok {
 			t.Errorf("%s gets the credential", e)
 		}
 	}
-	wantVerdict(t, plan.Egress.Connect("github.com", 443), false, "") // permitted, but not asked for
+	wantVerdict(t, p.Egress.Connect("github.com", 443), false, "") // permitted, but not asked for
 
-	var again Plan
-	data, err := json.Marshal(plan)
-	if err := cmp.Or(err, json.Unmarshal(data, &again)); err != nil || !reflect.DeepEqual(plan, again) {
+	var again plan.Plan
+	data, err := json.Marshal(p)
+	if err := cmp.Or(err, json.Unmarshal(data, &again)); err != nil || !reflect.DeepEqual(p, again) {
 		t.Errorf("%s came back as %+v, %v", data, again, err)
 	}
 }
@@ -95,7 +97,7 @@ func TestAllRefusalsComeAtOnce(t *testing.T) {
 		  allow = ["evil.test", "gist.github.com", "pypi.org:22"]
 		  mode  = "observe"
 		}
-		limits { timeout = "5h" }`, Request{Namespace: "agents", Memory: 9 * GiB, AllowPrivate: []string{"10.0.0.0/8"}})
+		limits { timeout = "5h" }`, Request{Namespace: "agents", Memory: 9 * plan.GiB, AllowPrivate: []string{"10.0.0.0/8"}})
 	wantError(t, err, "docker.io/library/*", `isolation: "namespace"`, `credentials: "github"`, `"evil.test"`, `denied by "gist.github.com"`,
 		`"pypi.org:22"`, "egress.observe", "limits.timeout: 5h is above the maximum of 4h", "resources.memory: 9GiB", "only the operator")
 	if n := strings.Count(err.Error(), "\n") + 1; n != 10 {
@@ -105,8 +107,8 @@ func TestAllRefusalsComeAtOnce(t *testing.T) {
 
 func TestChoosingAProfile(t *testing.T) {
 	policy := testdata(t, "policy.hcl") + `profile "nightly" { namespaces = ["*-nightly"] }`
-	if plan := mustDecide(t, policy, alpine, Request{Namespace: "ci-nightly"}); plan.Profile != "nightly" {
-		t.Errorf("got profile %q", plan.Profile)
+	if p := mustDecide(t, policy, alpine, Request{Namespace: "ci-nightly"}); p.Profile != "nightly" {
+		t.Errorf("got profile %q", p.Profile)
 	}
 	_, err := decide(t, policy, alpine, Request{Namespace: "eval-nightly"})
 	wantError(t, err, "several profiles (agents, nightly)")
@@ -117,11 +119,11 @@ func TestChoosingAProfile(t *testing.T) {
 }
 
 func TestWithoutAPolicy(t *testing.T) {
-	plan := mustDecide(t, "", alpine, Request{DefaultIsolation: Namespace})
-	want := Limits{CPUs: 1, Timeout: 30 * time.Minute, Memory: 512 * MiB, Disk: GiB, Output: 64 * MiB, Pids: 1024}
-	b := plan.Egress.Budget
-	if plan.Isolation != CloudHypervisor || plan.Limits != want || plan.PolicyHash != "" || b.Connections <= 0 || b.ConnectionsPerSecond <= 0 || b.BytesSent <= 0 {
-		t.Errorf("got %+v", plan)
+	p := mustDecide(t, "", alpine, Request{DefaultIsolation: plan.Namespace})
+	want := plan.Limits{CPUs: 1, Timeout: 30 * time.Minute, Memory: 512 * plan.MiB, Disk: plan.GiB, Output: 64 * plan.MiB, Pids: 1024}
+	b := p.Egress.Budget
+	if p.Isolation != plan.CloudHypervisor || p.Limits != want || p.PolicyHash != "" || b.Connections <= 0 || b.ConnectionsPerSecond <= 0 || b.BytesSent <= 0 {
+		t.Errorf("got %+v", p)
 	}
 	for _, config := range []string{alpine + `isolation = "qemu"`, `image = "dir:/"`, alpine + `credentials = ["x"]`, alpine + `egress { mode = "observe" }`} {
 		_, err := decide(t, "", config, Request{})
@@ -134,15 +136,15 @@ func credentialFor(name, host, env string) string {
 }
 
 func TestOperator(t *testing.T) {
-	operator := Request{Operator: true, DefaultIsolation: QEMU, AllowPrivate: []string{"127.0.0.1"}}
+	operator := Request{Operator: true, DefaultIsolation: plan.QEMU, AllowPrivate: []string{"127.0.0.1"}}
 	const config = "image = \"dir:/srv/../root/\"\ncredentials = [\"a\", \"a\"]\negress { allow = [\"127.0.0.1:8080\"] }"
-	plan := mustDecide(t, credentialFor("a", "a.test", ""), config, operator)
-	if plan.Isolation != QEMU || plan.Image != "dir:/root" || len(plan.Credentials) != 1 || plan.Credentials[0].Injections[0].Fill("k") != "Bearer k" {
-		t.Errorf("got %+v", plan)
+	p := mustDecide(t, credentialFor("a", "a.test", ""), config, operator)
+	if p.Isolation != plan.QEMU || p.Image != "dir:/root" || len(p.Credentials) != 1 || p.Credentials[0].Injections[0].Fill("k") != "Bearer k" {
+		t.Errorf("got %+v", p)
 	}
-	wantVerdict(t, plan.Egress.Connect("127.0.0.1", 8080), true, "")
-	if plan := mustDecide(t, profileWith(""), `image = "oci:/x"`, operator); plan.Isolation != CloudHypervisor {
-		t.Errorf("the default isolation %s overrode the profile", plan.Isolation)
+	wantVerdict(t, p.Egress.Connect("127.0.0.1", 8080), true, "")
+	if p := mustDecide(t, profileWith(""), `image = "oci:/x"`, operator); p.Isolation != plan.CloudHypervisor {
+		t.Errorf("the default isolation %s overrode the profile", p.Isolation)
 	}
 }
 
@@ -167,9 +169,9 @@ func TestAJobMayRepeatItsCredentialsHost(t *testing.T) {
 }
 
 func TestDefaultsGiveWayToCeilings(t *testing.T) {
-	plan := mustDecide(t, profileWith("max {\ntimeout = \"5m\"\ncpu_time = \"1m\"\ndisk = \"9G\"\n}\negress { max_connections = 7 }"), alpine, Request{})
-	if l := plan.Limits; l.Timeout != 5*time.Minute || l.CPUTime != time.Minute || l.Disk != GiB || plan.Egress.Budget.Connections != 7 {
-		t.Errorf("got %+v and %+v", l, plan.Egress.Budget)
+	p := mustDecide(t, profileWith("max {\ntimeout = \"5m\"\ncpu_time = \"1m\"\ndisk = \"9G\"\n}\negress { max_connections = 7 }"), alpine, Request{})
+	if l := p.Limits; l.Timeout != 5*time.Minute || l.CPUTime != time.Minute || l.Disk != plan.GiB || p.Egress.Budget.Connections != 7 {
+		t.Errorf("got %+v and %+v", l, p.Egress.Budget)
 	}
 }
 
@@ -187,7 +189,7 @@ func TestBadRequests(t *testing.T) {
 		"more than the limit of 1024":                  {Spec: Spec{Egress: &EgressSpec{Allow: make([]string, 1025)}}},
 		`starts "A="`:                                  {Env: map[string]string{"A=hunter2": ""}},
 		`env: "A": it has a NUL`:                       {Env: map[string]string{"A": "hunter2\x00"}},
-		"minimum of 192MiB for cloud-hypervisor":       {Memory: 10 * MiB},
+		"minimum of 192MiB for cloud-hypervisor":       {Memory: 10 * plan.MiB},
 		"cpus: 0.001 is below the minimum of 0.01":     {CPUs: 0.001},
 		"cpus: NaN":                                    {CPUs: math.NaN()},
 	} {
@@ -239,8 +241,8 @@ func TestImages(t *testing.T) {
 		{"dir:/**", "dir:relative", ""},
 	} {
 		policy := profileWith(fmt.Sprintf("images = [%q]", c.pattern))
-		if plan, err := decide(t, policy, "", Request{Spec: Spec{Image: c.ref}}); plan.Image != c.canonical {
-			t.Errorf("%s under %s: got %q, %v, want %q", c.ref, c.pattern, plan.Image, err, c.canonical)
+		if p, err := decide(t, policy, "", Request{Spec: Spec{Image: c.ref}}); p.Image != c.canonical {
+			t.Errorf("%s under %s: got %q, %v, want %q", c.ref, c.pattern, p.Image, err, c.canonical)
 		}
 	}
 }

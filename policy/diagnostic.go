@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
-	"unicode"
 	"unicode/utf8"
 
 	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // A sourceError is a problem at one place in a file. It finds its line only
@@ -34,7 +34,7 @@ func (e sourceError) Error() string {
 
 	before, after := []rune(string(head)), []rune(string(tail))
 	excerpt := string(before[max(0, len(before)-margin):]) + string(after[:min(len(after), margin)])
-	return fmt.Sprintf("%s:%d:%d: %s\n%5d | %s", e.source.name, line, utf8.RuneCount(head)+1, printable(e.text), line, printable(excerpt))
+	return fmt.Sprintf("%s:%d:%d: %s\n%5d | %s", e.source.name, line, utf8.RuneCount(head)+1, message.Printable(e.text), line, message.Printable(excerpt))
 }
 
 // Summary says where the first problem of an error from [Load] is, and repeats
@@ -44,19 +44,6 @@ func Summary(err error) string {
 		return fmt.Sprintf("see line %d of %s", 1+bytes.Count(e.source.text[:e.offset], []byte("\n")), e.source.name)
 	}
 	return err.Error() // a file could not be read
-}
-
-// printable keeps a file's contents from acting on a terminal.
-func printable(s string) string {
-	return strings.Map(func(r rune) rune {
-		switch {
-		case r == '\t' || r == '\n':
-			return ' '
-		case !unicode.IsPrint(r):
-			return utf8.RuneError
-		}
-		return r
-	}, s)
 }
 
 // diagnose turns diagnostics into an error, in the order of the file.
@@ -76,7 +63,7 @@ func (s *source) diagnose(diags hcl.Diagnostics) error {
 	for _, d := range diags {
 		errs = append(errs, s.errorAt(offset(d), d.Summary+": "+d.Detail))
 	}
-	return join(errs)
+	return message.Join(errs)
 }
 
 // explain returns all that is wrong with the file: its misfits, and a report about it.
@@ -86,7 +73,7 @@ func (s *source) explain(r report) error {
 		// A misfit leaves a setting empty, and complaints about that would mislead.
 		place := s.locate(p.Path)
 		echoes := func(d *hcl.Diagnostic) bool { return d.Subject != nil && place.ContainsOffset(d.Subject.Start.Byte) }
-		if len(s.misfits) > maxProblems || !slices.ContainsFunc(s.misfits, echoes) {
+		if len(s.misfits) > message.MaxProblems || !slices.ContainsFunc(s.misfits, echoes) {
 			diags = append(diags, &hcl.Diagnostic{Summary: p.Field(), Detail: p.Message, Subject: &place})
 		}
 	}

@@ -1,8 +1,8 @@
 // Package policy decides what a sandbox may do.
 //
 // A [Spec] is what a job asks for, and a [Policy] is what the operator permits.
-// [Policy.Decide] turns the two into a [Plan], or refuses with every reason at
-// once. While the sandbox runs, the plan's [Egress] judges each connection,
+// [Policy.Decide] turns the two into a [plan.Plan], or refuses with every reason at
+// once. While the sandbox runs, the plan's [plan.Egress] judges each connection,
 // request and address.
 //
 // Nothing here has effects, except that [Load] reads files. A Policy and a Plan

@@ -4,23 +4,25 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // egressOf decides a job's egress block under a profile's, or under no policy.
-func egressOf(t *testing.T, profile, job string) Egress {
+func egressOf(t *testing.T, profile, job string) plan.Egress {
 	t.Helper()
 	if profile != "" {
 		profile = profileWith("egress {\n" + profile + "\n}")
 	}
-	plan, err := decide(t, profile, "image = \"alpine\"\negress {\n"+job+"\n}", Request{})
+	p, err := decide(t, profile, "image = \"alpine\"\negress {\n"+job+"\n}", Request{})
 	if err != nil {
 		t.Fatal(err)
 	}
-	return plan.Egress
+	return p.Egress
 }
 
 // wantVerdict checks a verdict, and that a denial teaches.
-func wantVerdict(t *testing.T, v Verdict, allow bool, phrase string) {
+func wantVerdict(t *testing.T, v plan.Verdict, allow bool, phrase string) {
 	t.Helper()
 	if v.Allow != allow || !strings.Contains(v.Reason+"; "+v.Fix, phrase) || v.Reason == "" || (v.Fix == "") != allow {
 		t.Errorf("got %+v, want allow=%v with %q", v, allow, phrase)
@@ -34,7 +36,7 @@ func TestConnect(t *testing.T) {
 		allow = ["API.example.test", "*.hub.test", "db.test:5432-5433", "192.0.2.0/28:22", "10.0.0.1", "@pypi"]
 		deny  = ["old.hub.test:80"]`)
 	for _, c := range []struct {
-		host   Host
+		host   plan.Host
 		port   uint16
 		allow  bool
 		phrase string
@@ -61,8 +63,8 @@ func TestConnect(t *testing.T) {
 	} {
 		wantVerdict(t, e.Connect(c.host, c.port), c.allow, c.phrase)
 	}
-	wantVerdict(t, Egress{}.Connect("a.test", 443), false, "a.test:443")
-	wantVerdict(t, Egress{Operator: true}.Connect("a.test", 22), false, "pass --allow a.test:22")
+	wantVerdict(t, plan.Egress{}.Connect("a.test", 443), false, "a.test:443")
+	wantVerdict(t, plan.Egress{Operator: true}.Connect("a.test", 22), false, "pass --allow a.test:22")
 }
 
 func TestStarOpensNamesAndClosesEverything(t *testing.T) {
@@ -151,7 +153,7 @@ func TestRequest(t *testing.T) {
 		{"GET", "/repos/acme//app", "empty segment"},
 		{"GET", "/repos/acme/%zz", "malformed"},
 		{"GET", "*", "start with /"},
-		{"GET", "/repos/acme/" + strings.Repeat("a", maxPathLength), "longer than"},
+		{"GET", "/repos/acme/" + strings.Repeat("a", plan.MaxPathLength), "longer than"},
 	} {
 		// The rules name no port, so they hold on the one that allow added too.
 		for _, port := range []uint16{443, 8443} {
@@ -180,8 +182,8 @@ func TestInterceptionIsOnlyWhereNeeded(t *testing.T) {
 		rule { host = "theirs.test" }`, `
 		allow = ["*.test:*"]
 		rule { host = "git.test:443" }`)
-	for endpoint, want := range map[Endpoint]bool{
-		{"plain.test", 443}: false, {"cdn.test", 443}: true, {"theirs.test", 443}: true, {"git.test", 443}: true, {"git.test", 22}: false,
+	for endpoint, want := range map[plan.Endpoint]bool{
+		{Host: "plain.test", Port: 443}: false, {Host: "cdn.test", Port: 443}: true, {Host: "theirs.test", Port: 443}: true, {Host: "git.test", Port: 443}: true, {Host: "git.test", Port: 22}: false,
 	} {
 		if v := e.Connect(endpoint.Host, endpoint.Port); !v.Allow || v.Intercept != want {
 			t.Errorf("%s: got %+v, want intercept=%v", endpoint, v, want)
@@ -191,8 +193,8 @@ func TestInterceptionIsOnlyWhereNeeded(t *testing.T) {
 }
 
 func TestSuggestAllowsWhatWasNeeded(t *testing.T) {
-	needed := []Endpoint{{"b.test", 443}, {"a.test", 22}, {"b.test", 80}, {"2001:db8::1", 5432}}
-	block := Suggest(append(needed, Endpoint{"*", 443}, Endpoint{`x", "${y}`, 443}))
+	needed := []plan.Endpoint{{Host: "b.test", Port: 443}, {Host: "a.test", Port: 22}, {Host: "b.test", Port: 80}, {Host: "2001:db8::1", Port: 5432}}
+	block := Suggest(append(needed, plan.Endpoint{Host: "*", Port: 443}, plan.Endpoint{Host: `x", "${y}`, Port: 443}))
 	const want = `egress {
   allow = [
     "[2001:db8::1]:5432",
@@ -204,9 +206,9 @@ func TestSuggestAllowsWhatWasNeeded(t *testing.T) {
 	if block != want {
 		t.Fatalf("got\n%swant\n%s", block, want)
 	}
-	plan := mustDecide(t, "", "image = \"alpine\"\n"+block, Request{})
+	p := mustDecide(t, "", "image = \"alpine\"\n"+block, Request{})
 	for _, e := range needed {
-		wantVerdict(t, plan.Egress.Connect(e.Host, e.Port), true, "")
+		wantVerdict(t, p.Egress.Connect(e.Host, e.Port), true, "")
 	}
 	if e := mustDecide(t, "", "image = \"alpine\"\n"+Suggest(nil), Request{}).Egress; len(e.Allow) != 0 {
 		t.Errorf("an empty suggestion allows %v", e.Allow)

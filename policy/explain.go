@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Setting is one value of a plan, in the words of a job or a profile.
@@ -28,11 +30,11 @@ const (
 // Explain decides a request, and lists the plan's values with the origin of each.
 // The job's own variables are left out, since they may hold secrets.
 func (p *Policy) Explain(req Request) ([]Setting, error) {
-	plan, err := p.Decide(req)
+	decided, err := p.Decide(req)
 	if err != nil {
 		return nil, err
 	}
-	e := explanation{req: req, plan: plan}
+	e := explanation{req: req, plan: decided}
 	if e.profile, err = p.profileFor(req); err != nil {
 		return nil, err
 	}
@@ -48,7 +50,7 @@ func (p *Policy) Explain(req Request) ([]Setting, error) {
 type explanation struct {
 	req      Request
 	profile  *profile
-	plan     Plan
+	plan     plan.Plan
 	settings []Setting
 }
 
@@ -68,16 +70,16 @@ func origin(job, profile bool) string {
 }
 
 func (e *explanation) sandbox() {
-	spec, plan := e.req.Spec, e.plan
-	e.add("isolation", plan.Isolation, origin(spec.Isolation != "", !slices.Equal(e.profile.Isolations, []Isolation{CloudHypervisor})))
-	e.add("image", cmp.Or(plan.Image, "the snapshot's, if the profile permits it"), fromJob)
-	if _, local := parseLocal(plan.Image); plan.AnonymousPull {
+	spec, p := e.req.Spec, e.plan
+	e.add("isolation", p.Isolation, origin(spec.Isolation != "", !slices.Equal(e.profile.Isolations, []plan.Isolation{plan.CloudHypervisor})))
+	e.add("image", cmp.Or(p.Image, "the snapshot's, if the profile permits it"), fromJob)
+	if _, local := parseLocal(p.Image); p.AnonymousPull {
 		e.add("registry login", "none", fromBuiltIn)
 	} else if !local {
 		e.add("registry login", "the node's", origin(false, e.profile.Name != ""))
 	}
-	if plan.Entrypoint != nil {
-		e.add("entrypoint", fmt.Sprintf("%.200q", plan.Entrypoint), fromJob)
+	if p.Entrypoint != nil {
+		e.add("entrypoint", fmt.Sprintf("%.200q", p.Entrypoint), fromJob)
 	}
 	orImage := func(name, value string, given bool) {
 		if given {
@@ -86,13 +88,13 @@ func (e *explanation) sandbox() {
 			e.add(name, "the image's", fromImage)
 		}
 	}
-	orImage("command", fmt.Sprintf("%.200q", plan.Command), plan.Command != nil)
-	orImage("user", plan.User, plan.User != "")
-	orImage("work_dir", plan.WorkDir, plan.WorkDir != "")
-	for _, v := range plan.Volumes {
+	orImage("command", fmt.Sprintf("%.200q", p.Command), p.Command != nil)
+	orImage("user", p.User, p.User != "")
+	orImage("work_dir", p.WorkDir, p.WorkDir != "")
+	for _, v := range p.Volumes {
 		e.add("volume_mount", v.Destination, fromJob)
 	}
-	e.add("privileged", plan.Privileged, origin(spec.Privileged, false))
+	e.add("privileged", p.Privileged, origin(spec.Privileged, false))
 }
 
 func (e *explanation) limits() {
@@ -134,7 +136,7 @@ func (e *explanation) credentials() {
 			e.add("env."+name, c.Placeholder(), "credential "+c.Name)
 		}
 	}
-	if slices.ContainsFunc(e.plan.Credentials, func(c Credential) bool { return c.Vault != nil }) {
+	if slices.ContainsFunc(e.plan.Credentials, func(c plan.Credential) bool { return c.Vault != nil }) {
 		e.add("vault_role", e.plan.VaultRole, origin(false, e.plan.VaultRole != "paddock-"+e.profile.Name))
 	}
 }
@@ -156,7 +158,7 @@ func (e *explanation) egress() {
 		}
 		e.add("egress.allow", g.To, from)
 	}
-	restrictions := func(deny []Destination, rules []Rule, from string) {
+	restrictions := func(deny []plan.Destination, rules []plan.Rule, from string) {
 		for _, d := range deny {
 			e.add("egress.deny", d, from)
 		}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestExplainNamesEachOrigin(t *testing.T) {
@@ -54,7 +56,7 @@ func TestExplainNamesEachOrigin(t *testing.T) {
 }
 
 func TestProbes(t *testing.T) {
-	plan := mustDecide(t, `credential "c" {
+	p := mustDecide(t, `credential "c" {
 		  from_env = "K"
 		  hosts    = ["api.test"]
 		  paths    = ["/v1/**"]
@@ -90,10 +92,10 @@ func TestProbes(t *testing.T) {
 		"https://a.test, b.test": "not one URL",
 		"":                       "not one URL",
 	} {
-		probe, err := ParseProbe(text)
+		probe, err := plan.ParseProbe(text)
 		got := fmt.Sprint(err)
 		if err == nil {
-			v := plan.Try(probe)
+			v := p.Try(probe)
 			got = fmt.Sprint(v.Allow, " ", v.Reason)
 		}
 		if !strings.Contains(got, want) {

@@ -1,23 +1,27 @@
 package policy
 
-import "strconv"
+import (
+	"strconv"
 
-// Request returns a request for another sandbox like the plan's, but for what starts it:
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// RequestFor returns a request for another sandbox like the plan's, but for what starts it:
 // its image, command, environment, files and volumes. Like any other, the request gets
 // only what its own profile permits.
-func (p Plan) Request() Request {
+func RequestFor(p plan.Plan) Request {
 	spec := Spec{
 		Isolation: string(p.Isolation), WorkDir: p.WorkDir, Privileged: p.Privileged,
-		Egress: p.Egress.spec(), Audit: &AuditSpec{Level: string(p.Audit.Level)}, Syscalls: &SyscallsSpec{Deny: p.DenySyscalls},
+		Egress: egressSpec(p.Egress), Audit: &AuditSpec{Level: string(p.Audit.Level)}, Syscalls: &SyscallsSpec{Deny: p.DenySyscalls},
 		Limits: &LimitsSpec{
-			Timeout: formatDuration(p.Limits.Timeout), Disk: p.Limits.Disk.exact(), Output: p.Limits.Output.exact(), Pids: p.Limits.Pids,
+			Timeout: plan.FormatDuration(p.Limits.Timeout), Disk: exactSize(p.Limits.Disk), Output: exactSize(p.Limits.Output), Pids: p.Limits.Pids,
 		},
 	}
 	if p.Limits.CPUTime > 0 {
-		spec.Limits.CPUTime = formatDuration(p.Limits.CPUTime)
+		spec.Limits.CPUTime = plan.FormatDuration(p.Limits.CPUTime)
 	}
 	if p.Idle.Timeout > 0 {
-		spec.Idle = &IdleSpec{Timeout: formatDuration(p.Idle.Timeout), Action: string(p.Idle.Action)}
+		spec.Idle = &IdleSpec{Timeout: plan.FormatDuration(p.Idle.Timeout), Action: string(p.Idle.Action)}
 	}
 	for _, c := range p.Credentials {
 		spec.Credentials = append(spec.Credentials, c.Name)
@@ -31,10 +35,10 @@ func (p Plan) Request() Request {
 	return req
 }
 
-// spec returns an egress block that gives e again, together with the same credentials.
-func (e Egress) spec() *EgressSpec {
+// egressSpec returns an egress block that gives e again, together with the same credentials.
+func egressSpec(e plan.Egress) *EgressSpec {
 	spec := &EgressSpec{
-		MaxConnections: e.Budget.Connections, MaxConnectionsPerSecond: e.Budget.ConnectionsPerSecond, MaxBytesSent: e.Budget.BytesSent.exact(),
+		MaxConnections: e.Budget.Connections, MaxConnectionsPerSecond: e.Budget.ConnectionsPerSecond, MaxBytesSent: exactSize(e.Budget.BytesSent),
 	}
 	if e.Observe {
 		spec.Mode = "observe"
@@ -53,5 +57,5 @@ func (e Egress) spec() *EgressSpec {
 	return spec
 }
 
-// exact is like String, but rounds nothing.
-func (s Size) exact() string { return strconv.FormatInt(int64(s), 10) + "B" }
+// exactSize writes a size as its String method does, but rounds nothing.
+func exactSize(s plan.Size) string { return strconv.FormatInt(int64(s), 10) + "B" }

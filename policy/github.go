@@ -1,158 +1,22 @@
 package policy
 
 import (
-	"cmp"
-	"fmt"
-	"net/url"
-	"regexp"
-	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-const githubGit = "github.com"
-
-// GitHubAPI is the host of GitHub's REST API.
-const GitHubAPI = "api.github.com"
-
-// GitHub narrows a token to some repositories and branches.
-type GitHub struct {
-	// Repos are patterns for OWNER/NAME. Nil is all that the token can reach.
-	Repos []string `json:"repos,omitempty"`
-	// PushBranches are patterns for branches. Nil is any ref, and empty is none.
-	PushBranches []string `json:"push_branches,omitzero"`
-	GraphQL      bool     `json:"graphql,omitempty"`
-}
-
-// discussions are the parts of a repository's API that take POST and PATCH and
-// move no branch. Contents, refs and merges would get around PushBranches.
-var discussions = []string{
-	"/pulls", "/pulls/*", "/pulls/*/comments/**", "/pulls/*/reviews/**", "/pulls/*/requested_reviewers",
-	"/pulls/comments/*", "/issues/**", "/releases",
-}
-
-func (g GitHub) rules() []Rule {
-	git, api := only(githubGit).orHTTPS(), only(GitHubAPI).orHTTPS()
-	reads := Rule{Host: api, Methods: []string{"GET", "HEAD"}, Paths: []string{"/user", "/rate_limit"}}
-	writes := Rule{Host: api}
-	transfers := Rule{Host: git, Methods: []string{"GET", "POST"}}
-
-	repos := g.Repos
-	if repos == nil {
-		repos = []string{"*/*"}
-		reads.Paths = append(reads.Paths, "/user/**", "/users/**", "/orgs/**", "/search/**")
-	}
-	for _, repo := range repos {
-		for _, service := range []string{"/info/refs", "/git-upload-pack", "/git-receive-pack"} {
-			transfers.Paths = append(transfers.Paths, "/"+repo+service, "/"+repo+".git"+service)
-		}
-		transfers.Paths = append(transfers.Paths, "/"+repo+".git/info/lfs/**")
-		reads.Paths = append(reads.Paths, "/repos/"+repo+"/**")
-		if g.PushBranches == nil {
-			writes.Paths = append(writes.Paths, "/repos/"+repo+"/**")
-			continue
-		}
-		writes.Methods = []string{"POST", "PATCH"}
-		for _, part := range discussions {
-			writes.Paths = append(writes.Paths, "/repos/"+repo+part)
-		}
-	}
-	if g.GraphQL {
-		return []Rule{transfers, reads, writes, {Host: api, Paths: []string{"/graphql"}}}
-	}
-	return []Rule{transfers, reads, writes}
-}
-
-var (
-	escapedDelimiter = regexp.MustCompile(`%(?:23|3[fF])`)
-	escapedEscape    = regexp.MustCompile(`%25([0-9a-fA-F]{2})`)
-)
-
-// pathForms returns the paths that are judged in place of a request's. All must be permitted.
-//
-// That is the path itself, except on GitHub's API. It takes the names of branches, labels
-// and files in its paths, and those can have #, ? and %XX, which checkPath refuses. There
-// the forms are the path with these as ordinary characters, and what a server would see
-// that decoded it twice or ended it at the # or ?.
-func pathForms(host Host, path string) []string {
-	if host != GitHubAPI || len(path) > maxPathLength {
-		return []string{path}
-	}
-	const ordinary = "\uFFFD" // stands for a character that only a wildcard matches
-	var forms []string
-	for _, decoded := range []string{escapedEscape.ReplaceAllString(path, ordinary+"${1}"), escapedEscape.ReplaceAllString(path, "%${1}")} {
-		forms = append(forms, escapedDelimiter.ReplaceAllString(decoded, ordinary), escapedDelimiter.Split(decoded, 2)[0])
-	}
-	return slices.Compact(forms)
-}
-
-// permitsOn is like permits, for each form that the path has on a host.
-func permitsOn(host Host, rules []Rule, method, path string) (bool, error) {
-	for _, form := range pathForms(host, cmp.Or(path, "/")) {
-		if ok, err := permits(rules, method, form); !ok {
-			return false, err
-		}
-	}
-	return true, nil
-}
-
-var pathByID = regexp.MustCompile(`^/(?:repositories|organizations)/\d`)
-
-// refuse explains a request that no rule permits. PathErr is why its path could not be judged, or nil.
-func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict {
-	v := Verdict{
-		Reason: fmt.Sprintf("%s is outside credential %q, which is for git and the REST API of repositories", request, credential),
-		Fix:    "the operator can change repos and push_branches in that credential's block",
-	}
-	if strings.HasPrefix(path, "/graphql") {
-		v.Reason = fmt.Sprintf("%s is refused because credential %q cannot narrow GraphQL to repositories or branches", request, credential)
-		v.Fix = "use the REST API, or have the operator set graphql = true in that credential's block"
-		return v
-	}
-	if pathErr != nil {
-		v.Reason = fmt.Sprintf("%s is outside credential %q: %v", request, credential, pathErr)
-		v.Fix = "send the path in its plain form"
-		return v
-	}
-	if pathByID.MatchString(path) {
-		v.Reason = fmt.Sprintf("%s is outside credential %q, which judges names: an ID could stand for any", request, credential)
-		v.Fix = "use /repos/OWNER/NAME or /orgs/NAME"
-		return v
-	}
-	if g.Repos != nil {
-		v.Reason += " matching " + list(g.Repos)
-	}
-	if g.PushBranches != nil {
-		v.Reason += ", where the API may change only pull requests, issues and releases, and may not merge"
-	}
-	return v
-}
-
-// ChecksPush reports whether a request is a git push whose refs must pass [Credential.Push].
-func (c Credential) ChecksPush(escapedPath string) bool {
-	path, _ := url.PathUnescape(escapedPath) // no rule permits a path that fails
-	return c.GitHub != nil && c.GitHub.PushBranches != nil && strings.HasSuffix(path, "/git-receive-pack")
-}
-
-// Push judges a change to one ref, in a request for which ChecksPush holds.
-func (c Credential) Push(ref string) Verdict {
-	branch, ok := strings.CutPrefix(ref, "refs/heads/")
-	if ok && !strings.Contains(branch, "..") && slices.ContainsFunc(c.GitHub.PushBranches, func(p string) bool { return matchGlob(p, branch) }) {
-		return Verdict{Allow: true}
-	}
-	return Verdict{
-		Reason: fmt.Sprintf("credential %q may not push to %s: its push_branches are %s", c.Name, quote(ref), list(c.GitHub.PushBranches)),
-		Fix:    "push to such a branch, or have the operator add this one",
-	}
-}
-
-func (b credentialBlock) parseGitHub(at report, p provider) *GitHub {
+func (b credentialBlock) parseGitHub(at report, p provider) *plan.GitHub {
 	if !p.github {
 		if b.Repos != nil || b.PushBranches != nil || b.GraphQL {
 			at.addf(`repos, push_branches and graphql need provider = "github"`)
 		}
 		return nil
 	}
-	g := &GitHub{GraphQL: b.GraphQL}
+	g := &plan.GitHub{GraphQL: b.GraphQL}
 	if b.Repos != nil && len(b.Repos) == 0 {
 		at.field("repos").addf("the list is empty: name some repositories, or leave it out to permit all")
 	}
@@ -160,8 +24,8 @@ func (b credentialBlock) parseGitHub(at report, p provider) *GitHub {
 		repo = strings.TrimSuffix(strings.TrimSpace(repo), ".git")
 		owner, name, _ := strings.Cut(strings.ReplaceAll(repo, "*", "x"), "/")
 		// A name, unlike an owner, may start with a dot.
-		if !nameSyntax.MatchString(owner) || !nameSyntax.MatchString(strings.TrimLeft(name, "._-")) || strings.Contains(repo, "**") {
-			at.addf(`%s is not a repository: write OWNER/NAME, such as "acme/app" or "acme/*"`, quote(repo))
+		if !syntax.Name.MatchString(owner) || !syntax.Name.MatchString(strings.TrimLeft(name, "._-")) || strings.Contains(repo, "**") {
+			at.addf(`%s is not a repository: write OWNER/NAME, such as "acme/app" or "acme/*"`, message.Quote(repo))
 		}
 		g.Repos = append(g.Repos, repo)
 	}
@@ -171,9 +35,9 @@ func (b credentialBlock) parseGitHub(at report, p provider) *GitHub {
 	for at, branch := range each(at.field("push_branches"), b.PushBranches) {
 		branch = strings.TrimPrefix(strings.TrimSpace(branch), "refs/heads/")
 		if branch == "" || strings.HasPrefix(branch, "refs/") {
-			at.addf(`%s is not a branch: write a name or a pattern, such as "agent/**"`, quote(branch))
+			at.addf(`%s is not a branch: write a name or a pattern, such as "agent/**"`, message.Quote(branch))
 		}
-		at.add(checkGlob(branch))
+		at.add(glob.Check(branch))
 		g.PushBranches = append(g.PushBranches, branch)
 	}
 	return g

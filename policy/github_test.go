@@ -1,13 +1,17 @@
 package policy
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
 
 func TestGitHubNamesWithEscapes(t *testing.T) {
 	const rules = `provider = "github"
 		repos = ["acme/app", "tools/*-public"]
 		push_branches = ["agent/**"]`
-	plan := planWith(t, rules)
-	plan.Egress.Rules = []Rule{{Host: only(GitHubAPI).orHTTPS(), Paths: []string{"/repos/**"}}}
+	p := planWith(t, rules)
+	p.Egress.Rules = []plan.Rule{{Host: plan.DestinationOf(plan.GitHubAPI).OrHTTPS(), Paths: []string{"/repos/**"}}}
 	for _, c := range []struct{ method, path, refusal string }{
 		{"GET", "/repos/acme/app/labels/c%23", ""},
 		{"GET", "/repos/acme/app/labels/%23urgent", ""},
@@ -39,26 +43,12 @@ func TestGitHubNamesWithEscapes(t *testing.T) {
 		{"POST", "/repos/acme/app/merges%23/issues/1", "may not merge"},
 		{"GET", "/repositories/42/labels", "an ID could stand for any"},
 	} {
-		v := plan.Credentials[0].Request(Endpoint{GitHubAPI, 443}, c.method, c.path)
+		v := p.Credentials[0].Request(plan.Endpoint{Host: plan.GitHubAPI, Port: 443}, c.method, c.path)
 		if c.refusal != "" {
 			wantVerdict(t, v, false, c.refusal)
-		} else if byJob := plan.Egress.Request(GitHubAPI, 443, c.method, c.path); !v.Allow || !byJob.Allow {
+		} else if byJob := p.Egress.Request(plan.GitHubAPI, 443, c.method, c.path); !v.Allow || !byJob.Allow {
 			t.Errorf("%s: the credential says %+v, and the job's rule %+v", c.path, v, byJob)
 		}
 	}
-	wantVerdict(t, plan.Credentials[0].Request(Endpoint{githubGit, 443}, "GET", "/acme/app.git/info/lfs/a%23b"), false, "? or #")
-}
-
-func TestGitHubApprovalsSeeThroughEscapes(t *testing.T) {
-	c := Credential{GitHub: new(GitHub), Approvals: []Approval{{Requests: Rule{Paths: []string{"/repos/*/*/releases"}}}}}
-	for path, want := range map[string]bool{
-		"/repos/acme/app/releases%23x":   true,
-		"/repos/acme/app/releases%253Fx": true,
-		"/repos/acme/app/%2572eleases":   true,
-		"/repos/acme/app/labels/c%23":    false,
-	} {
-		if _, marked := c.ApprovalFor([]string{"POST"}, path); marked != want {
-			t.Errorf("%s: marked is %t", path, marked)
-		}
-	}
+	wantVerdict(t, p.Credentials[0].Request(plan.Endpoint{Host: plan.GitHubGit, Port: 443}, "GET", "/acme/app.git/info/lfs/a%23b"), false, "? or #")
 }

@@ -5,25 +5,10 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// An IdleAction is what becomes of a sandbox that has nothing to do.
-type IdleAction string
-
-// The idle actions.
-const (
-	IdlePause       IdleAction = "pause"
-	IdlePauseToDisk IdleAction = "pause-to-disk"
-	IdleStop        IdleAction = "stop"
-)
-
-func idleActions() []IdleAction { return []IdleAction{IdlePause, IdlePauseToDisk, IdleStop} }
-
-// Idle says when a sandbox counts as idle, which is never if it is zero.
-type Idle struct {
-	Timeout time.Duration `json:"timeout_ns"`
-	Action  IdleAction    `json:"action"`
-}
 
 // IdleSpec is a job's idle block.
 type IdleSpec struct {
@@ -31,19 +16,19 @@ type IdleSpec struct {
 	Action  string `hcl:"action,optional"`
 }
 
-var idleTimeoutLimit = limit[time.Duration]{"timeout", 0, time.Second, 3650 * day}
+var idleTimeoutLimit = limit[time.Duration]{"timeout", 0, time.Second, 3650 * plan.Day}
 
 // parse reads the block, which may be absent.
-func (s *IdleSpec) parse(at report) Idle {
+func (s *IdleSpec) parse(at report) plan.Idle {
 	if s == nil {
-		return Idle{}
+		return plan.Idle{}
 	}
 	if s.Timeout == "" {
 		at.field("timeout").addf(`is needed: say how long the sandbox may be idle, such as "10m"`)
 	}
-	action := cmp.Or(IdleAction(strings.ToLower(strings.TrimSpace(s.Action))), IdlePause)
-	if !slices.Contains(idleActions(), action) {
-		at.field("action").addf("%s is not an idle action: choose from %s", quote(s.Action), list(idleActions()))
+	action := cmp.Or(plan.IdleAction(strings.ToLower(strings.TrimSpace(s.Action))), plan.IdlePause)
+	if !slices.Contains(plan.IdleActions(), action) {
+		at.field("action").addf("%s is not an idle action: choose from %s", message.Quote(s.Action), message.List(plan.IdleActions()))
 	}
-	return Idle{Timeout: idleTimeoutLimit.parse(at, s.Timeout, ParseDuration), Action: action}
+	return plan.Idle{Timeout: idleTimeoutLimit.parse(at, s.Timeout, plan.ParseDuration), Action: action}
 }

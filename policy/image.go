@@ -8,6 +8,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -20,7 +25,7 @@ const (
 var (
 	localSchemes = []string{"oci:", "docker-archive:", "dir:"}
 	// The grammar of the OCI distribution specification, after the registry.
-	referenceSyntax = lazySyntax(`^(` + repositorySegment + `(?:/` + repositorySegment + `)*)` +
+	referenceSyntax = syntax.Lazy(`^(` + repositorySegment + `(?:/` + repositorySegment + `)*)` +
 		`(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?$`)
 )
 
@@ -44,27 +49,27 @@ func parseImage(s string) (image, error) {
 	switch {
 	case ref == "":
 		return image{}, errors.New(`none is given: name one, such as "python:3.13-slim"`)
-	case len(ref) > maxImageLength || printable(ref) != ref:
-		return image{}, fmt.Errorf("%s is too long or has an unprintable character", quote(s))
+	case len(ref) > maxImageLength || message.Printable(ref) != ref:
+		return image{}, fmt.Errorf("%s is too long or has an unprintable character", message.Quote(s))
 	}
 	if img, ok := parseLocal(ref); ok {
 		if !path.IsAbs(img.path) {
-			return image{}, fmt.Errorf("%s: the path must be absolute", quote(s))
+			return image{}, fmt.Errorf("%s: the path must be absolute", message.Quote(s))
 		}
 		if canonical := img.String(); strings.TrimSpace(canonical) != canonical { // read again, it would be another
-			return image{}, fmt.Errorf("%s: the path cannot end in a space", quote(s))
+			return image{}, fmt.Errorf("%s: the path cannot end in a space", message.Quote(s))
 		}
 		return img, nil
 	}
 	if _, rest, ok := strings.Cut(ref, "://"); ok {
-		return image{}, fmt.Errorf("a reference is not a URL: write %s", quote(rest))
+		return image{}, fmt.Errorf("a reference is not a URL: write %s", message.Quote(rest))
 	}
 	registry, rest := splitRegistry(ref)
 	m := referenceSyntax().FindStringSubmatch(rest)
 	host, ok := registryHost(registry)
 	if m == nil || !ok {
 		return image{}, fmt.Errorf("%s is not a reference: write [REGISTRY/]NAME[:TAG][@sha256:DIGEST] with NAME in lower case, "+
-			"or oci:DIR, docker-archive:FILE or dir:PATH", quote(s))
+			"or oci:DIR, docker-archive:FILE or dir:PATH", message.Quote(s))
 	}
 	img := image{registry: registry, repository: m[1], tag: m[2], digest: m[3], internal: isInternal(host)}
 	if img.tag == "" && img.digest == "" {
@@ -108,12 +113,12 @@ func splitRegistry(ref string) (registry, rest string) {
 
 // registryHost insists on the canonical spelling, so that what a pattern matched
 // is what gets dialled.
-func registryHost(registry string) (Host, bool) {
-	name, port, hasPort := splitPorts(registry)
+func registryHost(registry string) (plan.Host, bool) {
+	name, port, hasPort := plan.SplitPorts(registry)
 	if _, err := strconv.ParseUint(port, 10, 16); hasPort && err != nil {
 		return "", false
 	}
-	host, err := parseHost(name)
+	host, err := plan.ParseHost(name)
 	canonical := string(host)
 	if strings.Contains(canonical, ":") {
 		canonical = "[" + canonical + "]"
@@ -122,13 +127,13 @@ func registryHost(registry string) (Host, bool) {
 }
 
 func withoutPort(registry string) string {
-	name, _, _ := splitPorts(registry)
+	name, _, _ := plan.SplitPorts(registry)
 	return name
 }
 
-func isInternal(host Host) bool {
+func isInternal(host plan.Host) bool {
 	if addr, ok := host.Addr(); ok {
-		return specialKind(addr) != ""
+		return plan.SpecialKind(addr) != ""
 	}
 	name := string(host)
 	return !strings.Contains(name, ".") ||
@@ -145,7 +150,7 @@ func parseImagePattern(s string) (string, error) {
 		if !path.IsAbs(local.path) {
 			return "", errors.New("the path must be absolute")
 		}
-		return local.String(), checkGlob(local.path)
+		return local.String(), glob.Check(local.path)
 	}
 	if pattern == "" || strings.Contains(pattern, "//") || strings.HasSuffix(pattern, "/") || strings.Contains(pattern, " ") {
 		return "", errors.New(`write a reference with optional wildcards, such as "ghcr.io/acme/**"`)
@@ -155,12 +160,12 @@ func parseImagePattern(s string) (string, error) {
 		name, _, _ = strings.Cut(name, ":")
 		rest = name + "@" + digest
 	}
-	return registry + "/" + rest, checkGlob(pattern)
+	return registry + "/" + rest, glob.Check(pattern)
 }
 
 func (i image) matches(pattern string) bool {
 	if p, local := parseLocal(pattern); local || i.scheme != "" {
-		return p.scheme == i.scheme && matchGlob(p.path, i.path) && (p.tag == "" || matchSegment(p.tag, i.tag))
+		return p.scheme == i.scheme && glob.Match(p.path, i.path) && (p.tag == "" || glob.MatchSegment(p.tag, i.tag))
 	}
 	// The pull is made by root from the host's network, so no wildcard reaches inward.
 	if registry, _, _ := strings.Cut(pattern, "/"); i.internal && withoutPort(registry) != withoutPort(i.registry) {
@@ -168,5 +173,5 @@ func (i image) matches(pattern string) bool {
 	}
 	// Beside a digest a tag is a comment: the registry is never asked about it.
 	name := i.registry + "/" + i.repository
-	return matchGlob(pattern, name) || matchGlob(pattern, name+cmp.Or(i.digest, i.tag))
+	return glob.Match(pattern, name) || glob.Match(pattern, name+cmp.Or(i.digest, i.tag))
 }

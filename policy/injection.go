@@ -9,29 +9,9 @@ import (
 	"unicode"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// An Injection says how a secret is sent to some hosts. Exactly one of Header,
-// Basic, Query and AWS is set.
-type Injection struct {
-	// Hosts always have ports: 443 where the policy gave none.
-	Hosts  []Destination `json:"hosts"`
-	Header string        `json:"header,omitempty"`
-	// Basic sends Format, which is then USER:PASSWORD, as Basic authentication.
-	Basic bool   `json:"basic,omitempty"`
-	Query string `json:"query,omitempty"`
-	// AWS signs requests. The secret is KEY_ID:SECRET_KEY[:SESSION_TOKEN].
-	AWS bool `json:"aws_sigv4,omitempty"`
-	// Format is what is sent, with {secret} standing for the secret.
-	Format string `json:"format"`
-}
-
-const secretMark = "{secret}"
-
-// Fill returns Format with the secret filled in.
-func (i Injection) Fill(secret string) string {
-	return strings.ReplaceAll(i.Format, secretMark, secret)
-}
 
 type injectBlock struct {
 	Hosts  []string `hcl:"hosts"`
@@ -49,11 +29,11 @@ func (b injectBlock) ways() int {
 }
 
 // parseInjections puts together the provider's, the block's own and its inject blocks.
-func (b credentialBlock) parseInjections(at report, p provider) (all []Injection) {
+func (b credentialBlock) parseInjections(at report, p provider) (all []plan.Injection) {
 	add := func(at report, block injectBlock) {
 		next := block.parse(at)
 		for _, host := range next.Hosts {
-			if slices.ContainsFunc(Credential{Injections: all}.Hosts(), host.overlaps) {
+			if slices.ContainsFunc(plan.Credential{Injections: all}.Hosts(), host.Overlaps) {
 				at.field("hosts").addf("the credential already says how it is sent to %s", host)
 			}
 		}
@@ -89,8 +69,8 @@ var framingHeaders = []string{
 	"Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
 }
 
-func (b injectBlock) parse(at report) Injection {
-	i := Injection{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts), Format: secretMark}
+func (b injectBlock) parse(at report) plan.Injection {
+	i := plan.Injection{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts), Format: plan.SecretMark}
 	switch {
 	case b.ways() > 1:
 		at.addf("choose one of header and format, basic, query and aws_sigv4; an inject block can give other hosts another")
@@ -102,16 +82,16 @@ func (b injectBlock) parse(at report) Injection {
 		}
 	case b.Basic != "":
 		i.Basic, i.Format = true, strings.TrimSpace(b.Basic)
-		checkFormat(at.field("basic"), i.Format, "user:"+secretMark)
+		checkFormat(at.field("basic"), i.Format, "user:"+plan.SecretMark)
 	default:
 		i.Header = cmp.Or(strings.TrimSpace(b.Header), "Authorization")
-		i.Format = cmp.Or(strings.TrimSpace(b.Format), "Bearer "+secretMark)
+		i.Format = cmp.Or(strings.TrimSpace(b.Format), "Bearer "+plan.SecretMark)
 		if !httpguts.ValidHeaderFieldName(i.Header) {
 			at.field("header").addf(`write the header's name alone, such as "x-api-key", and put its value in format`)
 		} else if slices.Contains(framingHeaders, http.CanonicalHeaderKey(i.Header)) {
 			at.field("header").addf("%s belongs to HTTP itself and cannot carry a credential", i.Header)
 		}
-		checkFormat(at.field("format"), i.Format, "Bearer "+secretMark)
+		checkFormat(at.field("format"), i.Format, "Bearer "+plan.SecretMark)
 	}
 	return i
 }
@@ -119,7 +99,7 @@ func (b injectBlock) parse(at report) Injection {
 func checkFormat(at report, format, example string) {
 	if strings.ContainsFunc(format, unicode.IsControl) {
 		at.addf("a header's value cannot have a line break or other control character")
-	} else if !strings.Contains(format, secretMark) {
-		at.addf("it must contain %s, as in %q", secretMark, example)
+	} else if !strings.Contains(format, plan.SecretMark) {
+		at.addf("it must contain %s, as in %q", plan.SecretMark, example)
 	}
 }

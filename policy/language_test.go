@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestChoosingAProfileByJob(t *testing.T) {
@@ -32,11 +34,11 @@ func TestChoosingAProfileByJob(t *testing.T) {
 		{"closed", "eval-1", "nightly", ""},
 		{"closed", "web", "", `covers job "web" in "closed"`},
 	} {
-		plan, err := p.Decide(Request{Namespace: c.namespace, Job: c.job, Spec: Spec{Image: "alpine"}})
+		decided, err := p.Decide(Request{Namespace: c.namespace, Job: c.job, Spec: Spec{Image: "alpine"}})
 		if c.refusal != "" {
 			wantError(t, err, c.refusal)
-		} else if err != nil || plan.Profile != c.profile {
-			t.Errorf("%+v: got profile %q, %v", c, plan.Profile, err)
+		} else if err != nil || decided.Profile != c.profile {
+			t.Errorf("%+v: got profile %q, %v", c, decided.Profile, err)
 		}
 	}
 }
@@ -63,9 +65,9 @@ func TestRegistryLogins(t *testing.T) {
 
 func TestVolumes(t *testing.T) {
 	policy := profileWith(`host_paths = ["/srv/data/sets", "/srv/data/"]`)
-	plan := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data/sets/a/", "/data/", true}}})
-	if want := []Volume{{HostPath: "/srv/data/sets/a", Within: "/srv/data", Destination: "/data"}}; !slices.Equal(plan.Volumes, want) {
-		t.Errorf("got %v", plan.Volumes)
+	p := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data/sets/a/", "/data/", true}}})
+	if want := []plan.Volume{{HostPath: "/srv/data/sets/a", Within: "/srv/data", Destination: "/data"}}; !slices.Equal(p.Volumes, want) {
+		t.Errorf("got %v", p.Volumes)
 	}
 	for mount, want := range map[Mount]string{
 		{"/srv/data", "/data", false}:       "is writable",
@@ -103,7 +105,7 @@ func TestExecAndControlAreSeparate(t *testing.T) {
 
 func TestBudgetsHaveDefaultsAndCeilings(t *testing.T) {
 	policy := profileWith("defaults { max_connections = 10 }\nmax { max_connections = 20 }\negress { max_bytes_sent = \"1 tib\" }")
-	if got := mustDecide(t, policy, alpine, Request{}).Egress.Budget; got != (Budget{10, 500, TiB}) {
+	if got := mustDecide(t, policy, alpine, Request{}).Egress.Budget; got != (plan.Budget{Connections: 10, ConnectionsPerSecond: 500, BytesSent: plan.TiB}) {
 		t.Errorf("got %+v", got)
 	}
 	mustDecide(t, policy, alpine+"egress { max_connections = 20 }", Request{})

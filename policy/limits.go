@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A limit describes one bounded quantity. Throughout, zero means "not set".
-type limit[T int | float64 | Size | time.Duration] struct {
+type limit[T int | float64 | plan.Size | time.Duration] struct {
 	name        string
 	fallback    T
 	least, most T
@@ -15,23 +17,23 @@ type limit[T int | float64 | Size | time.Duration] struct {
 
 var (
 	cpusLimit    = limit[float64]{"cpus", 1, 0.01, 1024}
-	memoryLimit  = limit[Size]{"memory", 512 * MiB, Namespace.MinMemory(), 16 * TiB}
-	timeoutLimit = limit[time.Duration]{"timeout", 30 * time.Minute, 100 * time.Millisecond, 3650 * day}
-	cpuTimeLimit = limit[time.Duration]{"cpu_time", 0, 100 * time.Millisecond, 3650 * day}
-	diskLimit    = limit[Size]{"disk", GiB, 16 * MiB, 8 * TiB}
+	memoryLimit  = limit[plan.Size]{"memory", 512 * plan.MiB, plan.Namespace.MinMemory(), 16 * plan.TiB}
+	timeoutLimit = limit[time.Duration]{"timeout", 30 * time.Minute, plan.MinTimeout, plan.MaxTimeout}
+	cpuTimeLimit = limit[time.Duration]{"cpu_time", 0, 100 * time.Millisecond, 3650 * plan.Day}
+	diskLimit    = limit[plan.Size]{"disk", plan.GiB, 16 * plan.MiB, 8 * plan.TiB}
 	pidsLimit    = limit[int]{"pids", 1024, 1, 1 << 22} // the kernel's PID_MAX_LIMIT
-	outputLimit  = limit[Size]{"output", 64 * MiB, 1, 1024 * TiB}
+	outputLimit  = limit[plan.Size]{"output", 64 * plan.MiB, 1, 1024 * plan.TiB}
 
 	connectionsLimit    = limit[int]{"max_connections", 100_000, 1, 1e9}
 	connectionRateLimit = limit[int]{"max_connections_per_second", 500, 1, 1e6}
-	bytesSentLimit      = limit[Size]{"max_bytes_sent", 16 * GiB, 1, 1024 * TiB}
+	bytesSentLimit      = limit[plan.Size]{"max_bytes_sent", 16 * plan.GiB, 1, 1024 * plan.TiB}
 
 	sandboxesLimit = limit[int]{"max_sandboxes_per_node", 0, 1, 1e6}
 )
 
 func (limit[T]) format(v T) string {
 	if d, ok := any(v).(time.Duration); ok {
-		return formatDuration(d)
+		return plan.FormatDuration(d)
 	}
 	return fmt.Sprint(v)
 }
@@ -91,9 +93,9 @@ func (l limit[T]) settle(at report, profile string, asked, preferred, ceiling T)
 }
 
 // settleLimits reports on CPU and memory at resources, and on the rest at limits.
-func (p *profile) settleLimits(resources, limits report, asked Limits) Limits {
+func (p *profile) settleLimits(resources, limits report, asked plan.Limits) plan.Limits {
 	def, most := p.Defaults, p.Max
-	return Limits{
+	return plan.Limits{
 		CPUs:    cpusLimit.settle(resources, p.Name, asked.CPUs, def.CPUs, most.CPUs),
 		Memory:  memoryLimit.settle(resources, p.Name, asked.Memory, def.Memory, most.Memory),
 		Timeout: timeoutLimit.settle(limits, p.Name, asked.Timeout, def.Timeout, most.Timeout),
@@ -104,20 +106,11 @@ func (p *profile) settleLimits(resources, limits report, asked Limits) Limits {
 	}
 }
 
-func (p *profile) settleBudget(at report, asked Budget) Budget {
+func (p *profile) settleBudget(at report, asked plan.Budget) plan.Budget {
 	def, most := p.DefaultBudget, p.MaxBudget
-	return Budget{
+	return plan.Budget{
 		Connections:          connectionsLimit.settle(at, p.Name, asked.Connections, def.Connections, most.Connections),
 		ConnectionsPerSecond: connectionRateLimit.settle(at, p.Name, asked.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
 		BytesSent:            bytesSentLimit.settle(at, p.Name, asked.BytesSent, def.BytesSent, most.BytesSent),
-	}
-}
-
-// or takes from other what b leaves unset.
-func (b Budget) or(other Budget) Budget {
-	return Budget{
-		Connections:          cmp.Or(b.Connections, other.Connections),
-		ConnectionsPerSecond: cmp.Or(b.ConnectionsPerSecond, other.ConnectionsPerSecond),
-		BytesSent:            cmp.Or(b.BytesSent, other.BytesSent),
 	}
 }

@@ -9,33 +9,23 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
-	"sync"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Policy is what the operator permits: credentials, and profiles for
 // namespaces. The zero value is the absence of a policy.
 type Policy struct {
-	credentials map[string]Credential
+	credentials map[string]plan.Credential
 	profiles    map[string]*profile
 	hash        string
 }
 
 const maxFiles = 256
-
-var nameSyntax = lazySyntax(`^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$`)
-
-// A syntax is compiled at its first use. Counted repeats are slow to compile, and
-// supervisors and gateways, which start with every sandbox, parse no policy.
-type syntax func() *regexp.Regexp
-
-func lazySyntax(expression string) syntax {
-	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expression) })
-}
-
-func (s syntax) MatchString(text string) bool { return s().MatchString(text) }
 
 // A policyFile is one decoded file of a policy.
 type policyFile struct {
@@ -139,11 +129,11 @@ func ReadFile(path string) ([]byte, error) {
 }
 
 func assemble(files ...policyFile) (*Policy, error) {
-	p := &Policy{credentials: map[string]Credential{}, profiles: map[string]*profile{}}
+	p := &Policy{credentials: map[string]plan.Credential{}, profiles: map[string]*profile{}}
 	definedIn := map[[2]string]string{}
 	define := func(at report, kind, name, file string) {
-		if !nameSyntax.MatchString(name) {
-			at.addf("%s is not a name: use letters, digits, -, _ and .", quote(name))
+		if !syntax.Name.MatchString(name) {
+			at.addf("%s is not a name: use letters, digits, -, _ and .", message.Quote(name))
 		} else if first, ok := definedIn[[2]string{kind, name}]; ok {
 			at.addf("%q is already defined in %s", name, first)
 		}

@@ -160,3 +160,16 @@ func TestManual(t *testing.T) {
 	}
 	mustDecide(t, policy, "", Request{Namespace: cases[0].Namespace, Spec: *cases[0].Config})
 }
+
+// wantError fails unless err mentions every phrase.
+func wantError(t *testing.T, err error, phrases ...string) {
+	t.Helper()
+	if err == nil {
+		t.Fatalf("no error, want one with %q", phrases)
+	}
+	for _, phrase := range phrases {
+		if !strings.Contains(err.Error(), phrase) {
+			t.Errorf("error lacks %q:\n%v", phrase, err)
+		}
+	}
+}

@@ -4,10 +4,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // presets name the hosts that each tool contacts in its default configuration.
-var presets = map[string][]Host{
+var presets = map[string][]plan.Host{
 	"@pypi":   {"pypi.org", "files.pythonhosted.org"},
 	"@npm":    {"registry.npmjs.org", "registry.yarnpkg.com"},
 	"@go":     {"proxy.golang.org", "sum.golang.org"},
@@ -23,39 +26,39 @@ var presets = map[string][]Host{
 // goArchives is where proxy.golang.org redirects for large modules
 // (https://go.dev/issue/52908). Anybody can receive uploads on that host, so
 // @go opens only this much of it.
-var goArchives = Rule{
-	Host:    only("storage.googleapis.com").orHTTPS(),
+var goArchives = plan.Rule{
+	Host:    plan.DestinationOf("storage.googleapis.com").OrHTTPS(),
 	Methods: []string{"GET", "HEAD"},
 	Paths:   []string{"/proxy-golang-org-prod/**"},
 }
 
 // addPresetRules completes an allow list. A host that it opens in full stays so.
-func (e *Egress) addPresetRules() {
-	wanted := slices.ContainsFunc(e.Allow, func(g Grant) bool { return g.From == "@go" })
-	open := slices.ContainsFunc(e.Allow, func(g Grant) bool { return g.To.overlaps(goArchives.Host) })
+func addPresetRules(e *plan.Egress) {
+	wanted := slices.ContainsFunc(e.Allow, func(g plan.Grant) bool { return g.From == "@go" })
+	open := slices.ContainsFunc(e.Allow, func(g plan.Grant) bool { return g.To.Overlaps(goArchives.Host) })
 	if wanted && !open {
-		e.Allow = append(e.Allow, Grant{To: goArchives.Host, From: "@go"})
+		e.Allow = append(e.Allow, plan.Grant{To: goArchives.Host, From: "@go"})
 		e.Rules = append(e.Rules, goArchives)
 	}
 }
 
 // expand reads one entry of a list, which may be a preset.
-func expand(entry string) ([]Grant, error) {
+func expand(entry string) ([]plan.Grant, error) {
 	name := strings.ToLower(strings.TrimSpace(entry))
 	if !strings.HasPrefix(name, "@") {
-		d, err := parseDestination(entry)
+		d, err := plan.ParseDestination(entry)
 		if err != nil {
 			return nil, err
 		}
-		return []Grant{{To: d}}, nil
+		return []plan.Grant{{To: d}}, nil
 	}
 	hosts, ok := presets[name]
 	if !ok {
-		return nil, fmt.Errorf("%s is not a preset: choose from %s", quote(entry), list(names(presets)))
+		return nil, fmt.Errorf("%s is not a preset: choose from %s", message.Quote(entry), message.List(names(presets)))
 	}
-	grants := make([]Grant, len(hosts))
+	grants := make([]plan.Grant, len(hosts))
 	for i, host := range hosts {
-		grants[i] = Grant{To: only(host), From: name}
+		grants[i] = plan.Grant{To: plan.DestinationOf(host), From: name}
 	}
 	return grants, nil
 }

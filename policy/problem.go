@@ -3,6 +3,8 @@ package policy
 import (
 	"fmt"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // Problems is the error that [Policy.Decide] returns: everything that is wrong
@@ -42,10 +44,10 @@ func (p Problem) String() string { return p.Field() + ": " + p.Message }
 
 func (ps Problems) Error() string {
 	var lines []string
-	for _, p := range ps[:min(len(ps), maxProblems)] {
+	for _, p := range ps[:min(len(ps), message.MaxProblems)] {
 		lines = append(lines, p.String())
 	}
-	if more := len(ps) - maxProblems; more > 0 {
+	if more := len(ps) - message.MaxProblems; more > 0 {
 		lines = append(lines, fmt.Sprintf("and %d more problems", more))
 	}
 	return strings.Join(lines, "\n")

@@ -4,6 +4,10 @@ import (
 	"cmp"
 	"net/netip"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A profile is what the jobs of some namespaces may ask for. Its fields are
@@ -11,8 +15,8 @@ import (
 type profile struct {
 	Name        string // empty for the built-in profiles
 	Namespaces  []string
-	Jobs        []string    // nil for all
-	Isolations  []Isolation // the first is the default
+	Jobs        []string         // nil for all
+	Isolations  []plan.Isolation // the first is the default
 	Images      []string
 	Credentials []string
 	VaultRole   string
@@ -24,15 +28,15 @@ type profile struct {
 	Closed         map[Access]bool
 	MaxSandboxes   int
 
-	Egress    *ProfileEgress // nil leaves the job free to list any host
-	Intercept []Destination
+	Egress    *plan.ProfileEgress // nil leaves the job free to list any host
+	Intercept []plan.Destination
 	Private   []netip.Prefix
 	Observe   bool
 
-	Defaults, Max            Limits
-	DefaultBudget, MaxBudget Budget
+	Defaults, Max            plan.Limits
+	DefaultBudget, MaxBudget plan.Budget
 
-	Audit      Audit // with no level, the least is standard
+	Audit      plan.Audit // with no level, the least is standard
 	Privileged bool
 
 	Admission Admission    `json:",omitzero"`
@@ -93,7 +97,7 @@ type limitsBlock struct {
 	MaxBytesSent            string `hcl:"max_bytes_sent,optional"`
 }
 
-func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
+func (b profileBlock) parse(at report, defined map[string]plan.Credential) *profile {
 	p := &profile{
 		Name:        b.Name,
 		Credentials: b.Credentials,
@@ -122,16 +126,16 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 	}
 	for at, pattern := range each(at.field("namespaces"), b.Namespaces) {
 		pattern = strings.TrimSpace(pattern)
-		if !nameSyntax.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
-			at.addf("%s is not a namespace: use letters, digits, - and the wildcard *", quote(pattern))
+		if !syntax.Name.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
+			at.addf("%s is not a namespace: use letters, digits, - and the wildcard *", message.Quote(pattern))
 		}
 		p.Namespaces = append(p.Namespaces, pattern)
 	}
 
 	if b.Isolation == nil {
-		p.Isolations = []Isolation{CloudHypervisor}
+		p.Isolations = []plan.Isolation{plan.CloudHypervisor}
 	} else if len(b.Isolation) == 0 {
-		at.field("isolation").addf("the list is empty: choose from %s", list(Isolations()))
+		at.field("isolation").addf("the list is empty: choose from %s", message.List(plan.Isolations()))
 	}
 	for at, name := range each(at.field("isolation"), b.Isolation) {
 		if isolation, ok := parseIsolation(at, name); ok {
@@ -145,27 +149,27 @@ func (b profileBlock) parse(at report, defined map[string]Credential) *profile {
 	for at, entry := range each(at.field("images"), b.Images) {
 		pattern, err := parseImagePattern(entry)
 		if err != nil {
-			at.addf("%s: %v", quote(entry), err)
+			at.addf("%s: %v", message.Quote(entry), err)
 		} else if b.RequireDigest && !canBePinned(pattern) {
-			at.addf("%s matches no image with a digest, and require_digest is set: name a registry's repository, without a tag", quote(entry))
+			at.addf("%s matches no image with a digest, and require_digest is set: name a registry's repository, without a tag", message.Quote(entry))
 		}
 		p.Images = append(p.Images, pattern)
 	}
 
 	for at, name := range each(at.field("credentials"), b.Credentials) {
 		if _, ok := defined[name]; !ok {
-			at.addf("no credential block is named %s; the policy defines %s", quote(name), list(names(defined)))
+			at.addf("no credential block is named %s; the policy defines %s", message.Quote(name), message.List(names(defined)))
 		}
 	}
-	if b.VaultRole != "" && !nameSyntax.MatchString(b.VaultRole) {
-		at.field("vault_role").addf("%s is not a role's name: use letters, digits, -, _ and .", quote(b.VaultRole))
+	if b.VaultRole != "" && !syntax.Name.MatchString(b.VaultRole) {
+		at.field("vault_role").addf("%s is not a role's name: use letters, digits, -, _ and .", message.Quote(b.VaultRole))
 	}
 	return p
 }
 
 func (b egressBlock) parse(at report, p *profile) {
 	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules}.parse(at)
-	p.Egress = &ProfileEgress{Name: p.Name, Deny: e.Deny, Rules: e.Rules}
+	p.Egress = &plan.ProfileEgress{Name: p.Name, Deny: e.Deny, Rules: e.Rules}
 	for _, g := range e.Allow {
 		p.Egress.Ceiling = append(p.Egress.Ceiling, g.To)
 	}
@@ -180,25 +184,25 @@ func (b profileBlock) parseBudgets(at report, p *profile) {
 	e := orZero(b.Egress)
 	both := limitsBlock{MaxConnections: e.MaxConnections, MaxConnectionsPerSecond: e.MaxConnectionsPerSecond, MaxBytesSent: e.MaxBytesSent}.budget(at.field("egress"))
 	most, preferred := orZero(b.Max).budget(at.field("max")), orZero(b.Defaults).budget(at.field("defaults"))
-	if most.or(both) != both.or(most) {
+	if most.Or(both) != both.Or(most) {
 		at.field("max").addf("a limit has one value here and another in the egress block: remove one")
 	}
-	p.MaxBudget, p.DefaultBudget = most.or(both), preferred.or(both)
+	p.MaxBudget, p.DefaultBudget = most.Or(both), preferred.Or(both)
 	p.settleBudget(at.field("defaults"), preferred)
 }
 
-func (b limitsBlock) budget(at report) Budget {
-	return Budget{
+func (b limitsBlock) budget(at report) plan.Budget {
+	return plan.Budget{
 		Connections:          connectionsLimit.optional(at, b.MaxConnections),
 		ConnectionsPerSecond: connectionRateLimit.optional(at, b.MaxConnectionsPerSecond),
-		BytesSent:            bytesSentLimit.parse(at, b.MaxBytesSent, ParseSize),
+		BytesSent:            bytesSentLimit.parse(at, b.MaxBytesSent, plan.ParseSize),
 	}
 }
 
-func (b limitsBlock) parse(at report) Limits {
+func (b limitsBlock) parse(at report) plan.Limits {
 	l := LimitsSpec{Timeout: b.Timeout, CPUTime: b.CPUTime, Disk: b.Disk, Output: b.Output}.parse(at)
 	l.CPUs = cpusLimit.optional(at, b.CPUs)
-	l.Memory = memoryLimit.parse(at, b.Memory, ParseSize)
+	l.Memory = memoryLimit.parse(at, b.Memory, plan.ParseSize)
 	l.Pids = pidsLimit.optional(at, b.Pids)
 	return l
 }

@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // TestMain fixes the seed. Pass -rapid.seed=0 for a random one.
@@ -25,9 +27,9 @@ func TestMain(m *testing.M) {
 
 // The model spells out, by hand, what each pattern means in a small world.
 var (
-	modelNames = []Host{"test", "a.test", "ba.test", "x.a.test", "y.x.a.test", "b.test", "a.example"}
-	modelAddrs = []Host{"192.0.2.1", "192.0.2.200", "2001:db8::1"}
-	modelHosts = map[string][]Host{
+	modelNames = []plan.Host{"test", "a.test", "ba.test", "x.a.test", "y.x.a.test", "b.test", "a.example"}
+	modelAddrs = []plan.Host{"192.0.2.1", "192.0.2.200", "2001:db8::1"}
+	modelHosts = map[string][]plan.Host{
 		"a.test": {"a.test"}, "A.Test.": {"a.test"}, "x.a.test": {"x.a.test"}, "b.test": {"b.test"},
 		"*.a.test":  {"x.a.test", "y.x.a.test"},
 		"*.test":    {"a.test", "ba.test", "x.a.test", "y.x.a.test", "b.test"},
@@ -60,7 +62,7 @@ func written(entries []modelEntry) (out []string) {
 	return out
 }
 
-func modelAllows(allow, deny []modelEntry, at Endpoint) bool {
+func modelAllows(allow, deny []modelEntry, at plan.Endpoint) bool {
 	for _, e := range deny {
 		if (e.host == "*" || slices.Contains(modelHosts[e.host], at.Host)) && (e.ports == "" || slices.Contains(modelPorts[e.ports], at.Port)) {
 			return false
@@ -71,10 +73,10 @@ func modelAllows(allow, deny []modelEntry, at Endpoint) bool {
 	})
 }
 
-func modelEndpoints() (all []Endpoint) {
+func modelEndpoints() (all []plan.Endpoint) {
 	for _, host := range slices.Concat(modelNames, modelAddrs) {
 		for _, port := range everyModelPort {
-			all = append(all, Endpoint{host, port})
+			all = append(all, plan.Endpoint{Host: host, Port: port})
 		}
 	}
 	return all
@@ -83,33 +85,13 @@ func modelEndpoints() (all []Endpoint) {
 func TestConnectAgreesWithModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		allow, deny := drawEntries(t, "allow", 5), drawEntries(t, "deny", 2)
-		plan, err := new(Policy).Decide(Request{Spec: Spec{Image: "alpine", Egress: &EgressSpec{Allow: written(allow), Deny: written(deny)}}})
+		p, err := new(Policy).Decide(Request{Spec: Spec{Image: "alpine", Egress: &EgressSpec{Allow: written(allow), Deny: written(deny)}}})
 		if err != nil {
 			t.Fatal(err)
 		}
 		for _, e := range modelEndpoints() {
-			if v := plan.Egress.Connect(e.Host, e.Port); v.Allow != modelAllows(allow, deny, e) {
+			if v := p.Egress.Connect(e.Host, e.Port); v.Allow != modelAllows(allow, deny, e) {
 				t.Fatalf("%s: %+v", e, v)
-			}
-		}
-	})
-}
-
-func TestGlobAgreesWithRegexp(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		pattern := rapid.SliceOfN(rapid.SampledFrom([]string{"a", "b", "*", "**", "a*", "*b", "a*a*b"}), 1, 4).Draw(t, "pattern")
-		var expr strings.Builder
-		for _, segment := range pattern {
-			if segment == "**" {
-				expr.WriteString("(/[^/]+)*")
-			} else {
-				expr.WriteString("/" + strings.ReplaceAll(segment, "*", "[^/]*"))
-			}
-		}
-		model := regexp.MustCompile("^" + expr.String() + "$")
-		for _, path := range rapid.SliceOfN(rapid.StringMatching(`(/[ab]{1,3}){1,4}`), 20, 20).Draw(t, "paths") {
-			if got := matchGlob("/"+strings.Join(pattern, "/"), path); got != model.MatchString(path) {
-				t.Fatalf("%s: got %v", path, got)
 			}
 		}
 	})
@@ -120,7 +102,7 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 	var admitted, refused int
 	rapid.Check(t, func(t *rapid.T) {
 		allow, deny := drawEntries(t, "allow", 8), drawEntries(t, "deny", 1)
-		isolation := rapid.SampledFrom(Isolations())
+		isolation := rapid.SampledFrom(plan.Isolations())
 		isolations := rapid.SliceOfN(isolation, 1, 3).Draw(t, "isolations")
 		most := rapid.IntRange(1, 4).Draw(t, "most")
 		p, err := Parse("policy.hcl", fmt.Appendf(nil, profileWith(`
@@ -146,7 +128,7 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 			  output = "%[4]dG"
 			  timeout = "%[4]dm"
 			  cpu_time = "%[4]dm"
-			}`), `"`+strings.ReplaceAll(list(isolations), ", ", `","`)+`"`, hcl(written(allow)), hcl(written(deny)), most))
+			}`), `"`+strings.ReplaceAll(message.List(isolations), ", ", `","`)+`"`, hcl(written(allow)), hcl(written(deny)), most))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -155,7 +137,7 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 		n := rapid.IntRange(1, 5).Draw(t, "n")
 		size, minutes := fmt.Sprint(n, "G"), fmt.Sprint(n, "m")
 		for _, req := range []Request{
-			{CPUs: float64(n)}, {Memory: Size(n) * GiB}, {DefaultIsolation: Namespace}, {AllowPrivate: []string{"10.0.0.0/8"}},
+			{CPUs: float64(n)}, {Memory: plan.Size(n) * plan.GiB}, {DefaultIsolation: plan.Namespace}, {AllowPrivate: []string{"10.0.0.0/8"}},
 			{Spec: Spec{Isolation: string(isolation.Draw(t, "isolation"))}},
 			{Spec: Spec{Limits: &LimitsSpec{Pids: n}}}, {Spec: Spec{Limits: &LimitsSpec{Disk: size}}}, {Spec: Spec{Limits: &LimitsSpec{Output: size}}},
 			{Spec: Spec{Limits: &LimitsSpec{Timeout: minutes}}}, {Spec: Spec{Limits: &LimitsSpec{CPUTime: minutes}}},
@@ -167,30 +149,30 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 			{Spec: Spec{Egress: &EgressSpec{Rules: []RuleSpec{{Host: rapid.SampledFrom(names(modelHosts)).Draw(t, "rule")}}}}},
 		} {
 			req.Namespace, req.Spec.Image = "default", "alpine"
-			plan, err := p.Decide(req)
+			decided, err := p.Decide(req)
 			if err != nil {
 				refused++
 				continue
 			}
-			l, e, quota := plan.Limits, plan.Egress, plan.Storage.Quota
-			room := Size(most) * GiB
-			for _, v := range plan.Storage.Volumes {
+			l, e, quota := decided.Limits, decided.Egress, decided.Storage.Quota
+			room := plan.Size(most) * plan.GiB
+			for _, v := range decided.Storage.Volumes {
 				if room -= v.Size; room < 0 || !slices.Contains([]string{"v1", "v3", "v30"}, v.Name) {
-					t.Fatalf("volumes %+v", plan.Storage.Volumes)
+					t.Fatalf("volumes %+v", decided.Storage.Volumes)
 				}
 			}
 			for _, v := range []float64{
 				l.CPUs, float64(l.Pids), l.Timeout.Minutes(), l.CPUTime.Minutes(),
-				float64(l.Memory) / float64(GiB), float64(l.Disk) / float64(GiB), float64(l.Output) / float64(GiB),
-				float64(e.Budget.Connections), float64(e.Budget.ConnectionsPerSecond), float64(e.Budget.BytesSent) / float64(GiB),
-				float64(quota.Snapshots), float64(quota.SnapshotSpace) / float64(GiB), float64(quota.VolumeSpace) / float64(GiB),
+				float64(l.Memory) / float64(plan.GiB), float64(l.Disk) / float64(plan.GiB), float64(l.Output) / float64(plan.GiB),
+				float64(e.Budget.Connections), float64(e.Budget.ConnectionsPerSecond), float64(e.Budget.BytesSent) / float64(plan.GiB),
+				float64(quota.Snapshots), float64(quota.SnapshotSpace) / float64(plan.GiB), float64(quota.VolumeSpace) / float64(plan.GiB),
 			} {
 				if v <= 0 || v > float64(most) {
 					t.Fatalf("limits %+v, budget %+v", l, e.Budget)
 				}
 			}
-			if !slices.Contains(isolations, plan.Isolation) || e.Observe || e.Address("a.test", netip.MustParseAddr("10.0.0.1"), false).Allow {
-				t.Fatalf("got %+v", plan)
+			if !slices.Contains(isolations, decided.Isolation) || e.Observe || e.Address("a.test", netip.MustParseAddr("10.0.0.1"), false).Allow {
+				t.Fatalf("got %+v", decided)
 			}
 			if len(e.Allow) == 0 {
 				continue

@@ -1,6 +1,11 @@
 package policy
 
-import "strings"
+import (
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
 
 // A provider is a ready-made definition of a credential, but for its source.
 type provider struct {
@@ -13,7 +18,7 @@ type provider struct {
 
 var providers = map[string]provider{
 	"anthropic": {
-		inject:  []injectBlock{{Hosts: []string{"api.anthropic.com"}, Header: "x-api-key", Format: secretMark}},
+		inject:  []injectBlock{{Hosts: []string{"api.anthropic.com"}, Header: "x-api-key", Format: plan.SecretMark}},
 		env:     "ANTHROPIC_API_KEY",
 		metered: []string{"/v1/messages", "/v1/messages/count_tokens", "/v1/models/**"},
 	},
@@ -30,7 +35,7 @@ var providers = map[string]provider{
 		},
 	},
 	"github": {
-		inject: []injectBlock{{Hosts: []string{githubGit}, Basic: "x-access-token:" + secretMark}, {Hosts: []string{GitHubAPI}}},
+		inject: []injectBlock{{Hosts: []string{plan.GitHubGit}, Basic: "x-access-token:" + plan.SecretMark}, {Hosts: []string{plan.GitHubAPI}}},
 		env:    "GITHUB_TOKEN",
 		github: true,
 	},
@@ -44,7 +49,7 @@ var providers = map[string]provider{
 func lookUpProvider(at report, name string) provider {
 	p, ok := providers[strings.ToLower(strings.TrimSpace(name))]
 	if !ok && name != "" {
-		at.addf("%s is not a provider: choose from %s, or leave it out and name hosts", quote(name), list(names(providers)))
+		at.addf("%s is not a provider: choose from %s, or leave it out and name hosts", message.Quote(name), message.List(names(providers)))
 	}
 	return p
 }

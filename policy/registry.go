@@ -3,6 +3,8 @@ package policy
 import (
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // parseRegistries reads a list of registries, and spells each as references do.
@@ -11,7 +13,7 @@ func parseRegistries(at report, entries []string) (registries []string) {
 		name := strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(entry)), "https://"), "/")
 		registry, rest := splitRegistry(name + "/a/b")
 		if _, ok := registryHost(registry); !ok || rest != "a/b" {
-			at.addf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, quote(entry))
+			at.addf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, message.Quote(entry))
 		}
 		registries = append(registries, registry)
 	}

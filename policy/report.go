@@ -1,20 +1,13 @@
 package policy
 
 import (
-	"errors"
 	"fmt"
 	"iter"
 	"slices"
-	"strconv"
-	"strings"
 )
 
-const (
-	maxListLength = 1024 // entries in one list, or blocks of one kind
-	maxProblems   = 50   // shown in one error
-	maxQuoted     = 200  // bytes of the user's text repeated in a message
-	maxListed     = 12   // alternatives offered in a message
-)
+// maxListLength bounds the entries in one list, and the blocks of one kind.
+const maxListLength = 1024
 
 // A report collects problems, so that the user hears of all of them at once.
 // It stands at one place in the configuration; field and each descend from
@@ -73,34 +66,4 @@ func (r report) err() error {
 		return nil
 	}
 	return *r.problems
-}
-
-func join(errs []error) error {
-	if more := len(errs) - maxProblems; more > 0 {
-		errs = append(errs[:maxProblems], fmt.Errorf("and %d more problems", more))
-	}
-	return errors.Join(errs...)
-}
-
-// quote makes the user's text safe and short enough for a message.
-func quote(s string) string {
-	if len(s) > maxQuoted {
-		return strconv.Quote(s[:maxQuoted]) + "..."
-	}
-	return strconv.Quote(s)
-}
-
-// list writes alternatives for a message.
-func list[T any](items []T) string {
-	if len(items) == 0 {
-		return "none"
-	}
-	var words []string
-	for _, item := range items[:min(len(items), maxListed)] {
-		words = append(words, fmt.Sprint(item))
-	}
-	if more := len(items) - maxListed; more > 0 {
-		words = append(words, fmt.Sprintf("and %d more", more))
-	}
-	return strings.Join(words, ", ")
 }

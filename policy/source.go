@@ -10,10 +10,12 @@ import (
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
-	maxFileSize = MiB
+	maxFileSize = plan.MiB
 	maxNesting  = 16
 )
 
@@ -30,7 +32,7 @@ type source struct {
 // if the file cannot be parsed. What does not fit v is left for explain, so that
 // it is reported together with the bad values.
 func decode(name string, raw []byte, v any) (*source, error) {
-	if Size(len(raw)) > maxFileSize {
+	if plan.Size(len(raw)) > maxFileSize {
 		return nil, fmt.Errorf("%s: the file is larger than the limit of %s", name, maxFileSize)
 	}
 	s := &source{name: name, text: normalize(raw)}

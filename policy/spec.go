@@ -5,6 +5,9 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Spec is the body of a job's config block, as its author wrote it. A zero
@@ -25,10 +28,10 @@ type Spec struct {
 	Limits      *LimitsSpec `hcl:"limits,block"`
 	Idle        *IdleSpec   `hcl:"idle,block"`
 
-	Workspace *WorkspaceSpec `hcl:"workspace,block"`
-	Inputs    []InputSpec    `hcl:"input,block"`
-	Artifacts []string       `hcl:"artifacts,optional"`
-	Verifier  *VerifierSpec  `hcl:"verifier,block"`
+	Workspace *WorkspaceSpec     `hcl:"workspace,block"`
+	Inputs    []InputSpec        `hcl:"input,block"`
+	Artifacts []string           `hcl:"artifacts,optional"`
+	Verifier  *plan.VerifierSpec `hcl:"verifier,block"`
 
 	Audit      *AuditSpec    `hcl:"audit,block"`
 	Syscalls   *SyscallsSpec `hcl:"syscalls,block"`
@@ -111,33 +114,33 @@ func orZero[T any](block *T) (value T) {
 	return value
 }
 
-func parseIsolation(at report, s string) (Isolation, bool) {
-	isolation := Isolation(strings.ToLower(strings.TrimSpace(s)))
-	if !slices.Contains(Isolations(), isolation) {
-		at.addf("%s is not an isolation: choose from %s", quote(s), list(Isolations()))
+func parseIsolation(at report, s string) (plan.Isolation, bool) {
+	isolation := plan.Isolation(strings.ToLower(strings.TrimSpace(s)))
+	if !slices.Contains(plan.Isolations(), isolation) {
+		at.addf("%s is not an isolation: choose from %s", message.Quote(s), message.List(plan.Isolations()))
 		return "", false
 	}
 	return isolation, true
 }
 
 // parse reads the block, with no regard to any profile.
-func (s EgressSpec) parse(at report) Egress {
-	var e Egress
+func (s EgressSpec) parse(at report) plan.Egress {
+	var e plan.Egress
 	for at, entry := range each(at.field("allow"), s.Allow) {
 		grants, err := expand(entry)
 		at.add(err)
 		e.Allow = append(e.Allow, grants...)
 	}
-	e.addPresetRules()
+	addPresetRules(&e)
 	for at, spec := range each(at.field("rule"), s.Rules) {
-		if rule := spec.parse(at); rule.Host != (Destination{}) {
+		if rule := spec.parse(at); rule.Host != (plan.Destination{}) {
 			e.Rules = append(e.Rules, rule)
-			e.Allow = append(e.Allow, Grant{To: rule.Host, From: "a rule"})
+			e.Allow = append(e.Allow, plan.Grant{To: rule.Host, From: "a rule"})
 		}
 	}
-	e.Deny = parseDestinations(at.field("deny"), s.Deny, func(d Destination) error {
-		if d.prefix.IsValid() && d.hasPorts() {
-			return fmt.Errorf("%q: an address is denied on every port, so write %q", d, Destination{prefix: d.prefix})
+	e.Deny = parseDestinations(at.field("deny"), s.Deny, func(d plan.Destination) error {
+		if d.Prefix().IsValid() && d.HasPorts() {
+			return fmt.Errorf("%q: an address is denied on every port, so write %q", d, d.WithoutPorts())
 		}
 		return nil
 	})
@@ -146,19 +149,19 @@ func (s EgressSpec) parse(at report) Egress {
 	case "observe":
 		e.Observe = true
 	default:
-		at.field("mode").addf(`%s is not a mode: write "enforce" or "observe"`, quote(s.Mode))
+		at.field("mode").addf(`%s is not a mode: write "enforce" or "observe"`, message.Quote(s.Mode))
 	}
-	e.Budget = Budget{
+	e.Budget = plan.Budget{
 		Connections:          connectionsLimit.check(at, s.MaxConnections),
 		ConnectionsPerSecond: connectionRateLimit.check(at, s.MaxConnectionsPerSecond),
-		BytesSent:            bytesSentLimit.parse(at, s.MaxBytesSent, ParseSize),
+		BytesSent:            bytesSentLimit.parse(at, s.MaxBytesSent, plan.ParseSize),
 	}
 	return e
 }
 
 // parseDestinations reads a list whose entries must also pass check, if it is not nil.
-func parseDestinations(at report, entries []string, check func(Destination) error) []Destination {
-	var out []Destination
+func parseDestinations(at report, entries []string, check func(plan.Destination) error) []plan.Destination {
+	var out []plan.Destination
 	for at, entry := range each(at, entries) {
 		grants, err := expand(entry)
 		at.add(err)
@@ -174,9 +177,9 @@ func parseDestinations(at report, entries []string, check func(Destination) erro
 func parsePrefixes(at report, entries []string) []netip.Prefix {
 	var out []netip.Prefix
 	for at, entry := range each(at, entries) {
-		prefix, err := parsePrefix(strings.TrimSpace(entry))
+		prefix, err := plan.ParsePrefix(strings.TrimSpace(entry))
 		if err != nil {
-			at.addf("%s: %v", quote(entry), err)
+			at.addf("%s: %v", message.Quote(entry), err)
 			continue
 		}
 		out = append(out, prefix)
@@ -184,12 +187,12 @@ func parsePrefixes(at report, entries []string) []netip.Prefix {
 	return out
 }
 
-func (s LimitsSpec) parse(at report) Limits {
-	return Limits{
-		Timeout: timeoutLimit.parse(at, s.Timeout, ParseDuration),
-		CPUTime: cpuTimeLimit.parse(at, s.CPUTime, ParseDuration),
-		Disk:    diskLimit.parse(at, s.Disk, ParseSize),
+func (s LimitsSpec) parse(at report) plan.Limits {
+	return plan.Limits{
+		Timeout: timeoutLimit.parse(at, s.Timeout, plan.ParseDuration),
+		CPUTime: cpuTimeLimit.parse(at, s.CPUTime, plan.ParseDuration),
+		Disk:    diskLimit.parse(at, s.Disk, plan.ParseSize),
 		Pids:    pidsLimit.check(at, s.Pids),
-		Output:  outputLimit.parse(at, s.Output, ParseSize),
+		Output:  outputLimit.parse(at, s.Output, plan.ParseSize),
 	}
 }

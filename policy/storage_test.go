@@ -4,6 +4,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestStorageRefusals(t *testing.T) {
@@ -25,7 +27,7 @@ func TestStorageRefusals(t *testing.T) {
 		{open, volume("v", "/data", "2G"), "max_volume_space"},
 		{open, Spec{Volumes: []VolumeSpec{{"v", "/a", ""}, {"v", "/b", ""}}}, "mounted twice"},
 		{open, Spec{Volumes: []VolumeSpec{{"v1", "/a", ""}, {"v2", "/a/b", ""}}}, "overlaps"},
-		{open, Spec{Volumes: make([]VolumeSpec, MaxVolumes+1)}, "more than the limit"},
+		{open, Spec{Volumes: make([]VolumeSpec, plan.MaxVolumes+1)}, "more than the limit"},
 		{"", Spec{Snapshot: "setup:abc"}, "is not a name"},
 		{"", Spec{Setup: []string{""}}, "empty string"},
 		{"storage { max_snapshots = 0 }", Spec{Snapshot: "a"}, "max_snapshots is: 0"},
@@ -43,16 +45,16 @@ func TestStorageRefusals(t *testing.T) {
 }
 
 func TestForkGetsThePlanOfItsOriginal(t *testing.T) {
-	decide := func(req Request) Plan {
+	decide := func(req Request) plan.Plan {
 		t.Helper()
-		plan, err := new(Policy).Decide(req)
+		p, err := new(Policy).Decide(req)
 		if err != nil {
 			t.Fatal(err)
 		}
-		return plan
+		return p
 	}
 	original := decide(Request{
-		Namespace: "team", User: "agent", CPUs: 1.5, Memory: 300*MiB + 1, Env: map[string]string{"A": "b"}, Operator: true, AllowPrivate: []string{"10.0.0.0/8"},
+		Namespace: "team", User: "agent", CPUs: 1.5, Memory: 300*plan.MiB + 1, Env: map[string]string{"A": "b"}, Operator: true, AllowPrivate: []string{"10.0.0.0/8"},
 		Spec: Spec{
 			Image: "alpine", Isolation: "qemu", WorkDir: "/w", Privileged: true, Audit: &AuditSpec{Level: "full"}, Syscalls: &SyscallsSpec{Deny: []string{"ptrace"}},
 			Idle:   &IdleSpec{Timeout: "5m", Action: "stop"},
@@ -63,7 +65,7 @@ func TestForkGetsThePlanOfItsOriginal(t *testing.T) {
 			},
 		},
 	})
-	req, err := original.Request().Inherit(original, true)
+	req, err := RequestFor(original).Inherit(original, true)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -73,9 +75,9 @@ func TestForkGetsThePlanOfItsOriginal(t *testing.T) {
 }
 
 func TestSnapshotGrantsNothing(t *testing.T) {
-	made := Plan{
-		Image: "oci:/srv/image", Isolation: Namespace, Privileged: true, Env: map[string]string{"NOMAD_ALLOC_ID": "1", "A": "b"},
-		Limits: Limits{CPUs: 1, Memory: GiB, Disk: GiB}, Egress: Egress{Observe: true},
+	made := plan.Plan{
+		Image: "oci:/srv/image", Isolation: plan.Namespace, Privileged: true, Env: map[string]string{"NOMAD_ALLOC_ID": "1", "A": "b"},
+		Limits: plan.Limits{CPUs: 1, Memory: plan.GiB, Disk: plan.GiB}, Egress: plan.Egress{Observe: true},
 	}
 	req, err := Request{Spec: Spec{Snapshot: "a"}}.Inherit(made, true)
 	if err != nil || req.Spec.Egress != nil || len(req.Env) != 1 {

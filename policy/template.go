@@ -4,6 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Template is a task that the operator has named, for others to start.
@@ -36,7 +40,7 @@ type templateBlock struct {
 const MaxWarm = 1000
 
 var (
-	templateSyntax = lazySyntax(`^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$`)
+	templateSyntax = syntax.Lazy(`^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$`)
 	warmLimit      = limit[int]{"warm", 0, 0, MaxWarm}
 )
 
@@ -70,7 +74,7 @@ func appendTemplates(templates []Template, filename string, text []byte) ([]Temp
 	problems := newReport()
 	for at, block := range each(problems.field("template"), file.Templates) {
 		if slices.ContainsFunc(templates, func(t Template) bool { return t.Name == block.Name }) {
-			at.addf("there is already a template named %s", quote(block.Name))
+			at.addf("there is already a template named %s", message.Quote(block.Name))
 		}
 		templates = append(templates, block.parse(at))
 	}
@@ -79,7 +83,7 @@ func appendTemplates(templates []Template, filename string, text []byte) ([]Temp
 
 func (b templateBlock) parse(at report) Template {
 	if !templateSyntax.MatchString(b.Name) {
-		at.addf("%s is not a template's name: use up to 32 letters, digits, - and _", quote(b.Name))
+		at.addf("%s is not a template's name: use up to 32 letters, digits, - and _", message.Quote(b.Name))
 	}
 	config := at.field("config")
 	b.Config.check(config)
@@ -90,12 +94,12 @@ func (b templateBlock) parse(at report) Template {
 	if b.Config.Ports != nil {
 		config.field("ports").addf("a template publishes no port: requests reach them through the server")
 	}
-	new(Plan).process(at, Request{User: b.User, Env: b.Env})
+	setProcess(new(plan.Plan), at, Request{User: b.User, Env: b.Env})
 	return Template{
 		Name: b.Name, Namespaces: b.Namespaces, Warm: warmLimit.check(at, b.Warm),
 		Request: Request{
 			Spec: b.Config, User: b.User, Env: b.Env,
-			CPUs: cpusLimit.optional(at, b.CPUs), Memory: memoryLimit.parse(at, b.Memory, ParseSize),
+			CPUs: cpusLimit.optional(at, b.CPUs), Memory: memoryLimit.parse(at, b.Memory, plan.ParseSize),
 		},
 	}
 }
@@ -111,28 +115,28 @@ func (s Spec) Only(allow []string) (Spec, error) {
 	}
 	had, wanted := destinationsOf(before.Allow), destinationsOf(after.Allow)
 	for _, d := range wanted {
-		if !d.within(had) {
-			at.addf("%s is not within the template's allow list, which is: %s", quote(d.String()), list(had))
+		if !d.Within(had) {
+			at.addf("%s is not within the template's allow list, which is: %s", message.Quote(d.String()), message.List(had))
 		}
 	}
 	egress.Allow, egress.Rules, egress.Mode = slices.Clone(allow), nil, ""
 	for _, rule := range before.Rules {
 		switch {
-		case rule.Host.within(wanted):
+		case rule.Host.Within(wanted):
 			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
 			egress.Allow = append(egress.Allow, rule.Host.String()) // or a preset could put a rule of its own beside it
-		case slices.ContainsFunc(wanted, func(d Destination) bool {
-			return d.includes(rule.Host) || rule.Host.everyName() || rule.Host.includes(d)
+		case slices.ContainsFunc(wanted, func(d plan.Destination) bool {
+			return d.Includes(rule.Host) || rule.Host.EveryName() || rule.Host.Includes(d)
 		}):
-			at.addf("the template has a rule for %s: ask for all of that, or none", quote(rule.Host.String()))
+			at.addf("the template has a rule for %s: ask for all of that, or none", message.Quote(rule.Host.String()))
 		}
 	}
 	s.Egress, s.Credentials = &egress, nil
 	return s, at.err()
 }
 
-func destinationsOf(grants []Grant) []Destination {
-	destinations := make([]Destination, len(grants))
+func destinationsOf(grants []plan.Grant) []plan.Destination {
+	destinations := make([]plan.Destination, len(grants))
 	for i, g := range grants {
 		destinations[i] = g.To
 	}
@@ -150,6 +154,6 @@ func (s Spec) Without(deny []string) Spec {
 // CheckEnv refuses variables that would not reach a workload intact.
 func CheckEnv(env map[string]string) error {
 	at := newReport()
-	new(Plan).process(at, Request{Env: env})
+	setProcess(new(plan.Plan), at, Request{Env: env})
 	return at.err()
 }

@@ -4,6 +4,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const exampleTemplate = `template "fix" {
@@ -18,7 +20,7 @@ const exampleTemplate = `template "fix" {
 `
 
 func TestTemplates(t *testing.T) {
-	want := []Template{{"fix", []string{"rl-*"}, 8, Request{Spec: Spec{Image: "python:3.13"}, Env: map[string]string{"CI": "1"}, Memory: 2 * GiB}}}
+	want := []Template{{"fix", []string{"rl-*"}, 8, Request{Spec: Spec{Image: "python:3.13"}, Env: map[string]string{"CI": "1"}, Memory: 2 * plan.GiB}}}
 	for _, text := range []string{exampleTemplate, "\ufeff" + strings.ReplaceAll(strings.TrimSpace(exampleTemplate), "\n", "\r\n")} {
 		if got, err := appendTemplates(nil, "t.hcl", []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, %v", got, err)
@@ -49,13 +51,13 @@ func TestOnlyNeverWidens(t *testing.T) {
 		Allow: []string{"*.a.test", "b.test", "b.test:22", "@go"}, Deny: []string{"no.a.test"},
 		Rules: []RuleSpec{{Host: "api.a.test", Methods: []string{"GET"}}, {Host: "*.c.test", Methods: []string{"GET"}}, {Host: "b.test", Methods: []string{"GET"}}},
 	}}
-	passes := func(spec Spec, host Host, port uint16, method string) bool {
-		plan, err := new(Policy).Decide(Request{Spec: spec})
+	passes := func(spec Spec, host plan.Host, port uint16, method string) bool {
+		p, err := new(Policy).Decide(Request{Spec: spec})
 		if err != nil {
 			t.Fatal(err)
 		}
-		v := plan.Egress.Connect(host, port)
-		return v.Allow && (!v.Intercept || plan.Egress.Request(host, port, method, "/").Allow)
+		v := p.Egress.Connect(host, port)
+		return v.Allow && (!v.Intercept || p.Egress.Request(host, port, method, "/").Allow)
 	}
 	for entry, permitted := range map[string]bool{
 		"x.a.test": true, "api.a.test": true, "no.a.test": true, "*.a.test": true, "b.test": true, "*.c.test": true, "@go": true,
@@ -68,7 +70,7 @@ func TestOnlyNeverWidens(t *testing.T) {
 		if err != nil {
 			continue
 		}
-		for _, host := range []Host{"x.a.test", "api.a.test", "no.a.test", "b.test", "x.c.test", "d.test", "storage.googleapis.com"} {
+		for _, host := range []plan.Host{"x.a.test", "api.a.test", "no.a.test", "b.test", "x.c.test", "d.test", "storage.googleapis.com"} {
 			for _, port := range []uint16{22, 80, 443} {
 				for _, method := range []string{"GET", "POST"} {
 					before, after := passes(spec, host, port, method), passes(narrow, host, port, method)
@@ -87,12 +89,12 @@ func TestOnlyKeepsRulesAsStrictAsTheyWere(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	plan, err := new(Policy).Decide(Request{Spec: narrow})
+	p, err := new(Policy).Decide(Request{Spec: narrow})
 	if err != nil {
 		t.Fatal(err)
 	}
 	for path, want := range map[string]bool{"/ours/a": true, strings.Replace(goArchives.Paths[0], "**", "a", 1): false} {
-		if v := plan.Egress.Request("storage.googleapis.com", 443, "GET", path); v.Allow != want {
+		if v := p.Egress.Request("storage.googleapis.com", 443, "GET", path); v.Allow != want {
 			t.Errorf("%s: %s", path, v.Reason)
 		}
 	}

@@ -3,6 +3,8 @@ package policy
 import (
 	"cmp"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // WorkerSpec is a job's worker block. A task that has one runs nothing itself. It holds
@@ -18,7 +20,7 @@ var idleLimit = limit[time.Duration]{"idle_timeout", time.Minute, time.Second, t
 func (s WorkerSpec) Idle() time.Duration { return s.parse(newReport()) }
 
 func (s WorkerSpec) parse(at report) time.Duration {
-	return cmp.Or(idleLimit.parse(at, s.IdleTimeout, ParseDuration), idleLimit.fallback)
+	return cmp.Or(idleLimit.parse(at, s.IdleTimeout, plan.ParseDuration), idleLimit.fallback)
 }
 
 // checkWorker refuses at once a worker that no trial could reach.

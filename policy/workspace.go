@@ -6,10 +6,12 @@ import (
 	"path"
 	"slices"
 	"strings"
-)
 
-// WorkspaceDir is where a repository or a local directory is put in a sandbox.
-const WorkspaceDir = "/workspace"
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/pathrule"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
 
 // WorkspaceSpec is a job's workspace block. It names one of three sources.
 type WorkspaceSpec struct {
@@ -22,63 +24,37 @@ type WorkspaceSpec struct {
 	Local string `hcl:"local,optional" json:"local,omitempty"`
 }
 
-// A Workspace is the directory whose changes a task hands back.
-type Workspace WorkspaceSpec
-
-// Dir returns the workspace's place in the sandbox.
-func (w Workspace) Dir() string { return cmp.Or(w.Path, WorkspaceDir) }
-
-// Source says where the workspace comes from.
-func (w Workspace) Source() string {
-	if w.Ref != "" {
-		return w.Git + "#" + w.Ref
-	}
-	return cmp.Or(w.Git, w.Path, w.Local)
-}
-
 // InputSpec is an input block: a file or directory to copy in, read-only.
 type InputSpec struct {
 	Source      string `hcl:"source" json:"source"`
 	Destination string `hcl:"destination" json:"destination"`
 }
 
-// An Input is a file or directory of the host, and its place in a sandbox. On Nomad
-// Source is relative to the task's directory.
-type Input InputSpec
-
-// Artifacts says which files leave a sandbox.
-type Artifacts struct {
-	// Globs are absolute, or relative to the working directory.
-	Globs []string `json:"globs"`
-	// Limit bounds the sum of their sizes.
-	Limit Size `json:"limit"`
-}
-
-var artifactsLimit = limit[Size]{"artifacts", 256 * MiB, 1, diskLimit.most}
+var artifactsLimit = limit[plan.Size]{"artifacts", 256 * plan.MiB, 1, diskLimit.most}
 
 // files fills in what enters and leaves the sandbox. It needs the plan's limits.
-func (d decision) files(p *Plan) {
+func (d decision) files(p *plan.Plan) {
 	spec := d.req.Spec
 	p.Workspace, p.Verifier = d.workspace(), d.verifier(p.Limits)
 	for at, input := range each(d.at.field("input"), spec.Inputs) {
-		p.Inputs = append(p.Inputs, Input{
+		p.Inputs = append(p.Inputs, plan.Input{
 			Source:      d.source(at.field("source"), input.Source),
 			Destination: parseDirectory(at.field("destination"), input.Destination),
 		})
-		if to := path.Clean(input.Destination); p.Workspace != nil && (contains(to, p.Workspace.Dir()) || contains(p.Workspace.Dir(), to)) {
-			at.field("destination").addf(`%s overlaps the workspace: choose a place such as "/inputs/data"`, quote(to))
+		if to := path.Clean(input.Destination); p.Workspace != nil && (pathrule.Contains(to, p.Workspace.Dir()) || pathrule.Contains(p.Workspace.Dir(), to)) {
+			at.field("destination").addf(`%s overlaps the workspace: choose a place such as "/inputs/data"`, message.Quote(to))
 		}
 	}
 
 	d.checkOverlaps(p)
 
 	block := d.at.field("limits")
-	asked := artifactsLimit.parse(block, orZero(spec.Limits).Artifacts, ParseSize)
+	asked := artifactsLimit.parse(block, orZero(spec.Limits).Artifacts, plan.ParseSize)
 	if asked > p.Limits.Disk {
 		block.field("artifacts").addf("%s is more than the disk limit of %s", asked, p.Limits.Disk)
 	}
 	if len(spec.Artifacts) > 0 {
-		p.Artifacts = &Artifacts{
+		p.Artifacts = &plan.Artifacts{
 			Globs: parseArtifacts(d.at.field("artifacts"), spec.Artifacts),
 			Limit: cmp.Or(asked, min(artifactsLimit.fallback, p.Limits.Disk)),
 		}
@@ -87,11 +63,11 @@ func (d decision) files(p *Plan) {
 
 // checkOverlaps refuses what would spoil the work that leaves a sandbox. That is read from
 // beneath any mount, and with whatever else was copied there.
-func (d decision) checkOverlaps(p *Plan) {
+func (d decision) checkOverlaps(p *plan.Plan) {
 	var places []string
 	for at, v := range each(d.at.field("volume"), p.Storage.Volumes) {
-		if places = append(places, v.Path); p.Workspace != nil && contains(v.Path, p.Workspace.Dir()) {
-			at.field("path").addf("%s covers the workspace, whose changes would be missing from the patch: choose another place", quote(v.Path))
+		if places = append(places, v.Path); p.Workspace != nil && pathrule.Contains(v.Path, p.Workspace.Dir()) {
+			at.field("path").addf("%s covers the workspace, whose changes would be missing from the patch: choose another place", message.Quote(v.Path))
 		}
 	}
 	for _, input := range p.Inputs {
@@ -103,8 +79,8 @@ func (d decision) checkOverlaps(p *Plan) {
 	for at, v := range each(d.at.field("volume_mount"), p.Volumes) {
 		itself := slices.Index(places, v.Destination)
 		for i, other := range places {
-			if v.Writable && i != itself && (contains(other, v.Destination) || contains(v.Destination, other)) {
-				at.about(v.Destination).addf("%s is written back, so it must not overlap the input or volume at %s", quote(v.Destination), quote(other))
+			if v.Writable && i != itself && (pathrule.Contains(other, v.Destination) || pathrule.Contains(v.Destination, other)) {
+				at.about(v.Destination).addf("%s is written back, so it must not overlap the input or volume at %s", message.Quote(v.Destination), message.Quote(other))
 			}
 		}
 	}
@@ -116,11 +92,11 @@ func (s Spec) checkFiles(at report) {
 		s.Workspace.parse(at.field("workspace"))
 	}
 	parseArtifacts(at.field("artifacts"), s.Artifacts)
-	artifactsLimit.parse(at.field("limits"), orZero(s.Limits).Artifacts, ParseSize)
-	timeoutLimit.parse(at.field("verifier"), orZero(s.Verifier).Timeout, ParseDuration)
+	artifactsLimit.parse(at.field("limits"), orZero(s.Limits).Artifacts, plan.ParseSize)
+	timeoutLimit.parse(at.field("verifier"), orZero(s.Verifier).Timeout, plan.ParseDuration)
 }
 
-func (d decision) workspace() *Workspace {
+func (d decision) workspace() *plan.Workspace {
 	if d.req.Spec.Workspace == nil {
 		return nil
 	}
@@ -132,8 +108,8 @@ func (d decision) workspace() *Workspace {
 	return &w
 }
 
-func (s WorkspaceSpec) parse(at report) Workspace {
-	w := Workspace{Git: strings.TrimSpace(s.Git), Ref: strings.TrimSpace(s.Ref), Local: s.Local}
+func (s WorkspaceSpec) parse(at report) plan.Workspace {
+	w := plan.Workspace{Git: strings.TrimSpace(s.Git), Ref: strings.TrimSpace(s.Ref), Local: s.Local}
 	if s.Path != "" {
 		w.Path = parseDirectory(at.field("path"), s.Path)
 	}
@@ -143,17 +119,17 @@ func (s WorkspaceSpec) parse(at report) Workspace {
 	case w.Git == "" && w.Ref != "":
 		at.field("ref").addf("a ref goes with git alone")
 	case w.Git != "":
-		w.fetchRule(at.field("git"))
+		fetchRule(at.field("git"), w)
 	}
-	if len(w.Ref) > 255 || printable(w.Ref) != w.Ref || strings.ContainsAny(w.Ref, " ~^:?*[\\") {
-		at.field("ref").addf("%s is not the name of a branch or tag, or a commit's full hash", quote(w.Ref))
+	if len(w.Ref) > 255 || message.Printable(w.Ref) != w.Ref || strings.ContainsAny(w.Ref, " ~^:?*[\\") {
+		at.field("ref").addf("%s is not the name of a branch or tag, or a commit's full hash", message.Quote(w.Ref))
 	}
 	return w
 }
 
 // fetchRule returns the requests that fetching the repository takes. The URL is never
 // quoted, since it may hold a password.
-func (w Workspace) fetchRule(at report) Rule {
+func fetchRule(at report, w plan.Workspace) plan.Rule {
 	u, err := url.Parse(w.Git)
 	switch {
 	case err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" || strings.Trim(u.Path, "/") == "":
@@ -170,26 +146,23 @@ func (w Workspace) fetchRule(at report) Rule {
 			repo + "/info/refs", repo + "/git-upload-pack", repo + ".git/info/refs", repo + ".git/git-upload-pack",
 		}}.parse(at)
 	}
-	return Rule{}
+	return plan.Rule{}
 }
-
-// fromWorkspace marks the grant that allowFetch adds.
-const fromWorkspace = "the workspace"
 
 // allowFetch opens the repository's host for fetching that repository and nothing
 // else, unless the job has opened it already. The profile must still permit the host.
-func (d decision) allowFetch(e *Egress) {
+func (d decision) allowFetch(e *plan.Egress) {
 	w := orZero(d.req.Spec.Workspace).parse(newReport())
-	rule := w.fetchRule(newReport())
-	if rule.Host == (Destination{}) || e.Observe {
+	rule := fetchRule(newReport(), w)
+	if rule.Host == (plan.Destination{}) || e.Observe {
 		return
 	}
-	var allowed []Destination
+	var allowed []plan.Destination
 	for _, g := range e.Allow {
 		allowed = append(allowed, g.To)
 	}
-	if !rule.Host.within(allowed) {
-		e.Allow, e.Rules = append(e.Allow, Grant{To: rule.Host, From: fromWorkspace}), append(e.Rules, rule)
+	if !rule.Host.Within(allowed) {
+		e.Allow, e.Rules = append(e.Allow, plan.Grant{To: rule.Host, From: plan.FromWorkspace}), append(e.Rules, rule)
 	}
 }
 
@@ -199,32 +172,29 @@ func (d decision) source(at report, s string) string {
 	source := path.Clean(s)
 	top, _, _ := strings.Cut(source, "/")
 	switch {
-	case s == "" || printable(s) != s:
-		at.addf("%s is not a path", quote(s))
+	case s == "" || message.Printable(s) != s:
+		at.addf("%s is not a path", message.Quote(s))
 	case !d.req.Operator && slices.Contains([]string{"", ".", "..", "secrets", "private"}, top):
-		at.addf(`%s is not for a job to read: write a path in the task's directory, outside secrets/ and private/, such as "inputs/data"`, quote(s))
+		at.addf(`%s is not for a job to read: write a path in the task's directory, outside secrets/ and private/, such as "inputs/data"`, message.Quote(s))
 	}
 	return source
 }
 
 // parseDirectory checks a place in the sandbox that Paddock fills or watches.
 func parseDirectory(at report, s string) string {
-	dir := path.Clean(s)
-	if !path.IsAbs(dir) || dir == "/" || printable(dir) != dir || slices.ContainsFunc(kernelDirs, func(k string) bool { return contains(k, dir) }) {
-		at.addf(`%s will not do: write an absolute path outside %s, such as "/data"`, quote(s), list(kernelDirs))
-	}
-	return dir
+	at.add(pathrule.CheckDirectory(s))
+	return path.Clean(s)
 }
 
 func parseArtifacts(at report, entries []string) (globs []string) {
 	for at, entry := range each(at, entries) {
-		glob := path.Clean(strings.TrimSpace(entry))
-		if strings.TrimSpace(entry) == "" || contains("..", glob) || len(glob) > 1024 || printable(glob) != glob {
-			at.addf(`%s is not a glob: write one that is absolute or below the working directory, such as "out/**"`, quote(entry))
-		} else if err := checkGlob(glob); err != nil {
-			at.addf("%s: %v", quote(entry), err)
+		pattern := path.Clean(strings.TrimSpace(entry))
+		if strings.TrimSpace(entry) == "" || pathrule.Contains("..", pattern) || len(pattern) > 1024 || message.Printable(pattern) != pattern {
+			at.addf(`%s is not a glob: write one that is absolute or below the working directory, such as "out/**"`, message.Quote(entry))
+		} else if err := glob.Check(pattern); err != nil {
+			at.addf("%s: %v", message.Quote(entry), err)
 		}
-		globs = append(globs, glob)
+		globs = append(globs, pattern)
 	}
 	return globs
 }

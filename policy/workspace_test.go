@@ -3,11 +3,13 @@ package policy
 import (
 	"slices"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestWorkspaceOpensItsHostForFetchingAlone(t *testing.T) {
 	const workspace = alpine + "\nworkspace {\ngit = \"https://github.com/acme/app.git/\"\n}\n"
-	host, err := ParseHost("github.com")
+	host, err := plan.ParseHost("github.com")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -51,9 +53,9 @@ func TestJobsReachNoOtherFiles(t *testing.T) {
 
 func TestWritableVolumes(t *testing.T) {
 	policy := profileWith("host_paths = [\"/srv\"]\nwritable_host_paths = [\"/srv/cache\"]")
-	plan := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/cache/a", "/cache", false}, {"/srv/data", "/data", true}}})
-	if !plan.Volumes[0].Writable || !slices.Equal(plan.ForVerifier(Verifier{}).Volumes, plan.Volumes[1:]) {
-		t.Errorf("got %v", plan.Volumes)
+	p := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/cache/a", "/cache", false}, {"/srv/data", "/data", true}}})
+	if !p.Volumes[0].Writable || !slices.Equal(p.ForVerifier(plan.Verifier{}).Volumes, p.Volumes[1:]) {
+		t.Errorf("got %v", p.Volumes)
 	}
 	_, err := decide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data", "/data", false}}})
 	wantError(t, err, "writable_host_paths list is: /srv/cache")

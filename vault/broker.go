@@ -15,7 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -82,13 +82,13 @@ type entry struct {
 // all the attempts. Waiting, if it is not nil, hears of the first such failure.
 //
 // Report hears of every token that the broker gets or revokes, one at a time.
-func Open(ctx context.Context, config Config, role string, credentials []policy.Credential, report func(TokenEvent), waiting func(error)) (*Broker, error) {
+func Open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error)) (*Broker, error) {
 	return open(ctx, config, role, credentials, report, waiting, StartPatience)
 }
 
-func open(ctx context.Context, config Config, role string, credentials []policy.Credential, report func(TokenEvent), waiting func(error), patience time.Duration) (*Broker, error) {
+func open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error), patience time.Duration) (*Broker, error) {
 	b := &Broker{entries: map[string]*entry{}}
-	inVault := slices.IndexFunc(credentials, func(c policy.Credential) bool { return c.Vault != nil })
+	inVault := slices.IndexFunc(credentials, func(c plan.Credential) bool { return c.Vault != nil })
 	err := retry(ctx, patience, waiting, func() error {
 		if inVault >= 0 && b.session == nil {
 			session, err := openSession(ctx, config, role, report)
@@ -107,7 +107,7 @@ func open(ctx context.Context, config Config, role string, credentials []policy.
 
 // readAll reads each secret. It stops at an outage, and returns that only if nothing
 // has been refused.
-func (b *Broker) readAll(ctx context.Context, credentials []policy.Credential) error {
+func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) error {
 	var refused error
 	for _, c := range credentials {
 		if b.entries[c.Name] == nil {
@@ -123,7 +123,7 @@ func (b *Broker) readAll(ctx context.Context, credentials []policy.Credential) e
 	return refused
 }
 
-func (b *Broker) source(c policy.Credential) func(context.Context) (Secret, error) {
+func (b *Broker) source(c plan.Credential) func(context.Context) (Secret, error) {
 	switch {
 	case c.Vault != nil:
 		where := *c.Vault

@@ -17,7 +17,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var anySigner = ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
@@ -46,7 +46,7 @@ func TestLocalSourcesNeedNoVault(t *testing.T) {
 	must(t, os.WriteFile(file, []byte("\uFEFFfirst\r\n"), 0o600))
 	synctest.Test(t, func(t *testing.T) {
 		b, err := Open(t.Context(), Config{Identity: &Identity{}}, "",
-			[]policy.Credential{{Name: "env", FromEnv: "PADDOCK_TEST_KEY"}, {Name: "file", FromFile: file}}, ignore, noWait(t))
+			[]plan.Credential{{Name: "env", FromEnv: "PADDOCK_TEST_KEY"}, {Name: "file", FromFile: file}}, ignore, noWait(t))
 		must(t, err)
 		wantSecret(t, b, "env", "from env")
 		_, err = b.Secret(t.Context(), "other")
@@ -69,7 +69,7 @@ func TestLocalSourcesNeedNoVault(t *testing.T) {
 
 func TestBadLocalSourcesAreReportedTogether(t *testing.T) {
 	t.Setenv("PADDOCK_TEST_KEY", " ")
-	_, err := Open(t.Context(), Config{}, "", []policy.Credential{
+	_, err := Open(t.Context(), Config{}, "", []plan.Credential{
 		{Name: "a", FromEnv: "PADDOCK_TEST_KEY"}, {Name: "b", FromEnv: "PADDOCK_TEST_UNSET"}, {Name: "c", FromFile: "/dev/zero"},
 	}, ignore, noWait(t))
 	for _, want := range []string{"PADDOCK_TEST_KEY is empty", "PADDOCK_TEST_UNSET is not set", "not a regular file"} {
@@ -140,7 +140,7 @@ func TestEchoesStayOutOfErrors(t *testing.T) {
 			fmt.Fprintf(w, c.reply, body)
 		}))
 		id, _ := writeIdentity(t, anySigner, "agents")
-		_, err := open(t.Context(), Config{Address: echo.URL, Identity: &id}, "agents", []policy.Credential{kv(key)}, ignore, nil, time.Millisecond)
+		_, err := open(t.Context(), Config{Address: echo.URL, Identity: &id}, "agents", []plan.Credential{kv(key)}, ignore, nil, time.Millisecond)
 		echo.Close()
 		wantError(t, err, c.want)
 	}

@@ -11,7 +11,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Community Edition ignores namespaces, so a stand-in says what it was sent.
@@ -34,6 +34,6 @@ func TestNamespaceAndTLSSettingsAreSent(t *testing.T) {
 	_, err = Open(t.Context(), Config{
 		Address: server.URL, Namespace: "admin/agents", Identity: &id,
 		CACert: cert, ClientCert: cert, ClientKey: private, TLSServerName: "example.com",
-	}, "agents", []policy.Credential{kv(key)}, ignore, noWait(t))
+	}, "agents", []plan.Credential{kv(key)}, ignore, noWait(t))
 	wantError(t, err, "admin/agents at example.com with 1 certificate")
 }

@@ -10,7 +10,7 @@ import (
 
 	"github.com/hashicorp/vault/api"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // minLease leaves a request time to use a secret that was served from the cache.
@@ -19,7 +19,7 @@ const minLease = 2 * secretLifetime
 // A dynamicSecret is issued for the task under a lease, and issued again when that
 // is revoked or cannot be renewed. Nothing happens while it is not asked for.
 type dynamicSecret struct {
-	policy.VaultSecret
+	plan.VaultSecret
 	session *session
 
 	secret Secret
@@ -90,7 +90,7 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 		if d.session.identity == nil {
 			d.session.disconnect() // net/http repeats a GET that fails on a connection that it reused
 		}
-		if d.Dynamic == policy.DynamicRead {
+		if d.Dynamic == plan.DynamicRead {
 			return vault.ReadWithContext(ctx, d.Path)
 		}
 		data := map[string]any{}
@@ -122,8 +122,8 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 }
 
 // capability is what a Vault policy must grant on a secret's path.
-func capability(secret policy.VaultSecret) string {
-	if secret.Dynamic == policy.DynamicWrite {
+func capability(secret plan.VaultSecret) string {
+	if secret.Dynamic == plan.DynamicWrite {
 		return "update"
 	}
 	return "read"

@@ -6,7 +6,7 @@ import (
 	"net/http/httptest"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The AWS engine needs AWS, so a stand-in gives its replies.
@@ -23,8 +23,8 @@ func TestAWSSessionTokenUnderEitherName(t *testing.T) {
 				fmt.Fprintf(w, `{"lease_id": "aws/creds/agent/1", "lease_duration": 900, "data": {"access_key": "id", "secret_key": "key", %s}}`, c.fields)
 			}))
 			defer engine.Close()
-			b, err := Open(t.Context(), Config{Address: engine.URL}, "", []policy.Credential{{Name: "aws", Vault: &policy.VaultSecret{
-				Path: "aws/creds/agent", Dynamic: policy.DynamicRead, Fields: []string{"access_key", "secret_key", "session_token"},
+			b, err := Open(t.Context(), Config{Address: engine.URL}, "", []plan.Credential{{Name: "aws", Vault: &plan.VaultSecret{
+				Path: "aws/creds/agent", Dynamic: plan.DynamicRead, Fields: []string{"access_key", "secret_key", "session_token"},
 			}}}, ignore, noWait(t))
 			must(t, err)
 			wantSecret(t, b, "aws", c.want)

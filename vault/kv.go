@@ -7,14 +7,14 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const mountsPath = "sys/internal/ui/mounts/"
 
 // A kvSecret reads a secret in a KV engine of either version.
 type kvSecret struct {
-	policy.VaultSecret
+	plan.VaultSecret
 	session *session
 
 	// What the mount told us. It is asked again after any failure, in case the

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A fault answers a request in place of Vault, to which it may pass the request on.
@@ -73,7 +73,7 @@ func testStartOutlastsFaults(t *testing.T, s *server) {
 		for part, times := range map[string]int32{"/login": 2, "/secret/data/": 4} { // the client tries a read three times
 			address, _ := s.proxy(t, part, times, fail)
 			waits := 0
-			b, err := Open(t.Context(), s.taskAt(t, address), "agents", []policy.Credential{kv(key)}, ignore, func(error) { waits++ })
+			b, err := Open(t.Context(), s.taskAt(t, address), "agents", []plan.Credential{kv(key)}, ignore, func(error) { waits++ })
 			if err != nil {
 				t.Fatalf("%s at %s: %v", name, part, err)
 			}
@@ -88,7 +88,7 @@ func testStartOutlastsFaults(t *testing.T, s *server) {
 
 func testStartOutlastsSeal(t *testing.T, s *server) {
 	must(t, s.root.Sys().Seal())
-	b, err := Open(t.Context(), s.task(t, "agents"), "agents", []policy.Credential{kv(key)}, ignore, func(err error) {
+	b, err := Open(t.Context(), s.task(t, "agents"), "agents", []plan.Credential{kv(key)}, ignore, func(err error) {
 		wantError(t, err, "sealed")
 		_, err = s.root.Sys().Unseal(s.unsealKey)
 		must(t, err)
@@ -100,7 +100,7 @@ func testStartOutlastsSeal(t *testing.T, s *server) {
 
 func testWaitEnds(t *testing.T, s *server) {
 	address, _ := s.proxy(t, "/secret/data/", 1000, answer(http.StatusServiceUnavailable, `{"errors": ["Vault is sealed"]}`))
-	credentials := []policy.Credential{kv(key)}
+	credentials := []plan.Credential{kv(key)}
 
 	_, err := open(t.Context(), s.taskAt(t, address), "agents", credentials, ignore, nil, time.Second)
 	wantError(t, err, "waited 1s for Vault")
@@ -113,7 +113,7 @@ func testWaitEnds(t *testing.T, s *server) {
 	}
 
 	// One refusal decides, whatever Vault would say of the other secrets.
-	_, err = Open(t.Context(), s.taskAt(t, address), "agents", []policy.Credential{kv("team/old/absent"), kv(key)}, ignore, noWait(t))
+	_, err = Open(t.Context(), s.taskAt(t, address), "agents", []plan.Credential{kv("team/old/absent"), kv(key)}, ignore, noWait(t))
 	wantError(t, err, "no such secret")
 }
 
@@ -122,8 +122,8 @@ func testRetriedLeases(t *testing.T, s *server) {
 	s.write(t, "ssh/roles/otp", map[string]any{"key_type": "otp", "default_user": "agent", "cidr_list": "127.0.0.0/8"})
 	s.write(t, "sys/policy/ssh", map[string]any{"policy": `path "ssh/creds/otp" { capabilities = ["update"] }`})
 	s.role(t, "ssh", map[string]any{"token_policies": "ssh"})
-	credentials := []policy.Credential{{Name: "otp", Vault: &policy.VaultSecret{
-		Path: "ssh/creds/otp", Dynamic: policy.DynamicWrite, Data: map[string]string{"ip": "127.0.0.1"}, Fields: []string{"key"},
+	credentials := []plan.Credential{{Name: "otp", Vault: &plan.VaultSecret{
+		Path: "ssh/creds/otp", Dynamic: plan.DynamicWrite, Data: map[string]string{"ip": "127.0.0.1"}, Fields: []string{"key"},
 	}}}
 	leases := func() int {
 		list, err := s.root.Logical().List("sys/leases/lookup/ssh/creds/otp")
@@ -169,7 +169,7 @@ func TestWhichConnectionFailuresPass(t *testing.T) {
 	for address, want := range map[string]bool{closed.URL: true, strings.Replace(plain.URL, "http", "https", 1): false} {
 		ctx, stop := context.WithCancel(t.Context())
 		waited := false
-		_, err := Open(ctx, Config{Address: address, Identity: &id}, "agents", []policy.Credential{kv(key)}, ignore, func(error) {
+		_, err := Open(ctx, Config{Address: address, Identity: &id}, "agents", []plan.Credential{kv(key)}, ignore, func(error) {
 			waited = true
 			stop()
 		})

@@ -14,13 +14,13 @@ import (
 	"syscall"
 	"unicode"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
 	redacted = "[redacted]"
 	// maxSize bounds a secret and a workload identity.
-	maxSize = 64 * policy.KiB
+	maxSize = 64 * plan.KiB
 )
 
 // A Secret is a value that shows as [redacted] under fmt, JSON and slog.
@@ -56,7 +56,7 @@ func newSecret(origin, value string) (Secret, error) {
 	switch {
 	case value == "":
 		return Secret{}, fmt.Errorf("%s is empty", origin)
-	case policy.Size(len(value)) > maxSize:
+	case plan.Size(len(value)) > maxSize:
 		return Secret{}, fmt.Errorf("%s is larger than the limit of %s", origin, maxSize)
 	case strings.ContainsFunc(value, unicode.IsControl):
 		return Secret{}, fmt.Errorf("%s has a line break or other control character, which an HTTP header cannot carry: store one line of UTF-8", origin)
@@ -137,7 +137,7 @@ func readRegular(f *os.File) ([]byte, error) {
 		return nil, errors.New("it is not a regular file")
 	}
 	data, err := io.ReadAll(io.LimitReader(f, int64(maxSize)+1))
-	if policy.Size(len(data)) > maxSize {
+	if plan.Size(len(data)) > maxSize {
 		return nil, fmt.Errorf("it is larger than the limit of %s", maxSize)
 	}
 	return data, err

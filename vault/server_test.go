@@ -20,7 +20,7 @@ import (
 	"github.com/hashicorp/vault/api"
 
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A server is a real Vault on loopback, with TLS, that trusts the identities
@@ -150,7 +150,7 @@ func (s *server) task(t *testing.T, namespace string) Config {
 	return Config{Address: s.root.Address(), CACert: s.caCert, Identity: &id}
 }
 
-func (s *server) open(t *testing.T, role string, credentials ...policy.Credential) *Broker {
+func (s *server) open(t *testing.T, role string, credentials ...plan.Credential) *Broker {
 	t.Helper()
 	b, err := Open(t.Context(), s.task(t, "agents"), role, credentials, ignore, noWait(t))
 	must(t, err)
@@ -193,8 +193,8 @@ func writeIdentity(t *testing.T, signer ed25519.PrivateKey, namespace string) (i
 	return id, jwt
 }
 
-func kv(path string) policy.Credential {
-	return policy.Credential{Name: path, Vault: &policy.VaultSecret{Path: path, Fields: []string{"value"}}}
+func kv(path string) plan.Credential {
+	return plan.Credential{Name: path, Vault: &plan.VaultSecret{Path: path, Fields: []string{"value"}}}
 }
 
 // wantError fails unless err has the phrase, and nothing that looks like a

@@ -13,7 +13,7 @@ import (
 
 	"github.com/hashicorp/vault/api"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -27,7 +27,7 @@ const (
 
 // markedClaims maps the marks in a path to the claims that they stand for. The job
 // of a dispatched or periodic task is its parent.
-var markedClaims = map[string]string{policy.NamespaceMark: "nomad_namespace", policy.JobMark: "nomad_job_id"}
+var markedClaims = map[string]string{plan.NamespaceMark: "nomad_namespace", plan.JobMark: "nomad_job_id"}
 
 const segmentCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/hashicorp/vault/api"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // accessorMark stands in a policy for the accessor that Vault will give the mount.
@@ -45,7 +45,7 @@ type write struct {
 // NewSetup works out a JWT mount, and a role and a policy for each profile. If the
 // caller's variables name a Vault, it is asked about each KV engine. Otherwise each
 // is taken for version 2, mounted at the first segment of its path.
-func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []policy.VaultRole) (*Setup, error) {
+func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []plan.VaultRole) (*Setup, error) {
 	if len(roles) == 0 {
 		return nil, errors.New("no profile of the policy has a credential that is kept in Vault")
 	}
@@ -63,10 +63,10 @@ func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []polic
 		"jwks_url": cluster.JWKSURL, "jwks_ca_pem": cluster.JWKSCA, "jwt_supported_algs": []string{"RS256", "EdDSA"},
 	}}}
 	for i, role := range roles {
-		if j := slices.IndexFunc(roles, func(r policy.VaultRole) bool { return strings.EqualFold(r.Name, role.Name) }); j < i {
+		if j := slices.IndexFunc(roles, func(r plan.VaultRole) bool { return strings.EqualFold(r.Name, role.Name) }); j < i {
 			return nil, fmt.Errorf("profiles %q and %q share the role %q, and would share its secrets: give each its own vault_role", roles[j].Profile, role.Profile, role.Name)
 		}
-		if j := slices.IndexFunc(roles, func(r policy.VaultRole) bool { return strings.EqualFold(r.Profile, role.Profile) }); j < i {
+		if j := slices.IndexFunc(roles, func(r plan.VaultRole) bool { return strings.EqualFold(r.Profile, role.Profile) }); j < i {
 			return nil, fmt.Errorf("profiles %q and %q differ only in case, so Vault would give them one policy: rename one", roles[j].Profile, role.Profile)
 		}
 		acl, err := s.acl(ctx, role)
@@ -82,7 +82,7 @@ func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []polic
 	return s, nil
 }
 
-func roleData(role policy.VaultRole, policyName string, nodes []netip.Prefix) map[string]any {
+func roleData(role plan.VaultRole, policyName string, nodes []netip.Prefix) map[string]any {
 	mappings := map[string]string{}
 	for _, claim := range markedClaims {
 		mappings[claim] = claim
@@ -105,7 +105,7 @@ func roleData(role policy.VaultRole, policyName string, nodes []netip.Prefix) ma
 }
 
 // acl writes the least that a role's tasks need.
-func (s *Setup) acl(ctx context.Context, role policy.VaultRole) (string, error) {
+func (s *Setup) acl(ctx context.Context, role plan.VaultRole) (string, error) {
 	grants := map[string][]string{"auth/token/renew-self": {"update"}, "auth/token/revoke-self": {"update"}}
 	for _, secret := range role.Secrets {
 		if strings.ContainsAny(secret.Path, "*+") {
@@ -132,7 +132,7 @@ func (s *Setup) acl(ctx context.Context, role policy.VaultRole) (string, error) 
 	return acl.String(), nil
 }
 
-func (s *Setup) apiPath(ctx context.Context, secret policy.VaultSecret) (string, error) {
+func (s *Setup) apiPath(ctx context.Context, secret plan.VaultSecret) (string, error) {
 	if secret.Dynamic != "" {
 		return secret.Path, nil
 	}

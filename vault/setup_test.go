@@ -4,16 +4,16 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestSetupWithNoVaultToAsk(t *testing.T) {
 	t.Setenv("VAULT_ADDR", "")
 	t.Setenv("VAULT_AGENT_ADDR", "")
-	role := func(profile, path string) policy.VaultRole {
-		return policy.VaultRole{Name: "agents", Profile: profile, Secrets: []policy.VaultSecret{{Path: path}}}
+	role := func(profile, path string) plan.VaultRole {
+		return plan.VaultRole{Name: "agents", Profile: profile, Secrets: []plan.VaultSecret{{Path: path}}}
 	}
-	setup, err := NewSetup(t.Context(), Config{Mount: "it's"}, Cluster{}, []policy.VaultRole{role("a", "secret/{job}/$HOME")})
+	setup, err := NewSetup(t.Context(), Config{Mount: "it's"}, Cluster{}, []plan.VaultRole{role("a", "secret/{job}/$HOME")})
 	must(t, err)
 	for _, want := range []string{
 		"taken for version 2", `mount='it'\''s'`, "<<'EOF'",
@@ -25,7 +25,7 @@ func TestSetupWithNoVaultToAsk(t *testing.T) {
 	}
 	wantError(t, setup.Apply(t.Context()), "set VAULT_ADDR")
 
-	for want, roles := range map[string][]policy.VaultRole{
+	for want, roles := range map[string][]plan.VaultRole{
 		"no profile":     nil,
 		"for a wildcard": {role("a", "secret/*")},
 		"share the role": {role("a", "secret/a"), role("b", "secret/b")},

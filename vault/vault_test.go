@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const key = "secret/agents/key"
@@ -47,7 +47,7 @@ func testReadAndRevoke(t *testing.T, s *server) {
 	s.write(t, "team/old/key", map[string]any{"value": "one\n"})
 	s.put(t, "agents/odd name?#%", 12345)
 	ctx, cancel := context.WithCancel(t.Context())
-	b, err := Open(ctx, s.task(t, "agents"), "agents", []policy.Credential{kv(key), kv("team/old/key"), kv("secret/agents/odd name?#%")}, ignore, noWait(t))
+	b, err := Open(ctx, s.task(t, "agents"), "agents", []plan.Credential{kv(key), kv("team/old/key"), kv("secret/agents/odd name?#%")}, ignore, noWait(t))
 	must(t, err)
 	cancel()
 
@@ -82,7 +82,7 @@ func testRefusals(t *testing.T, s *server) {
 	s.role(t, "elsewhere", map[string]any{"token_bound_cidrs": "192.0.2.0/24"})
 	misnamed := kv(key)
 	misnamed.Name, misnamed.Vault.Fields = "misnamed", []string{"api_key"}
-	for want, c := range map[string]policy.Credential{
+	for want, c := range map[string]plan.Credential{
 		`Grant read on secret/data/other/key to role "agents"`: kv("secret/other/key"),
 		"no such secret":         kv("secret/agents/absent"),
 		"without data/":          kv("secret/data/agents/key"),
@@ -92,7 +92,7 @@ func testRefusals(t *testing.T, s *server) {
 		"is not text":            kv("secret/agents/object"),
 		`has no field "api_key"`: misnamed,
 	} {
-		_, err := Open(t.Context(), s.task(t, "agents"), "agents", []policy.Credential{kv(key), c}, ignore, noWait(t))
+		_, err := Open(t.Context(), s.task(t, "agents"), "agents", []plan.Credential{kv(key), c}, ignore, noWait(t))
 		wantError(t, err, want)
 		if n := s.tokens(t); n != 1 {
 			t.Errorf("a failed start left %d tokens", n-1)
@@ -100,7 +100,7 @@ func testRefusals(t *testing.T, s *server) {
 	}
 
 	login := func(role string, config Config) error {
-		_, err := Open(t.Context(), config, role, []policy.Credential{kv(key)}, ignore, noWait(t))
+		_, err := Open(t.Context(), config, role, []plan.Credential{kv(key)}, ignore, noWait(t))
 		return err
 	}
 	wantError(t, login("agents", s.task(t, "strangers")), "nomad_namespace")
@@ -189,10 +189,10 @@ func testAgentsVariables(t *testing.T, s *server) {
 
 	config := s.task(t, "agents")
 	config.CACert = ""
-	_, err := Open(t.Context(), config, "agents", []policy.Credential{kv(key)}, ignore, noWait(t))
+	_, err := Open(t.Context(), config, "agents", []plan.Credential{kv(key)}, ignore, noWait(t))
 	wantError(t, err, "unknown authority")
 	config.Address = ""
-	_, err = Open(t.Context(), config, "agents", []policy.Credential{kv(key)}, ignore, noWait(t))
+	_, err = Open(t.Context(), config, "agents", []plan.Credential{kv(key)}, ignore, noWait(t))
 	wantError(t, err, "this node has no Vault")
 	if os.Getenv("VAULT_TOKEN") != "root-token" {
 		t.Error("the variables were not restored")
@@ -201,7 +201,7 @@ func testAgentsVariables(t *testing.T, s *server) {
 
 func testCallersToken(t *testing.T, s *server) {
 	run := func() error {
-		b, err := Open(t.Context(), Config{}, "", []policy.Credential{kv(key)}, ignore, noWait(t))
+		b, err := Open(t.Context(), Config{}, "", []plan.Credential{kv(key)}, ignore, noWait(t))
 		if err != nil {
 			return err
 		}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 
 // TestEvents holds every isolation to the same events, in one boot.
 func TestEvents(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, `probe tamper; echo; probe calls; probe files; probe deep; probe sockets; probe foreign; probe threads
 			cd /etc; su agent -c 'exec ../bin/probe "two words" ""'; probe long $(seq 5000); true`,
 			// The command is started with prctl and capset, which must not matter.
@@ -81,7 +81,7 @@ func checkFiles(t *testing.T, events []record.Event) {
 	}
 }
 
-func checkProcesses(t *testing.T, isolation policy.Isolation, events []record.Event) {
+func checkProcesses(t *testing.T, isolation plan.Isolation, events []record.Event) {
 	same(t, "a process with threads", deeds(t, events, "probe", "threads"), []string{"status 7"})
 
 	started := func(arg string) record.Event {
@@ -92,7 +92,7 @@ func checkProcesses(t *testing.T, isolation policy.Isolation, events []record.Ev
 		return events[i]
 	}
 	source := record.Guest
-	if isolation == policy.Namespace {
+	if isolation == plan.Namespace {
 		source = record.Host
 	}
 	shell, e := started("-c"), started("two words")
@@ -136,7 +136,7 @@ func checkTampering(t *testing.T, run *local.Run, events []record.Event) {
 }
 
 func TestLevelFull(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, "probe count 1234; probe files; true", "--audit", "full")
 		run.Expect(record.Exited, 0)
 		contains(t, strings.Join(deeds(t, allEvents(t, run), "probe", "files"), "\n"), "~write /tmp/d/a\nread /tmp/d/a\n")
@@ -148,7 +148,7 @@ func TestLevelFull(t *testing.T) {
 }
 
 func TestLevelOff(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, "probe calls; wget -q http://denied.test; true", "--audit", "off", "--deny-syscall", "getpgid")
 		run.Expect(record.Exited, 0)
 		contains(t, run.Out.String(), "getppid chdir setuid ")

@@ -21,7 +21,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // held returns what a pattern finds in the descriptions of a supervisor's descriptors.
@@ -96,9 +96,9 @@ func expectTripwire(t *testing.T, run *local.Run, reason string) {
 }
 
 func TestTripwireOnProgram(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		part, who := "machine", "the VMM or agent"
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			part, who = "gateway", "the gateway"
 		}
 		run := sleeper(t, isolation, "--audit", "off")

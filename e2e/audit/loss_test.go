@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // accountFor checks that some events of a type were lost, and that with those recorded
@@ -75,7 +75,7 @@ func TestPausedReader(t *testing.T) {
 }
 
 func TestFloodIsAccountedFor(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		// That is more than the log takes, even if the reader keeps up.
 		run := sh(t, isolation, "probe flood 20000; probe after; true")
 		run.Expect(record.Exited, 0)

@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -60,29 +60,29 @@ func busyboxWith(programs []string, files ...testimage.File) (v1.Image, error) {
 }
 
 // sh prepares a run of a shell script beside the probe.
-func sh(t *testing.T, isolation policy.Isolation, script string, flags ...string) *local.Run {
+func sh(t *testing.T, isolation plan.Isolation, script string, flags ...string) *local.Run {
 	t.Helper()
 	return local.Command(t, isolation, probe(t), append(flags, "--", "sh", "-c", script)...)
 }
 
 // sleeper starts a run that does nothing for as long as the test lets it.
-func sleeper(t *testing.T, isolation policy.Isolation, flags ...string) *local.Run {
+func sleeper(t *testing.T, isolation plan.Isolation, flags ...string) *local.Run {
 	t.Helper()
 	return sh(t, isolation, "echo ready; exec sleep 1d", flags...).Start().Await("ready")
 }
 
 // needNamespace is for what is the same under every isolation, or only of this one.
-func needNamespace(t *testing.T) policy.Isolation {
+func needNamespace(t *testing.T) plan.Isolation {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	return policy.Namespace
+	return plan.Namespace
 }
 
-func eachVM(t *testing.T, test func(*testing.T, policy.Isolation)) {
+func eachVM(t *testing.T, test func(*testing.T, plan.Isolation)) {
 	t.Helper()
 	for _, isolation := range testbed.Isolations(t) {
-		if isolation != policy.Namespace {
+		if isolation != plan.Namespace {
 			t.Run(string(isolation), func(t *testing.T) {
 				testbed.NeedIsolation(t, isolation, local.Probe)
 				testbed.CheckLeaks(t, local.Host().StateDir)

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // starveAgent waits for the end of its input, and then takes all of the guest's one CPU.
@@ -19,7 +19,7 @@ for f in /sys/kernel/debug/sched/fair_server/cpu*/runtime; do echo 0 >$f; done
 probe hog`
 
 func TestPrivileged(t *testing.T) {
-	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, starveAgent, "--privileged", "--deny-syscall", "getpgid")
 		cue, err := run.StdinPipe()
 		must(t, err)

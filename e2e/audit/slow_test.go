@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // serve starts allowed.test and denied.test, which both have the page.
@@ -67,7 +67,7 @@ func TestSlowDocker(t *testing.T) {
 	image := local.Image(func() (v1.Image, error) { return busyboxWith(slices.Concat(engine, firewall)) })
 	path := fmt.Sprintf("PATH=%s:%s:/usr/sbin:/bin", filepath.Dir(engine[0]), filepath.Dir(engine[2]))
 
-	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
 		allowed, denied := serve(t, "a page\n")
 		run := local.Command(t, isolation, image(t), "--privileged", "--memory", "1GiB", "--allow", "allowed.test", "--env", path,
 			"--", "sh", "-c", dockerScript)
@@ -92,7 +92,7 @@ func TestSlowChromium(t *testing.T) {
 		"/etc/fonts/fonts.conf", "/usr/share/fonts/truetype/*/DejaVuSans.ttf")
 	image := local.Image(func() (v1.Image, error) { return busyboxWith(browser) })
 
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		_, denied := serve(t, `<body style="background: #123456">Hello <img src="http://denied.test/pixel.png">`)
 		run := local.Command(t, isolation, image(t), "--memory", "2GiB", "--allow", "allowed.test", "--", "sh", "-c", chromiumScript)
 		run.Expect(record.Exited, 0)

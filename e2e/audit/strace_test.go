@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const build = `set -e
@@ -61,7 +61,7 @@ func TestAgreesWithStrace(t *testing.T) {
 		_, err := exec.LookPath(program)
 		testenv.Need(t, err == nil, program)
 	}
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := local.Command(t, isolation, toolchain(t), "--work-dir", "/tmp", "--", "sh", "-c", traceBuild)
 		run.Expect(record.Exited, 0)
 

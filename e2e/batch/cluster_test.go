@@ -24,7 +24,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const nodePolicy = `
@@ -102,7 +102,7 @@ func startFarm(t *testing.T) *farm {
 }
 
 // batch prepares a batch on the cluster.
-func (f *farm) batch(t *testing.T, isolation policy.Isolation, tasks string, args ...string) *command {
+func (f *farm) batch(t *testing.T, isolation plan.Isolation, tasks string, args ...string) *command {
 	t.Helper()
 	out := filepath.Join(t.TempDir(), "out")
 	env := []string{"NOMAD_ADDR=" + f.Nomad.Address(), "NOMAD_TOKEN=" + f.token, "NOMAD_NAMESPACE=agents"}
@@ -164,7 +164,7 @@ func TestCluster(t *testing.T) {
 		{"Abandoned", abandoned},
 		{"Evaluation", evaluationOnCluster},
 		{"Dispatch", dispatch},
-		{"Faults", func(t *testing.T, f *farm) { withFaults(t, f, policy.Namespace, 30, 3, "-e", "NAP=0.3") }},
+		{"Faults", func(t *testing.T, f *farm) { withFaults(t, f, plan.Namespace, 30, 3, "-e", "NAP=0.3") }},
 	} {
 		t.Run(part.name, func(t *testing.T) {
 			part.test(t, f)
@@ -174,7 +174,7 @@ func TestCluster(t *testing.T) {
 }
 
 func eachTrialIsNew(t *testing.T, f *farm) {
-	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
+	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
 		before := len(f.allocations(t, ""))
 		c := f.batch(t, isolation, pristineTasks(t, 1), "--parallel", "1", "--repeat", "2", "--credential", "model", "--label", "run=7").expect(0)
 		wantPristine(t, c, 2)
@@ -205,7 +205,7 @@ func eachTrialIsNew(t *testing.T, f *farm) {
 
 // wantNothingHandedOn runs trials that look for the patches and artifacts of those before
 // them, in a workspace that holds the batch's directory and that its repository filters.
-func wantNothingHandedOn(t *testing.T, prepare func(*testing.T, policy.Isolation, string, ...string) *command) {
+func wantNothingHandedOn(t *testing.T, prepare func(*testing.T, plan.Isolation, string, ...string) *command) {
 	repo := filepath.Dir(write(t, ".gitignore", ".env"))
 	work := filepath.Join(repo, "work")
 	must(t, errors.Join(os.Mkdir(filepath.Join(repo, ".git"), 0o755), os.Mkdir(work, 0o755),
@@ -213,7 +213,7 @@ func wantNothingHandedOn(t *testing.T, prepare func(*testing.T, policy.Isolation
 	// The sleep lets a node deliver one trial's record before the last starts.
 	tasks := taskFile(t, object{"id": "a", "command": "find /workspace /alloc /local -type f ! -name .paddockignore; echo 42 > answer; sleep 1"})
 	out := filepath.Join(work, "out")
-	c := prepare(t, policy.Namespace, tasks, "--workspace", work, "--out", out, "--artifact", "answer", "--repeat", "4", "--parallel", "1")
+	c := prepare(t, plan.Namespace, tasks, "--workspace", work, "--out", out, "--artifact", "answer", "--repeat", "4", "--parallel", "1")
 	c.out = out
 	for name, r := range c.expect(0, "4 passed").results() {
 		if got := c.file(r, trial.StdoutFile); got != "/workspace/given\n" {
@@ -237,7 +237,7 @@ func TestTLS(t *testing.T) {
 	files := c.Nomad.TLS()
 	ca, own := []string{"NOMAD_CACERT=" + files.CACert}, []string{"NOMAD_CLIENT_CERT=" + files.ClientCert, "NOMAD_CLIENT_KEY=" + files.ClientKey}
 	with := func(env ...string) *command {
-		run := (&farm{Cluster: c}).batch(t, policy.Namespace, pristineTasks(t, 2), "--parallel", "1")
+		run := (&farm{Cluster: c}).batch(t, plan.Namespace, pristineTasks(t, 2), "--parallel", "1")
 		run.Env = append(run.Env, env...)
 		return run
 	}
@@ -247,7 +247,7 @@ func TestTLS(t *testing.T) {
 }
 
 func nodeDecides(t *testing.T, f *farm) {
-	c := f.batch(t, policy.Namespace, taskFile(t,
+	c := f.batch(t, plan.Namespace, taskFile(t,
 		object{"id": "permitted", "command": `echo '${NOMAD_JOB_ID}' "$X"`, "limits": object{"timeout": "59m", "memory": "128MiB", "cpus": 1}},
 		object{"id": "too long", "command": "true", "limits": object{"timeout": "2h"}},
 		object{"id": "other image", "command": "true", "image": "dir:/etc"},
@@ -262,18 +262,18 @@ func nodeDecides(t *testing.T, f *farm) {
 	}
 
 	tasks := taskFile(t, object{"id": "a", "command": "true"})
-	f.batch(t, policy.Namespace, tasks, "--namespace", "sealed").expect(2, `worker is not permitted by profile "sealed"`)
-	f.batch(t, policy.Namespace, tasks, "--policy", "/dev/null").expect(2, "--policy cannot go with --nomad")
-	f.batch(t, policy.Namespace, tasks, "--allow-private", "10.0.0.0/8").expect(2, "--allow-private cannot go with --nomad")
-	f.batch(t, policy.Namespace, taskFile(t, object{"id": "a", "limits": object{"memory": "1GiB"}})).expect(2, "tasks.jsonl:1:", "raise --memory")
-	anonymous := f.batch(t, policy.Namespace, tasks)
+	f.batch(t, plan.Namespace, tasks, "--namespace", "sealed").expect(2, `worker is not permitted by profile "sealed"`)
+	f.batch(t, plan.Namespace, tasks, "--policy", "/dev/null").expect(2, "--policy cannot go with --nomad")
+	f.batch(t, plan.Namespace, tasks, "--allow-private", "10.0.0.0/8").expect(2, "--allow-private cannot go with --nomad")
+	f.batch(t, plan.Namespace, taskFile(t, object{"id": "a", "limits": object{"memory": "1GiB"}})).expect(2, "tasks.jsonl:1:", "raise --memory")
+	anonymous := f.batch(t, plan.Namespace, tasks)
 	anonymous.Env = append(anonymous.Env, "NOMAD_TOKEN=")
 	anonymous.expect(2, "Permission denied")
 }
 
 func quota(t *testing.T, f *farm) {
 	// Four workers on three nodes: two must share one.
-	c := f.batch(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "sleep 1"}),
+	c := f.batch(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "sleep 1"}),
 		"--namespace", "one", "--parallel", "4", "--repeat", "6", "--disk", "64MiB").expect(0, "6 passed", "max_sandboxes_per_node = 1")
 	for _, a := range c.results() {
 		for _, b := range c.results() {
@@ -286,10 +286,10 @@ func quota(t *testing.T, f *farm) {
 
 func noRoom(t *testing.T, f *farm) {
 	tasks := taskFile(t, object{"id": "a", "command": "true"})
-	f.batch(t, policy.Namespace, tasks, "--memory", "2GiB", "--patience", testbed.Scale(time.Second).String()).
+	f.batch(t, plan.Namespace, tasks, "--memory", "2GiB", "--patience", testbed.Scale(time.Second).String()).
 		expect(1, "waiting for a worker", "no worker for the --patience", "memory is exhausted on 3")
 	// With room for three of four, the batch goes on with those.
-	f.batch(t, policy.Namespace, tasks, "--memory", "1GiB", "--parallel", "4", "--repeat", "12").expect(0, "12 passed", "memory is exhausted")
+	f.batch(t, plan.Namespace, tasks, "--memory", "1GiB", "--parallel", "4", "--repeat", "12").expect(0, "12 passed", "memory is exhausted")
 }
 
 func admission(t *testing.T, f *farm) {
@@ -303,7 +303,7 @@ func admission(t *testing.T, f *farm) {
 		return err
 	})
 	through := func(args ...string) *command {
-		c := f.batch(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "true"}), args...)
+		c := f.batch(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "true"}), args...)
 		c.Env = append(c.Env, "NOMAD_ADDR=http://"+address)
 		return c
 	}
@@ -313,7 +313,7 @@ func admission(t *testing.T, f *farm) {
 }
 
 func abandoned(t *testing.T, f *farm) {
-	c := f.batch(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "sleep 3000"}),
+	c := f.batch(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "sleep 3000"}),
 		"--parallel", "2", "--repeat", "2", "--worker-timeout", testbed.Scale(3*time.Second).String()).start()
 	eventually(t, func() error {
 		if count := f.sandboxes(); count != 2 {
@@ -336,10 +336,10 @@ func abandoned(t *testing.T, f *farm) {
 
 // withFaults runs a batch during which a client crashes, another is cut off, and the
 // command is killed.
-func withFaults(t *testing.T, f *farm, isolation policy.Isolation, tasks, repeat int, flags ...string) {
+func withFaults(t *testing.T, f *farm, isolation plan.Isolation, tasks, repeat int, flags ...string) {
 	total, began := tasks*repeat, time.Now()
 	silence := testbed.Scale(5 * time.Second)
-	if isolation != policy.Namespace {
+	if isolation != plan.Namespace {
 		silence *= 3 // VMs that boot leave little for anything else
 	}
 	c := f.batch(t, isolation, pristineTasks(t, tasks), "--repeat", strconv.Itoa(repeat), "--parallel", "6",

@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const evaluationDir = "../../jobs/evaluation"
@@ -22,7 +22,7 @@ var python = local.Image(testimage.Python)
 
 func TestEvaluation(t *testing.T) {
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	c := here(t, policy.Namespace, "tasks.csv", "--config", "config.hcl", "--image", python(t), "--repeat", "4")
+	c := here(t, plan.Namespace, "tasks.csv", "--config", "config.hcl", "--image", python(t), "--repeat", "4")
 	wantEvaluated(t, c)
 
 	table := filepath.Join(t.TempDir(), "results.csv")
@@ -33,7 +33,7 @@ func TestEvaluation(t *testing.T) {
 }
 
 func evaluationOnCluster(t *testing.T, f *farm) {
-	wantEvaluated(t, f.batch(t, policy.Namespace, "tasks.csv", "--config", "config.hcl", "--image", python(t), "--repeat", "4", "--parallel", "2"))
+	wantEvaluated(t, f.batch(t, plan.Namespace, "tasks.csv", "--config", "config.hcl", "--image", python(t), "--repeat", "4", "--parallel", "2"))
 }
 
 // wantEvaluated runs the example. Its seeds make the outcome the same wherever that is.
@@ -62,7 +62,7 @@ func wantEvaluated(t *testing.T, c *command) {
 }
 
 func dispatch(t *testing.T, f *farm) {
-	job, err := f.Nomad.Submit(jobs.Dispatch, map[string]string{"image": busybox(t), "isolation": string(policy.Namespace)})
+	job, err := f.Nomad.Submit(jobs.Dispatch, map[string]string{"image": busybox(t), "isolation": string(plan.Namespace)})
 	must(t, err)
 	child, err := job.DispatchWith(map[string]string{"task": "greeting"}, []byte(`echo "hello from $NOMAD_META_task"`))
 	must(t, err)

@@ -16,11 +16,11 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestTrialsStartFromTheBaseline(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		wantPristine(t, here(t, isolation, pristineTasks(t, 1), "--repeat", "2", "--parallel", "1").expect(0, "2 of 2: 2 passed"), 2)
 	})
 }
@@ -32,7 +32,7 @@ func TestNothingIsHandedOn(t *testing.T) {
 
 func TestResults(t *testing.T) {
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	c := here(t, policy.Namespace, taskFile(t,
+	c := here(t, plan.Namespace, taskFile(t,
 		object{"id": "the batch's command", "env": object{"B": "task"}, "labels": object{"kind": "own"}, "files": object{"in/x": "given"}},
 		object{"id": "../fails", "command": "echo why >&2; exit 7"},
 		object{"id": "slow", "command": []string{"sleep", "3000"}, "limits": object{"timeout": "100ms"}},
@@ -67,10 +67,10 @@ func TestSetupAndSnapshots(t *testing.T) {
 	}).expect(0)
 	config := write(t, "config.hcl", fmt.Sprintf(`setup = ["sh", "-c", %q]`, draw))
 	for baseline, c := range map[string]*command{
-		busybox(t): here(t, policy.Namespace, taskFile(t,
+		busybox(t): here(t, plan.Namespace, taskFile(t,
 			object{"id": "a", "command": show, "env": object{"OWN": "a"}}, object{"id": "b", "command": show, "env": object{"OWN": "b"}},
 		), "--config", config, "--repeat", "2"),
-		"base": here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": show, "snapshot": "base"}), "--repeat", "4"),
+		"base": here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": show, "snapshot": "base"}), "--repeat", "4"),
 	} {
 		drawn := map[string]bool{}
 		for _, r := range c.expect(0, "4 passed").results() {
@@ -82,20 +82,20 @@ func TestSetupAndSnapshots(t *testing.T) {
 			t.Errorf("the trials of %s did not all start alike: %v", baseline, drawn)
 		}
 	}
-	here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "true"}), "--config", write(t, "config.hcl", `setup = ["cat", "/absent"]`)).
+	here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "true"}), "--config", write(t, "config.hcl", `setup = ["cat", "/absent"]`)).
 		expect(1, "the set-up failed", "/absent")
 }
 
 func TestRelativeFilesGoInTheWorkspace(t *testing.T) {
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	c := here(t, policy.Namespace, taskFile(t, object{
+	c := here(t, plan.Namespace, taskFile(t, object{
 		"id": "a", "workspace": t.TempDir(), "files": object{"given": "text"}, "command": "cat /workspace/given", "verifier": "grep text given",
 	})).expect(0, "1 passed")
 	wantText(t, c.file(c.results()["a/1"], trial.StdoutFile), "text")
 }
 
 func TestBadLineStopsAllBeforeItStarts(t *testing.T) {
-	c := here(t, policy.Namespace, write(t, "tasks.csv", "id;command;timeout;workspace\na;true\nb;true;soon\nc;true;;/no/such/dir\n")).
+	c := here(t, plan.Namespace, write(t, "tasks.csv", "id;command;timeout;workspace\na;true\nb;true;soon\nc;true;;/no/such/dir\n")).
 		expect(2, `tasks.csv:3: limits.timeout`, "tasks.csv:4: stat /no/such/dir")
 	if _, err := os.Stat(c.out); err == nil {
 		t.Error("the batch's directory was made")
@@ -104,7 +104,7 @@ func TestBadLineStopsAllBeforeItStarts(t *testing.T) {
 
 func TestResume(t *testing.T) {
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	c := here(t, policy.Namespace, pristineTasks(t, 10), "--repeat", "4", "--parallel", "2").start()
+	c := here(t, plan.Namespace, pristineTasks(t, 10), "--repeat", "4", "--parallel", "2").start()
 	c.awaitResults(3)
 	must(t, c.Process.Signal(syscall.SIGINT))
 	done := len(c.expect(130, "the same command resumes").results())
@@ -118,7 +118,7 @@ func TestResume(t *testing.T) {
 
 func TestLostSandboxIsRetried(t *testing.T) {
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	c := here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "sleep 3000"}), "--retries", "1").start()
+	c := here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "sleep 3000"}), "--retries", "1").start()
 	killed := map[int]bool{}
 	eventually(t, func() error {
 		all, err := testbed.Processes()
@@ -157,14 +157,14 @@ func TestTokenBudget(t *testing.T) {
   hosts      = ["api.model.test"]
 }`)
 	ask := []string{"python3", "-c", `import urllib.request as r; r.urlopen("https://api.model.test/v1/messages", b"{}").read()`}
-	c := here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": ask, "image": python(t)}),
+	c := here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": ask, "image": python(t)}),
 		"--policy", rules, "--credential", "model", "--repeat", "9", "--parallel", "1", "--max-tokens", "150").
 		expect(1, "2 of 9: 2 passed", "200 tokens are used")
 	if tokens := c.results()["a/1"].Tokens; tokens.Input != 70 || tokens.Output != 30 {
 		t.Errorf("the trial used %+v", tokens)
 	}
 	c.again().expect(1, "2 of 9")
-	here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "true"}), "--max-tokens", "1").expect(0, "--max-tokens has nothing to count")
+	here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "true"}), "--max-tokens", "1").expect(0, "--max-tokens has nothing to count")
 }
 
 func TestProgressBar(t *testing.T) {
@@ -178,7 +178,7 @@ func TestProgressBar(t *testing.T) {
 		all, _ := io.ReadAll(screen) // which ends with an error when the terminal is closed
 		shown <- all
 	}()
-	c := here(t, policy.Namespace, taskFile(t, object{"id": "a", "command": "sleep 0.5"}), "--repeat", "2", "--parallel", "1")
+	c := here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": "sleep 0.5"}), "--repeat", "2", "--parallel", "1")
 	c.Stderr = terminal
 	c.expect(0)
 	must(t, terminal.Close())

@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var busybox = local.Image(testimage.Busybox)
@@ -67,7 +67,7 @@ func newCommand(t *testing.T, out string, env, args []string) *command {
 }
 
 // here prepares a batch on this machine.
-func here(t *testing.T, isolation policy.Isolation, tasks string, args ...string) *command {
+func here(t *testing.T, isolation plan.Isolation, tasks string, args ...string) *command {
 	t.Helper()
 	out := filepath.Join(t.TempDir(), "out")
 	return newCommand(t, out, nil, append([]string{

@@ -7,13 +7,13 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestSlowBatchWithFaults(t *testing.T) {
-	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
+	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
 		tasks := 10
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			tasks = 200
 		}
 		f := startFarm(t)

@@ -11,7 +11,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // unit is one file of the program that is compiled. Small files make for many processes
@@ -96,7 +96,7 @@ func (b *bench) audited(ctx context.Context, r race, script string, programs []s
 	timed := []string{"sh", "-ec", "cd /tmp; cat /" + files[0].Name + " >/dev/null; echo set; " + script + "; echo ready"}
 	with := func(name, level string, wrapper ...string) contender {
 		args := slices.Concat(everyCPU(), []string{"--audit", level, "--"}, wrapper, timed)
-		return toReady(name, false, b.sandboxed(policy.Namespace, args...)...)
+		return toReady(name, false, b.sandboxed(plan.Namespace, args...)...)
 	}
 	return b.run(ctx, r, with("standard audit", "standard"), with("audit off", "off"), with("audit off, strace -f", "off", "strace", "-f", "-o", "/dev/null"))
 }

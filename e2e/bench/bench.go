@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -98,12 +98,12 @@ func (b *bench) use(img v1.Image) error {
 }
 
 // flags are those of every sandbox: an allowlist, and the standard audit by default.
-func (b *bench) flags(isolation policy.Isolation) []string {
+func (b *bench) flags(isolation plan.Isolation) []string {
 	return []string{"--state-dir", b.host.StateDir, "--isolation", string(isolation), "--image", b.image, "--allow", originName}
 }
 
 // sandboxed returns the command line of a `paddock run` with more flags, "--" and a command.
-func (b *bench) sandboxed(isolation policy.Isolation, args ...string) []string {
+func (b *bench) sandboxed(isolation plan.Isolation, args ...string) []string {
 	return slices.Concat([]string{b.paddock, "run"}, b.flags(isolation), args)
 }
 

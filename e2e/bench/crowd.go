@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A census is what was measured with some number of idle sandboxes running.
@@ -17,7 +17,7 @@ type census struct {
 
 // crowd raises the number of idle sandboxes from none to 200 and back in each round.
 func (b *bench) crowd(ctx context.Context) error {
-	s, err := b.serve(ctx, policy.Namespace)
+	s, err := b.serve(ctx, plan.Namespace)
 	if err != nil {
 		return err
 	}
@@ -25,7 +25,7 @@ func (b *bench) crowd(ctx context.Context) error {
 		// One does nothing but the cheapest system calls, and the other has work for each to do.
 		calls = toExit("dd", "dd", "if=/dev/zero", "of=/dev/null", "bs=1", "count=1000000")
 		walk  = toExit("du", "du", "-s", "/usr/include", "/usr/share")
-		start = toExit("paddock run", b.sandboxed(policy.Namespace, "--", "true")...)
+		start = toExit("paddock run", b.sandboxed(plan.Namespace, "--", "true")...)
 	)
 	at := map[int]*census{}
 	for range cmp.Or(b.rounds, 3) {
@@ -76,7 +76,7 @@ func (b *bench) vms(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		count := max(1, min(100, int(empty.available)/int(vmMemory/policy.MiB)))
+		count := max(1, min(100, int(empty.available)/int(vmMemory/plan.MiB)))
 		if v.emulated {
 			count = min(count, 4)
 		}

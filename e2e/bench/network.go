@@ -13,7 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -153,7 +153,7 @@ func (b *bench) download(ctx context.Context) error {
 		}}
 	}
 	return b.run(ctx, race{"Download of 1 GiB over TLS", "MiB/s", 9, target{least: 1}},
-		speed("paddock", b.sandboxed(policy.Namespace, everyCPU()...), []string{"--upstream-ca", testbed.CAFile, "--"}, curl),
+		speed("paddock", b.sandboxed(plan.Namespace, everyCPU()...), []string{"--upstream-ca", testbed.CAFile, "--"}, curl),
 		speed("Squid", curl, []string{"--cacert", testbed.CAFile, "--proxy", squidAddr}),
 		speed("direct", curl, []string{"--cacert", testbed.CAFile}),
 	)
@@ -182,7 +182,7 @@ func (b *bench) broker(ctx context.Context) error {
 	brokered := []string{"--upstream-ca", testbed.CAFile, "--policy", rules, "--credential", "origin", "--"}
 	load := []string{wrk, "--threads", "1", "--connections", "16", "--duration", "5s", "--timeout", "1m"}
 	return b.run(ctx, race{"HTTPS requests that get a header, on 16 connections", "requests/s", 5, target{least: 0.4}},
-		requestRate("paddock", originName+":443", b.sandboxed(policy.Namespace, everyCPU()...), brokered, load),
+		requestRate("paddock", originName+":443", b.sandboxed(plan.Namespace, everyCPU()...), brokered, load),
 		requestRate("nginx", nginxAddr, load),
 		requestRate("mitmproxy", mitmproxyAddr, load),
 	)

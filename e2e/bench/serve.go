@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const apiKey = "e2b_0000000000000000000000000000000000000000" //nolint:gosec // of a server that only the testbed can reach
@@ -32,7 +32,7 @@ type remoteBox struct {
 }
 
 // serve gives sandboxes small disks, since the space of each is reserved.
-func (b *bench) serve(ctx context.Context, isolation policy.Isolation, flags ...string) (*server, error) {
+func (b *bench) serve(ctx context.Context, isolation plan.Isolation, flags ...string) (*server, error) {
 	keys := b.path("keys")
 	if err := os.WriteFile(keys, []byte(apiKey+" max_sandboxes=1000\n"), 0o600); err != nil {
 		return nil, err

@@ -10,7 +10,7 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // start is measured twice, since a host's first sandbox attaches the audit's probes and
@@ -21,7 +21,7 @@ func (b *bench) start(ctx context.Context) error {
 		return err
 	}
 	bundle := b.path("bundle")
-	ours := toExit("paddock run", b.sandboxed(policy.Namespace, "--", "true")...)
+	ours := toExit("paddock run", b.sandboxed(plan.Namespace, "--", "true")...)
 	r := race{"true in a namespace sandbox, teardown included: the host's only one", "ms", 30, target{most: 3}}
 	err = b.run(ctx, r, ours, runc,
 		toExit("bubblewrap", b.peer("peers/usr/bin/bwrap"), "--unshare-all", "--bind", filepath.Join(bundle, "rootfs"), "/", "--proc", "/proc", "--dev", "/dev", "/bin/true"),
@@ -31,7 +31,7 @@ func (b *bench) start(ctx context.Context) error {
 		return err
 	}
 
-	s, err := b.serve(ctx, policy.Namespace)
+	s, err := b.serve(ctx, plan.Namespace)
 	if err == nil {
 		err = s.fill(ctx, 1)
 	}
@@ -84,7 +84,7 @@ func (b *bench) pool(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	s, err := b.serve(ctx, policy.Namespace, "--warm", fmt.Sprint(warm))
+	s, err := b.serve(ctx, plan.Namespace, "--warm", fmt.Sprint(warm))
 	if err == nil {
 		err = b.awaitRunning(ctx, warm)
 	}

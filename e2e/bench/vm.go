@@ -11,15 +11,15 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // vmMemory is the memory limit of each VM.
-const vmMemory = 512 * policy.MiB
+const vmMemory = 512 * plan.MiB
 
 // A vmm is an isolation that can boot here.
 type vmm struct {
-	isolation policy.Isolation
+	isolation plan.Isolation
 	title     string
 	emulated  bool
 }
@@ -28,7 +28,7 @@ type vmm struct {
 // why the others cannot.
 func (b *bench) eachVMM(measure func(vmm) error) error {
 	wanted := os.Getenv("PADDOCK_TEST_ISOLATIONS")
-	for _, name := range []policy.Isolation{policy.CloudHypervisor, policy.QEMU} {
+	for _, name := range []plan.Isolation{plan.CloudHypervisor, plan.QEMU} {
 		if wanted != "" && !slices.Contains(strings.Split(wanted, ","), string(name)) {
 			continue
 		}
@@ -98,7 +98,7 @@ func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
 		return contender{}, err
 	}
 	modules := []string{"virtio_mmio", "virtio_console"}
-	if v.isolation == policy.CloudHypervisor {
+	if v.isolation == plan.CloudHypervisor {
 		modules = []string{"virtio_pci", "vmw_vsock_virtio_transport"}
 	}
 	boot, err := k.Prepare(b.path("boot"), program, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
@@ -107,8 +107,8 @@ func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
 	}
 
 	name := "bare, Linux " + k.Release
-	memory := fmt.Sprintf("%dM", (vmMemory-v.isolation.MemoryOverhead(vmMemory))/policy.MiB&^1)
-	if v.isolation == policy.CloudHypervisor {
+	memory := fmt.Sprintf("%dM", (vmMemory-v.isolation.MemoryOverhead(vmMemory))/plan.MiB&^1)
+	if v.isolation == plan.CloudHypervisor {
 		return toReady(name, true, cmp.Or(os.Getenv("PADDOCK_CLOUD_HYPERVISOR"), "cloud-hypervisor"),
 			"--cpus", "boot=1", "--memory", "size="+memory, "--serial", "tty", "--console", "off",
 			"--kernel", boot.Kernel, "--initramfs", boot.Initramfs, "--cmdline", commandLine), nil

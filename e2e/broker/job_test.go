@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A job is a batch job of one task with a workload identity. Every field has a default.
@@ -26,7 +26,7 @@ type job struct {
 	id, namespace string
 	credentials   string // separated by spaces
 	script        string // without one, the task waits to be stopped
-	isolation     policy.Isolation
+	isolation     plan.Isolation
 	image         string
 	mhz           int
 
@@ -36,7 +36,7 @@ type job struct {
 
 var jobCount int
 
-func anyIsolation(t *testing.T) policy.Isolation {
+func anyIsolation(t *testing.T) plan.Isolation {
 	t.Helper()
 	return testbed.AnyIsolation(t, sandbox.Host{}.Probe)
 }

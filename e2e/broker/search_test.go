@@ -21,13 +21,13 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestNoSecretIsAnywhere(t *testing.T) {
 	begin(t)
 	vm := testbed.StrongestIsolation(t, sandbox.Host{}.Probe)
-	testenv.Need(t, vm != policy.Namespace, "a VM among the isolations under test")
+	testenv.Need(t, vm != plan.Namespace, "a VM among the isolations under test")
 	secret, queue := serveAPI(t).issue(t, "default/team", "team"), serveQueue(t, "1h")
 	// The upstreams echo their secrets, and the task keeps and prints the replies.
 	// The control goes wherever a secret that reached the task could.

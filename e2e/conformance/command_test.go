@@ -17,7 +17,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestStreamsStatusAndAudit(t *testing.T) {
@@ -25,7 +25,7 @@ func TestStreamsStatusAndAudit(t *testing.T) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(input)
 	const script = `cat; echo complaint >/dev/stderr; /bin/true 'two words' '' "$(printf '\377\033')"; sleep 1d & exit 42`
 
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, script, "--user", "agent")
 		run.Stdin = bytes.NewReader(input)
 		result := run.Expect(record.Exited, 42)
@@ -42,7 +42,7 @@ func TestStreamsStatusAndAudit(t *testing.T) {
 		t.Log("ran on", result.Machine)
 
 		source := record.Guest
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			source = record.Host
 		}
 		execs := run.Events(record.TypeExec)
@@ -73,9 +73,9 @@ func TestCommandThatCannotStart(t *testing.T) {
 		{"missing directory", []string{"--work-dir", "/nowhere", "--", "true"}, 125, []string{"/nowhere", "no such file"}},
 		{"unknown user", []string{"--user", "nobody-here", "--", "true"}, 125, []string{"nobody-here", "not in the image"}},
 	}
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		cases := cases
-		if isolation != policy.Namespace {
+		if isolation != plan.Namespace {
 			cases = cases[:1] // the same agent decides them all, and boots are slow
 		}
 		for _, c := range cases {
@@ -88,7 +88,7 @@ func TestCommandThatCannotStart(t *testing.T) {
 
 func TestSignalsReachTheCommand(t *testing.T) {
 	const script = `trap 'echo heard' USR1; trap 'echo leaving; exit 7' TERM; echo ready; while :; do sleep 1d & wait; done`
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, script).Start().Await("ready")
 		must(t, run.Process.Signal(syscall.SIGUSR1))
 		run.Await("heard")

@@ -15,11 +15,11 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestKilledMachineIsLost(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sleeper(t, isolation)
 		must(t, syscall.Kill(run.PID("machine"), syscall.SIGKILL))
 		run.Expect(record.Lost, 125, "ended before the command did", "signal: killed")
@@ -27,7 +27,7 @@ func TestKilledMachineIsLost(t *testing.T) {
 }
 
 func TestKilledSupervisorTakesTheSandboxWithIt(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sleeper(t, isolation)
 		supervisor, machine := run.PID("supervisor"), run.PID("machine")
 		// With its starter frozen, only the kernel can clean up.
@@ -45,7 +45,7 @@ func TestKilledSupervisorTakesTheSandboxWithIt(t *testing.T) {
 }
 
 func TestFrozenMachineStillMeetsTheTimeout(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sleeper(t, isolation, "--timeout", testbed.Scale(2*time.Second).String())
 		must(t, syscall.Kill(run.PID("machine"), syscall.SIGSTOP))
 		run.Expect(record.Timeout, 124)
@@ -53,7 +53,7 @@ func TestFrozenMachineStillMeetsTheTimeout(t *testing.T) {
 }
 
 func TestRebootIsLostAndNotRerun(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, "echo once; reboot -f; sleep 1d")
 		run.Expect(record.Lost, 125, "ended before the command did", "rebooted")
 		if got := run.Out.String(); got != "once\n" {
@@ -64,9 +64,9 @@ func TestRebootIsLostAndNotRerun(t *testing.T) {
 
 // A workload cannot reset its VM, but a guest kernel that panics does.
 func TestCloudHypervisorIsKilledWhenItsGuestResets(t *testing.T) {
-	testbed.NeedIsolation(t, policy.CloudHypervisor, local.Probe)
+	testbed.NeedIsolation(t, plan.CloudHypervisor, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	run := sleeper(t, policy.CloudHypervisor)
+	run := sleeper(t, plan.CloudHypervisor)
 
 	api, err := unixsock.Dial(filepath.Join(local.Host().StateDir, "sandboxes", run.Sandbox().ID(), "vmm.sock"))
 	must(t, err)

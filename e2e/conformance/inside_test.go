@@ -21,14 +21,14 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const secret = "sk-known-only-to-the-broker"
 
 // TestInside asks many questions of one sandbox, since boots are slow.
 func TestInside(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		rules := tempFile(t, `credential "model" {
 			from_env = "MODEL_SECRET"
 			hosts    = ["model.test"]
@@ -122,7 +122,7 @@ func checkContainment(t *testing.T, run *local.Run) {
 	expectOutput(t, run, `for s in KILL STOP SEGV QUIT ABRT HUP INT; do kill -$s 1; done; sleep 1; echo alive`, "alive")
 }
 
-func checkJails(t *testing.T, run *local.Run, isolation policy.Isolation) {
+func checkJails(t *testing.T, run *local.Run, isolation plan.Isolation) {
 	read := func(pid int, name string) string {
 		text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
 		must(t, err)
@@ -138,7 +138,7 @@ func checkJails(t *testing.T, run *local.Run, isolation policy.Isolation) {
 			t.Errorf("process %d does not have a user of its own: %s", pid, user)
 		}
 		users = append(users, user)
-		if pid == gateway || isolation != policy.Namespace {
+		if pid == gateway || isolation != plan.Namespace {
 			contains(t, status, "CapEff:\t0000000000000000", "NoNewPrivs:\t1")
 		}
 		if _, err := os.Stat(fmt.Sprintf("/proc/%d/root/etc", pid)); !errors.Is(err, os.ErrNotExist) {
@@ -149,7 +149,7 @@ func checkJails(t *testing.T, run *local.Run, isolation policy.Isolation) {
 	if strings.Contains(read(gateway, "environ")+read(machine, "environ"), secret) {
 		t.Error("a helper has the supervisor's environment")
 	}
-	if routes := read(machine, "net/route"); isolation != policy.Namespace && strings.Count(routes, "\n") > 1 {
+	if routes := read(machine, "net/route"); isolation != plan.Namespace && strings.Count(routes, "\n") > 1 {
 		t.Errorf("the VMM has routes:\n%s", routes)
 	}
 }

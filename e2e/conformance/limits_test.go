@@ -11,7 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func expectLimitEvent(t *testing.T, run *local.Run, limit string) {
@@ -23,7 +23,7 @@ func expectLimitEvent(t *testing.T, run *local.Run, limit string) {
 }
 
 func TestSleeperMeetsTheTimeout(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, "trap '' TERM; sleep 1d", "--timeout", "2s")
 		result := run.Expect(record.Timeout, 124, "timeout of 2s")
 		if ran := result.EndedAt.Sub(result.StartedAt); ran < 2*time.Second {
@@ -34,7 +34,7 @@ func TestSleeperMeetsTheTimeout(t *testing.T) {
 }
 
 func TestSpinnerIsThrottledAndMeetsItsCPUTime(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, "while :; do :; done & while :; do :; done", "--cpus", "0.25", "--cpu-time", "1s")
 		result := run.Expect(record.CPUTime, 124, "cpu_time of 1s")
 		// A quarter of a core takes four seconds to give one. A busy host only adds to that.
@@ -54,22 +54,22 @@ func TestMemoryHogIsKilledButFilesAreNotMemory(t *testing.T) {
 		echo within
 		dd if=/dev/zero of=/dev/null bs=300M count=1
 		echo beyond`
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		least := isolation.MinMemory()
 		run := sh(t, isolation, script, "--memory", least.String())
 		result := run.Expect(record.OOM, 137, "memory limit is "+least.String())
 		if got := run.Out.String(); got != "within\n" || strings.Contains(result.Message, "the host killed") {
 			t.Errorf("want only the last step to be killed, inside the sandbox\n%s", run)
 		}
-		if result.Usage.PeakMemory > uint64(least+policy.MiB) {
-			t.Errorf("its peak was %s", policy.Size(result.Usage.PeakMemory))
+		if result.Usage.PeakMemory > uint64(least+plan.MiB) {
+			t.Errorf("its peak was %s", plan.Size(result.Usage.PeakMemory))
 		}
 		expectLimitEvent(t, run, "memory")
 	})
 }
 
 func TestForkBombAndFullDiskGiveOrdinaryErrors(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sleeper(t, isolation, "--pids", "20", "--disk", "32MiB")
 
 		output, _ := run.Shell(t, `dd if=/dev/zero of=/tmp/fits bs=1M count=20 2>/dev/null && echo fits
@@ -100,7 +100,7 @@ func TestForkBombAndFullDiskGiveOrdinaryErrors(t *testing.T) {
 }
 
 func TestOutputFloodIsCutAtTheLimit(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, "yes out & yes err >&2", "--output", "1MiB")
 		result := run.Expect(record.OutputLimit, 137, "output limit of 1MiB")
 		stderr, _, _ := strings.Cut(run.Err.String(), "paddock: ")

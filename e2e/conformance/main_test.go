@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -72,13 +72,13 @@ var furnished = local.Image(func() (v1.Image, error) {
 })
 
 // sh prepares a run of a shell script in busybox.
-func sh(t *testing.T, isolation policy.Isolation, script string, flags ...string) *local.Run {
+func sh(t *testing.T, isolation plan.Isolation, script string, flags ...string) *local.Run {
 	t.Helper()
 	return local.Command(t, isolation, busybox(t), append(flags, "--", "sh", "-c", script)...)
 }
 
 // sleeper starts a run that does nothing for as long as the test lets it.
-func sleeper(t *testing.T, isolation policy.Isolation, flags ...string) *local.Run {
+func sleeper(t *testing.T, isolation plan.Isolation, flags ...string) *local.Run {
 	t.Helper()
 	return sh(t, isolation, "echo ready; exec sleep 1d", flags...).Start().Await("ready")
 }
@@ -107,9 +107,9 @@ func tempFile(t *testing.T, content string) string {
 }
 
 // needNamespace is for tests of the host's side, which is the same under every isolation.
-func needNamespace(t *testing.T) policy.Isolation {
+func needNamespace(t *testing.T) plan.Isolation {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	return policy.Namespace
+	return plan.Namespace
 }

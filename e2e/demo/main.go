@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func main() {
@@ -64,8 +64,8 @@ func interrupted(ctx context.Context, err error) error {
 }
 
 // chooseIsolation picks the strongest VM that can boot here.
-func chooseIsolation() (policy.Isolation, error) {
-	for _, isolation := range []policy.Isolation{policy.CloudHypervisor, policy.QEMU} {
+func chooseIsolation() (plan.Isolation, error) {
+	for _, isolation := range []plan.Isolation{plan.CloudHypervisor, plan.QEMU} {
 		version, err := sandbox.Host{}.Probe(isolation)
 		if err == nil {
 			fmt.Printf("Using %s %s.\n", isolation, version)
@@ -76,7 +76,7 @@ func chooseIsolation() (policy.Isolation, error) {
 	return "", errors.New("no VM can boot here; `paddock doctor` says more")
 }
 
-func show(ctx context.Context, c *cluster.Cluster, isolation policy.Isolation) error {
+func show(ctx context.Context, c *cluster.Cluster, isolation plan.Isolation) error {
 	step("Making a Python image and a stand-in for a model API, whose key goes to Vault")
 	world, err := showcase.NewWorld(ctx, c.Vault)
 	if err != nil {

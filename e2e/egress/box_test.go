@@ -21,7 +21,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A box is a `paddock run` of a shell, to which a test gives one script at a time.
@@ -38,7 +38,7 @@ type box struct {
 // paddockRun returns the command for a sandbox, whose host trusts the testbed's
 // authority as it would a public one. Unlike --upstream-ca, that adds nothing to
 // the image's roots.
-func paddockRun(t *testing.T, isolation policy.Isolation, image string, args ...string) *exec.Cmd {
+func paddockRun(t *testing.T, isolation plan.Isolation, image string, args ...string) *exec.Cmd {
 	cmd := exec.Command(testbed.Paddock(t), append([]string{
 		"run", "--state-dir", stateDir(), "--isolation", string(isolation), "--image", image,
 		"--timeout", testbed.Scale(15 * time.Minute).String(),
@@ -48,7 +48,7 @@ func paddockRun(t *testing.T, isolation policy.Isolation, image string, args ...
 }
 
 // start returns once the sandbox's shell answers.
-func start(t *testing.T, isolation policy.Isolation, image string, flags ...string) *box {
+func start(t *testing.T, isolation plan.Isolation, image string, flags ...string) *box {
 	t.Helper()
 	dir := t.TempDir()
 	b := &box{record: filepath.Join(dir, "record"), stderr: filepath.Join(dir, "stderr")}

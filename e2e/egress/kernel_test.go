@@ -20,7 +20,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // rogueVariable makes the test binary a rogue, and lists the addresses that it tries.
@@ -135,7 +135,7 @@ func newVictim(t *testing.T) victim {
 // infiltrate starts a sandbox with a rogue beside its gateway and another beside its
 // VMM or agent. The plan even allows the victim: only the supervisor's word opens
 // it, for one dial.
-func (v victim) infiltrate(t *testing.T, isolation policy.Isolation) (*box, []rogueProcess) {
+func (v victim) infiltrate(t *testing.T, isolation plan.Isolation) (*box, []rogueProcess) {
 	t.Helper()
 	b := start(t, isolation, curlImage(t), "--allow", fmt.Sprint("victim.test:", roguePort))
 	return b, []rogueProcess{v.startRogue(t, b.cgroup(t, "gateway")), v.startRogue(t, b.cgroup(t, "machine"))}
@@ -158,7 +158,7 @@ func (v victim) wantUntouched(t *testing.T) {
 }
 
 func TestKernelRefusesARogue(t *testing.T) {
-	eachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	eachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		v := newVictim(t)
 		b, rogues := v.infiltrate(t, isolation)
 		// The supervisor would kill the sandbox at the first denial.

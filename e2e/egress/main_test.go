@@ -22,7 +22,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // scratch holds the images, and the state directory that caches them.
@@ -52,8 +52,8 @@ func (s suite) Run() int {
 }
 
 // eachIsolation runs test under each isolation, and checks for leaks after it.
-func eachIsolation(t *testing.T, test func(*testing.T, policy.Isolation)) {
-	testbed.EachIsolation(t, sandbox.Host{}.Probe, func(t *testing.T, isolation policy.Isolation) {
+func eachIsolation(t *testing.T, test func(*testing.T, plan.Isolation)) {
+	testbed.EachIsolation(t, sandbox.Host{}.Probe, func(t *testing.T, isolation plan.Isolation) {
 		testbed.CheckLeaks(t, stateDir())
 		test(t, isolation)
 	})
@@ -61,7 +61,7 @@ func eachIsolation(t *testing.T, test func(*testing.T, policy.Isolation)) {
 
 // hostSide begins a test of what happens outside the sandbox. That is the same under
 // every isolation, so any will do.
-func hostSide(t *testing.T) policy.Isolation {
+func hostSide(t *testing.T) plan.Isolation {
 	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
 	testbed.CheckLeaks(t, stateDir())
 	return isolation

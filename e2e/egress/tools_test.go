@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -74,7 +74,7 @@ var tools = []client{
 
 // TestSandbox holds all that depends on the isolation and can share a boot.
 func TestSandbox(t *testing.T) {
-	eachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	eachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		both, flags := forges(t)
 		key := sshServer(t, both[0].Host)
 		db := testbed.Local.Host(t, "db.corp.test")

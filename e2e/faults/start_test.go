@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -67,7 +67,7 @@ func TestEachStepOfAStartFailsCleanly(t *testing.T) {
 		{name: "user", flags: []string{"--user", "nobody-here"}, words: "user", cause: "nobody-here"},
 		{name: "workspace", flags: []string{"--workspace", "image:/no/such"}, words: "directory", cause: "/no/such"},
 	}
-	if isolation == policy.Namespace { // a VM has no such steps on the host
+	if isolation == plan.Namespace { // a VM has no such steps on the host
 		steps = append(steps, []step{
 			{name: "user namespace", fault: failingIf(unix.SYS_CLONE, 0, bpf.JumpBitsSet, unix.CLONE_NEWUSER), words: "user namespace"},
 			{name: "loop device", fault: failingIf(unix.SYS_IOCTL, 1, bpf.JumpEqual, unix.LOOP_CONFIGURE), words: "loop device"},
@@ -80,7 +80,7 @@ func TestEachStepOfAStartFailsCleanly(t *testing.T) {
 
 // Only a VM has these steps.
 func TestEachStepOfABootFailsCleanly(t *testing.T) {
-	for _, isolation := range slices.DeleteFunc(testbed.Isolations(t), func(i policy.Isolation) bool { return i == policy.Namespace }) {
+	for _, isolation := range slices.DeleteFunc(testbed.Isolations(t), func(i plan.Isolation) bool { return i == plan.Namespace }) {
 		t.Run(string(isolation), func(t *testing.T) {
 			testbed.NeedIsolation(t, isolation, local.Probe)
 			testbed.CheckLeaks(t, local.Host().StateDir)
@@ -88,7 +88,7 @@ func TestEachStepOfABootFailsCleanly(t *testing.T) {
 				{name: "tap", fault: failingIf(unix.SYS_IOCTL, 1, bpf.JumpEqual, unix.TUNSETIFF), words: "tap"},
 				{name: "VMM's jail", fault: failing(unix.SYS_MKNODAT), words: "jail"},
 			}
-			if isolation == policy.QEMU {
+			if isolation == plan.QEMU {
 				quitter, err := os.ReadFile("/bin/true") // which has a version to give, too
 				must(t, err)
 				steps = append(steps, step{name: "VMM", env: standIn(t, "qemu-system-x86_64", string(quitter)), words: "qemu-system-x86_64", cause: "exit status 0"})
@@ -98,11 +98,11 @@ func TestEachStepOfABootFailsCleanly(t *testing.T) {
 	}
 }
 
-func echo(t *testing.T, isolation policy.Isolation, flags ...string) *local.Run {
+func echo(t *testing.T, isolation plan.Isolation, flags ...string) *local.Run {
 	return local.Command(t, isolation, busybox(t), append(flags, "--", "echo", "ran")...)
 }
 
-func failInTurn(t *testing.T, isolation policy.Isolation, steps []step) {
+func failInTurn(t *testing.T, isolation plan.Isolation, steps []step) {
 	for _, s := range steps {
 		t.Run(s.name, func(t *testing.T) {
 			run := echo(t, isolation, s.flags...)

@@ -25,7 +25,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -33,11 +33,11 @@ func TestMain(m *testing.M) { local.Main(m) }
 var busybox = local.Image(testimage.Busybox)
 
 func TestCore(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) { core(t, isolation) })
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) { core(t, isolation) })
 }
 
 func TestOldestGuestKernels(t *testing.T) {
-	if !slices.Contains(testbed.Isolations(t), policy.QEMU) {
+	if !slices.Contains(testbed.Isolations(t), plan.QEMU) {
 		t.Skip("qemu is not among PADDOCK_TEST_ISOLATIONS")
 	}
 	for _, name := range []string{"6.1", "6.1-cloud"} {
@@ -46,15 +46,15 @@ func TestOldestGuestKernels(t *testing.T) {
 			must(t, err)
 			_, err = os.Stat(kernel)
 			testenv.Need(t, err == nil, "Debian's "+name+" kernel; `make setup` fetches it")
-			testbed.NeedIsolation(t, policy.QEMU, local.Probe)
+			testbed.NeedIsolation(t, plan.QEMU, local.Probe)
 			testbed.CheckLeaks(t, local.Host().StateDir)
-			contains(t, core(t, policy.QEMU, "--kernel", kernel).Machine, "guest Linux 6.1.")
+			contains(t, core(t, plan.QEMU, "--kernel", kernel).Machine, "guest Linux 6.1.")
 		})
 	}
 }
 
 // core returns the result of the first of its sandboxes.
-func core(t *testing.T, isolation policy.Isolation, flags ...string) record.Result {
+func core(t *testing.T, isolation plan.Isolation, flags ...string) record.Result {
 	command := func(script string, more ...string) *local.Run {
 		small := []string{"--memory", "256MiB", "--disk", "64MiB", "--pids", "32"}
 		return local.Command(t, isolation, busybox(t), slices.Concat(flags, small, more, []string{"--", "sh", "-c", script})...)
@@ -87,7 +87,7 @@ func core(t *testing.T, isolation policy.Isolation, flags ...string) record.Resu
 
 	// A privileged guest loads the most modules.
 	more := []string{"--volume", name + ":/v:16MiB"}
-	if isolation != policy.Namespace {
+	if isolation != plan.Namespace {
 		more = append(more, "--privileged")
 	}
 	writer := command("echo kept >/v/file; sync; cat /v/file", more...)

@@ -18,11 +18,11 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestFiles(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		b := start(t, isolation, "--disk", "64MiB")
 		t.Run("content", b.testContent)
 		t.Run("directories", b.testDirectories)
@@ -287,7 +287,7 @@ func (b box) testAudit(t *testing.T) {
 }
 
 func TestTaskThatIsNotRootHasNoOtherUser(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		b := start(t, isolation, "--user", "agent")
 		id := script("id -u; id -G")
 		for _, id.User = range []string{"", "agent", "1000:1000"} {

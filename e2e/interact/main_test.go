@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -34,9 +34,9 @@ type box struct {
 	conn *wire.Client
 }
 
-func start(t *testing.T, isolation policy.Isolation, flags ...string) box {
+func start(t *testing.T, isolation plan.Isolation, flags ...string) box {
 	t.Helper()
-	run := local.Command(t, isolation, busybox(t), append(flags, "--", policy.IdleCommand)...).Start()
+	run := local.Command(t, isolation, busybox(t), append(flags, "--", plan.IdleCommand)...).Start()
 	eventually(t, func() error {
 		all, err := local.Host().List()
 		if err == nil && len(all) == 0 {
@@ -159,7 +159,7 @@ func refused(t *testing.T, err error, code interact.Code, words string) {
 // startInNamespace is for tests of what is the same code under every isolation.
 func startInNamespace(t *testing.T, flags ...string) box {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	return start(t, policy.Namespace, flags...)
+	return start(t, plan.Namespace, flags...)
 }

@@ -20,11 +20,11 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestProcesses(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		b := start(t, isolation, "--env", "TASK=task", "--env", "BOTH=task")
 		t.Run("settings", b.testSettings)
 		t.Run("outlive their caller", b.testOutliving)
@@ -218,7 +218,7 @@ func TestProcessLimit(t *testing.T) {
 }
 
 func TestPorts(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		b := start(t, isolation)
 		refused(t, errorOf(b.Dial(t.Context(), 8080)), interact.ErrNotListened, "port 8080")
 		refused(t, errorOf(b.Dial(t.Context(), 0)), interact.ErrInvalid, "1 to 65535")

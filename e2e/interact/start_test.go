@@ -13,12 +13,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A sandbox that cannot be dialled is taken to have ended, so none may be listed before it can be.
 func TestASandboxAnswersAsSoonAsItIsListed(t *testing.T) {
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 	for range 5 {
 		run := catchStarting(t, "echo ready; exec sleep 999").Await("ready")
@@ -28,7 +28,7 @@ func TestASandboxAnswersAsSoonAsItIsListed(t *testing.T) {
 }
 
 func TestASignalReachesACommandThatRunHasYetToHearOf(t *testing.T) {
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 	for range 10 {
 		run := catchStarting(t, "trap 'exit 7' TERM; sleep 999 & echo ready; wait")
@@ -45,7 +45,7 @@ func catchStarting(t *testing.T, script string) *local.Run {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(time.Minute))
 	defer cancel()
-	run := local.Command(t, policy.Namespace, busybox(t), "--", "sh", "-c", script).Start()
+	run := local.Command(t, plan.Namespace, busybox(t), "--", "sh", "-c", script).Start()
 	for { // with no pause, or the moment would be missed
 		listed, err := local.Host().List()
 		must(t, err)

@@ -31,13 +31,13 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // world makes what the examples take for granted, and returns the variables that lead to it.
 // Every name below is the testbed's own: nothing reaches the real host of that name.
 func world(t *testing.T) []string {
-	testbed.NeedIsolation(t, policy.Namespace, sandbox.Host{}.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, sandbox.Host{}.Probe)
 	veil.System(t)
 	t.Setenv("SSL_CERT_FILE", testbed.CAFile)
 	serveImages(t)

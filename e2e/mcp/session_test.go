@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMaxCalls(t *testing.T) {
@@ -41,7 +41,7 @@ func TestLimitsEndTheSessionsSandboxForGood(t *testing.T) {
 
 func TestMemoryLimitSparesTheSession(t *testing.T) {
 	v := venue.Local(t)
-	c := start(t, v, python(t), "--memory", max(128*policy.MiB, v.Isolation.MinMemory()).String())
+	c := start(t, v, python(t), "--memory", max(128*plan.MiB, v.Isolation.MinMemory()).String())
 	c.python(t, "b'x' * (1 << 30)").fails("exit status 137", "memory limit")
 	c.python(t, "6 * 7").ok("42")
 }

@@ -20,10 +20,10 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-func permitting(isolation policy.Isolation) string {
+func permitting(isolation plan.Isolation) string {
 	return fmt.Sprintf("profile \"p\" {\nnamespaces = [\"default\"]\nisolation = [%q]\nimages = [\"oci:/run/images/*\"]\n}\n", isolation)
 }
 
@@ -45,10 +45,10 @@ func awaitHealth(t *testing.T, n *cluster.Nomad, phrase string) (driver *nomad.D
 }
 
 func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
-	if !slices.Contains(testbed.Isolations(t), policy.QEMU) {
+	if !slices.Contains(testbed.Isolations(t), plan.QEMU) {
 		t.Skip("qemu is not under test")
 	}
-	testbed.NeedIsolation(t, policy.QEMU, sandbox.Host{}.Probe)
+	testbed.NeedIsolation(t, plan.QEMU, sandbox.Host{}.Probe)
 	good, err := kernel.Find("")
 	must(t, err)
 	whole, err := os.ReadFile(good.Image)
@@ -57,17 +57,17 @@ func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
 	image := write(t, filepath.Join(root, "boot/vmlinuz"), string(whole[:len(whole)/2]))
 	must(t, os.MkdirAll(filepath.Join(root, "lib/modules"), 0o755))
 	must(t, os.Symlink(good.Modules, filepath.Join(root, "lib/modules", good.Release)))
-	if _, err := (sandbox.Host{Kernel: root}).Probe(policy.QEMU); err != nil {
+	if _, err := (sandbox.Host{Kernel: root}).Probe(plan.QEMU); err != nil {
 		t.Fatalf("half a kernel must pass the checks that start nothing: %v", err)
 	}
 
-	n := startCluster(t, cluster.Options{PluginConfig: fmt.Sprintf("kernel = %q", root)}, map[string]string{"p.hcl": permitting(policy.Namespace)}).Nomad
+	n := startCluster(t, cluster.Options{PluginConfig: fmt.Sprintf("kernel = %q", root)}, map[string]string{"p.hcl": permitting(plan.Namespace)}).Nomad
 	busybox := venue.Image(t, "busybox", testimage.Busybox)
 	if log := n.Log(); strings.Contains(log, "trial sandbox failed") {
 		t.Errorf("an isolation that nobody may use was probed:\n%s", log)
 	}
 
-	write(t, filepath.Join(n.Policy, "p.hcl"), permitting(policy.QEMU))
+	write(t, filepath.Join(n.Policy, "p.hcl"), permitting(plan.QEMU))
 	driver := awaitHealth(t, n, "No qemu: a trial sandbox failed")
 	wantText(t, driver.HealthDescription, "Check the guest kernel, "+image)
 	if driver.Healthy || driver.Attributes["driver.paddock.isolations"] != "none" {
@@ -75,7 +75,7 @@ func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
 	}
 
 	write(t, image, string(whole))
-	write(t, filepath.Join(n.Policy, "p.hcl"), strings.Replace(permitting(policy.QEMU), `"p"`, `"q"`, 1)) // makes the driver look now
+	write(t, filepath.Join(n.Policy, "p.hcl"), strings.Replace(permitting(plan.QEMU), `"p"`, `"q"`, 1)) // makes the driver look now
 	job := submit(t, n, "early", busybox, "echo placed")
 	wantBlocked(t, n, job)
 	wantOutput(t, job, "placed\n")
@@ -97,7 +97,7 @@ func wantBlocked(t *testing.T, n *cluster.Nomad, job *cluster.Job) {
 }
 
 func TestRestartsAndFailedProbesLeaveTasksAlone(t *testing.T) {
-	n := startCluster(t, cluster.Options{}, map[string]string{"p.hcl": permitting(policy.Namespace)}).Nomad
+	n := startCluster(t, cluster.Options{}, map[string]string{"p.hcl": permitting(plan.Namespace)}).Nomad
 	busybox := venue.Image(t, "busybox", testimage.Busybox)
 	tasks, err := submit(t, n, "running", busybox, "sleep 3600").Tasks(t.Context(), 1)
 	must(t, err)

@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // idle ends a script that says when it is ready, and then runs its traps promptly.
@@ -26,7 +26,7 @@ const idle = "echo ready; while :; do sleep 0.2; done"
 // A job is a batch job of one task. Every field has a default.
 type job struct {
 	script    string // for sh; without one, config names the command
-	isolation policy.Isolation
+	isolation plan.Isolation
 	image     string
 	name      string // of the task
 	count     int
@@ -42,8 +42,8 @@ type job struct {
 var jobCount int
 
 func (j job) hcl() string {
-	isolation, mhz, memory := cmp.Or(j.isolation, policy.Namespace), cluster.CoreMHz/25, 96
-	if isolation != policy.Namespace {
+	isolation, mhz, memory := cmp.Or(j.isolation, plan.Namespace), cluster.CoreMHz/25, 96
+	if isolation != plan.Namespace {
 		mhz, memory = cluster.CoreMHz, 384
 	}
 	if j.script != "" {

@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const testPolicy = `
@@ -101,11 +101,11 @@ func layout(t *testing.T, name string, img v1.Image) string {
 }
 
 // vm returns the strongest VM among the isolations under test.
-func vm(t *testing.T) policy.Isolation {
+func vm(t *testing.T) plan.Isolation {
 	t.Helper()
 	why := []string{"a VM"}
 	for _, isolation := range testbed.Isolations(t) {
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			continue
 		}
 		_, err := sandbox.Host{}.Probe(isolation)

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestForcedStopIsAlways137(t *testing.T) {
@@ -75,7 +75,7 @@ func TestSandboxThatEndsFirstIsAFailure(t *testing.T) {
 	})
 	t.Run("supervisor killed", func(t *testing.T) {
 		begin(t)
-		k := job{isolation: policy.Namespace, script: idle}.start(t)
+		k := job{isolation: plan.Namespace, script: idle}.start(t)
 		k.awaitOutput("ready")
 		must(t, syscall.Kill(k.supervisor(), syscall.SIGKILL))
 		wantLost(t, k, "supervisor")

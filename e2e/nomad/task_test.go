@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestExampleAgentUsesAKeyItNeverHolds(t *testing.T) {
@@ -41,11 +41,11 @@ func TestNodeAdvertisesItsIsolations(t *testing.T) {
 	node, err := begin(t).Node()
 	must(t, err)
 	var host sandbox.Host
-	if os.Getenv("PADDOCK_TEST_ISOLATIONS") == string(policy.Namespace) {
+	if os.Getenv("PADDOCK_TEST_ISOLATIONS") == string(plan.Namespace) {
 		host.Kernel = cluster.NoKernel
 	}
 	var ready []string
-	for _, isolation := range policy.Isolations() {
+	for _, isolation := range plan.Isolations() {
 		want, err := host.Probe(isolation)
 		if err == nil {
 			ready = append(ready, string(isolation))

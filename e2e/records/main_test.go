@@ -15,7 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // patience is how long anything may take, before scaling, until it counts as hung.
@@ -28,14 +28,14 @@ var busybox = local.Image(testimage.Busybox)
 // begin starts a test that runs sandboxes with no Nomad.
 func begin(t *testing.T) {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 }
 
 // shell prepares a run of a script.
 func shell(t *testing.T, script string, flags ...string) *local.Run {
 	t.Helper()
-	return local.Command(t, policy.Namespace, busybox(t), append(flags, "--", "sh", "-c", script)...)
+	return local.Command(t, plan.Namespace, busybox(t), append(flags, "--", "sh", "-c", script)...)
 }
 
 // A command is a run of paddock that starts no sandbox.

@@ -29,7 +29,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -233,7 +233,7 @@ func TestNode(t *testing.T) {
 	reviewer("audit", "verify", id+"/agent").want(1, "tampered", `the record of task "other"`)
 
 	t.Log("metrics are served")
-	awaitMetric(t, fmt.Sprintf(`paddock_tasks_ended_total{namespace="team",isolation="%s",outcome="exited"} 3`, policy.Namespace))
+	awaitMetric(t, fmt.Sprintf(`paddock_tasks_ended_total{namespace="team",isolation="%s",outcome="exited"} 3`, plan.Namespace))
 	wantText(t, metrics(), `paddock_egress_decisions_total{namespace="team",verdict="deny"} 2`)
 
 	t.Log("records outlive their allocation, and uploads a refusal and the plugin")

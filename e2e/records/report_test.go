@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var screenshots = flag.String("screenshots", "", "write report-light.png and report-dark.png to `DIR`")
@@ -81,7 +81,7 @@ func reportOfRun(t *testing.T, b *browser) {
 	rules := filepath.Join(t.TempDir(), "policy.hcl")
 	must(t, os.WriteFile(rules, []byte(modelPolicy), 0o600))
 	t.Setenv("MODEL_KEY", "the key of the stand-in")
-	run := local.Command(t, policy.Namespace, python(t), "--policy", rules, "--credential", "model", "--allow", "files.test",
+	run := local.Command(t, plan.Namespace, python(t), "--policy", rules, "--credential", "model", "--allow", "files.test",
 		"--cpus", "1", "--memory", "256MiB", "--output", "1KiB", "-e", "AGENT="+agent, "--", "sh", "-c", `echo "$AGENT" >/tmp/agent.py && python3 /tmp/agent.py`)
 	run.Expect(record.Exited, 0)
 
@@ -137,7 +137,7 @@ func forge(t *testing.T, result record.Result, fill func(add func(record.Event))
 
 func reportOfHostileText(t *testing.T, b *browser) {
 	const h = `"'><!--<script>` + hostile
-	result := record.Result{ID: "</title>" + h, Outcome: h, Message: h, Machine: h, Plan: policy.Plan{Image: h, Profile: h, Command: []string{h}}}
+	result := record.Result{ID: "</title>" + h, Outcome: h, Message: h, Machine: h, Plan: plan.Plan{Image: h, Profile: h, Command: []string{h}}}
 	dir := forge(t, result, func(add func(record.Event)) {
 		for _, kind := range append(record.Types(), h) {
 			add(record.Event{

@@ -25,7 +25,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -48,7 +48,7 @@ func TestSlowRelease(t *testing.T) {
 	for _, program := range []string{"git", "make", "go", "apt-get", "nomad", "vault"} {
 		testenv.NeedProgram(t, program)
 	}
-	testbed.NeedIsolation(t, policy.QEMU, sandbox.Host{}.Probe)
+	testbed.NeedIsolation(t, plan.QEMU, sandbox.Host{}.Probe)
 	t.Setenv("PADDOCK_KERNEL", "") // each installation must find its own
 
 	clone := newClone(t)
@@ -143,7 +143,7 @@ func demo(t *testing.T, c *cluster.Cluster) {
 	world, err := showcase.NewWorld(t.Context(), c.Vault)
 	must(t, err)
 	defer world.Close()
-	run, err := world.Run(t.Context(), c.Nomad, policy.QEMU)
+	run, err := world.Run(t.Context(), c.Nomad, plan.QEMU)
 	must(t, err)
 	for _, claim := range run.Check(t.Context()) {
 		if claim.Err != nil {

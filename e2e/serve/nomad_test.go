@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // startNomad starts a cluster, and points the NOMAD_* variables at it, with no more
@@ -50,7 +50,7 @@ node { policy = "read" }`}, nil)
 	return c.Nomad
 }
 
-func serveOnNomad(t *testing.T, isolation policy.Isolation, flags ...string) *server {
+func serveOnNomad(t *testing.T, isolation plan.Isolation, flags ...string) *server {
 	t.Helper()
 	f, err := client.Nomad()
 	must(t, err)
@@ -70,12 +70,12 @@ func cpusToFit(sandboxes int) string {
 func TestOnNomad(t *testing.T) {
 	agent := startNomad(t)
 
-	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
+	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
 		t.Run("lifecycle", func(t *testing.T) {
 			serveOnNomad(t, isolation, "--cpus", cpusToFit(2)).run(t, python, "lifecycle.py")
 		})
 		t.Run("state", func(t *testing.T) {
-			savesState(serveOnNomad(t, isolation, "--cpus", cpusToFit(3)), isolation != policy.Namespace)
+			savesState(serveOnNomad(t, isolation, "--cpus", cpusToFit(3)), isolation != plan.Namespace)
 		})
 		t.Run("ports", func(t *testing.T) { reachesPorts(serveOnNomad(t, isolation, "--domain", "sandboxes.test")) })
 	})

@@ -15,7 +15,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestTheManualsTableIsTrue(t *testing.T) {
@@ -50,7 +50,7 @@ func TestPauseOnExpiry(t *testing.T) {
 }
 
 func TestSnapshotsAndForks(t *testing.T) {
-	savesState(serve(t), testbed.AnyIsolation(t, local.Probe) != policy.Namespace)
+	savesState(serve(t), testbed.AnyIsolation(t, local.Probe) != plan.Namespace)
 }
 
 // savesState shows that a pause keeps processes, and that copies do if they have memory.

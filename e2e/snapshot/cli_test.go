@@ -26,12 +26,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestLifeOfASnapshot(t *testing.T) {
 	begin(t)
-	name, _ := create(t, fresh(t, policy.Namespace, "echo saved > /tmp/file", "--env", "COLOUR=green", "--user", "agent"))
+	name, _ := create(t, fresh(t, plan.Namespace, "echo saved > /tmp/file", "--env", "COLOUR=green", "--user", "agent"))
 	m := decode[snapshot.Manifest](t, paddock(t, "snapshot inspect --json "+name).want(0))
 	if m.Version != snapshot.Version || m.Plan.Image != busybox(t) || m.Image.Digest == "" || !slices.Contains(m.Plan.Command, "echo saved > /tmp/file") {
 		t.Errorf("the manifest does not say what made it: %+v", m)
@@ -49,7 +49,7 @@ func TestLifeOfASnapshot(t *testing.T) {
 		t.Errorf("the record does not name the snapshot: %+v, %v", result.Snapshot, err)
 	}
 
-	if out := paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "echo ran")...).want(2, "already exists"); out != "" {
+	if out := paddock(t, "snapshot create "+name, fresh(t, plan.Namespace, "echo ran")...).want(2, "already exists"); out != "" {
 		t.Error("the command ran, though its result could not be kept")
 	}
 	paddock(t, "run", script("true", "--snapshot", name, "--namespace", "other")...).want(125, "does not exist on this node")
@@ -58,7 +58,7 @@ func TestLifeOfASnapshot(t *testing.T) {
 
 	// It outlives the cache of images, and a sandbox outlives it.
 	paddock(t, "gc --unused-for 0s").want(0)
-	running := local.Command(t, policy.Namespace, busybox(t), script("echo up; sleep 600", "--snapshot", name)...).Start().Await("up")
+	running := local.Command(t, plan.Namespace, busybox(t), script("echo up; sleep 600", "--snapshot", name)...).Start().Await("up")
 	paddock(t, "snapshot rm "+name).want(0)
 	paddock(t, "gc --unused-for 0s").want(0)
 	paddock(t, "reset "+running.Sandbox().ID()).want(0)
@@ -73,8 +73,8 @@ func TestLifeOfASnapshot(t *testing.T) {
 func TestFailedCommandSavesNothing(t *testing.T) {
 	begin(t)
 	namespace := unique()
-	paddock(t, "snapshot create failed", fresh(t, policy.Namespace, "exit 3", "--namespace", namespace)...).want(3, "was not saved")
-	paddock(t, "snapshot create setup:x", fresh(t, policy.Namespace, "true", "--namespace", namespace)...).want(2, "is not a name")
+	paddock(t, "snapshot create failed", fresh(t, plan.Namespace, "exit 3", "--namespace", namespace)...).want(3, "was not saved")
+	paddock(t, "snapshot create setup:x", fresh(t, plan.Namespace, "true", "--namespace", namespace)...).want(2, "is not a name")
 	if names := listed(t, namespace); names != nil {
 		t.Errorf("got %q", names)
 	}
@@ -97,10 +97,10 @@ func writePolicy(t *testing.T, images, storage string) string {
 func TestQuota(t *testing.T) {
 	begin(t)
 	flags := []string{"--namespace", unique(), "--policy", writePolicy(t, "**", "max_snapshots = 2\nmax_snapshot_space = \"4MiB\"")}
-	paddock(t, "snapshot create big", fresh(t, policy.Namespace, "head -c 5000000 /dev/urandom > /big", flags...)...).want(125, "max_snapshot_space is 4MiB")
-	create(t, fresh(t, policy.Namespace, "true", flags...))
-	create(t, fresh(t, policy.Namespace, "true", flags...))
-	paddock(t, "snapshot create third", fresh(t, policy.Namespace, "true", flags...)...).want(2, "max_snapshots is 2")
+	paddock(t, "snapshot create big", fresh(t, plan.Namespace, "head -c 5000000 /dev/urandom > /big", flags...)...).want(125, "max_snapshot_space is 4MiB")
+	create(t, fresh(t, plan.Namespace, "true", flags...))
+	create(t, fresh(t, plan.Namespace, "true", flags...))
+	paddock(t, "snapshot create third", fresh(t, plan.Namespace, "true", flags...)...).want(2, "max_snapshots is 2")
 }
 
 // startRegistry runs the real registry, and returns its address.

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // treeImage has two levels of directories under /x, with files at each.
@@ -69,9 +69,9 @@ func randomEdits(r *rand.Rand, count int) string {
 
 // Each snapshot is made on the one before, and must show what its sandbox last saw.
 func TestSnapshotsKeepRandomEdits(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		rounds := 2
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			rounds = image.MaxLayers + 1 // so that layers have to be merged
 		}
 		r := rand.New(rand.NewPCG(8, uint64(rounds)))
@@ -97,7 +97,7 @@ func TestSnapshotsKeepRandomEdits(t *testing.T) {
 // The image has no hard links, so each that the sandbox sees is its own, and must be kept.
 func TestSnapshotKeepsHardLinks(t *testing.T) {
 	const describeLinks = describeTree + "\nfind . ! -type d | sort | xargs stat -c '%n has %h'"
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		link := "cd /x; for d in a b c a/a b/c; do ln $d/f c/c/link$((i+=1)); ln $d/g $d/link; done\n"
 		edits := link + randomEdits(rand.New(rand.NewPCG(8, 1)), 60)
 		name, want := create(t, script(edits+describeLinks, "--image", treeImage(t), "--disk-only", "--isolation", string(isolation)))
@@ -121,13 +121,13 @@ func TestDeepestSnapshotStartsWithEveryVolume(t *testing.T) {
 	if m := decode[snapshot.Manifest](t, paddock(t, "snapshot inspect --json "+name).want(0)); len(m.Disk.Layers) != image.MaxLayers+1 {
 		t.Fatalf("the snapshot has %d layers, and so is not the deepest", len(m.Disk.Layers))
 	}
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		flags := []string{"--snapshot", name, "--isolation", string(isolation)}
-		for i := range policy.MaxVolumes {
+		for i := range plan.MaxVolumes {
 			flags = append(flags, "--volume", fmt.Sprintf("%s:/v%d:16MiB", unique(), i))
 		}
 		output := paddock(t, "run", script("cat /top; ls /tmp/layer* | wc -l; grep -c ' /v[0-9] ext4 rw' /proc/mounts", flags...)...).want(0)
-		wantSame(t, output, fmt.Sprintf("top\n%d\n%d\n", image.MaxLayers, policy.MaxVolumes))
+		wantSame(t, output, fmt.Sprintf("top\n%d\n%d\n", image.MaxLayers, plan.MaxVolumes))
 	})
 }
 
@@ -146,7 +146,7 @@ func TestSnapshotKeepsAttributesAndNotTheAuthority(t *testing.T) {
 		netRaw  = "0100000200200000" + "000000000000000000000000" // cap_net_raw=ep
 		bundles = "/etc/ssl/certs/ca-certificates.crt /usr/lib/python3/dist-packages/certifi/cacert.pem"
 	)
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		name, authority := create(t, script(`touch /capable; mkdir /new; ln /capable /new/link; ln /etc/passwd /new/passwd
 			python -Sc 'import os; os.setxattr("/capable", "user.note", b"kept"); os.setxattr("/capable", "security.capability", bytes.fromhex("`+netRaw+`"))'
 			echo "# mine" >> /etc/ssl/certs/ca-certificates.crt
@@ -165,7 +165,7 @@ func TestSnapshotKeepsAttributesAndNotTheAuthority(t *testing.T) {
 func TestFilesBeyondTheDiskLimitAreRefused(t *testing.T) {
 	begin(t)
 	name := unique()
-	paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "truncate -s 1G /holes")...).want(125, "exceed the disk limit", "was not saved")
-	paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "touch /.wh.bin")...).want(125, "/.wh.bin cannot be saved")
-	paddock(t, "snapshot create "+name, fresh(t, policy.Namespace, "truncate -s 32M /holes")...).want(0)
+	paddock(t, "snapshot create "+name, fresh(t, plan.Namespace, "truncate -s 1G /holes")...).want(125, "exceed the disk limit", "was not saved")
+	paddock(t, "snapshot create "+name, fresh(t, plan.Namespace, "touch /.wh.bin")...).want(125, "/.wh.bin cannot be saved")
+	paddock(t, "snapshot create "+name, fresh(t, plan.Namespace, "truncate -s 32M /holes")...).want(0)
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func shell(t *testing.T, f *client.Fleet, box client.Sandbox, text string) string {
@@ -30,7 +30,7 @@ func shell(t *testing.T, f *client.Fleet, box client.Sandbox, text string) strin
 const original = "echo before > /file; sleep 601 & echo up; wait"
 
 // exerciseForks drives a sandbox that runs original, and has COLOUR=green and web.test.
-func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation policy.Isolation, cli func(words string) *command) {
+func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation plan.Isolation, cli func(words string) *command) {
 	t.Helper()
 	name := unique()
 	forks := decode[[]client.Sandbox](t, cli("fork --json --count 2 --name "+name+" "+box.ID).want(0))
@@ -41,7 +41,7 @@ func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation 
 		t.Fatalf("the forks of %+v are %+v", box, forks)
 	}
 	processes := "1\n"
-	if isolation == policy.Namespace {
+	if isolation == plan.Namespace {
 		processes = "0\n"
 	}
 	shell(t, f, forks[0], "echo first >> /file")
@@ -65,13 +65,13 @@ func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation 
 
 	cli("fork --name "+forks[0].Name+" "+box.ID).want(2, "name is taken")
 	cli("pause absent").want(2, "absent")
-	if all := cli("snapshot ls --all --through " + box.ID).want(0); strings.Contains(all, policy.ForkPrefix) {
+	if all := cli("snapshot ls --all --through " + box.ID).want(0); strings.Contains(all, plan.ForkPrefix) {
 		t.Errorf("a fork point was left:\n%s", all)
 	}
 }
 
 func TestForkPauseResumeAndReset(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := local.Command(t, isolation, busybox(t), script(original, "--env", "COLOUR=green", "--allow", "web.test")...).Start().Await("up")
 		f := client.Local(local.Host(), nil)
 		defer f.Close()
@@ -83,7 +83,7 @@ func TestForkPauseResumeAndReset(t *testing.T) {
 		paddock(t, "snapshot save", box.ID, name).want(0)
 		must(t, f.Stop(t.Context(), box, 0))
 		run.Wait()
-		if isolation != policy.Namespace {
+		if isolation != plan.Namespace {
 			// Its limits come with it, and others are refused.
 			paddock(t, "run --snapshot "+name, "--", "pidof", "sleep").want(0)
 			paddock(t, "run --memory 300MiB --snapshot "+name, "--", "true").want(125, "memory")

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // patience is how long anything may take, before scaling, until it counts as hung.
@@ -31,7 +31,7 @@ var busybox = local.Image(testimage.Busybox)
 // begin starts a test of what does not depend on the isolation.
 func begin(t *testing.T) {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 }
 
@@ -77,7 +77,7 @@ func script(text string, flags ...string) []string {
 }
 
 // fresh is like script, with an isolation and the busybox image.
-func fresh(t *testing.T, isolation policy.Isolation, text string, flags ...string) []string {
+func fresh(t *testing.T, isolation plan.Isolation, text string, flags ...string) []string {
 	t.Helper()
 	return script(text, append([]string{"--isolation", string(isolation), "--image", busybox(t)}, flags...)...)
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const nodePolicy = `
@@ -84,7 +84,7 @@ func TestOnNomad(t *testing.T) {
 	t.Cleanup(func() { must(t, c.Close()) })
 	t.Setenv("NOMAD_ADDR", c.Nomad.Address())
 
-	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation policy.Isolation) {
+	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
 		t.Run("example", func(t *testing.T) { testExample(t, c.Nomad, isolation) })
 		t.Run("fork", func(t *testing.T) { testForksAndSnapshots(t, c.Nomad, isolation) })
 	})
@@ -98,7 +98,7 @@ func only(t *testing.T, job *cluster.Job, err error) *cluster.Task {
 	return tasks[0]
 }
 
-func testExample(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation) {
+func testExample(t *testing.T, nomad *cluster.Nomad, isolation plan.Isolation) {
 	example := strings.Replace(jobs.Setup, "cpu    = 500", fmt.Sprint("cpu = ", cluster.CoreMHz), 1)
 	job, err := nomad.Submit(example, map[string]string{"image": busybox(t), "isolation": string(isolation)})
 	must(t, err)
@@ -120,7 +120,7 @@ func testExample(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation)
 	start(t, nil, "volume", "rm", "--state-dir", nomad.StateDir, "--namespace", "trials", "trial-history").want(0)
 }
 
-func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation policy.Isolation) {
+func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation plan.Isolation) {
 	submit := func(id, namespace, config, script string) *cluster.Task {
 		t.Helper()
 		job, err := nomad.Submit(fmt.Sprintf(jobTemplate, id, namespace, config, script, share), nil)

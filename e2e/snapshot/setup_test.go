@@ -12,14 +12,14 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // build leaves a mark that no other run of it does.
 const build = "echo building; cat /proc/sys/kernel/random/uuid > /mark"
 
 func TestSetupRunsOnceForTasksThatStartTogether(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		namespace, records := unique(), t.TempDir()
 		var runs []*command
 		for _, name := range []string{"a", "b", "c"} {
@@ -31,7 +31,7 @@ func TestSetupRunsOnceForTasksThatStartTogether(t *testing.T) {
 			wantSame(t, run.want(0), first)
 			builds += strings.Count(run.err.String(), "building")
 		}
-		if survived := strings.HasSuffix(first, "\n1\n"); survived != (isolation != policy.Namespace) {
+		if survived := strings.HasSuffix(first, "\n1\n"); survived != (isolation != plan.Namespace) {
 			t.Errorf("the set-up's process survived: %t", survived)
 		}
 		own, err := filepath.Glob(filepath.Join(records, "*", node.SetupRecordDir))
@@ -52,7 +52,7 @@ func TestSetupRunsAgainWhenWhatItSeesChanges(t *testing.T) {
 	seen := map[string]bool{}
 	run := func(why string, again bool, flags ...string) {
 		t.Helper()
-		mark := paddock(t, "run", fresh(t, policy.Namespace, "cat /mark", append([]string{
+		mark := paddock(t, "run", fresh(t, plan.Namespace, "cat /mark", append([]string{
 			"--setup", build, "--namespace", namespace, "--input", inputs + ":/inputs", "--workspace", workspace,
 		}, flags...)...)...).want(0)
 		if seen[mark] == again {
@@ -86,7 +86,7 @@ func TestSetupRunsAgainWhenWhatItSeesChanges(t *testing.T) {
 func TestFailedSetupIsNotKept(t *testing.T) {
 	begin(t)
 	namespace := unique()
-	out := paddock(t, "run", fresh(t, policy.Namespace, "echo task", "--setup", "echo oops; exit 7", "--namespace", namespace)...).want(125, "oops", "status 7")
+	out := paddock(t, "run", fresh(t, plan.Namespace, "echo task", "--setup", "echo oops; exit 7", "--namespace", namespace)...).want(125, "oops", "status 7")
 	if names := listed(t, namespace); names != nil || out != "" {
 		t.Errorf("it left %q, and the task wrote %q", names, out)
 	}
@@ -100,7 +100,7 @@ func TestSetupDoesNotShowTheVerifiersFiles(t *testing.T) {
 	}
 	run := func(flags ...string) string {
 		must(t, os.RemoveAll(dir))
-		return paddock(t, "run", fresh(t, policy.Namespace, "cat /seen; ls", append(flags,
+		return paddock(t, "run", fresh(t, plan.Namespace, "cat /seen; ls", append(flags,
 			"--setup", "ls > /seen", "--workspace", workspace, "--record", dir)...)...).want(0)
 	}
 	wantSame(t, run(), "answers\ntask\nanswers\ntask\n")

@@ -11,7 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A kind is one of the things that testdata/task.sh can do.
@@ -37,7 +37,7 @@ const vmShare = 80
 // A shape is what the tasks of one parameterized job have in common.
 type shape struct {
 	kind
-	isolation policy.Isolation
+	isolation plan.Isolation
 }
 
 func (s shape) jobID() string { return s.name + "-" + string(s.isolation) }
@@ -73,7 +73,7 @@ type task struct {
 }
 
 // rehearsal returns a task of each kind, one more of the strongest isolation, and no faults.
-func rehearsal(usual, strongest policy.Isolation) (tasks []*task) {
+func rehearsal(usual, strongest plan.Isolation) (tasks []*task) {
 	add := func(s shape) {
 		tasks = append(tasks, &task{shape: s, name: fmt.Sprint("rehearsal-", len(tasks)), status: len(tasks), over: make(chan struct{})})
 	}
@@ -85,7 +85,7 @@ func rehearsal(usual, strongest policy.Isolation) (tasks []*task) {
 }
 
 // draw returns the tasks and faults of a run.
-func draw(r *rand.Rand, count int, usual, strongest policy.Isolation) (tasks []*task) {
+func draw(r *rand.Rand, count int, usual, strongest plan.Isolation) (tasks []*task) {
 	for i := range count {
 		k := &task{
 			shape: shape{pick(r, kinds, func(k kind) int { return k.weight }), usual},
@@ -93,7 +93,7 @@ func draw(r *rand.Rand, count int, usual, strongest policy.Isolation) (tasks []*
 			pause: time.Duration(r.IntN(600)) * time.Millisecond, delay: time.Duration(r.IntN(900)) * time.Millisecond,
 			fault: pick(r, odds, func(o odd) int { return o.perMille }).fault, late: r.IntN(2) == 0,
 		}
-		if r.IntN(vmShare) == 0 || usual != policy.Namespace {
+		if r.IntN(vmShare) == 0 || usual != plan.Namespace {
 			// VMs are few and slow, so they get more than their share of faults, over more of their lives.
 			k.isolation, k.delay = strongest, 5*k.delay
 			k.fault = cmp.Or([]fault{killSupervisor, killGateway, killMachine, killMachine, "", "", "", ""}[r.IntN(8)], k.fault)

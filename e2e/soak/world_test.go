@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var (
@@ -37,7 +37,7 @@ type world struct {
 	server *nomad.Client // which answers while the client agent is down
 	watch  *testbed.Watch
 	// Most tasks have the usual isolation, and a few the strongest.
-	usual, strongest policy.Isolation
+	usual, strongest plan.Isolation
 
 	// Each of these suffers one fault at a time.
 	agentTurn, diskTurn, vaultTurn sync.Mutex
@@ -93,7 +93,7 @@ func writeImage(t *testing.T) {
 // register makes the parameterized job of a shape.
 func (w *world) register(t *testing.T, s shape) {
 	mhz, memory := cluster.CoreMHz/8, 64
-	if s.isolation != policy.Namespace {
+	if s.isolation != plan.Namespace {
 		mhz, memory = cluster.CoreMHz/2, 256
 	}
 	job, err := w.server.Jobs().ParseHCLOpts(&nomad.JobsParseRequest{JobHCL: jobSource, Variables: fmt.Sprintf(

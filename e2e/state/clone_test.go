@@ -25,7 +25,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var python = local.Image(testimage.Python)
@@ -49,7 +49,7 @@ while True:
 func tell(word string) string { return "echo " + word + " | nc 127.0.0.1 8080" }
 
 // setUp makes a snapshot with `paddock snapshot create`, and returns its name and output.
-func setUp(t *testing.T, isolation policy.Isolation, image string, args ...string) (name, output string) {
+func setUp(t *testing.T, isolation plan.Isolation, image string, args ...string) (name, output string) {
 	t.Helper()
 	name = newName(t)
 	r := local.Command(t, isolation, image, args...)
@@ -66,7 +66,7 @@ func newName(t *testing.T) string {
 }
 
 // clone prepares a run of a shell script in a clone.
-func clone(t *testing.T, isolation policy.Isolation, snapshot, script string, flags ...string) *local.Run {
+func clone(t *testing.T, isolation plan.Isolation, snapshot, script string, flags ...string) *local.Run {
 	t.Helper()
 	r := local.Command(t, isolation, snapshot, append(flags, "--", "sh", "-c", script)...)
 	r.Args[slices.Index(r.Args, "--image")] = "--snapshot"
@@ -77,13 +77,13 @@ var mapping = regexp.MustCompile(`(?m)^Size: +(\d+) kB$(?s:.*?)^Rss: +(\d+) kB$(
 
 // memoryOf returns how much of a guest's memory is its own and how much is the snapshot's,
 // and all that its VMM has to itself.
-func memoryOf(t *testing.T, r *local.Run) (private, shared, vmm policy.Size) {
+func memoryOf(t *testing.T, r *local.Run) (private, shared, vmm plan.Size) {
 	t.Helper()
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps", r.PID("machine")))
 	must(t, err)
-	kib := func(text []byte) policy.Size {
+	kib := func(text []byte) plan.Size {
 		n, _ := strconv.Atoi(string(text))
-		return policy.Size(n) * policy.KiB
+		return plan.Size(n) * plan.KiB
 	}
 	for rest := maps; ; {
 		at := mapping.FindSubmatchIndex(rest)
@@ -100,7 +100,7 @@ func memoryOf(t *testing.T, r *local.Run) (private, shared, vmm policy.Size) {
 
 func TestForksOfAServerDiverge(t *testing.T) {
 	const forks = 20
-	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
 		snapshot, output := setUp(t, isolation, python(t), "--memory", "384MiB", "--disk", "64MiB", "--", "python3", "-c", server)
 		state := strings.TrimSpace(strings.TrimPrefix(output, "token")) + " 32"
 
@@ -127,10 +127,10 @@ func TestForksOfAServerDiverge(t *testing.T) {
 
 		for i, r := range runs {
 			own, shared, all := memoryOf(t, r)
-			if own > 32*policy.MiB || shared < 32*policy.MiB {
+			if own > 32*plan.MiB || shared < 32*plan.MiB {
 				t.Errorf("fork %d has %s of memory to itself and shares %s, but the server's data should be shared", i, own, shared)
 			}
-			private, vmm = append(private, int64(own/policy.KiB)), append(vmm, int64(all/policy.KiB))
+			private, vmm = append(private, int64(own/plan.KiB)), append(vmm, int64(all/plan.KiB))
 			equal(t, "the second answer, and the file", shell(t, r, tell("again")+"; cat /mine"), fmt.Sprintf("%s fork%d again\nfork%[2]d", state, i))
 		}
 		t.Logf("private guest memory of each fork in KiB: %v\nwith the VMM's own: %v\nms to its first answer: %v", private, vmm, waits)
@@ -145,7 +145,7 @@ func TestForksOfAServerDiverge(t *testing.T) {
 			equal(t, "it audits its own", ran(r, "nc", "127.0.0.1", "8080") || ran(r, "cat", "/mine"), true)
 			equal(t, "it audits its parent's", ran(r, "sh", "-c", tell("again")+"; cat /mine"), false)
 			own, shared, _ := memoryOf(t, r)
-			if t.Logf("a clone of a clone has %s and shares %s", own, shared); own > 32*policy.MiB || shared < 32*policy.MiB {
+			if t.Logf("a clone of a clone has %s and shares %s", own, shared); own > 32*plan.MiB || shared < 32*plan.MiB {
 				t.Error("the server's data should be shared")
 			}
 			runs = append(runs, r)
@@ -204,7 +204,7 @@ func TestAClonesCachesHoldAndItsPolicyIsItsOwn(t *testing.T) {
 		max_requests = 2
 	}`)}
 
-	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
 		snapshot, output := setUp(t, isolation, python(t), append(credential, "--memory", "384MiB", "--disk", "64MiB", "--", "python3", "-c", client)...)
 		contains(t, output, "authorized: true")
 		equal(t, "the snapshot has the program", storeHolds(t, "paddock-placeholder-key"), true)
@@ -235,7 +235,7 @@ func TestAClonesCachesHoldAndItsPolicyIsItsOwn(t *testing.T) {
 
 		// A clone's memory is a file's until it is written. The guest must run out first.
 		r = clone(t, isolation, snapshot, `python3 -c 'x = b"x" * (1 << 29)' || python3 -c 'x = [b"%d" % i * (1 << 20) for i in range(999)]'`)
-		if result := r.Expect(record.OOM, 137); strings.Contains(result.Message, "the host killed") || result.Usage.PeakMemory > uint64(384*policy.MiB) {
+		if result := r.Expect(record.OOM, 137); strings.Contains(result.Message, "the host killed") || result.Usage.PeakMemory > uint64(384*plan.MiB) {
 			t.Errorf("%s, at a peak of %d bytes", result.Message, result.Usage.PeakMemory)
 		}
 	})

@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -26,16 +26,16 @@ var busybox = local.Image(testimage.Busybox)
 const waitForEver = "echo ready; exec sleep 1d"
 
 // sh prepares a run of a shell script in busybox.
-func sh(t *testing.T, isolation policy.Isolation, script string, flags ...string) *local.Run {
+func sh(t *testing.T, isolation plan.Isolation, script string, flags ...string) *local.Run {
 	t.Helper()
 	return local.Command(t, isolation, busybox(t), append(flags, "--", "sh", "-c", script)...)
 }
 
 // eachVM is local.EachIsolation for what only a VM can do.
-func eachVM(t *testing.T, test func(*testing.T, policy.Isolation)) {
+func eachVM(t *testing.T, test func(*testing.T, plan.Isolation)) {
 	t.Helper()
 	for _, isolation := range testbed.Isolations(t) {
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			continue
 		}
 		t.Run(string(isolation), func(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // counter writes 1, 2, 3 and so on, until there is a /tmp/stop.
@@ -35,7 +35,7 @@ func checkClock(t *testing.T, r *local.Run) {
 // heldMemory returns what of a sandbox's memory the kernel cannot simply drop. Its
 // cgroup is also charged for the cache of any shared file, such as the guest kernel,
 // that it happened to be the first to read.
-func heldMemory(t *testing.T, r *local.Run) (held policy.Size) {
+func heldMemory(t *testing.T, r *local.Run) (held plan.Size) {
 	t.Helper()
 	file := "paddock/" + r.Sandbox().ID() + "/memory.stat"
 	counters := []string{"anon", "shmem", "file_dirty"}
@@ -49,7 +49,7 @@ func heldMemory(t *testing.T, r *local.Run) (held policy.Size) {
 		if fields := strings.Fields(line); slices.Contains(counters, fields[0]) {
 			bytes, err := strconv.ParseInt(fields[1], 10, 64)
 			must(t, err)
-			held += policy.Size(bytes)
+			held += plan.Size(bytes)
 		}
 	}
 	return held
@@ -60,7 +60,7 @@ func ran(r *local.Run, argv ...string) bool {
 }
 
 func TestAPauseLosesNothing(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		r := sh(t, isolation, counter).Start().Await("3\n")
 		for _, toDisk := range []bool{false, true, true} {
 			running := heldMemory(t, r)
@@ -71,9 +71,9 @@ func TestAPauseLosesNothing(t *testing.T) {
 			time.Sleep(2 * time.Second)
 			equal(t, "the output while paused", r.Out.String(), before)
 
-			if toDisk && isolation != policy.Namespace {
+			if toDisk && isolation != plan.Namespace {
 				paused := heldMemory(t, r)
-				if paused > 24*policy.MiB || paused >= running {
+				if paused > 24*plan.MiB || paused >= running {
 					t.Errorf("paused to disk, the sandbox holds %s of memory, and running it held %s", paused, running)
 				}
 				t.Logf("paused to disk, the sandbox holds %s of memory", paused)
@@ -94,7 +94,7 @@ func TestAPauseLosesNothing(t *testing.T) {
 			}
 		}
 		want := "paused; resumed" + strings.Repeat("; paused to disk; resumed from disk", 2)
-		if isolation == policy.Namespace {
+		if isolation == plan.Namespace {
 			want = "paused; resumed" + strings.Repeat("; paused; resumed", 2)
 		}
 		equal(t, "the record", history(r), want)
@@ -104,7 +104,7 @@ func TestAPauseLosesNothing(t *testing.T) {
 }
 
 func TestTheTimeLimitRunsWhilePaused(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		limit := testbed.Scale(3 * time.Second)
 		r := sh(t, isolation, waitForEver, "--timeout", limit.String()).Start().Await("ready")
 		do(t, r, control.Pause, control.PauseRequest{ToDisk: true})
@@ -117,7 +117,7 @@ func TestAnIdleSandboxPausesOrStops(t *testing.T) {
 	idle := func(action string) []string {
 		return []string{"--config", tempFile(t, fmt.Sprintf("idle {\n timeout = \"2s\"\n action = %q\n}\n", action))}
 	}
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		r := sh(t, isolation, waitForEver, idle("pause-to-disk")...).Start().Await("ready")
 		must(t, testbed.Await(t.Context(), time.Minute, func() error {
 			if got := history(r); !strings.Contains(got, "paused") || !strings.Contains(got, "after 2s with nothing to do") {

@@ -10,7 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // trial installs a package as a package manager would, and leaves all it can behind.
@@ -29,7 +29,7 @@ ps | grep -q 'sleep 77[7]d' && echo process
 wget -qO- http://127.0.0.1:8080/status >/dev/null 2>&1 && echo port; true`
 
 func TestAResetLeavesNothingOfATrial(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		r := sh(t, isolation, waitForEver).Start().Await("ready")
 		for round := range 2 {
 			shell(t, r, trial)
@@ -53,7 +53,7 @@ func TestAResetLeavesNothingOfATrial(t *testing.T) {
 }
 
 func TestAResetRenewsNoLimit(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		r := sh(t, isolation, "head -c 600 /dev/zero; "+waitForEver, "--config", tempFile(t, "limits {\n output = \"1KiB\"\n}\n")).Start().Await("ready")
 		describe := func() (d control.Description) {
 			must(t, r.Sandbox().Connect(func(c *wire.Client) (err error) {

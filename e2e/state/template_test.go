@@ -13,11 +13,11 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestAShapeBootsOnce(t *testing.T) {
-	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
 		seen := map[string]bool{}
 		// Its disk limit makes the shape one that no other test has booted.
 		start := func(wantRestored bool, flags ...string) *local.Run {
@@ -62,7 +62,7 @@ func TestAShapeBootsOnce(t *testing.T) {
 
 // A VMM that could write the memory that it maps would reach every other clone.
 func TestAVMMCannotWriteTheMemoryThatItShares(t *testing.T) {
-	eachVM(t, func(t *testing.T, isolation policy.Isolation) {
+	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
 		sh(t, isolation, "true").Expect(record.Exited, 0)
 		r := sh(t, isolation, waitForEver).Start().Await("ready")
 		proc, opened := fmt.Sprintf("/proc/%d/", r.PID("machine")), 0

@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // counter prints 1, 2, 3 and so on, until it is given a last script to run.
@@ -64,7 +64,7 @@ type task struct {
 	node *node
 }
 
-func (n *node) start(t *testing.T, isolation policy.Isolation, mhz int) task {
+func (n *node) start(t *testing.T, isolation plan.Isolation, mhz int) task {
 	t.Helper()
 	image := venue.Image(t, "curl", func() (v1.Image, error) {
 		base, err := testimage.Busybox()

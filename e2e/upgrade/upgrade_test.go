@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const secret = "what-only-vault-and-the-api-know"
@@ -22,7 +22,7 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 	strongest, quickest := testbed.StrongestIsolation(t, sandbox.Host{}.Probe), testbed.AnyIsolation(t, sandbox.Host{}.Probe)
 	// Three tasks run at once, and the lab has one core for all. VMs get most of it.
 	strongestMHz, quickestMHz := cluster.CoreMHz*5/8, cluster.CoreMHz/8
-	if quickest != policy.Namespace {
+	if quickest != plan.Namespace {
 		strongestMHz, quickestMHz = cluster.CoreMHz/5, cluster.CoreMHz*2/5
 	}
 	n := startNode(t)

@@ -21,7 +21,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const gitToken = "t0ken-of-the-private-repository"
@@ -56,7 +56,7 @@ func gitCredential(t *testing.T) []string {
 }
 
 func TestPrivateRepository(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		repo := serveGit(t)
 		run := agent(t, isolation, `cat version .git/HEAD; readlink link; ./run; find . ! -user agent; test -n "$TOKEN"; echo 4 >version`,
 			append(gitCredential(t), "--workspace", "https://git.test/acme/private", "--user", "agent", "--verifier", `cat version; echo "[$TOKEN]"`)...)
@@ -87,7 +87,7 @@ func TestAnImageCannotPassForTheRepository(t *testing.T) {
 		}
 		return mutate.AppendLayers(base, layer)
 	})
-	run := local.Command(t, policy.Namespace, forged(t), "--workspace", url, "--", "cat", "version")
+	run := local.Command(t, plan.Namespace, forged(t), "--workspace", url, "--", "cat", "version")
 	wantEqual(t, run.Expect(record.Exited, 0).Workspace.Commit+" "+run.Out.String(), onHost(t, repo, "git rev-parse main")+" 3")
 }
 
@@ -99,13 +99,13 @@ func TestRefs(t *testing.T) {
 		source, want string
 		flags        []string
 	}{{"open#old", first, nil}, {"open.git#v1", first, nil}, {"open#" + second, second, nil}, {"private#" + second, second, gitCredential(t)}} {
-		run := local.Command(t, policy.Namespace, withGit(t), append(c.flags, "--workspace", "https://git.test/acme/"+c.source, "--",
+		run := local.Command(t, plan.Namespace, withGit(t), append(c.flags, "--workspace", "https://git.test/acme/"+c.source, "--",
 			"sh", "-ec", "git status --short; git log -1 --format=%H")...)
 		result := run.Expect(record.Exited, 0)
 		wantEqual(t, run.Out.String()+result.Workspace.Commit+changed(t, result), c.want+"\n"+c.want)
 	}
 	refused := func(source string, flags ...string) *local.Run {
-		return agent(t, policy.Namespace, "true", append(flags, "--workspace", "https://git.test/acme/"+source)...)
+		return agent(t, plan.Namespace, "true", append(flags, "--workspace", "https://git.test/acme/"+source)...)
 	}
 	refused("open#nope").Expect(record.StartFailed, 125, `no branch or tag "nope"`)
 	refused("private").Expect(record.StartFailed, 125, "authentication required")

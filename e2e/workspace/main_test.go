@@ -16,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMain(m *testing.M) { local.Main(m) }
@@ -26,12 +26,12 @@ var busybox = local.Image(testimage.Busybox)
 // begin starts a test of what does not depend on the isolation.
 func begin(t *testing.T) {
 	t.Helper()
-	testbed.NeedIsolation(t, policy.Namespace, local.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
 }
 
 // agent prepares a run of a script that stops at its first failure.
-func agent(t *testing.T, isolation policy.Isolation, script string, flags ...string) *local.Run {
+func agent(t *testing.T, isolation plan.Isolation, script string, flags ...string) *local.Run {
 	t.Helper()
 	return local.Command(t, isolation, busybox(t), append(flags, "--", "sh", "-ec", script)...)
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // randomEdits returns a script that changes some of the files, each in one way.
@@ -41,7 +41,7 @@ func TestPatchRoundTrips(t *testing.T) {
 	source, err := filepath.Abs("../..")
 	must(t, err)
 	seed := uint64(0)
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		seed++
 		repo := repository(t, fmt.Sprintf("cp -r '%s/policy' '%[1]s/docs' .", source))
 		edits := randomEdits(rand.New(rand.NewPCG(seed, 0)), strings.Fields(onHost(t, repo, "git ls-files '*.go' '*.md'")))
@@ -60,7 +60,7 @@ func TestPatchRoundTrips(t *testing.T) {
 }
 
 func TestPatchOutlivesTheWorkload(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		repo := repository(t, "echo before >file")
 		start := func(t *testing.T, then string, flags ...string) *local.Run {
 			return agent(t, isolation, "echo after >file; echo edited; "+then, append(flags, "--workspace", repo)...).Start()
@@ -94,18 +94,18 @@ func TestLocalCopyLeavesSecretsBehind(t *testing.T) {
 	onHost(t, repo, `echo SECRET | tee secret.env src/b.env notes .git/hooks/pre-commit .git/FETCH_HEAD >/dev/null; echo new >untracked
 		git remote add origin https://user:SECRET@git.test/a; ln -s "$1" link`, t.TempDir())
 	const look = `grep -rl SECRET . || true; find . -name .git -prune -o ! -type d -print | sort | xargs; ls .git | xargs`
-	run := agent(t, policy.Namespace, look+`; pwd; find . ! -user agent; mkdir build; touch build/out x.env; echo u >>tracked.env`, "--workspace", repo, "--user", "agent")
+	run := agent(t, plan.Namespace, look+`; pwd; find . ! -user agent; mkdir build; touch build/out x.env; echo u >>tracked.env`, "--workspace", repo, "--user", "agent")
 	wantEqual(t, changed(t, run.Expect(record.Exited, 0)), "modified tracked.env")
 	wantEqual(t, run.Out.String(), "./.gitignore ./.paddockignore ./link ./src/a ./tracked.env ./untracked\nHEAD index info objects refs\n/workspace")
 
 	t.Run("a subdirectory obeys the top's rules", func(t *testing.T) {
-		run := agent(t, policy.Namespace, "ls -A; echo more >>a", "--workspace", repo+"/src")
+		run := agent(t, plan.Namespace, "ls -A; echo more >>a", "--workspace", repo+"/src")
 		run.Expect(record.Exited, 0)
 		wantEqual(t, run.Out.String(), "a")
 		wantEqual(t, onHost(t, repo+"/src", `paddock apply -b sub "$1"; git show sub:src/a`, run.RecordDir), "sub\ncode\nmore")
 	})
 	t.Run("history stays behind with a withheld file that it has", func(t *testing.T) {
-		run := agent(t, policy.Namespace, "ls -A . src | xargs", "--workspace", repo, "--verifier", "cat a", "--verifier-file", repo+"/src/a")
+		run := agent(t, plan.Namespace, "ls -A . src | xargs", "--workspace", repo, "--verifier", "cat a", "--verifier-file", repo+"/src/a")
 		run.Expect(record.Exited, 0)
 		wantEqual(t, run.Out.String(), ".: .gitignore .paddockignore link src tracked.env untracked src:")
 		wantEqual(t, read(t, run.RecordDir, record.VerifierOutput), "code")
@@ -123,7 +123,7 @@ var withGit = local.Image(func() (v1.Image, error) {
 func TestTheAgentsCommitsAreInThePatch(t *testing.T) {
 	begin(t)
 	repo := repository(t, "echo one >a; echo '*.lock' >.gitignore")
-	run := local.Command(t, policy.Namespace, withGit(t), "--workspace", repo, "--user", "agent", "--", "sh", "-ec",
+	run := local.Command(t, plan.Namespace, withGit(t), "--workspace", repo, "--user", "agent", "--", "sh", "-ec",
 		"git log --format=%s; git checkout -qb mine; echo two >a; touch forced.lock ignored.lock; git add -f a forced.lock; "+commit+" second; echo 3 >b")
 	wantEqual(t, changed(t, run.Expect(record.Exited, 0)), "modified a\nadded b\nadded forced.lock")
 	wantEqual(t, run.Out.String(), "first")
@@ -131,11 +131,11 @@ func TestTheAgentsCommitsAreInThePatch(t *testing.T) {
 
 func TestWorkspaceInTheImage(t *testing.T) {
 	begin(t)
-	run := agent(t, policy.Namespace, "pwd; echo staff:x:50: >>group", "--workspace", "image:/etc", "--user", "agent", "--verifier", "grep staff group")
+	run := agent(t, plan.Namespace, "pwd; echo staff:x:50: >>group", "--workspace", "image:/etc", "--user", "agent", "--verifier", "grep staff group")
 	result := run.Expect(record.Exited, 0)
 	wantEqual(t, run.Out.String()+changed(t, result)+"\n"+result.Verifier.String(), "/etc\nmodified group\npassed")
-	agent(t, policy.Namespace, "true", "--workspace", "image:/testbed").Expect(record.StartFailed, 125, "no directory /testbed")
-	agent(t, policy.Namespace, "true", "--workspace", "/no/such").Expect(record.StartFailed, 125, "/no/such")
+	agent(t, plan.Namespace, "true", "--workspace", "image:/testbed").Expect(record.StartFailed, 125, "no directory /testbed")
+	agent(t, plan.Namespace, "true", "--workspace", "/no/such").Expect(record.StartFailed, 125, "/no/such")
 }
 
 func TestApply(t *testing.T) {
@@ -143,7 +143,7 @@ func TestApply(t *testing.T) {
 	repo, outside := repository(t, "echo one >a; echo one >dirty; echo all: >Makefile"), t.TempDir()
 	onHost(t, repo, `echo uncommitted >dirty; echo new >untracked
 		for hook in post-checkout reference-transaction post-index-change; do printf '#!/bin/sh\ntouch %s/ran\n' "$1" >.git/hooks/$hook; chmod +x .git/hooks/$hook; done`, outside)
-	run := agent(t, policy.Namespace, `echo two | tee -a a dirty untracked Makefile; mkdir -p .git/hooks; touch .git/hooks/pre-push; ln -s `+outside+` door; touch "$(printf 'e\033[2J.mk')"`, "--workspace", repo)
+	run := agent(t, plan.Namespace, `echo two | tee -a a dirty untracked Makefile; mkdir -p .git/hooks; touch .git/hooks/pre-push; ln -s `+outside+` door; touch "$(printf 'e\033[2J.mk')"`, "--workspace", repo)
 	wantEqual(t, changed(t, run.Expect(record.Exited, 0)),
 		"modified Makefile build script\nadded door symbolic link\nadded e\x1b[2J.mk build script\nmodified a\nmodified dirty\nmodified untracked")
 
@@ -166,7 +166,7 @@ func TestApply(t *testing.T) {
 func TestApplyAsksOnATerminal(t *testing.T) {
 	begin(t)
 	repo := repository(t, "touch a Makefile")
-	run := agent(t, policy.Namespace, "echo two | tee a Makefile", "--workspace", repo)
+	run := agent(t, plan.Namespace, "echo two | tee a Makefile", "--workspace", repo)
 	run.Expect(record.Exited, 0)
 	for answer, want := range map[string]string{"Y": "Makefile\na", "s": "a", "": "no branch"} {
 		keyboard, terminal, err := pty.Open()
@@ -182,7 +182,7 @@ func TestApplyAsksOnATerminal(t *testing.T) {
 func TestApplyLeavesSubmodulesAlone(t *testing.T) {
 	begin(t)
 	repo := repository(t, "git init -q lib; echo one >lib/a; (cd lib; git add a; "+commit+" lib)")
-	run := agent(t, policy.Namespace, "test ! -e lib/.git; echo two >lib/a", "--workspace", repo)
+	run := agent(t, plan.Namespace, "test ! -e lib/.git; echo two >lib/a", "--workspace", repo)
 	run.Expect(record.Exited, 0)
 	wantText(t, onHost(t, repo, `! paddock apply "$1"`, run.RecordDir), `"lib/a", which is in a submodule`)
 }
@@ -190,7 +190,7 @@ func TestApplyLeavesSubmodulesAlone(t *testing.T) {
 func TestApplyAsRootLeavesTheRepositoryItsOwners(t *testing.T) {
 	begin(t)
 	repo := repository(t, "echo one >a")
-	run := agent(t, policy.Namespace, "echo two >a", "--workspace", repo)
+	run := agent(t, plan.Namespace, "echo two >a", "--workspace", repo)
 	run.Expect(record.Exited, 0)
 	wantEqual(t, onHost(t, repo, `chmod go+x ..; chown -R 4242:4242 .; paddock apply -b agent "$1"; find . ! -uid 4242`, run.RecordDir), "agent")
 }

@@ -7,11 +7,11 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestSnapshotKeepsItsWorkspace(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		repo, name := repository(t, "echo 1 >a; echo 1 >b; echo deps >.gitignore"), "deps-"+string(isolation)
 		onHost(t, repo, `paddock snapshot create "$1" --state-dir "$2" --isolation "$3" --image "$4" --workspace . -- sh -c 'echo installed >deps; echo set up >b'`,
 			name, local.Host().StateDir, string(isolation), busybox(t))

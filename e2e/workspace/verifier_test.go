@@ -9,7 +9,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestVerifierSeesOnlyThePatch(t *testing.T) {
@@ -17,7 +17,7 @@ func TestVerifierSeesOnlyThePatch(t *testing.T) {
 	repo, hidden := repository(t, "echo 41 >answer; echo cache >.gitignore; mkdir tests; touch tests/public"), t.TempDir()
 	onHost(t, hidden, `mkdir tests; echo 'test ! -e /tmp/left; test ! -e cache; id -un; echo 0.5 >$PADDOCK_SCORE; grep -qx 42 answer # HIDDEN' >tests/check`)
 	verdict := func(script string) (*local.Run, string) {
-		run := agent(t, policy.Namespace, "if grep -r HIDDEN /workspace /run /tmp; then exit 9; fi; touch /tmp/left cache; "+script,
+		run := agent(t, plan.Namespace, "if grep -r HIDDEN /workspace /run /tmp; then exit 9; fi; touch /tmp/left cache; "+script,
 			"--workspace", repo, "--user", "agent", "--verifier", "sh -e tests/check", "--verifier-file", hidden+"/tests")
 		return run, run.Expect(record.Exited, 0).Verifier.String()
 	}
@@ -34,16 +34,16 @@ func TestVerifierFaults(t *testing.T) {
 	verdict := func(block string) string {
 		dir := t.TempDir()
 		onHost(t, dir, `printf 'verifier {\n%s\n}\n' "$1" >job.hcl`, block)
-		return agent(t, policy.Namespace, "touch made", "--config", filepath.Join(dir, "job.hcl")).Expect(record.Exited, 0).Verifier.String()
+		return agent(t, plan.Namespace, "touch made", "--config", filepath.Join(dir, "job.hcl")).Expect(record.Exited, 0).Verifier.String()
 	}
 	wantEqual(t, verdict(`command = "ls /workspace/made && echo NaN >$PADDOCK_SCORE"`), `passed: the score "NaN\n" is not a number`)
 	wantText(t, verdict("command = \"sleep 999\"\ntimeout = \"1s\""), "failed with status 124")
 	wantText(t, verdict(`command = "pytest"`), "error: command pytest: not found")
-	agent(t, policy.Namespace, "true", "--verifier", "true", "--verifier-file", "/no/such").Expect(record.StartFailed, 125, "/no/such")
+	agent(t, plan.Namespace, "true", "--verifier", "true", "--verifier-file", "/no/such").Expect(record.StartFailed, 125, "/no/such")
 }
 
 func TestRunningSandbox(t *testing.T) {
-	local.EachIsolation(t, func(t *testing.T, isolation policy.Isolation) {
+	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		repo := repository(t, "echo 41 >answer")
 		run := agent(t, isolation, "echo ready; exec sleep 999", "--workspace", repo, "--verifier", "grep -x 42 answer").Start().Await("ready")
 		paddock := func(script string) string {

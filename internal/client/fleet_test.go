@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/admit"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestAdmissionReadsAJobAsItsSpec(t *testing.T) {
@@ -26,7 +27,7 @@ profile "p" {
 	if err != nil {
 		t.Fatal(err)
 	}
-	spec := Spec{Name: "one", Node: "node", Request: policy.Request{Namespace: "agents", Memory: policy.GiB, Spec: policy.Spec{
+	spec := Spec{Name: "one", Node: "node", Request: policy.Request{Namespace: "agents", Memory: plan.GiB, Spec: policy.Spec{
 		Image: "python:3.13", Entrypoint: []string{}, Command: "sh", Args: []string{"${HOME}", "$${a} %{b} %%{c}", ""}, Credentials: []string{"api"},
 		Egress: &policy.EgressSpec{Rules: []policy.RuleSpec{{Host: "api.test", Methods: []string{"GET"}}}, MaxConnections: 7},
 		Limits: &policy.LimitsSpec{},

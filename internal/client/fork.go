@@ -12,6 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // parallelForks is how many forks start at a time.
@@ -20,7 +21,7 @@ const parallelForks = 8
 // Like returns the spec of a sandbox with the limits, hosts and credentials of box, for Fork.
 func (f *Fleet) Like(ctx context.Context, box Sandbox) (Spec, error) {
 	description, err := f.Describe(ctx, box)
-	return Spec{Request: description.Plan.Request()}, err
+	return Spec{Request: policy.RequestFor(description.Plan)}, err
 }
 
 // Fork saves a sandbox once, and starts each spec from that moment, on the same node and

@@ -12,6 +12,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -31,7 +32,7 @@ const (
 // These stand in for a profile's defaults, which only the nodes know.
 const (
 	DefaultCPUs   = 1
-	DefaultMemory = 512 * policy.MiB
+	DefaultMemory = 512 * plan.MiB
 )
 
 // Job returns the batch job that runs a spec once, with its text taken literally. The
@@ -41,7 +42,7 @@ func Job(spec Spec, coreMHz int) *nomad.Job {
 		Name: TaskName, Driver: driverName, User: spec.User, Config: Config(spec.Spec), Env: map[string]string{},
 		Resources: &nomad.Resources{
 			CPU:      new(max(1, int(cmp.Or(spec.CPUs, DefaultCPUs)*float64(coreMHz)))),
-			MemoryMB: new(int((cmp.Or(spec.Memory, DefaultMemory) + policy.MiB - 1) / policy.MiB)),
+			MemoryMB: new(int((cmp.Or(spec.Memory, DefaultMemory) + plan.MiB - 1) / plan.MiB)),
 		},
 	}
 	for name, value := range spec.Env {

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxLeaves is how many certificates are kept for reuse.
@@ -27,11 +27,11 @@ type authority struct {
 	key, leafKey *ecdsa.PrivateKey
 
 	mu     sync.Mutex
-	leaves map[policy.Host]*tls.Certificate
+	leaves map[plan.Host]*tls.Certificate
 }
 
 func newAuthority() (a *authority, err error) {
-	a = &authority{leaves: map[policy.Host]*tls.Certificate{}}
+	a = &authority{leaves: map[plan.Host]*tls.Certificate{}}
 	if a.key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader); err != nil {
 		return nil, err
 	}
@@ -58,7 +58,7 @@ func newAuthority() (a *authority, err error) {
 }
 
 // leaf returns a server certificate for host.
-func (a *authority) leaf(host policy.Host) (*tls.Certificate, error) {
+func (a *authority) leaf(host plan.Host) (*tls.Certificate, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if leaf, ok := a.leaves[host]; ok {

@@ -12,7 +12,7 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -82,7 +82,7 @@ func (g *gateway) spend(ctx context.Context, target Target, n int) error {
 
 // overspent is empty if a total of bytes sent is within the budget.
 func (g *gateway) overspent(sent int64) Refusal {
-	if budget := g.plan.Egress.Budget.BytesSent; policy.Size(sent) > budget {
+	if budget := g.plan.Egress.Budget.BytesSent; plan.Size(sent) > budget {
 		return Refusal(fmt.Sprintf("the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget))
 	}
 	return ""

@@ -12,7 +12,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -32,19 +32,19 @@ type nameTable struct {
 	reportFull sync.Once
 
 	mu    sync.Mutex
-	hosts []policy.Host // hosts[i] has the address subnet.Names + 1 + i
-	addrs map[policy.Host]netip.Addr
+	hosts []plan.Host // hosts[i] has the address subnet.Names + 1 + i
+	addrs map[plan.Host]netip.Addr
 }
 
 // addr returns the address of host, or false if the table has no room for it.
-func (t *nameTable) addr(host policy.Host) (netip.Addr, bool) {
+func (t *nameTable) addr(host plan.Host) (netip.Addr, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if addr, ok := t.addrs[host]; ok || len(t.hosts) == maxNames {
 		return addr, ok
 	}
 	if t.addrs == nil {
-		t.addrs = map[policy.Host]netip.Addr{}
+		t.addrs = map[plan.Host]netip.Addr{}
 	}
 	t.hosts = append(t.hosts, host)
 	octets := subnet.Names.Addr().As4()
@@ -54,7 +54,7 @@ func (t *nameTable) addr(host policy.Host) (netip.Addr, bool) {
 }
 
 // host returns the name that addr was given to.
-func (t *nameTable) host(addr netip.Addr) (host policy.Host, ok bool) {
+func (t *nameTable) host(addr netip.Addr) (host plan.Host, ok bool) {
 	if !subnet.Names.Contains(addr) {
 		return host, false
 	}
@@ -69,7 +69,7 @@ func (t *nameTable) host(addr netip.Addr) (host policy.Host, ok bool) {
 
 // answer returns the reply to a DNS message, or nil if it deserves none. It
 // calls full with each name that found no room.
-func (t *nameTable) answer(packet []byte, full func(policy.Host)) []byte {
+func (t *nameTable) answer(packet []byte, full func(plan.Host)) []byte {
 	var query dns.Msg
 	if query.Unpack(packet) != nil || query.Response {
 		return nil
@@ -95,8 +95,8 @@ func (t *nameTable) answer(packet []byte, full func(policy.Host)) []byte {
 	return packet
 }
 
-func (t *nameTable) lookup(name string, full func(policy.Host)) (answer []dns.RR, rcode int) {
-	host, err := policy.ParseHost(name)
+func (t *nameTable) lookup(name string, full func(plan.Host)) (answer []dns.RR, rcode int) {
+	host, err := plan.ParseHost(name)
 	if _, literal := host.Addr(); err != nil || literal {
 		return nil, dns.RcodeNameError
 	}
@@ -111,7 +111,7 @@ func (t *nameTable) lookup(name string, full func(policy.Host)) (answer []dns.RR
 
 func (g *gateway) answer(ctx context.Context, query []byte) []byte {
 	g.reportLookup(ctx, query)
-	return g.names.answer(query, func(host policy.Host) {
+	return g.names.answer(query, func(host plan.Host) {
 		g.names.reportFull.Do(func() {
 			_ = g.deny(ctx, Target{Host: host, Port: 53}, "the sandbox has looked up %d names, which is the limit; no other name will resolve, so split the work into several tasks", maxNames)
 		})

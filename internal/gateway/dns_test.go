@@ -7,7 +7,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func question(t testing.TB, name string, qtype uint16) []byte {
@@ -74,7 +74,7 @@ func FuzzAnswer(f *testing.F) {
 			t.Fatalf("%d answers, but the table has %q", len(reply.Answer), names.hosts)
 		}
 		for _, host := range names.hosts {
-			if want := policy.Host(strings.ToLower(strings.TrimSuffix(reply.Question[0].Name, "."))); host != want {
+			if want := plan.Host(strings.ToLower(strings.TrimSuffix(reply.Question[0].Name, "."))); host != want {
 				t.Fatalf("a query for %q stands for %q", want, host)
 			}
 		}

@@ -9,7 +9,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/internal/testutil/fuzztest"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The key in the fixture was made for it, and nothing trusts it.
@@ -18,11 +18,11 @@ func TestALegacyOfVersion1Opens(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	open := func(legacy string) (*authority, []policy.Host, error) {
+	open := func(legacy string) (*authority, []plan.Host, error) {
 		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(OpInherit)))
 	}
 	ca, hosts, err := open(string(stored))
-	if err != nil || !slices.Equal(hosts, []policy.Host{"first.test", "second.test"}) || !ca.key.PublicKey.Equal(ca.cert.PublicKey) {
+	if err != nil || !slices.Equal(hosts, []plan.Host{"first.test", "second.test"}) || !ca.key.PublicKey.Equal(ca.cert.PublicKey) {
 		t.Errorf("got %q, %v", hosts, err)
 	}
 	if _, _, err := open(strings.Replace(string(stored), `"version":1`, `"version":99`, 1)); !errors.Is(err, versioned.ErrNewer) {

@@ -18,7 +18,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // halfCloseTimeout is how long a plain request outlives the end of its client's
@@ -94,7 +94,7 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		}
 		proxy.FlushInterval = flushInterval(res.ContentLength)
 		x.answered(res)
-		if x.intercepted && x.secure && x.target.Host == policy.GitHubAPI {
+		if x.intercepted && x.secure && x.target.Host == plan.GitHubAPI {
 			x.restoreGitHubNames(res, transport)
 		}
 		return nil

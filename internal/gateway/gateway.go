@@ -29,7 +29,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -46,7 +46,7 @@ const (
 
 type gateway struct {
 	supervisor *wire.Client
-	plan       policy.Plan
+	plan       plan.Plan
 	ca         *authority
 	roots      func() (*x509.CertPool, error)
 	names      nameTable
@@ -82,7 +82,7 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	}
 	g := &gateway{
 		supervisor:  client,
-		plan:        policy.Plan{Egress: rules.Egress, Credentials: rules.Credentials},
+		plan:        plan.Plan{Egress: rules.Egress, Credentials: rules.Credentials},
 		ca:          ca,
 		held:        semaphore.NewWeighted(maxHeld),
 		web:         newHandoff(tcp.Addr()),
@@ -191,15 +191,15 @@ func (g *gateway) target(conn net.Conn) Target {
 	dest := destination(conn)
 	host, ok := g.names.host(dest.Addr())
 	if !ok {
-		host = policy.Host(dest.Addr().String())
+		host = plan.Host(dest.Addr().String())
 	}
 	return Target{Host: host, Port: dest.Port()}
 }
 
 // spells reports whether name, which an upstream will read, is a spelling of host.
 // It must be ASCII: what IDNA maps to host may be sent on as another name.
-func spells(name string, host policy.Host) bool {
-	parsed, err := policy.ParseHost(name)
+func spells(name string, host plan.Host) bool {
+	parsed, err := plan.ParseHost(name)
 	return err == nil && parsed == host && !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
 }
 

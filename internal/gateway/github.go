@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // GitHub's API sends clients to addresses that have a numeric ID in place of a name.
@@ -18,7 +18,7 @@ import (
 // is ever permitted or remembered, and the next request is judged like any other.
 
 const (
-	githubOrigin = "https://" + policy.GitHubAPI
+	githubOrigin = "https://" + plan.GitHubAPI
 	// lookupTimeout and maxRepository bound the look-up of a repository's name.
 	lookupTimeout = 30 * time.Second
 	maxRepository = 1 << 20

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -21,7 +21,7 @@ const (
 )
 
 // inspect adds to req what the supervisor needs to know for this credential.
-func (x *exchange) inspect(r *http.Request, c policy.Credential, req *Request) (err error) {
+func (x *exchange) inspect(r *http.Request, c plan.Credential, req *Request) (err error) {
 	if c.MaxTokens > 0 && upgradeOf(r.Header) != "" {
 		return x.deny(r.Context(), x.target, "credential %q has max_tokens, and tokens cannot be counted on a WebSocket; use HTTP requests", c.Name)
 	}
@@ -132,7 +132,7 @@ func (x *exchange) describeForAWS(r *http.Request) (*AWSRequest, error) {
 			return nil, err
 		}
 		if len(body) > maxSigned {
-			return nil, x.deny(r.Context(), x.target, "a body over %s cannot be held to be signed; send its hash in X-Amz-Content-Sha256", policy.Size(maxSigned))
+			return nil, x.deny(r.Context(), x.target, "a body over %s cannot be held to be signed; send its hash in X-Amz-Content-Sha256", plan.Size(maxSigned))
 		}
 		aws.PayloadHash = fmt.Sprintf("%x", sha256.Sum256(body))
 	}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The operations by which a gateway's legacy passes to the gateways of its sandbox's
@@ -29,17 +29,17 @@ const MaxLegacy = 4 << 20
 // A legacy is what the programs in a sandbox may have cached of its gateway. It grants
 // nothing, and holds no credential.
 type legacy struct {
-	Version int           `json:"version"`
-	CA      []byte        `json:"ca"`
-	Key     []byte        `json:"key"`
-	Hosts   []policy.Host `json:"hosts"` // in the order of their addresses
+	Version int         `json:"version"`
+	CA      []byte      `json:"ca"`
+	Key     []byte      `json:"key"`
+	Hosts   []plan.Host `json:"hosts"` // in the order of their addresses
 }
 
 const legacyVersion = 1
 
 // inherit returns the CA and the names to start with, which are new unless the
 // supervisor has a legacy.
-func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []policy.Host, error) {
+func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []plan.Host, error) {
 	_, stream, err := OpInherit.Open(ctx, supervisor, wire.None{})
 	if err != nil {
 		return nil, nil, err

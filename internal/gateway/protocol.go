@@ -7,7 +7,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The descriptors with which a gateway starts.
@@ -45,12 +45,12 @@ type Hello struct {
 
 // Rules are the part of the plan that a gateway needs.
 type Rules struct {
-	Egress      policy.Egress
-	Credentials []policy.Credential
+	Egress      plan.Egress
+	Credentials []plan.Credential
 }
 
 // A Target is what the workload dialled: a name, or else an address.
-type Target = policy.Endpoint
+type Target = plan.Endpoint
 
 // A Route says how to reach a target, or why the gateway may not.
 type Route struct {

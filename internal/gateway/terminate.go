@@ -7,7 +7,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -105,7 +105,7 @@ func (s *session) unwrap(ctx context.Context, proto protocol, wait time.Duration
 // certificate is for the name that the client expects, so that even one that
 // dialled another can read why it is refused.
 func (s *session) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-	if host, err := policy.ParseHost(hello.ServerName); err == nil {
+	if host, err := plan.ParseHost(hello.ServerName); err == nil {
 		return s.ca.leaf(host)
 	}
 	return s.ca.leaf(s.target.Host)

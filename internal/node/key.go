@@ -18,19 +18,19 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // setupKey names the result of a set-up by all that it can depend on, but for the network.
 func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, diskOnly bool) (string, error) {
-	plan := config.Plan
+	p := config.Plan
 	// An edit of the policy that matters shows elsewhere in the plan, and these limits only
 	// decide whether there is a result.
-	plan.PolicyHash, plan.MaxSandboxes, plan.Storage.Quota = "", 0, policy.Quota{}
-	plan.Limits.Timeout, plan.Limits.CPUTime, plan.Limits.Output = 0, 0, 0
-	facts := []any{plan, config.Image.Relocate(filepath.Base), config.From, diskOnly}
-	if plan.Isolation != policy.Namespace && !diskOnly {
-		facts = append(facts, machineStamp(host, plan.Isolation))
+	p.PolicyHash, p.MaxSandboxes, p.Storage.Quota = "", 0, plan.Quota{}
+	p.Limits.Timeout, p.Limits.CPUTime, p.Limits.Output = 0, 0, 0
+	facts := []any{p, config.Image.Relocate(filepath.Base), config.From, diskOnly}
+	if p.Isolation != plan.Namespace && !diskOnly {
+		facts = append(facts, machineStamp(host, p.Isolation))
 	}
 
 	sum := sha256.New()
@@ -38,12 +38,12 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 		return "", err
 	}
 	copies := slices.Clone(config.Copies)
-	for _, v := range plan.Volumes {
+	for _, v := range p.Volumes {
 		copies = append(copies, sandbox.Copy{From: v.HostPath, To: v.Destination, Within: v.Within})
 	}
 	for _, c := range copies {
 		fmt.Fprintf(sum, "copy %q\n", c.To)
-		if err := hashCopy(ctx, sum, c, plan.Limits.Disk); err != nil {
+		if err := hashCopy(ctx, sum, c, p.Limits.Disk); err != nil {
 			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
 		}
 	}
@@ -74,7 +74,7 @@ func hashCommit(w io.Writer, config sandbox.Config) error {
 }
 
 // machineStamp changes when an upgrade leaves saved memory of no use.
-func machineStamp(host sandbox.Host, isolation policy.Isolation) string {
+func machineStamp(host sandbox.Host, isolation plan.Isolation) string {
 	// If either fails, so does the set-up, and says why.
 	stamp, _ := host.Probe(isolation)
 	guest, _ := kernel.Find(host.Kernel)
@@ -88,7 +88,7 @@ func machineStamp(host sandbox.Host, isolation policy.Isolation) string {
 
 // hashCopy writes the names, modes and contents of a directory's files, but not their
 // times, which differ in every allocation.
-func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room policy.Size) error {
+func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room plan.Size) error {
 	open := c.OpenWithin
 	if c.Within == "" {
 		open = func() (*os.File, error) {
@@ -104,7 +104,7 @@ func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room policy.Size
 	defer root.Close()
 	return tartree.Walk(ctx, root, func(name string, f *os.File, info fs.FileInfo) error {
 		if info.Mode().IsRegular() {
-			if room -= policy.Size(info.Size()); room < 0 {
+			if room -= plan.Size(info.Size()); room < 0 {
 				return errors.New("they do not fit in the disk limit")
 			}
 		}

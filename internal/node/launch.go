@@ -13,22 +13,23 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Decide is like [policy.Policy.Decide], but first completes a request that names a
 // snapshot with the image and the settings that made it.
-func Decide(ctx context.Context, host sandbox.Host, rules *policy.Policy, req policy.Request) (policy.Plan, error) {
+func Decide(ctx context.Context, host sandbox.Host, rules *policy.Policy, req policy.Request) (plan.Plan, error) {
 	name := strings.TrimSpace(req.Spec.Snapshot)
-	if policy.CheckSnapshotName(name) != nil {
+	if plan.CheckSnapshotName(name) != nil {
 		return rules.Decide(req) // which refuses it, if there is one
 	}
 	snap, err := host.Snapshots().Open(ctx, snapshot.Ref{Namespace: req.StorageNamespace(), Name: name})
 	if err != nil {
-		return policy.Plan{}, err
+		return plan.Plan{}, err
 	}
 	defer snap.Close()
 	if req, err = req.Inherit(snap.Plan, snap.HasMemory() && !req.Spec.SnapshotDiskOnly); err != nil {
-		return policy.Plan{}, err
+		return plan.Plan{}, err
 	}
 	return rules.Decide(req)
 }
@@ -88,24 +89,24 @@ func Prepare(ctx context.Context, host sandbox.Host, config *sandbox.Config, o O
 }
 
 func prepareBase(ctx context.Context, host sandbox.Host, config *sandbox.Config, o Options) (release func(), err error) {
-	plan := config.Plan
-	if plan.Storage.Snapshot == "" {
+	p := config.Plan
+	if p.Storage.Snapshot == "" {
 		images, err := host.Images()
 		if err != nil {
 			return nil, err
 		}
-		images.Anonymous = plan.AnonymousPull
+		images.Anonymous = p.AnonymousPull
 		config.From, config.Restore = nil, ""
-		config.Image, err = images.Pull(ctx, plan.Image, o.progress)
+		config.Image, err = images.Pull(ctx, p.Image, o.progress)
 		return func() {}, err
 	}
 
-	snap, err := host.Snapshots().Open(ctx, config.SnapshotRef(plan.Storage.Snapshot))
+	snap, err := host.Snapshots().Open(ctx, config.SnapshotRef(p.Storage.Snapshot))
 	if err != nil {
 		return nil, err
 	}
-	memory := snap.HasMemory() && !plan.Storage.DiskOnly
-	if err := checkFit(snap, plan, memory); err != nil {
+	memory := snap.HasMemory() && !p.Storage.DiskOnly
+	if err := checkFit(snap, p, memory); err != nil {
 		snap.Close()
 		return nil, err
 	}
@@ -114,16 +115,16 @@ func prepareBase(ctx context.Context, host sandbox.Host, config *sandbox.Config,
 }
 
 // checkFit refuses what plainly cannot work. The supervisor compares the machines in full.
-func checkFit(snap *snapshot.Snapshot, plan policy.Plan, memory bool) error {
+func checkFit(snap *snapshot.Snapshot, p plan.Plan, memory bool) error {
 	const hint = "to start from its files alone, add --disk-only, or snapshot_disk_only = true in a job"
 	switch {
-	case plan.Image != snap.Plan.Image:
-		return fmt.Errorf("%s was made from the image %q, and the policy has judged %q", snap.Ref, snap.Plan.Image, plan.Image)
+	case p.Image != snap.Plan.Image:
+		return fmt.Errorf("%s was made from the image %q, and the policy has judged %q", snap.Ref, snap.Plan.Image, p.Image)
 	case !memory && snap.Disk == nil:
 		return fmt.Errorf("%s holds a machine, and no files that could be used without it", snap.Ref)
-	case memory && plan.Isolation != snap.Plan.Isolation:
-		return fmt.Errorf("%s holds the memory of a %s VM, which %s isolation cannot restore; %s", snap.Ref, snap.Plan.Isolation, plan.Isolation, hint)
-	case memory && plan.Storage.Volumes != nil:
+	case memory && p.Isolation != snap.Plan.Isolation:
+		return fmt.Errorf("%s holds the memory of a %s VM, which %s isolation cannot restore; %s", snap.Ref, snap.Plan.Isolation, p.Isolation, hint)
+	case memory && p.Storage.Volumes != nil:
 		return fmt.Errorf("%s holds the memory of a VM, to which volumes cannot be added; %s", snap.Ref, hint)
 	}
 	return nil

@@ -15,16 +15,16 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Collected says what Collect removed.
 type Collected struct {
-	Snapshots int         `json:"snapshots"`
-	Layers    int         `json:"layers"`
-	BootFiles int         `json:"boot_files"`
-	Records   int         `json:"records"`
-	Size      policy.Size `json:"size"`
+	Snapshots int       `json:"snapshots"`
+	Layers    int       `json:"layers"`
+	BootFiles int       `json:"boot_files"`
+	Records   int       `json:"records"`
+	Size      plan.Size `json:"size"`
 }
 
 // Collect removes from the host's caches what has not been used for a while, and
@@ -49,29 +49,29 @@ func (h Host) Collect(ctx context.Context) (Collected, error) {
 	images.Limit = int64(limits.Images)
 	layers, layersErr := images.Prune(ctx, unusedFor, inUse...)
 
-	c := Collected{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + policy.Size(layers.Bytes)}
+	c := Collected{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
 	err := errors.Join(snapshotsErr, layersErr, h.collectBoot(&c, unusedFor, limits.Boot), h.collectKept(&c, unusedFor))
 	return c, err
 }
 
 // collectBoot goes by the kernel's access times, which may lag by a day. A file that goes
 // too soon is made again, and one that a VM may need again is locked.
-func (h Host) collectBoot(c *Collected, unusedFor time.Duration, limit policy.Size) (err error) {
+func (h Host) collectBoot(c *Collected, unusedFor time.Duration, limit plan.Size) (err error) {
 	const startingFor = 10 * time.Minute // a sandbox may be about to open it
 	type item struct {
 		path   string
-		size   policy.Size
+		size   plan.Size
 		usedAt time.Time
 	}
 	var items []item
-	var total policy.Size
+	var total plan.Size
 	entries, _ := os.ReadDir(h.Tools().CacheDir) // there may be none
 	for _, entry := range entries {
 		it := item{path: filepath.Join(h.Tools().CacheDir, entry.Name())}
 		_ = filepath.Walk(it.path, func(_ string, info fs.FileInfo, err error) error {
 			if err == nil {
 				stat := info.Sys().(*syscall.Stat_t)
-				it.size += policy.Size(stat.Blocks * 512)
+				it.size += plan.Size(stat.Blocks * 512)
 				if !info.IsDir() || it.usedAt.IsZero() {
 					it.usedAt = time.Unix(max(stat.Mtim.Sec, lastRead(info, stat)), 0)
 				}

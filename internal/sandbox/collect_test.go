@@ -10,13 +10,13 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // cache makes a file of a MiB in dir for each name, last used so long ago.
 func cache(t *testing.T, dir string, ages map[string]time.Duration) {
 	t.Helper()
-	content := make([]byte, policy.MiB)
+	content := make([]byte, plan.MiB)
 	_, _ = rand.Read(content) // cannot fail
 	for name, age := range ages {
 		path, then := filepath.Join(dir, name), time.Now().Add(-age)
@@ -40,15 +40,15 @@ func wantLeft(t *testing.T, h Host, dir string, want ...string) {
 }
 
 func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
-	for dir, limited := range map[string]func(policy.Size) Caches{
-		"images/layers": func(size policy.Size) Caches { return Caches{Images: size} },
-		"boot":          func(size policy.Size) Caches { return Caches{Boot: size} },
+	for dir, limited := range map[string]func(plan.Size) Caches{
+		"images/layers": func(size plan.Size) Caches { return Caches{Images: size} },
+		"boot":          func(size plan.Size) Caches { return Caches{Boot: size} },
 	} {
 		h := Host{StateDir: t.TempDir()}
 		dir = h.path(dir)
 		cache(t, dir, map[string]time.Duration{"a.ext4": time.Hour, "b.ext4": 2 * time.Hour, "new.ext4": 0, "stale.ext4": 8 * 24 * time.Hour})
 		wantLeft(t, h, dir, "a.ext4", "b.ext4", "new.ext4")
-		h.Caches = limited(5 * policy.MiB / 2)
+		h.Caches = limited(5 * plan.MiB / 2)
 		wantLeft(t, h, dir, "a.ext4", "new.ext4")
 		h.Caches = limited(1)
 		wantLeft(t, h, dir, "new.ext4")

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // DefaultStateDir is where a host keeps its sandboxes and images.
@@ -58,7 +58,7 @@ func (h Host) Tools() machine.Tools {
 
 // Probe returns the version of what an isolation runs on, or says what it lacks
 // and how to get that. It is quick, and boots nothing.
-func (h Host) Probe(i policy.Isolation) (version string, err error) {
+func (h Host) Probe(i plan.Isolation) (version string, err error) {
 	return machine.Probe(context.Background(), i, h.Tools())
 }
 

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // enter changes to a new directory, in which a script has run.
@@ -51,9 +51,9 @@ func TestSourcesReachNoSecret(t *testing.T) {
 func TestVerifierFilesHaveNoOtherName(t *testing.T) {
 	dir := enter(t, "mkdir -p app/tests data; ln -s app/tests alias")
 	for input, want := range map[string]string{"data": "", ".": "overlaps", dir + "/app/tests": "overlaps", "alias": "overlaps"} {
-		c := Config{Plan: policy.Plan{
-			Workspace: &policy.Workspace{Local: "app"}, Inputs: []policy.Input{{Source: input}},
-			Verifier: &policy.Verifier{Files: []policy.Input{{Source: "app/tests"}}},
+		c := Config{Plan: plan.Plan{
+			Workspace: &plan.Workspace{Local: "app"}, Inputs: []plan.Input{{Source: input}},
+			Verifier: &plan.Verifier{Files: []plan.Input{{Source: "app/tests"}}},
 		}}
 		if err := c.CheckVerifierFiles(); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("with the input %s got %v, want %q", input, err, want)
@@ -68,7 +68,7 @@ func TestWorkspaceFailsClosed(t *testing.T) {
 	testenv.NeedProgram(t, "git")
 	const repository = `git init -q; echo code >_file; git add .; git -c user.name=t -c user.email=t@t.test commit -qm first
 		echo https://u:SECRET@git.test >.git-credentials; `
-	c := Config{Plan: policy.Plan{Workspace: &policy.Workspace{Local: "."}}}
+	c := Config{Plan: plan.Plan{Workspace: &plan.Workspace{Local: "."}}}
 	for script, want := range map[string]struct {
 		text    string
 		history bool

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -30,7 +30,7 @@ type Config struct {
 	// ID is unique on the host: letters, digits, hyphens and underscores.
 	ID     string            `json:"id"`
 	Labels map[string]string `json:"labels,omitempty"`
-	Plan   policy.Plan       `json:"plan"`
+	Plan   plan.Plan         `json:"plan"`
 	Image  image.Image       `json:"image"`
 	// RecordDir receives the record. Without one, that goes when the sandbox does.
 	RecordDir string       `json:"record_dir,omitempty"`

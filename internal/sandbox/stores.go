@@ -10,25 +10,25 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/store/volume"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Caches bounds what a host keeps that it could make again. Zero fields have defaults.
 type Caches struct {
 	// UnusedFor is how long anything stays that is not used.
 	UnusedFor time.Duration `json:"unused_for_ns,omitempty"`
-	Images    policy.Size   `json:"images,omitempty"`
+	Images    plan.Size     `json:"images,omitempty"`
 	// Snapshots is for set-ups, booted guests and fork points. Named ones have quotas instead.
-	Snapshots policy.Size `json:"snapshots,omitempty"`
+	Snapshots plan.Size `json:"snapshots,omitempty"`
 	// Boot is for kernels, initramfs files and guest agents.
-	Boot policy.Size `json:"boot,omitempty"`
+	Boot plan.Size `json:"boot,omitempty"`
 }
 
 // OrDefaults fills in the limits that are not set.
 func (c Caches) OrDefaults() Caches {
 	return Caches{
 		UnusedFor: cmp.Or(c.UnusedFor, 7*24*time.Hour),
-		Images:    cmp.Or(c.Images, 100*policy.GiB), Snapshots: cmp.Or(c.Snapshots, 16*policy.GiB), Boot: cmp.Or(c.Boot, policy.GiB),
+		Images:    cmp.Or(c.Images, 100*plan.GiB), Snapshots: cmp.Or(c.Snapshots, 16*plan.GiB), Boot: cmp.Or(c.Boot, plan.GiB),
 	}
 }
 
@@ -43,10 +43,10 @@ type CacheConfig struct {
 // Parse reads the limits.
 func (c CacheConfig) Parse() (caches Caches, err error) {
 	err = errors.Join(
-		parseLimit(&caches.UnusedFor, "the time unused", c.UnusedFor, policy.ParseDuration),
-		parseLimit(&caches.Images, "the limit on images", c.Images, policy.ParseSize),
-		parseLimit(&caches.Snapshots, "the limit on snapshots", c.Snapshots, policy.ParseSize),
-		parseLimit(&caches.Boot, "the limit on boot files", c.Boot, policy.ParseSize),
+		parseLimit(&caches.UnusedFor, "the time unused", c.UnusedFor, plan.ParseDuration),
+		parseLimit(&caches.Images, "the limit on images", c.Images, plan.ParseSize),
+		parseLimit(&caches.Snapshots, "the limit on snapshots", c.Snapshots, plan.ParseSize),
+		parseLimit(&caches.Boot, "the limit on boot files", c.Boot, plan.ParseSize),
 	)
 	return caches, err
 }

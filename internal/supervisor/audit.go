@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxSilence is how long a guest may compute without a word from its audit.
@@ -28,7 +28,7 @@ func (s *supervisor) prepareAudit(rootID int) (start func(context.Context) error
 		go s.watchOverflow()
 	}
 	switch {
-	case s.Plan.Audit.Level == policy.AuditOff:
+	case s.Plan.Audit.Level == plan.AuditOff:
 		return func(context.Context) error { return nil }
 	case s.isVM():
 		return s.auditInGuest
@@ -40,7 +40,7 @@ func (s *supervisor) prepareAudit(rootID int) (start func(context.Context) error
 		if err != nil {
 			return nil, err
 		}
-		return ebpf.AuditCgroup(group, s.Plan.Audit.Level == policy.AuditFull)
+		return ebpf.AuditCgroup(group, s.Plan.Audit.Level == plan.AuditFull)
 	})
 	go func() { _, _ = open() }()
 	followed := false

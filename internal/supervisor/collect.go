@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // collectTimeout bounds each thing that is taken out of a guest: the patch, the baseline,
@@ -113,7 +113,7 @@ func (s *supervisor) readPatch(ctx context.Context, conn *wire.Client, w io.Writ
 			return nil
 		})
 		if bounded.N == 0 {
-			return fmt.Errorf("the changes are over the limit of %s: list large files in .gitignore, and keep them as artifacts", policy.Size(patch.MaxSize))
+			return fmt.Errorf("the changes are over the limit of %s: list large files in .gitignore, and keep them as artifacts", plan.Size(patch.MaxSize))
 		}
 		return err
 	})

@@ -8,7 +8,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -61,9 +61,9 @@ func (s *supervisor) watchIdleness() {
 	}
 }
 
-func (s *supervisor) actOnIdleness(idle policy.Idle) {
+func (s *supervisor) actOnIdleness(idle plan.Idle) {
 	why := fmt.Sprintf(" after %s with nothing to do", idle.Timeout)
-	if idle.Action == policy.IdleStop {
+	if idle.Action == plan.IdleStop {
 		s.end(&ending{record.Killed, byForce, "stopped" + why, "idle"})
 		return
 	}
@@ -71,7 +71,7 @@ func (s *supervisor) actOnIdleness(idle policy.Idle) {
 		if s.inUse() {
 			return nil
 		}
-		return s.doze(ctx, idle.Action == policy.IdlePauseToDisk, why)
+		return s.doze(ctx, idle.Action == plan.IdlePauseToDisk, why)
 	})
 	if err != nil && s.running.Err() == nil {
 		s.recordState("could not pause: " + fromGuest(err).Error())

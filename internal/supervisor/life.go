@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A site is what a sandbox's machines have in common, one after another. It belongs to
@@ -107,7 +107,7 @@ func (s *supervisor) boot(ctx context.Context) error {
 	req := agent.PrepareRequest{
 		// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
 		SharedMemory: int64(memory-s.Plan.Isolation.MemoryOverhead(memory)) / 4, Privileged: s.Plan.Privileged,
-		Layers: len(s.Image.Layers), Audit: level != policy.AuditOff, FullAudit: level == policy.AuditFull,
+		Layers: len(s.Image.Layers), Audit: level != plan.AuditOff, FullAudit: level == plan.AuditFull,
 	}
 	var meanwhile sync.WaitGroup
 	if req.Audit && s.isVM() {

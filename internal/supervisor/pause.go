@@ -10,7 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -42,7 +42,7 @@ func (s *supervisor) serveState(mux wire.Mux) {
 		return wire.None{}, fromGuest(s.change(ctx, s.reset))
 	})
 	control.Snapshot.Handle(mux, func(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
-		if err := policy.CheckSnapshotName(req.Name); err != nil {
+		if err := plan.CheckSnapshotName(req.Name); err != nil {
 			return control.SnapshotResponse{}, err
 		}
 		resp, err := s.snapshot(ctx, req)

@@ -5,22 +5,22 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/store/image"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestArgvFollowsDocker(t *testing.T) {
 	full := image.Config{Entrypoint: []string{"entry"}, Cmd: []string{"cmd"}}
 	for _, c := range []struct {
 		image image.Config
-		plan  policy.Plan
+		plan  plan.Plan
 		want  string // empty for an error
 	}{
-		{full, policy.Plan{}, "entry cmd"},
-		{full, policy.Plan{Command: []string{"mine"}}, "entry mine"},
-		{full, policy.Plan{Entrypoint: []string{"other"}}, "other"},
-		{full, policy.Plan{Entrypoint: []string{""}, Command: []string{"mine"}}, "mine"},
-		{full, policy.Plan{Entrypoint: []string{}}, ""},
-		{image.Config{}, policy.Plan{}, ""},
+		{full, plan.Plan{}, "entry cmd"},
+		{full, plan.Plan{Command: []string{"mine"}}, "entry mine"},
+		{full, plan.Plan{Entrypoint: []string{"other"}}, "other"},
+		{full, plan.Plan{Entrypoint: []string{""}, Command: []string{"mine"}}, "mine"},
+		{full, plan.Plan{Entrypoint: []string{}}, ""},
+		{image.Config{}, plan.Plan{}, ""},
 	} {
 		var s supervisor
 		s.Image.Config, s.Plan = c.image, c.plan

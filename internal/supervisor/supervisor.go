@@ -27,7 +27,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -220,7 +220,7 @@ func (s *supervisor) finishGuest() agent.Report {
 	return report
 }
 
-func (s *supervisor) isVM() bool { return s.Plan.Isolation != policy.Namespace }
+func (s *supervisor) isVM() bool { return s.Plan.Isolation != plan.Namespace }
 
 // hits is for explaining an end, which a failure to read them must not hold up.
 func hits(group cgroup.Group) cgroup.Hits {

@@ -8,12 +8,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
 	// maxTemplateMemory keeps a first start short, since saving reads all of a VM's memory.
-	maxTemplateMemory = 4 * policy.GiB
+	maxTemplateMemory = 4 * plan.GiB
 	// templateTimeout is how long a template has to answer, or to be saved.
 	templateTimeout = bootTimeout / 2
 )

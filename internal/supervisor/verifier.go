@@ -26,7 +26,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // scorePath is where a verifier may write a number. It leaves as an artifact.
@@ -181,7 +181,7 @@ func unverified(err error) record.Verdict {
 }
 
 // judge runs a verifier in a sandbox that starts as this one did, and cannot outlive it.
-func (s *supervisor) judge(ctx context.Context, v policy.Verifier, evidence, recordDir string, output io.Writer) record.Verdict {
+func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recordDir string, output io.Writer) record.Verdict {
 	r, w, err := os.Pipe()
 	if err != nil {
 		return unverified(err)
@@ -203,7 +203,7 @@ func (s *supervisor) judge(ctx context.Context, v policy.Verifier, evidence, rec
 		return unverified(err)
 	}
 
-	if strings.HasPrefix(s.Plan.Storage.Snapshot, policy.ForkPrefix) {
+	if strings.HasPrefix(s.Plan.Storage.Snapshot, plan.ForkPrefix) {
 		result.Note("the verifier started from the point of the fork, with all that the agent had done by then")
 	}
 	verdict := record.Verdict{Status: record.Failed, ExitCode: result.ExitCode, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
@@ -224,18 +224,18 @@ func (s *supervisor) judge(ctx context.Context, v policy.Verifier, evidence, rec
 	return verdict
 }
 
-func (s *supervisor) verifierConfig(v policy.Verifier, evidence, recordDir string) sandbox.Config {
-	plan := s.Plan.ForVerifier(v)
-	plan.Workspace = &policy.Workspace{Path: s.work.layout.Load().baseline.Dir}
-	plan.Artifacts = &policy.Artifacts{Globs: []string{scorePath}, Limit: policy.KiB}
-	plan.Env["PADDOCK_SCORE"] = scorePath
+func (s *supervisor) verifierConfig(v plan.Verifier, evidence, recordDir string) sandbox.Config {
+	p := s.Plan.ForVerifier(v)
+	p.Workspace = &plan.Workspace{Path: s.work.layout.Load().baseline.Dir}
+	p.Artifacts = &plan.Artifacts{Globs: []string{scorePath}, Limit: plan.KiB}
+	p.Env["PADDOCK_SCORE"] = scorePath
 	files := maps.Clone(s.Files) // those in the workspace come with the patch
 	maps.DeleteFunc(files, func(name, _ string) bool {
-		return !path.IsAbs(name) || strings.HasPrefix(path.Clean(name), plan.Workspace.Dir()+"/")
+		return !path.IsAbs(name) || strings.HasPrefix(path.Clean(name), p.Workspace.Dir()+"/")
 	})
 	return sandbox.Config{
 		ID:   fmt.Sprintf("%.40s-verify-%s", s.ID, strings.ToLower(rand.Text()[:6])),
-		Plan: plan, Image: s.Image, From: s.From, Restore: s.Restore, RecordDir: recordDir,
+		Plan: p, Image: s.Image, From: s.From, Restore: s.Restore, RecordDir: recordDir,
 		Copies: s.Copies, Files: files, FilesDir: s.FilesDir, Evidence: evidence,
 		Vault: s.Vault, Network: s.Network, Forbidden: s.Forbidden, CPUSet: s.CPUSet, SharedCPUs: s.SharedCPUs,
 	}

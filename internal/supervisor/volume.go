@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // incomingDir is in a host volume. A task's files wait there until all have arrived.
@@ -27,7 +27,7 @@ const incomingDir = ".paddock-incoming"
 // A writableVolume is a directory of the host that the sandbox has a copy of. It takes
 // back regular files alone, so nothing that the workload made can lead a reader elsewhere.
 type writableVolume struct {
-	policy.Volume
+	plan.Volume
 	lock *os.File // until this process ends
 	// sent describes each regular file as the guest got it.
 	sent map[string]record.File
@@ -48,7 +48,7 @@ func (s *supervisor) sendVolumes(ctx context.Context, conn *wire.Client) error {
 	return nil
 }
 
-func (s *supervisor) sendWritable(ctx context.Context, conn *wire.Client, volume policy.Volume) error {
+func (s *supervisor) sendWritable(ctx context.Context, conn *wire.Client, volume plan.Volume) error {
 	v, err := s.holdVolume(volume)
 	if err != nil {
 		return err
@@ -67,7 +67,7 @@ func (s *supervisor) sendWritable(ctx context.Context, conn *wire.Client, volume
 }
 
 // holdVolume makes this sandbox a volume's only writer, unless it is that since before a reset.
-func (s *supervisor) holdVolume(volume policy.Volume) (*writableVolume, error) {
+func (s *supervisor) holdVolume(volume plan.Volume) (*writableVolume, error) {
 	if i := slices.IndexFunc(s.work.volumes, func(v *writableVolume) bool { return v.Volume == volume }); i >= 0 {
 		return s.work.volumes[i], nil
 	}
@@ -119,7 +119,7 @@ func (v *writableVolume) note(r io.Reader) error {
 
 // writeBack changes nothing unless all of the guest's copy has arrived, and then only the
 // files whose content the task changed.
-func (v *writableVolume) writeBack(ctx context.Context, conn *wire.Client, limit policy.Size) error {
+func (v *writableVolume) writeBack(ctx context.Context, conn *wire.Client, limit plan.Size) error {
 	return v.with(func(root *os.Root) error {
 		if err := root.Mkdir(incomingDir, 0o700); err != nil {
 			return err

@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // work is what the supervisor knows of the files that are to leave its sandbox.
@@ -80,7 +80,7 @@ func (s *supervisor) settleBaseline(ctx context.Context, conn *wire.Client) (age
 	case found.Dir != "" || s.Plan.Verifier == nil:
 		return found, nil
 	default: // a verifier needs something to judge
-		w = &policy.Workspace{Path: cmp.Or(strings.TrimSuffix(cmp.Or(s.Plan.WorkDir, s.Image.Config.WorkingDir), "/"), policy.WorkspaceDir)}
+		w = &plan.Workspace{Path: cmp.Or(strings.TrimSuffix(cmp.Or(s.Plan.WorkDir, s.Image.Config.WorkingDir), "/"), plan.WorkspaceDir)}
 	}
 	// An image can claim any source. A local directory may have changed, unless it is part
 	// of the key to a set-up's result.
@@ -104,7 +104,7 @@ func (s *supervisor) settleBaseline(ctx context.Context, conn *wire.Client) (age
 
 // fetchRepository runs the fetcher as it would any command of the workload's, so that the
 // task's user, rules, credentials and audit apply to it.
-func fetchRepository(ctx context.Context, conn *wire.Client, w policy.Workspace, dir string) error {
+func fetchRepository(ctx context.Context, conn *wire.Client, w plan.Workspace, dir string) error {
 	const path = "/run/paddock/paddock-fetch"
 	fetcher, err := embedded.Fetcher.Bytes()
 	if err != nil {

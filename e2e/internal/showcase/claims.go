@@ -16,7 +16,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Claim is something that should be true of a run. Err says why it is not.
@@ -48,7 +48,7 @@ func (r *Run) authenticated() error {
 }
 
 func (r *Run) keyUnseen() error {
-	if placeholder := (policy.Credential{Name: "model"}).Placeholder(); !strings.Contains(r.Stdout, "MODEL_API_KEY="+placeholder+"\n") {
+	if placeholder := (plan.Credential{Name: "model"}).Placeholder(); !strings.Contains(r.Stdout, "MODEL_API_KEY="+placeholder+"\n") {
 		return errors.New("the agent did not print the placeholder")
 	}
 	if strings.Contains(r.Stdout+r.Stderr+r.String(), r.world.key) {

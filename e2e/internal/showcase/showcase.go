@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/jobs"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // What the job and its policy expect.
@@ -101,7 +101,7 @@ type Run struct {
 }
 
 // Run submits the job and waits for its end. The node's policy must include jobs.Policy.
-func (w *World) Run(ctx context.Context, nomad *cluster.Nomad, isolation policy.Isolation) (*Run, error) {
+func (w *World) Run(ctx context.Context, nomad *cluster.Nomad, isolation plan.Isolation) (*Run, error) {
 	job, err := nomad.Submit(jobs.Agent, map[string]string{"image": "oci:" + ImageDir, "isolation": string(isolation)})
 	if err != nil {
 		return nil, err

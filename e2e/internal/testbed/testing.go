@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Main runs a package's tests in a testbed and exits. Without root there is no
@@ -65,21 +65,21 @@ func CheckLeaks(t testing.TB, stateDir string) {
 }
 
 // A Probe returns an isolation's version, or why it cannot run on this machine.
-type Probe func(policy.Isolation) (version string, err error)
+type Probe func(plan.Isolation) (version string, err error)
 
 // Isolations returns the isolations under test: those in the comma-separated
 // PADDOCK_TEST_ISOLATIONS, or else all.
-func Isolations(t testing.TB) []policy.Isolation {
+func Isolations(t testing.TB) []plan.Isolation {
 	t.Helper()
-	var named []policy.Isolation
+	var named []plan.Isolation
 	for name := range strings.FieldsSeq(strings.ReplaceAll(os.Getenv("PADDOCK_TEST_ISOLATIONS"), ",", " ")) {
-		if !slices.Contains(policy.Isolations(), policy.Isolation(name)) {
-			t.Fatalf("PADDOCK_TEST_ISOLATIONS names %q, which is not one of %v", name, policy.Isolations())
+		if !slices.Contains(plan.Isolations(), plan.Isolation(name)) {
+			t.Fatalf("PADDOCK_TEST_ISOLATIONS names %q, which is not one of %v", name, plan.Isolations())
 		}
-		named = append(named, policy.Isolation(name))
+		named = append(named, plan.Isolation(name))
 	}
 	if named == nil {
-		return policy.Isolations()
+		return plan.Isolations()
 	}
 	return named
 }
@@ -87,7 +87,7 @@ func Isolations(t testing.TB) []policy.Isolation {
 // NeedIsolation ends the test unless the isolation can run here. One that was
 // asked for by name must. Otherwise Cloud Hypervisor, which needs hardware that
 // many machines lack, may always be skipped.
-func NeedIsolation(t testing.TB, isolation policy.Isolation, probe Probe) {
+func NeedIsolation(t testing.TB, isolation plan.Isolation, probe Probe) {
 	t.Helper()
 	testenv.NeedRoot(t)
 	_, err := probe(isolation)
@@ -95,7 +95,7 @@ func NeedIsolation(t testing.TB, isolation policy.Isolation, probe Probe) {
 	case err == nil:
 	case strings.Contains(os.Getenv("PADDOCK_TEST_ISOLATIONS"), string(isolation)):
 		t.Fatalf("PADDOCK_TEST_ISOLATIONS names %s, which cannot run here: %v", isolation, err)
-	case isolation == policy.CloudHypervisor:
+	case isolation == plan.CloudHypervisor:
 		t.Skipf("%s cannot run here: %v", isolation, err)
 	default:
 		testenv.Need(t, false, fmt.Sprintf("%s: %v", isolation, err))
@@ -104,12 +104,12 @@ func NeedIsolation(t testing.TB, isolation policy.Isolation, probe Probe) {
 
 // AnyIsolation returns the isolation for a test that any will do for. That is namespace,
 // the quickest, if it is under test, and otherwise the first of those that are.
-func AnyIsolation(t testing.TB, probe Probe) policy.Isolation {
+func AnyIsolation(t testing.TB, probe Probe) plan.Isolation {
 	t.Helper()
 	isolations := Isolations(t)
 	isolation := isolations[0]
-	if slices.Contains(isolations, policy.Namespace) {
-		isolation = policy.Namespace
+	if slices.Contains(isolations, plan.Namespace) {
+		isolation = plan.Namespace
 	}
 	NeedIsolation(t, isolation, probe)
 	return isolation
@@ -117,13 +117,13 @@ func AnyIsolation(t testing.TB, probe Probe) policy.Isolation {
 
 // StrongestIsolation returns the strongest of the isolations under test. QEMU takes the
 // place of a Cloud Hypervisor that cannot run here, unless that was asked for by name.
-func StrongestIsolation(t testing.TB, probe Probe) policy.Isolation {
+func StrongestIsolation(t testing.TB, probe Probe) plan.Isolation {
 	t.Helper()
-	isolation := slices.MinFunc(Isolations(t), func(a, b policy.Isolation) int {
-		return slices.Index(policy.Isolations(), a) - slices.Index(policy.Isolations(), b)
+	isolation := slices.MinFunc(Isolations(t), func(a, b plan.Isolation) int {
+		return slices.Index(plan.Isolations(), a) - slices.Index(plan.Isolations(), b)
 	})
 	if _, err := probe(isolation); err != nil && os.Getenv("PADDOCK_TEST_ISOLATIONS") == "" {
-		isolation = policy.QEMU
+		isolation = plan.QEMU
 	}
 	NeedIsolation(t, isolation, probe)
 	t.Log("isolation:", isolation)
@@ -131,7 +131,7 @@ func StrongestIsolation(t testing.TB, probe Probe) policy.Isolation {
 }
 
 // EachIsolation runs test as a subtest for each isolation under test.
-func EachIsolation(t *testing.T, probe Probe, test func(*testing.T, policy.Isolation)) {
+func EachIsolation(t *testing.T, probe Probe, test func(*testing.T, plan.Isolation)) {
 	t.Helper()
 	for _, isolation := range Isolations(t) {
 		t.Run(string(isolation), func(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Patience is how long anything may take, before scaling, until it counts as hung.
@@ -91,7 +91,7 @@ func Image(t *testing.T, name string, build func() (v1.Image, error)) string {
 
 // A Venue is where a test's sandboxes run. None may be left at the test's end.
 type Venue struct {
-	Isolation policy.Isolation
+	Isolation plan.Isolation
 	// Nomad is nil on this machine.
 	Nomad *cluster.Nomad
 

@@ -18,6 +18,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -40,7 +41,7 @@ type Task struct {
 	Request     policy.Request
 	// Plan is nil if the task's config is refused. Where the task gives its CPU in
 	// MHz, the plan has the profile's default.
-	Plan *policy.Plan
+	Plan *plan.Plan
 }
 
 // A Finding is a problem or a warning. Its text may quote the job.

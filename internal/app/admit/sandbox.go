@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/admit/jobspec"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const unknowable = "the node fills in ${...} and %{...} later, so this cannot be checked: write the value itself, or use an HCL variable"
@@ -26,7 +27,7 @@ func (j *judge) sandbox(t task) {
 		Mounts: j.mounts(t),
 	}
 	refused := j.config(t, &request.Spec)
-	plan, err := j.rules.Decide(request)
+	decided, err := j.rules.Decide(request)
 
 	judged := Task{Group: t.at.group, Name: t.Name, Request: request}
 	if problems, ok := errors.AsType[policy.Problems](err); ok {
@@ -35,7 +36,7 @@ func (j *judge) sandbox(t task) {
 	} else if err != nil {
 		j.explain(t.at, err)
 	} else if len(refused) == 0 {
-		judged.Plan = &plan
+		judged.Plan = &decided
 	}
 	j.Tasks = append(j.Tasks, judged)
 	j.unsupported(t, request.Spec.Ports)
@@ -75,10 +76,10 @@ func (s site) key() string {
 	return strings.Join(slices.DeleteFunc(slices.Clone(s.path), func(step string) bool { return step == "0" }), "\x00")
 }
 
-func memory(r api.Resources) policy.Size {
+func memory(r api.Resources) plan.Size {
 	const most = 1 << 40 // in MiB, so that no product overflows
 	reserved := cmp.Or(value(r.MemoryMB), *api.DefaultResources().MemoryMB)
-	return policy.Size(min(max(reserved, value(r.MemoryMaxMB), 1), most)) * policy.MiB
+	return plan.Size(min(max(reserved, value(r.MemoryMaxMB), 1), most)) * plan.MiB
 }
 
 func (j *judge) mounts(t task) (mounts []policy.Mount) {

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -78,7 +79,7 @@ func Load(path string) (Keys, error) {
 // Parse reads the content of such a file. Its errors quote none of it.
 func Parse(filename string, text []byte) (keys Keys, err error) {
 	if len(text) > maxFileSize {
-		return nil, fmt.Errorf("%s: the file is larger than the limit of %s", filename, policy.Size(maxFileSize))
+		return nil, fmt.Errorf("%s: the file is larger than the limit of %s", filename, plan.Size(maxFileSize))
 	}
 	if text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
 		return nil, fmt.Errorf("%s: %w", filename, err)

@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // dismissTimeout bounds the removal of a worker's job. One that stays stops by itself.
@@ -55,7 +56,7 @@ func NewCluster(ctx context.Context, batchID string, placement client.Placement,
 
 // sized returns the request with the resources of a worker.
 func sized(request policy.Request) policy.Request {
-	request.CPUs, request.Memory = cmp.Or(request.CPUs, 1), cmp.Or(request.Memory, 512*policy.MiB)
+	request.CPUs, request.Memory = cmp.Or(request.CPUs, 1), cmp.Or(request.Memory, 512*plan.MiB)
 	return request
 }
 
@@ -121,7 +122,7 @@ func CheckForCluster(request policy.Request, task trial.Task) error {
 		return err
 	}
 	_, err = rules.Decide(policy.Request{Operator: true, Env: asked.Env, CPUs: asked.CPUs, Memory: asked.Memory, Spec: policy.Spec{
-		Isolation: string(policy.Namespace), Image: cmp.Or(spec.Image, "unknown"), Command: spec.Command, Args: spec.Args,
+		Isolation: string(plan.Namespace), Image: cmp.Or(spec.Image, "unknown"), Command: spec.Command, Args: spec.Args,
 		Limits: &limits, Workspace: spec.Workspace, Inputs: spec.Inputs, Verifier: spec.Verifier,
 	}})
 	return err

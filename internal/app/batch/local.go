@@ -7,6 +7,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Local runs trials on this machine. It serves as any number of workers.
@@ -18,10 +19,10 @@ type Local struct {
 }
 
 // Decide returns the plan of a task's trials.
-func (l Local) Decide(ctx context.Context, task trial.Task) (policy.Plan, error) {
+func (l Local) Decide(ctx context.Context, task trial.Task) (plan.Plan, error) {
 	request, err := task.Apply(l.Request)
 	if err != nil {
-		return policy.Plan{}, err
+		return plan.Plan{}, err
 	}
 	return node.Decide(ctx, l.Host, l.Rules, request)
 }
@@ -37,12 +38,12 @@ func (Local) Close() {}
 
 // Run implements [Worker].
 func (l Local) Run(ctx context.Context, t trial.Trial, dir string) error {
-	plan, err := l.Decide(ctx, t.Task)
+	p, err := l.Decide(ctx, t.Task)
 	if err != nil {
 		return trial.Because(trial.Refused, err)
 	}
 	t.Env = l.Request.Env
-	if failure := t.Run(ctx, l.Host, sandbox.Config{ID: trial.NewID(), Plan: plan, RecordDir: dir}, dir); failure != nil {
+	if failure := t.Run(ctx, l.Host, sandbox.Config{ID: trial.NewID(), Plan: p, RecordDir: dir}, dir); failure != nil {
 		return failure
 	}
 	return nil

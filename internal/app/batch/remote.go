@@ -17,10 +17,11 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxRecord bounds what a node may send back of one trial.
-const maxRecord = 64 * policy.GiB
+const maxRecord = 64 * plan.GiB
 
 // A remoteWorker is an allocation, and the control stream to it.
 type remoteWorker struct {
@@ -174,17 +175,17 @@ func withholdIgnored(task trial.Task, parcel trial.Parcel) error {
 	if slices.ContainsFunc(task.Inputs, func(input policy.InputSpec) bool { return input.Source == name }) {
 		return nil // an input goes whole
 	}
-	plan := policy.Plan{Workspace: &policy.Workspace{Local: parcel[name].Path}, Verifier: &policy.Verifier{}}
+	p := plan.Plan{Workspace: &plan.Workspace{Local: parcel[name].Path}, Verifier: &plan.Verifier{}}
 	if task.Verifier != nil {
 		for _, entry := range task.Verifier.Files {
-			plan.Verifier.Files = append(plan.Verifier.Files, policy.Input{Source: parcel[policy.ParseVerifierFile(entry).Source].Path})
+			p.Verifier.Files = append(p.Verifier.Files, plan.Input{Source: parcel[policy.ParseVerifierFile(entry).Source].Path})
 		}
 	}
-	workspace, err := sandbox.Config{Plan: plan}.OpenWorkspace()
+	workspace, err := sandbox.Config{Plan: p}.OpenWorkspace()
 	if err != nil {
 		return err
 	}
-	parcel[name] = trial.Source{Path: plan.Workspace.Local, Skip: func(below string, isDir bool) bool {
+	parcel[name] = trial.Source{Path: p.Workspace.Local, Skip: func(below string, isDir bool) bool {
 		// The node applies the rules again, and needs the index to know what is tracked.
 		return workspace.Skips(below, isDir) && (below != ".git" || !isDir) && below != ".git/index"
 	}}

@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // version is the format of a batch's directory.
@@ -100,7 +100,7 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 	if ended.Snapshot != nil && ended.Plan.Storage.Snapshot != "" {
 		r.BaselineDigest = ended.Snapshot.Digest
 	}
-	r.metered = slices.ContainsFunc(ended.Plan.Credentials, func(c policy.Credential) bool { return c.Metered })
+	r.metered = slices.ContainsFunc(ended.Plan.Credentials, func(c plan.Credential) bool { return c.Metered })
 	if r.StartedAt = ended.StartedAt; !r.StartedAt.IsZero() {
 		r.Duration = ended.EndedAt.Sub(r.StartedAt)
 	}

@@ -14,12 +14,12 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
 	// maxTask bounds a task, so that a trial fits in one message.
-	maxTask = 512 * policy.KiB
+	maxTask = 512 * plan.KiB
 	// headerWindow is how far into a CSV file its header is sought.
 	headerWindow = 64 << 10
 )

@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func must(t *testing.T, err error) {
@@ -87,9 +88,9 @@ func TestShortForms(t *testing.T) {
 		`"workspace": "https://git.test/a#v1"`:              {Workspace: &policy.WorkspaceSpec{Git: "https://git.test/a", Ref: "v1"}},
 		`"workspace": "image:/testbed"`:                     {Workspace: &policy.WorkspaceSpec{Path: "/testbed"}},
 		`"workspace": "repo"`:                               {Workspace: &policy.WorkspaceSpec{Local: "repo"}},
-		`"verifier": "make test"`:                           {Verifier: &policy.VerifierSpec{Command: "make test"}},
-		`"verifier": ["make", "test"]`:                      {Verifier: &policy.VerifierSpec{Command: "make", Args: []string{"test"}}},
-		`"verifier": {"command": "t", "files": {"t": "x"}}`: {Verifier: &policy.VerifierSpec{Command: "t", Inline: map[string]string{"t": "x"}}},
+		`"verifier": "make test"`:                           {Verifier: &plan.VerifierSpec{Command: "make test"}},
+		`"verifier": ["make", "test"]`:                      {Verifier: &plan.VerifierSpec{Command: "make", Args: []string{"test"}}},
+		`"verifier": {"command": "t", "files": {"t": "x"}}`: {Verifier: &plan.VerifierSpec{Command: "t", Inline: map[string]string{"t": "x"}}},
 		`"limits": {"cpus": "0,5", "memory": "1GiB"}`:       {Limits: trial.Limits{CPUs: 0.5, Memory: "1GiB"}},
 	} {
 		want.ID = "a"

@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxTrials bounds a batch, which keeps a byte in memory for each.
@@ -181,7 +182,7 @@ func (o *batchOptions) readTasks(ctx context.Context, stdin io.Reader, local bat
 		defer file.Close()
 		name, source = o.tasks, file
 	}
-	isolations := map[policy.Isolation]bool{}
+	isolations := map[plan.Isolation]bool{}
 	tasks, err := batch.ReadTasks(name, source, func(task *trial.Task) (err error) {
 		if spec := local.Request.Spec; task.Image+task.Snapshot+spec.Image+spec.Snapshot == "" {
 			return errors.New("the task has no image: give it one, or add --image, such as --image python:3.13-slim")
@@ -196,8 +197,8 @@ func (o *batchOptions) readTasks(ctx context.Context, stdin io.Reader, local bat
 		} else if o.nomad {
 			return batch.CheckForCluster(local.Request, *task)
 		}
-		plan, err := local.Decide(ctx, *task)
-		isolations[plan.Isolation] = true
+		p, err := local.Decide(ctx, *task)
+		isolations[p.Isolation] = true
 		return err
 	})
 	if err != nil {

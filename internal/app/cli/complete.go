@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // addCompletions has shells complete isolations, and the names of sandboxes wherever a
@@ -19,7 +19,7 @@ func addCompletions(cmd *cobra.Command) {
 	}
 	if cmd.Flags().Lookup("isolation") != nil {
 		var names []string
-		for _, isolation := range policy.Isolations() {
+		for _, isolation := range plan.Isolations() {
 			names = append(names, string(isolation))
 		}
 		// This fails only if the flag has a completion already.

@@ -10,7 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/client/filecopy"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func cpCommand() *cobra.Command {
@@ -31,7 +31,7 @@ are left out.`,
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: completePlace,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if copier.MaxBytes, err = policy.ParseSize(maxSize); err != nil {
+			if copier.MaxBytes, err = plan.ParseSize(maxSize); err != nil {
 				return fmt.Errorf("--max-size: %w", err)
 			}
 			from, source := splitPlace(args[0])

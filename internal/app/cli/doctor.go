@@ -12,7 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func doctorCommand() *cobra.Command {
@@ -31,13 +31,13 @@ func doctorCommand() *cobra.Command {
 			out := cmd.OutOrStdout()
 			if asJSON {
 				var findings []doctor.Finding
-				working := doctor.Examine(ctx, host, policy.Isolations(), func(f doctor.Finding) { findings = append(findings, f) })
+				working := doctor.Examine(ctx, host, plan.Isolations(), func(f doctor.Finding) { findings = append(findings, f) })
 				if err := printListJSON(out, findings); err != nil || len(working) > 0 {
 					return err
 				}
 				return exitStatus(exitNo)
 			}
-			working := doctor.Examine(ctx, host, policy.Isolations(), func(f doctor.Finding) { printFinding(out, f) })
+			working := doctor.Examine(ctx, host, plan.Isolations(), func(f doctor.Finding) { printFinding(out, f) })
 			if len(working) == 0 {
 				fmt.Fprintln(out, "\nNo sandbox can run here yet.")
 				return exitStatus(exitNo)

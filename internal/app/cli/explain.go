@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/admit/dryrun"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // An explainer is one run of policy explain.
@@ -60,10 +61,10 @@ Exits 0 if the job is admitted and the URL allowed, 1 if not, and 2 if a file ca
 }
 
 func (e *explainer) run(out io.Writer) error {
-	var probe policy.Probe
+	var probe plan.Probe
 	rules, err := policy.Load(e.policyPath)
 	if err == nil && e.url != "" {
-		probe, err = policy.ParseProbe(e.url)
+		probe, err = plan.ParseProbe(e.url)
 	}
 	if err != nil {
 		return err

@@ -8,13 +8,14 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // fileOptions are the flags for what enters and leaves a sandbox.
 type fileOptions struct {
 	workspace, artifactLimit string
 	inputs, artifacts        []string
-	verifier                 policy.VerifierSpec
+	verifier                 plan.VerifierSpec
 }
 
 func (o *fileOptions) declare(flags *pflag.FlagSet) {
@@ -49,7 +50,7 @@ func (o *fileOptions) override(spec *policy.Spec) error {
 	replaceList(&spec.Artifacts, o.artifacts)
 
 	if o.verifier.Command != "" || o.verifier.Files != nil {
-		v := *cmp.Or(spec.Verifier, new(policy.VerifierSpec))
+		v := *cmp.Or(spec.Verifier, new(plan.VerifierSpec))
 		if o.verifier.Command != "" {
 			v.Command, v.Args = o.verifier.Command, nil
 		}

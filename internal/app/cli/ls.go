@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -35,9 +35,9 @@ const (
 // A listed is a sandbox as `paddock ls` shows it.
 type listed struct {
 	client.Sandbox
-	Status    control.Status   `json:"status"`
-	Isolation policy.Isolation `json:"isolation,omitempty"`
-	ExpiresAt time.Time        `json:"expires_at,omitzero"`
+	Status    control.Status `json:"status"`
+	Isolation plan.Isolation `json:"isolation,omitempty"`
+	ExpiresAt time.Time      `json:"expires_at,omitzero"`
 }
 
 func lsCommand() *cobra.Command {

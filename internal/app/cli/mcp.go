@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // mcpOptions are the flags of `paddock mcp`.
@@ -105,14 +106,14 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 	return server.ServeStdio(serving)
 }
 
-func (o *mcpOptions) decide(ctx context.Context, request policy.Request) (policy.Plan, error) {
+func (o *mcpOptions) decide(ctx context.Context, request policy.Request) (plan.Plan, error) {
 	rules, err := policy.Load(o.policyPath)
 	if err != nil {
-		return policy.Plan{}, err
+		return plan.Plan{}, err
 	}
-	plan, err := node.Decide(ctx, o.host, rules, request)
+	p, err := node.Decide(ctx, o.host, rules, request)
 	if err != nil {
-		return plan, err
+		return p, err
 	}
-	return plan, checkIsolation(o.host, plan.Isolation)
+	return p, checkIsolation(o.host, p.Isolation)
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // runOptions are the flags of `paddock run`.
@@ -119,9 +120,9 @@ func (o *runOptions) config(ctx context.Context, flags *pflag.FlagSet, argv []st
 
 func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.Request, err error) {
 	req = o.request
-	req.Operator, req.DefaultIsolation = true, policy.Isolation(os.Getenv("PADDOCK_ISOLATION"))
-	if name := req.DefaultIsolation; name != "" && !slices.Contains(policy.Isolations(), name) {
-		return req, fmt.Errorf("PADDOCK_ISOLATION is %q; use one of %v", name, policy.Isolations())
+	req.Operator, req.DefaultIsolation = true, plan.Isolation(os.Getenv("PADDOCK_ISOLATION"))
+	if name := req.DefaultIsolation; name != "" && !slices.Contains(plan.Isolations(), name) {
+		return req, fmt.Errorf("PADDOCK_ISOLATION is %q; use one of %v", name, plan.Isolations())
 	}
 	if req.Spec, err = readSpec(o.configFile); err != nil {
 		return req, err
@@ -149,7 +150,7 @@ func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.
 		return req, err
 	}
 	if o.memory != "" {
-		if req.Memory, err = policy.ParseSize(o.memory); err != nil {
+		if req.Memory, err = plan.ParseSize(o.memory); err != nil {
 			return req, fmt.Errorf("--memory: %w", err)
 		}
 	}

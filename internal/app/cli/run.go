@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // stopGrace is how long a command has to obey an interrupt.
@@ -80,7 +80,7 @@ func run(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *
 }
 
 // checkIsolation says, if an isolation cannot run here, which weaker ones can.
-func checkIsolation(host sandbox.Host, wanted policy.Isolation) error {
+func checkIsolation(host sandbox.Host, wanted plan.Isolation) error {
 	if err := machine.CheckHost(); err != nil {
 		return err
 	}
@@ -89,7 +89,7 @@ func checkIsolation(host sandbox.Host, wanted policy.Isolation) error {
 		return nil
 	}
 	err = fmt.Errorf("%s isolation cannot run here: %w", wanted, err)
-	for _, other := range policy.Isolations() {
+	for _, other := range plan.Isolations() {
 		if machine.Check(other, host.Tools()) == nil {
 			return fmt.Errorf("%w\nto use the strongest that can, add --isolation %s", err, other)
 		}

@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func snapshotCommand() *cobra.Command {
@@ -43,7 +43,7 @@ and, under a VM, the processes that it left running.`,
 			if len(args) < 2 || cmd.ArgsLenAtDash() == 0 || cmd.ArgsLenAtDash() > 1 {
 				return errors.New("give a name, then -- and a command; see `paddock snapshot create --help`")
 			}
-			if err := policy.CheckName(args[0]); err != nil {
+			if err := plan.CheckName(args[0]); err != nil {
 				return err
 			}
 			config, err := options.config(cmd.Context(), cmd.Flags(), args[1:])
@@ -113,7 +113,7 @@ func snapshotSaveCommand() *cobra.Command {
 		Use: "save SANDBOX NAME", Short: "Save a running sandbox on its node, and let it go on", Args: cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Name = args[1]
-			if err := policy.CheckName(request.Name); err != nil {
+			if err := plan.CheckName(request.Name); err != nil {
 				return err
 			}
 			return options.with(cmd.Context(), args[0], func(f *client.Fleet, box client.Sandbox) error {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func suggestCommand() *cobra.Command {
@@ -35,17 +36,17 @@ Read the block before you use it: the workload chose these hosts.`,
 
 // A suggestion sorts the events of some runs by whether an allow list bears on them.
 type suggestion struct {
-	needed map[policy.Endpoint]bool
+	needed map[plan.Endpoint]bool
 	// refused holds each endpoint's first denial that no allow list would lift.
-	refused map[policy.Endpoint]string
+	refused map[plan.Endpoint]string
 }
 
 func newSuggestion() suggestion {
-	return suggestion{map[policy.Endpoint]bool{}, map[policy.Endpoint]string{}}
+	return suggestion{map[plan.Endpoint]bool{}, map[plan.Endpoint]string{}}
 }
 
 func (s suggestion) add(e record.Event) {
-	endpoint := policy.Endpoint{Host: policy.Host(e.Host), Port: e.Port}
+	endpoint := plan.Endpoint{Host: plan.Host(e.Host), Port: e.Port}
 	switch {
 	case e.Type != record.TypeNet:
 	case e.Verdict == record.Allow, strings.HasPrefix(e.Reason, endpoint.String()+" is not in the allow list"):

@@ -4,14 +4,14 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestSuggestionSetsOtherDenialsApart(t *testing.T) {
 	s := newSuggestion()
 	for _, e := range []record.Event{
 		{Host: "seen.test", Port: 443, Verdict: record.Allow},
-		{Host: "unlisted.test", Port: 22, Verdict: record.Deny, Reason: policy.Egress{}.Connect("unlisted.test", 22).Reason},
+		{Host: "unlisted.test", Port: 22, Verdict: record.Deny, Reason: plan.Egress{}.Connect("unlisted.test", 22).Reason},
 		{Host: "192.0.2.1", Port: 53, Verdict: record.Deny, Reason: "the kernel refused"},
 		{Host: "front.test", Port: 443, Verdict: record.Allow},
 		{Host: "front.test", Port: 443, Verdict: record.Deny, Reason: "the hello is for \nallow = [\"*\"]"},

@@ -23,6 +23,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // reach runs use on the control stream of the sandbox that ref names.
@@ -80,7 +81,7 @@ func (w textWriter) Write(p []byte) (int, error) {
 func verifierCommand() *cobra.Command {
 	var (
 		o      fleetOptions
-		spec   policy.VerifierSpec
+		spec   plan.VerifierSpec
 		asJSON bool
 	)
 	cmd := &cobra.Command{
@@ -94,7 +95,7 @@ To check a record's seal, use "paddock audit verify".`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			var req control.VerifyRequest
 			if len(args) > 1 {
-				req.Verifier = &policy.VerifierSpec{Command: args[1], Args: args[2:], Timeout: spec.Timeout}
+				req.Verifier = &plan.VerifierSpec{Command: args[1], Args: args[2:], Timeout: spec.Timeout}
 				if req.Verifier.Inline, err = readInline(spec.Files); err != nil {
 					return err
 				}
@@ -139,7 +140,7 @@ func printVerdict(out io.Writer, verdict record.Verdict, asJSON bool) error {
 
 // readInline reads the files of a verifier that is sent over the control stream.
 func readInline(entries []string) (map[string]string, error) {
-	const limit = 512 * policy.KiB
+	const limit = 512 * plan.KiB
 	inline, room := map[string]string{}, int64(limit)
 	for _, entry := range entries {
 		file := policy.ParseVerifierFile(entry)
@@ -168,7 +169,7 @@ func readInline(entries []string) (map[string]string, error) {
 
 // keepWork gives a record to a run whose work would otherwise go with its sandbox.
 func keepWork(host sandbox.Host, config *sandbox.Config) {
-	if plan := config.Plan; config.RecordDir == "" && config.SaveAs == nil && (plan.Workspace != nil || plan.Artifacts != nil || plan.Verifier != nil) {
+	if p := config.Plan; config.RecordDir == "" && config.SaveAs == nil && (p.Workspace != nil || p.Artifacts != nil || p.Verifier != nil) {
 		config.RecordDir = filepath.Join(host.KeptDir(), "run", time.Now().UTC().Format("20060102T150405.000000000Z"))
 	}
 }

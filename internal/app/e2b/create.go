@@ -12,10 +12,11 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxTerms leaves room among a sandbox's labels for the others.
-const maxTerms = 60 * policy.KiB
+const maxTerms = 60 * plan.KiB
 
 type createRequest struct {
 	TemplateID string            `json:"templateID"`
@@ -48,7 +49,7 @@ func (s *Server) create(c *call) error {
 		Template: cmp.Or(req.TemplateID, BaseTemplate), Narrowing: req.narrowing, Metadata: req.Metadata, Env: req.EnvVars,
 		AutoPause: req.AutoPause, Repeat: c.Header.Get("Idempotency-Key"), Request: digest(c.body),
 	}}
-	if policy.Size(len(t.labels()[labelTerms])) > maxTerms {
+	if plan.Size(len(t.labels()[labelTerms])) > maxTerms {
 		return invalid("metadata and envVars together take more than the limit of %s: pass large input in a file", maxTerms)
 	}
 	spec, err := s.specFor(c.key, t.terms)

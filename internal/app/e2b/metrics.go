@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 type metric struct {
@@ -65,7 +65,7 @@ func (s *Server) metrics(c *call, t *tenancy) error {
 	}))
 }
 
-func metricsOf(samples []record.Event, limits policy.Limits) []metric {
+func metricsOf(samples []record.Event, limits plan.Limits) []metric {
 	metrics := make([]metric, len(samples))
 	for i, e := range samples {
 		metrics[i] = metric{

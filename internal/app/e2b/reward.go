@@ -11,7 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // These routes are Paddock's own.
@@ -79,9 +79,9 @@ func (s *Server) verify(c *call, t *tenancy) error {
 	if err := decode(c.body, &req); err != nil {
 		return err
 	}
-	var verifier *policy.VerifierSpec
+	var verifier *plan.VerifierSpec
 	if req.Command != "" {
-		verifier = &policy.VerifierSpec{Command: req.Command, Args: req.Args, Inline: req.Files, Timeout: req.Timeout}
+		verifier = &plan.VerifierSpec{Command: req.Command, Args: req.Args, Inline: req.Files, Timeout: req.Timeout}
 	} else if len(req.Args)+len(req.Files)+len(req.Timeout) > 0 {
 		return invalid("args, files and timeout need a command; send none of them to run the template's verifier")
 	}

@@ -19,11 +19,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
 	// maxBody leaves room in a frame for a verifier's files.
-	maxBody     = 512 * policy.KiB
+	maxBody     = 512 * plan.KiB
 	bodyTimeout = 30 * time.Second
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // An identity starts each answer about a sandbox.
@@ -49,8 +49,8 @@ type detail struct {
 	StartedAt  time.Time         `json:"startedAt"`
 	EndAt      time.Time         `json:"endAt"`
 	CPUCount   int               `json:"cpuCount"`
-	MemoryMB   policy.Size       `json:"memoryMB"`
-	DiskSizeMB policy.Size       `json:"diskSizeMB"`
+	MemoryMB   plan.Size         `json:"memoryMB"`
+	DiskSizeMB plan.Size         `json:"diskSizeMB"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
 	Internet   *bool             `json:"allowInternetAccess,omitempty"`
 	Lifecycle  lifecycle         `json:"lifecycle"`
@@ -69,7 +69,7 @@ func (s *Server) detail(ctx context.Context, t *tenancy) (detail, error) {
 	limits := d.Plan.Limits
 	out := detail{
 		identity: s.identity(t), State: control.Running, StartedAt: t.Since, EndAt: d.ExpiresAt,
-		CPUCount: cpuCount(limits), MemoryMB: limits.Memory / policy.MiB, DiskSizeMB: limits.Disk / policy.MiB,
+		CPUCount: cpuCount(limits), MemoryMB: limits.Memory / plan.MiB, DiskSizeMB: limits.Disk / plan.MiB,
 		Metadata: t.Metadata, Internet: t.Narrowing.Internet, Lifecycle: lifecycle{true, "kill"},
 	}
 	if t.AutoPause {
@@ -81,7 +81,7 @@ func (s *Server) detail(ctx context.Context, t *tenancy) (detail, error) {
 	return out, err
 }
 
-func cpuCount(limits policy.Limits) int { return int(math.Ceil(limits.CPUs)) }
+func cpuCount(limits plan.Limits) int { return int(math.Ceil(limits.CPUs)) }
 
 func (s *Server) get(c *call, t *tenancy) error {
 	d, err := s.detail(c.Context(), t)

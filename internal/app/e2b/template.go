@@ -9,6 +9,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // BaseTemplate is the one that the SDKs ask for by default.
@@ -104,7 +105,7 @@ func (n narrowing) apply(r *policy.Request) (err error) {
 	}
 	if n.MemoryMB != 0 {
 		most := cmp.Or(r.Memory, client.DefaultMemory)
-		if r.Memory = policy.Size(n.MemoryMB) * policy.MiB; r.Memory < 0 || r.Memory > most {
+		if r.Memory = plan.Size(n.MemoryMB) * plan.MiB; r.Memory < 0 || r.Memory > most {
 			return invalid("memoryMB can only lower the template's, which is %s", most)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -34,7 +35,7 @@ type Config struct {
 	Request policy.Request
 	// Decide foretells a sandbox's plan. If it is nil, as where only a node knows, the
 	// sandbox starts as soon as the tools are listed, since they state its rules.
-	Decide func(context.Context, policy.Request) (policy.Plan, error)
+	Decide func(context.Context, policy.Request) (plan.Plan, error)
 	// MaxCalls is how many tool calls a session may make, if it is positive.
 	MaxCalls int
 

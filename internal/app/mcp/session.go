@@ -18,6 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
 )
 
@@ -151,13 +152,13 @@ func (s *session) obituary(ctx context.Context) error {
 	return fmt.Errorf("%w (%s). No further call will work: only a new session gets a new sandbox", client.ErrEnded, why)
 }
 
-func (s *session) plan(ctx context.Context) (policy.Plan, error) {
+func (s *session) plan(ctx context.Context) (plan.Plan, error) {
 	if decide := s.server.Decide; decide != nil {
 		return decide(ctx, s.request())
 	}
 	supervisor, err := s.connect(ctx)
 	if err != nil {
-		return policy.Plan{}, err
+		return plan.Plan{}, err
 	}
 	description, err := control.Describe.Call(ctx, supervisor, wire.None{})
 	return description.Plan, err
@@ -165,15 +166,15 @@ func (s *session) plan(ctx context.Context) (policy.Plan, error) {
 
 // stateRules adds the sandbox's rules to the descriptions of the tools that run code.
 func (s *session) stateRules(ctx context.Context, list *mcp.ListToolsResult) error {
-	plan, err := s.plan(ctx)
+	p, err := s.plan(ctx)
 	if err != nil {
 		return err
 	}
-	rules, err := briefing.Text(plan)
+	rules, err := briefing.Text(p)
 	if err != nil {
 		return err
 	}
-	rules += fmt.Sprintf("\nIt runs the image %s, under %s isolation.", plan.Image, plan.Isolation)
+	rules += fmt.Sprintf("\nIt runs the image %s, under %s isolation.", p.Image, p.Isolation)
 	if limit := s.server.MaxCalls; limit > 0 {
 		rules += fmt.Sprintf(" This session may make %d tool calls in all.", limit)
 	}

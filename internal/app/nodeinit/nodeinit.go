@@ -13,7 +13,7 @@ import (
 	"path/filepath"
 
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -45,7 +45,7 @@ type Node struct {
 	// Policy is the path of its policy, and VaultAddress that of its Vault, if it has them.
 	Policy, VaultAddress string
 	// Working lists the isolations that its policy permits and that ran a sandbox.
-	Working []policy.Isolation
+	Working []plan.Isolation
 }
 
 // Run writes what the node lacks, and starts a sandbox under each isolation that its
@@ -73,7 +73,7 @@ type setup struct {
 	Options
 	nomad     nomadConfig // as it was before the run
 	plugin    settings    // as Nomad will give them to the plugin
-	permitted []policy.Isolation
+	permitted []plan.Isolation
 	files     newFiles
 	findings  []doctor.Finding // held back, since an error undoes what they describe
 }

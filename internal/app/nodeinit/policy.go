@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // starterPolicy has one verb, for the list of isolations.
@@ -23,13 +24,13 @@ func (s *setup) installPolicy() error {
 	path := s.plugin[keyPolicy]
 	var quoted []string
 	for _, name := range s.Isolations {
-		if !slices.Contains(policy.Isolations(), policy.Isolation(name)) {
-			return fmt.Errorf("--isolation: %q is not one of %v", name, policy.Isolations())
+		if !slices.Contains(plan.Isolations(), plan.Isolation(name)) {
+			return fmt.Errorf("--isolation: %q is not one of %v", name, plan.Isolations())
 		}
 		quoted = append(quoted, strconv.Quote(name))
 	}
 	if quoted == nil {
-		quoted = []string{strconv.Quote(string(policy.CloudHypervisor))}
+		quoted = []string{strconv.Quote(string(plan.CloudHypervisor))}
 	}
 
 	switch {
@@ -57,7 +58,7 @@ func (s *setup) installPolicy() error {
 		return fmt.Errorf("%s has no profile, so it would refuse every job; add one", path)
 	}
 	for _, name := range s.Isolations {
-		if !slices.Contains(s.permitted, policy.Isolation(name)) {
+		if !slices.Contains(s.permitted, plan.Isolation(name)) {
 			return fmt.Errorf("the node has its policy already, which does not permit %s; add that to a profile's isolation", name)
 		}
 	}

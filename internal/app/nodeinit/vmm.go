@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/nodeinit/pinned"
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The major versions of Cloud Hypervisor whose API Paddock speaks.
@@ -25,7 +25,7 @@ const oldestVMM, newestVMM = 53, 55
 
 // installVMM makes sure of Cloud Hypervisor, if the operator gave one or the node can use one.
 func (s *setup) installVMM(ctx context.Context) error {
-	needed := runtime.GOARCH == "amd64" && slices.Contains(s.permitted, policy.CloudHypervisor)
+	needed := runtime.GOARCH == "amd64" && slices.Contains(s.permitted, plan.CloudHypervisor)
 	if !needed && s.CloudHypervisor == "" {
 		return nil
 	}

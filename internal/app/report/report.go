@@ -20,7 +20,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var (
@@ -173,7 +173,7 @@ func (r *Report) caveats(f record.Finding) []string {
 	if r.gaps {
 		caveats = append(caveats, fmt.Sprintf("The log has gaps, of %d events or more. Its \"lost\" events say why.", r.lost))
 	}
-	if f.Result != nil && f.Result.Plan.Audit.Level == policy.AuditOff {
+	if f.Result != nil && f.Result.Plan.Audit.Level == plan.AuditOff {
 		caveats = append(caveats, "The system-call audit was off, so the programs that ran and the files that changed are not known.")
 	}
 	if r.untrusted {

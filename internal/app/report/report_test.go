@@ -5,12 +5,12 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestAnEmptyAuditIsExplained(t *testing.T) {
-	for level, want := range map[policy.AuditLevel]bool{policy.AuditOff: true, policy.AuditStandard: false} {
-		result := record.Result{Plan: policy.Plan{Audit: policy.Audit{Level: level}}}
+	for level, want := range map[plan.AuditLevel]bool{plan.AuditOff: true, plan.AuditStandard: false} {
+		result := record.Result{Plan: plan.Plan{Audit: plan.Audit{Level: level}}}
 		var page strings.Builder
 		if err := new(Report).Write(&page, "run", record.Finding{Condition: record.Intact, Result: &result}); err != nil {
 			t.Fatal(err)

@@ -17,7 +17,7 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxLinks is how many links a source in the sandbox may go through.
@@ -30,7 +30,7 @@ type Copier struct {
 	// User reads and owns the files in the sandbox, if it is not the task's.
 	User string
 	// MaxBytes bounds what one copy takes out.
-	MaxBytes policy.Size
+	MaxBytes plan.Size
 	// LeftOut is told of each file that is not copied.
 	LeftOut func(name, why string)
 }

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A release is a version of Cloud Hypervisor: major, then minor.
@@ -45,15 +45,15 @@ func (a advisory) fixFor(r release) release {
 
 // warnings returns what an operator should know before relying on an isolation
 // that is present in the given version.
-func warnings(name policy.Isolation, version string) []string {
+func warnings(name plan.Isolation, version string) []string {
 	switch {
 	case version == "":
 		return nil
-	case name == policy.Namespace:
+	case name == plan.Namespace:
 		return []string{"shares the host's kernel, so a kernel exploit escapes; prefer a VM for hostile code"}
-	case name == policy.QEMU && machine.KVM() != nil:
+	case name == plan.QEMU && machine.KVM() != nil:
 		return []string{"emulation is slow, and QEMU does not promise that it contains a hostile guest; Paddock's jail is then the boundary"}
-	case name == policy.CloudHypervisor:
+	case name == plan.CloudHypervisor:
 		return releaseWarnings(version)
 	}
 	return nil

@@ -18,6 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // bootTimeout is many times what emulation needs.
@@ -42,7 +43,7 @@ type Finding struct {
 
 // Examine reports its findings as it makes them, and returns those of the isolations
 // under which a command really ran.
-func Examine(ctx context.Context, host sandbox.Host, isolations []policy.Isolation, report func(Finding)) (working []policy.Isolation) {
+func Examine(ctx context.Context, host sandbox.Host, isolations []plan.Isolation, report func(Finding)) (working []plan.Isolation) {
 	check := func(subject, detail string, err error) bool {
 		if err != nil {
 			report(Finding{Fail, subject, err.Error()})
@@ -105,20 +106,20 @@ func (e *TrialError) Error() string { return fmt.Sprintf("%v\n%s", e.Cause, e.Fi
 
 // Try runs a sandbox whose command does nothing, and checks that the audit saw it.
 // Its error is a [*TrialError].
-func Try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail string, err error) {
+func Try(ctx context.Context, host sandbox.Host, name plan.Isolation) (detail string, err error) {
 	detail, err = try(ctx, host, name)
 	if err == nil {
 		return detail, nil
 	}
 	fix := "Check that the host's kernel has BTF, and that no container, lockdown or security module keeps root from eBPF, mounts or cgroups"
-	if name != policy.Namespace {
+	if name != plan.Namespace {
 		guest, _ := machine.GuestKernel(host.Tools()) // if it has just gone, err says so
 		fix = fmt.Sprintf("Check the guest kernel, %s, and the VMM: install them again, or use those of the paddock-kernel package and `paddock node init`", guest.Image)
 	}
 	return "", &TrialError{err, fix}
 }
 
-func try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail string, err error) {
+func try(ctx context.Context, host sandbox.Host, name plan.Isolation) (detail string, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf(
 		"no guest answered within %s; if this machine is itself a VM, its nested virtualisation may be at fault", bootTimeout))
 	defer cancel()
@@ -148,7 +149,7 @@ func try(ctx context.Context, host sandbox.Host, name policy.Isolation) (detail 
 }
 
 // trialConfig makes an image of the one program that every Paddock has at hand.
-func trialConfig(ctx context.Context, host sandbox.Host, name policy.Isolation) (sandbox.Config, error) {
+func trialConfig(ctx context.Context, host sandbox.Host, name plan.Isolation) (sandbox.Config, error) {
 	config := sandbox.Config{ID: "doctor-" + rand.Text()[:12]}
 	program, err := embedded.Agent.Install(host.Tools().CacheDir)
 	if err != nil {

@@ -10,11 +10,11 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Below leastFree not even the trial sandbox fits, and below littleFree few real ones do.
-const leastFree, littleFree = 64 * policy.MiB, 4 * policy.GiB
+const leastFree, littleFree = 64 * plan.MiB, 4 * plan.GiB
 
 // examineStateDir makes the state directory if need be, and says whether sandboxes can live there.
 func examineStateDir(host sandbox.Host) Finding {
@@ -35,7 +35,7 @@ func examineStateDir(host sandbox.Host) Finding {
 	if err := errors.Join(unix.Statfs(dir, &fs), unix.Stat(dir, &stat)); err != nil {
 		return finding(Fail, "examine %s: %v; choose another with --state-dir", dir, err)
 	}
-	free := policy.Size(fs.Bavail) * policy.Size(fs.Bsize) &^ (policy.MiB - 1)
+	free := plan.Size(fs.Bavail) * plan.Size(fs.Bsize) &^ (plan.MiB - 1)
 	const makeRoom = "run `paddock gc`, or give it a larger filesystem"
 	switch {
 	case free < leastFree:
@@ -47,7 +47,7 @@ func examineStateDir(host sandbox.Host) Finding {
 	case free < littleFree:
 		return finding(Warn, "%s has only %s free, and each sandbox reserves its whole disk limit; %s", dir, free, makeRoom)
 	}
-	return finding(OK, "%s has %.1fGiB free", dir, float64(free)/float64(policy.GiB))
+	return finding(OK, "%s has %.1fGiB free", dir, float64(free)/float64(plan.GiB))
 }
 
 func tryWrite(dir string) error {

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/self"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The wait after a failed probe doubles from the first of these to the second.
@@ -27,7 +27,7 @@ const firstRetry, longestRetry = 20 * time.Second, 10 * time.Minute
 // A Status is what is known of one isolation. With neither a version nor an error, its
 // first probe is running or waiting for its turn.
 type Status struct {
-	Isolation policy.Isolation
+	Isolation plan.Isolation
 	// Version is that of the VMM or the host's kernel. It is set once a sandbox has run.
 	Version string
 	// Err gives the cause and the fix, if the isolation does not work.
@@ -42,8 +42,8 @@ func (s Status) Pending() bool { return s.Version == "" && s.Err == nil }
 type Monitor struct {
 	dir string // has a file for each isolation, with the key of its last success
 	// inspect checks an isolation without starting anything. Its key covers all that a success depends on.
-	inspect func(policy.Isolation) (version, key string, err error)
-	try     func(context.Context, policy.Isolation) error
+	inspect func(plan.Isolation) (version, key string, err error)
+	try     func(context.Context, plan.Isolation) error
 	ended   chan struct{}
 
 	mu       sync.Mutex
@@ -52,7 +52,7 @@ type Monitor struct {
 }
 
 type probe struct {
-	isolation policy.Isolation
+	isolation plan.Isolation
 	key       string
 }
 
@@ -64,11 +64,11 @@ type failure struct {
 
 // NewMonitor touches nothing on the host, whose StateDir must be set. The monitor calls
 // failed with the error of each probe that fails.
-func NewMonitor(host sandbox.Host, failed func(policy.Isolation, error)) *Monitor {
+func NewMonitor(host sandbox.Host, failed func(plan.Isolation, error)) *Monitor {
 	return &Monitor{
 		dir:     filepath.Join(host.StateDir, "probes"),
-		inspect: func(name policy.Isolation) (string, string, error) { return inspect(host, name) },
-		try: func(ctx context.Context, name policy.Isolation) error {
+		inspect: func(name plan.Isolation) (string, string, error) { return inspect(host, name) },
+		try: func(ctx context.Context, name plan.Isolation) error {
 			_, err := doctor.Try(ctx, host, name)
 			if err != nil && ctx.Err() == nil {
 				failed(name, err)
@@ -80,7 +80,7 @@ func NewMonitor(host sandbox.Host, failed func(policy.Isolation, error)) *Monito
 	}
 }
 
-func inspect(host sandbox.Host, name policy.Isolation) (version, key string, err error) {
+func inspect(host sandbox.Host, name plan.Isolation) (version, key string, err error) {
 	if version, err = host.Probe(name); err != nil {
 		return "", "", err
 	}
@@ -101,7 +101,7 @@ func inspect(host sandbox.Host, name policy.Isolation) (version, key string, err
 
 // Check returns the status of each isolation without waiting for a sandbox. If a probe is
 // due and none is running, it starts one, which ends early if ctx does.
-func (m *Monitor) Check(ctx context.Context, isolations []policy.Isolation) []Status {
+func (m *Monitor) Check(ctx context.Context, isolations []plan.Isolation) []Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	statuses := make([]Status, len(isolations))

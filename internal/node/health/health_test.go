@@ -9,20 +9,20 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A fakeHost runs a sandbox in a second of synctest's time.
 type fakeHost struct {
 	stateDir, key string
-	broken        policy.Isolation
-	tried         []policy.Isolation
+	broken        plan.Isolation
+	tried         []plan.Isolation
 }
 
 func (h *fakeHost) monitor() *Monitor {
 	m := NewMonitor(sandbox.Host{StateDir: h.stateDir}, nil)
-	m.inspect = func(policy.Isolation) (string, string, error) { return "1.0", h.key, nil }
-	m.try = func(ctx context.Context, name policy.Isolation) error {
+	m.inspect = func(plan.Isolation) (string, string, error) { return "1.0", h.key, nil }
+	m.try = func(ctx context.Context, name plan.Isolation) error {
 		h.tried = append(h.tried, name)
 		time.Sleep(time.Second)
 		if name == h.broken {
@@ -34,7 +34,7 @@ func (h *fakeHost) monitor() *Monitor {
 }
 
 // watch checks twice a second for a while, and returns the last statuses.
-func watch(t *testing.T, m *Monitor, d time.Duration, isolations ...policy.Isolation) (last []Status) {
+func watch(t *testing.T, m *Monitor, d time.Duration, isolations ...plan.Isolation) (last []Status) {
 	for end := time.Now().Add(d); time.Now().Before(end); time.Sleep(501 * time.Millisecond) {
 		last = m.Check(t.Context(), isolations)
 	}
@@ -44,7 +44,7 @@ func watch(t *testing.T, m *Monitor, d time.Duration, isolations ...policy.Isola
 func TestSuccessIsRememberedUntilItsKeyChanges(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		h := &fakeHost{stateDir: t.TempDir(), key: "first boot"}
-		m, both := h.monitor(), []policy.Isolation{policy.QEMU, policy.Namespace}
+		m, both := h.monitor(), []plan.Isolation{plan.QEMU, plan.Namespace}
 		if got := watch(t, m, 600*time.Millisecond, both...); !got[0].Pending() || !got[1].Pending() {
 			t.Errorf("before any sandbox has run: %v", got)
 		}
@@ -66,14 +66,14 @@ func TestSuccessIsRememberedUntilItsKeyChanges(t *testing.T) {
 
 func TestFailureIsRetriedWithBackOff(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		h := &fakeHost{stateDir: t.TempDir(), broken: policy.QEMU}
+		h := &fakeHost{stateDir: t.TempDir(), broken: plan.QEMU}
 		m := h.monitor()
 		// The waits are 20, 40, 80 and 160 seconds.
-		if got := watch(t, m, 200*time.Second, policy.QEMU); got[0].Err == nil || got[0].Version != "" || len(h.tried) != 4 {
+		if got := watch(t, m, 200*time.Second, plan.QEMU); got[0].Err == nil || got[0].Version != "" || len(h.tried) != 4 {
 			t.Errorf("after %d probes: %v", len(h.tried), got)
 		}
 		h.broken = ""
-		if got := watch(t, m, 200*time.Second, policy.QEMU); got[0].Err != nil || got[0].Version == "" || len(h.tried) != 5 {
+		if got := watch(t, m, 200*time.Second, plan.QEMU); got[0].Err != nil || got[0].Version == "" || len(h.tried) != 5 {
 			t.Errorf("once mended, after %d probes: %v", len(h.tried), got)
 		}
 	})
@@ -83,10 +83,10 @@ func TestCancelledProbeIsNoFailure(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := (&fakeHost{stateDir: t.TempDir()}).monitor()
 		ctx, cancel := context.WithCancel(t.Context())
-		m.Check(ctx, []policy.Isolation{policy.QEMU})
+		m.Check(ctx, []plan.Isolation{plan.QEMU})
 		cancel()
 		<-m.Ended()
-		if got := m.Check(t.Context(), []policy.Isolation{policy.QEMU}); !got[0].Pending() {
+		if got := m.Check(t.Context(), []plan.Isolation{plan.QEMU}); !got[0].Pending() {
 			t.Errorf("got %v", got)
 		}
 		<-m.Ended()

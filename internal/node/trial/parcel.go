@@ -12,7 +12,7 @@ import (
 	"path/filepath"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -97,7 +97,7 @@ func pack(archive *tar.Writer, name, file string) error {
 // written outside it.
 type Inbox struct {
 	Dir   string
-	Limit policy.Size
+	Limit plan.Size
 	// Links admits symbolic links. Whoever reads Dir must then take care with them.
 	Links bool
 }

@@ -11,6 +11,7 @@ import (
 	"strconv"
 
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Task is a line of a task file. What it leaves out is as the batch has it.
@@ -26,7 +27,7 @@ type Task struct {
 	Snapshot  string                `json:"snapshot,omitempty"`
 	Workspace *policy.WorkspaceSpec `json:"workspace,omitempty"`
 	Inputs    []policy.InputSpec    `json:"inputs,omitempty"`
-	Verifier  *policy.VerifierSpec  `json:"verifier,omitempty"`
+	Verifier  *plan.VerifierSpec    `json:"verifier,omitempty"`
 	Limits    Limits                `json:"limits,omitzero"`
 }
 
@@ -65,7 +66,7 @@ func (t Task) Apply(req policy.Request) (_ policy.Request, err error) {
 	limits.Pids = cmp.Or(t.Limits.Pids, limits.Pids)
 	spec.Limits, req.CPUs = &limits, cmp.Or(t.Limits.CPUs, req.CPUs)
 	if t.Limits.Memory != "" {
-		if req.Memory, err = policy.ParseSize(t.Limits.Memory); err != nil {
+		if req.Memory, err = plan.ParseSize(t.Limits.Memory); err != nil {
 			return req, fmt.Errorf("limits.memory: %w", err)
 		} else if req.Memory == 0 { // which the policy would take for its default
 			return req, errors.New("limits.memory must be more than zero")

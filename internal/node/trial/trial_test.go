@@ -13,6 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func must(t *testing.T, err error) {
@@ -23,12 +24,12 @@ func must(t *testing.T, err error) {
 }
 
 func TestTrialStaysWithinItsWorker(t *testing.T) {
-	worker := policy.Request{CPUs: 1, Memory: policy.GiB}
+	worker := policy.Request{CPUs: 1, Memory: plan.GiB}
 	for limits, want := range map[Limits]string{
 		{}: "", {CPUs: 1, Memory: "1GiB"}: "", {CPUs: 1.01}: "raise --cpus", {Memory: "1025MiB"}: "raise --memory",
 	} {
 		req, err := Trial{Task: Task{Limits: limits}}.Within(worker)
-		if want == "" && (err != nil || req.CPUs != 1 || req.Memory != policy.GiB) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
+		if want == "" && (err != nil || req.CPUs != 1 || req.Memory != plan.GiB) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
 			t.Errorf("%+v gave %v CPUs, %s and %v", limits, req.CPUs, req.Memory, err)
 		}
 	}
@@ -54,7 +55,7 @@ func deliver(t *testing.T, in Inbox, send func(*wire.Stream) error) error {
 }
 
 func TestParcelArrives(t *testing.T) {
-	from, in := t.TempDir(), Inbox{Dir: t.TempDir(), Limit: policy.MiB, Links: true}
+	from, in := t.TempDir(), Inbox{Dir: t.TempDir(), Limit: plan.MiB, Links: true}
 	must(t, errors.Join(
 		os.Mkdir(filepath.Join(from, "bin"), 0o755),
 		os.WriteFile(filepath.Join(from, "bin/run"), []byte("text"), 0o700),

@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The operations by which callers keep what they know of a sandbox with its
@@ -26,8 +26,8 @@ type Description struct {
 	ID     string `json:"id"`
 	Status Status `json:"status"`
 	// Plan lacks the environment, which is for those who may run commands.
-	Plan        policy.Plan `json:"plan"`
-	ImageDigest string      `json:"image_digest,omitempty"`
+	Plan        plan.Plan `json:"plan"`
+	ImageDigest string    `json:"image_digest,omitempty"`
 	// Labels are those that it started with and those set since. Its record gets all
 	// but those whose name starts with a dot.
 	Labels map[string]string `json:"labels,omitempty"`

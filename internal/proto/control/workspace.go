@@ -6,7 +6,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The operations on a running sandbox's workspace, which [ReadPatch] and [RunVerifier] call.
@@ -19,7 +19,7 @@ const (
 type VerifyRequest struct {
 	// Verifier replaces the plan's, unless it is nil. Its files must be inline, and the
 	// request must fit in a frame.
-	Verifier *policy.VerifierSpec `json:"verifier,omitempty"`
+	Verifier *plan.VerifierSpec `json:"verifier,omitempty"`
 }
 
 // ReadPatch writes the workspace's changes so far to w, and describes them.

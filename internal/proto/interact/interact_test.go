@@ -9,12 +9,12 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestIdleIsThePolicys(t *testing.T) {
-	if Idle != policy.IdleCommand {
-		t.Errorf("the guest knows %q, and jobs are given %q", Idle, policy.IdleCommand)
+	if Idle != plan.IdleCommand {
+		t.Errorf("the guest knows %q, and jobs are given %q", Idle, plan.IdleCommand)
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Version is the format of the records that this build writes.
@@ -76,7 +76,7 @@ type Result struct {
 	Message string `json:"message,omitempty"`
 
 	Labels      map[string]string `json:"labels,omitempty"`
-	Plan        policy.Plan       `json:"plan"`
+	Plan        plan.Plan         `json:"plan"`
 	ImageDigest string            `json:"image_digest,omitempty"`
 	// Machine names the isolation and its version.
 	Machine string `json:"machine,omitempty"`

@@ -13,7 +13,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func must[T any](v T, err error) T {
@@ -192,8 +192,8 @@ func TestCursorWaitsForWholeLines(t *testing.T) {
 func TestNoSecretIsWritten(t *testing.T) {
 	const secret = "q7Zk2LmP9xWv4Rt8Ys1Bn6Hc"
 	argv := []string{"login", "--password", secret}
-	plan := policy.Plan{Entrypoint: argv, Command: argv, Env: map[string]string{"DB_PASSWORD": secret, "URL": "pg://a:" + secret + "@db", "LANG": "C.UTF-8"}}
-	m := sealed(t, newKey(t), Result{Plan: plan, Message: "cannot run ghp_" + secret},
+	p := plan.Plan{Entrypoint: argv, Command: argv, Env: map[string]string{"DB_PASSWORD": secret, "URL": "pg://a:" + secret + "@db", "LANG": "C.UTF-8"}}
+	m := sealed(t, newKey(t), Result{Plan: p, Message: "cannot run ghp_" + secret},
 		Event{Type: TypeExec, Argv: argv}, Event{Type: TypeHTTP, Method: "GET", Path: "/hook/xoxb-" + secret})
 	for name, content := range m {
 		if bytes.Contains(content, []byte(secret)) {
@@ -203,7 +203,7 @@ func TestNoSecretIsWritten(t *testing.T) {
 	if got := inspect(m); got.Condition != Intact || got.Result.Plan.Env["LANG"] != "C.UTF-8" || got.Result.Plan.Command[1] != "--password" {
 		t.Errorf("the record is %s, with the plan %+v", got, got.Result.Plan)
 	}
-	if plan.Env["DB_PASSWORD"] != secret || argv[2] != secret {
+	if p.Env["DB_PASSWORD"] != secret || argv[2] != secret {
 		t.Error("the caller's plan was changed")
 	}
 }

@@ -15,11 +15,11 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // headroom is what a snapshot must leave free, for the records of running sandboxes.
-const headroom = 64 * policy.MiB
+const headroom = 64 * plan.MiB
 
 // A Draft is a snapshot in the making. Give it a disk with AddDisk, or files in
 // MachineDir and a Shape, or both. Its paths stay the same when it is committed.

@@ -24,7 +24,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Version is the format of a snapshot.
@@ -36,10 +36,10 @@ type Kind string
 
 // The kinds.
 const (
-	Named Kind = ""                // made on request, and kept until it is removed
-	Fork  Kind = policy.ForkPrefix // the moment from which a sandbox's forks start
-	Setup Kind = "setup:"          // the result of a job's set-up command
-	Boot  Kind = "boot:"           // a guest that has booted and run nothing
+	Named Kind = ""              // made on request, and kept until it is removed
+	Fork  Kind = plan.ForkPrefix // the moment from which a sandbox's forks start
+	Setup Kind = "setup:"        // the result of a job's set-up command
+	Boot  Kind = "boot:"         // a guest that has booted and run nothing
 )
 
 // Node is the namespace of what belongs to no job. It has no quota, and no job can name it.
@@ -62,13 +62,13 @@ func (r Ref) Kind() Kind { return Kind(r.Name[:strings.IndexByte(r.Name, ':')+1]
 func (r Ref) String() string { return fmt.Sprintf("snapshot %q in namespace %q", r.Name, r.Namespace) }
 
 func (r Ref) check() error {
-	if err := policy.CheckName(r.Namespace); err != nil && r.Namespace != Node {
+	if err := plan.CheckName(r.Namespace); err != nil && r.Namespace != Node {
 		return fmt.Errorf("namespace: %w", err)
 	}
 	if kind := r.Kind(); slices.Contains([]Kind{Fork, Setup, Boot}, kind) {
-		return policy.CheckName(r.Name[len(kind):])
+		return plan.CheckName(r.Name[len(kind):])
 	}
-	return policy.CheckName(r.Name)
+	return plan.CheckName(r.Name)
 }
 
 // A Manifest describes a snapshot. It never changes.
@@ -92,7 +92,7 @@ type Manifest struct {
 // A Source is the sandbox that a snapshot is made of.
 type Source struct {
 	Sandbox string      `json:"sandbox"` // its ID, and its record's
-	Plan    policy.Plan `json:"plan"`
+	Plan    plan.Plan   `json:"plan"`
 	Image   image.Image `json:"image"` // what its machine was started on
 	Parent  *Origin     `json:"parent,omitempty"`
 }

@@ -13,7 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // forkGrace is how long a fork point is safe without a lease, for its forks to be placed.
@@ -24,8 +24,8 @@ type Entry struct {
 	Manifest
 	// Size is the space that it takes. A file that several snapshots share is divided
 	// among them, and one that the cache of images also holds is free.
-	Size   policy.Size `json:"size"`
-	UsedAt time.Time   `json:"used_at"`
+	Size   plan.Size `json:"size"`
+	UsedAt time.Time `json:"used_at"`
 	// Problem says why it cannot be used, if it cannot.
 	Problem string `json:"problem,omitempty"`
 
@@ -124,7 +124,7 @@ func (s *Store) measure(entries []*Entry) {
 			payers = f.owners
 		}
 		for _, e := range payers {
-			e.Size += policy.Size(f.stat.Blocks * 512 / int64(len(payers)))
+			e.Size += plan.Size(f.stat.Blocks * 512 / int64(len(payers)))
 		}
 	}
 }
@@ -187,7 +187,7 @@ func (c *census) evict(should func(*Entry) bool) {
 	}
 }
 
-func (c *census) total(counts func(*Entry) bool) (n int, size policy.Size) {
+func (c *census) total(counts func(*Entry) bool) (n int, size plan.Size) {
 	for _, e := range c.entries {
 		if counts(e) {
 			n, size = n+1, size+e.Size
@@ -197,7 +197,7 @@ func (c *census) total(counts func(*Entry) bool) (n int, size policy.Size) {
 }
 
 // trim brings the cache entries within the store's limit, with room for extra.
-func (c *census) trim(extra policy.Size) {
+func (c *census) trim(extra plan.Size) {
 	c.evict(func(e *Entry) bool {
 		_, size := c.total((*Entry).cached)
 		return e.spare() && c.store.CacheLimit > 0 && size+extra > c.store.CacheLimit
@@ -231,7 +231,7 @@ func (s *Store) admit(d *Draft) error {
 }
 
 // fitQuota evicts the namespace's own cache entries, if that lets the draft in.
-func (c *census) fitQuota(d *Draft, own policy.Size) error {
+func (c *census) fitQuota(d *Draft, own plan.Size) error {
 	quota := d.Plan.Storage.Quota
 	fellow := func(e *Entry) bool { return e.Namespace == d.Namespace && e.ID != d.ID }
 	check := func(counts func(*Entry) bool) error {
@@ -252,18 +252,18 @@ func (c *census) fitQuota(d *Draft, own policy.Size) error {
 	return check(fellow)
 }
 
-func (s *Store) free() policy.Size {
+func (s *Store) free() plan.Size {
 	var stat syscall.Statfs_t
 	if syscall.Statfs(s.dir, &stat) != nil {
 		return headroom // a write will tell
 	}
-	return policy.Size(stat.Bavail) * policy.Size(stat.Bsize)
+	return plan.Size(stat.Bavail) * plan.Size(stat.Bsize)
 }
 
 // Collected says what Collect removed.
 type Collected struct {
 	Snapshots int
-	Size      policy.Size
+	Size      plan.Size
 }
 
 // Collect removes what crashes left, the cache entries that have not been used for the

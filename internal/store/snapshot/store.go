@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -29,7 +29,7 @@ const (
 // A Store keeps snapshots. Any number of goroutines and processes may share its directory.
 type Store struct {
 	// CacheLimit bounds the space of all cache entries together, if it is positive.
-	CacheLimit policy.Size
+	CacheLimit plan.Size
 
 	dir string
 }

@@ -17,7 +17,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func must(t *testing.T, err error) {
@@ -34,11 +34,11 @@ func wantError(t *testing.T, err error, phrase string) {
 	}
 }
 
-func source(quota policy.Quota) Source {
-	return Source{Plan: policy.Plan{Limits: policy.Limits{Disk: policy.MiB}, Storage: policy.Storage{Quota: quota}}}
+func source(quota plan.Quota) Source {
+	return Source{Plan: plan.Plan{Limits: plan.Limits{Disk: plan.MiB}, Storage: plan.Storage{Quota: quota}}}
 }
 
-var roomy = source(policy.Quota{Snapshots: 100, SnapshotSpace: policy.GiB})
+var roomy = source(plan.Quota{Snapshots: 100, SnapshotSpace: plan.GiB})
 
 func layerOf(t *testing.T, size int64) io.Reader {
 	t.Helper()
@@ -60,7 +60,7 @@ func draft(t *testing.T, s *Store, name string, from Source) (*Draft, error) {
 	t.Cleanup(d.Close)
 	d.Shape = "test"
 	must(t, d.AddDisk(t.Context(), layerOf(t, 1)))
-	must(t, os.WriteFile(filepath.Join(d.MachineDir(), "memory"), make([]byte, policy.MiB), 0o600))
+	must(t, os.WriteFile(filepath.Join(d.MachineDir(), "memory"), make([]byte, plan.MiB), 0o600))
 	return d, nil
 }
 
@@ -164,7 +164,7 @@ func TestLeaseKeepsFilesAndLayers(t *testing.T) {
 
 func TestCacheEvictsTheLeastRecentlyUsed(t *testing.T) {
 	s := NewStore(t.TempDir())
-	s.CacheLimit = 4 * policy.MiB // which holds three
+	s.CacheLimit = 4 * plan.MiB // which holds three
 	for _, name := range []string{"named", "setup:leased", "setup:used", "setup:idle"} {
 		must(t, save(t, s, name, roomy))
 	}
@@ -181,9 +181,9 @@ func TestCacheEvictsTheLeastRecentlyUsed(t *testing.T) {
 }
 
 func TestQuotaEvictsOnlyTheCache(t *testing.T) {
-	for setting, quota := range map[string]policy.Quota{
-		"max_snapshots":      {Snapshots: 2, SnapshotSpace: policy.GiB},
-		"max_snapshot_space": {Snapshots: 100, SnapshotSpace: 3 * policy.MiB},
+	for setting, quota := range map[string]plan.Quota{
+		"max_snapshots":      {Snapshots: 2, SnapshotSpace: plan.GiB},
+		"max_snapshot_space": {Snapshots: 100, SnapshotSpace: 3 * plan.MiB},
 	} {
 		s := NewStore(t.TempDir())
 		for _, name := range []string{"a", "setup:x", "b"} {
@@ -204,7 +204,7 @@ func TestQuotaEvictsOnlyTheCache(t *testing.T) {
 func TestDraftsDoNotShrinkTheirParent(t *testing.T) {
 	s := NewStore(t.TempDir())
 	must(t, save(t, s, "parent", roomy))
-	size := func() policy.Size {
+	size := func() plan.Size {
 		entries, err := s.List()
 		must(t, err)
 		return entries[0].Size

@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Version is the format of a volume.
@@ -36,11 +36,11 @@ var (
 
 // Info describes a volume.
 type Info struct {
-	Version   int         `json:"version"`
-	Namespace string      `json:"namespace"`
-	Name      string      `json:"name"`
-	Size      policy.Size `json:"size"`
-	CreatedAt time.Time   `json:"created_at"`
+	Version   int       `json:"version"`
+	Namespace string    `json:"namespace"`
+	Name      string    `json:"name"`
+	Size      plan.Size `json:"size"`
+	CreatedAt time.Time `json:"created_at"`
 	// UsedAt and Sandbox are of the latest sandbox to have had it.
 	UsedAt  time.Time `json:"used_at"`
 	Sandbox string    `json:"sandbox"`
@@ -56,7 +56,7 @@ func (i Info) String() string { return fmt.Sprintf("volume %q in namespace %q", 
 type Store struct{ dir string }
 
 // A Formatter creates a file that holds an empty filesystem.
-type Formatter func(ctx context.Context, path string, size policy.Size) error
+type Formatter func(ctx context.Context, path string, size plan.Size) error
 
 // NewStore returns the store in dir, which is made when it is first needed.
 func NewStore(dir string) *Store { return &Store{dir} }
@@ -70,7 +70,7 @@ func (s *Store) hold(ctx context.Context) (*os.File, error) {
 }
 
 func (s *Store) locate(namespace, name string) (string, error) {
-	return filepath.Join(s.dir, namespace, name), cmp.Or(policy.CheckName(namespace), policy.CheckName(name))
+	return filepath.Join(s.dir, namespace, name), cmp.Or(plan.CheckName(namespace), plan.CheckName(name))
 }
 
 func read(dir string) (info Info, err error) {
@@ -96,8 +96,8 @@ type Lease struct {
 func (l *Lease) Close() { flock.Release(l.lock) }
 
 // Acquire leases one of a plan's volumes to a sandbox, making it with format if it is new.
-func (s *Store) Acquire(ctx context.Context, plan policy.Plan, wanted policy.NamedVolume, sandbox string, format Formatter) (*Lease, error) {
-	dir, err := s.locate(plan.Storage.Namespace, wanted.Name)
+func (s *Store) Acquire(ctx context.Context, p plan.Plan, wanted plan.NamedVolume, sandbox string, format Formatter) (*Lease, error) {
+	dir, err := s.locate(p.Storage.Namespace, wanted.Name)
 	if err != nil {
 		return nil, err
 	}
@@ -109,9 +109,9 @@ func (s *Store) Acquire(ctx context.Context, plan policy.Plan, wanted policy.Nam
 
 	info, err := read(dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		info, err = s.create(ctx, dir, plan.Storage, wanted, format)
+		info, err = s.create(ctx, dir, p.Storage, wanted, format)
 	}
-	vm := plan.Isolation != policy.Namespace
+	vm := p.Isolation != plan.Namespace
 	switch {
 	case err != nil:
 		return nil, err
@@ -142,10 +142,10 @@ func lockIdle(dir string, info Info) (*os.File, error) {
 }
 
 // create makes a volume's disk, which is not a volume until it is described.
-func (s *Store) create(ctx context.Context, dir string, storage policy.Storage, wanted policy.NamedVolume, format Formatter) (Info, error) {
+func (s *Store) create(ctx context.Context, dir string, storage plan.Storage, wanted plan.NamedVolume, format Formatter) (Info, error) {
 	info := Info{
 		Version: Version, Namespace: storage.Namespace, Name: wanted.Name, CreatedAt: time.Now().UTC(),
-		Size: cmp.Or(wanted.Size, min(policy.DefaultVolumeSize, storage.Quota.VolumeSpace)),
+		Size: cmp.Or(wanted.Size, min(plan.DefaultVolumeSize, storage.Quota.VolumeSpace)),
 	}
 	others, err := s.list(storage.Namespace)
 	if err != nil {

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func must[T any](v T, err error) T {
@@ -28,7 +28,7 @@ func newKey() ssh.Signer {
 
 var (
 	alice   = newKey()
-	rule    = policy.Approval{Approvers: map[string]string{"alice": string(ssh.MarshalAuthorizedKey(alice.PublicKey()))}, Timeout: time.Hour}
+	rule    = plan.Approval{Approvers: map[string]string{"alice": string(ssh.MarshalAuthorizedKey(alice.PublicKey()))}, Timeout: time.Hour}
 	release = Request{Methods: []string{"POST"}, URL: "https://api.test/releases", Body: []byte("v1")}
 )
 

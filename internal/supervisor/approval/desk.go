@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // People read these, and a workload must not be able to bury them.
@@ -31,7 +31,7 @@ type Desk struct {
 type Ticket struct {
 	Request
 	desk    *Desk
-	rule    policy.Approval
+	rule    plan.Approval
 	decided chan Outcome
 }
 
@@ -45,7 +45,7 @@ type Outcome struct {
 
 // Submit completes a request from the rule that marks it, and puts it on the desk.
 // The caller must Wait on the ticket.
-func (d *Desk) Submit(r Request, rule policy.Approval) (*Ticket, error) {
+func (d *Desk) Submit(r Request, rule plan.Approval) (*Ticket, error) {
 	r.Nonce, r.Approvers = rand.Text(), slices.Sorted(maps.Keys(rule.Approvers))
 	r.Deadline = time.Now().Add(rule.Timeout).UTC()
 

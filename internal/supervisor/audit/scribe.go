@@ -12,7 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var types = [...]record.Type{
@@ -30,10 +30,10 @@ type Scribe struct {
 
 // NewScribe returns a scribe that passes events to add. RootID is the ID by which the
 // audit's kernel knows the workload's root user.
-func NewScribe(plan policy.Plan, source record.Source, rootID uint32, add func(record.Event)) *Scribe {
-	profile := Profile(plan)
+func NewScribe(p plan.Plan, source record.Source, rootID uint32, add func(record.Event)) *Scribe {
+	profile := Profile(p)
 	return &Scribe{profile, profile.Filter(), rootID, func(e record.Event) {
-		e.Source, e.Untrusted = source, plan.Privileged
+		e.Source, e.Untrusted = source, p.Privileged
 		add(e)
 	}}
 }

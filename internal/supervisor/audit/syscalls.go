@@ -10,7 +10,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // tables returns the calls of this machine, and of its 32-bit forebear.
@@ -22,10 +22,10 @@ func tables() (native, foreign *arch.Info) {
 }
 
 // Profile returns the seccomp profile of a plan's workload.
-func Profile(plan policy.Plan) seccomp.Profile {
+func Profile(p plan.Plan) seccomp.Profile {
 	native, _ := tables()
-	profile := seccomp.Profile{Privileged: plan.Privileged}
-	for _, name := range plan.DenySyscalls {
+	profile := seccomp.Profile{Privileged: p.Privileged}
+	for _, name := range p.DenySyscalls {
 		if number, ok := native.SyscallNames[name]; ok {
 			profile.Deny = append(profile.Deny, uint32(number))
 		}

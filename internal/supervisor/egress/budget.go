@@ -6,19 +6,19 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A budget is what a task has used of one credential.
 type budget struct {
-	policy.Credential
+	plan.Credential
 	pace *rate.Limiter
 
 	mu               sync.Mutex
 	requests, tokens int
 }
 
-func newBudget(c policy.Credential) *budget {
+func newBudget(c plan.Credential) *budget {
 	b := &budget{Credential: c, pace: rate.NewLimiter(rate.Inf, 0)}
 	if n := c.MaxRequestsPerMinute; n > 0 {
 		b.pace = rate.NewLimiter(rate.Limit(float64(n)/60), n)

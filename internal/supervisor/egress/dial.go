@@ -8,12 +8,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // serveDial decides on one connection, and records that before it answers.
 func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *wire.Stream) error {
-	var verdict policy.Verdict
+	var verdict plan.Verdict
 	var route gateway.Route
 	event, err := netEvent(target)
 	if err == nil {

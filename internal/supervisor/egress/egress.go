@@ -25,13 +25,13 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Config describes one sandbox's way out. Its functions are called concurrently,
 // and may still be called just after serving has ended.
 type Config struct {
-	Plan policy.Plan
+	Plan plan.Plan
 	// UpstreamCA holds PEM certificates to trust besides the host's own roots.
 	UpstreamCA []byte
 	// Proxy is the operator's proxy, as http://[user:password@]host:port, or "".

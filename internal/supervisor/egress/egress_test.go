@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // impersonate plays a gateway that has been subverted.
@@ -37,14 +37,14 @@ func TestSupervisorDecidesForItself(t *testing.T) {
 	o := withCredential("a.test")
 	o.job += "\negress {\nallow = [\"*.b.test\"]\ndeny = [\"no.b.test\"]\n}"
 	s, client := impersonate(t, o)
-	dial := func(host policy.Host) gateway.Route {
+	dial := func(host plan.Host) gateway.Route {
 		return must(gateway.OpDial.Call(t.Context(), client, gateway.Target{Host: host, Port: 443}))
 	}
-	secretFor := func(host policy.Host, port uint16, tls bool) string {
+	secretFor := func(host plan.Host, port uint16, tls bool) string {
 		req := gateway.Request{Target: gateway.Target{Host: host, Port: port}, Method: "GET", Path: "/", TLS: tls}
 		return strings.Join(must(gateway.OpRequest.Call(t.Context(), client, req)).Secrets, "")
 	}
-	for _, host := range []policy.Host{"c.test", "no.b.test", "NO.b.test", "c.test\x00.b.test", ""} {
+	for _, host := range []plan.Host{"c.test", "no.b.test", "NO.b.test", "c.test\x00.b.test", ""} {
 		if route := dial(host); route.Refusal == "" || len(route.Addrs) > 0 {
 			t.Errorf("%q got %+v", host, route)
 		}

@@ -8,7 +8,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Denials count against no budget. A flood of them is slowed down instead, so
@@ -30,7 +30,7 @@ const (
 // canonical form that rules are matched against, as an honest gateway's is.
 func netEvent(target gateway.Target) (record.Event, error) {
 	event := record.Event{Type: record.TypeNet, Port: target.Port}
-	if host, err := policy.ParseHost(string(target.Host)); err != nil || host != target.Host {
+	if host, err := plan.ParseHost(string(target.Host)); err != nil || host != target.Host {
 		return event, refusef("the gateway asked for %.255q, which is not a host in canonical form", target.Host)
 	}
 	event.Host = string(target.Host)
@@ -69,7 +69,7 @@ func (s *server) serveDeny(ctx context.Context, d gateway.Denial) (wire.None, er
 }
 
 // refusal returns nil if v allows, and otherwise its reason and its fix.
-func refusal(v policy.Verdict) error {
+func refusal(v plan.Verdict) error {
 	switch {
 	case v.Allow:
 		return nil

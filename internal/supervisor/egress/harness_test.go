@@ -24,6 +24,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // These tests run a real gateway against this package, on loopback, and play the
@@ -73,7 +74,7 @@ type sandbox struct {
 	permits   sync.WaitGroup
 }
 
-func (o options) plan(t testing.TB) policy.Plan {
+func (o options) plan(t testing.TB) plan.Plan {
 	t.Helper()
 	spec := must(policy.ParseSpec("job.hcl", []byte(o.job)))
 	spec.Image, spec.Command = "alpine", "true"

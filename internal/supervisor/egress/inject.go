@@ -16,11 +16,11 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // inject says how a request must change to carry a secret.
-func inject(ctx context.Context, how policy.Injection, secret string, req gateway.Request) (gateway.Grant, error) {
+func inject(ctx context.Context, how plan.Injection, secret string, req gateway.Request) (gateway.Grant, error) {
 	secret = strings.TrimSpace(secret) // files end in a newline
 	if secret == "" || !httpguts.ValidHeaderFieldValue(secret) {
 		return gateway.Grant{}, errors.New("its value is empty or has a control character, so it cannot go in a header")

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/net/http/httpproxy"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // errProxyURL does not quote the URL, which may hold a password.
@@ -19,7 +19,7 @@ var errProxyURL = errors.New("the proxy's URL is not of the form http://[user:pa
 
 // A proxy is the operator's proxy. A nil one serves no target.
 type proxy struct {
-	host          policy.Host
+	host          plan.Host
 	port          uint16
 	authorization string
 	choose        func(*url.URL) (*url.URL, error)
@@ -33,7 +33,7 @@ func parseProxy(rawURL string, noProxy []string) (*proxy, error) {
 	if err != nil || u.Scheme != "http" {
 		return nil, errProxyURL
 	}
-	host, err := policy.ParseHost(u.Hostname())
+	host, err := plan.ParseHost(u.Hostname())
 	if err != nil {
 		return nil, errProxyURL
 	}

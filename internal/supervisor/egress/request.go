@@ -12,7 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A call is one intercepted request, from the gateway's asking to its last report.
@@ -134,8 +134,8 @@ var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
 
 // decideLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
 // apply to it, so it is lent no secret: the gateway uses that of the redirected request.
-func (c *call) decideLookup(credential policy.Credential, bound bool) error {
-	if c.Target.Host != policy.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
+func (c *call) decideLookup(credential plan.Credential, bound bool) error {
+	if c.Target.Host != plan.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
 		return refusef("the gateway may look up only the names of GitHub's repositories")
 	}
 	if err := refusal(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
@@ -156,7 +156,7 @@ func (c *call) asksForEcho() bool {
 }
 
 // judge returns a refusal unless the credential is for this request, under each of its methods.
-func (c *call) judge(credential policy.Credential) error {
+func (c *call) judge(credential plan.Credential) error {
 	for _, method := range c.Methods() {
 		if err := refusal(credential.Request(c.Target, method, c.Path)); err != nil {
 			return err
@@ -177,7 +177,7 @@ func (c *call) judge(credential policy.Credential) error {
 }
 
 // awaitApproval returns a refusal if the request needs approval and does not get it.
-func (c *call) awaitApproval(ctx context.Context, credential policy.Credential) error {
+func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) error {
 	rule, marked := credential.ApprovalFor(c.Methods(), c.Path)
 	if !marked {
 		return nil
@@ -211,7 +211,7 @@ func (c *call) awaitApproval(ctx context.Context, credential policy.Credential) 
 }
 
 // lend fetches a credential for one request.
-func (c *call) lend(ctx context.Context, credential policy.Credential) (grant gateway.Grant, err error) {
+func (c *call) lend(ctx context.Context, credential plan.Credential) (grant gateway.Grant, err error) {
 	secret, err := c.Secret(ctx, credential.Name)
 	if err == nil {
 		injection, _ := credential.InjectionFor(c.Target)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -72,7 +72,7 @@ func (s *server) routeByProxy(ctx context.Context, target gateway.Target) (gatew
 }
 
 // resolve returns the addresses of host, of which there is at least one.
-func (s *server) resolve(ctx context.Context, host policy.Host) ([]netip.Addr, error) {
+func (s *server) resolve(ctx context.Context, host plan.Host) ([]netip.Addr, error) {
 	if addr, ok := host.Addr(); ok {
 		return []netip.Addr{addr}, nil
 	}
@@ -107,7 +107,7 @@ func (s *server) vet(target gateway.Target, addr netip.Addr, own []netip.Addr) e
 		return !a.IsValid() || a.IsUnspecified() || a.IsLoopback() || slices.Contains(own, a)
 	}
 	// A cluster's other agents, whose addresses nobody tells us, use the same ports.
-	nearby := !policy.Egress{}.Address(target.Host, addr, false).Allow
+	nearby := !plan.Egress{}.Address(target.Host, addr, false).Allow
 	for _, f := range s.Forbidden {
 		forbidden := plain(f.Addr())
 		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nearby) {

@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -53,7 +53,7 @@ func (ch cloudHypervisor) design(ctx context.Context, c Config, program string) 
 	if err != nil {
 		return nil, err
 	}
-	return designVM(c, policy.CloudHypervisor, ch, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
+	return designVM(c, plan.CloudHypervisor, ch, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
 }
 
 func (ch cloudHypervisor) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error) {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Cloud Hypervisor saves to a directory and restores from one. Both are in its hatch,
@@ -111,7 +111,7 @@ func (c *cloudVMM) save(ctx context.Context, dir string) error {
 func (c *cloudVMM) mountSpool(ctx context.Context, dir string) error {
 	path := filepath.Join(c.Dir, "spool")
 	defer os.Remove(path)
-	if err := reserve(path, (c.memory+c.memory/16+2*maxMachineSize)&^(policy.MiB-1)); err != nil {
+	if err := reserve(path, (c.memory+c.memory/16+2*maxMachineSize)&^(plan.MiB-1)); err != nil {
 		return fmt.Errorf("save the VM's memory: %w", err)
 	}
 	if err := format(ctx, path); err != nil {

@@ -11,14 +11,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // DiskFile is the name, in a sandbox's directory, of the disk that takes its writes.
 const DiskFile = "disk"
 
 // headroom is what a new disk must leave free, for the records of running sandboxes.
-const headroom = 32 * policy.MiB
+const headroom = 32 * plan.MiB
 
 func findMkfs() (string, error) {
 	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
@@ -31,7 +31,7 @@ func findMkfs() (string, error) {
 
 func (c Config) diskPath() string { return filepath.Join(c.Dir, DiskFile) }
 
-func (c Config) diskSize() policy.Size { return c.Limits.Disk &^ (4*policy.KiB - 1) }
+func (c Config) diskSize() plan.Size { return c.Limits.Disk &^ (4*plan.KiB - 1) }
 
 // makeDisk gives the sandbox a new disk, and returns its path. The disk is empty, or a
 // copy of that of the VM saved in a directory.
@@ -50,8 +50,8 @@ func (c Config) makeDisk(ctx context.Context, saved string) (string, error) {
 }
 
 // FormatVolume creates the file of an empty [Volume].
-func FormatVolume(ctx context.Context, path string, size policy.Size) error {
-	if err := reserve(path, size&^(4*policy.KiB-1)); err != nil {
+func FormatVolume(ctx context.Context, path string, size plan.Size) error {
+	if err := reserve(path, size&^(4*plan.KiB-1)); err != nil {
 		return err
 	}
 	return mkfs(ctx, path, "-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1")
@@ -78,7 +78,7 @@ func mkfs(ctx context.Context, path string, options ...string) error {
 
 // reserve creates a file whose blocks are set aside but not written, so that a
 // host that fills up refuses new sandboxes instead of breaking running ones.
-func reserve(path string, size policy.Size) error {
+func reserve(path string, size plan.Size) error {
 	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
@@ -91,7 +91,7 @@ func reserve(path string, size policy.Size) error {
 	if err := disableCopyOnWrite(f); err != nil {
 		return fmt.Errorf("turn off copy-on-write for %s: %w", path, err)
 	}
-	free := policy.Size(fs.Bavail) * policy.Size(fs.Bsize)
+	free := plan.Size(fs.Bavail) * plan.Size(fs.Bsize)
 
 	err = unix.ENOSPC
 	if size+headroom <= free {

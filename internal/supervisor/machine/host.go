@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // KVM says why this host cannot run hardware-assisted VMs, or returns nil.
@@ -93,7 +93,7 @@ func GuestKernel(tools Tools) (kernel.Kernel, error) {
 }
 
 // Identity returns a text that changes whenever an isolation's VMM or guest kernel does.
-func Identity(name policy.Isolation, tools Tools) (string, error) {
+func Identity(name plan.Isolation, tools Tools) (string, error) {
 	i, err := lookUp(name)
 	if err != nil {
 		return "", err

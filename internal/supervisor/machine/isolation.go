@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Tools says where a host keeps what the isolations need. An empty path is
@@ -28,12 +28,12 @@ type Tools struct {
 // A Config describes one machine.
 type Config struct {
 	Tools
-	Limits policy.Limits
+	Limits plan.Limits
 	// Privileged adds the modules that a container engine needs to a guest's kernel.
 	Privileged bool
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
-	// Volumes are further disks, at most [policy.MaxVolumes]. With the 17 layers of the deepest
+	// Volumes are further disks, at most [plan.MaxVolumes]. With the 17 layers of the deepest
 	// snapshot, its own disk, the network and the agent's port, a VM fills 23 of QEMU's 24 slots.
 	Volumes []Volume
 	// Traits are what else must be the same in a VM that is saved and one that is restored.
@@ -85,13 +85,13 @@ type isolation interface {
 	design(ctx context.Context, c Config, vmm string) (*Blueprint, error)
 }
 
-func lookUp(name policy.Isolation) (isolation, error) {
+func lookUp(name plan.Isolation) (isolation, error) {
 	switch name {
-	case policy.CloudHypervisor:
+	case plan.CloudHypervisor:
 		return cloudHypervisor{}, nil
-	case policy.QEMU:
+	case plan.QEMU:
 		return qemu{}, nil
-	case policy.Namespace:
+	case plan.Namespace:
 		return namespace{}, nil
 	}
 	return nil, fmt.Errorf("unknown isolation %q", name)
@@ -99,7 +99,7 @@ func lookUp(name policy.Isolation) (isolation, error) {
 
 // Check says what an isolation lacks on this host, beyond what CheckHost does, and
 // how to get that.
-func Check(name policy.Isolation, tools Tools) error {
+func Check(name plan.Isolation, tools Tools) error {
 	i, err := lookUp(name)
 	if err == nil {
 		_, err = i.check(tools)
@@ -108,7 +108,7 @@ func Check(name policy.Isolation, tools Tools) error {
 }
 
 // Probe makes both checks, and returns the version of what an isolation runs on.
-func Probe(ctx context.Context, name policy.Isolation, tools Tools) (version string, err error) {
+func Probe(ctx context.Context, name plan.Isolation, tools Tools) (version string, err error) {
 	i, err := lookUp(name)
 	if err != nil {
 		return "", err
@@ -141,9 +141,9 @@ func CheckHost() error {
 }
 
 // Design prepares what all the machines of a sandbox have in common.
-func Design(ctx context.Context, name policy.Isolation, config Config) (*Blueprint, error) {
-	if n := len(config.Volumes); n > policy.MaxVolumes {
-		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, policy.MaxVolumes)
+func Design(ctx context.Context, name plan.Isolation, config Config) (*Blueprint, error) {
+	if n := len(config.Volumes); n > plan.MaxVolumes {
+		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, plan.MaxVolumes)
 	}
 	i, err := lookUp(name)
 	if err != nil {

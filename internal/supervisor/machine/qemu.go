@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // qemu runs the guest on QEMU's microvm machine, with KVM or emulated.
@@ -37,7 +37,7 @@ func (q qemu) design(ctx context.Context, c Config, program string) (*Blueprint,
 	if q.kvm = KVM() == nil; q.kvm {
 		title = "QEMU " + version + " with KVM"
 	}
-	return designVM(c, policy.QEMU, q, program, title, "virtio_mmio", "virtio_console")
+	return designVM(c, plan.QEMU, q, program, title, "virtio_mmio", "virtio_console")
 }
 
 func (q qemu) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (_ vmm, _ io.ReadWriteCloser, err error) {
@@ -117,7 +117,7 @@ func (q qemu) arguments(v *vm, restoring bool) []string {
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
 		"-machine", "microvm,rtc=on,mem-merge=off,dump-guest-core=off,memory-backend=ram",
 		"-accel", accelerator, "-cpu", cpu,
-		"-smp", strconv.Itoa(v.cpus), "-m", fmt.Sprintf("%dM", v.memory/policy.MiB),
+		"-smp", strconv.Itoa(v.cpus), "-m", fmt.Sprintf("%dM", v.memory/plan.MiB),
 		"-kernel", kernelPath, "-initrd", initramfsPath, "-append", commandLine(agent.OverSerial, options...),
 		"-add-fd", "fd=6,set=1", "-chardev", "file,id=console,path=/dev/fdset/1,append=on", "-serial", "chardev:console",
 		"-chardev", "socket,id=monitor,fd=5", "-mon", "chardev=monitor,mode=control",

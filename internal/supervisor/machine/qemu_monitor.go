@@ -17,19 +17,19 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A monitor drives a running QEMU over its machine protocol.
 type monitor struct {
 	qemu    *jail.Process
-	memory  policy.Size
+	memory  plan.Size
 	conn    *net.UnixConn
 	replies *bufio.Scanner // which bounds each
 }
 
 // newMonitor also returns the socket to give to QEMU.
-func newMonitor(memory policy.Size) (*monitor, *os.File, error) {
+func newMonitor(memory plan.Size) (*monitor, *os.File, error) {
 	ours, theirs, err := unixsock.Pair()
 	if err != nil {
 		return nil, nil, err

@@ -23,7 +23,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -42,7 +42,7 @@ type vm struct {
 	description string
 	shape       Shape
 	cpus        int
-	memory      policy.Size
+	memory      plan.Size
 	disks       []disk
 	jail        jail.Jail
 	// bootLocks keep the kernel and the initramfs in their cache, for a reset or a wake.
@@ -87,7 +87,7 @@ func checkVM(tools Tools) error {
 }
 
 // designVM prepares a guest that has the given modules besides the usual ones.
-func designVM(c Config, name policy.Isolation, h hypervisor, program, title string, modules ...string) (*Blueprint, error) {
+func designVM(c Config, name plan.Isolation, h hypervisor, program, title string, modules ...string) (*Blueprint, error) {
 	k, err := kernel.Find(c.Kernel)
 	if err != nil {
 		return nil, err
@@ -95,7 +95,7 @@ func designVM(c Config, name policy.Isolation, h hypervisor, program, title stri
 	v := &vm{
 		Config: c, hypervisor: h, description: fmt.Sprintf("%s, guest Linux %s", title, k.Release),
 		cpus:   min(int(math.Ceil(c.Limits.CPUs)), runtime.NumCPU()),
-		memory: (c.Limits.Memory - name.MemoryOverhead(c.Limits.Memory)) &^ (2*policy.MiB - 1),
+		memory: (c.Limits.Memory - name.MemoryOverhead(c.Limits.Memory)) &^ (2*plan.MiB - 1),
 	}
 	conn, err := embedded.Agent.Bytes()
 	if err != nil {

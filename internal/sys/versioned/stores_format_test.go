@@ -24,6 +24,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/internal/testutil/fuzztest"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // What is in testdata/1.
@@ -101,7 +102,7 @@ func TestASnapshotOpens(t *testing.T) {
 	snap, err := version1(t).Snapshots().Open(t.Context(), deps)
 	must(t, err)
 	defer snap.Close()
-	if snap.Sandbox != sandboxID || snap.Plan.Limits.Disk != 32*policy.MiB || len(snap.Disk.Layers) != 2 || len(snap.Disk.Changes) != 1 {
+	if snap.Sandbox != sandboxID || snap.Plan.Limits.Disk != 32*plan.MiB || len(snap.Disk.Layers) != 2 || len(snap.Disk.Changes) != 1 {
 		t.Fatalf("the manifest is %+v", snap.Manifest)
 	}
 	for i, want := range []string{"from the image\n", "from the sandbox\n"} {
@@ -125,7 +126,7 @@ func TestASnapshotOpens(t *testing.T) {
 func TestAVolumeOpens(t *testing.T) {
 	f := version1(t)
 	volumes, err := f.Volumes().List(t.Context())
-	if err != nil || len(volumes) != 1 || volumes[0].Name != "cache" || volumes[0].Size != 16*policy.MiB || volumes[0].WrittenByVM {
+	if err != nil || len(volumes) != 1 || volumes[0].Name != "cache" || volumes[0].Size != 16*plan.MiB || volumes[0].WrittenByVM {
 		t.Fatal(volumes, err)
 	}
 	wantWhole(t, read(t, f.StateDir, "volumes/default/cache/volume.json"), volumes[0])
@@ -174,8 +175,8 @@ func TestWhatALaterReleaseWroteIsRefusedAndKept(t *testing.T) {
 		}},
 		"sandbox": {"state/sandboxes/*/sandbox.json", func(f fixture) error { return second(f.Sweep(t.Context())) }},
 		"volume": {"state/volumes/*/*/volume.json", func(f fixture) error {
-			plan := policy.Plan{Storage: policy.Storage{Namespace: "default"}}
-			return second(f.Volumes().Acquire(t.Context(), plan, policy.NamedVolume{Name: "cache"}, "new", nil))
+			p := plan.Plan{Storage: plan.Storage{Namespace: "default"}}
+			return second(f.Volumes().Acquire(t.Context(), p, plan.NamedVolume{Name: "cache"}, "new", nil))
 		}},
 		"batch":   {"batch/batch.json", func(f fixture) error { return second(batch.OpenDir(f.path("batch"), nil, 1)) }},
 		"results": {"batch/results.jsonl", func(f fixture) error { return second(batch.ReadResults(f.path("batch"), nil)) }},

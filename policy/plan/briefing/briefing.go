@@ -5,7 +5,7 @@ import (
 	"strings"
 	"text/template"
 
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The files by which a workload learns of the rules.
@@ -59,8 +59,8 @@ Restricted to some requests: {{.}}
 {{end}}{{end}}`
 
 // Text returns the rules of a plan, as Markdown.
-func Text(plan policy.Plan) (string, error) {
+func Text(p plan.Plan) (string, error) {
 	var text strings.Builder
-	err := template.Must(template.New("briefing").Parse(source)).Execute(&text, plan)
+	err := template.Must(template.New("briefing").Parse(source)).Execute(&text, p)
 	return text.String(), err
 }

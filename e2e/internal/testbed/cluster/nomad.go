@@ -19,6 +19,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -215,11 +216,11 @@ func (n *Nomad) ready() error {
 // kernel returns NoKernel if only namespace is under test and the policy permits that, so
 // that the node boots no VM to probe it. Otherwise it returns nothing, for the default.
 func (n *Nomad) kernel() string {
-	if os.Getenv("PADDOCK_TEST_ISOLATIONS") != string(policy.Namespace) {
+	if os.Getenv("PADDOCK_TEST_ISOLATIONS") != string(plan.Namespace) {
 		return ""
 	}
 	rules, err := policy.Load(n.Policy)
-	if err != nil || !slices.Contains(rules.PermittedIsolations(), policy.Namespace) {
+	if err != nil || !slices.Contains(rules.PermittedIsolations(), plan.Namespace) {
 		return ""
 	}
 	return NoKernel

@@ -21,7 +21,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // patience is how long anything may take, before scaling, until it counts as hung.
@@ -70,16 +70,16 @@ func Image(build func() (v1.Image, error)) func(testing.TB) string {
 }
 
 // EachIsolation runs test under each isolation, and checks for leaks after each.
-func EachIsolation(t *testing.T, test func(*testing.T, policy.Isolation)) {
+func EachIsolation(t *testing.T, test func(*testing.T, plan.Isolation)) {
 	t.Helper()
-	testbed.EachIsolation(t, Probe, func(t *testing.T, isolation policy.Isolation) {
+	testbed.EachIsolation(t, Probe, func(t *testing.T, isolation plan.Isolation) {
 		testbed.CheckLeaks(t, Host().StateDir)
 		test(t, isolation)
 	})
 }
 
 // Probe is a [testbed.Probe].
-func Probe(isolation policy.Isolation) (string, error) { return Host().Probe(isolation) }
+func Probe(isolation plan.Isolation) (string, error) { return Host().Probe(isolation) }
 
 // A Run is one `paddock run`.
 type Run struct {
@@ -94,7 +94,7 @@ type Run struct {
 }
 
 // Command prepares a run whose arguments are flags, "--" and a command.
-func Command(t testing.TB, isolation policy.Isolation, image string, args ...string) *Run {
+func Command(t testing.TB, isolation plan.Isolation, image string, args ...string) *Run {
 	t.Helper()
 	ctx, cancel := context.WithCancel(t.Context())
 	t.Cleanup(cancel)

@@ -10,6 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/admit"
 	"github.com/paddock-sandbox/paddock/internal/app/admit/jobspec"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Result says how one case went.
@@ -108,7 +109,7 @@ func checkPlan(c policy.Case, task admit.Task) (failures []string) {
 	}
 	try := func(entries []string, want bool, otherwise string) {
 		for _, entry := range entries {
-			probe, _ := policy.ParseProbe(entry) // ParseCases has checked it
+			probe, _ := plan.ParseProbe(entry) // ParseCases has checked it
 			if v := task.Plan.Try(probe); v.Allow != want {
 				failures = append(failures, fmt.Sprintf("%s is %s: %s", probe, otherwise, v.Reason))
 			}

@@ -17,7 +17,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Run is what one record says was done.
@@ -125,7 +125,7 @@ func Diff(a, b *Run) (text string, differ bool) {
 		if r.lost || r.Result == nil || r.Result.SealedLate {
 			fmt.Fprintf(&out, "%s lost events or has not ended, so it may have done more.\n", printable.String(r.name))
 		}
-		if r.Result != nil && r.Result.Plan.Audit.Level == policy.AuditOff {
+		if r.Result != nil && r.Result.Plan.Audit.Level == plan.AuditOff {
 			fmt.Fprintf(&out, "%s had its audit off, so its programs and files are not known.\n", printable.String(r.name))
 		}
 	}
@@ -171,20 +171,20 @@ func diffSettings(a, b *record.Result) (text string) {
 }
 
 func settingsOf(r *record.Result) map[string]string {
-	plan := r.Plan
+	p := r.Plan
 	settings := map[string]string{
-		"image": r.ImageDigest, "isolation": string(plan.Isolation), "policy": plan.PolicyHash,
-		"command": printable.Command(slices.Concat(plan.Entrypoint, plan.Command)),
-		"user":    plan.User, "work_dir": plan.WorkDir, "allow": fmt.Sprint(plan.Egress.Allow),
-		"limits": fmt.Sprintf("%+v", plan.Limits), "audit": string(plan.Audit.Level),
-		"privileged": fmt.Sprint(plan.Privileged), "syscalls.deny": strings.Join(plan.DenySyscalls, " "),
+		"image": r.ImageDigest, "isolation": string(p.Isolation), "policy": p.PolicyHash,
+		"command": printable.Command(slices.Concat(p.Entrypoint, p.Command)),
+		"user":    p.User, "work_dir": p.WorkDir, "allow": fmt.Sprint(p.Egress.Allow),
+		"limits": fmt.Sprintf("%+v", p.Limits), "audit": string(p.Audit.Level),
+		"privileged": fmt.Sprint(p.Privileged), "syscalls.deny": strings.Join(p.DenySyscalls, " "),
 	}
-	for name, value := range plan.Env {
+	for name, value := range p.Env {
 		if !strings.HasPrefix(name, "NOMAD_") || strings.HasPrefix(name, "NOMAD_META_") {
 			settings["env "+name] = fmt.Sprintf("%q", value)
 		}
 	}
-	for _, c := range plan.Credentials {
+	for _, c := range p.Credentials {
 		delete(settings, "env "+c.Env) // a placeholder
 		settings["credential "+c.Name] = "given"
 	}

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func runOf(name string, events ...record.Event) *Run {
@@ -46,8 +46,8 @@ func TestDiff(t *testing.T) {
 	a := runOf("a", exec(2, "make"), exec(3, "cc a.c"), exec(4, "pytest"), record.Event{Type: record.TypeExit, PID: 4, ExitCode: new(0)})
 	b := runOf("b", exec(5, "make"), exec(6, "cc a.c"), record.Event{Type: record.TypeNet, Verdict: record.Deny, Host: "\x1b[2J", Port: 443},
 		exec(7, "cc a.c"), exec(8, "pytest"), record.Event{Type: record.TypeExit, PID: 8, ExitCode: new(1)}, record.Event{Type: record.TypeLost, Count: 1})
-	a.Result.Plan = policy.Plan{Env: map[string]string{"SEED": "1", "NOMAD_ALLOC_ID": "a"}}
-	b.Result.Plan = policy.Plan{Env: map[string]string{"SEED": "7", "NOMAD_ALLOC_ID": "b"}}
+	a.Result.Plan = plan.Plan{Env: map[string]string{"SEED": "1", "NOMAD_ALLOC_ID": "a"}}
+	b.Result.Plan = plan.Plan{Env: map[string]string{"SEED": "7", "NOMAD_ALLOC_ID": "b"}}
 
 	const want = `--- a
 +++ b
@@ -69,8 +69,8 @@ They did different things, earliest first:
 
 func TestRunsThatWereNotWatchedAlike(t *testing.T) {
 	a, b := runOf("a"), runOf("b")
-	a.Result.Plan = policy.Plan{Audit: policy.Audit{Level: policy.AuditOff}}
-	b.Result.Plan = policy.Plan{Audit: policy.Audit{Level: policy.AuditFull}, DenySyscalls: []string{"ptrace"}, Privileged: true}
+	a.Result.Plan = plan.Plan{Audit: plan.Audit{Level: plan.AuditOff}}
+	b.Result.Plan = plan.Plan{Audit: plan.Audit{Level: plan.AuditFull}, DenySyscalls: []string{"ptrace"}, Privileged: true}
 
 	const want = `--- a
 +++ b

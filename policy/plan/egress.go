@@ -1,9 +1,12 @@
-package policy
+package plan
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // Egress is the network part of a plan. The zero value denies everything.
@@ -70,9 +73,9 @@ type Verdict struct {
 // Connect judges a TCP connection by the name or IP literal that the workload
 // asked for. What a name resolves to must then pass [Egress.Address].
 func (e Egress) Connect(host Host, port uint16) Verdict {
-	endpoint, target := Endpoint{host, port}, only(host)
-	if !endpoint.valid() { // another spelling of a name would slip past the deny lists
-		return Verdict{Reason: quote(endpoint.String()) + " is not a canonical host and port", Fix: "use a valid name, and a port from 1 to 65535"}
+	endpoint, target := Endpoint{Host: host, Port: port}, DestinationOf(host)
+	if !endpoint.Valid() { // another spelling of a name would slip past the deny lists
+		return Verdict{Reason: message.Quote(endpoint.String()) + " is not a canonical host and port", Fix: "use a valid name, and a port from 1 to 65535"}
 	}
 	restricts := func(d Destination) bool { return d.restricts(target, port) }
 
@@ -98,13 +101,13 @@ func (e Egress) Connect(host Host, port uint16) Verdict {
 
 // granted looks an endpoint up in the allow list.
 func (e Egress) granted(endpoint Endpoint) Verdict {
-	target := only(endpoint.Host)
+	target := DestinationOf(endpoint.Host)
 	reason := fmt.Sprintf("%s is not in the allow list", endpoint)
 	for _, g := range e.Allow {
 		switch {
 		case g.To.opens(target, endpoint.Port):
 			return Verdict{Allow: true, Reason: fmt.Sprintf("%s is allowed by %s", endpoint, g)}
-		case g.To.includes(target):
+		case g.To.Includes(target):
 			reason = fmt.Sprintf("%s is not in the allow list: %s does not cover port %d", endpoint, g, endpoint.Port)
 		}
 	}
@@ -115,12 +118,12 @@ func (e Egress) granted(endpoint Endpoint) Verdict {
 }
 
 func (e Egress) allowFix(endpoint Endpoint) string {
-	entry, permitted := endpoint.entry(), true
+	entry, permitted := endpoint.Entry(), true
 	if e.Profile != nil {
-		target := only(endpoint.Host)
-		bothWebPorts := target.within(e.Profile.Ceiling)
+		target := DestinationOf(endpoint.Host)
+		bothWebPorts := target.Within(e.Profile.Ceiling)
 		target.ports = portRange{endpoint.Port, endpoint.Port}
-		if permitted = target.within(e.Profile.Ceiling); permitted && !bothWebPorts {
+		if permitted = target.Within(e.Profile.Ceiling); permitted && !bothWebPorts {
 			entry = endpoint.String()
 		}
 	}
@@ -141,13 +144,13 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 	if !v.Allow {
 		return v
 	}
-	endpoint := Endpoint{host, port}
+	endpoint := Endpoint{Host: host, Port: port}
 	for _, layer := range e.layers() {
 		rules := layer.rulesFor(endpoint)
 		if len(rules) == 0 {
 			continue
 		}
-		request := fmt.Sprintf("%s on %s", quote(method+" "+escapedPath), endpoint)
+		request := fmt.Sprintf("%s on %s", message.Quote(method+" "+escapedPath), endpoint)
 		switch ok, err := permitsOn(host, rules, method, escapedPath); {
 		case err != nil:
 			return Verdict{
@@ -156,7 +159,7 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 			}
 		case !ok:
 			return Verdict{
-				Reason: fmt.Sprintf("%s matches no rule of %s, which permits %s", request, layer.owner, list(rules)),
+				Reason: fmt.Sprintf("%s matches no rule of %s, which permits %s", request, layer.owner, message.List(rules)),
 				Fix:    fmt.Sprintf("add %s to the egress block of %s", ruleFor(endpoint, method, escapedPath), layer.owner),
 			}
 		}
@@ -196,7 +199,7 @@ func (l layer) denied(subject string, by Destination) Verdict {
 }
 
 func (l layer) rulesFor(endpoint Endpoint) []Rule {
-	target := only(endpoint.Host)
+	target := DestinationOf(endpoint.Host)
 	var rules []Rule
 	for _, r := range l.Rules {
 		if r.Host.restricts(target, endpoint.Port) {
@@ -204,4 +207,13 @@ func (l layer) rulesFor(endpoint Endpoint) []Rule {
 		}
 	}
 	return rules
+}
+
+// Or takes from other what b leaves unset.
+func (b Budget) Or(other Budget) Budget {
+	return Budget{
+		Connections:          cmp.Or(b.Connections, other.Connections),
+		ConnectionsPerSecond: cmp.Or(b.ConnectionsPerSecond, other.ConnectionsPerSecond),
+		BytesSent:            cmp.Or(b.BytesSent, other.BytesSent),
+	}
 }

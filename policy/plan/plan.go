@@ -1,4 +1,4 @@
-package policy
+package plan
 
 import "time"
 
@@ -59,6 +59,12 @@ type Plan struct {
 	// Privileged gives the workload the whole of its guest, which is always a VM.
 	Privileged bool `json:"privileged,omitempty"`
 }
+
+// The range of a timeout.
+const (
+	MinTimeout = 100 * time.Millisecond
+	MaxTimeout = 3650 * Day
+)
 
 // Limits bound what a sandbox may consume. In a plan all are positive, except
 // that a zero CPUTime leaves CPUs and Timeout as the only bound on computation.

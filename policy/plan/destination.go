@@ -1,4 +1,4 @@
-package policy
+package plan
 
 import (
 	"errors"
@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // A Destination is one entry of an allow or deny list: a name, a wildcard, an
@@ -30,15 +32,16 @@ var (
 
 func (r portRange) contains(port uint16) bool { return r.first <= port && port <= r.last }
 
-func parseDestination(s string) (Destination, error) {
+// ParseDestination reads one entry of an allow or deny list.
+func ParseDestination(s string) (Destination, error) {
 	entry := strings.TrimSpace(s)
 	// What precedes an @ may be a password, so this error does not quote it.
 	if at := strings.LastIndex(entry, "@"); at > 0 {
-		return Destination{}, fmt.Errorf("an entry cannot have a user or password: remove what comes before %s", quote(entry[at+1:]))
+		return Destination{}, fmt.Errorf("an entry cannot have a user or password: remove what comes before %s", message.Quote(entry[at+1:]))
 	}
 	d, err := parseEntry(entry)
 	if err != nil {
-		return Destination{}, fmt.Errorf("%s: %w", quote(s), err)
+		return Destination{}, fmt.Errorf("%s: %w", message.Quote(s), err)
 	}
 	return d, nil
 }
@@ -51,16 +54,16 @@ func parseEntry(entry string) (d Destination, err error) {
 	if isURL {
 		entry = rest
 	}
-	host, ports, hasPorts := splitPorts(entry)
+	host, ports, hasPorts := SplitPorts(entry)
 	if i := strings.IndexAny(entry, "/?#"); i >= 0 && (isURL || !isCIDR(host)) {
 		if entry[i:] != "/" {
-			return d, fmt.Errorf("an entry cannot have a path: write %s, and restrict paths with a rule block", quote(entry[:i]))
+			return d, fmt.Errorf("an entry cannot have a path: write %s, and restrict paths with a rule block", message.Quote(entry[:i]))
 		}
-		host, ports, hasPorts = splitPorts(entry[:i])
+		host, ports, hasPorts = SplitPorts(entry[:i])
 	}
 	if isURL && !hasPorts {
 		if ports, hasPorts = schemePorts[strings.ToLower(scheme)]; !hasPorts {
-			return d, fmt.Errorf("that scheme has no known port: write %s", quote(host+":PORT"))
+			return d, fmt.Errorf("that scheme has no known port: write %s", message.Quote(host+":PORT"))
 		}
 	}
 	if d, err = parseHostPattern(host); err != nil || !hasPorts {
@@ -70,8 +73,8 @@ func parseEntry(entry string) (d Destination, err error) {
 	return d, err
 }
 
-// splitPorts separates an entry's ports. An IPv6 address needs brackets to have any.
-func splitPorts(entry string) (host, ports string, ok bool) {
+// SplitPorts separates an entry's ports. An IPv6 address needs brackets to have any.
+func SplitPorts(entry string) (host, ports string, ok bool) {
 	if inner, ports, ok := strings.Cut(entry, "]:"); ok {
 		return inner + "]", ports, true
 	}
@@ -93,7 +96,7 @@ func parseHostPattern(s string) (Destination, error) {
 		return Destination{wildcard: true}, nil
 	}
 	if isCIDR(s) {
-		prefix, err := parsePrefix(strings.Trim(s, "[]"))
+		prefix, err := ParsePrefix(strings.Trim(s, "[]"))
 		return Destination{prefix: prefix}, err
 	}
 	name, wildcard := strings.CutPrefix(s, "*.")
@@ -101,7 +104,7 @@ func parseHostPattern(s string) (Destination, error) {
 		return Destination{}, errors.New(`a wildcard stands for whole labels at the start, as in "*.example.com"`)
 	}
 	if strings.HasPrefix(s, ".") {
-		return Destination{}, fmt.Errorf("write %s for subdomains", quote("*"+s))
+		return Destination{}, fmt.Errorf("write %s for subdomains", message.Quote("*"+s))
 	}
 	host, err := parseHost(name)
 	if err != nil {
@@ -117,8 +120,8 @@ func parseHostPattern(s string) (Destination, error) {
 	return Destination{name: host, wildcard: wildcard}, nil
 }
 
-// parsePrefix reads a CIDR range, or one address.
-func parsePrefix(s string) (netip.Prefix, error) {
+// ParsePrefix reads a CIDR range, or one address.
+func ParsePrefix(s string) (netip.Prefix, error) {
 	if addr, err := netip.ParseAddr(s); err == nil && addr.Zone() == "" {
 		s = fmt.Sprintf("%s/%d", addr, addr.BitLen())
 	}
@@ -161,7 +164,7 @@ func (d Destination) String() string {
 	case d.wildcard:
 		host = strings.TrimSuffix("*."+host, ".")
 	}
-	if !d.hasPorts() {
+	if !d.HasPorts() {
 		return host
 	}
 	if d.prefix.Addr().Is6() {
@@ -181,43 +184,60 @@ func (d Destination) MarshalText() ([]byte, error) { return []byte(d.String()), 
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (d *Destination) UnmarshalText(text []byte) (err error) {
-	*d, err = parseDestination(string(text))
+	*d, err = ParseDestination(string(text))
 	return err
 }
 
-func (d Destination) hasPorts() bool  { return d.ports != portRange{} }
-func (d Destination) everyName() bool { return d.wildcard && d.name == "" }
+// HasPorts reports whether the entry gives any ports.
+func (d Destination) HasPorts() bool { return d.ports != portRange{} }
+
+// WithoutPorts returns the same hosts, as an entry that gives no ports.
+func (d Destination) WithoutPorts() Destination {
+	d.ports = portRange{}
+	return d
+}
+
+// Prefix returns the entry's addresses. It is not valid for a name or a wildcard.
+func (d Destination) Prefix() netip.Prefix { return d.prefix }
+
+// IsTopLevelWildcard reports whether the entry is * or covers a whole top-level domain.
+func (d Destination) IsTopLevelWildcard() bool {
+	return d.wildcard && !strings.Contains(string(d.name), ".")
+}
+
+// EveryName reports whether the entry's host is *.
+func (d Destination) EveryName() bool { return d.wildcard && d.name == "" }
 
 // allowedPorts are the ports that d opens in an allow list.
 func (d Destination) allowedPorts() []portRange {
-	if d.hasPorts() {
+	if d.HasPorts() {
 		return []portRange{d.ports}
 	}
 	return webPorts
 }
 
-// orHTTPS narrows an entry with no port to 443.
-func (d Destination) orHTTPS() Destination {
-	if !d.hasPorts() {
+// OrHTTPS narrows an entry with no port to 443.
+func (d Destination) OrHTTPS() Destination {
+	if !d.HasPorts() {
 		d.ports = portRange{443, 443}
 	}
 	return d
 }
 
-// only returns the destination that is this host and no other.
-func only(host Host) Destination {
+// DestinationOf returns the destination that is this host and no other.
+func DestinationOf(host Host) Destination {
 	if addr, ok := host.Addr(); ok {
 		return Destination{prefix: netip.PrefixFrom(addr, addr.BitLen())}
 	}
 	return Destination{name: host}
 }
 
-// includes reports whether every host of other is a host of d, whatever the ports.
-func (d Destination) includes(other Destination) bool {
+// Includes reports whether every host of other is a host of d, whatever the ports.
+func (d Destination) Includes(other Destination) bool {
 	switch {
 	case d.prefix.IsValid() || other.prefix.IsValid():
 		return d.prefix.Overlaps(other.prefix) && d.prefix.Bits() <= other.prefix.Bits()
-	case d.everyName():
+	case d.EveryName():
 		return true
 	case d.wildcard:
 		return strings.HasSuffix(string(other.name), "."+string(d.name)) || other.wildcard && other.name == d.name
@@ -227,19 +247,19 @@ func (d Destination) includes(other Destination) bool {
 
 // opens reports whether d, in an allow list, opens this port of target.
 func (d Destination) opens(target Destination, port uint16) bool {
-	return d.includes(target) && slices.ContainsFunc(d.allowedPorts(), func(r portRange) bool { return r.contains(port) })
+	return d.Includes(target) && slices.ContainsFunc(d.allowedPorts(), func(r portRange) bool { return r.contains(port) })
 }
 
 // restricts reports whether d, as a denial or a rule, applies to this port of
 // target. A restriction reads as widely as it can: no port means every port,
 // and * takes in addresses as well as names.
 func (d Destination) restricts(target Destination, port uint16) bool {
-	return (d.everyName() || d.includes(target)) && (!d.hasPorts() || d.ports.contains(port))
+	return (d.EveryName() || d.Includes(target)) && (!d.HasPorts() || d.ports.contains(port))
 }
 
-// overlaps reports whether d and other, in allow lists, open a port in common.
-func (d Destination) overlaps(other Destination) bool {
-	if !d.includes(other) && !other.includes(d) {
+// Overlaps reports whether d and other, in allow lists, open a port in common.
+func (d Destination) Overlaps(other Destination) bool {
+	if !d.Includes(other) && !other.Includes(d) {
 		return false
 	}
 	for _, a := range d.allowedPorts() {
@@ -252,12 +272,12 @@ func (d Destination) overlaps(other Destination) bool {
 	return false
 }
 
-// within reports whether an allow list opens everything that d would. The ports
+// Within reports whether an allow list opens everything that d would. The ports
 // may come from several entries.
-func (d Destination) within(list []Destination) bool {
+func (d Destination) Within(list []Destination) bool {
 	var open []portRange
 	for _, entry := range list {
-		if entry.includes(d) {
+		if entry.Includes(d) {
 			open = append(open, entry.allowedPorts()...)
 		}
 	}
@@ -276,8 +296,8 @@ func (d Destination) within(list []Destination) bool {
 	return true
 }
 
-// closedBy reports whether a deny entry leaves nothing of what d would open.
-func (d Destination) closedBy(deny Destination) bool {
+// ClosedBy reports whether a deny entry leaves nothing of what d would open.
+func (d Destination) ClosedBy(deny Destination) bool {
 	return !slices.ContainsFunc(d.allowedPorts(), func(r portRange) bool {
 		return !deny.restricts(d, r.first) || !deny.restricts(d, r.last)
 	})

@@ -1,4 +1,4 @@
-package policy
+package plan
 
 import (
 	"strings"
@@ -66,7 +66,7 @@ func TestParseDestination(t *testing.T) {
 		"https://[2001:db8::1]/":  "[2001:db8::1]:443",
 		"::ffff:10.0.0.0/104":     "10.0.0.0/8",
 	} {
-		if got, err := parseDestination(in); got.String() != want || err != nil {
+		if got, err := ParseDestination(in); got.String() != want || err != nil {
 			t.Errorf("parseDestination(%q) = %q, %v, want %q", in, got, err, want)
 		}
 	}
@@ -86,14 +86,14 @@ func TestParseDestination(t *testing.T) {
 		"":                        "empty",
 	} {
 		t.Run(in, func(t *testing.T) {
-			_, err := parseDestination(in)
+			_, err := ParseDestination(in)
 			wantError(t, err, want)
 		})
 	}
 }
 
 func TestAPastedPasswordIsNotRepeated(t *testing.T) {
-	_, err := parseDestination("https://me:hunter2@git.test")
+	_, err := ParseDestination("https://me:hunter2@git.test")
 	wantError(t, err, "git.test")
 	if strings.Contains(err.Error(), "hunter2") {
 		t.Errorf("error has the password: %v", err)
@@ -126,8 +126,8 @@ func TestDurations(t *testing.T) {
 		if got != want || err != nil {
 			t.Errorf("ParseDuration(%q) = %v, %v, want %v", in, got, err, want)
 		}
-		if again, _ := ParseDuration(formatDuration(want)); again != want {
-			t.Errorf("%v is written %s", want, formatDuration(want))
+		if again, _ := ParseDuration(FormatDuration(want)); again != want {
+			t.Errorf("%v is written %s", want, FormatDuration(want))
 		}
 	}
 	for in, want := range map[string]string{

@@ -1,4 +1,4 @@
-package policy
+package plan
 
 import (
 	"fmt"
@@ -49,7 +49,7 @@ func (e Egress) Address(host Host, addr netip.Addr, own bool) Verdict {
 			}
 		}
 	}
-	kind := specialKind(addr)
+	kind := SpecialKind(addr)
 	if own && kind == "" {
 		kind = "an address of the host itself"
 	}
@@ -77,8 +77,8 @@ func (e Egress) privateFix(p netip.Prefix) string {
 	return fmt.Sprintf("the operator must add egress { private = [%q] } to profile %q", p, e.Profile.Name)
 }
 
-// specialKind says why an address is not on the public internet, or returns "".
-func specialKind(addr netip.Addr) string {
+// SpecialKind says why an address is not on the public internet, or returns "".
+func SpecialKind(addr netip.Addr) string {
 	switch {
 	case addr.IsLoopback():
 		return "a loopback address"
@@ -91,7 +91,7 @@ func specialKind(addr netip.Addr) string {
 	case nat64.Contains(addr):
 		// On an IPv6-only network this is how every IPv4 host looks.
 		inner := embeddedIPv4(addr)
-		if kind := specialKind(inner); kind != "" {
+		if kind := SpecialKind(inner); kind != "" {
 			return "the NAT64 form of " + kind
 		}
 		return ""

@@ -1,11 +1,16 @@
-package policy
+package plan
 
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 // A Probe is a request or a connection that a workload might attempt.
@@ -19,13 +24,13 @@ type Probe struct {
 // ParseProbe reads "[METHOD] URL", or "HOST:PORT" for a bare connection.
 func ParseProbe(s string) (Probe, error) {
 	fail := func(why any) (Probe, error) {
-		return Probe{}, fmt.Errorf(`%s: %v: write "https://HOST/PATH", perhaps after a method, or "HOST:PORT"`, quote(s), why)
+		return Probe{}, fmt.Errorf(`%s: %v: write "https://HOST/PATH", perhaps after a method, or "HOST:PORT"`, message.Quote(s), why)
 	}
 	words, method := strings.Fields(s), ""
 	if len(words) == 2 {
 		method, words = strings.ToUpper(words[0]), words[1:]
 	}
-	if len(words) != 1 || method != "" && !methodSyntax.MatchString(method) {
+	if len(words) != 1 || method != "" && !syntax.Method.MatchString(method) {
 		return fail("it is not one URL")
 	}
 	target := words[0]
@@ -87,10 +92,10 @@ func (p Plan) Try(probe Probe) Verdict {
 	}
 	v.Reason += fmt.Sprintf("; it gets credential %q", c.Name)
 	if c.ChecksPush(probe.Path) {
-		v.Reason += ", if it pushes only to " + list(c.GitHub.PushBranches)
+		v.Reason += ", if it pushes only to " + message.List(c.GitHub.PushBranches)
 	}
 	if a, ok := c.ApprovalFor([]string{probe.Method}, probe.Path); ok {
-		v.Reason += ", once it is approved by one of " + list(names(a.Approvers))
+		v.Reason += ", once it is approved by one of " + message.List(slices.Sorted(maps.Keys(a.Approvers)))
 	}
 	return v
 }

@@ -1,4 +1,4 @@
-package policy
+package plan
 
 import (
 	"errors"
@@ -11,6 +11,8 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/net/idna"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // A Host is a DNS name or an IP address in its one canonical spelling: lower
@@ -36,7 +38,7 @@ var (
 func ParseHost(s string) (Host, error) {
 	host, err := parseHost(s)
 	if err != nil {
-		return "", fmt.Errorf("%s is not a host: %w", quote(s), err)
+		return "", fmt.Errorf("%s is not a host: %w", message.Quote(s), err)
 	}
 	return host, nil
 }
@@ -109,14 +111,14 @@ func (e Endpoint) String() string {
 	return net.JoinHostPort(string(e.Host), strconv.Itoa(int(e.Port)))
 }
 
-// valid guards against a Host that was converted or decoded instead of parsed.
-func (e Endpoint) valid() bool {
+// Valid guards against a Host that was converted or decoded instead of parsed.
+func (e Endpoint) Valid() bool {
 	host, err := parseHost(string(e.Host))
 	return err == nil && host == e.Host && e.Port != 0
 }
 
-// entry is the usual way to write the endpoint in an allow list.
-func (e Endpoint) entry() string {
+// Entry is the usual way to write the endpoint in an allow list.
+func (e Endpoint) Entry() string {
 	if e.Port == 80 || e.Port == 443 {
 		return string(e.Host)
 	}

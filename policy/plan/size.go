@@ -1,4 +1,4 @@
-package policy
+package plan
 
 import (
 	"fmt"
@@ -6,6 +6,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
 // A Size is a number of bytes.
@@ -32,14 +34,14 @@ const decimal = `(\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})`
 func ParseSize(s string) (Size, error) {
 	m := sizeSyntax.FindStringSubmatch(foldQuantity(s))
 	if m == nil {
-		return 0, fmt.Errorf("%s is not a size: write a number and a unit, such as 512MiB or 1.5GiB", quote(s))
+		return 0, fmt.Errorf("%s is not a size: write a number and a unit, such as 512MiB or 1.5GiB", message.Quote(s))
 	}
 	n, ok := scale(m[1], int64(sizeUnits[m[3]]))
 	switch {
 	case m[2] == "" && m[1] != "0":
-		return 0, fmt.Errorf("%s has no unit: write %[2]sMiB, %[2]sGiB or %[2]sB", quote(s), m[1])
+		return 0, fmt.Errorf("%s has no unit: write %[2]sMiB, %[2]sGiB or %[2]sB", message.Quote(s), m[1])
 	case !ok:
-		return 0, fmt.Errorf("%s is too large a size", quote(s))
+		return 0, fmt.Errorf("%s is too large a size", message.Quote(s))
 	}
 	return Size(n), nil
 }

@@ -1,16 +1,16 @@
-package policy
+// Package glob matches the patterns of policies. They have two wildcards and no other
+// syntax, because the brackets, braces and question marks of a shell's are ordinary
+// characters in a URL or an image reference. A * stands for any text within one segment,
+// and a segment that is ** for any number of segments.
+package glob
 
 import (
 	"errors"
 	"strings"
 )
 
-// Our globs have two wildcards and no other syntax, because the brackets, braces
-// and question marks of a shell's are ordinary characters in a URL or an image
-// reference. A * stands for any text within one segment, and a segment that is
-// ** for any number of segments.
-
-func checkGlob(pattern string) error {
+// Check refuses a malformed pattern.
+func Check(pattern string) error {
 	for segment := range strings.SplitSeq(pattern, "/") {
 		if segment != "**" && strings.Contains(segment, "**") {
 			return errors.New("** must stand alone between slashes; * matches within a segment")
@@ -19,15 +19,18 @@ func checkGlob(pattern string) error {
 	return nil
 }
 
-func matchGlob(pattern, s string) bool {
-	return matchSegments(strings.Split(pattern, "/"), strings.Split(s, "/"))
+// Match reports whether a path matches a pattern.
+func Match(pattern, s string) bool {
+	return MatchSegments(strings.Split(pattern, "/"), strings.Split(s, "/"))
 }
 
-func matchSegments(pattern, segments []string) bool {
-	return matchSequence(pattern, segments, "**", matchSegment)
+// MatchSegments is [Match] for a pattern and a path that are split already.
+func MatchSegments(pattern, segments []string) bool {
+	return matchSequence(pattern, segments, "**", MatchSegment)
 }
 
-func matchSegment(pattern, s string) bool {
+// MatchSegment reports whether one segment matches a pattern in which * is any text.
+func MatchSegment(pattern, s string) bool {
 	if s == "" {
 		return pattern == "" // /users/* is not the listing at /users/
 	}

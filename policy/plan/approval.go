@@ -1,0 +1,60 @@
+package plan
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+)
+
+// An Approval marks requests that wait for somebody's decision. It permits
+// nothing that would be refused without it.
+type Approval struct {
+	Requests Rule `json:"requests"`
+	// Approvers maps names to public keys, each as a line of authorized_keys.
+	Approvers map[string]string `json:"approvers"`
+	Timeout   time.Duration     `json:"timeout_ns"`
+}
+
+// ApprovalFor returns the first approval that marks a request under any of its methods.
+func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval, bool) {
+	forms := []string{escapedPath}
+	if c.GitHub != nil {
+		forms = pathForms(GitHubAPI, escapedPath)
+	}
+	for _, a := range c.Approvals {
+		for _, form := range forms {
+			if slices.ContainsFunc(methods, func(method string) bool { return a.marks(method, form) }) {
+				return a, true
+			}
+		}
+	}
+	return Approval{}, false
+}
+
+// marks errs the other way from permits: it is enough that some server might take
+// the request for a marked one.
+func (a Approval) marks(method, path string) bool {
+	rule := a.Requests
+	if len(rule.Methods) > 0 && !slices.Contains(rule.Methods, strings.ToUpper(strings.TrimSpace(method))) {
+		return false
+	}
+	if len(rule.Paths) == 0 || CheckPath(path) != nil {
+		return true
+	}
+	loosely := func(r reading, path string) []string {
+		segments := r.segments(path)
+		for i, segment := range segments {
+			segments[i] = strings.ToLower(strings.TrimRight(segment, ". "))
+		}
+		return slices.DeleteFunc(segments, func(s string) bool { return s == "" })
+	}
+	for _, r := range readings {
+		segments := loosely(r, path)
+		if slices.ContainsFunc(rule.Paths, func(p string) bool { return glob.MatchSegments(loosely(r, p), segments) }) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,123 @@
+package plan
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+)
+
+// A Credential is a capability: where a secret is kept, how it is sent, and for
+// which requests. It never holds the secret. Exactly one of Vault, FromEnv and
+// FromFile is set.
+type Credential struct {
+	Name     string       `json:"name"`
+	Vault    *VaultSecret `json:"vault,omitempty"`
+	FromEnv  string       `json:"from_env,omitempty"`
+	FromFile string       `json:"from_file,omitempty"`
+
+	// Injections are for hosts that do not overlap.
+	Injections []Injection `json:"injections"`
+	// Env is a variable that holds the placeholder, if any does.
+	Env string `json:"env,omitempty"`
+
+	// Rules, unless there are none, are the only requests that its hosts get.
+	Rules     []Rule     `json:"rules,omitempty"`
+	GitHub    *GitHub    `json:"github,omitempty"`
+	Approvals []Approval `json:"approvals,omitempty"`
+
+	// Metered says that its hosts are a model's API, whose replies report usage.
+	Metered bool `json:"metered,omitempty"`
+	// The budgets are for one task. Zero is no limit.
+	MaxRequests          int `json:"max_requests,omitempty"`
+	MaxRequestsPerMinute int `json:"max_requests_per_minute,omitempty"`
+	MaxTokens            int `json:"max_tokens,omitempty"`
+}
+
+// Placeholder is what the workload sees in place of the secret. It depends on
+// the name alone, so it survives rotation.
+func (c Credential) Placeholder() string { return "paddock-placeholder-" + c.Name }
+
+// Variables lists the workload's variables that hold the placeholder.
+func (c Credential) Variables() (names []string) {
+	if c.Env != "" {
+		names = append(names, c.Env)
+	}
+	if c.SignsForAWS() {
+		names = append(names, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+	}
+	return names
+}
+
+// SignsForAWS reports whether the secret signs requests to some host.
+func (c Credential) SignsForAWS() bool {
+	return slices.ContainsFunc(c.Injections, func(i Injection) bool { return i.AWS })
+}
+
+// Hosts lists where the secret may go. They always have ports.
+func (c Credential) Hosts() (hosts []Destination) {
+	for _, i := range c.Injections {
+		hosts = append(hosts, i.Hosts...)
+	}
+	return hosts
+}
+
+// InjectionFor returns how the secret is sent to an endpoint, if it is.
+func (c Credential) InjectionFor(to Endpoint) (Injection, bool) {
+	target := DestinationOf(to.Host)
+	for _, i := range c.Injections {
+		if slices.ContainsFunc(i.Hosts, func(d Destination) bool { return d.opens(target, to.Port) }) {
+			return i, true
+		}
+	}
+	return Injection{}, false
+}
+
+// CredentialFor returns the credential bound to a host's port. A plan has at most one.
+func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
+	for _, c := range p.Credentials {
+		if _, ok := c.InjectionFor(Endpoint{Host: host, Port: port}); ok {
+			return c, true
+		}
+	}
+	return Credential{}, false
+}
+
+// Request judges a request to one of the credential's hosts, which must pass
+// [Egress.Request] as well.
+func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
+	request := fmt.Sprintf("%s on %s", message.Quote(method+" "+escapedPath), to)
+	if c.GitHub != nil {
+		if ok, err := permitsOn(to.Host, layer{Rules: c.GitHub.rules()}.rulesFor(to), method, escapedPath); !ok {
+			return c.GitHub.refuse(c.Name, request, escapedPath, err)
+		}
+	}
+	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {
+	case err != nil:
+		return Verdict{
+			Reason: fmt.Sprintf("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err),
+			Fix:    "send the path in its plain form",
+		}
+	case !ok && len(c.Rules) > 0:
+		return Verdict{
+			Reason: fmt.Sprintf("%s is outside credential %q, which permits %s", request, c.Name, message.List(c.Rules)),
+			Fix:    "the operator can widen methods and paths in that credential's block",
+		}
+	}
+	return Verdict{Allow: true}
+}
+
+// Conflict says why one task cannot have both credentials, if it cannot.
+func (c Credential) Conflict(other Credential) error {
+	for _, name := range c.Variables() {
+		if slices.Contains(other.Variables(), name) {
+			return fmt.Errorf("%q and %q both set %s: choose one", other.Name, c.Name, name)
+		}
+	}
+	for _, host := range c.Hosts() {
+		if slices.ContainsFunc(other.Hosts(), host.Overlaps) {
+			return fmt.Errorf("%q and %q are both for %s: choose one", other.Name, c.Name, host)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,125 @@
+package plan
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+)
+
+// A Rule restricts a host to some HTTP requests. An empty list restricts
+// nothing. Where several rules of one party apply, a request needs only one.
+type Rule struct {
+	Host    Destination `json:"host,omitzero"`
+	Methods []string    `json:"methods,omitempty"`
+	Paths   []string    `json:"paths,omitempty"`
+}
+
+// MaxPathLength is the longest path that a rule can judge.
+const MaxPathLength = 8 << 10
+
+var percentEscape = regexp.MustCompile(`%[0-9a-fA-F]{2}`)
+
+func (r Rule) String() string {
+	return cmp.Or(strings.Join(r.Methods, "|"), "any method") + " " + cmp.Or(strings.Join(r.Paths, " or "), "on any path")
+}
+
+// ruleFor writes the rule that would permit a request.
+func ruleFor(endpoint Endpoint, method, path string) string {
+	return fmt.Sprintf("a rule with host = %q, methods = [%s] and paths = [%s]", endpoint.Entry(), message.Quote(method), message.Quote(cmp.Or(path, "/")))
+}
+
+// A reading is one way in which servers split a path into segments. They differ
+// over %2F and over ;parameters, and we cannot know which kind is upstream, so
+// a path must be permitted under every reading.
+type reading struct{ splitsEncodedSlash, dropsParameters bool }
+
+var readings = []reading{{false, false}, {false, true}, {true, false}, {true, true}}
+
+// segments splits and decodes a path that has passed CheckPath's test of its escapes.
+func (r reading) segments(path string) []string {
+	var out []string
+	for raw := range strings.SplitSeq(strings.TrimPrefix(path, "/"), "/") {
+		decoded, _ := url.PathUnescape(raw)
+		parts := []string{decoded}
+		if r.splitsEncodedSlash {
+			parts = strings.Split(decoded, "/")
+		}
+		for _, part := range parts {
+			if r.dropsParameters {
+				part, _, _ = strings.Cut(part, ";")
+			}
+			out = append(out, part)
+		}
+	}
+	return out
+}
+
+// CheckPath refuses a path that a server might take for a different one.
+func CheckPath(path string) error {
+	if len(path) > MaxPathLength {
+		return fmt.Errorf("the path is longer than %s", Size(MaxPathLength))
+	}
+	decoded, err := url.PathUnescape(path)
+	switch {
+	case !strings.HasPrefix(path, "/"):
+		return errors.New("the path does not start with /")
+	case err != nil:
+		return errors.New("the path has a malformed % escape")
+	case percentEscape.MatchString(decoded):
+		return errors.New("the path is escaped twice")
+	case !utf8.ValidString(decoded) || strings.ContainsFunc(decoded, unicode.IsControl):
+		return errors.New("the path has a control character or invalid UTF-8")
+	case strings.Contains(decoded, `\`):
+		return errors.New("the path has a backslash")
+	case strings.ContainsAny(decoded, "?#"):
+		return errors.New("the path has a ? or #, and rules do not see queries or fragments")
+	}
+	segments := reading{splitsEncodedSlash: true, dropsParameters: true}.segments(path)
+	for i, segment := range segments {
+		switch {
+		case segment == "" && i < len(segments)-1:
+			return errors.New("the path has an empty segment (//)")
+		case segment != "" && strings.Trim(segment, ". ") == "": // Windows servers drop trailing dots and spaces
+			return errors.New("the path has a dot segment")
+		}
+	}
+	return nil
+}
+
+// permits reports whether some rule permits a request. It fails if the answer
+// depends on a path that cannot be judged.
+func permits(rules []Rule, method, path string) (bool, error) {
+	var patterns []string
+	for _, r := range rules {
+		if len(r.Methods) > 0 && !slices.Contains(r.Methods, method) {
+			continue
+		}
+		if len(r.Paths) == 0 {
+			return true, nil
+		}
+		patterns = append(patterns, r.Paths...)
+	}
+	if len(patterns) == 0 {
+		return false, nil
+	}
+	path = cmp.Or(path, "/")
+	if err := CheckPath(path); err != nil {
+		return false, err
+	}
+	for _, r := range readings {
+		segments := r.segments(path)
+		if !slices.ContainsFunc(patterns, func(p string) bool { return glob.MatchSegments(r.segments(p), segments) }) {
+			return false, nil
+		}
+	}
+	return true, nil
+}

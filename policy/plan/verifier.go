@@ -1,0 +1,129 @@
+package plan
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/pathrule"
+)
+
+// maxInline bounds a verifier's inline files together.
+const maxInline = 16 * MiB
+
+// VerifierSpec is a job's verifier block. A caller can also send one to a running sandbox.
+type VerifierSpec struct {
+	// Command is a line for /bin/sh if there are no Args and it is more than a word.
+	Command string   `hcl:"command" json:"command"`
+	Args    []string `hcl:"args,optional" json:"args,omitempty"`
+	// Files are on the host, each as SOURCE or SOURCE:DESTINATION.
+	Files   []string `hcl:"files,optional" json:"files,omitempty"`
+	Timeout string   `hcl:"timeout,optional" json:"timeout,omitempty"`
+	// Inline maps more destinations to their content. A job file cannot set it.
+	Inline map[string]string `json:"inline,omitempty"`
+}
+
+// A Verifier judges a task's changes in a fresh sandbox. The destinations of its files
+// are absolute, or relative to the workspace.
+type Verifier struct {
+	Command []string          `json:"command"`
+	Files   []Input           `json:"files,omitempty"`
+	Inline  map[string]string `json:"inline,omitempty"`
+	Timeout time.Duration     `json:"timeout_ns"`
+}
+
+// Plan checks a verifier that comes with its files, for a task with those limits.
+func (s VerifierSpec) Plan(limits Limits) (Verifier, error) {
+	var errs []error
+	refuse := func(setting string, err error) { errs = append(errs, fmt.Errorf("verifier.%s: %w", setting, err)) }
+	if len(s.Files) > 0 {
+		refuse("files", errors.New("send the files' content, not their names"))
+	}
+	v := s.Resolve(limits, refuse)
+	return v, message.Join(errs)
+}
+
+// Resolve returns the verifier, without its files on the host, for a task with those
+// limits. It calls refuse with each problem and the name of the setting at fault.
+func (s VerifierSpec) Resolve(limits Limits, refuse func(setting string, err error)) Verifier {
+	v := Verifier{Command: append([]string{s.Command}, s.Args...), Inline: s.Inline}
+	if strings.TrimSpace(s.Command) == "" {
+		refuse("command", errors.New("a verifier needs a command"))
+	} else if len(s.Args) == 0 && strings.ContainsAny(s.Command, " \t\n;|&<>$") {
+		v.Command = []string{"/bin/sh", "-c", s.Command}
+	}
+	if err := CheckText(s.Command); err != nil {
+		refuse("command", err)
+	}
+	for i, arg := range s.Args {
+		if err := CheckText(arg); err != nil {
+			refuse("args", fmt.Errorf("entry %d: %w", i+1, err))
+		}
+	}
+	timeout, err := s.timeout(limits.Timeout)
+	if err != nil {
+		refuse("timeout", err)
+	}
+	v.Timeout = timeout
+
+	var total Size
+	for _, name := range slices.Sorted(maps.Keys(s.Inline)) {
+		if err := CheckVerifierPath(name); err != nil {
+			refuse("files", err)
+		}
+		total += Size(len(s.Inline[name]))
+	}
+	if total > maxInline {
+		refuse("files", fmt.Errorf("they take %s, more than the limit of %s", total, maxInline))
+	}
+	return v
+}
+
+// timeout returns the verifier's timeout, which is the task's unless it gives a shorter one.
+func (s VerifierSpec) timeout(ofTask time.Duration) (time.Duration, error) {
+	if s.Timeout == "" {
+		return ofTask, nil
+	}
+	timeout, err := ParseDuration(s.Timeout)
+	switch {
+	case err != nil:
+		return 0, err
+	case timeout < MinTimeout:
+		return 0, fmt.Errorf("%s is below the minimum of %s", FormatDuration(timeout), FormatDuration(MinTimeout))
+	case timeout > MaxTimeout:
+		return 0, fmt.Errorf("%s is above the maximum of %s", FormatDuration(timeout), FormatDuration(MaxTimeout))
+	case timeout > ofTask:
+		return 0, fmt.Errorf("%s is more than the task's own timeout of %s", FormatDuration(timeout), FormatDuration(ofTask))
+	}
+	return timeout, nil
+}
+
+// CheckVerifierPath refuses a destination at which a verifier's file cannot be put.
+func CheckVerifierPath(name string) error {
+	if path.IsAbs(name) {
+		return pathrule.CheckDirectory(name)
+	}
+	if name == "" || pathrule.Contains("..", path.Clean(name)) || message.Printable(name) != name {
+		return fmt.Errorf("%s is no place for a verifier's file: write a path that is absolute or in the workspace", message.Quote(name))
+	}
+	return nil
+}
+
+// ForVerifier returns the plan of the sandbox in which v judges p's task. It has the
+// task's image, user, inputs and limits, no credentials, and nothing that the task wrote.
+func (p Plan) ForVerifier(v Verifier) Plan {
+	p.Entrypoint, p.Command, p.Limits.Timeout = []string{""}, v.Command, v.Timeout
+	p.Env = p.OwnEnv()
+	p.Egress.Allow = slices.DeleteFunc(slices.Clone(p.Egress.Allow), func(g Grant) bool {
+		return g.From == FromWorkspace || strings.HasPrefix(g.From, "credential ")
+	})
+	p.Credentials, p.VaultRole, p.Artifacts, p.Verifier = nil, "", nil, &v
+	p.Storage.Volumes, p.Storage.Setup, p.Idle = nil, nil, Idle{}
+	p.Volumes = slices.DeleteFunc(slices.Clone(p.Volumes), func(v Volume) bool { return v.Writable })
+	return p
+}

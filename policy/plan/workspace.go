@@ -1,0 +1,46 @@
+package plan
+
+import "cmp"
+
+// WorkspaceDir is where a repository or a local directory is put in a sandbox.
+const WorkspaceDir = "/workspace"
+
+// A Workspace is the directory whose changes a task hands back.
+type Workspace struct {
+	// Git is a repository's URL, and Ref a branch, tag or commit in it.
+	Git string `json:"git,omitempty"`
+	Ref string `json:"ref,omitempty"`
+	// Path is a directory that is in the image already, and stays where it is.
+	Path string `json:"path,omitempty"`
+	// Local is a directory of the host to copy. On Nomad it is in the task's directory.
+	Local string `json:"local,omitempty"`
+}
+
+// Dir returns the workspace's place in the sandbox.
+func (w Workspace) Dir() string { return cmp.Or(w.Path, WorkspaceDir) }
+
+// Source says where the workspace comes from.
+func (w Workspace) Source() string {
+	if w.Ref != "" {
+		return w.Git + "#" + w.Ref
+	}
+	return cmp.Or(w.Git, w.Path, w.Local)
+}
+
+// An Input is a file or directory of the host, and its place in a sandbox. On Nomad
+// Source is relative to the task's directory.
+type Input struct {
+	Source      string `json:"source"`
+	Destination string `json:"destination"`
+}
+
+// Artifacts says which files leave a sandbox.
+type Artifacts struct {
+	// Globs are absolute, or relative to the working directory.
+	Globs []string `json:"globs"`
+	// Limit bounds the sum of their sizes.
+	Limit Size `json:"limit"`
+}
+
+// FromWorkspace marks the grant that lets a sandbox fetch its workspace's repository.
+const FromWorkspace = "the workspace"
