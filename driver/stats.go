@@ -6,7 +6,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 )
 
 const minStatsInterval = 100 * time.Millisecond
@@ -44,7 +44,7 @@ func (d *driver) TaskStats(req *pb.TaskStatsRequest, stream pb.Driver_TaskStatsS
 }
 
 type sample struct {
-	record.Usage
+	summary.Usage
 	at time.Time
 }
 

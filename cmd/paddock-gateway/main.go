@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway"
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/sys/heap"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 )
@@ -26,9 +27,9 @@ func run() error {
 		return err
 	}
 	heap.TrimSoon()
-	channel, channelErr := inherit(gateway.SupervisorFD, net.FileConn)
-	tcp, tcpErr := inherit(gateway.TCPFD, net.FileListener)
-	dns, dnsErr := inherit(gateway.DNSFD, net.FilePacketConn)
+	channel, channelErr := inherit(proto.SupervisorFD, net.FileConn)
+	tcp, tcpErr := inherit(proto.TCPFD, net.FileListener)
+	dns, dnsErr := inherit(proto.DNSFD, net.FilePacketConn)
 	if err := errors.Join(channelErr, tcpErr, dnsErr); err != nil {
 		return err
 	}

@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
@@ -82,7 +83,7 @@ func TestCodingAgent(t *testing.T) {
 	agent.wantRevoked()
 	ended := agent.wait()
 	wantText(t, read(t, ended.Record, record.PatchFile), "-Helo\n+Hello")
-	wantText(t, ended.Result.Verifier.String(), string(record.Passed))
+	wantText(t, ended.Result.Verifier.String(), string(summary.Passed))
 
 	// A less obliging agent, under the same policy.
 	k := job{namespace: "coding", credentials: "github", image: toolsImage(t)}.start(t)

@@ -15,7 +15,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -142,7 +142,7 @@ func reportOfHostileText(t *testing.T, b *browser) {
 		for _, kind := range append(record.Types(), h) {
 			add(record.Event{
 				Type: kind, Source: h, PID: 2, Argv: []string{h}, Path: h, Target: h, Op: record.OpRename, Result: h, Host: h, Method: h,
-				Verdict: record.Deny, Credential: h, Reason: h, Signal: h, ModelUse: usage.Usage{Model: h},
+				Verdict: record.Deny, Credential: h, Reason: h, Signal: h, ModelUse: summary.ModelUsage{Model: h},
 			})
 		}
 	})

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -166,7 +167,7 @@ func (k task) end(t *testing.T, script string, outcome record.Outcome, status in
 	if e.Result.Outcome != outcome || e.Exit().ExitCode != status {
 		t.Errorf("the outcome is %s, want %s with status %d; the task is %s", e.Result.Outcome, outcome, status, e.State)
 	}
-	if v := e.Result.Verifier; v == nil || v.Status != record.Passed || v.Score == nil || *v.Score != 42 {
+	if v := e.Result.Verifier; v == nil || v.Status != summary.Passed || v.Score == nil || *v.Score != 42 {
 		t.Errorf("the verdict is %+v", v)
 	}
 	return e.Record

@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -91,7 +92,7 @@ func (a *authority) leaf(host plan.Host) (*tls.Certificate, error) {
 
 // fetchRoots gets the CAs that upstreams are verified against.
 func (g *gateway) fetchRoots(ctx context.Context) (*x509.CertPool, error) {
-	_, stream, err := OpRoots.Open(ctx, g.supervisor, wire.None{})
+	_, stream, err := proto.OpRoots.Open(ctx, g.supervisor, wire.None{})
 	if err != nil {
 		return nil, err
 	}

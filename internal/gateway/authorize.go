@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
@@ -17,7 +18,7 @@ import (
 // x.finish must be called.
 func (x *exchange) authorize(r *http.Request) error {
 	defer func() { x.head = nil }() // the body has it
-	req := Request{Target: x.target, Method: r.Method, Overrides: overrides(r.Header), Path: r.URL.EscapedPath(), TLS: x.secure}
+	req := proto.Request{Target: x.target, Method: r.Method, Overrides: overrides(r.Header), Path: r.URL.EscapedPath(), TLS: x.secure}
 	if req.Path == "" {
 		req.Path = "/"
 	}
@@ -29,12 +30,12 @@ func (x *exchange) authorize(r *http.Request) error {
 	}
 
 	// The call keeps its slot in g.requests even if the workload hangs up.
-	grant, stream, err := OpRequest.Open(context.WithoutCancel(r.Context()), x.supervisor, req)
+	grant, stream, err := proto.OpRequest.Open(context.WithoutCancel(r.Context()), x.supervisor, req)
 	if err != nil {
 		return err
 	}
 	if grant.Pending {
-		grant = Grant{}
+		grant = proto.Grant{}
 		stop := context.AfterFunc(r.Context(), func() { _ = stream.Close() }) // withdraws it
 		err = stream.Receive(&grant)
 		stop()
@@ -78,7 +79,7 @@ func overrides(h http.Header) (methods []string) {
 
 // A throttled request would be allowed a little later.
 type throttled struct {
-	Refusal
+	proto.Refusal
 	wait time.Duration
 }
 
@@ -113,7 +114,7 @@ func (x *exchange) finish() {
 	if x.reports == nil {
 		return
 	}
-	report := Report{Status: x.status}
+	report := proto.Report{Status: x.status}
 	if x.meter != nil {
 		report.Usage = x.meter.Total(int(x.uploaded.Load()))
 	}
@@ -122,7 +123,7 @@ func (x *exchange) finish() {
 	x.reports = nil
 }
 
-func (x *exchange) report(r Report) {
+func (x *exchange) report(r proto.Report) {
 	if x.reports != nil && x.reports.Send(r) == nil {
 		_ = x.reports.Receive(new(wire.None))
 	}
@@ -143,7 +144,7 @@ func (b *meteredBody) Read(p []byte) (int, error) {
 		b.finish()
 	} else if used.Tokens() > b.charged {
 		b.charged = used.Tokens()
-		b.report(Report{Status: b.status, Usage: used, More: true})
+		b.report(proto.Report{Status: b.status, Usage: used, More: true})
 	}
 	return n, err
 }

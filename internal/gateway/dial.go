@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"time"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -32,7 +33,7 @@ type upstream struct {
 }
 
 // dial connects to a target if the supervisor agrees.
-func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
+func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, error) {
 	spend := func(n int) error { return g.spend(ctx, target, n) }
 	if g.plan.Egress.Connect(target.Host, target.Port).Allow {
 		if err := spend(0); err != nil {
@@ -44,7 +45,7 @@ func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
 	}
 	defer g.dials.release()
 	// The call keeps its slot even if the workload hangs up, and a route is always accounted for.
-	route, permit, err := OpDial.Open(context.WithoutCancel(ctx), g.supervisor, target)
+	route, permit, err := proto.OpDial.Open(context.WithoutCancel(ctx), g.supervisor, target)
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +64,7 @@ func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
 	}
 	up := &upstream{meteredConn{&peeker{Conn: conn}, tally.sending(spend)}, conn, tally}
 	if route.Proxy != nil {
-		if err := route.Proxy.tunnel(dialCtx, up.peeker, target); err != nil {
+		if err := tunnel(dialCtx, route.Proxy, up.peeker, target); err != nil {
 			_ = conn.Close()
 			tally.end("the operator's proxy opened no tunnel")
 			return nil, fmt.Errorf("the operator's proxy: %w", err)
@@ -73,7 +74,7 @@ func (g *gateway) dial(ctx context.Context, target Target) (*upstream, error) {
 }
 
 // spend counts bytes for an upstream. Once some did not fit, nothing more does.
-func (g *gateway) spend(ctx context.Context, target Target, n int) error {
+func (g *gateway) spend(ctx context.Context, target proto.Target, n int) error {
 	if refusal := g.overspent(g.sent.Add(int64(n))); refusal != "" {
 		return g.deny(ctx, target, "%s", refusal)
 	}
@@ -81,9 +82,9 @@ func (g *gateway) spend(ctx context.Context, target Target, n int) error {
 }
 
 // overspent is empty if a total of bytes sent is within the budget.
-func (g *gateway) overspent(sent int64) Refusal {
+func (g *gateway) overspent(sent int64) proto.Refusal {
 	if budget := g.plan.Egress.Budget.BytesSent; plan.Size(sent) > budget {
-		return Refusal(fmt.Sprintf("the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget))
+		return proto.Refusal(fmt.Sprintf("the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget))
 	}
 	return ""
 }
@@ -129,7 +130,7 @@ func dialFirst(ctx context.Context, addrs []netip.AddrPort) (socket, error) {
 
 // tunnel asks the proxy on conn for a tunnel to target. What the target has
 // already said is left to be read.
-func (p *Proxy) tunnel(ctx context.Context, conn *peeker, target Target) error {
+func tunnel(ctx context.Context, p *proto.Proxy, conn *peeker, target proto.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	defer stop()
 

@@ -11,13 +11,12 @@ import (
 
 	"github.com/miekg/dns"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
-	// maxNames is how many names a sandbox may look up in its life.
-	maxNames = 8192
 	// maxQuery is far more than a question and its options take.
 	maxQuery = 4096
 	// nameTTL is in seconds. Any value would be true, as addresses never change.
@@ -40,7 +39,7 @@ type nameTable struct {
 func (t *nameTable) addr(host plan.Host) (netip.Addr, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if addr, ok := t.addrs[host]; ok || len(t.hosts) == maxNames {
+	if addr, ok := t.addrs[host]; ok || len(t.hosts) == proto.MaxNames {
 		return addr, ok
 	}
 	if t.addrs == nil {
@@ -113,7 +112,7 @@ func (g *gateway) answer(ctx context.Context, query []byte) []byte {
 	g.reportLookup(ctx, query)
 	return g.names.answer(query, func(host plan.Host) {
 		g.names.reportFull.Do(func() {
-			_ = g.deny(ctx, Target{Host: host, Port: 53}, "the sandbox has looked up %d names, which is the limit; no other name will resolve, so split the work into several tasks", maxNames)
+			_ = g.deny(ctx, proto.Target{Host: host, Port: 53}, "the sandbox has looked up %d names, which is the limit; no other name will resolve, so split the work into several tasks", proto.MaxNames)
 		})
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/internal/testutil/fuzztest"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -19,7 +20,7 @@ func TestALegacyOfVersion1Opens(t *testing.T) {
 		t.Fatal(err)
 	}
 	open := func(legacy string) (*authority, []plan.Host, error) {
-		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(OpInherit)))
+		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(proto.OpInherit)))
 	}
 	ca, hosts, err := open(string(stored))
 	if err != nil || !slices.Equal(hosts, []plan.Host{"first.test", "second.test"}) || !ca.key.PublicKey.Equal(ca.cert.PublicKey) {

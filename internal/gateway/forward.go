@@ -17,6 +17,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -28,7 +29,7 @@ const halfCloseTimeout = time.Minute
 // An exchange is one request on its way to the upstream, and the reply.
 type exchange struct {
 	*site
-	grant Grant
+	grant proto.Grant
 	// guarded says that the upstream knows a secret. It may repeat it to any
 	// request, and not only to one that carried it.
 	guarded bool
@@ -52,7 +53,7 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		err := x.authorize(r)
 		defer x.release()
 		if err != nil {
-			if _, refused := errors.AsType[Refusal](err); !refused || !x.push.reject(w, r, "paddock: "+err.Error()) {
+			if _, refused := errors.AsType[proto.Refusal](err); !refused || !x.push.reject(w, r, "paddock: "+err.Error()) {
 				s.explain(w, err)
 			}
 			return

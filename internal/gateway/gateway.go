@@ -27,6 +27,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -76,7 +77,7 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	if err != nil {
 		return fmt.Errorf("create the sandbox's CA: %w", err)
 	}
-	rules, err := OpHello.Call(ctx, client, Hello{CA: ca.cert.Raw})
+	rules, err := proto.OpHello.Call(ctx, client, proto.Hello{CA: ca.cert.Raw})
 	if err != nil {
 		return fmt.Errorf("get rules from the supervisor: %w", err)
 	}
@@ -127,7 +128,7 @@ func (g *gateway) accept(ctx context.Context, tcp net.Listener) error {
 		}
 		if err != nil {
 			if !starved {
-				_ = g.deny(ctx, Target{}, "new connections wait until others are closed: %v", err)
+				_ = g.deny(ctx, proto.Target{}, "new connections wait until others are closed: %v", err)
 			}
 			starved = true
 			time.Sleep(acceptPause)
@@ -177,7 +178,7 @@ func (g *gateway) serveConn(ctx context.Context, client socket) {
 // A session is one connection from the workload.
 type session struct {
 	*gateway
-	target Target
+	target proto.Target
 	socket socket
 	client *peeker // reads socket
 }
@@ -187,13 +188,13 @@ func destination(conn net.Conn) netip.AddrPort {
 	return netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), addr.AddrPort().Port())
 }
 
-func (g *gateway) target(conn net.Conn) Target {
+func (g *gateway) target(conn net.Conn) proto.Target {
 	dest := destination(conn)
 	host, ok := g.names.host(dest.Addr())
 	if !ok {
 		host = plan.Host(dest.Addr().String())
 	}
-	return Target{Host: host, Port: dest.Port()}
+	return proto.Target{Host: host, Port: dest.Port()}
 }
 
 // spells reports whether name, which an upstream will read, is a spelling of host.
@@ -204,9 +205,9 @@ func spells(name string, host plan.Host) bool {
 }
 
 // deny records a refusal and then returns it.
-func (g *gateway) deny(ctx context.Context, target Target, format string, args ...any) error {
-	refusal := Refusal(fmt.Sprintf(format, args...))
-	report(ctx, g, OpDeny, Denial{target, refusal})
+func (g *gateway) deny(ctx context.Context, target proto.Target, format string, args ...any) error {
+	refusal := proto.Refusal(fmt.Sprintf(format, args...))
+	report(ctx, g, proto.OpDeny, proto.Denial{Target: target, Reason: refusal})
 	return refusal
 }
 

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -62,7 +63,7 @@ func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTr
 func (x *exchange) lookUpRepository(redirected *http.Request, transport http.RoundTripper, path string) (string, error) {
 	ctx, cancel := context.WithTimeout(redirected.Context(), lookupTimeout)
 	defer cancel()
-	grant, stream, err := OpRequest.Open(context.WithoutCancel(ctx), x.supervisor, Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, Lookup: true})
+	grant, stream, err := proto.OpRequest.Open(context.WithoutCancel(ctx), x.supervisor, proto.Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, Lookup: true})
 	if err != nil {
 		return "", err
 	}

@@ -14,6 +14,8 @@ import (
 	"strconv"
 	"sync"
 	"time"
+
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 )
 
 const (
@@ -134,7 +136,7 @@ func (s *site) explain(w http.ResponseWriter, err error) {
 	} else if status == http.StatusForbidden {
 		w.Header().Set("X-Should-Retry", "false") // which the model providers' SDKs obey
 	}
-	if refusal, ok := errors.AsType[Refusal](err); ok {
+	if refusal, ok := errors.AsType[proto.Refusal](err); ok {
 		err, verb = refusal, "denied"
 	}
 	// An error may quote the upstream.
@@ -151,7 +153,7 @@ func (s *site) explain(w http.ResponseWriter, err error) {
 }
 
 func statusOf(err error) int {
-	if _, ok := errors.AsType[Refusal](err); ok {
+	if _, ok := errors.AsType[proto.Refusal](err); ok {
 		return http.StatusForbidden
 	}
 	return http.StatusBadGateway

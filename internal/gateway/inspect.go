@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -21,7 +22,7 @@ const (
 )
 
 // inspect adds to req what the supervisor needs to know for this credential.
-func (x *exchange) inspect(r *http.Request, c plan.Credential, req *Request) (err error) {
+func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Request) (err error) {
 	if c.MaxTokens > 0 && upgradeOf(r.Header) != "" {
 		return x.deny(r.Context(), x.target, "credential %q has max_tokens, and tokens cannot be counted on a WebSocket; use HTTP requests", c.Name)
 	}
@@ -39,7 +40,7 @@ func (x *exchange) inspect(r *http.Request, c plan.Credential, req *Request) (er
 		if x.push, err = x.readPush(r); err != nil {
 			return err
 		}
-		req.Push = &Push{Refs: x.push.refs}
+		req.Push = &proto.Push{Refs: x.push.refs}
 	}
 	if marked {
 		head, err := x.peek(r, maxPreview)
@@ -103,7 +104,7 @@ func (b *heldBody) Read(p []byte) (int, error) {
 
 // describeForAWS reads the signature that the workload's SDK made with the
 // placeholder, for what it covers.
-func (x *exchange) describeForAWS(r *http.Request) (*AWSRequest, error) {
+func (x *exchange) describeForAWS(r *http.Request) (*proto.AWSRequest, error) {
 	parts := map[string]string{}
 	fields, ok := strings.CutPrefix(r.Header.Get("Authorization"), "AWS4-HMAC-SHA256 ")
 	for field := range strings.SplitSeq(fields, ",") {
@@ -115,7 +116,7 @@ func (x *exchange) describeForAWS(r *http.Request) (*AWSRequest, error) {
 		return nil, x.deny(r.Context(), x.target, "this host takes AWS Signature Version 4, and the request names no region and service; "+
 			"sign it in its Authorization header with any key, as an AWS SDK or curl --aws-sigv4 does")
 	}
-	aws := &AWSRequest{Region: scope[2], Service: scope[3], Header: http.Header{}, PayloadHash: r.Header.Get("X-Amz-Content-Sha256")}
+	aws := &proto.AWSRequest{Region: scope[2], Service: scope[3], Header: http.Header{}, PayloadHash: r.Header.Get("X-Amz-Content-Sha256")}
 	askForPlainReply(r.Header) // now, since what it changes may be signed
 	for name := range strings.SplitSeq(parts["SignedHeaders"], ";") {
 		if name = http.CanonicalHeaderKey(name); r.Header[name] != nil {

@@ -8,23 +8,11 @@ import (
 	"io"
 	"slices"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// The operations by which a gateway's legacy passes to the gateways of its sandbox's
-// clones. The supervisor only carries it.
-const (
-	// OpInherit follows its response with a legacy in Stdout frames, or with none.
-	OpInherit wire.Op[wire.None, wire.None] = "inherit"
-	// OpBequeath is answered when a legacy is wanted. The gateway then sends its own in
-	// Stdout frames, and calls again.
-	OpBequeath wire.Op[wire.None, wire.None] = "bequeath"
-)
-
-// MaxLegacy is more bytes than a legacy with a full table of names has.
-const MaxLegacy = 4 << 20
 
 // A legacy is what the programs in a sandbox may have cached of its gateway. It grants
 // nothing, and holds no credential.
@@ -40,7 +28,7 @@ const legacyVersion = 1
 // inherit returns the CA and the names to start with, which are new unless the
 // supervisor has a legacy.
 func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []plan.Host, error) {
-	_, stream, err := OpInherit.Open(ctx, supervisor, wire.None{})
+	_, stream, err := proto.OpInherit.Open(ctx, supervisor, wire.None{})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -68,7 +56,7 @@ func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []plan.H
 
 func (g *gateway) bequeath(ctx context.Context) {
 	for {
-		_, stream, err := OpBequeath.Open(ctx, g.supervisor, wire.None{})
+		_, stream, err := proto.OpBequeath.Open(ctx, g.supervisor, wire.None{})
 		if err != nil {
 			return
 		}

@@ -12,36 +12,9 @@ import (
 
 	"github.com/miekg/dns"
 
+	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
-
-// The operations by which a gateway accounts for traffic that it had no need to ask about.
-const (
-	// OpLookup reports the first query for a name, before that is answered.
-	OpLookup wire.Op[Lookup, wire.None] = "lookup"
-	// OpClosed follows each OpDial that gave a route.
-	OpClosed wire.Op[Closed, wire.None] = "closed"
-	// OpSettle is answered when the sandbox ends. The gateway then reports the
-	// connections that are still open as closed, and closes the stream.
-	OpSettle wire.Op[wire.None, wire.None] = "settle"
-)
-
-// MaxLookups is how many names are recorded. One more is reported, so that the
-// record can say that the list is not complete.
-const MaxLookups = maxNames
-
-// A Lookup is a DNS question.
-type Lookup struct{ Name, Type string }
-
-// Closed is the account of one connection to an upstream.
-type Closed struct {
-	Target Target
-	// Sent and Received are bytes of TCP payload, TLS included.
-	Sent, Received int64
-	Duration       time.Duration
-	// Remark is empty for a connection that was made and has ended.
-	Remark string `json:",omitempty"`
-}
 
 // traffic is what a gateway has yet to report, or need not report again.
 type traffic struct {
@@ -67,13 +40,13 @@ func (g *gateway) reportLookup(ctx context.Context, packet []byte) {
 	t := g.traffic
 	t.mu.Lock()
 	hash := maphash.String(t.seed, name)
-	isNew := !t.lookup[hash] && len(t.lookup) <= MaxLookups
+	isNew := !t.lookup[hash] && len(t.lookup) <= proto.MaxLookups
 	if isNew {
 		t.lookup[hash] = true
 	}
 	t.mu.Unlock()
 	if isNew {
-		report(ctx, g, OpLookup, Lookup{name, dns.Type(question.Qtype).String()})
+		report(ctx, g, proto.OpLookup, proto.Lookup{Name: name, Type: dns.Type(question.Qtype).String()})
 	}
 }
 
@@ -93,7 +66,7 @@ type tally struct {
 	end func(remark string)
 }
 
-func (g *gateway) startTally(ctx context.Context, target Target) *tally {
+func (g *gateway) startTally(ctx context.Context, target proto.Target) *tally {
 	var (
 		t     tally
 		once  sync.Once
@@ -101,7 +74,7 @@ func (g *gateway) startTally(ctx context.Context, target Target) *tally {
 	)
 	t.end = func(remark string) {
 		once.Do(func() {
-			report(ctx, g, OpClosed, Closed{target, t.sent.Load(), t.received.Load(), time.Since(began), remark})
+			report(ctx, g, proto.OpClosed, proto.Closed{Target: target, Sent: t.sent.Load(), Received: t.received.Load(), Duration: time.Since(began), Remark: remark})
 			g.traffic.mu.Lock()
 			defer g.traffic.mu.Unlock()
 			delete(g.traffic.open, &t)
@@ -141,9 +114,9 @@ func (u *upstream) Close() error {
 	return u.meteredConn.Close()
 }
 
-// settle serves [OpSettle].
+// settle serves [gateway.OpSettle].
 func (g *gateway) settle(ctx context.Context) {
-	_, stream, err := OpSettle.Open(ctx, g.supervisor, wire.None{})
+	_, stream, err := proto.OpSettle.Open(ctx, g.supervisor, wire.None{})
 	if err != nil {
 		return
 	}

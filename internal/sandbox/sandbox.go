@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
@@ -193,7 +194,7 @@ func (s *Sandbox) Signal(ctx context.Context, signal syscall.Signal) error {
 }
 
 // Usage returns what the sandbox has consumed so far.
-func (s *Sandbox) Usage(ctx context.Context) (record.Usage, error) {
+func (s *Sandbox) Usage(ctx context.Context) (summary.Usage, error) {
 	return call(ctx, s, control.Usage, wire.None{})
 }
 

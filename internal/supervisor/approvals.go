@@ -7,15 +7,14 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 func (s *supervisor) serveApprovals(mux wire.Mux) {
-	control.Approvals.Handle(mux, func(context.Context, wire.None) ([]approval.Request, error) {
+	control.Approvals.Handle(mux, func(context.Context, wire.None) ([]control.ApprovalRequest, error) {
 		return s.desk.Waiting(), nil
 	})
-	control.Decide.Handle(mux, func(_ context.Context, decision approval.Decision) (wire.None, error) {
+	control.Decide.Handle(mux, func(_ context.Context, decision control.ApprovalDecision) (wire.None, error) {
 		return wire.None{}, s.desk.Decide(decision)
 	})
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
@@ -34,7 +35,7 @@ func collecting(ctx context.Context) (context.Context, context.CancelFunc) {
 }
 
 func (s *supervisor) serveWorkspace(mux wire.Mux) {
-	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes record.Changes, err error) {
+	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes summary.Changes, err error) {
 		err = s.withWorkspace(ctx, func(ctx context.Context) error {
 			return s.withGuest(ctx, func(conn *wire.Client) error {
 				changes, err = s.readPatch(ctx, conn, w)
@@ -84,24 +85,24 @@ func (s *supervisor) collect(conn *wire.Client) {
 }
 
 func (s *supervisor) collectPatch(ctx context.Context, conn *wire.Client) {
-	var changes record.Changes
+	var changes summary.Changes
 	err := atomicfile.Write(filepath.Join(s.RecordDir, record.PatchFile), 0o600, func(w io.Writer) (err error) {
 		changes, err = s.readPatch(ctx, conn, w)
 		return err
 	})
 	if err != nil {
-		changes = record.Changes{Dir: changes.Dir, Commit: changes.Commit, Error: printable.String(err.Error())}
+		changes = summary.Changes{Dir: changes.Dir, Commit: changes.Commit, Error: printable.String(err.Error())}
 		s.result.Note("there is no patch: " + err.Error())
 	}
 	s.result.Workspace = &changes
 }
 
 // readPatch takes nothing on the guest's word: it describes the patch by reading it.
-func (s *supervisor) readPatch(ctx context.Context, conn *wire.Client, w io.Writer) (record.Changes, error) {
+func (s *supervisor) readPatch(ctx context.Context, conn *wire.Client, w io.Writer) (summary.Changes, error) {
 	ctx, cancel := collecting(ctx)
 	defer cancel()
 	l := s.work.layout.Load()
-	changes := record.Changes{Dir: printable.String(l.baseline.Dir), Commit: l.commit()}
+	changes := summary.Changes{Dir: printable.String(l.baseline.Dir), Commit: l.commit()}
 	digest := record.NewDigest(record.PatchFile)
 	_, err := agent.Diff.Call(ctx, conn, l.baseline.Dir, func(r io.Reader) error {
 		bounded := &io.LimitedReader{R: r, N: patch.MaxSize + 1}
@@ -109,7 +110,7 @@ func (s *supervisor) readPatch(ctx context.Context, conn *wire.Client, w io.Writ
 			if changes.Changed > 2*workspace.MaxFiles {
 				return errors.New("the patch changes more files than a workspace can have")
 			}
-			changes.Add(record.Change{Path: h.Path, Status: h.Status(), Flag: h.Flag()})
+			changes.Add(summary.Change{Path: h.Path, Status: h.Status(), Flag: h.Flag()})
 			return nil
 		})
 		if bounded.N == 0 {
@@ -134,13 +135,13 @@ func (s *supervisor) collectArtifacts(ctx context.Context, conn *wire.Client) er
 	wanted := s.Plan.Artifacts
 	files, omitted, err := gather(ctx, conn, root, agent.GatherRequest{
 		Dir:       s.work.layout.Load().workDir,
-		Selection: workspace.Selection{Globs: wanted.Globs, Bytes: int64(wanted.Limit), Files: record.MaxListed},
+		Selection: workspace.Selection{Globs: wanted.Globs, Bytes: int64(wanted.Limit), Files: summary.MaxListed},
 	})
 	for _, f := range files {
-		s.result.Artifacts = append(s.result.Artifacts, record.File{Path: path.Join(record.ArtifactsDir, f.Name), Size: f.Size, SHA256: f.SHA256})
+		s.result.Artifacts = append(s.result.Artifacts, summary.File{Path: path.Join(record.ArtifactsDir, f.Name), Size: f.Size, SHA256: f.SHA256})
 	}
 	if omitted.Count > 0 {
-		err = cmp.Or(err, fmt.Errorf("%d left out, as %.300s (the limits are %s and %d files)", omitted.Count, omitted.First, wanted.Limit, record.MaxListed))
+		err = cmp.Or(err, fmt.Errorf("%d left out, as %.300s (the limits are %s and %d files)", omitted.Count, omitted.First, wanted.Limit, summary.MaxListed))
 	}
 	return err
 }

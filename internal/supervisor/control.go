@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -47,7 +48,7 @@ func (s *supervisor) serveControl() error {
 	control.Signal.Handle(mux, func(ctx context.Context, signal syscall.Signal) (wire.None, error) {
 		return wire.None{}, s.signal(ctx, signal)
 	})
-	control.Usage.Handle(mux, func(context.Context, wire.None) (record.Usage, error) { return s.usage() })
+	control.Usage.Handle(mux, func(context.Context, wire.None) (summary.Usage, error) { return s.usage() })
 	control.AwaitNotice.Handle(mux, func(ctx context.Context, size int64) (wire.None, error) {
 		return wire.None{}, s.notices.await(ctx, size)
 	})

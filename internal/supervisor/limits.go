@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 )
@@ -56,9 +57,9 @@ func (s *supervisor) createGroups() error {
 	)
 }
 
-func (s *supervisor) usage() (record.Usage, error) {
+func (s *supervisor) usage() (summary.Usage, error) {
 	stats, err := s.groups.sandbox.Stats()
-	return record.Usage{
+	return summary.Usage{
 		CPU: stats.CPU, UserCPU: stats.UserCPU, SystemCPU: stats.SystemCPU, ThrottledCPU: stats.Throttled,
 		Memory: stats.Memory, PeakMemory: stats.PeakMemory,
 		Output: min(s.output.total.Load(), int64(s.Plan.Limits.Output)),

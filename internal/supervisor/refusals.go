@@ -12,9 +12,10 @@ import (
 const maxRefusals = 8
 
 // refusals reads the audit log, so that it knows of every kind and has nothing to keep.
-func (s *supervisor) refusals(ctx context.Context, from record.Cursor) (control.Refused, error) {
-	r := control.Refused{Next: from}
-	err := r.Next.Advance(record.Dir(s.RecordDir), func(e record.Event, _ []byte) error {
+func (s *supervisor) refusals(ctx context.Context, from control.LogPosition) (control.Refused, error) {
+	var r control.Refused
+	cursor := record.Cursor{Offset: from.Offset, Seq: from.Seq, Head: from.Head}
+	err := cursor.Advance(record.Dir(s.RecordDir), func(e record.Event, _ []byte) error {
 		if e.Verdict != record.Deny && e.Type != record.TypeLimit {
 			return nil
 		}
@@ -27,5 +28,6 @@ func (s *supervisor) refusals(ctx context.Context, from record.Cursor) (control.
 		}
 		return ctx.Err()
 	})
+	r.Next = control.LogPosition{Offset: cursor.Offset, Seq: cursor.Seq, Head: cursor.Head}
 	return r, err
 }

@@ -21,6 +21,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -60,7 +61,7 @@ func (s *supervisor) collectEvidence(ctx context.Context, conn *wire.Client) {
 		return
 	}
 	var err error
-	s.work.evidence, err = s.saveEvidence(ctx, conn, func(w io.Writer) error { return changes.Patch.Copy(w, record.Dir(s.RecordDir)) })
+	s.work.evidence, err = s.saveEvidence(ctx, conn, func(w io.Writer) error { return record.CopyFile(w, record.Dir(s.RecordDir), *changes.Patch) })
 	if err != nil {
 		s.result.Note("verifier: " + err.Error())
 	}
@@ -103,7 +104,7 @@ func (s *supervisor) verify() {
 		return
 	}
 	stopped, _ := s.work.stop.get()
-	verdict, err := record.Verdict{}, errors.New("the sandbox did not hand over its changes")
+	verdict, err := summary.Verdict{}, errors.New("the sandbox did not hand over its changes")
 	if s.work.evidence != "" {
 		err = atomicfile.Write(filepath.Join(s.RecordDir, record.VerifierOutput), 0o600, func(w io.Writer) error {
 			verdict = s.judge(stopped, *s.Plan.Verifier, s.work.evidence, filepath.Join(s.RecordDir, record.VerifierDir), w)
@@ -113,15 +114,15 @@ func (s *supervisor) verify() {
 	if err != nil {
 		verdict = unverified(err)
 	}
-	if stopped.Err() != nil && verdict.Status == record.Unverified {
-		verdict.Status, verdict.Message = record.Skipped, "the task was stopped"
+	if stopped.Err() != nil && verdict.Status == summary.Unverified {
+		verdict.Status, verdict.Message = summary.Skipped, "the task was stopped"
 	}
 	verdict.Files = s.verifierFiles()
 	s.result.Verifier = &verdict
 }
 
 // verifierFiles describes what the plan's verifier left in the record.
-func (s *supervisor) verifierFiles() (files []record.File) {
+func (s *supervisor) verifierFiles() (files []summary.File) {
 	names := []string{record.VerifierOutput}
 	for _, name := range record.PartsOf(filepath.Join(s.RecordDir, record.VerifierDir)) {
 		names = append(names, path.Join(record.VerifierDir, name))
@@ -138,7 +139,7 @@ func (s *supervisor) verifierFiles() (files []record.File) {
 }
 
 // verifyNow serves control.Verify.
-func (s *supervisor) verifyNow(ctx context.Context, req control.VerifyRequest, w *bufio.Writer) (verdict record.Verdict, err error) {
+func (s *supervisor) verifyNow(ctx context.Context, req control.VerifyRequest, w *bufio.Writer) (verdict summary.Verdict, err error) {
 	verifier := s.Plan.Verifier
 	if req.Verifier != nil {
 		asked, err := req.Verifier.Plan(s.Plan.Limits)
@@ -176,12 +177,12 @@ func (f flushing) Write(p []byte) (int, error) {
 	return n, cmp.Or(err, f.Flush())
 }
 
-func unverified(err error) record.Verdict {
-	return record.Verdict{Status: record.Unverified, ExitCode: record.ExitFailure, Message: printable.String(err.Error())}
+func unverified(err error) summary.Verdict {
+	return summary.Verdict{Status: summary.Unverified, ExitCode: record.ExitFailure, Message: printable.String(err.Error())}
 }
 
 // judge runs a verifier in a sandbox that starts as this one did, and cannot outlive it.
-func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recordDir string, output io.Writer) record.Verdict {
+func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recordDir string, output io.Writer) summary.Verdict {
 	r, w, err := os.Pipe()
 	if err != nil {
 		return unverified(err)
@@ -206,12 +207,12 @@ func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recor
 	if strings.HasPrefix(s.Plan.Storage.Snapshot, plan.ForkPrefix) {
 		result.Note("the verifier started from the point of the fork, with all that the agent had done by then")
 	}
-	verdict := record.Verdict{Status: record.Failed, ExitCode: result.ExitCode, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
+	verdict := summary.Verdict{Status: summary.Failed, ExitCode: result.ExitCode, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
 	switch {
 	case result.Outcome == record.Lost:
-		verdict.Status = record.Unverified
+		verdict.Status = summary.Unverified
 	case result.Outcome == record.Exited && result.ExitCode == 0:
-		verdict.Status = record.Passed
+		verdict.Status = summary.Passed
 	}
 	if text, err := os.ReadFile(filepath.Join(box.RecordDir(), record.ArtifactsDir, scorePath)); err == nil {
 		if score, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64); err == nil && !math.IsNaN(score) && !math.IsInf(score, 0) {

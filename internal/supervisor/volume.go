@@ -15,6 +15,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -30,7 +31,7 @@ type writableVolume struct {
 	plan.Volume
 	lock *os.File // until this process ends
 	// sent describes each regular file as the guest got it.
-	sent map[string]record.File
+	sent map[string]summary.File
 }
 
 func (s *supervisor) sendVolumes(ctx context.Context, conn *wire.Client) error {
@@ -95,7 +96,7 @@ func (v *writableVolume) with(use func(*os.Root) error) error {
 
 // note reads the archive that is being sent.
 func (v *writableVolume) note(r io.Reader) error {
-	v.sent = map[string]record.File{}
+	v.sent = map[string]summary.File{}
 	for archive := tar.NewReader(r); len(v.sent) <= workspace.MaxFiles; {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {

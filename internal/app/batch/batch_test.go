@@ -13,8 +13,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
@@ -40,7 +40,7 @@ func (w fakeWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 	if err != nil {
 		return err
 	}
-	log.Add(record.Event{Type: record.TypeHTTP, Source: record.Host, ModelUse: usage.Usage{InputTokens: 7, OutputTokens: 3}})
+	log.Add(record.Event{Type: record.TypeHTTP, Source: record.Host, ModelUse: summary.ModelUsage{InputTokens: 7, OutputTokens: 3}})
 	if result.Message == "tripwire" {
 		log.Add(record.Event{Type: record.TypeTripwire, Source: record.Host})
 	}
@@ -147,8 +147,8 @@ func TestEachTrialOnceWhateverFails(t *testing.T) {
 }
 
 func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
-	judged := func(status record.VerdictStatus) record.Result {
-		return record.Result{Outcome: record.Exited, Verifier: &record.Verdict{Status: status}}
+	judged := func(status summary.VerdictStatus) record.Result {
+		return record.Result{Outcome: record.Exited, Verifier: &summary.Verdict{Status: status}}
 	}
 	for _, c := range []struct {
 		result record.Result
@@ -159,8 +159,8 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 		{result: record.Result{Outcome: record.Exited, ExitCode: 125}, want: "failed exited 1 10"},
 		{result: record.Result{Outcome: record.OOM, ExitCode: 137}, want: "failed oom 1 10"},
 		{result: record.Result{Outcome: record.StartFailed, ExitCode: 127}, want: "failed start_failed 1 10"},
-		{result: judged(record.Failed), want: "failed exited 1 10"},
-		{result: judged(record.Unverified), want: "error exited 1 10"},
+		{result: judged(summary.Failed), want: "failed exited 1 10"},
+		{result: judged(summary.Unverified), want: "error exited 1 10"},
 		{result: record.Result{Outcome: record.StartFailed, ExitCode: 125}, want: "error start_failed 3 30"},
 		{result: record.Result{Outcome: record.Killed, ExitCode: 137, Message: "tripwire"}, want: "failed killed 1 10"},
 		{result: record.Result{Outcome: record.Killed, ExitCode: 137}, want: "error killed 3 30"},

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -57,7 +58,7 @@ type Result struct {
 	Attempts  int           `json:"attempts"`
 	StartedAt time.Time     `json:"started_at,omitzero"`
 	Duration  time.Duration `json:"duration_ns"`
-	Usage     record.Usage  `json:"usage"`
+	Usage     summary.Usage `json:"usage"`
 	// Tokens include those of earlier attempts that left a record.
 	Tokens Tokens `json:"tokens"`
 	// Denied counts the refused connections and requests, by host.
@@ -114,9 +115,9 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 	if verdict := ended.Verifier; verdict != nil {
 		r.Score = verdict.Score
 		switch verdict.Status {
-		case record.Passed:
+		case summary.Passed:
 			r.Status = Passed
-		case record.Unverified:
+		case summary.Unverified:
 			// Running it again would give the agent a second chance for breaking its verifier.
 			r.Status, r.Message = Errored, "the verifier could not run: "+verdict.Message
 		}

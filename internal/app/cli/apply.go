@@ -85,7 +85,7 @@ func patchOf(files record.Files, keys []record.PublicKey) (r record.Result, p ap
 	case r.Workspace.Patch.Size > patch.MaxSize:
 		err = errors.New("the patch is larger than any that Paddock makes")
 	default:
-		err = r.Workspace.Patch.Copy(&text, files)
+		err = record.CopyFile(&text, files, *r.Workspace.Patch)
 	}
 	if err == nil {
 		p, err = apply.Parse(text.Bytes())

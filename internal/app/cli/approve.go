@@ -93,8 +93,8 @@ func (d *decider) connect(ctx context.Context, id string, use func(*wire.Client)
 	return use(supervisor)
 }
 
-func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Client, waiting []approval.Request, id string) error {
-	i := slices.IndexFunc(waiting, func(r approval.Request) bool { return r.ID() == id })
+func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Client, waiting []control.ApprovalRequest, id string) error {
+	i := slices.IndexFunc(waiting, func(r control.ApprovalRequest) bool { return r.ID() == id })
 	if i < 0 {
 		return approval.NotWaiting(id)
 	}
@@ -117,17 +117,17 @@ func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Cl
 	return nil
 }
 
-func requestLine(r approval.Request) string {
+func requestLine(r control.ApprovalRequest) string {
 	return printable.String(strings.Join(r.Methods, " as ") + " " + r.URL)
 }
 
 // A namedRequest has the ID by which it is decided.
 type namedRequest struct {
 	ID string `json:"id"`
-	approval.Request
+	control.ApprovalRequest
 }
 
-func withIDs(waiting []approval.Request) (named []namedRequest) {
+func withIDs(waiting []control.ApprovalRequest) (named []namedRequest) {
 	for _, r := range waiting {
 		named = append(named, namedRequest{r.ID(), r})
 	}
@@ -135,7 +135,7 @@ func withIDs(waiting []approval.Request) (named []namedRequest) {
 }
 
 // showWaiting marks each line of a body, so that none can pass for Paddock's own.
-func showWaiting(out io.Writer, waiting []approval.Request) {
+func showWaiting(out io.Writer, waiting []control.ApprovalRequest) {
 	if len(waiting) == 0 {
 		say("no request is waiting")
 	}

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -119,7 +120,7 @@ To check a record's seal, use "paddock audit verify".`,
 	return cmd
 }
 
-func printVerdict(out io.Writer, verdict record.Verdict, asJSON bool) error {
+func printVerdict(out io.Writer, verdict summary.Verdict, asJSON bool) error {
 	text := printable.String(verdict.String())
 	if asJSON {
 		data, err := json.Marshal(verdict)
@@ -130,9 +131,9 @@ func printVerdict(out io.Writer, verdict record.Verdict, asJSON bool) error {
 	}
 	_, err := fmt.Fprintln(out, text)
 	switch {
-	case err != nil || verdict.Status == record.Passed:
+	case err != nil || verdict.Status == summary.Passed:
 		return err
-	case verdict.Status == record.Failed:
+	case verdict.Status == summary.Failed:
 		return exitStatus(exitNo)
 	}
 	return exitStatus(exitError)

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -95,7 +96,7 @@ func (s *Server) verify(c *call, t *tenancy) error {
 		return err
 	}
 	return c.reply(http.StatusOK, struct {
-		record.Verdict
+		summary.Verdict
 		Output string `json:"output"`
 	}{verdict, string(output)})
 }
@@ -138,7 +139,7 @@ func (s *Server) recordFile(c *call, name string) error {
 		return err
 	case result.Labels[labelOwner] != c.key.Name:
 		return errNotFound
-	case !slices.Contains(record.Parts(), name) && !slices.ContainsFunc(result.Files(), func(f record.File) bool { return f.Path == name }):
+	case !slices.Contains(record.Parts(), name) && !slices.ContainsFunc(result.Files(), func(f summary.File) bool { return f.Path == name }):
 		return refuse(http.StatusNotFound, "the record has no file %.200q", name)
 	}
 	file, err := files.Open(name, 0)

@@ -48,7 +48,7 @@ type session struct {
 	python python
 
 	mu        sync.Mutex
-	explained record.Cursor // refusals before this have been reported
+	explained control.LogPosition // refusals before this have been reported
 	snapshots []string
 }
 

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
@@ -97,17 +98,17 @@ func (r *Report) timeline() timeline {
 
 type sample struct {
 	age time.Duration
-	record.Usage
+	summary.Usage
 }
 
-func (r *Report) lastUsage(result *record.Result) record.Usage {
+func (r *Report) lastUsage(result *record.Result) summary.Usage {
 	switch {
-	case result != nil && result.Usage != record.Usage{}:
+	case result != nil && result.Usage != summary.Usage{}:
 		return result.Usage
 	case len(r.samples) > 0:
 		return r.samples[len(r.samples)-1].Usage
 	}
-	return record.Usage{}
+	return summary.Usage{}
 }
 
 // A plot is drawn in a square of 100 by 100, which the page stretches.

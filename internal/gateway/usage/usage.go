@@ -6,29 +6,12 @@ package usage
 import (
 	"bytes"
 	"strconv"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 )
 
-const (
-	// bytesPerToken is the providers' rule of thumb for English and for code.
-	bytesPerToken = 4
-	// maxCount keeps sums of what an upstream claims from overflowing.
-	maxCount = 1 << 40
-)
-
-// Usage is what one request used. Input includes what was read from or written to a cache.
-type Usage struct {
-	Model        string `json:"model,omitempty"`
-	InputTokens  int    `json:"input_tokens,omitempty"`
-	OutputTokens int    `json:"output_tokens,omitempty"`
-	ToolCalls    int    `json:"tool_calls,omitempty"`
-	// Estimated says that the reply gave no final count, so sizes were used.
-	Estimated bool `json:"estimated,omitempty"`
-}
-
-// Tokens returns what counts against a budget.
-func (u Usage) Tokens() int { return clamp(u.InputTokens) + clamp(u.OutputTokens) }
-
-func clamp(n int) int { return min(max(n, 0), maxCount) }
+// bytesPerToken is the providers' rule of thumb for English and for code.
+const bytesPerToken = 4
 
 // A Meter is written the body of one reply.
 type Meter struct {
@@ -62,7 +45,7 @@ func (m *Meter) observe(path, value []byte, length int) {
 	path = bytes.TrimPrefix(path, []byte(".response"))
 	count := func(total *int) {
 		if n, err := strconv.Atoi(string(value)); err == nil {
-			*total, m.counted = max(*total, clamp(n)), m.counted || !opening
+			*total, m.counted = max(*total, summary.ClampTokens(n)), m.counted || !opening
 		}
 	}
 	switch string(path) {
@@ -94,14 +77,14 @@ func (m *Meter) observe(path, value []byte, length int) {
 }
 
 // Reported returns what the reply has said so far.
-func (m *Meter) Reported() Usage {
-	return Usage{Model: m.model, InputTokens: m.input + m.cacheRead + m.cacheWrite, OutputTokens: m.output, ToolCalls: m.tools}
+func (m *Meter) Reported() summary.ModelUsage {
+	return summary.ModelUsage{Model: m.model, InputTokens: m.input + m.cacheRead + m.cacheWrite, OutputTokens: m.output, ToolCalls: m.tools}
 }
 
 // Total returns what to charge for a request of some size. Where counts are missing
 // it estimates them, or else a workload could hang up before they came, or ask for
 // a stream without any, and spend for free.
-func (m *Meter) Total(requestSize int) Usage {
+func (m *Meter) Total(requestSize int) summary.ModelUsage {
 	u := m.Reported()
 	// A whole reply that names no model, such as a count of tokens, generated nothing.
 	if m.counted || m.model == "" && m.objects == 1 && m.scanner.depth == 0 {

@@ -5,6 +5,8 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 )
 
 const (
@@ -21,26 +23,26 @@ data: {"type":"content_block_delta","delta":{"type":"input_json_delta","partial_
 
 var replies = map[string]struct {
 	body string
-	want Usage
+	want summary.ModelUsage
 }{
 	"a message": {
 		`{"content": [{"type": "text", "text": "a \"usage\": {\\"}, {"type": "tool_use", "input": {"model": "x", "usage": {"input_tokens": 999}}}],
 		  "model": "claude", "usage": {"input_tokens": 3, "cache_read_input_tokens": 4, "output_tokens": 5, "details": {"output_tokens": 999}}}`,
-		Usage{"claude", 7, 5, 1, false},
+		summary.ModelUsage{Model: "claude", InputTokens: 7, OutputTokens: 5, ToolCalls: 1},
 	},
-	"a stream":             {opening + `data: {"type":"message_delta","usage":{"input_tokens":10,"output_tokens":9}}`, Usage{"claude", 15, 9, 1, false}},
-	"a stream cut short":   {opening, Usage{"claude", 15, 5, 1, true}},
-	"chunks with usage":    {chunk + `data: {"choices":[],"usage":{"prompt_tokens":2,"completion_tokens":3}}` + "\n\ndata: [DONE]\n\n", Usage{"gpt", 2, 3, 0, false}},
-	"chunks without":       {": PROCESSING\n\n" + chunk + chunk + "data: [DONE]\n\n", Usage{"gpt", 100, 4, 0, true}},
-	"other kinds of chunk": {`data: {"model":"gpt","choices":[{"delta":{"function_call":{"arguments":"1234"},"reasoning_content":"1234","refusal":"1234"}}]}`, Usage{"gpt", 100, 3, 0, true}},
-	"embeddings":           {`{"data":[{"embedding":[0.1,-2e3]}],"model":"e","usage":{"prompt_tokens":8}}`, Usage{"e", 8, 0, 0, false}},
-	"a count of tokens":    {`{"input_tokens": 12}`, Usage{}},
-	"no reply":             {"", Usage{"", 100, 0, 0, true}},
-	"absurd counts":        {`{"usage":{"input_tokens":-5,"output_tokens":9223372036854775807}}`, Usage{"", 0, maxCount, 0, false}},
-	"nested beyond belief": {`{"a":` + strings.Repeat(`{"b":[`, 5000) + strings.Repeat(`]}`, 5000) + `,"usage":{"input_tokens":1}}`, Usage{"", 1, 0, 0, false}},
+	"a stream":             {opening + `data: {"type":"message_delta","usage":{"input_tokens":10,"output_tokens":9}}`, summary.ModelUsage{Model: "claude", InputTokens: 15, OutputTokens: 9, ToolCalls: 1}},
+	"a stream cut short":   {opening, summary.ModelUsage{Model: "claude", InputTokens: 15, OutputTokens: 5, ToolCalls: 1, Estimated: true}},
+	"chunks with usage":    {chunk + `data: {"choices":[],"usage":{"prompt_tokens":2,"completion_tokens":3}}` + "\n\ndata: [DONE]\n\n", summary.ModelUsage{Model: "gpt", InputTokens: 2, OutputTokens: 3}},
+	"chunks without":       {": PROCESSING\n\n" + chunk + chunk + "data: [DONE]\n\n", summary.ModelUsage{Model: "gpt", InputTokens: 100, OutputTokens: 4, Estimated: true}},
+	"other kinds of chunk": {`data: {"model":"gpt","choices":[{"delta":{"function_call":{"arguments":"1234"},"reasoning_content":"1234","refusal":"1234"}}]}`, summary.ModelUsage{Model: "gpt", InputTokens: 100, OutputTokens: 3, Estimated: true}},
+	"embeddings":           {`{"data":[{"embedding":[0.1,-2e3]}],"model":"e","usage":{"prompt_tokens":8}}`, summary.ModelUsage{Model: "e", InputTokens: 8}},
+	"a count of tokens":    {`{"input_tokens": 12}`, summary.ModelUsage{}},
+	"no reply":             {"", summary.ModelUsage{InputTokens: 100, Estimated: true}},
+	"absurd counts":        {`{"usage":{"input_tokens":-5,"output_tokens":9223372036854775807}}`, summary.ModelUsage{OutputTokens: summary.MaxTokens}},
+	"nested beyond belief": {`{"a":` + strings.Repeat(`{"b":[`, 5000) + strings.Repeat(`]}`, 5000) + `,"usage":{"input_tokens":1}}`, summary.ModelUsage{InputTokens: 1}},
 }
 
-func measure(body []byte, piece int) Usage {
+func measure(body []byte, piece int) summary.ModelUsage {
 	m := NewMeter()
 	for ; len(body) > 0; body = body[min(piece, len(body)):] {
 		_, _ = m.Write(body[:min(piece, len(body))])

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
@@ -42,7 +43,7 @@ func share(e Entry) error {
 	return moveShared(alloc, draft, e.Task)
 }
 
-func shareFile(alloc *os.Root, name string, f record.File, from record.Dir) error {
+func shareFile(alloc *os.Root, name string, f summary.File, from record.Dir) error {
 	if err := alloc.MkdirAll(path.Dir(name), 0o755); err != nil {
 		return err
 	}
@@ -50,7 +51,7 @@ func shareFile(alloc *os.Root, name string, f record.File, from record.Dir) erro
 	if err != nil {
 		return err
 	}
-	return errors.Join(f.Copy(to, from), to.Close())
+	return errors.Join(record.CopyFile(to, from, f), to.Close())
 }
 
 // moveShared goes by descriptors, since a task could swap any part of SharedDir for a link.

@@ -7,9 +7,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 )
 
 // Command is reserved in `nomad alloc exec`: nothing runs, and its input and output
@@ -28,15 +27,15 @@ const (
 	// Stop answers at once; the sandbox ends within the grace period.
 	Stop   wire.Op[StopRequest, wire.None]    = "stop"
 	Signal wire.Op[syscall.Signal, wire.None] = "signal"
-	Usage  wire.Op[wire.None, record.Usage]   = "usage"
+	Usage  wire.Op[wire.None, summary.Usage]  = "usage"
 	// AwaitNotice answers once the file of notices is longer than the given size.
 	AwaitNotice wire.Op[int64, wire.None] = "await-notice"
 	// Exec starts a command, and goes on as package process describes.
 	Exec wire.Op[ExecRequest, wire.None] = "exec"
 	// Approvals lists the requests that wait for a decision.
-	Approvals wire.Op[wire.None, []approval.Request] = "approvals"
+	Approvals wire.Op[wire.None, []ApprovalRequest] = "approvals"
 	// Decide answers one of them. Anybody may call it: the signature is what counts.
-	Decide wire.Op[approval.Decision, wire.None] = "decide"
+	Decide wire.Op[ApprovalDecision, wire.None] = "decide"
 )
 
 // A StopRequest asks for a signal, and for SIGKILL if that has not worked in time.

@@ -2,12 +2,18 @@ package control
 
 import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // Refusals says what the sandbox was denied, and which limits it reached, after a place
 // in its audit log.
-const Refusals wire.Op[record.Cursor, Refused] = "refusals"
+const Refusals wire.Op[LogPosition, Refused] = "refusals"
+
+// A LogPosition is a place between two lines of an audit log. The zero value is the start.
+type LogPosition struct {
+	Offset int64  `json:"offset"`
+	Seq    uint64 `json:"seq"`
+	Head   string `json:"head"` // the hash of the line before
+}
 
 // Refused is a short account of refusals.
 type Refused struct {
@@ -15,5 +21,5 @@ type Refused struct {
 	Lines []string `json:"lines,omitempty"`
 	More  int      `json:"more,omitempty"`
 	// Next is where to go on from.
-	Next record.Cursor `json:"next"`
+	Next LogPosition `json:"next"`
 }

@@ -3,7 +3,7 @@ package record
 import (
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 )
 
 // A Source says who saw an event.
@@ -126,17 +126,17 @@ type Event struct {
 	Credential string `json:"credential,omitempty"` // a name, never a value
 
 	// Lookups, the ends of connections, and samples.
-	Query    string        `json:"query,omitempty"` // a DNS type, such as "A"
-	Sent     int64         `json:"sent_bytes,omitempty"`
-	Received int64         `json:"received_bytes,omitempty"`
-	Duration time.Duration `json:"duration_ns,omitempty"`
-	Usage    *Usage        `json:"usage,omitempty"`
+	Query    string         `json:"query,omitempty"` // a DNS type, such as "A"
+	Sent     int64          `json:"sent_bytes,omitempty"`
+	Received int64          `json:"received_bytes,omitempty"`
+	Duration time.Duration  `json:"duration_ns,omitempty"`
+	Usage    *summary.Usage `json:"usage,omitempty"`
 
 	// Credentials.
-	ModelUse usage.Usage `json:"model_use,omitzero"`
-	Approval string      `json:"approval,omitempty"` // the ID of a request that needed one
-	Approver string      `json:"approver,omitempty"`
-	Accessor string      `json:"accessor,omitempty"` // of a Vault token
+	ModelUse summary.ModelUsage `json:"model_use,omitzero"`
+	Approval string             `json:"approval,omitempty"` // the ID of a request that needed one
+	Approver string             `json:"approver,omitempty"`
+	Accessor string             `json:"accessor,omitempty"` // of a Vault token
 
 	// Life cycle.
 	Limit    string  `json:"limit,omitempty"`

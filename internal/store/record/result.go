@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
@@ -81,18 +82,18 @@ type Result struct {
 	// Machine names the isolation and its version.
 	Machine string `json:"machine,omitempty"`
 
-	CreatedAt time.Time `json:"created_at"`
-	StartedAt time.Time `json:"started_at,omitzero"` // of the command; the timeout runs from here
-	EndedAt   time.Time `json:"ended_at"`
-	Usage     Usage     `json:"usage"`
+	CreatedAt time.Time     `json:"created_at"`
+	StartedAt time.Time     `json:"started_at,omitzero"` // of the command; the timeout runs from here
+	EndedAt   time.Time     `json:"ended_at"`
+	Usage     summary.Usage `json:"usage"`
 
 	// Snapshot is the one that the sandbox started from, if any.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 
 	// Workspace and Verifier are nil for a task that had none.
-	Workspace *Changes `json:"workspace,omitempty"`
-	Artifacts []File   `json:"artifacts,omitempty"`
-	Verifier  *Verdict `json:"verifier,omitempty"`
+	Workspace *summary.Changes `json:"workspace,omitempty"`
+	Artifacts []summary.File   `json:"artifacts,omitempty"`
+	Verifier  *summary.Verdict `json:"verifier,omitempty"`
 
 	// AuditHead is the hash of the audit log's last line.
 	AuditHead string `json:"audit_head,omitempty"`
@@ -107,18 +108,6 @@ func (r *Result) Note(remark string) {
 		r.Message += "; "
 	}
 	r.Message += printable.String(remark)
-}
-
-// Usage is what a sandbox has consumed, as the host measures it: the workload
-// with its gateway and VMM.
-type Usage struct {
-	CPU          time.Duration `json:"cpu_ns"`
-	UserCPU      time.Duration `json:"user_cpu_ns"`
-	SystemCPU    time.Duration `json:"system_cpu_ns"`
-	ThrottledCPU time.Duration `json:"throttled_ns"`
-	Memory       uint64        `json:"memory_bytes,omitempty"`
-	PeakMemory   uint64        `json:"peak_memory_bytes"`
-	Output       int64         `json:"output_bytes"`
 }
 
 // Create makes dir an empty record. It never overwrites one.

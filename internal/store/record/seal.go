@@ -134,7 +134,7 @@ func Inspect(files Files, trusted []PublicKey, visit func(Event)) (Finding, erro
 
 func checkFiles(files Files, r Result) error {
 	for _, f := range r.Files() {
-		if err := f.Copy(io.Discard, files); err != nil {
+		if err := CopyFile(io.Discard, files, f); err != nil {
 			return err
 		}
 	}

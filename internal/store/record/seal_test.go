@@ -13,6 +13,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -233,12 +234,12 @@ func TestKeyIsMadeOnce(t *testing.T) {
 
 func FuzzInspect(f *testing.F) {
 	key := must(LoadKey(filepath.Join(f.TempDir(), "key")))
-	seed := sealed(f, key, Result{}, append(programs("\x1b[2J"), Event{Type: TypeUsage, Usage: &Usage{}}, Event{Type: TypeClose})...)
+	seed := sealed(f, key, Result{}, append(programs("\x1b[2J"), Event{Type: TypeUsage, Usage: &summary.Usage{}}, Event{Type: TypeClose})...)
 	f.Add(seed[AuditFile], seed[ResultFile], seed[SealFile])
 	f.Fuzz(func(t *testing.T, log, result, seal []byte) {
 		got, err := Inspect(memory{AuditFile: log, ResultFile: result, SealFile: seal}, []PublicKey{key.Public()}, func(e Event) {
-			if summary := e.Summary(); strings.ContainsAny(summary, "\x1b\n\r\u009b") {
-				t.Errorf("%q is not safe for a terminal", summary)
+			if line := e.Summary(); strings.ContainsAny(line, "\x1b\n\r\u009b") {
+				t.Errorf("%q is not safe for a terminal", line)
 			}
 		})
 		if same := bytes.Equal(log, seed[AuditFile]) && bytes.Equal(result, seed[ResultFile]); err != nil || got.Condition == Intact && !same {

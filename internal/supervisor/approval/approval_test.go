@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -29,7 +30,7 @@ func newKey() ssh.Signer {
 var (
 	alice   = newKey()
 	rule    = plan.Approval{Approvers: map[string]string{"alice": string(ssh.MarshalAuthorizedKey(alice.PublicKey()))}, Timeout: time.Hour}
-	release = Request{Methods: []string{"POST"}, URL: "https://api.test/releases", Body: []byte("v1")}
+	release = control.ApprovalRequest{Methods: []string{"POST"}, URL: "https://api.test/releases", Body: []byte("v1")}
 )
 
 func wantError(t *testing.T, err error, phrase string) {
@@ -42,7 +43,7 @@ func wantError(t *testing.T, err error, phrase string) {
 func TestADecisionIsForOneRequest(t *testing.T) {
 	var desk Desk
 	first, twin := must(desk.Submit(release, rule)), must(desk.Submit(release, rule))
-	var shown Request // as it reaches an approver
+	var shown control.ApprovalRequest // as it reaches an approver
 	must(0, json.Unmarshal(must(json.Marshal(desk.Waiting()[0])), &shown))
 	approval := must(shown.Decide(true, alice))
 
@@ -50,7 +51,7 @@ func TestADecisionIsForOneRequest(t *testing.T) {
 	harmless.Body = []byte("nothing")
 	deceived, flipped, moved := must(harmless.Decide(true, alice)), must(shown.Decide(false, alice)), approval
 	deceived.ID, flipped.Approve, moved.ID = first.ID(), true, twin.ID()
-	for _, forged := range []Decision{deceived, flipped, moved, must(shown.Decide(true, newKey())), {ID: first.ID(), Approve: true}} {
+	for _, forged := range []control.ApprovalDecision{deceived, flipped, moved, must(shown.Decide(true, newKey())), {ID: first.ID(), Approve: true}} {
 		wantError(t, desk.Decide(forged), "not signed by an approver")
 	}
 

@@ -1,3 +1,6 @@
+// Package approval holds requests until somebody whom the policy names decides on
+// them. Decisions travel over channels that job authors can use too, so they count
+// by their signature alone.
 package approval
 
 import (
@@ -10,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -29,7 +33,7 @@ type Desk struct {
 
 // A Ticket is a request that has been put on a desk.
 type Ticket struct {
-	Request
+	control.ApprovalRequest
 	desk    *Desk
 	rule    plan.Approval
 	decided chan Outcome
@@ -45,7 +49,7 @@ type Outcome struct {
 
 // Submit completes a request from the rule that marks it, and puts it on the desk.
 // The caller must Wait on the ticket.
-func (d *Desk) Submit(r Request, rule plan.Approval) (*Ticket, error) {
+func (d *Desk) Submit(r control.ApprovalRequest, rule plan.Approval) (*Ticket, error) {
 	r.Nonce, r.Approvers = rand.Text(), slices.Sorted(maps.Keys(rule.Approvers))
 	r.Deadline = time.Now().Add(rule.Timeout).UTC()
 
@@ -57,7 +61,7 @@ func (d *Desk) Submit(r Request, rule plan.Approval) (*Ticket, error) {
 	case d.asked == maxAsked:
 		return nil, fmt.Errorf("the task has asked for approval %d times, which is the limit", maxAsked)
 	}
-	t := &Ticket{Request: r, desk: d, rule: rule, decided: make(chan Outcome, 1)}
+	t := &Ticket{ApprovalRequest: r, desk: d, rule: rule, decided: make(chan Outcome, 1)}
 	d.waiting = append(d.waiting, t)
 	d.asked++
 	return t, nil
@@ -96,20 +100,20 @@ func (d *Desk) tickets() []*Ticket {
 }
 
 // Waiting lists the requests on the desk, oldest first.
-func (d *Desk) Waiting() (requests []Request) {
+func (d *Desk) Waiting() (requests []control.ApprovalRequest) {
 	for _, t := range d.tickets() {
-		requests = append(requests, t.Request)
+		requests = append(requests, t.ApprovalRequest)
 	}
 	return requests
 }
 
 // Decide ends a request's wait, if one of its approvers signed the decision.
-func (d *Desk) Decide(decision Decision) error {
+func (d *Desk) Decide(decision control.ApprovalDecision) error {
 	for _, t := range d.tickets() {
 		if t.ID() != decision.ID {
 			continue
 		}
-		name, ok := t.signer(decision, t.rule.Approvers)
+		name, ok := t.Signer(decision, t.rule.Approvers)
 		if !ok {
 			return fmt.Errorf("the decision is not signed by an approver of this request: the policy names %s", strings.Join(t.Approvers, ", "))
 		}

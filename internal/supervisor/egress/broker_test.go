@@ -17,9 +17,9 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 )
 
 func (s *sandbox) post(version int, url, body string, headers ...string) reply {
@@ -112,7 +112,7 @@ func TestApproval(t *testing.T) {
 	eachVersion(t, func(t *testing.T, version int) {
 		u := serveWeb(t, "https", version, func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, must(io.Copy(io.Discard, r.Body))) })
 		s, url := start(t, withCredential(u.as("a.test"), rule, "max_requests = 1")), "https://"+u.as("a.test")+"/x?hidden"
-		next := func() approval.Request {
+		next := func() control.ApprovalRequest {
 			await(t, "a request", func() bool { return len(s.desk.Waiting()) == 1 })
 			return s.desk.Waiting()[0]
 		}

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"io"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 

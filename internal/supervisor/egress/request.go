@@ -8,10 +8,10 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -186,7 +186,7 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	if c.Query != "" {
 		url += "?" + c.Query
 	}
-	ticket, err := c.Desk.Submit(approval.Request{
+	ticket, err := c.Desk.Submit(control.ApprovalRequest{
 		Task: c.Task, Credential: credential.Name, Methods: c.Methods(), URL: url, Body: c.Body, Partial: c.Partial,
 	}, rule)
 	if err != nil {

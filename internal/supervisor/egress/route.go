@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -32,7 +33,7 @@ func TestChanceIsIgnored(t *testing.T) {
 			{Type: record.TypeFile, PID: pid, Op: record.OpCreate, Path: "/w/.git/objects/ab/tmp_obj_" + random, Result: record.OK},
 			{Type: record.TypeSyscall, PID: pid, Syscall: "ptrace", Args: []int64{int64(pid)}},
 			{Type: record.TypeClose, Host: "a.test", Sent: int64(seed)},
-			{Type: record.TypeUsage, Usage: &record.Usage{Memory: seed}},
+			{Type: record.TypeUsage, Usage: &summary.Usage{Memory: seed}},
 		}
 		rand.New(rand.NewPCG(seed, 0)).Shuffle(len(events), func(i, j int) { events[i], events[j] = events[j], events[i] })
 		return runOf(random, events...)

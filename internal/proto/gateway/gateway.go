@@ -1,3 +1,5 @@
+// Package gateway is the protocol between a gateway and its supervisor. The gateway calls
+// and the supervisor serves.
 package gateway
 
 import (
@@ -5,7 +7,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/gateway/usage"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -122,7 +124,7 @@ type Report struct {
 	// Status is zero if the workload left before the reply.
 	Status int
 	// Usage is all that the request has used so far.
-	Usage usage.Usage `json:",omitzero"`
+	Usage summary.ModelUsage `json:",omitzero"`
 	// More is set in all but the last.
 	More bool `json:",omitempty"`
 }

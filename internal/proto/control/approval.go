@@ -1,7 +1,4 @@
-// Package approval holds requests until somebody whom the policy names decides on
-// them. Decisions travel over channels that job authors can use too, so they count
-// by their signature alone.
-package approval
+package control
 
 import (
 	"crypto/rand"
@@ -13,8 +10,8 @@ import (
 	"golang.org/x/crypto/ssh"
 )
 
-// A Request is all that an approver is shown, and all that a decision is about.
-type Request struct {
+// An ApprovalRequest is all that an approver is shown, and all that a decision is about.
+type ApprovalRequest struct {
 	// Nonce tells it from any other that asks the same, so a decision works once.
 	Nonce string `json:"nonce"`
 	// Task says who asks, in the supervisor's words.
@@ -31,41 +28,41 @@ type Request struct {
 	Partial bool   `json:"partial,omitempty"`
 }
 
-func (r Request) digest() [sha256.Size]byte {
+func (r ApprovalRequest) digest() [sha256.Size]byte {
 	text, _ := json.Marshal(r) // it has nothing that could fail
 	return sha256.Sum256(text)
 }
 
 // ID names the request by its content, so whoever has read the request with some
 // ID cannot be made to decide on another.
-func (r Request) ID() string {
+func (r ApprovalRequest) ID() string {
 	digest := r.digest()
 	return fmt.Sprintf("%x", digest[:10])
 }
 
-// A Decision is an approver's answer to one request.
-type Decision struct {
+// An ApprovalDecision is an approver's answer to one request.
+type ApprovalDecision struct {
 	ID        string        `json:"id"`
 	Approve   bool          `json:"approve"`
 	Signature ssh.Signature `json:"signature"`
 }
 
 // statement is what gets signed. No SSH login or SSHSIG message starts as it does.
-func (r Request) statement(approve bool) []byte {
+func (r ApprovalRequest) statement(approve bool) []byte {
 	return fmt.Appendf(nil, "paddock approval 1\napprove=%t\nrequest=%x\n", approve, r.digest())
 }
 
 // Decide signs an answer to the request.
-func (r Request) Decide(approve bool, key ssh.Signer) (Decision, error) {
+func (r ApprovalRequest) Decide(approve bool, key ssh.Signer) (ApprovalDecision, error) {
 	signature, err := key.Sign(rand.Reader, r.statement(approve))
 	if err != nil {
-		return Decision{}, fmt.Errorf("sign the decision: %w", err)
+		return ApprovalDecision{}, fmt.Errorf("sign the decision: %w", err)
 	}
-	return Decision{ID: r.ID(), Approve: approve, Signature: *signature}, nil
+	return ApprovalDecision{ID: r.ID(), Approve: approve, Signature: *signature}, nil
 }
 
-// signer returns the name of the approver who made a decision, if one did.
-func (r Request) signer(d Decision, approvers map[string]string) (string, bool) {
+// Signer returns the name of the approver who made a decision, if one did.
+func (r ApprovalRequest) Signer(d ApprovalDecision, approvers map[string]string) (string, bool) {
 	for _, name := range r.Approvers {
 		key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(approvers[name]))
 		if err == nil && key.Verify(r.statement(d.Approve), &d.Signature) == nil {

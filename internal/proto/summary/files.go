@@ -1,0 +1,100 @@
+// Package summary has the accounts of a task's work that both messages and records carry:
+// what it used, what it changed, and what its verifier made of that.
+package summary
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A File is one that came out of a sandbox.
+type File struct {
+	// Path is below the record's directory.
+	Path   string `json:"path"`
+	Size   int64  `json:"size"`
+	SHA256 string `json:"sha256"`
+}
+
+// Changes says what became of a workspace.
+type Changes struct {
+	// Dir is the workspace's place in the sandbox.
+	Dir string `json:"dir"`
+	// Commit is the one that the workspace started from, if it had any.
+	Commit string `json:"commit,omitempty"`
+	// Patch is nil if none could be made, and Error then says why. It is an empty file
+	// if nothing changed.
+	Patch *File  `json:"patch,omitempty"`
+	Error string `json:"error,omitempty"`
+
+	// Changed counts the files in the patch, and Flagged those that have a Flag.
+	Changed int `json:"changed"`
+	Flagged int `json:"flagged"`
+	// Files lists up to MaxListed of them, the flagged ones first.
+	Files []Change `json:"files,omitempty"`
+}
+
+// MaxListed bounds a result's lists of changes and of artifacts.
+const MaxListed = 1000
+
+// A Change is one file of a patch.
+type Change struct {
+	Path string `json:"path"`
+	// Status is "added", "modified" or "deleted".
+	Status string `json:"status"`
+	// Flag says how the file may come to run on somebody's machine.
+	Flag string `json:"flag,omitempty"`
+}
+
+// A Verdict is what a verifier made of a task.
+type Verdict struct {
+	Status VerdictStatus `json:"status"`
+	// ExitCode is the verifier's own, as in a task's result.
+	ExitCode int `json:"exit_code"`
+	// Score is the number that the verifier wrote to $PADDOCK_SCORE, if it did.
+	Score    *float64      `json:"score,omitempty"`
+	Message  string        `json:"message,omitempty"`
+	Duration time.Duration `json:"duration_ns"`
+	// Files are the verifier's output and record. A running sandbox's verdict has none.
+	Files []File `json:"files,omitempty"`
+}
+
+// A VerdictStatus says how a verifier ended.
+type VerdictStatus string
+
+// The statuses.
+const (
+	Passed     VerdictStatus = "passed"  // it exited with zero
+	Failed     VerdictStatus = "failed"  // it exited otherwise, or ran into a limit
+	Unverified VerdictStatus = "error"   // it could not run, so nothing is known of the changes
+	Skipped    VerdictStatus = "skipped" // the task was stopped
+)
+
+// Add counts a change, and lists it if there is room.
+func (c *Changes) Add(change Change) {
+	const maxPath = 256 // so that the list fits in a frame
+	if len(change.Path) > maxPath {
+		change.Path = change.Path[:maxPath] + "..."
+	}
+	place := len(c.Files)
+	if c.Changed++; change.Flag != "" {
+		place = min(place, c.Flagged)
+		c.Flagged++
+	}
+	c.Files = slices.Insert(c.Files, place, change)
+	c.Files = c.Files[:min(len(c.Files), MaxListed)]
+}
+
+func (v Verdict) String() string {
+	text := string(v.Status)
+	if v.Status == Failed {
+		text += fmt.Sprintf(" with status %d", v.ExitCode)
+	}
+	if v.Score != nil {
+		text += fmt.Sprintf(", score %g", *v.Score)
+	}
+	if v.Message != "" {
+		text += ": " + v.Message
+	}
+	return text
+}
