@@ -1,6 +1,11 @@
 // Package agent is the protocol between a supervisor and its guest agent. The
-// supervisor calls and the agent serves. Both come from one build, so the protocol
-// has no versions.
+// supervisor calls and the agent serves.
+//
+// These messages are a stored format. A snapshot's memory holds a running agent, so a
+// supervisor must be able to drive the agent of every earlier build with the same
+// [Version]. That covers packages link, wire, process and interact too, and all that the
+// messages carry. Never rename an operation or a field, and add only what an older agent
+// may ignore or refuse. See docs/formats.md.
 package agent
 
 import (
@@ -11,6 +16,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 )
+
+// Version is the version of the protocol. Memory that was saved with another is refused.
+const Version = 1
 
 // The agent's first argument says how it was started, and so where its channel to
 // the supervisor is.

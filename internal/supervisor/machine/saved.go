@@ -33,15 +33,33 @@ const (
 	pageSize       = 4096
 )
 
-// A Shape is all that must be the same for a saved VM to be restored, by name.
+// A Shape describes a VM, by named properties. The names are stored.
 type Shape map[string]string
+
+// The properties that a restore does not compare as they are.
+const (
+	shapeKernel     = "guest kernel" // its release, and then its file in brackets
+	shapeAgentBuild = "guest agent"
+	shapeProtocol   = "agent protocol"
+)
+
+// required returns what must be the same for a saved VM to be restored. The kernel and the
+// agent run from the saved memory, so the files that they were loaded from do not matter.
+func (s Shape) required() Shape {
+	required := Shape{shapeProtocol: "1"} // the first shapes did not name it
+	maps.Copy(required, s)
+	required[shapeKernel], _, _ = strings.Cut(s[shapeKernel], " (")
+	delete(required, shapeAgentBuild)
+	return required
+}
 
 type savedShape struct {
 	Version int   `json:"version"`
 	Shape   Shape `json:"shape"`
 }
 
-// Key returns a file name that only this shape has.
+// Key returns a file name that only this shape has. It covers the agent's build and the
+// kernel's file, so that the boot cache is made again when either is replaced.
 func (s Shape) Key() string {
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%d %q", savedVersion, s)))
 }
@@ -68,10 +86,11 @@ func (s Shape) admit(dir string) error {
 	if err != nil {
 		return err
 	}
+	have, want := saved.required(), s.required()
 	var differences []string
-	for _, name := range slices.Sorted(maps.Keys(s)) {
-		if saved[name] != s[name] {
-			differences = append(differences, fmt.Sprintf("its %s is %s, not %s", name, saved[name], s[name]))
+	for _, name := range slices.Sorted(maps.Keys(want)) {
+		if have[name] != want[name] {
+			differences = append(differences, fmt.Sprintf("its %s is %s, not %s", name, have[name], want[name]))
 		}
 	}
 	if differences != nil {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"encoding/json"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -109,5 +110,30 @@ func TestAShapeNamesEachDifference(t *testing.T) {
 	}
 	if err := (Shape{"a": "0", "b": "2", "c": "4"}).admit(dir); err == nil || !strings.Contains(err.Error(), "its a is 1, not 0; its c is 3, not 4;") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestSavedMemoryOutlivesAnUpgrade(t *testing.T) {
+	dir := t.TempDir()
+	stored := `{"version":1,"shape":{"guest agent":"build 01","guest kernel":"6.1.0 (kernel-01)"}}`
+	if err := os.WriteFile(filepath.Join(dir, shapeFile), []byte(stored), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	before := Shape{shapeAgentBuild: "build 01", shapeKernel: "6.1.0 (kernel-01)", shapeProtocol: "1"}
+	for _, c := range []struct{ name, value, refusal string }{
+		{shapeAgentBuild, "build 02", ""},
+		{shapeKernel, "6.1.0 (kernel-02)", ""},
+		{shapeKernel, "6.1.1 (kernel-01)", "its guest kernel is 6.1.0, not 6.1.1;"},
+		{shapeProtocol, "2", "its agent protocol is 1, not 2;"},
+	} {
+		after := maps.Clone(before)
+		after[c.name] = c.value
+		if after.Key() == before.Key() {
+			t.Errorf("with %s %s, the old boot cache would be used", c.name, c.value)
+		}
+		err := after.admit(dir)
+		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
+			t.Errorf("with %s %s: got %v, want the refusal %q", c.name, c.value, err, c.refusal)
+		}
 	}
 }

@@ -147,8 +147,9 @@ func designVM(c Config, name plan.Isolation, h hypervisor, program, title string
 	v.shape = Shape{
 		"VMM":             title,
 		"processor":       processor(),
-		"guest kernel":    k.Release + " (" + filepath.Base(boot.Kernel) + ")",
-		"guest agent":     fmt.Sprintf("build %016x", xxhash.Sum64(conn)),
+		shapeKernel:       k.Release + " (" + filepath.Base(boot.Kernel) + ")",
+		shapeAgentBuild:   fmt.Sprintf("build %016x", xxhash.Sum64(conn)),
+		shapeProtocol:     strconv.Itoa(agent.Version),
 		"CPU count":       strconv.Itoa(v.cpus),
 		"memory limit":    c.Limits.Memory.String(),
 		"disk limit":      c.Limits.Disk.String(),

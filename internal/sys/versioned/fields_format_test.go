@@ -7,8 +7,10 @@ import (
 	"reflect"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
@@ -46,6 +48,26 @@ func types() map[string]reflect.Type {
 	return all
 }
 
+// agentTypes gives what reads each line of agent.jsonl. The operations of package interact
+// reach the agent too, and are in fields.jsonl.
+func agentTypes() map[string]reflect.Type {
+	all := map[string]reflect.Type{
+		"audit frame":  reflect.TypeFor[ebpf.Batch](),
+		"resize frame": reflect.TypeFor[process.Size](),
+		"change frame": reflect.TypeFor[[]interact.Change](),
+	}
+	for _, operation := range []map[string]reflect.Type{
+		op(agent.Hello), op(agent.Prepare), op(agent.Setup), op(agent.Trust), op(agent.Unpack), op(agent.WriteFile),
+		op(agent.Audit), op(agent.Run), op(agent.Signal), op(agent.Finish), op(agent.Layer),
+		op(agent.Refresh), op(agent.Freeze), op(agent.Rename), op(agent.MountVolumes),
+		op(agent.FindBaseline), op(agent.OpenWorkspace), op(agent.SaveBaseline), op(agent.Replay), op(agent.Enter), op(agent.Protect),
+		download(agent.Diff), download(agent.ReadBaseline), download(agent.Gather),
+	} {
+		maps.Copy(all, operation)
+	}
+	return all
+}
+
 func op[Request, Response any](name wire.Op[Request, Response]) map[string]reflect.Type {
 	return map[string]reflect.Type{string(name): reflect.TypeFor[struct {
 		Request  Request  `json:"request"`
@@ -59,8 +81,16 @@ func download[Request, Summary any](name wire.Download[Request, Summary]) map[st
 
 // fields.jsonl has each stored type and each control operation, with every field set.
 func TestNoFieldIsRenamedOrDropped(t *testing.T) {
-	types := types()
-	for _, line := range lines(t, "testdata/1/fields.jsonl") {
+	checkFields(t, "testdata/1/fields.jsonl", types())
+}
+
+// agent.jsonl has each message of an agent in saved memory, with every field set.
+func TestTheAgentsMessagesDoNotChange(t *testing.T) {
+	checkFields(t, "testdata/1/agent.jsonl", agentTypes())
+}
+
+func checkFields(t *testing.T, file string, types map[string]reflect.Type) {
+	for _, line := range lines(t, file) {
 		var fixture struct {
 			Name  string
 			Value json.RawMessage
