@@ -98,7 +98,7 @@ func followProduction(t *testing.T) {
 	}
 	for _, claim := range run.Check(t.Context()) {
 		if claim.Err != nil {
-			t.Errorf("%s: %v", claim.Text, claim.Err)
+			t.Errorf("%s: %v\n%s", claim.Text, claim.Err, run.Stderr)
 		} else {
 			t.Log("ok ", claim.Text)
 		}
@@ -124,8 +124,8 @@ func followProduction(t *testing.T) {
 func startExistingCluster(t *testing.T, downloads string) (*cluster.Nomad, *cluster.Vault) {
 	const corp testbed.Network = "10.0.0.0/24"
 	nomadHost, vaultHost := corp.Host(t, "nomad.corp.example"), corp.Host(t, "vault.corp.example")
-	sh(t, `ln -s "$1/nomad" "$1/vault" /usr/bin/; cp -r "$1/images" /run/; mkdir /etc/nomad.d /etc/vault.d; cp "$2" /etc/ssl/certs/corp-ca.pem`,
-		downloads, testbed.CAFile)
+	sh(t, `ln -s "$1/nomad" "$1/vault" /usr/bin/; cp -r "$1/images" /run/; mkdir /etc/nomad.d /etc/vault.d
+		cp "$2" /usr/local/share/ca-certificates/corp-ca.crt; update-ca-certificates`, downloads, testbed.CAFile)
 	must(t, errors.Join(nomadHost.WriteKeyPair("/etc/nomad.d/nomad.pem"), vaultHost.WriteKeyPair("/etc/vault.d/vault.pem")))
 	write(t, "/etc/nomad.d/nomad.hcl", fmt.Sprintf(nomadConfig, nomadHost.Addr))
 	write(t, "/etc/systemd/system/nomad.service", nomadUnit)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/gob"
 	"errors"
@@ -37,8 +38,11 @@ func modules(j job) []string {
 var qemuArgs = []string{
 	"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 	"-machine", "q35,accel=tcg,memory-backend=ram,sata=off,smbus=off",
-	"-cpu", "max,-erms,-fsrm", // which emulates AMD's virtualisation on any host
-	"-smp", "1", // with two, QEMU 7.2 now and then crashes a kernel that runs KVM
+	// This emulates AMD's virtualisation on any host. Under QEMU 7.2 a nested guest sees
+	// inconsistent XSAVE sizes, at which Linux 6.12 turns XSAVE off and Linux 7.3 panics.
+	"-cpu", "max,-erms,-fsrm,-xsave",
+	// With two processors, QEMU 7.2 now and then crashes a kernel that runs KVM.
+	"-smp", cmp.Or(os.Getenv("PADDOCK_LAB_CPUS"), "1"),
 	"-m", memory, "-object", "memory-backend-memfd,id=ram,share=on,size=" + memory,
 	"-kernel", "/dev/fd/3", "-initrd", "/dev/fd/4",
 	// QEMU 7.2 gets the flags of cmpxchg16b wrong, so the kernel does without.
