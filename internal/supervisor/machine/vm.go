@@ -219,8 +219,9 @@ func commandLine(transport string, extra ...string) string {
 		"panic=-1", "oops=panic", "reboot=t",
 		// As on a large host, memory may be asked for freely and runs out when used.
 		"sysctl.vm.overcommit_memory=1",
-		// These only save time.
-		"cryptomgr.notests", "no_timer_check", "noreplace-smp", "rcupdate.rcu_expedited=1",
+		// These only save time. Each has a dot or a value, because a kernel passes a bare
+		// word that it does not know to the agent, as an argument.
+		"cryptomgr.notests", "no_timer_check=1", "noreplace-smp=1", "rcupdate.rcu_expedited=1",
 		"i8042.noaux", "i8042.nokbd", "swiotlb=noforce",
 		"--", transport), " ")
 }
