@@ -2,7 +2,6 @@ package admit
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -25,88 +24,93 @@ func (p *Proxy) admit(c *call) (amend func(*http.Response) error, err error) {
 	if c.action.carriesJob() && c.fields.Job == nil || c.action == scale && value(c.fields.Count) == 0 {
 		return nil, nil // nothing can start, and a refused job can always be stopped
 	}
-	// This comes before the verdict, which a stranger could otherwise tell from who answers.
+	// The token is checked first. Otherwise a caller with no rights could learn the verdict
+	// from whether the proxy or Nomad refused.
 	if c.action == validate || c.action.carriesJob() && !p.config.WarnOnly {
-		if err := p.maySubmit(c, c.fields.Job); err != nil && c.action == validate {
-			return remarks{warnings: []string{"the policy was not checked, since Nomad would not let this token submit the job"}}.amend, nil
-		} else if err != nil {
+		err := p.maySubmit(c, c.fields.Job)
+		if err != nil && c.action == validate {
+			return feedback{warnings: []string{"the policy was not checked, since Nomad would not let this token submit the job"}}.amend, nil
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
 
-	job, said, err := p.review(c)
+	job, result, err := p.review(c)
 	switch {
 	case err != nil && p.config.WarnOnly:
 		p.config.Log.Warn("not checked", "action", c.action, "namespace", c.namespace, "job", c.jobID, "error", err)
 		return nil, nil
 	case err != nil:
 		return nil, err
-	case said.problems == nil:
-		return said.amend, nil
+	case result.problems == nil:
+		return result.amend, nil
 	case !c.action.carriesJob() && p.maySubmit(c, job) != nil:
-		said = remarks{problems: []string{"only those who may submit jobs in the namespace are told why"}}
+		result = feedback{problems: []string{"only those who may submit jobs in the namespace are told why"}}
 	}
 
 	switch {
 	case p.config.WarnOnly:
-		for _, problem := range said.problems {
-			said.warnings = append(said.warnings, "the policy refuses this job: "+problem)
+		for _, problem := range result.problems {
+			result.warnings = append(result.warnings, "the policy refuses this job: "+problem)
 		}
-		return remarks{warnings: said.warnings}.amend, nil
+		return feedback{warnings: result.warnings}.amend, nil
 	case c.action == validate:
-		return said.amend, nil
+		return result.amend, nil
 	}
-	// Not 403, for which Nomad's UI shows words of its own.
-	return nil, answer{http.StatusBadRequest, said.refusal()}
+	// The status is not 403, for which Nomad's UI would show its own message instead.
+	return nil, httpError{http.StatusBadRequest, result.refusal()}
 }
 
 // review judges the job that a call carries or would start.
-func (p *Proxy) review(c *call) (job *api.Job, said remarks, err error) {
+func (p *Proxy) review(c *call) (job *api.Job, result feedback, err error) {
 	rules, stale := p.rules()
 	if rules == nil {
-		return nil, said, answerf(http.StatusServiceUnavailable, "the policy cannot be used: the proxy's log has the cause")
+		return nil, result, httpErrorf(http.StatusServiceUnavailable, "the policy cannot be used: the proxy's log has the cause")
 	}
-	if job = c.fields.Job; !c.action.carriesJob() {
-		if job, err = p.storedJob(c); err != nil {
-			return nil, said, err
+	job = c.fields.Job
+	if !c.action.carriesJob() {
+		job, err = p.storedJob(c)
+		if err != nil {
+			return nil, result, err
 		}
 	}
 	job.Namespace = &c.namespace
 	verdict := Judge(rules, job)
 
 	for _, f := range verdict.Problems {
-		said.problems = append(said.problems, printable.String(f.String()))
+		result.problems = append(result.problems, printable.String(f.String()))
 	}
 	if c.action.carriesJob() {
 		for _, f := range verdict.Warnings {
-			said.warnings = append(said.warnings, printable.String(f.String()))
+			result.warnings = append(result.warnings, printable.String(f.String()))
 		}
 	}
 	if stale {
-		said.warnings = append(said.warnings, "the policy's latest edit cannot be used, so the one before applies: tell the operator")
+		result.warnings = append(result.warnings, "the policy's latest edit cannot be used, so the one before applies: tell the operator")
 	}
 
 	log := p.config.Log.With("action", c.action, "namespace", c.namespace, "job", fmt.Sprintf("%.200s", verdict.Job), "from", c.request.RemoteAddr, "policy", rules.Hash())
 	switch {
-	case said.problems == nil:
+	case result.problems == nil:
 		log.Info("admitted")
 	case p.config.WarnOnly:
-		log.Warn("would be refused", "problems", said.problems)
+		log.Warn("would be refused", "problems", result.problems)
 	default:
-		log.Warn("refused", "problems", said.problems)
+		log.Warn("refused", "problems", result.problems)
 	}
-	return job, said, nil
+	return job, result, nil
 }
 
-// remarks are what a caller is told about a job. They are safe to print.
-type remarks struct{ problems, warnings []string }
+// feedback is what a caller is told about a job. It is safe to print.
+type feedback struct{ problems, warnings []string }
 
-func (r remarks) refusal() string {
+func (r feedback) refusal() string {
 	return "paddock admit: the policy refuses this job:\n* " + strings.Join(r.problems, "\n* ")
 }
 
-// amend adds the remarks to a successful reply, in the fields that Nomad has for them.
-func (r remarks) amend(response *http.Response) error {
+// amend adds the feedback to a successful reply, in the fields that Nomad has for them.
+func (r feedback) amend(response *http.Response) error {
 	if response.StatusCode != http.StatusOK || r.problems == nil && r.warnings == nil {
 		return nil
 	}
@@ -114,8 +118,11 @@ func (r remarks) amend(response *http.Response) error {
 	var reply map[string]any
 	decoder := json.NewDecoder(io.LimitReader(response.Body, maxReply))
 	decoder.UseNumber()
-	if err := decoder.Decode(&reply); err != nil || reply == nil {
-		return cmp.Or(err, errors.New("the reply is null"))
+	if err := decoder.Decode(&reply); err != nil {
+		return fmt.Errorf("decode the reply: %w", err)
+	}
+	if reply == nil {
+		return errors.New("the reply is null")
 	}
 
 	if warnings, has := reply["Warnings"].(string); has {

@@ -18,15 +18,15 @@ const (
 	identityFile = "private/paddock.jwt"
 )
 
-// blocks judges what Nomad does for a task on the node itself, where no egress
-// rule applies and the task's identity is at hand.
-func (j *judge) blocks(t task) {
+// checkBlocks judges what Nomad does for a task on the node itself, where no egress
+// rule applies and the task's identity can be used.
+func (j *judge) checkBlocks(t task) {
 	need := func(block policy.Block, why string, path ...string) {
 		if err := j.permitted.Block(block); err != nil {
 			j.refuse(t.at.field(string(block), path...), "%s, or %v", why, err)
 		}
 	}
-	for i, template := range present(t.Templates) {
+	for i, template := range nonNil(t.Templates) {
 		if value(template.SourcePath) != "" {
 			need(policy.TemplateBlock, "a source is read and evaluated on the node, where it can reach secrets: put plain text in data", "Templates", i, "SourcePath")
 		} else if strings.Contains(value(template.EmbeddedTmpl), cmp.Or(value(template.LeftDelim), "{{")) {
@@ -34,10 +34,10 @@ func (j *judge) blocks(t task) {
 				"Templates", i, "EmbeddedTmpl")
 		}
 	}
-	for i := range present(t.Artifacts) {
+	for i := range nonNil(t.Artifacts) {
 		need(policy.ArtifactBlock, "the node downloads it, outside the egress rules: fetch it from inside the task", "Artifacts", i)
 	}
-	for i := range present(t.Secrets) {
+	for i := range nonNil(t.Secrets) {
 		need(policy.SecretBlock, "it hands a secret to the task: use credentials", "Secrets", i)
 	}
 	if t.Vault != nil {
@@ -54,7 +54,7 @@ func (j *judge) blocks(t task) {
 			j.refuse(at.field("filepath", "Filepath"), "write a plain path inside the task's directory, such as %q", identityFile)
 		case id.Env && t.Driver == driverName:
 			j.refuse(at.field("env", "Env"), "the workload must hold no secret: set env = false")
-		case isImplicit(id), t.Driver == driverName && isOwn(id):
+		case isImplicit(id), t.Driver == driverName && isPaddockIdentity(id):
 		default:
 			need(policy.IdentityBlock, `it can be used to log in as the job: keep to Paddock's own, which has name "`+identityName+
 				`", aud ["`+identityName+`"], a ttl and filepath "`+identityFile+`"`, path...)
@@ -63,19 +63,19 @@ func (j *judge) blocks(t task) {
 	if t.Identity != nil {
 		identity(t.Identity, "Identity")
 	}
-	for i, id := range present(t.Identities) {
+	for i, id := range nonNil(t.Identities) {
 		identity(id, "Identities", i)
 	}
 }
 
-// checks judges health checks, which the node sends from its own network. One by HTTP
-// follows the task's redirects and keeps the reply, so even the task's own port is no bound.
-func (j *judge) checks(at site, services []*api.Service, group *api.TaskGroup) {
+// checkHealthChecks judges health checks, which the node sends from its own network. An HTTP check
+// follows the task's redirects and keeps the reply, so it is unsafe even on the task's own port.
+func (j *judge) checkHealthChecks(at location, services []*api.Service, group *api.TaskGroup) {
 	err := j.permitted.Block(policy.CheckBlock)
 	if err == nil {
 		return
 	}
-	for i, service := range present(services) {
+	for i, service := range nonNil(services) {
 		for k, check := range service.Checks {
 			own := service.Address == "" && isDynamicPort(group, cmp.Or(check.PortLabel, service.PortLabel))
 			if check.Type == "script" || check.Type == "tcp" && own { // a script is an exec, which the node judges
@@ -89,7 +89,7 @@ func (j *judge) checks(at site, services []*api.Service, group *api.TaskGroup) {
 
 // isDynamicPort reports whether Nomad picks the port, which is then nobody else's.
 func isDynamicPort(group *api.TaskGroup, label string) bool {
-	for _, network := range present(group.Networks) {
+	for _, network := range nonNil(group.Networks) {
 		if slices.ContainsFunc(network.DynamicPorts, func(p api.Port) bool { return p.Label == label && p.Value == 0 }) {
 			return !strings.Contains(label, "${")
 		}
@@ -97,7 +97,7 @@ func isDynamicPort(group *api.TaskGroup, label string) bool {
 	return false
 }
 
-func isOwn(id *api.WorkloadIdentity) bool {
+func isPaddockIdentity(id *api.WorkloadIdentity) bool {
 	return id.Name == identityName && slices.Equal(id.Audience, []string{identityName}) && id.TTL > 0 && id.Filepath == identityFile
 }
 

@@ -46,17 +46,18 @@ func readCall(w http.ResponseWriter, r *http.Request, route route) (*call, error
 	_ = control.SetReadDeadline(time.Now().Add(bodyTimeout)) // a closed connection fails the read
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return nil, answerf(http.StatusRequestEntityTooLarge, "the request is larger than the limit of %dMiB", maxBody>>20)
-	} else if err != nil {
-		return nil, answerf(http.StatusBadRequest, "read the request: %v", err)
+		return nil, httpErrorf(http.StatusRequestEntityTooLarge, "the request is larger than the limit of %dMiB", maxBody>>20)
+	}
+	if err != nil {
+		return nil, httpErrorf(http.StatusBadRequest, "read the request: %v", err)
 	}
 	_ = control.SetReadDeadline(time.Time{})
 
 	c := &call{route: route, request: r, body: body}
 	if err := c.decode(); err != nil {
-		return nil, answerf(http.StatusBadRequest, "the request cannot be checked: %v", err)
+		return nil, httpErrorf(http.StatusBadRequest, "the request cannot be checked: %v", err)
 	}
-	c.locate()
+	c.resolveScope()
 	return c, nil
 }
 
@@ -64,9 +65,9 @@ func (c *call) decode() error {
 	switch {
 	case c.action == dispatchPayload:
 		// A Nomad that is older than this route would register the payload.
-		var posing struct{ Job struct{ ID string } }
-		_ = json.NewDecoder(bytes.NewReader(c.body)).Decode(&posing) // a payload can be anything
-		if posing.Job.ID == c.jobID+"/"+string(dispatchPayload) {
+		var asJob struct{ Job struct{ ID string } }
+		_ = json.NewDecoder(bytes.NewReader(c.body)).Decode(&asJob) // a payload can be anything
+		if asJob.Job.ID == c.jobID+"/"+string(dispatchPayload) {
 			return errors.New("a job's ID cannot end in /dispatch/payload")
 		}
 		return nil
@@ -84,8 +85,8 @@ func (c *call) decode() error {
 	return err
 }
 
-// locate settles the namespace and the region as Nomad does.
-func (c *call) locate() {
+// resolveScope sets the namespace and the region as Nomad does.
+func (c *call) resolveScope() {
 	query, body := c.request.URL.Query(), c.fields
 	if !c.action.carriesJob() {
 		body.Job = nil

@@ -27,7 +27,7 @@ func FuzzCall(f *testing.F) {
 			t.Fatalf("the route is %v, and %v once it is tidied", route, tidy)
 		}
 		judged, err := readCall(httptest.NewRecorder(), r, route)
-		if err != nil || route.action == passing {
+		if err != nil || route.action == passThrough {
 			return
 		}
 		sent, err := readCall(httptest.NewRecorder(), judged.outgoing(), route)

@@ -1,7 +1,7 @@
 // Package admit judges whole Nomad jobs before they are stored: [Judge] does so
 // for any caller, and [Proxy] for every job on its way to Nomad's API.
 //
-// It sees more of a job than the driver does, and less of its values: the node
+// It sees the whole job, which the driver does not, but not every value: only the node
 // fills in references such as ${NOMAD_META_x}, and knows the speed of its cores.
 // So the node decides again, through the same [policy.Policy.Decide].
 package admit
@@ -77,24 +77,25 @@ func Judge(rules *policy.Policy, job *api.Job) Verdict {
 	if !rules.Covers(j.Namespace) && !slices.ContainsFunc(tasks, func(t task) bool { return t.Driver == driverName }) {
 		return j.Verdict
 	}
-	var err error
-	if j.permitted, err = rules.Admission(j.Namespace, j.Job); err != nil {
-		j.explain(site{}, err)
+	permitted, err := rules.Admission(j.Namespace, j.Job)
+	if err != nil {
+		j.addProblems(location{}, err)
 		return j.Verdict
 	}
+	j.permitted = permitted
 	for i, t := range tasks {
 		if i == 0 || t.group != tasks[i-1].group {
-			j.checks(t.groupAt, t.group.Services, t.group)
+			j.checkHealthChecks(t.groupAt, t.group.Services, t.group)
 		}
 		if t.Driver == driverName && !t.injected {
-			j.sandbox(t)
-			j.reruns(t)
+			j.checkSandbox(t)
+			j.warnOfReruns(t)
 		} else if err := j.permitted.Driver(t.Driver); err != nil {
 			j.refuse(t.at.field("driver", "Driver"), "%.100q runs the task outside any sandbox, with the namespace's identity and the group's files: use %q, or %v",
 				t.Driver, driverName, err)
 		}
-		j.blocks(t)
-		j.checks(t.at, t.Services, t.group)
+		j.checkBlocks(t)
+		j.checkHealthChecks(t.at, t.Services, t.group)
 	}
 	return j.Verdict
 }
@@ -107,11 +108,13 @@ type judge struct {
 	permitted policy.Admission
 }
 
-func (j *judge) refuse(at site, format string, args ...any) { at.note(&j.Problems, format, args...) }
-func (j *judge) warn(at site, format string, args ...any)   { at.note(&j.Warnings, format, args...) }
+func (j *judge) refuse(at location, format string, args ...any) {
+	at.addTo(&j.Problems, format, args...)
+}
+func (j *judge) warn(at location, format string, args ...any) { at.addTo(&j.Warnings, format, args...) }
 
-// explain records the policy's problems with the task at a site.
-func (j *judge) explain(task site, err error) {
+// addProblems records the policy's problems with the task at a location.
+func (j *judge) addProblems(task location, err error) {
 	problems, ok := errors.AsType[policy.Problems](err)
 	if !ok {
 		j.refuse(task, "%v", err)
@@ -121,24 +124,24 @@ func (j *judge) explain(task site, err error) {
 	}
 }
 
-// A task is one of a job's, with its group.
+// A task is a job's task, with its group.
 type task struct {
 	*api.Task
 	group       *api.TaskGroup
-	at, groupAt site
+	at, groupAt location
 	// injected marks the proxy that Nomad will add for a Consul Connect service.
 	injected bool
 }
 
 func tasksOf(job *api.Job) (tasks []task) {
-	for g, group := range present(job.TaskGroups) {
-		groupAt := site{group: value(group.Name), path: []string{"TaskGroups", g}}
-		for i, t := range present(group.Tasks) {
+	for g, group := range nonNil(job.TaskGroups) {
+		groupAt := location{group: value(group.Name), path: []string{"TaskGroups", g}}
+		for i, t := range nonNil(group.Tasks) {
 			at := groupAt.field("", "Tasks", i)
 			at.task = t.Name
 			tasks = append(tasks, task{Task: t, group: group, at: at, groupAt: groupAt})
 		}
-		for i, service := range present(group.Services) {
+		for i, service := range nonNil(group.Services) {
 			if c := service.Connect; c != nil && (c.SidecarService != nil || c.Gateway != nil) {
 				sidecar := value(c.SidecarTask)
 				tasks = append(tasks, task{
@@ -151,8 +154,8 @@ func tasksOf(job *api.Job) (tasks []task) {
 	return tasks
 }
 
-// present yields a list's items with their indexes, but for the nulls that JSON permits.
-func present[T any](items []*T) iter.Seq2[string, *T] {
+// nonNil yields a list's items with their indexes, skipping the nulls that JSON permits.
+func nonNil[T any](items []*T) iter.Seq2[string, *T] {
 	return func(yield func(string, *T) bool) {
 		for i, item := range items {
 			if item != nil && !yield(strconv.Itoa(i), item) {
@@ -168,47 +171,4 @@ func value[T any](p *T) (v T) {
 		v = *p
 	}
 	return v
-}
-
-// A site is a part of a job that a finding can be about.
-type site struct {
-	group, task string
-	name        string   // in HCL, from the task or group
-	path        []string // in api.Job
-}
-
-func (s site) field(name string, path ...string) site {
-	s.name = strings.Trim(s.name+"."+name, ".")
-	s.path = slices.Concat(s.path, path)
-	return s
-}
-
-// follow leads from a task to where the policy found a problem.
-func (s site) follow(path []policy.Step) site {
-	outside := map[string]string{
-		"user": "User", "env": "Env", "volume_mount": "VolumeMounts", "resources": "Resources",
-		"resources.memory": "MemoryMB", "resources.cpus": "Cores",
-	}
-	if len(path) > 0 && path[0].Name == "namespace" {
-		return site{}.field("namespace", "Namespace")
-	} else if len(path) > 0 && outside[path[0].Name] == "" {
-		s = s.field("config", "Config")
-	}
-	for _, step := range path {
-		s = s.field(step.Name)
-		if s = s.field("", cmp.Or(outside[s.name], step.Name)); step.Index >= 0 {
-			s = s.field("", strconv.Itoa(step.Index))
-		}
-	}
-	return s
-}
-
-func (s site) note(findings *[]Finding, format string, args ...any) {
-	if len(*findings) == maxFindings {
-		return
-	}
-	f := Finding{Group: s.group, Task: s.task, Field: s.name, Path: s.path, Message: fmt.Sprintf(format, args...)}
-	if !slices.ContainsFunc(*findings, func(g Finding) bool { return g.Message == f.Message && slices.Equal(g.Path, f.Path) }) {
-		*findings = append(*findings, f)
-	}
 }

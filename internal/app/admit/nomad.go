@@ -17,14 +17,14 @@ import (
 )
 
 const (
-	askTimeout = time.Minute
-	maxReply   = 64 << 20 // a job's versions come together
+	queryTimeout = time.Minute
+	maxReply     = 64 << 20 // a job's versions come together
 )
 
-// ask puts a question of our own to Nomad, with the caller's token. If Nomad says
-// no, the error is its [answer].
-func (p *Proxy) ask(c *call, method, path string, body []byte, reply any) error {
-	ctx, cancel := context.WithTimeout(c.request.Context(), askTimeout)
+// query sends the proxy's own request to Nomad, with the caller's token. If Nomad refuses
+// it, the error is an [httpError] with Nomad's reply.
+func (p *Proxy) query(c *call, method, path string, body []byte, reply any) error {
+	ctx, cancel := context.WithTimeout(c.request.Context(), queryTimeout)
 	defer cancel()
 	target := *p.config.Nomad
 	target.Path, target.RawQuery = path, url.Values{"namespace": {c.namespace}, "region": {c.region}}.Encode()
@@ -43,7 +43,7 @@ func (p *Proxy) ask(c *call, method, path string, body []byte, reply any) error 
 		return err
 	}
 	if response.StatusCode >= http.StatusBadRequest {
-		return answer{response.StatusCode, string(data)}
+		return httpError{response.StatusCode, string(data)}
 	}
 	return json.Unmarshal(data, reply)
 }
@@ -52,24 +52,24 @@ func (p *Proxy) ask(c *call, method, path string, body []byte, reply any) error 
 func (p *Proxy) storedJob(c *call) (*api.Job, error) {
 	// The job's own route would take an ID that ends in /summary for another's summary.
 	var history api.JobVersionsResponse
-	if err := p.ask(c, http.MethodGet, "/v1/job/"+c.jobID+"/versions", nil, &history); err != nil {
+	if err := p.query(c, http.MethodGet, "/v1/job/"+c.jobID+"/versions", nil, &history); err != nil {
 		return nil, err
 	}
 	var found *api.Job
-	for _, job := range present(history.Versions) {
+	for _, job := range nonNil(history.Versions) {
 		version := value(job.Version)
 		if c.action == revert && version == c.fields.JobVersion || c.action != revert && (found == nil || version > value(found.Version)) {
 			found = job
 		}
 	}
 	if found == nil {
-		return nil, answerf(http.StatusNotFound, "job %q has no version %d", c.jobID, c.fields.JobVersion)
+		return nil, httpErrorf(http.StatusNotFound, "job %q has no version %d", c.jobID, c.fields.JobVersion)
 	}
 	return found, nil
 }
 
-// maySubmit returns nil if Nomad lets the caller submit such a job. No route says
-// so, but a plan needs the same permission and changes nothing. The job that is
+// maySubmit returns nil if Nomad lets the caller submit such a job. No route answers
+// that question, but a plan needs the same permission and changes nothing. The job that is
 // planned is empty, and has this one's driver, since a namespace may disable others.
 func (p *Proxy) maySubmit(c *call, job *api.Job) error {
 	const id = "paddock-admit-probe"
@@ -82,9 +82,9 @@ func (p *Proxy) maySubmit(c *call, job *api.Job) error {
 	if err != nil {
 		return err
 	}
-	err = p.ask(c, http.MethodPut, "/v1/job/"+id+"/plan", probe, new(struct{}))
-	if reply, ok := errors.AsType[answer](err); ok {
-		return answer{reply.status, strings.ReplaceAll(reply.text, strconv.Quote(id), strconv.Quote(value(job.ID)))}
+	err = p.query(c, http.MethodPut, "/v1/job/"+id+"/plan", probe, new(struct{}))
+	if reply, ok := errors.AsType[httpError](err); ok {
+		return httpError{reply.status, strings.ReplaceAll(reply.text, strconv.Quote(id), strconv.Quote(value(job.ID)))}
 	}
 	return err
 }

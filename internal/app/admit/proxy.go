@@ -30,12 +30,12 @@ type Config struct {
 	Log  *slog.Logger
 }
 
-// A Proxy passes Nomad's HTTP API through, but for jobs that the policy refuses.
+// A Proxy passes Nomad's HTTP API through, except for jobs that the policy refuses.
 // It has no token of its own, so a caller can do no more through it than without it.
 type Proxy struct {
-	config    Config
-	transport *http.Transport
-	throttle  *throttle
+	config      Config
+	transport   *http.Transport
+	rateLimiter *rateLimiter
 
 	mu    sync.Mutex
 	state string // of the policy, as last logged
@@ -44,7 +44,7 @@ type Proxy struct {
 // NewProxy returns a proxy that is ready to serve.
 func NewProxy(config Config) *Proxy {
 	// There is no limit on a reply's time: queries block, and logs stream.
-	return &Proxy{config: config, throttle: newThrottle(config.Rate), transport: &http.Transport{
+	return &Proxy{config: config, rateLimiter: newRateLimiter(config.Rate), transport: &http.Transport{
 		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
 		TLSClientConfig:     config.TLS,
 		TLSHandshakeTimeout: 10 * time.Second,
@@ -67,7 +67,7 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) error {
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(listener) }()
 
-	// Each job gets the policy as it is then. This is so that the log tells of an edit at once.
+	// Each request reads the policy anyway. Polling it too makes the log report an edit at once.
 	for tick := time.Tick(time.Second); ; {
 		p.rules()
 		select {
@@ -94,7 +94,8 @@ func (p *Proxy) rules() (rules *policy.Policy, stale bool) {
 		hash = rules.Hash()
 	}
 	if state := fmt.Sprint(hash, err); state != p.state {
-		if p.state = state; err != nil {
+		p.state = state
+		if err != nil {
 			p.config.Log.Error("the policy cannot be used, so the last good one stays", "policy", hash, "error", err)
 		} else {
 			p.config.Log.Info("policy loaded", "policy", hash)
@@ -109,13 +110,13 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		p.fail(w, r, err)
 		return
 	}
-	if route.action == passing {
+	if route.action == passThrough {
 		p.forward(w, r, nil)
 		return
 	}
-	if !p.throttle.allow(r.RemoteAddr) {
+	if !p.rateLimiter.allow(r.RemoteAddr) {
 		w.Header().Set("Retry-After", "1")
-		p.fail(w, r, answerf(http.StatusTooManyRequests, "this address has sent more than the limit of %d requests about jobs a second: try again shortly", p.config.Rate))
+		p.fail(w, r, httpErrorf(http.StatusTooManyRequests, "this address has sent more than the limit of %d requests about jobs a second: try again shortly", p.config.Rate))
 		return
 	}
 	call, err := readCall(w, r, route)
@@ -146,22 +147,22 @@ func (p *Proxy) forward(w http.ResponseWriter, r *http.Request, amend func(*http
 	}).ServeHTTP(w, r)
 }
 
-// An answer is an error that is the reply to a request, in plain text as Nomad's are.
-type answer struct {
+// An httpError is an error that is the reply to a request, in plain text as Nomad's are.
+type httpError struct {
 	status int
 	text   string
 }
 
-func (a answer) Error() string { return a.text }
+func (a httpError) Error() string { return a.text }
 
-func answerf(status int, format string, args ...any) answer {
-	return answer{status, "paddock admit: " + fmt.Sprintf(format, args...)}
+func httpErrorf(status int, format string, args ...any) httpError {
+	return httpError{status, "paddock admit: " + fmt.Sprintf(format, args...)}
 }
 
 func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
-	reply, ok := errors.AsType[answer](err)
+	reply, ok := errors.AsType[httpError](err)
 	if !ok {
-		reply = answerf(http.StatusBadGateway, "there was no usable reply from Nomad: the proxy's log has the cause")
+		reply = httpErrorf(http.StatusBadGateway, "there was no usable reply from Nomad: the proxy's log has the cause")
 		if r.Context().Err() == nil {
 			p.config.Log.Error("no usable reply from Nomad", "path", r.URL.Path, "error", err)
 		}

@@ -10,7 +10,7 @@ import (
 type action string
 
 const (
-	passing action = "" // nothing that stores or starts one
+	passThrough action = "" // nothing that stores or starts one
 
 	// These carry their job.
 	register action = "register"
@@ -36,24 +36,24 @@ type route struct {
 func routeOf(r *http.Request) (route, error) {
 	// A target such as a:b has no path to judge, and b would be sent on as the whole target.
 	if !strings.HasPrefix(r.URL.Path, "/") {
-		return route{}, answerf(http.StatusBadRequest, "the request has no path that starts with /")
+		return route{}, httpErrorf(http.StatusBadRequest, "the request has no path that starts with /")
 	}
 	switch r.Method {
 	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodDelete:
 		return route{}, nil
 	}
-	// Whatever stands between here and Nomad may tidy a path into another route.
+	// A proxy between here and Nomad may clean the path, which could change its route.
 	found, clean := match(r.URL.Path), path.Clean(r.URL.Path)
-	if clean != r.URL.Path && (found.action != passing || match(clean).action != passing) {
-		return route{}, answerf(http.StatusBadRequest, `a job's path cannot have an empty, "." or ".." segment`)
+	if clean != r.URL.Path && (found.action != passThrough || match(clean).action != passThrough) {
+		return route{}, httpErrorf(http.StatusBadRequest, `a job's path cannot have an empty, "." or ".." segment`)
 	}
 	return found, nil
 }
 
 // match routes as Nomad does, by the end of the decoded path, since a job's ID can
 // have slashes. Nomad takes any end that it does not know for a registration, and
-// versions know different ones. So all the others count as one here, and those
-// that turn out to carry no job pass.
+// versions know different ones. So every other path counts as a registration here,
+// and passes through if it turns out to carry no job.
 func match(path string) route {
 	switch path {
 	case "/v1/jobs":

@@ -15,10 +15,10 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-const unknowable = "the node fills in ${...} and %{...} later, so this cannot be checked: write the value itself, or use an HCL variable"
+const runtimeValueMessage = "the node fills in ${...} and %{...} later, so this cannot be checked: write the value itself, or use an HCL variable"
 
-// sandbox puts a Paddock task to the policy, as the driver will.
-func (j *judge) sandbox(t task) {
+// checkSandbox has the policy decide a Paddock task, as the driver will.
+func (j *judge) checkSandbox(t task) {
 	resources := value(t.Resources)
 	request := policy.Request{
 		Namespace: j.Namespace, Job: j.Job, User: t.User, Env: t.Env,
@@ -26,24 +26,24 @@ func (j *judge) sandbox(t task) {
 		Memory: memory(resources),
 		Mounts: j.mounts(t),
 	}
-	refused := j.config(t, &request.Spec)
+	refused := j.decodeConfig(t, &request.Spec)
 	decided, err := j.rules.Decide(request)
 
 	judged := Task{Group: t.at.group, Name: t.Name, Request: request}
 	if problems, ok := errors.AsType[policy.Problems](err); ok {
 		// One problem with a value is enough.
-		j.explain(t.at, slices.DeleteFunc(problems, func(p policy.Problem) bool { return refused[t.at.follow(p.Path).key()] }))
+		j.addProblems(t.at, slices.DeleteFunc(problems, func(p policy.Problem) bool { return refused[t.at.follow(p.Path).key()] }))
 	} else if err != nil {
-		j.explain(t.at, err)
+		j.addProblems(t.at, err)
 	} else if len(refused) == 0 {
 		judged.Plan = &decided
 	}
 	j.Tasks = append(j.Tasks, judged)
-	j.unsupported(t, request.Spec.Ports)
+	j.checkUnsupported(t, request.Spec.Ports)
 }
 
-// config reads a task's spec, and returns the keys of the sites that it refused.
-func (j *judge) config(t task, spec *policy.Spec) (refused map[string]bool) {
+// decodeConfig reads a task's spec, and returns the keys of the locations that it refused.
+func (j *judge) decodeConfig(t task, spec *policy.Spec) (refused map[string]bool) {
 	refused = map[string]bool{}
 	for _, note := range jobspec.DecodeConfig(t.Config, spec) {
 		at := t.at.field("config", "Config")
@@ -63,17 +63,11 @@ func (j *judge) config(t task, spec *policy.Spec) (refused map[string]bool) {
 			spec.WorkDir = ""
 			continue
 		default:
-			j.refuse(at, "%s", unknowable)
+			j.refuse(at, "%s", runtimeValueMessage)
 		}
 		refused[at.key()] = true
 	}
 	return refused
-}
-
-// key is the same for two paths to one setting, which may or may not give the
-// index of a block that is the first of its kind.
-func (s site) key() string {
-	return strings.Join(slices.DeleteFunc(slices.Clone(s.path), func(step string) bool { return step == "0" }), "\x00")
 }
 
 func memory(r api.Resources) plan.Size {
@@ -83,10 +77,10 @@ func memory(r api.Resources) plan.Size {
 }
 
 func (j *judge) mounts(t task) (mounts []policy.Mount) {
-	for i, m := range present(t.VolumeMounts) {
+	for i, m := range nonNil(t.VolumeMounts) {
 		destination := value(m.Destination)
 		if strings.Contains(destination, "${") {
-			j.refuse(t.at.field("volume_mount.destination", "VolumeMounts", i, "Destination"), "%s", unknowable)
+			j.refuse(t.at.field("volume_mount.destination", "VolumeMounts", i, "Destination"), "%s", runtimeValueMessage)
 		}
 		volume := value(t.group.Volumes[value(m.Volume)])
 		mounts = append(mounts, policy.Mount{Destination: destination, ReadOnly: value(m.ReadOnly) || volume.ReadOnly})
@@ -94,13 +88,13 @@ func (j *judge) mounts(t task) (mounts []policy.Mount) {
 	return mounts
 }
 
-// unsupported finds what the driver refuses under any policy.
-func (j *judge) unsupported(t task, ports []string) {
+// checkUnsupported finds what the driver refuses under any policy.
+func (j *judge) checkUnsupported(t task, ports []string) {
 	if len(value(t.Resources).Devices) > 0 {
 		j.refuse(t.at.field("resources.device", "Resources", "Devices"), "no host device is passed to a sandbox: remove the block")
 	}
 	declared := map[string]bool{}
-	for i, network := range present(t.group.Networks) {
+	for i, network := range nonNil(t.group.Networks) {
 		if dns := value(network.DNS); len(dns.Servers)+len(dns.Searches)+len(dns.Options) > 0 {
 			j.refuse(t.groupAt.field("network.dns", "Networks", i, "DNS"), "a sandbox's names are resolved as the host resolves them: remove the block")
 		}
@@ -115,23 +109,23 @@ func (j *judge) unsupported(t task, ports []string) {
 	}
 }
 
-// reruns warns of a batch task that Nomad would run again after a failure, which
+// warnOfReruns warns of a batch task that Nomad would run again after a failure, which
 // is what Nomad does unless told otherwise.
-func (j *judge) reruns(t task) {
+func (j *judge) warnOfReruns(t task) {
 	kind := value(j.job.Type)
 	if kind != api.JobTypeBatch && kind != api.JobTypeSysbatch {
 		return
 	}
 	const why = "and an agent that runs again repeats its side effects"
 
-	own, inherited := value(t.RestartPolicy), value(t.group.RestartPolicy)
+	own, ofGroup := value(t.RestartPolicy), value(t.group.RestartPolicy)
 	at := t.at.field("restart", "RestartPolicy")
 	if t.RestartPolicy == nil && t.group.RestartPolicy != nil {
 		at = t.groupAt.field("restart", "RestartPolicy")
 	}
-	if attempts := cmp.Or(own.Attempts, inherited.Attempts); attempts == nil || *attempts > 0 {
+	if attempts := cmp.Or(own.Attempts, ofGroup.Attempts); attempts == nil || *attempts > 0 {
 		j.warn(at, "Nomad restarts the task if it fails, %s: write restart { attempts = 0 }", why)
-	} else if value(cmp.Or(own.Mode, inherited.Mode)) == api.RestartPolicyModeDelay {
+	} else if value(cmp.Or(own.Mode, ofGroup.Mode)) == api.RestartPolicyModeDelay {
 		j.warn(at, `in mode "delay" Nomad restarts the task if it fails, %s: set mode = "fail"`, why)
 	}
 

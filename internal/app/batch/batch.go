@@ -1,8 +1,8 @@
 // Package batch runs many trials, on this machine or on a Nomad cluster, and keeps
 // one result of each whatever fails meanwhile.
 //
-// A batch has some slots. Each hires a [Worker], runs trials on it one after
-// another, and hires another if that is lost.
+// A batch has one slot for each trial that may run at once. A slot starts a [Worker],
+// runs trials on it one after another, and starts another if that worker is lost.
 package batch
 
 import (
@@ -19,7 +19,7 @@ import (
 
 // A Worker runs one trial at a time.
 type Worker interface {
-	// Node names the machine, whose workers share their images.
+	// Node names the worker's node. Workers on one node share its image cache.
 	Node() string
 	// Run leaves the trial's record and output in dir. Any error but a [*trial.Error]
 	// means that the worker is lost.
@@ -27,38 +27,38 @@ type Worker interface {
 	Close()
 }
 
-// errUnsent is in the error of a worker that was lost before it had the trial.
-var errUnsent = errors.New("the trial was not started")
+// errNotStarted marks the error of a worker that was lost before it received the trial.
+var errNotStarted = errors.New("the trial was not started")
 
-// A Batch is trials to run. Zero bounds are none.
+// A Batch is a set of trials to run. A limit of zero means no limit.
 type Batch struct {
 	Tasks  *Tasks
 	Dir    *Dir
 	Repeat int
 	Seed   int64
-	// Labels are every trial's, unless its task has another value.
+	// Labels go on every trial. A task's own label of the same name wins.
 	Labels map[string]string
 
-	// Hire returns a new worker. If there is no room for one, its error's cause is [trial.Busy].
-	Hire     func(context.Context) (Worker, error)
-	Parallel int
+	// NewWorker returns a new worker. If there is no room for one, its error's cause is [trial.Busy].
+	NewWorker func(context.Context) (Worker, error)
+	Parallel  int
 	// Retries is how often a trial is run again after the infrastructure has failed it.
 	Retries int
 
-	// Deadline ends the running trials. The next two let those finish.
+	// Deadline ends the running trials. MaxTokens and MaxFailures let them finish.
 	Deadline    time.Duration
 	MaxTokens   int
 	MaxFailures int
 	// Patience is how long to go on with no worker at all.
 	Patience time.Duration
 
-	// Show is called several times a second, and Say with news. Calls never overlap.
-	Show func(Tally)
-	Say  func(string)
+	// Progress is called several times a second, and Notify with messages for the user. Calls never overlap.
+	Progress func(Counts)
+	Notify   func(string)
 }
 
-// A Tally counts trials, those of earlier runs included.
-type Tally struct {
+// Counts are a batch's totals, which include the trials of earlier runs.
+type Counts struct {
 	Total, Passed, Failed, Errors int
 	// Earlier is how many had their result before this run.
 	Earlier int
@@ -70,29 +70,30 @@ type Tally struct {
 }
 
 // Done returns how many trials have their result.
-func (t Tally) Done() int { return t.Passed + t.Failed + t.Errors }
+func (c Counts) Done() int { return c.Passed + c.Failed + c.Errors }
 
 // Rate returns how many trials this run has done in a second.
-func (t Tally) Rate() float64 {
-	return float64(t.Done()-t.Earlier) / max(t.Elapsed, time.Millisecond).Seconds()
+func (c Counts) Rate() float64 {
+	return float64(c.Done()-c.Earlier) / max(c.Elapsed, time.Millisecond).Seconds()
 }
 
 // Add counts a result.
-func (t *Tally) Add(r Result) {
-	switch t.Tokens += r.Tokens.Total(); r.Status {
+func (c *Counts) Add(r Result) {
+	c.Tokens += r.Tokens.Total()
+	switch r.Status {
 	case Passed:
-		t.Passed++
+		c.Passed++
 	case Failed:
-		t.Failed++
+		c.Failed++
 	default:
-		t.Errors++
+		c.Errors++
 	}
 }
 
-// A Bound is the error of a batch that one of its bounds has stopped.
-type Bound string
+// A LimitError is the error of a batch that one of its limits has stopped.
+type LimitError string
 
-func (b Bound) Error() string { return string(b) }
+func (e LimitError) Error() string { return string(e) }
 
 var errFinished = errors.New("every trial has its result")
 
@@ -100,118 +101,122 @@ var errFinished = errors.New("every trial has its result")
 type run struct {
 	Batch
 	began time.Time
-	// abort ends the running trials. Halt only keeps more from starting.
-	abort, halt context.CancelCauseFunc
+	// abort ends the running trials. stopStarting only keeps more from starting.
+	abort, stopStarting context.CancelCauseFunc
 
-	mu        sync.Mutex
-	queue     *queue
-	tally     Tally
-	workers   map[string]int // by node, with no zeros
-	everHired bool
-	lastHeld  time.Time // when there last was a worker
-	whyIdle   string
-	said      map[string]time.Time
-	broken    error // of the results file
+	mu           sync.Mutex
+	queue        *queue
+	counts       Counts
+	workers      map[string]int // by node, with no zeros
+	hadWorker    bool
+	lastWorkerAt time.Time // when there last was a worker
+	lastStartErr string
+	notified     map[string]time.Time // when each message was last sent
+	writeErr     error                // from writing the results file
 }
 
 // Run runs the trials that have no result yet. The error says why some still have none.
-func (b Batch) Run(ctx context.Context) (Tally, error) {
-	r := &run{Batch: b, began: time.Now(), lastHeld: time.Now(), queue: newQueue(b.Tasks, b.Repeat), workers: map[string]int{}, said: map[string]time.Time{}}
-	r.tally.Total = b.Tasks.Len() * b.Repeat
-	if err := b.Dir.resume(r.recall); err != nil {
-		return Tally{}, err
+func (b Batch) Run(ctx context.Context) (Counts, error) {
+	r := &run{Batch: b, began: time.Now(), lastWorkerAt: time.Now(), queue: newQueue(b.Tasks, b.Repeat), workers: map[string]int{}, notified: map[string]time.Time{}}
+	r.counts.Total = b.Tasks.Len() * b.Repeat
+	if err := b.Dir.resume(r.countEarlier); err != nil {
+		return Counts{}, err
 	}
-	if r.tally.Earlier = r.tally.Done(); r.tally.Earlier > 0 {
-		b.Say(fmt.Sprintf("resuming: %d of %d trials have their result", r.tally.Earlier, r.tally.Total))
+	r.counts.Earlier = r.counts.Done()
+	if r.counts.Earlier > 0 {
+		b.Notify(fmt.Sprintf("resuming: %d of %d trials have their result", r.counts.Earlier, r.counts.Total))
 	}
 
 	ctx, r.abort = context.WithCancelCause(ctx)
 	defer r.abort(nil)
 	if b.Deadline > 0 {
-		defer time.AfterFunc(b.Deadline, func() { r.abort(Bound(fmt.Sprintf("the --deadline of %s has passed", b.Deadline))) }).Stop()
+		timer := time.AfterFunc(b.Deadline, func() { r.abort(LimitError(fmt.Sprintf("the --deadline of %s has passed", b.Deadline))) })
+		defer timer.Stop()
 	}
-	starting, halt := context.WithCancelCause(ctx)
-	r.halt = halt
-	r.checkBounds()
+	starting, stopStarting := context.WithCancelCause(ctx)
+	r.stopStarting = stopStarting
+	r.checkLimits()
 
 	var slots sync.WaitGroup
-	for range min(b.Parallel, r.tally.Total-r.tally.Done()) {
-		slots.Go(func() { r.fill(ctx, starting) })
+	for range min(b.Parallel, r.counts.Total-r.counts.Done()) {
+		slots.Go(func() { r.runSlot(ctx, starting) })
 	}
 	ended := make(chan struct{})
 	go func() { slots.Wait(); close(ended) }()
 	for tick := time.Tick(200 * time.Millisecond); ; {
 		select {
 		case <-tick:
-			r.watch()
+			r.tick()
 		case <-ended:
-			if r.tally.Elapsed = time.Since(r.began); r.tally.Done() == r.tally.Total {
-				return r.tally, nil
-			} else if ctx.Err() != nil {
-				return r.tally, context.Cause(ctx)
+			r.counts.Elapsed = time.Since(r.began)
+			if r.counts.Done() == r.counts.Total {
+				return r.counts, nil
 			}
-			return r.tally, context.Cause(starting)
+			if ctx.Err() != nil {
+				return r.counts, context.Cause(ctx)
+			}
+			return r.counts, context.Cause(starting)
 		}
 	}
 }
 
-// recall counts a result of an earlier run, unless its trial is no longer wanted.
-func (r *run) recall(result Result) error {
+// countEarlier counts a result of an earlier run, unless its trial is no longer wanted.
+func (r *run) countEarlier(result Result) error {
 	i, known := r.Tasks.find(result.ID)
 	if !known || result.Trial < 1 || result.Trial > r.Repeat {
 		return nil
 	}
 	task, err := r.Tasks.Get(i)
-	done := r.queue.isDone(i, result.Trial)
 	switch {
 	case err != nil:
 		return err
 	case digestOf(task) != result.TaskDigest:
 		return fmt.Errorf("the task %q, on line %d of its file, has changed since this result: give it a new id, or choose another --out", task.ID, r.Tasks.index[i].line)
-	case *done:
+	case r.queue.isDone(i, result.Trial):
 		return fmt.Errorf("trial %d of %q has an earlier line too: remove one", result.Trial, task.ID)
 	}
-	*done = true
-	r.tally.Add(result)
+	r.queue.markDone(i, result.Trial)
+	r.counts.Add(result)
 	return nil
 }
 
-// checkBounds is called with the lock held.
-func (r *run) checkBounds() {
-	switch t := r.tally; {
+// checkLimits stops starting trials once a limit is reached. The caller holds r.mu.
+func (r *run) checkLimits() {
+	switch t := r.counts; {
 	case t.Done() == t.Total:
-		r.halt(errFinished)
+		r.stopStarting(errFinished)
 	case r.MaxTokens > 0 && t.Tokens >= r.MaxTokens:
-		r.halt(Bound(fmt.Sprintf("%d tokens are used, and --max-tokens is %d", t.Tokens, r.MaxTokens)))
+		r.stopStarting(LimitError(fmt.Sprintf("%d tokens are used, and --max-tokens is %d", t.Tokens, r.MaxTokens)))
 	case r.MaxFailures > 0 && t.Failed+t.Errors >= r.MaxFailures:
-		r.halt(Bound(fmt.Sprintf("%d trials have not passed, and --max-failures is %d", t.Failed+t.Errors, r.MaxFailures)))
+		r.stopStarting(LimitError(fmt.Sprintf("%d trials have not passed, and --max-failures is %d", t.Failed+t.Errors, r.MaxFailures)))
 	}
 }
 
-func (r *run) watch() {
+// tick reports progress, and gives up if there has been no worker for too long.
+func (r *run) tick() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.workers) > 0 {
-		r.lastHeld = time.Now()
-	} else if r.Patience > 0 && time.Since(r.lastHeld) > r.Patience {
-		r.halt(Bound(fmt.Sprintf("there has been no worker for the --patience of %s: %s", r.Patience, r.whyIdle)))
+		r.lastWorkerAt = time.Now()
+	} else if r.Patience > 0 && time.Since(r.lastWorkerAt) > r.Patience {
+		r.stopStarting(LimitError(fmt.Sprintf("there has been no worker for the --patience of %s: %s", r.Patience, r.lastStartErr)))
 	}
-	r.tally.Elapsed = time.Since(r.began)
-	r.Show(r.tally)
+	r.counts.Elapsed = time.Since(r.began)
+	r.Progress(r.counts)
 }
 
-// say passes on news, unless another slot has just had the same.
-func (r *run) say(format string, args ...any) {
+// notify sends the user a message, unless the same one was sent in the last minute.
+func (r *run) notify(format string, args ...any) {
 	const quiet, remembered = time.Minute, 1000
-	news := fmt.Sprintf(format, args...)
+	message := fmt.Sprintf(format, args...)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.said) == remembered {
-		clear(r.said)
+	if len(r.notified) == remembered {
+		clear(r.notified)
 	}
-	if time.Since(r.said[news]) > quiet {
-		r.said[news] = time.Now()
-		r.Say(news)
+	if time.Since(r.notified[message]) > quiet {
+		r.notified[message] = time.Now()
+		r.Notify(message)
 	}
 }
 

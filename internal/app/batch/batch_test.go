@@ -53,37 +53,37 @@ func (w fakeWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 
 var passing = record.Result{Outcome: record.Exited}
 
-// A rig runs one batch any number of times.
-type rig struct {
+// A fixture runs one batch any number of times.
+type fixture struct {
 	t *testing.T
 	Batch
 	dir string
 }
 
-func newRig(t *testing.T, tasks int, run func(context.Context, trial.Trial) (record.Result, error)) *rig {
+func newFixture(t *testing.T, tasks int, run func(context.Context, trial.Trial) (record.Result, error)) *fixture {
 	key, err := record.LoadKey(filepath.Join(t.TempDir(), "key"))
 	must(t, err)
 	text := []byte("id\n")
 	for i := range tasks {
 		text = fmt.Appendln(text, "t", i)
 	}
-	return &rig{t, Batch{
-		Tasks: readTasks(t, string(text)), Repeat: 1, Parallel: 1, Retries: 2, Show: func(Tally) {}, Say: func(string) {},
-		Hire: func(context.Context) (Worker, error) { return fakeWorker{key, run}, nil },
+	return &fixture{t, Batch{
+		Tasks: readTasks(t, string(text)), Repeat: 1, Parallel: 1, Retries: 2, Progress: func(Counts) {}, Notify: func(string) {},
+		NewWorker: func(context.Context) (Worker, error) { return fakeWorker{key, run}, nil },
 	}, t.TempDir()}
 }
 
-func (r *rig) run(ctx context.Context) (Tally, error) {
+func (r *fixture) run(ctx context.Context) (Counts, error) {
 	dir, err := OpenDir(r.dir, r.Seed, r.Tasks.Len()*r.Repeat)
 	if err != nil {
-		return Tally{}, err
+		return Counts{}, err
 	}
 	defer func() { must(r.t, dir.Close()) }()
 	r.Dir = dir
 	return r.Run(ctx)
 }
 
-func (r *rig) results() (all []Result) {
+func (r *fixture) results() (all []Result) {
 	_, err := ReadResults(r.dir, func(result Result) error {
 		all = append(all, result)
 		return nil
@@ -110,9 +110,9 @@ func TestEachTrialOnceWhateverFails(t *testing.T) {
 			defer mu.Unlock()
 			return random.IntN(n)
 		}
-		r := newRig(t, 12, func(ctx context.Context, _ trial.Trial) (record.Result, error) {
+		r := newFixture(t, 12, func(ctx context.Context, _ trial.Trial) (record.Result, error) {
 			time.Sleep(time.Duration(roll(1000)) * time.Millisecond)
-			faults := []error{errors.New("gone"), errUnsent, &trial.Error{Cause: trial.Busy}, &trial.Error{Cause: trial.Fault}}
+			faults := []error{errors.New("gone"), errNotStarted, &trial.Error{Cause: trial.Busy}, &trial.Error{Cause: trial.Fault}}
 			if i := roll(3 * len(faults)); i < len(faults) {
 				return record.Result{}, faults[i]
 			}
@@ -123,7 +123,7 @@ func TestEachTrialOnceWhateverFails(t *testing.T) {
 		for ; ; runs++ {
 			if _, err := r.run(t.Context()); err == nil {
 				break
-			} else if _, bounded := errors.AsType[Bound](err); !bounded {
+			} else if _, bounded := errors.AsType[LimitError](err); !bounded {
 				t.Fatal(err)
 			}
 			// The process may have died in the middle of a line.
@@ -170,7 +170,7 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 		{err: errors.New("the node has gone"), want: "error lost 3 0"},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			r := newRig(t, 1, func(context.Context, trial.Trial) (record.Result, error) { return c.result, c.err })
+			r := newFixture(t, 1, func(context.Context, trial.Trial) (record.Result, error) { return c.result, c.err })
 			_, err := r.run(t.Context())
 			must(t, err)
 			got := r.results()[0]
@@ -181,34 +181,34 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 	}
 }
 
-// A sickWorker's node can start nothing.
-type sickWorker struct{ Worker }
+// A brokenWorker's node can start nothing.
+type brokenWorker struct{ Worker }
 
-func (sickWorker) Node() string { return "sick" }
+func (brokenWorker) Node() string { return "sick" }
 
-func (sickWorker) Run(context.Context, trial.Trial, string) error {
+func (brokenWorker) Run(context.Context, trial.Trial, string) error {
 	return &trial.Error{Cause: trial.Fault}
 }
 
-func TestSickNodeCostsNoTrial(t *testing.T) {
+func TestBrokenNodeCostsNoTrial(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t, 10, func(context.Context, trial.Trial) (record.Result, error) {
+		r := newFixture(t, 10, func(context.Context, trial.Trial) (record.Result, error) {
 			time.Sleep(time.Minute)
 			return passing, nil
 		})
-		healthy, err := r.Hire(t.Context())
+		healthy, err := r.NewWorker(t.Context())
 		must(t, err)
 		idle := make(chan Worker, 2)
 		idle <- healthy
-		idle <- sickWorker{healthy}
-		r.Parallel, r.Hire = 2, func(context.Context) (Worker, error) { return <-idle, nil }
-		if tally, err := r.run(t.Context()); err != nil || tally.Passed != 10 || tally.Retries == 0 {
-			t.Errorf("the batch came to %+v, %v", tally, err)
+		idle <- brokenWorker{healthy}
+		r.Parallel, r.NewWorker = 2, func(context.Context) (Worker, error) { return <-idle, nil }
+		if counts, err := r.run(t.Context()); err != nil || counts.Passed != 10 || counts.Retries == 0 {
+			t.Errorf("the batch came to %+v, %v", counts, err)
 		}
 	})
 }
 
-func TestBounds(t *testing.T) {
+func TestLimits(t *testing.T) {
 	for phrase, c := range map[string]struct {
 		bound func(*Batch)
 		done  int
@@ -217,11 +217,11 @@ func TestBounds(t *testing.T) {
 		"--max-failures is 2": {func(b *Batch) { b.MaxFailures = 2 }, 2},
 		"--deadline of 1.5s":  {func(b *Batch) { b.Deadline, b.Parallel = 1500*time.Millisecond, 4 }, 4},
 		"--patience of 1m0s: full": {func(b *Batch) {
-			b.Patience, b.Hire = time.Minute, func(context.Context) (Worker, error) { return nil, trial.Because(trial.Busy, errors.New("full")) }
+			b.Patience, b.NewWorker = time.Minute, func(context.Context) (Worker, error) { return nil, trial.Because(trial.Busy, errors.New("full")) }
 		}, 0},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			r := newRig(t, 10, func(ctx context.Context, _ trial.Trial) (record.Result, error) {
+			r := newFixture(t, 10, func(ctx context.Context, _ trial.Trial) (record.Result, error) {
 				time.Sleep(time.Second)
 				return record.Result{Outcome: record.Exited, ExitCode: 1}, ctx.Err()
 			})
@@ -235,12 +235,12 @@ func TestBounds(t *testing.T) {
 }
 
 func TestWhatMayChangeBetweenRuns(t *testing.T) {
-	r := newRig(t, 1, func(context.Context, trial.Trial) (record.Result, error) { return passing, nil })
+	r := newFixture(t, 1, func(context.Context, trial.Trial) (record.Result, error) { return passing, nil })
 	_, err := r.run(t.Context())
 	must(t, err)
 	r.Tasks, r.Repeat = readTasks(t, "id,label.new\nmore,\nt 0,x\n"), 2
-	if tally, err := r.run(t.Context()); err != nil || tally.Earlier != 1 || len(r.results()) != 4 {
-		t.Errorf("more tasks and repeats gave %+v, %v", tally, err)
+	if counts, err := r.run(t.Context()); err != nil || counts.Earlier != 1 || len(r.results()) != 4 {
+		t.Errorf("more tasks and repeats gave %+v, %v", counts, err)
 	}
 
 	r.Tasks = readTasks(t, "id,command\nt 0,other\n")
@@ -283,7 +283,7 @@ func TestRepeatsStayNearTheirImage(t *testing.T) {
 		text = fmt.Appendf(text, "%d,%d\n", i, i%images)
 	}
 	q, nodes := newQueue(readTasks(t, string(text)), repeat), []string{"a", "b", "c"}
-	random, pulls, trials := rand.New(rand.NewPCG(3, 4)), map[string]bool{}, map[ticket]bool{}
+	random, pulls, trials := rand.New(rand.NewPCG(3, 4)), map[string]bool{}, map[pendingTrial]bool{}
 	for {
 		node := nodes[random.IntN(len(nodes))]
 		next, ok := q.take(node, false)

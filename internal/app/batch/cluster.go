@@ -17,10 +17,10 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// dismissTimeout bounds the removal of a worker's job. One that stays stops by itself.
-const dismissTimeout = 15 * time.Second
+// purgeTimeout bounds the removal of a worker's job. One that stays stops by itself.
+const purgeTimeout = 15 * time.Second
 
-// A Cluster hires workers from Nomad. Each is a job of its own, so that the batch
+// A Cluster starts workers on Nomad. Each is a job of its own, so that the batch
 // decides when one is replaced, and none is replaced for a batch that has gone.
 type Cluster struct {
 	fleet  *client.Fleet
@@ -35,7 +35,7 @@ type Cluster struct {
 // workers of the batch's earlier runs. Their jobs name the image or snapshot of the
 // first task. Either side gives the other up for lost after about timeout.
 func NewCluster(ctx context.Context, batchID string, placement client.Placement, request policy.Request, first trial.Task, timeout time.Duration) (_ *Cluster, err error) {
-	request = sized(request)
+	request = withWorkerDefaults(request)
 	c := &Cluster{prefix: "batch-" + batchID + "-", request: request, timeout: timeout}
 	if c.worker, err = (trial.Task{Image: first.Image, Snapshot: first.Snapshot}).Apply(request); err != nil {
 		return nil, err
@@ -51,17 +51,17 @@ func NewCluster(ctx context.Context, batchID string, placement client.Placement,
 	if c.client, err = nomad.NewClient(nomad.DefaultConfig()); err != nil {
 		return nil, err
 	}
-	return c, c.dismissAll(ctx)
+	return c, c.purgeAll(ctx)
 }
 
-// sized returns the request with the resources of a worker.
-func sized(request policy.Request) policy.Request {
+// withWorkerDefaults returns the request with the resources of a worker.
+func withWorkerDefaults(request policy.Request) policy.Request {
 	request.CPUs, request.Memory = cmp.Or(request.CPUs, 1), cmp.Or(request.Memory, 512*plan.MiB)
 	return request
 }
 
-// Hire is for [Batch.Hire].
-func (c *Cluster) Hire(ctx context.Context) (Worker, error) {
+// NewWorker is for [Batch.NewWorker].
+func (c *Cluster) NewWorker(ctx context.Context) (Worker, error) {
 	box, err := c.fleet.Start(ctx, client.Spec{Name: c.prefix + client.NewName()[:8], Request: c.worker})
 	if errors.Is(err, client.ErrNoRoom) {
 		return nil, trial.Because(trial.Busy, err)
@@ -70,15 +70,15 @@ func (c *Cluster) Hire(ctx context.Context) (Worker, error) {
 	}
 	w := &remoteWorker{cluster: c, box: box}
 	if w.client, err = c.fleet.Connect(ctx, box); err != nil {
-		c.dismiss(box.Name)
+		c.purgeQuietly(box.Name)
 		return nil, fmt.Errorf("reach the worker on %s: %w", box.NodeName, err)
 	}
 	go w.renew()
 	return w, nil
 }
 
-func (c *Cluster) dismiss(jobID string) {
-	ctx, cancel := context.WithTimeout(context.Background(), dismissTimeout)
+func (c *Cluster) purgeQuietly(jobID string) {
+	ctx, cancel := context.WithTimeout(context.Background(), purgeTimeout)
 	defer cancel()
 	_ = c.purge(ctx, jobID) // Close tries again, and reports
 }
@@ -87,7 +87,7 @@ func (c *Cluster) purge(ctx context.Context, jobID string) error {
 	return servers.Deregister(ctx, c.client, c.request.Namespace, jobID, true)
 }
 
-func (c *Cluster) dismissAll(ctx context.Context) error {
+func (c *Cluster) purgeAll(ctx context.Context) error {
 	jobs, err := servers.Answer(c.client.Jobs().List((&nomad.QueryOptions{Namespace: c.request.Namespace, Prefix: c.prefix}).WithContext(ctx)))
 	if err != nil {
 		return fmt.Errorf("list the jobs of the Nomad at %s, which takes list-jobs in the namespace %q: %w", c.client.Address(), c.request.Namespace, err)
@@ -103,14 +103,14 @@ func (c *Cluster) dismissAll(ctx context.Context) error {
 // Close removes the jobs of any workers that are left.
 func (c *Cluster) Close() error {
 	c.fleet.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), dismissTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), purgeTimeout)
 	defer cancel()
-	return c.dismissAll(ctx)
+	return c.purgeAll(ctx)
 }
 
 // CheckForCluster refuses what every node would refuse of a task, whatever its policy.
 func CheckForCluster(request policy.Request, task trial.Task) error {
-	asked, err := trial.Trial{Task: task}.Within(sized(request))
+	asked, err := trial.Trial{Task: task}.Within(withWorkerDefaults(request))
 	if err != nil {
 		return err
 	}

@@ -13,20 +13,30 @@ import (
 	"unicode/utf8"
 )
 
-// findHeader returns the first line that has a column named id, and what separates
-// its columns. A spreadsheet may have put a title above it.
-func findHeader(head string) (line, offset int, comma rune, ok bool) {
+// A csvLayout says where a table starts in its file, and what separates its columns.
+type csvLayout struct {
+	line, offset int
+	comma        rune
+}
+
+// findHeader finds the first line that has a column named id. A spreadsheet may have put
+// a title above it.
+func findHeader(head string) (csvLayout, error) {
+	at := csvLayout{line: 1}
 	for text := range strings.Lines(head) {
-		line++
+		if strings.HasPrefix(strings.TrimSpace(text), "```") {
+			return at, errors.New("this is a Markdown code block: keep only the lines between the ``` lines")
+		}
 		for _, comma := range ",;\t|" {
 			cells, _ := newCSV(strings.NewReader(text), comma).Read()
 			if slices.ContainsFunc(cells, func(cell string) bool { return fieldName(cell) == "id" }) {
-				return line, offset, comma, true
+				return csvLayout{at.line, at.offset, comma}, nil
 			}
 		}
-		offset += len(text)
+		at.line++
+		at.offset += len(text)
 	}
-	return 0, 0, 0, false
+	return csvLayout{line: 1}, errors.New("this is neither JSON Lines nor CSV with a header that has an id column")
 }
 
 func newCSV(r io.Reader, comma rune) *csv.Reader {
@@ -36,47 +46,51 @@ func newCSV(r io.Reader, comma rune) *csv.Reader {
 }
 
 func csvRows(r *bufio.Reader, head string) iter.Seq[row] {
-	headerLine, offset, comma, ok := findHeader(head)
-	if !ok {
-		return only(row{line: 1, err: errors.New("this is neither JSON Lines nor CSV with a header that has an id column")})
+	layout, err := findHeader(head)
+	if err != nil {
+		return only(row{line: layout.line, err: err})
 	}
 	return func(yield func(row) bool) {
-		_, _ = r.Discard(offset) // it has been peeked at
-		bounded := &io.LimitedReader{R: r}
-		table := newCSV(bounded, comma)
+		_, _ = r.Discard(layout.offset) // head was peeked from r, so these bytes are buffered
+		limited := &io.LimitedReader{R: r}
+		table := newCSV(limited, layout.comma)
 		var header []string
 		for {
-			bounded.N = 2 * int64(maxTask) // or a quote that is never closed would take in the whole file
+			limited.N = 2 * int64(maxTask) // or a quote that is never closed would take in the whole file
 			cells, err := table.Read()
+			tooLong := limited.N == 0
 			if bad, ok := errors.AsType[*csv.ParseError](err); ok {
-				next := row{line: headerLine - 1 + bad.StartLine, err: fmt.Errorf(`%w: put a cell that has quotes inside quotes, and double its own, as in "say ""hi"""`, bad.Err)}
-				if bounded.N == 0 {
+				next := row{line: layout.line - 1 + bad.StartLine, err: fmt.Errorf(`%w: put a cell that has quotes inside quotes, and double its own, as in "say ""hi"""`, bad.Err)}
+				if tooLong {
 					next.err = fmt.Errorf("a quote is never closed, or %w", errTooLong)
 				}
-				if !yield(next) || bounded.N == 0 {
+				if !yield(next) || tooLong {
 					return
 				}
 				continue
-			} else if err != nil {
-				if !errors.Is(err, io.EOF) {
-					yield(row{line: headerLine, err: err})
-				}
+			}
+			if errors.Is(err, io.EOF) {
+				return
+			}
+			if err != nil {
+				yield(row{line: layout.line, err: err})
 				return
 			}
 			line, _ := table.FieldPos(0)
-			next := row{line: headerLine - 1 + line}
+			line += layout.line - 1
 			switch {
-			case bounded.N == 0:
-				next.err = errTooLong
-				yield(next)
+			case tooLong:
+				yield(row{line: line, err: errTooLong})
 				return
 			case header == nil:
-				if header, next.err = cells, checkHeader(cells); next.err != nil {
-					yield(next)
+				if err := checkHeader(cells); err != nil {
+					yield(row{line: line, err: err})
 					return
 				}
-			case !isBlank(cells) && !slices.Equal(cells, header):
-				if next.fields, next.err = objectOf(header, cells); !yield(next) {
+				header = cells
+			case strings.TrimSpace(strings.Join(cells, "")) != "" && !slices.Equal(cells, header):
+				fields, err := objectOf(header, cells)
+				if !yield(row{line, fields, err}) {
 					return
 				}
 			}
@@ -84,16 +98,11 @@ func csvRows(r *bufio.Reader, head string) iter.Seq[row] {
 	}
 }
 
-// isBlank counts the fence of a block of Markdown as nothing, too.
-func isBlank(cells []string) bool {
-	text := strings.TrimSpace(strings.Join(cells, ""))
-	return text == "" || text == "```"
-}
-
 // columnPath returns where in a task a column's cells go.
 func columnPath(column string) []string {
 	group, name, nested := strings.Cut(strings.TrimSpace(column), ".")
-	switch group = fieldName(group); {
+	group = fieldName(group)
+	switch {
 	case !nested && slices.Contains(limitNames, group):
 		return []string{"limits", group}
 	case !nested:
@@ -128,7 +137,7 @@ func checkHeader(header []string) error {
 	return nil
 }
 
-// objectOf returns the line of JSON that means the same as a row of cells.
+// objectOf converts a row of cells to the equivalent JSON object.
 func objectOf(header, cells []string) (object, error) {
 	fields := object{}
 	for i, cell := range cells {
@@ -146,7 +155,8 @@ func objectOf(header, cells []string) (object, error) {
 			return nil, fmt.Errorf("%s: %w", header[i], err)
 		}
 		group, isGroup := fields[path[0]].(object)
-		switch _, taken := fields[path[0]]; {
+		_, taken := fields[path[0]]
+		switch {
 		case !taken && len(path) == 1:
 			fields[path[0]] = value
 		case !taken:
@@ -166,9 +176,10 @@ func cellValue(path []string, cell string) (value any, err error) {
 		return cell, nil
 	}
 	cell = strings.TrimSpace(cell)
-	// A shell's line may start with a bracket or a brace too, but not with a quote next.
+	// A shell command may also start with a bracket or a brace, but a quote does not follow it.
 	isJSON := strings.ContainsAny(cell[:1], "[{") && (json.Valid([]byte(cell)) || strings.HasPrefix(cell[1:], `"`))
-	if isText := path[0] == "id" || len(path) == 2 && (path[0] == "env" || path[0] == "labels"); isText || !isJSON {
+	isText := path[0] == "id" || len(path) == 2 && (path[0] == "env" || path[0] == "labels")
+	if isText || !isJSON {
 		return cell, nil
 	}
 	err = decodeJSON([]byte(cell), &value)

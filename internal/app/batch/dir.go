@@ -14,9 +14,8 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 )
 
@@ -30,7 +29,7 @@ const (
 	ignoreFile = ".paddockignore"
 )
 
-// A Manifest says which batch a directory is of.
+// A Manifest identifies the batch that a directory holds.
 type Manifest struct {
 	Version   int       `json:"version"`
 	ID        string    `json:"id"`
@@ -54,11 +53,11 @@ func ReadManifest(dir string) (m Manifest, err error) {
 	return m, nil
 }
 
-// A Dir is a batch's directory, which one process has at a time.
+// A Dir is a batch's directory, which one process locks at a time.
 //
-// A trial is done when its line is whole in results.jsonl, and nothing else says
-// so. Its record is put in place first. So the process can die at any moment, and
-// the next one runs exactly the trials that have no line.
+// A trial is done exactly when results.jsonl has a whole line for it, and its record is
+// put in place before that line is written. So the process can die at any moment, and
+// the next one runs just the trials that have no line.
 type Dir struct {
 	Manifest
 	path    string
@@ -66,58 +65,58 @@ type Dir struct {
 	results *os.File
 }
 
-// OpenDir makes a batch's directory, or takes up one whose results come from the same
-// settings. Those are any plain data, and are not stored.
-func OpenDir(path string, settings any, trials int) (_ *Dir, err error) {
+// OpenDir makes a batch's directory, or reopens one whose results come from the same
+// settings. The settings may be any JSON value, and only their digest is stored.
+func OpenDir(path string, settings any, trials int) (*Dir, error) {
 	if err := os.MkdirAll(path, 0o700); err != nil {
 		return nil, err
 	}
-	d := &Dir{path: path}
-	if d.lock, err = os.Open(path); err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			_ = d.lock.Close()
-		}
-	}()
-	if err := unix.Flock(int(d.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+	lock, err := flock.TryOpen(path, flock.Exclusive)
+	if errors.Is(err, flock.ErrBusy) {
 		return nil, fmt.Errorf("another `paddock batch` is writing to %s", path)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("lock %s: %w", path, err)
 	}
-
-	info, statErr := os.Stat(d.join(ResultsFile))
-	hasResults, digest := statErr == nil && info.Size() > 0, settingsDigest(settings)
-	switch d.Manifest, err = ReadManifest(path); {
-	case errors.Is(err, fs.ErrNotExist):
-		for _, name := range []string{ResultsFile, trialsDir, runningDir} {
-			if _, err := os.Lstat(d.join(name)); err == nil {
-				return nil, fmt.Errorf("%s is in the way, and is not a batch's: choose another --out", d.join(name))
-			}
-		}
-		d.Manifest = Manifest{Version: version, ID: strings.ToLower(rand.Text()[:10]), CreatedAt: time.Now().UTC()}
-	case err != nil:
-		return nil, err
-	case hasResults && d.Settings != digest:
-		return nil, fmt.Errorf("%s has results from another image, command, seed or other setting: repeat the earlier flags, or choose another --out", path)
-	}
-	d.Settings, d.Trials = digest, trials
-	if err := atomicfile.WriteJSON(d.join(manifestFile), d.Manifest); err != nil {
-		return nil, err
-	}
-	if err := d.hide(); err != nil {
-		return nil, err
-	}
-	if err := d.openResults(); err != nil {
+	d := &Dir{path: path, lock: lock}
+	if err := d.init(settingsDigest(settings), trials); err != nil {
+		flock.Release(lock)
 		return nil, err
 	}
 	return d, nil
 }
 
-// hide keeps the results out of any workspace that the directory is in, where each trial
+func (d *Dir) init(digest string, trials int) error {
+	info, err := os.Stat(d.join(ResultsFile))
+	hasResults := err == nil && info.Size() > 0
+	manifest, err := ReadManifest(d.path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		for _, name := range []string{ResultsFile, trialsDir, runningDir} {
+			if _, err := os.Lstat(d.join(name)); err == nil {
+				return fmt.Errorf("%s is in the way, and is not a batch's: choose another --out", d.join(name))
+			}
+		}
+		manifest = Manifest{Version: version, ID: strings.ToLower(rand.Text()[:10]), CreatedAt: time.Now().UTC()}
+	case err != nil:
+		return err
+	case hasResults && manifest.Settings != digest:
+		return fmt.Errorf("%s has results from another image, command, seed or other setting: repeat the earlier flags, or choose another --out", d.path)
+	}
+	manifest.Settings, manifest.Trials = digest, trials
+	d.Manifest = manifest
+	if err := atomicfile.WriteJSON(d.join(manifestFile), manifest); err != nil {
+		return err
+	}
+	if err := d.writeIgnoreFile(); err != nil {
+		return err
+	}
+	return d.openResults()
+}
+
+// writeIgnoreFile keeps the results out of any workspace that the directory is in, where each trial
 // would see those before it.
-func (d *Dir) hide() error {
+func (d *Dir) writeIgnoreFile() error {
 	const rules = "\n# What `paddock batch` writes here\n/" + manifestFile + "\n/" + ResultsFile + "\n/" + trialsDir + "/\n/" + runningDir + "/\n/report.html\n"
 	file, err := os.OpenFile(d.join(ignoreFile), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o644)
 	if err != nil {
@@ -130,19 +129,20 @@ func (d *Dir) hide() error {
 	return errors.Join(err, file.Close())
 }
 
-// settingsDigest leaves out what is not set, so that a release with more settings
-// can take up a batch.
+// settingsDigest leaves out zero values, so that a later release with more settings
+// can resume the batch.
 func settingsDigest(settings any) string {
 	var loose any
-	_ = json.Unmarshal(encode(settings), &loose) // it is our own
-	return keyOf(encode(pruned(loose))).String()
+	_ = json.Unmarshal(encode(settings), &loose) // encode writes valid JSON
+	return hashOf(encode(withoutZeros(loose))).String()
 }
 
-func pruned(value any) any {
+func withoutZeros(value any) any {
 	switch value := value.(type) {
 	case object:
 		for name := range value {
-			if value[name] = pruned(value[name]); value[name] == nil {
+			value[name] = withoutZeros(value[name])
+			if value[name] == nil {
 				delete(value, name)
 			}
 		}
@@ -171,7 +171,10 @@ func (d *Dir) resume(visit func(Result) error) error {
 		return err
 	}
 	_ = os.RemoveAll(d.join(runningDir)) // a sandbox that is ending may still write there; Close tries again
-	return errors.Join(d.results.Truncate(size), os.MkdirAll(d.join(runningDir), 0o700))
+	if err := d.results.Truncate(size); err != nil {
+		return err
+	}
+	return os.MkdirAll(d.join(runningDir), 0o700)
 }
 
 // DropErrors removes the results of the trials that could not be run, so that they are run again.
@@ -184,22 +187,29 @@ func (d *Dir) DropErrors() error {
 			}
 			return err
 		})
-		return errors.Join(err, kept.Flush())
+		if err != nil {
+			return err
+		}
+		return kept.Flush()
 	})
 	if err != nil {
 		return err
 	}
-	return errors.Join(d.results.Close(), d.openResults())
+	_ = d.results.Close() // that file has been replaced
+	return d.openResults()
 }
 
 // stage returns a new directory for the record of an attempt.
 func (d *Dir) stage() (string, error) { return os.MkdirTemp(d.join(runningDir), "") }
 
-// keep moves a staged record to its place among a task's, and returns that.
+// keep moves a staged record among its task's records, and returns its path in the directory.
 func (d *Dir) keep(staged, id, name string) (string, error) {
 	place := filepath.Join(trialsDir, dirName(id), name)
-	// What is there belongs to no result.
-	if err := errors.Join(os.RemoveAll(d.join(place)), os.MkdirAll(filepath.Dir(d.join(place)), 0o700)); err != nil {
+	// A record that is there already was left by a run that died before it wrote the result.
+	if err := os.RemoveAll(d.join(place)); err != nil {
+		return "", err
+	}
+	if err := os.MkdirAll(filepath.Dir(d.join(place)), 0o700); err != nil {
 		return "", err
 	}
 	return place, os.Rename(staged, d.join(place))
@@ -207,23 +217,25 @@ func (d *Dir) keep(staged, id, name string) (string, error) {
 
 var notInName = regexp.MustCompile(`^[.-]|[^a-zA-Z0-9._-]`)
 
-// dirName returns a task's ID if that will do as a file's name, and otherwise
-// something like it that is no other task's.
+// dirName returns a task's ID if that is a safe file name. Otherwise it replaces the
+// unsafe characters, and adds a hash to keep the name unique.
 func dirName(id string) string {
 	name := notInName.ReplaceAllString(id, "_")
 	if name == id {
 		return id
 	}
-	return name + "~" + keyOf([]byte(id)).String()[:12]
+	return name + "~" + hashOf([]byte(id)).String()[:12]
 }
 
-// add makes a trial done. Calls must not overlap, nor follow one that failed.
+// add appends a result, which marks its trial as done. Calls must not overlap, nor follow one that failed.
 func (d *Dir) add(r Result) error {
 	_, err := d.results.Write(encode(r))
 	return err
 }
 
-// Close gives up the directory.
+// Close flushes the results, removes unfinished records and unlocks the directory.
 func (d *Dir) Close() error {
-	return errors.Join(d.results.Sync(), d.results.Close(), os.RemoveAll(d.join(runningDir)), d.lock.Close())
+	defer flock.Release(d.lock)
+	defer d.results.Close()
+	return errors.Join(d.results.Sync(), os.RemoveAll(d.join(runningDir)))
 }

@@ -27,8 +27,8 @@ func (l Local) Decide(ctx context.Context, task trial.Task) (plan.Plan, error) {
 	return node.Decide(ctx, l.Host, l.Rules, request)
 }
 
-// Hire is for [Batch.Hire].
-func (l Local) Hire(context.Context) (Worker, error) { return l, nil }
+// NewWorker is for [Batch.NewWorker].
+func (l Local) NewWorker(context.Context) (Worker, error) { return l, nil }
 
 // Node implements [Worker].
 func (Local) Node() string { return "localhost" }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 const maxID = 200
@@ -47,7 +48,7 @@ func parseTask(fields object) (task trial.Task, err error) {
 		if _, twice := full[name]; twice {
 			return task, fmt.Errorf("%s is given twice", name)
 		}
-		full[name] = spellOut(name, fields[key])
+		full[name] = expandShortForm(name, fields[key])
 	}
 	data, err := json.Marshal(full)
 	if err != nil {
@@ -78,9 +79,9 @@ func kindName(t reflect.Type) string {
 	return "an object"
 }
 
-// spellOut turns the short forms of a field into the one that a [trial.Task] has.
-// What it does not know, it leaves for decoding to refuse.
-func spellOut(name string, value any) any {
+// expandShortForm turns the short forms of a field into the form that a [trial.Task] has.
+// It leaves any other value as it is, for the decoder to accept or refuse.
+func expandShortForm(name string, value any) any {
 	text, isText := value.(string)
 	group, _ := value.(object)
 	switch name {
@@ -103,7 +104,7 @@ func spellOut(name string, value any) any {
 			group[key] = asText(group[key])
 			if text, ok := group[key].(string); ok && (fieldName(key) == "pids" || fieldName(key) == "cpus") {
 				if fieldName(key) == "cpus" {
-					text = strings.Replace(text, ",", ".", 1) // no task has thousands
+					text = strings.Replace(text, ",", ".", 1) // a decimal comma, since no task has thousands of CPUs
 				}
 				if n, err := strconv.ParseFloat(text, 64); err == nil && json.Valid([]byte(text)) {
 					group[key] = n
@@ -111,13 +112,8 @@ func spellOut(name string, value any) any {
 			}
 		}
 	case "workspace":
-		if path, ok := strings.CutPrefix(text, "image:"); ok {
-			return object{"path": path}
-		} else if strings.Contains(text, "://") {
-			url, ref, _ := strings.Cut(text, "#")
-			return object{"git": url, "ref": ref}
-		} else if isText {
-			return object{"local": text}
+		if isText {
+			return policy.ParseWorkspace(text)
 		}
 	case "verifier":
 		if _, isList := value.([]any); isText || isList {
@@ -129,7 +125,7 @@ func spellOut(name string, value any) any {
 		switch files := group["files"].(type) {
 		case string:
 			group["files"] = []string{files}
-		case object: // with their content, as the task's own are
+		case object: // names with their content, like the task's own files
 			if group["inline"] == nil {
 				group["inline"], group["files"] = files, nil
 			}
@@ -149,7 +145,7 @@ func asText(value any) any {
 	return value
 }
 
-// checkTask refuses what the policy does not look at.
+// checkTask validates the fields that the policy does not check.
 func checkTask(task trial.Task) error {
 	switch {
 	case strings.TrimSpace(task.ID) == "":

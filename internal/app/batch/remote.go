@@ -35,7 +35,7 @@ func (w *remoteWorker) Node() string { return w.box.NodeName }
 
 func (w *remoteWorker) Close() {
 	_ = w.client.Close()
-	w.cluster.dismiss(w.box.Name)
+	w.cluster.purgeQuietly(w.box.Name)
 }
 
 // renew keeps the worker alive, and hangs up on one that does not answer: a node that
@@ -65,7 +65,7 @@ func (w *remoteWorker) Run(ctx context.Context, t trial.Trial, dir string) error
 	)
 	t.Env = w.cluster.request.Env
 	if t.Task, inputs, err = outbound(t.Task, w.cluster.request); err == nil {
-		err = withholdIgnored(t.Task, inputs)
+		err = skipIgnored(t.Task, inputs)
 	}
 	if err != nil {
 		return trial.Because(trial.Refused, err)
@@ -75,7 +75,7 @@ func (w *remoteWorker) Run(ctx context.Context, t trial.Trial, dir string) error
 	}
 	reply, s, err := trial.Run.Open(ctx, w.client, t)
 	if err != nil {
-		return w.explain(err, errUnsent)
+		return w.explain(err, errNotStarted)
 	}
 	defer s.Close()
 	defer context.AfterFunc(ctx, func() { _ = s.Close() })()
@@ -165,9 +165,9 @@ func outbound(task trial.Task, batch policy.Request) (trial.Task, trial.Parcel, 
 	return task, parcel, err
 }
 
-// withholdIgnored keeps on this machine what a sandbox here would not get of an outbound
+// skipIgnored keeps on this machine what a sandbox here would not get of an outbound
 // task's workspace, such as ignored secrets and git's settings.
-func withholdIgnored(task trial.Task, parcel trial.Parcel) error {
+func skipIgnored(task trial.Task, parcel trial.Parcel) error {
 	if task.Workspace == nil || task.Workspace.Local == "" {
 		return nil
 	}

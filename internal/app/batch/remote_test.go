@@ -15,7 +15,7 @@ func TestIgnoredFilesAreNotSent(t *testing.T) {
 	must(t, os.WriteFile(filepath.Join(dir, ".gitignore"), []byte(".env"), 0o644))
 	task, parcel, err := outbound(trial.Task{Workspace: &policy.WorkspaceSpec{Local: dir}}, policy.Request{})
 	must(t, err)
-	must(t, withholdIgnored(task, parcel))
+	must(t, skipIgnored(task, parcel))
 	for name, want := range map[string]bool{".env": true, ".git/config": true, ".git/index": false, "main.go": false} {
 		if got := parcel[task.Workspace.Local].Skip(name, false); got != want {
 			t.Errorf("%s stays behind: %t", name, got)

@@ -29,7 +29,7 @@ type Status string
 
 // The statuses.
 const (
-	// Passed is the verifier's word if there is one, and otherwise an exit with 0.
+	// Passed means that the verifier passed the trial or, with no verifier, that the command exited with 0.
 	Passed Status = "passed"
 	Failed Status = "failed"
 	// Errored is a trial that could not be run or judged. It says nothing of the task.
@@ -78,21 +78,31 @@ type Tokens struct {
 // Total returns what counts against a budget.
 func (t Tokens) Total() int { return t.Input + t.Output }
 
-// readRecord fills in what the record at dir has to say. It reports whether the
+// setError describes an attempt that left no usable record.
+func (r *Result) setError(err error, cause trial.Cause) {
+	r.Status, r.ExitCode, r.Message = Errored, record.ExitFailure, err.Error()
+	r.Outcome = record.StartFailed
+	if cause == "" {
+		r.Outcome = record.Lost
+	}
+}
+
+// readRecord fills in the result from the record at dir. It reports whether the
 // infrastructure failed, so that the trial deserves another attempt.
 func (r *Result) readRecord(dir string) (retry bool, err error) {
-	denied, provoked := map[string]int{}, false
+	denied, hitLimit := map[string]int{}, false
 	finding, err := record.Inspect(record.Dir(dir), nil, func(e record.Event) {
 		r.Tokens.Input += max(0, e.ModelUse.InputTokens)
 		r.Tokens.Output += max(0, e.ModelUse.OutputTokens)
-		provoked = provoked || e.Type == record.TypeLimit || e.Type == record.TypeTripwire
+		hitLimit = hitLimit || e.Type == record.TypeLimit || e.Type == record.TypeTripwire
 		if e.Type == record.TypeNet && e.Verdict == record.Deny && e.Host != "" && (len(denied) < maxDenied || denied[e.Host] > 0) {
 			denied[e.Host]++
 		}
 	})
 	if err != nil {
 		return false, err
-	} else if finding.Condition != record.Intact {
+	}
+	if finding.Condition != record.Intact {
 		return false, errors.New(finding.String())
 	}
 	ended := finding.Result
@@ -102,12 +112,13 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 		r.BaselineDigest = ended.Snapshot.Digest
 	}
 	r.metered = slices.ContainsFunc(ended.Plan.Credentials, func(c plan.Credential) bool { return c.Metered })
-	if r.StartedAt = ended.StartedAt; !r.StartedAt.IsZero() {
+	r.StartedAt = ended.StartedAt
+	if !r.StartedAt.IsZero() {
 		r.Duration = ended.EndedAt.Sub(r.StartedAt)
 	}
 
-	// A kill that the workload did nothing to earn came from outside, as when a node shuts down.
-	if trial.IsFault(*ended) || r.Outcome == record.Killed && !provoked {
+	// A kill that follows no limit or tripwire came from outside, as when a node shuts down.
+	if trial.IsFault(*ended) || r.Outcome == record.Killed && !hitLimit {
 		r.Status = Errored
 		return true, nil
 	}
@@ -128,7 +139,7 @@ func (r *Result) readRecord(dir string) (retry bool, err error) {
 }
 
 // ReadResults visits the results in a batch's directory, and returns how many bytes
-// they take. A last line that is cut off is not one.
+// they take. It ignores a last line that is cut off.
 func ReadResults(dir string, visit func(Result) error) (size int64, err error) {
 	file, err := os.Open(filepath.Join(dir, ResultsFile))
 	if err != nil {
@@ -145,12 +156,13 @@ func ReadResults(dir string, visit func(Result) error) (size int64, err error) {
 		if err == nil {
 			err = versioned.Decode(line, version, &r)
 		}
-		if err == nil {
-			err = visit(r)
-		} else if !errors.Is(err, versioned.ErrNewer) {
-			err = fmt.Errorf("this is not a result: %w; remove the line, and its trial will run again", err)
+		if errors.Is(err, versioned.ErrNewer) {
+			return size, fmt.Errorf("%s:%d: %w", file.Name(), n, err)
 		}
 		if err != nil {
+			return size, fmt.Errorf("%s:%d: this is not a result: %w; remove the line, and its trial will run again", file.Name(), n, err)
+		}
+		if err := visit(r); err != nil {
 			return size, fmt.Errorf("%s:%d: %w", file.Name(), n, err)
 		}
 		size += int64(len(line))

@@ -10,43 +10,50 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-// backoff is the pause after a first failure. It grows with each one more.
+// backoff is the pause after a first failure. It doubles with each further one.
 const backoff = time.Second
 
-// firstHires is how often a slot tries for a worker while the batch has never had one.
-const firstHires = 3
+// firstWorkerAttempts is how often a slot tries to start a worker while the batch has never had one.
+const firstWorkerAttempts = 3
 
-// fill keeps one slot at work until no trial is left to take, or starting ends. A slot
-// that puts a trial back goes on, or leaves it to one that does, so none need wait for it.
-func (r *run) fill(ctx, starting context.Context) {
+// runSlot runs trials until none is left to take, or until starting ends. A slot that
+// requeues a trial either goes on or leaves it to a slot that does, so no slot has to wait
+// for requeued trials.
+func (r *run) runSlot(ctx, starting context.Context) {
 	for failures := 0; starting.Err() == nil; {
-		worker, err := r.Hire(starting)
-		if err == nil {
-			failures = 0
-			if err = r.employ(ctx, starting, worker); err == nil {
-				return
-			}
-			r.say("lost a worker on %s: %v", worker.Node(), err)
+		worker, err := r.NewWorker(starting)
+		if err != nil {
+			failures++
+			r.waitForWorker(starting, err, failures)
 			continue
 		}
-		if starting.Err() != nil {
+		failures = 0
+		lost := r.runTrials(ctx, starting, worker)
+		if lost == nil {
 			return
 		}
-		failures++
-		r.mu.Lock()
-		mayPass := r.everHired || causeOf(err) == trial.Busy
-		r.whyIdle = err.Error()
-		r.mu.Unlock()
-		if mayPass {
-			r.say("waiting for a worker: %v", err)
-		} else if failures >= firstHires {
-			r.halt(err)
-		}
-		pause(starting, failures)
+		r.notify("lost a worker on %s: %v", worker.Node(), lost)
 	}
+}
+
+// waitForWorker backs off after a worker did not start. It stops the batch if the failure
+// looks permanent.
+func (r *run) waitForWorker(starting context.Context, err error, failures int) {
+	if starting.Err() != nil {
+		return
+	}
+	r.mu.Lock()
+	temporary := r.hadWorker || causeOf(err) == trial.Busy
+	r.lastStartErr = err.Error()
+	r.mu.Unlock()
+	if temporary {
+		r.notify("waiting for a worker: %v", err)
+	} else if failures >= firstWorkerAttempts {
+		r.stopStarting(err)
+	}
+	backOff(starting, failures)
 }
 
 func causeOf(err error) trial.Cause {
@@ -56,44 +63,49 @@ func causeOf(err error) trial.Cause {
 	return ""
 }
 
-func pause(ctx context.Context, failures int) {
+func backOff(ctx context.Context, failures int) {
 	select {
 	case <-time.After(backoff << min(failures-1, 4)):
 	case <-ctx.Done():
 	}
 }
 
-// employ runs trials on a worker, and closes it. The error says how it was lost.
-func (r *run) employ(ctx, starting context.Context, worker Worker) (lost error) {
+// runTrials runs trials on a worker, and closes it. The error says how the worker was lost.
+func (r *run) runTrials(ctx, starting context.Context, worker Worker) (lost error) {
 	defer worker.Close()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	node := worker.Node()
 	r.workers[node]++
-	r.everHired = true
+	r.hadWorker = true
 	for lost == nil && starting.Err() == nil {
 		t, ok := r.queue.take(node, len(r.workers) == 1)
 		if !ok {
 			break
 		}
-		r.tally.Running++
+		r.counts.Running++
 		r.mu.Unlock()
 		lost = r.attempt(ctx, worker, t)
 		r.mu.Lock()
-		r.tally.Running--
+		r.counts.Running--
 	}
-	if r.workers[node]--; r.workers[node] == 0 {
+	r.workers[node]--
+	if r.workers[node] == 0 {
 		delete(r.workers, node)
 	}
 	return lost
 }
 
-// attempt tries a trial once, and either gives it its result or puts it back. The
-// error says how the worker was lost.
-func (r *run) attempt(ctx context.Context, worker Worker, t ticket) (lost error) {
+// attempt runs a trial once, and either records its result or requeues it. The error says
+// how the worker was lost.
+func (r *run) attempt(ctx context.Context, worker Worker, t pendingTrial) (lost error) {
 	next, result, err := r.prepare(t)
-	staged, stageErr := r.Dir.stage()
-	if err := errors.Join(err, stageErr); err != nil {
+	if err != nil {
+		r.abort(err)
+		return nil
+	}
+	staged, err := r.Dir.stage()
+	if err != nil {
 		r.abort(err)
 		return nil
 	}
@@ -102,19 +114,20 @@ func (r *run) attempt(ctx context.Context, worker Worker, t ticket) (lost error)
 	result.Node = worker.Node()
 	err = worker.Run(ctx, next, staged)
 	if err != nil && ctx.Err() != nil {
-		return nil // it is the next run's
+		return nil // the batch is stopping, and its next run repeats the trial
 	}
 	cause := causeOf(err)
-	if err != nil && cause == "" {
+	if cause == "" {
 		lost = err
 	}
-	if cause == trial.Busy {
-		r.say("waiting for room on %s: %v", worker.Node(), err)
-		r.putBack(t)
-		pause(ctx, 1)
+	switch {
+	case cause == trial.Busy:
+		r.notify("waiting for room on %s: %v", worker.Node(), err)
+		r.requeue(t)
+		backOff(ctx, 1)
 		return nil
-	} else if errors.Is(err, errUnsent) {
-		r.putBack(t)
+	case errors.Is(err, errNotStarted):
+		r.requeue(t)
 		return lost
 	}
 
@@ -123,10 +136,8 @@ func (r *run) attempt(ctx context.Context, worker Worker, t ticket) (lost error)
 		retry, err = result.readRecord(staged)
 	}
 	if err != nil {
-		retry, result.Status, result.ExitCode, result.Message = cause != trial.Refused, Errored, record.ExitFailure, err.Error()
-		if result.Outcome = record.StartFailed; cause == "" {
-			result.Outcome = record.Lost
-		}
+		retry = cause != trial.Refused
+		result.setError(err, cause)
 	}
 	retry = retry && t.attempts < r.Retries
 	if err == nil {
@@ -134,7 +145,8 @@ func (r *run) attempt(ctx context.Context, worker Worker, t ticket) (lost error)
 		if retry {
 			name += fmt.Sprintf("-attempt-%d", result.Attempts)
 		}
-		if result.Record, err = r.Dir.keep(staged, result.ID, name); err != nil {
+		result.Record, err = r.Dir.keep(staged, result.ID, name)
+		if err != nil {
 			r.abort(err)
 			return lost
 		}
@@ -144,21 +156,21 @@ func (r *run) attempt(ctx context.Context, worker Worker, t ticket) (lost error)
 		r.finish(result)
 		return lost
 	}
-	r.say("trial %d of %s will be tried again: %s", t.number, result.ID, result.Message)
+	r.notify("trial %d of %s will be tried again: %s", t.number, result.ID, result.Message)
 	if lost == nil {
 		t.failedOn = worker.Node()
-		pause(ctx, result.Attempts)
+		backOff(ctx, result.Attempts)
 	}
 	t.attempts, t.tokens = result.Attempts, result.Tokens
 	r.mu.Lock()
-	r.tally.Retries++
-	r.mu.Unlock()
-	r.putBack(t)
+	defer r.mu.Unlock()
+	r.counts.Retries++
+	r.queue.requeue(t)
 	return lost
 }
 
-// prepare returns a ticket's trial, and as much of its result as is known beforehand.
-func (r *run) prepare(t ticket) (trial.Trial, Result, error) {
+// prepare returns the trial to send to a worker, and as much of its result as is known beforehand.
+func (r *run) prepare(t pendingTrial) (trial.Trial, Result, error) {
 	task, err := r.Tasks.Get(t.task)
 	labels := map[string]string{}
 	maps.Copy(labels, r.Labels)
@@ -171,27 +183,27 @@ func (r *run) prepare(t ticket) (trial.Trial, Result, error) {
 	}, err
 }
 
-func (r *run) putBack(t ticket) {
+func (r *run) requeue(t pendingTrial) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.queue.putBack(t)
+	r.queue.requeue(t)
 }
 
 func (r *run) finish(result Result) {
 	if result.Status == Errored {
-		r.say("trial %d of %s could not be run: %s", result.Trial, result.ID, result.Message)
+		r.notify("trial %d of %s could not be run: %s", result.Trial, result.ID, result.Message)
 	} else if r.MaxTokens > 0 && !result.metered {
-		r.say("--max-tokens has nothing to count: the trials have no credential with a model's provider or with max_tokens")
+		r.notify("--max-tokens has nothing to count: the trials have no credential with a model's provider or with max_tokens")
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.broken == nil {
-		r.broken = r.Dir.add(result)
+	if r.writeErr == nil {
+		r.writeErr = r.Dir.add(result)
 	}
-	if r.broken != nil {
-		r.abort(r.broken)
+	if r.writeErr != nil {
+		r.abort(r.writeErr)
 		return
 	}
-	r.tally.Add(result)
-	r.checkBounds()
+	r.counts.Add(result)
+	r.checkLimits()
 }

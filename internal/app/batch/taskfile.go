@@ -29,14 +29,14 @@ var (
 	errNotUTF8 = errors.New("it is not valid UTF-8: save the file as UTF-8")
 )
 
-// A row is a task as a file has it, or why that line is not one.
+// A row is one task's fields as the file has them, or the error that kept them from being read.
 type row struct {
 	line   int
 	fields object
 	err    error
 }
 
-// An object is JSON whose numbers are as they were written.
+// An object is decoded JSON. Its numbers are json.Numbers, which keep their spelling.
 type object = map[string]any
 
 // rows reads JSON Lines or CSV, whichever r holds. It goes on after a bad line if it can.
@@ -81,7 +81,9 @@ func jsonRows(r io.Reader) iter.Seq[row] {
 				continue
 			}
 			next := row{line: line}
-			if next.err = decodeJSON(text, &next.fields); text[0] != '{' {
+			if text[0] == '{' {
+				next.err = decodeJSON(text, &next.fields)
+			} else {
 				next.err = errors.New(`this is not a JSON object: write one on each line, such as {"id": "a", "command": ["true"]}`)
 			}
 			if !yield(next) {

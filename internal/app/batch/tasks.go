@@ -17,27 +17,27 @@ import (
 // maxProblems is how many bad lines are named before reading stops.
 const maxProblems = 20
 
-// A key stands for text that would take too much memory.
-type key [12]byte
+// A hash stands in for text that would take too much memory to keep.
+type hash [12]byte
 
-func keyOf(data []byte) key {
+func hashOf(data []byte) hash {
 	sum := sha256.Sum256(data)
-	return key(sum[:])
+	return hash(sum[:])
 }
 
-func (k key) String() string { return hex.EncodeToString(k[:]) }
+func (h hash) String() string { return hex.EncodeToString(h[:]) }
 
-// Tasks are a task file that has been read and checked. They are kept in a file
-// with no name, so the original may be a pipe, or change, and be of any size.
+// Tasks are a task file that has been read and checked. They are copied to an
+// unlinked temporary file, so the original may be a pipe, may change, and may be of any size.
 type Tasks struct {
 	spool *os.File
-	index []place
-	byID  map[key]int32
+	index []indexEntry
+	byID  map[hash]int32
 	// baselines lists the tasks of each image or snapshot, in the file's order.
 	baselines [][]int32
 }
 
-type place struct {
+type indexEntry struct {
 	offset     int64
 	size, line int32
 }
@@ -50,12 +50,12 @@ func ReadTasks(name string, r io.Reader, check func(*trial.Task) error) (*Tasks,
 		return nil, err
 	}
 	_ = os.Remove(spool.Name())
-	t := &Tasks{spool: spool, byID: map[key]int32{}}
-	in := intake{Tasks: t, out: bufio.NewWriter(spool), check: check, byBaseline: map[key]int{}}
+	t := &Tasks{spool: spool, byID: map[hash]int32{}}
+	w := taskWriter{Tasks: t, out: bufio.NewWriter(spool), check: check, byBaseline: map[hash]int{}}
 
 	var problems []error
 	for row := range rows(r) {
-		err := in.add(row)
+		err := w.add(row)
 		if err == nil {
 			continue
 		}
@@ -68,23 +68,23 @@ func ReadTasks(name string, r io.Reader, check func(*trial.Task) error) (*Tasks,
 	if t.Len() == 0 && problems == nil {
 		problems = append(problems, fmt.Errorf("%s has no tasks", name))
 	}
-	if err := errors.Join(append(problems, in.out.Flush())...); err != nil {
+	if err := errors.Join(append(problems, w.out.Flush())...); err != nil {
 		_ = t.Close()
 		return nil, err
 	}
 	return t, nil
 }
 
-// An intake is what only the reading of tasks needs.
-type intake struct {
+// A taskWriter adds rows to Tasks. Its state is not needed once the file is read.
+type taskWriter struct {
 	*Tasks
 	out        *bufio.Writer
 	size       int64
 	check      func(*trial.Task) error
-	byBaseline map[key]int
+	byBaseline map[hash]int
 }
 
-func (in *intake) add(r row) error {
+func (w *taskWriter) add(r row) error {
 	if r.err != nil {
 		return r.err
 	}
@@ -92,26 +92,30 @@ func (in *intake) add(r row) error {
 	if err != nil {
 		return err
 	}
-	if first, taken := in.find(task.ID); taken {
-		return fmt.Errorf("the id %q is that of line %d too", task.ID, in.index[first].line)
+	if first, taken := w.find(task.ID); taken {
+		return fmt.Errorf("the id %q is that of line %d too", task.ID, w.index[first].line)
 	}
-	if err := in.check(&task); err != nil {
+	if err := w.check(&task); err != nil {
 		return err
 	}
 	data := encode(task)
 	if len(data) > int(maxTask) {
 		return errTooLong
 	}
-	_, _ = in.out.Write(data) // Flush has the error
+	_, _ = w.out.Write(data) // Flush reports any error
 
-	baseline := keyOf([]byte(task.Image + "\x00" + task.Snapshot))
-	if _, known := in.byBaseline[baseline]; !known {
-		in.byBaseline[baseline], in.baselines = len(in.baselines), append(in.baselines, nil)
+	baseline := hashOf([]byte(task.Image + "\x00" + task.Snapshot))
+	group, known := w.byBaseline[baseline]
+	if !known {
+		group = len(w.baselines)
+		w.byBaseline[baseline] = group
+		w.baselines = append(w.baselines, nil)
 	}
-	i, group := int32(in.Len()), &in.baselines[in.byBaseline[baseline]]
-	*group, in.byID[keyOf([]byte(task.ID))] = append(*group, i), i
-	in.index = append(in.index, place{in.size, int32(len(data)), int32(r.line)})
-	in.size += int64(len(data))
+	i := int32(w.Len())
+	w.baselines[group] = append(w.baselines[group], i)
+	w.byID[hashOf([]byte(task.ID))] = i
+	w.index = append(w.index, indexEntry{w.size, int32(len(data)), int32(r.line)})
+	w.size += int64(len(data))
 	return nil
 }
 
@@ -140,15 +144,15 @@ func (t *Tasks) Get(i int) (task trial.Task, err error) {
 }
 
 func (t *Tasks) find(id string) (i int, ok bool) {
-	n, ok := t.byID[keyOf([]byte(id))]
+	n, ok := t.byID[hashOf([]byte(id))]
 	return int(n), ok
 }
 
 // Close frees the tasks' file.
 func (t *Tasks) Close() error { return t.spool.Close() }
 
-// digestOf identifies what a task does, of which its labels are no part.
+// digestOf identifies what a task does. Its labels are left out.
 func digestOf(task trial.Task) string {
 	task.Labels = nil
-	return keyOf(encode(task)).String()
+	return hashOf(encode(task)).String()
 }

@@ -120,6 +120,8 @@ func TestBadLinesAreNamed(t *testing.T) {
 		{good + `{"id": "` + strings.Repeat("x", 1<<20) + `"}`, "tasks:3: the task takes more than the limit"},
 		{good + `{"id": "b", "env": ` + strings.Repeat("[", 100_000), "tasks:3: this is not valid JSON"},
 		{strings.Repeat("{}\n", 100), "tasks:20: the task has no id\nand more"},
+		{"```csv\nid\na\n```\n", "tasks:1: this is a Markdown code block"},
+		{"The tasks:\n```json\n" + good + "```\n", "tasks:2: this is a Markdown code block"},
 		{"Title\nid,prompt\na,b\n", `tasks:2: the column "prompt" is unknown`},
 		{"id,image,Image\n", "tasks:1: the column \"Image\" is there twice"},
 		{"id,command\na,\"1\n2\"\n\nb,echo 1,2\n", "tasks:5: cell 3 has no column"},

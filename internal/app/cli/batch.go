@@ -142,7 +142,7 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) (err error) {
 
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	if b.Hire = local.Hire; o.nomad {
+	if b.NewWorker = local.NewWorker; o.nomad {
 		first, err := b.Tasks.Get(0)
 		if err != nil {
 			return err
@@ -152,17 +152,17 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) (err error) {
 			return err
 		}
 		defer func() { warn(cluster.Close()) }()
-		b.Hire = cluster.Hire
+		b.NewWorker = cluster.NewWorker
 	} else {
 		_, err := o.host.Sweep(ctx)
 		warn(err)
 	}
 
 	var progress batchProgress
-	b.Show, b.Say = progress.show, progress.say
-	tally, err := b.Run(ctx)
+	b.Progress, b.Notify = progress.show, progress.say
+	counts, err := b.Run(ctx)
 	progress.clear()
-	return o.conclude(cmd.OutOrStdout(), tally, err)
+	return o.conclude(cmd.OutOrStdout(), counts, err)
 }
 
 func warn(err error) {
@@ -234,9 +234,9 @@ func untilSignal(parent context.Context) (context.Context, func()) {
 }
 
 // conclude writes the summary, and returns the command's error.
-func (o *batchOptions) conclude(w io.Writer, t batch.Tally, stopped error) error {
+func (o *batchOptions) conclude(w io.Writer, t batch.Counts, stopped error) error {
 	status, interrupted := errors.AsType[exitStatus](stopped)
-	_, bounded := errors.AsType[batch.Bound](stopped)
+	_, bounded := errors.AsType[batch.LimitError](stopped)
 	if stopped != nil && !interrupted && !bounded && t.Done() == t.Earlier {
 		return stopped
 	}

@@ -22,7 +22,7 @@ type batchProgress struct {
 	lastDone int
 }
 
-func (p *batchProgress) show(t batch.Tally) {
+func (p *batchProgress) show(t batch.Counts) {
 	const lineEvery, lineAtLeastEvery, barWidth = 5 * time.Second, time.Minute, 24
 	line := progressLine(t)
 	width, _, err := term.GetSize(int(os.Stderr.Fd()))
@@ -48,7 +48,7 @@ func (p *batchProgress) say(news string) {
 	say(news)
 }
 
-func progressLine(t batch.Tally) string {
+func progressLine(t batch.Counts) string {
 	line := fmt.Sprintf("%d/%d", t.Done(), t.Total)
 	if rate := t.Rate(); rate > 0 {
 		left := time.Duration(float64(t.Total-t.Done()) / rate * float64(time.Second))
@@ -57,7 +57,7 @@ func progressLine(t batch.Tally) string {
 	return fmt.Sprintf("%s, %s, %d running", line, statuses(t), t.Running)
 }
 
-func statuses(t batch.Tally) string {
+func statuses(t batch.Counts) string {
 	text := fmt.Sprintf("%d passed, %d failed", t.Passed, t.Failed)
 	if t.Errors > 0 {
 		text += fmt.Sprintf(", %d in error", t.Errors)
@@ -75,7 +75,7 @@ func perTime(perSecond float64) string {
 	return fmt.Sprintf("%.1f/h", perSecond*3600)
 }
 
-func writeSummary(w io.Writer, t batch.Tally, dir string) {
+func writeSummary(w io.Writer, t batch.Counts, dir string) {
 	row := func(name, format string, args ...any) {
 		fmt.Fprintf(w, "%-10s %s\n", name, printable.String(fmt.Sprintf(format, args...)))
 	}

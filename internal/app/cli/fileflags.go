@@ -29,13 +29,8 @@ func (o *fileOptions) declare(flags *pflag.FlagSet) {
 
 // override applies the flags to a spec.
 func (o *fileOptions) override(spec *policy.Spec) error {
-	if path, ok := strings.CutPrefix(o.workspace, "image:"); ok {
-		spec.Workspace = &policy.WorkspaceSpec{Path: path}
-	} else if strings.Contains(o.workspace, "://") {
-		url, ref, _ := strings.Cut(o.workspace, "#")
-		spec.Workspace = &policy.WorkspaceSpec{Git: url, Ref: ref}
-	} else if o.workspace != "" {
-		spec.Workspace = &policy.WorkspaceSpec{Local: o.workspace}
+	if o.workspace != "" {
+		spec.Workspace = policy.ParseWorkspace(o.workspace)
 	}
 	if o.inputs != nil {
 		spec.Inputs = nil

@@ -104,12 +104,14 @@ func (s *setup) install(ctx context.Context) error {
 
 // readSettings takes the plugin's settings from Nomad's configuration if that has any,
 // and otherwise from the options.
-func (s *setup) readSettings() (err error) {
+func (s *setup) readSettings() error {
 	s.NomadConfig = cmp.Or(s.NomadConfig, DefaultNomadConfig)
 	s.BinDir = cmp.Or(s.BinDir, DefaultBinDir)
-	if s.nomad, err = readNomadConfig(s.NomadConfig); err != nil {
+	nomad, err := readNomadConfig(s.NomadConfig)
+	if err != nil {
 		return fmt.Errorf("read Nomad's configuration: %w", err)
 	}
+	s.nomad = nomad
 	if s.nomad.pluginFile == "" {
 		s.Policy = cmp.Or(s.Policy, DefaultPolicy)
 		s.VaultAddress = cmp.Or(s.VaultAddress, os.Getenv("VAULT_ADDR"))
@@ -123,7 +125,8 @@ func (s *setup) readSettings() (err error) {
 		if *path == "" {
 			continue
 		}
-		if *path, err = filepath.Abs(*path); err != nil {
+		*path, err = filepath.Abs(*path)
+		if err != nil {
 			return fmt.Errorf("make a path absolute: %w", err)
 		}
 	}

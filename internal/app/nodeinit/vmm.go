@@ -23,7 +23,7 @@ import (
 // The major versions of Cloud Hypervisor whose API Paddock speaks.
 const oldestVMM, newestVMM = 53, 55
 
-// installVMM makes sure of Cloud Hypervisor, if the operator gave one or the node can use one.
+// installVMM installs or checks Cloud Hypervisor, if the operator gave one or the node can use one.
 func (s *setup) installVMM(ctx context.Context) error {
 	needed := runtime.GOARCH == "amd64" && slices.Contains(s.permitted, plan.CloudHypervisor)
 	if !needed && s.CloudHypervisor == "" {

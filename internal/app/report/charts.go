@@ -59,7 +59,7 @@ type lane struct {
 	Bars        []bar
 }
 
-// A bar stands in a slot. Its height is at most 1, and Row is its first event's.
+// A bar counts the events of one slot. Its height is at most 1, and Row is its first event's.
 type bar struct {
 	Slot, Count, Row int
 	Top, Height      string
@@ -131,7 +131,7 @@ func (r *Report) plots(result *record.Result) []plot {
 		result = new(record.Result) // whose limits are not known yet
 	}
 	last, limits := r.lastUsage(result), result.Plan.Limits
-	last.Memory = r.samples[len(r.samples)-1].Memory // of which there is none at the end
+	last.Memory = r.samples[len(r.samples)-1].Memory // the final usage has no current memory
 	samples := append(slices.Clone(r.samples), sample{r.length(), last})
 
 	var cpu, memory, output []point
@@ -153,7 +153,7 @@ func (r *Report) plots(result *record.Result) []plot {
 	}
 }
 
-// plot draws points under a limit, unless that is zero. Peak is one that fell between them.
+// plot draws points under a limit, unless that is zero. Peak is a maximum that the samples may have missed.
 func (r *Report) plot(name string, points []point, peak, limit float64, format func(float64) string) plot {
 	for _, p := range points {
 		peak = max(peak, p.value)

@@ -14,7 +14,8 @@ import (
 // maxText is how many characters of one value are shown. The log has the rest.
 const maxText = 2000
 
-// text spells out what a browser would hide or obey, such as a change of direction.
+// text truncates a value, and escapes the characters that a browser would hide or obey,
+// such as a change of direction.
 func text(s string) string {
 	if len(s) > maxText {
 		if short := fmt.Sprintf("%.*s", maxText, s); short != s {
@@ -53,27 +54,27 @@ func newRow(alarm bool, cells ...string) row {
 	return row{Cells: cells, Alarm: alarm}
 }
 
-// A ledger is a map that remembers the order of its keys. The zero value is empty.
-type ledger[K comparable, V any] struct {
+// An orderedMap is a map that remembers the order of its keys. The zero value is empty.
+type orderedMap[K comparable, V any] struct {
 	keys   []K
 	values map[K]*V
 }
 
-// at returns the value of a key, which it adds if need be.
-func (l *ledger[K, V]) at(key K) *V {
-	if l.values == nil {
-		l.values = map[K]*V{}
+// at returns the value of a key, adding a zero one if there is none.
+func (m *orderedMap[K, V]) at(key K) *V {
+	if m.values == nil {
+		m.values = map[K]*V{}
 	}
-	if l.values[key] == nil {
-		l.keys, l.values[key] = append(l.keys, key), new(V)
+	if m.values[key] == nil {
+		m.keys, m.values[key] = append(m.keys, key), new(V)
 	}
-	return l.values[key]
+	return m.values[key]
 }
 
-func (l *ledger[K, V]) all() iter.Seq2[K, *V] {
+func (m *orderedMap[K, V]) all() iter.Seq2[K, *V] {
 	return func(yield func(K, *V) bool) {
-		for _, key := range l.keys {
-			if !yield(key, l.values[key]) {
+		for _, key := range m.keys {
+			if !yield(key, m.values[key]) {
 				return
 			}
 		}
@@ -85,29 +86,30 @@ func eventList(id, title, empty string, rows []row) list {
 }
 
 type fileUse struct {
-	deeds   []string // distinct, and at most maxDeeds
-	last    string   // the program
-	changed bool
+	operations  []string // distinct, and at most maxOperations
+	lastProgram string
+	changed     bool
 }
 
-const maxDeeds = 8
+const maxOperations = 8
 
 func (r *Report) addFile(e record.Event) {
 	if e.Type != record.TypeFile || e.Op == record.OpRead {
 		return
 	}
-	note := func(path, deed string) {
+	note := func(path, operation string) {
 		use := r.files.at(path)
 		switch e.Result {
 		case record.OK:
 			use.changed = true
 		case "": // it was logged before it was tried
-			use.changed, deed = true, deed+" from outside"
+			use.changed, operation = true, operation+" from outside"
 		default:
-			deed += " failed: " + e.Result
+			operation += " failed: " + e.Result
 		}
-		if use.last = r.processes.name(e.PID); len(use.deeds) < maxDeeds && !slices.Contains(use.deeds, deed) {
-			use.deeds = append(use.deeds, deed)
+		use.lastProgram = r.processes.name(e.PID)
+		if len(use.operations) < maxOperations && !slices.Contains(use.operations, operation) {
+			use.operations = append(use.operations, operation)
 		}
 	}
 	switch e.Op {
@@ -134,7 +136,7 @@ func (r *Report) fileList() list {
 	l := list{"files", "Files changed", "The log has no change to a file.", []column{{"Path", wide}, {"Changes", wide}, {"Last by", word}}, nil}
 	for _, path := range slices.Sorted(slices.Values(r.files.keys)) {
 		use := r.files.at(path)
-		l.Rows = append(l.Rows, newRow(false, path, strings.Join(use.deeds, ", "), use.last))
+		l.Rows = append(l.Rows, newRow(false, path, strings.Join(use.operations, ", "), use.lastProgram))
 	}
 	return l
 }
@@ -144,7 +146,7 @@ type hostKey struct{ endpoint, verdict string }
 type hostUse struct {
 	times, requests int
 	sent, received  int64
-	reason          string // the first
+	reason          string // of the first connection that had one
 }
 
 func (r *Report) addHost(e record.Event) {

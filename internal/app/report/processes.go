@@ -9,7 +9,7 @@ import (
 )
 
 // A process is one program that ran, or a fork that started none. Forks are not
-// shown, but they join their children to their own parent.
+// shown, but they link their children to their own parent.
 type process struct {
 	isProgram     bool
 	name, command string
@@ -57,7 +57,7 @@ func (t *processes) add(e record.Event, age time.Duration) {
 	case record.TypeExec:
 		name := e.Path
 		if len(e.Argv) > 0 {
-			name = e.Argv[0] // which tells the faces of one binary apart
+			name = e.Argv[0] // which tells apart the applets of a binary such as BusyBox
 		}
 		next := &process{isProgram: true, name: path.Base(name), command: e.Command(), pid: e.PID, began: age, hasParent: true}
 		p.status, p.children = "replaced", append(p.children, next)
@@ -89,7 +89,8 @@ func (t *processes) list() list {
 		if p.listed {
 			return
 		}
-		if p.listed = true; p.isProgram {
+		p.listed = true
+		if p.isProgram {
 			line := newRow(p.failed, seconds(p.began), fmt.Sprint(p.pid), p.command, p.took, p.status)
 			line.Depth, depth = depth, depth+1
 			l.Rows = append(l.Rows, line)

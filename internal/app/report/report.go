@@ -44,9 +44,9 @@ type Report struct {
 	gaps         bool
 
 	processes   processes
-	files       ledger[string, fileUse]
-	hosts       ledger[hostKey, hostUse]
-	credentials ledger[credentialKey, credentialUse]
+	files       orderedMap[string, fileUse]
+	hosts       orderedMap[hostKey, hostUse]
+	credentials orderedMap[credentialKey, credentialUse]
 }
 
 // Add takes the next event.
@@ -81,15 +81,15 @@ func (r *Report) Add(e record.Event) {
 
 func seconds(d time.Duration) string { return fmt.Sprintf("%.3f", d.Seconds()) }
 
-// A fact is a name and a value. Its tone, "good", "warn" or "bad", gives it a colour.
-type fact struct{ Name, Value, Tone string }
+// A field is a name and a value. Its tone, "good", "warn" or "bad", gives it a colour.
+type field struct{ Name, Value, Tone string }
 
 // page is what the template shows.
 type page struct {
 	Title, Command, Message string
-	Outcome, Seal           fact
+	Outcome, Seal           field
 	Caveats                 []string
-	Tiles, Setup            []fact
+	Tiles, Setup            []field
 	Timeline                timeline
 	Plots                   []plot
 	Lists                   []list
@@ -99,10 +99,10 @@ type page struct {
 	Script template.JS
 }
 
-// Write writes the page. Name stands in for what a record with no result cannot say.
+// Write writes the page. Name is its title if the record has no result.
 func (r *Report) Write(w io.Writer, name string, f record.Finding) error {
 	p := page{
-		Title: name, Outcome: fact{Value: "not ended", Tone: "warn"}, Seal: sealOf(f), Caveats: r.caveats(f),
+		Title: name, Outcome: field{Value: "not ended", Tone: "warn"}, Seal: sealOf(f), Caveats: r.caveats(f),
 		Tiles: r.tiles(f), Timeline: r.timeline(), Plots: r.plots(f.Result),
 		Lists: []list{
 			eventList("attention", "Denials and limits", "Nothing was denied, and no limit was reached.", r.alarms),
@@ -134,34 +134,34 @@ func (p *page) describe(r record.Result) {
 		p.Title = fmt.Sprintf("%s in %.8s", task, r.Labels[record.LabelAlloc])
 	}
 	p.Command = printable.Command(slices.Concat(r.Plan.Entrypoint, r.Plan.Command))
-	p.Outcome = fact{Value: fmt.Sprintf("%s, status %d", r.Outcome, r.ExitCode), Tone: "bad"}
+	p.Outcome = field{Value: fmt.Sprintf("%s, status %d", r.Outcome, r.ExitCode), Tone: "bad"}
 	if r.Outcome == record.Exited && r.ExitCode == 0 {
 		p.Outcome.Tone = "good"
 	}
-	p.Setup = slices.DeleteFunc([]fact{
+	p.Setup = slices.DeleteFunc([]field{
 		{Name: "Created", Value: r.CreatedAt.UTC().Format(time.DateTime + " UTC")},
 		{Name: "Image", Value: strings.TrimSpace(r.Plan.Image + " " + r.ImageDigest)},
 		{Name: "Isolation", Value: cmp.Or(r.Machine, string(r.Plan.Isolation))},
 		{Name: "Profile", Value: r.Plan.Profile},
 		{Name: "Allowed", Value: strings.Trim(fmt.Sprint(r.Plan.Egress.Allow), "[]")},
-	}, func(f fact) bool { return f.Value == "" })
+	}, func(f field) bool { return f.Value == "" })
 }
 
-func sealOf(f record.Finding) fact {
+func sealOf(f record.Finding) field {
 	switch {
 	case f.Condition == record.Tampered:
-		return fact{Value: "tampered with", Tone: "bad"}
+		return field{Value: "tampered with", Tone: "bad"}
 	case f.Condition == record.Unsealed:
-		return fact{Value: "unsealed", Tone: "warn"}
+		return field{Value: "unsealed", Tone: "warn"}
 	case f.Result.SealedLate:
-		return fact{Name: f.Key.String(), Value: "sealed late", Tone: "warn"}
+		return field{Name: f.Key.String(), Value: "sealed late", Tone: "warn"}
 	case !f.Trusted:
-		return fact{Name: f.Key.String(), Value: "seal holds, key unchecked", Tone: "warn"}
+		return field{Name: f.Key.String(), Value: "seal holds, key unchecked", Tone: "warn"}
 	}
-	return fact{Name: f.Key.String(), Value: "seal holds", Tone: "good"}
+	return field{Name: f.Key.String(), Value: "seal holds", Tone: "good"}
 }
 
-// caveats are the reasons not to take the page for the whole truth.
+// caveats are the reasons why the page may be incomplete or wrong.
 func (r *Report) caveats(f record.Finding) []string {
 	caveats := strings.Split(f.String(), "\n")
 	switch f.Condition {
@@ -182,7 +182,7 @@ func (r *Report) caveats(f record.Finding) []string {
 	return caveats
 }
 
-func (r *Report) tiles(f record.Finding) []fact {
+func (r *Report) tiles(f record.Finding) []field {
 	used, ran := r.lastUsage(f.Result), r.ended.Sub(r.began)
 	var allowed, denied, tokens int
 	for key := range r.hosts.all() {
@@ -195,7 +195,7 @@ func (r *Report) tiles(f record.Finding) []fact {
 	for _, use := range r.credentials.all() {
 		tokens += use.input + use.output
 	}
-	tiles := []fact{
+	tiles := []field{
 		{Name: "Ran for", Value: record.Brief(ran)},
 		{Name: "CPU time", Value: record.Brief(used.CPU)},
 		{Name: "Peak memory", Value: record.Bytes(used.PeakMemory)},

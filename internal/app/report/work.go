@@ -9,12 +9,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-// describeWork adds what the task handed back, after the denials.
+// describeWork adds the task's patch, artifacts and verdict, after the denials.
 func (p *page) describeWork(r record.Result) {
 	var lists []list
 	if w := r.Workspace; w != nil {
 		summary := cmp.Or(w.Error, fmt.Sprintf("%d changed, %d flagged", w.Changed, w.Flagged))
-		p.Setup = append(p.Setup, fact{Name: "Workspace", Value: strings.TrimSpace(w.Dir+" "+w.Commit) + ": " + summary})
+		p.Setup = append(p.Setup, field{Name: "Workspace", Value: strings.TrimSpace(w.Dir+" "+w.Commit) + ": " + summary})
 		changes := list{
 			ID: "patch", Title: "Patch", Empty: cmp.Or(w.Error, "Nothing in the workspace changed."),
 			Columns: []column{{"Change", word}, {"File", wide}, {"May run as", word}},
@@ -32,7 +32,7 @@ func (p *page) describeWork(r record.Result) {
 		lists = append(lists, artifacts)
 	}
 	if r.Verifier != nil {
-		p.Setup = append(p.Setup, fact{Name: "Verifier", Value: r.Verifier.String()})
+		p.Setup = append(p.Setup, field{Name: "Verifier", Value: r.Verifier.String()})
 	}
 	p.Lists = slices.Insert(p.Lists, 1, lists...)
 }

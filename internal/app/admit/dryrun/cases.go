@@ -33,10 +33,11 @@ func RunCases(rules *policy.Policy, path string) ([]Result, error) {
 	}
 	results := make([]Result, len(cases))
 	for i, c := range cases {
-		results[i].Name = c.Name
-		if results[i].Failures, err = run(rules, c, filepath.Dir(path)); err != nil {
+		failures, err := run(rules, c, filepath.Dir(path))
+		if err != nil {
 			return nil, fmt.Errorf("%s: case %q: %w", path, c.Name, err)
 		}
+		results[i] = Result{c.Name, failures}
 	}
 	return results, nil
 }

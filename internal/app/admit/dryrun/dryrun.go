@@ -25,8 +25,8 @@ type Subject struct {
 	Namespace, JobID string
 }
 
-// An Outcome is what a policy makes of a subject.
-type Outcome struct {
+// A Verdict is what a policy makes of a subject.
+type Verdict struct {
 	// Problems is empty if the subject is admitted.
 	Problems []Problem
 	// Tasks are those on Paddock's driver. Once admitted, each has a plan.
@@ -41,7 +41,7 @@ type Problem struct {
 }
 
 // Judge returns an error only if ConfigFile cannot be read.
-func (s Subject) Judge(rules *policy.Policy) (Outcome, error) {
+func (s Subject) Judge(rules *policy.Policy) (Verdict, error) {
 	switch {
 	case s.Job != nil:
 		return s.judgeJob(rules), nil
@@ -50,16 +50,16 @@ func (s Subject) Judge(rules *policy.Policy) (Outcome, error) {
 	}
 	src, err := policy.ReadFile(s.ConfigFile)
 	if err != nil {
-		return Outcome{}, err
+		return Verdict{}, err
 	}
 	spec, err := policy.ParseSpec(s.ConfigFile, src)
 	if err != nil {
-		return Outcome{}, err
+		return Verdict{}, err
 	}
 	return s.judgeConfig(rules, spec), nil
 }
 
-func (s Subject) judgeJob(rules *policy.Policy) Outcome {
+func (s Subject) judgeJob(rules *policy.Policy) Verdict {
 	job := *s.Job.Job
 	if s.Namespace != "" {
 		job.Namespace = &s.Namespace
@@ -68,18 +68,18 @@ func (s Subject) judgeJob(rules *policy.Policy) Outcome {
 		job.ID = &s.JobID
 	}
 	verdict := admit.Judge(rules, &job)
-	out := Outcome{Tasks: verdict.Tasks}
+	out := Verdict{Tasks: verdict.Tasks}
 	for _, f := range verdict.Problems {
 		out.Problems = append(out.Problems, Problem{f.String(), s.Job.Locate(f.Path).Annotate(f.String())})
 	}
 	return out
 }
 
-func (s Subject) judgeConfig(rules *policy.Policy, spec policy.Spec) (out Outcome) {
+func (s Subject) judgeConfig(rules *policy.Policy, spec policy.Spec) (out Verdict) {
 	request := policy.Request{Spec: spec, Namespace: cmp.Or(s.Namespace, api.DefaultNamespace), Job: s.JobID}
 	plan, err := rules.Decide(request)
 	if err == nil {
-		return Outcome{Tasks: []admit.Task{{Request: request, Plan: &plan}}}
+		return Verdict{Tasks: []admit.Task{{Request: request, Plan: &plan}}}
 	}
 	problems, _ := errors.AsType[policy.Problems](err)
 	for _, p := range problems {
@@ -90,8 +90,8 @@ func (s Subject) judgeConfig(rules *policy.Policy, spec policy.Spec) (out Outcom
 
 // Select returns the tasks called name, or GROUP/name, or all of them if it is
 // empty. It is an error for there to be none.
-func (o Outcome) Select(name string) ([]admit.Task, error) {
-	tasks := slices.DeleteFunc(slices.Clone(o.Tasks), func(t admit.Task) bool {
+func (v Verdict) Select(name string) ([]admit.Task, error) {
+	tasks := slices.DeleteFunc(slices.Clone(v.Tasks), func(t admit.Task) bool {
 		return name != "" && name != t.Name && name != t.Group+"/"+t.Name
 	})
 	switch {

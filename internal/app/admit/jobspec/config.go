@@ -34,7 +34,8 @@ type configDecoder struct {
 }
 
 func (c *configDecoder) fail(path []string, format string, args ...any) {
-	if c.mistakes++; c.mistakes <= maxErrors {
+	c.mistakes++
+	if c.mistakes <= maxErrors {
 		c.notes = append(c.notes, ConfigNote{Path: path, Message: fmt.Sprintf(format, args...)})
 	}
 }

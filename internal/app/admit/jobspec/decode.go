@@ -39,13 +39,14 @@ func settingsOf(v reflect.Value) (settings map[string]setting, label reflect.Val
 }
 
 // block fills one of Nomad's structs.
-func (d *decoder) block(v reflect.Value, b instance) *place {
-	at := &place{offset: b.TypeRange.Start.Byte}
+func (d *decoder) block(v reflect.Value, b instance) *offsets {
+	at := &offsets{offset: b.TypeRange.Start.Byte}
 	settings, label := settingsOf(v)
 	extras, finish := dialect(v.Addr().Interface(), at, len(b.labels) > 0)
 	if extras != nil {
 		more, otherLabel := settingsOf(reflect.ValueOf(extras).Elem())
-		if maps.Copy(settings, more); otherLabel.IsValid() {
+		maps.Copy(settings, more)
+		if otherLabel.IsValid() {
 			label = otherLabel
 		}
 	}
@@ -66,7 +67,7 @@ func (d *decoder) block(v reflect.Value, b instance) *place {
 			d.fail(attr.NameRange, "%s is a block: write %[1]s { ... } with no =", attr.Name)
 		default:
 			d.assign(s.value.Addr().Interface(), attr, b.ctx)
-			at.set(s.field, placeOf(attr.Expr))
+			at.set(s.field, offsetsOf(attr.Expr))
 		}
 	}
 	for _, inner := range d.expand(b.Body, b.ctx) {
@@ -91,7 +92,7 @@ func (d *decoder) block(v reflect.Value, b instance) *place {
 }
 
 // nested stores a block in a setting of the block at parent.
-func (d *decoder) nested(s setting, b instance, parent *place) {
+func (d *decoder) nested(s setting, b instance, parent *offsets) {
 	t := s.value.Type()
 	switch {
 	case t.Kind() == reflect.Slice:
@@ -114,13 +115,13 @@ func (d *decoder) nested(s setting, b instance, parent *place) {
 		s.value.Set(reflect.ValueOf(object))
 		parent.set(s.field, at)
 	default:
-		at := &place{offset: b.TypeRange.Start.Byte}
+		at := &offsets{offset: b.TypeRange.Start.Byte}
 		s.value.Set(reflect.MakeMap(t))
 		for _, attr := range d.justAttributes(b.Body) {
 			item := reflect.New(t.Elem())
 			d.assign(item.Interface(), attr, b.ctx)
 			s.value.SetMapIndex(reflect.ValueOf(attr.Name), item.Elem())
-			at.set(attr.Name, placeOf(attr.Expr))
+			at.set(attr.Name, offsetsOf(attr.Expr))
 		}
 		parent.set(s.field, at)
 	}
@@ -165,8 +166,8 @@ func (d *decoder) assign(target any, attr *hclsyntax.Attribute, ctx *hcl.EvalCon
 // freeform reads a block whose schema Nomad does not know, such as config. An
 // inner block or an object literal becomes a list of one object, and so does
 // each label. Dynamic blocks are not expanded.
-func (d *decoder) freeform(block *hclsyntax.Block, ctx *hcl.EvalContext) (map[string]any, *place) {
-	object, at := map[string]any{}, &place{offset: block.TypeRange.Start.Byte}
+func (d *decoder) freeform(block *hclsyntax.Block, ctx *hcl.EvalContext) (map[string]any, *offsets) {
+	object, at := map[string]any{}, &offsets{offset: block.TypeRange.Start.Byte}
 	for _, attr := range attributes(block.Body) {
 		value, ok := d.eval(attr.Expr, ctx)
 		if !ok || value.IsNull() {
@@ -184,7 +185,7 @@ func (d *decoder) freeform(block *hclsyntax.Block, ctx *hcl.EvalContext) (map[st
 			plain = []any{plain}
 		}
 		object[attr.Name] = plain
-		at.set(attr.Name, placeOf(attr.Expr))
+		at.set(attr.Name, offsetsOf(attr.Expr))
 	}
 	repeats := map[string][]any{}
 	for _, inner := range block.Body.Blocks {
@@ -199,16 +200,16 @@ func (d *decoder) freeform(block *hclsyntax.Block, ctx *hcl.EvalContext) (map[st
 	return object, at
 }
 
-func placeOf(expr hclsyntax.Expression) *place {
-	at := &place{offset: expr.Range().Start.Byte}
+func offsetsOf(expr hclsyntax.Expression) *offsets {
+	at := &offsets{offset: expr.Range().Start.Byte}
 	switch expr := expr.(type) {
 	case *hclsyntax.TupleConsExpr:
 		for _, item := range expr.Exprs {
-			at.items = append(at.items, placeOf(item))
+			at.items = append(at.items, offsetsOf(item))
 		}
 	case *hclsyntax.ObjectConsExpr:
 		for _, item := range expr.Items {
-			at.set(hcl.ExprAsKeyword(item.KeyExpr), placeOf(item.ValueExpr))
+			at.set(hcl.ExprAsKeyword(item.KeyExpr), offsetsOf(item.ValueExpr))
 		}
 	}
 	return at

@@ -10,9 +10,9 @@ import (
 )
 
 // dialect covers what Nomad's job language has beyond the hcl tags of its structs.
-// For the block at a place it returns a struct of further settings, and what to do
-// once all are read. Either may be nil.
-func dialect(block any, at *place, labelled bool) (extras any, finish func()) {
+// For one block it returns a struct of further settings, and a function to call
+// once all have been read. Either may be nil.
+func dialect(block any, at *offsets, labelled bool) (extras any, finish func()) {
 	switch b := block.(type) {
 	case *api.Job:
 		x := new(jobExtras)
@@ -20,7 +20,7 @@ func dialect(block any, at *place, labelled bool) (extras any, finish func()) {
 	case *api.TaskGroup:
 		x := new(groupExtras)
 		return x, func() {
-			x.handDown(b.Tasks, at.fields["Tasks"], at)
+			x.applyTo(b.Tasks, at.fields["Tasks"], at)
 			if b.Scaling != nil {
 				b.Scaling.Type = cmp.Or(b.Scaling.Type, "horizontal")
 			}
@@ -59,13 +59,13 @@ type named struct {
 	Name string `hcl:",label"`
 }
 
-// groupExtras are blocks that a group or a job hands down to its tasks.
+// groupExtras are blocks that a group or a job passes on to its tasks.
 type groupExtras struct {
 	Vault   *api.Vault    `hcl:"vault,block"`
 	Secrets []*api.Secret `hcl:"secret,block"`
 }
 
-func (x groupExtras) handDown(tasks []*api.Task, tasksAt, from *place) {
+func (x groupExtras) applyTo(tasks []*api.Task, tasksAt, from *offsets) {
 	for i, task := range tasks {
 		at := tasksAt.items[i]
 		if task.Vault == nil && x.Vault != nil {
@@ -87,25 +87,25 @@ type jobExtras struct {
 	Tasks []*api.Task `hcl:"task,block"`
 }
 
-func (x *jobExtras) finish(job *api.Job, at *place) {
+func (x *jobExtras) finish(job *api.Job, at *offsets) {
 	job.ID = cmp.Or(job.ID, &x.Label)
 	job.Name = cmp.Or(job.Name, &x.Label)
 
-	groupsAt := cmp.Or(at.fields["TaskGroups"], &place{offset: at.offset})
+	groupsAt := cmp.Or(at.fields["TaskGroups"], &offsets{offset: at.offset})
 	at.set("TaskGroups", groupsAt)
 	for i, task := range x.Tasks {
 		taskAt := at.fields["Tasks"].items[i]
-		groupAt := &place{offset: taskAt.offset}
+		groupAt := &offsets{offset: taskAt.offset}
 		groupAt.add("Tasks", taskAt)
 		job.TaskGroups = slices.Insert(job.TaskGroups, i, &api.TaskGroup{Name: &task.Name, Tasks: []*api.Task{task}})
 		groupsAt.items = slices.Insert(groupsAt.items, i, groupAt)
 	}
 	for i, group := range job.TaskGroups {
-		groupExtras{x.Vault, x.Secrets}.handDown(group.Tasks, groupsAt.items[i].fields["Tasks"], at)
+		groupExtras{x.Vault, x.Secrets}.applyTo(group.Tasks, groupsAt.items[i].fields["Tasks"], at)
 	}
 }
 
-func separateDefaultIdentity(task *api.Task, at *place) {
+func separateDefaultIdentity(task *api.Task, at *offsets) {
 	i := slices.IndexFunc(task.Identities, func(id *api.WorkloadIdentity) bool { return id.Name == "" || id.Name == "default" })
 	if i < 0 {
 		return

@@ -115,13 +115,15 @@ func (s *source) checkTokens() Errors {
 	for _, t := range tokens {
 		switch t.Type {
 		case hclsyntax.TokenOBrace, hclsyntax.TokenOBrack, hclsyntax.TokenOParen, hclsyntax.TokenTemplateInterp, hclsyntax.TokenTemplateControl:
-			if depth++; depth > maxNesting {
+			depth++
+			if depth > maxNesting {
 				return s.errorAt(t.Range.Start.Byte, "nested deeper than the limit of %d", maxNesting)
 			}
 		case hclsyntax.TokenCBrace, hclsyntax.TokenCBrack, hclsyntax.TokenCParen, hclsyntax.TokenTemplateSeqEnd:
 			depth = max(depth-1, 0)
 		case hclsyntax.TokenBang, hclsyntax.TokenMinus, hclsyntax.TokenQuestion, hclsyntax.TokenStar:
-			if operators++; operators > maxOperators {
+			operators++
+			if operators > maxOperators {
 				return s.errorAt(t.Range.Start.Byte, "more operators than the limit of %d", maxOperators)
 			}
 		case hclsyntax.TokenLessThan:

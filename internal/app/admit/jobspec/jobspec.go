@@ -30,7 +30,7 @@ type File struct {
 	Job *api.Job
 
 	source *source
-	root   *place
+	root   *offsets
 }
 
 // Variables give values to an HCL job's variables. Later fields win.

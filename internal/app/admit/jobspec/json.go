@@ -25,7 +25,8 @@ func parseJSON(s *source) (*File, error) {
 	_, root, err := decodeJSON(s.text, &either)
 	if mistake, ok := errors.AsType[jsonError](err); ok {
 		return nil, s.errorAt(mistake.offset, "%s", mistake.text)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", s.name, err)
 	}
 	file := &File{&either.Job, s, root}
@@ -47,7 +48,7 @@ func DecodeJSON(data []byte, v any) (map[string]any, error) {
 	return object, err
 }
 
-func decodeJSON(data []byte, v any) (map[string]any, *place, error) {
+func decodeJSON(data []byte, v any) (map[string]any, *offsets, error) {
 	r := &jsonReader{Decoder: json.NewDecoder(bytes.NewReader(data)), data: data}
 	r.UseNumber()
 	value, root, err := r.value(reflect.TypeOf(v), 0)
@@ -99,9 +100,10 @@ func (r *jsonReader) token() (json.Token, error) {
 }
 
 // value reads what will be decoded as a t.
-func (r *jsonReader) value(t reflect.Type, depth int) (any, *place, error) {
-	at := &place{offset: r.offset()}
-	if r.values++; r.values > maxValues {
+func (r *jsonReader) value(t reflect.Type, depth int) (any, *offsets, error) {
+	at := &offsets{offset: r.offset()}
+	r.values++
+	if r.values > maxValues {
 		return nil, nil, jsonError{at.offset, fmt.Sprintf("more values than the limit of %d", maxValues)}
 	}
 	token, err := r.token()
@@ -123,22 +125,22 @@ func (r *jsonReader) value(t reflect.Type, depth int) (any, *place, error) {
 	return value, at, err
 }
 
-func (r *jsonReader) array(t reflect.Type, at *place, depth int) ([]any, error) {
+func (r *jsonReader) array(t reflect.Type, at *offsets, depth int) ([]any, error) {
 	if t.Kind() == reflect.Slice {
 		t = t.Elem()
 	}
 	items := []any{}
 	for r.More() {
-		item, place, err := r.value(t, depth)
+		item, itemAt, err := r.value(t, depth)
 		if err != nil {
 			return nil, err
 		}
-		items, at.items = append(items, item), append(at.items, place)
+		items, at.items = append(items, item), append(at.items, itemAt)
 	}
 	return items, nil
 }
 
-func (r *jsonReader) object(t reflect.Type, at *place, depth int) (map[string]any, error) {
+func (r *jsonReader) object(t reflect.Type, at *offsets, depth int) (map[string]any, error) {
 	object := map[string]any{}
 	for r.More() {
 		offset := r.offset()
@@ -151,11 +153,12 @@ func (r *jsonReader) object(t reflect.Type, at *place, depth int) (map[string]an
 		if _, repeated := object[key]; repeated {
 			return nil, jsonError{offset, fmt.Sprintf("the key %.100q is given twice: keep one", key)}
 		}
-		var place *place
-		if object[key], place, err = r.value(valueType, depth); err != nil {
+		value, valueAt, err := r.value(valueType, depth)
+		if err != nil {
 			return nil, err
 		}
-		at.set(key, place)
+		object[key] = value
+		at.set(key, valueAt)
 	}
 	return object, nil
 }
@@ -169,7 +172,8 @@ func member(t reflect.Type, key string) (string, reflect.Type) {
 	if t.Kind() == reflect.Struct {
 		for field := range t.Fields() {
 			name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-			if name = cmp.Or(name, field.Name); !field.Anonymous && strings.EqualFold(name, key) {
+			name = cmp.Or(name, field.Name)
+			if !field.Anonymous && strings.EqualFold(name, key) {
 				return name, field.Type
 			}
 		}

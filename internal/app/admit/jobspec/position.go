@@ -56,31 +56,31 @@ func (s *source) position(offset int) Position {
 	return Position{s.name, 1 + bytes.Count(head, []byte("\n")), 1 + len(before), strings.ReplaceAll(excerpt, "\t", " ")}
 }
 
-// A place is where a value starts in its file, with the places of its parts.
-type place struct {
+// offsets say where a value starts in its file, and where each of its parts does.
+type offsets struct {
 	offset int
-	fields map[string]*place
-	items  []*place
+	fields map[string]*offsets
+	items  []*offsets
 }
 
-func (p *place) set(name string, field *place) {
+func (p *offsets) set(name string, field *offsets) {
 	if p.fields == nil {
-		p.fields = map[string]*place{}
+		p.fields = map[string]*offsets{}
 	}
 	p.fields[name] = field
 }
 
 // add records one more block of a kind that may repeat.
-func (p *place) add(name string, block *place) {
+func (p *offsets) add(name string, block *offsets) {
 	if p.fields[name] == nil {
-		p.set(name, &place{offset: block.offset})
+		p.set(name, &offsets{offset: block.offset})
 	}
 	p.fields[name].items = append(p.fields[name].items, block)
 }
 
 // find follows a path as far as it leads. In a task's config a block and a list
 // of one block mean the same, so either is taken for the other.
-func (p *place) find(path []string) int {
+func (p *offsets) find(path []string) int {
 	for _, step := range path {
 		index, err := strconv.ParseUint(step, 10, 31)
 		if err != nil && len(p.items) > 0 {

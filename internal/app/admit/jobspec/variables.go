@@ -21,16 +21,18 @@ type variable struct {
 	validations []*hclsyntax.Block
 }
 
-// defineVariables settles var. It returns an error for a mistake outside the job's file.
+// defineVariables evaluates var. It returns an error for a mistake outside the job's file.
 func (d *decoder) defineVariables(single, several []*hclsyntax.Block, given Variables) error {
 	declared := map[string]*variable{}
 	declare := func(name string, v *variable, fallback *hclsyntax.Attribute) {
 		if declared[name] != nil {
 			d.fail(v.at, "the variable %q is declared twice", name)
 		}
-		if declared[name] = v; fallback != nil {
+		declared[name] = v
+		if fallback != nil {
 			value, _ := d.eval(fallback.Expr, d.global)
-			if v.value = &value; v.kind == cty.DynamicPseudoType && value.Type().IsPrimitiveType() {
+			v.value = &value
+			if v.kind == cty.DynamicPseudoType && value.Type().IsPrimitiveType() {
 				v.kind = value.Type()
 			}
 		}
@@ -48,8 +50,9 @@ func (d *decoder) defineVariables(single, several []*hclsyntax.Block, given Vari
 		d.only(block.Body, "type", "default", "description", "sensitive")
 		v := &variable{at: block.TypeRange, kind: cty.DynamicPseudoType, validations: block.Body.Blocks}
 		if attr := block.Body.Attributes["type"]; attr != nil {
-			var diags hcl.Diagnostics
-			if v.kind, diags = typeexpr.TypeConstraint(attr.Expr); diags.HasErrors() {
+			kind, diags := typeexpr.TypeConstraint(attr.Expr)
+			v.kind = kind
+			if diags.HasErrors() {
 				d.fail(attr.Expr.Range(), "%s", describe(diags[0]))
 			}
 		}
@@ -86,8 +89,11 @@ func (d *decoder) validate(block *hclsyntax.Block) {
 		return
 	}
 	var valid bool
+	if ok := d.assign(&valid, condition, d.global); !ok || valid {
+		return
+	}
 	var message string
-	if d.assign(&valid, condition, d.global) && !valid && d.assign(&message, explanation, d.global) {
+	if ok := d.assign(&message, explanation, d.global); ok {
 		d.fail(condition.Expr.Range(), "%s", message)
 	}
 }
@@ -176,7 +182,7 @@ func constants(s *source) (map[string]cty.Value, error) {
 	return values, nil
 }
 
-// defineLocals settles local. One may use another, in any order.
+// defineLocals evaluates local. One may use another, in any order.
 func (d *decoder) defineLocals(blocks []*hclsyntax.Block) {
 	written, values := map[string]*hclsyntax.Attribute{}, map[string]cty.Value{}
 	for _, block := range blocks {
@@ -187,8 +193,8 @@ func (d *decoder) defineLocals(blocks []*hclsyntax.Block) {
 			written[attr.Name] = attr
 		}
 	}
-	var settle func(name string) cty.Value
-	settle = func(name string) cty.Value {
+	var resolve func(name string) cty.Value
+	resolve = func(name string) cty.Value {
 		attr := written[name]
 		if value, seen := values[name]; seen {
 			if !value.IsKnown() && d.errs == nil {
@@ -200,7 +206,7 @@ func (d *decoder) defineLocals(blocks []*hclsyntax.Block) {
 		used := map[string]cty.Value{}
 		for _, reference := range attr.Expr.Variables() {
 			if other := localName(reference); written[other] != nil {
-				used[other] = settle(other)
+				used[other] = resolve(other)
 			}
 		}
 		d.global.Variables["local"] = cty.ObjectVal(used)
@@ -208,7 +214,7 @@ func (d *decoder) defineLocals(blocks []*hclsyntax.Block) {
 		return values[name]
 	}
 	for _, name := range slices.Sorted(maps.Keys(written)) {
-		settle(name)
+		resolve(name)
 	}
 	d.global.Variables["local"] = cty.ObjectVal(values)
 }

@@ -37,7 +37,7 @@ func (b *Board) WriteCSV(w io.Writer) error {
 	}
 
 	table := csv.NewWriter(w)
-	_ = table.Write(header) // Error has the error
+	_ = table.Write(header) // table.Error reports any error
 	_, err := batch.ReadResults(b.dir, func(r batch.Result) error {
 		var score, started string
 		if r.Score != nil {

@@ -78,7 +78,8 @@ type bar struct {
 func (b *Board) listed() []*task {
 	trials := 0
 	for i, t := range b.tasks {
-		if trials += len(t.Trials); trials > maxTrials {
+		trials += len(t.Trials)
+		if trials > maxTrials {
 			return b.tasks[:i]
 		}
 	}
@@ -97,7 +98,7 @@ func (b *Board) Records() (dirs []string) {
 	return dirs
 }
 
-// WritePage writes a page with no script. Base leads from its directory to the batch's.
+// WritePage writes a page with no script. Base is the batch's directory, relative to the page's.
 func (b *Board) WritePage(w io.Writer, title, base string) error {
 	p := page{
 		Title: title, Manifest: b.manifest, Caveats: b.caveats(), Tiles: b.tiles(), Tasks: b.listed(),
@@ -146,14 +147,14 @@ func percent(v float64) string { return fmt.Sprintf("%.1f%%", 100*v) }
 
 func share(part, whole int) float64 { return float64(part) / float64(max(1, whole)) }
 
-func passRate(t batch.Tally) string {
+func passRate(t batch.Counts) string {
 	if judged(t) == 0 {
 		return "–"
 	}
 	return percent(share(t.Passed, judged(t)))
 }
 
-func ending(r batch.Result) string {
+func outcomeOf(r batch.Result) string {
 	if r.Outcome == record.Exited {
 		return fmt.Sprintf("%s: exited with %d", r.Status, r.ExitCode)
 	}
@@ -161,11 +162,11 @@ func ending(r batch.Result) string {
 }
 
 func (b *Board) caveats() (caveats []string) {
-	if done := b.tally.Done(); done < b.manifest.Trials {
+	if done := b.counts.Done(); done < b.manifest.Trials {
 		caveats = append(caveats, fmt.Sprintf("The batch has not finished: %d of its %d trials have their result.", done, b.manifest.Trials))
 	}
-	if b.tally.Errors > 0 {
-		caveats = append(caveats, fmt.Sprintf("The rates leave out %d of %d trials, which could not be run or judged.", b.tally.Errors, b.tally.Done()))
+	if b.counts.Errors > 0 {
+		caveats = append(caveats, fmt.Sprintf("The rates leave out %d of %d trials, which could not be run or judged.", b.counts.Errors, b.counts.Done()))
 	}
 	for _, baseline := range slices.Sorted(maps.Keys(b.digests)) {
 		if n := len(b.digests[baseline]); n > 1 && len(caveats) < maxRows {
@@ -176,7 +177,7 @@ func (b *Board) caveats() (caveats []string) {
 }
 
 func (b *Board) tiles() []tile {
-	t := b.tally
+	t := b.counts
 	unlessZero := func(n int, tone string) string {
 		if n == 0 {
 			return ""
@@ -224,7 +225,7 @@ func (b *Board) passTable() table {
 	}
 	most := 0
 	for _, task := range b.tasks {
-		most = max(most, judged(task.Tally))
+		most = max(most, judged(task.Counts))
 	}
 	ks := slices.DeleteFunc([]int{1, 2, 3, 5, 10, 20, 50, 100}, func(k int) bool { return k >= most })
 	for _, k := range append(ks, most) {
@@ -239,35 +240,35 @@ func (b *Board) flakyTable() table {
 	t := table{Title: "Flaky tasks", Empty: "No task both passed and failed.", Columns: []string{"Passed", "Failed"}}
 	for _, task := range b.tasks {
 		if task.isFlaky() {
-			t.Rows = append(t.Rows, row{task.ID, share(task.Passed, judged(task.Tally)), []any{task.Passed, task.Failed}})
+			t.Rows = append(t.Rows, row{task.ID, share(task.Passed, judged(task.Counts)), []any{task.Passed, task.Failed}})
 		}
 	}
-	return t.cut()
+	return t.truncated()
 }
 
 func (b *Board) outcomeTable() table {
 	t := table{Title: "How trials ended", Empty: "None has.", Columns: []string{"Trials"}}
 	for name, trials := range b.outcomes {
-		t.Rows = append(t.Rows, row{name, share(trials, b.tally.Done()), []any{trials}})
+		t.Rows = append(t.Rows, row{name, share(trials, b.counts.Done()), []any{trials}})
 	}
-	return t.largestFirst().cut()
+	return t.largestFirst().truncated()
 }
 
 func (b *Board) deniedTable() table {
 	t := table{Title: "Most-denied hosts", Empty: "Nothing was denied.", Columns: []string{"Trials", "Denials"}}
 	for host, d := range b.denied {
-		t.Rows = append(t.Rows, row{host, share(d.Trials, b.tally.Done()), []any{d.Trials, d.Requests}})
+		t.Rows = append(t.Rows, row{host, share(d.Trials, b.counts.Done()), []any{d.Trials, d.Requests}})
 	}
-	return t.largestFirst().cut()
+	return t.largestFirst().truncated()
 }
 
 func (b *Board) labelTable() table {
 	t := table{Title: "By label", Columns: []string{"Pass rate", "Trials"}}
-	for l, tally := range b.labels {
-		t.Rows = append(t.Rows, row{l.Name + " = " + l.Value, share(tally.Passed, judged(*tally)), []any{passRate(*tally), tally.Done()}})
+	for l, counts := range b.labels {
+		t.Rows = append(t.Rows, row{l.Name + " = " + l.Value, share(counts.Passed, judged(*counts)), []any{passRate(*counts), counts.Done()}})
 	}
 	slices.SortFunc(t.Rows, func(x, y row) int { return cmp.Compare(x.Name, y.Name) })
-	return t.cut()
+	return t.truncated()
 }
 
 func (t table) largestFirst() table {
@@ -275,7 +276,7 @@ func (t table) largestFirst() table {
 	return t
 }
 
-func (t table) cut() table {
+func (t table) truncated() table {
 	if len(t.Rows) > maxRows {
 		t.Note, t.Rows = fmt.Sprintf("The first %d of %d", maxRows, len(t.Rows)), t.Rows[:maxRows]
 	}

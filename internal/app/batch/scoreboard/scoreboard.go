@@ -13,13 +13,13 @@ import (
 type Board struct {
 	dir      string
 	manifest batch.Manifest
-	tally    batch.Tally
-	// tasks are in the order of their need for attention.
+	counts   batch.Counts
+	// tasks are sorted worst first.
 	tasks             []*task
 	scores, durations []float64
 	outcomes          map[string]int
 	denied            map[string]*denial
-	labels            map[label]*batch.Tally
+	labels            map[label]*batch.Counts
 	digests           map[string]map[string]bool // by baseline
 }
 
@@ -29,7 +29,7 @@ type denial struct{ Requests, Trials int }
 
 type task struct {
 	ID string
-	batch.Tally
+	batch.Counts
 	Trials          []trial
 	scores, seconds []float64
 }
@@ -37,23 +37,24 @@ type task struct {
 type trial struct {
 	Number int
 	Status batch.Status
-	// Ending says how it ended, and Record where its record is.
-	Ending, Record string
+	// Outcome says how it ended, and Record where its record is.
+	Outcome, Record string
 }
 
-// judged leaves out the trials in error, which say nothing of a task.
-func judged(t batch.Tally) int { return t.Passed + t.Failed }
+// judged counts the trials that passed or failed. One in error says nothing about its task.
+func judged(t batch.Counts) int { return t.Passed + t.Failed }
 
 func (t *task) isFlaky() bool { return t.Passed > 0 && t.Failed > 0 }
 
 // Read reads the batch in dir, which may still be running.
-func Read(dir string) (_ *Board, err error) {
-	b := &Board{
-		dir: dir, outcomes: map[string]int{}, denied: map[string]*denial{},
-		labels: map[label]*batch.Tally{}, digests: map[string]map[string]bool{},
-	}
-	if b.manifest, err = batch.ReadManifest(dir); err != nil {
+func Read(dir string) (*Board, error) {
+	manifest, err := batch.ReadManifest(dir)
+	if err != nil {
 		return nil, err
+	}
+	b := &Board{
+		dir: dir, manifest: manifest, outcomes: map[string]int{}, denied: map[string]*denial{},
+		labels: map[label]*batch.Counts{}, digests: map[string]map[string]bool{},
 	}
 	byID := map[string]*task{}
 	if _, err := batch.ReadResults(dir, func(r batch.Result) error {
@@ -71,7 +72,7 @@ func Read(dir string) (_ *Board, err error) {
 	return b, nil
 }
 
-// entry returns a map's value, which it makes if need be.
+// entry returns a map's value, adding a zero one if there is none.
 func entry[K comparable, V any](m map[K]*V, key K) *V {
 	if m[key] == nil {
 		m[key] = new(V)
@@ -80,10 +81,10 @@ func entry[K comparable, V any](m map[K]*V, key K) *V {
 }
 
 func (b *Board) add(t *task, r batch.Result) {
-	b.tally.Add(r)
+	b.counts.Add(r)
 	t.Add(r)
-	t.ID, t.Trials = r.ID, append(t.Trials, trial{r.Trial, r.Status, ending(r), r.Record})
-	b.outcomes[ending(r)]++
+	t.ID, t.Trials = r.ID, append(t.Trials, trial{r.Trial, r.Status, outcomeOf(r), r.Record})
+	b.outcomes[outcomeOf(r)]++
 	if r.Score != nil {
 		b.scores, t.scores = append(b.scores, *r.Score), append(t.scores, *r.Score)
 	}
@@ -110,7 +111,7 @@ func (b *Board) add(t *task, r batch.Result) {
 // the ways to pick k of a task's trials, which makes it unbiased.
 func (b *Board) passAt(k int) (one, all float64, tasks int) {
 	for _, t := range b.tasks {
-		n := judged(t.Tally)
+		n := judged(t.Counts)
 		if n < k {
 			continue
 		}
@@ -131,7 +132,7 @@ func mean(values []float64) (m float64) {
 	return m
 }
 
-// quantile returns the value with that share of the others below it. There must be some.
+// quantile returns the value that has that share of the others below it. Values must not be empty.
 func quantile(values []float64, share float64) float64 {
 	slices.Sort(values)
 	return values[int(share*float64(len(values)-1)+0.5)]

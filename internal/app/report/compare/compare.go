@@ -1,8 +1,8 @@
 // Package compare says where two runs diverge.
 //
-// Processes run side by side, so the order of a log is partly chance. A run is
-// therefore taken as a bag of deeds, each an event less what differs between any
-// two runs. Order only decides how the differences are listed.
+// Processes run concurrently, so the order of a log is partly random. A run is therefore
+// compared as a multiset of actions. An action is an event without the details that differ
+// between any two runs. Order only decides how the differences are listed.
 package compare
 
 import (
@@ -27,20 +27,20 @@ type Run struct {
 
 	name     string
 	began    time.Time
-	deeds    map[string][]moment
+	actions  map[string][]occurrence
 	programs map[uint32]string // by the ID of the process that runs each
 	lost     bool
 }
 
-// A moment is when a deed was done.
-type moment struct {
+// An occurrence is when an action was done.
+type occurrence struct {
 	seq uint64
 	age time.Duration
 }
 
 // NewRun returns a run that has done nothing.
 func NewRun(name string) *Run {
-	return &Run{name: name, deeds: map[string][]moment{}, programs: map[uint32]string{}}
+	return &Run{name: name, actions: map[string][]occurrence{}, programs: map[uint32]string{}}
 }
 
 // Add takes the run's next event.
@@ -49,8 +49,8 @@ func (r *Run) Add(e record.Event) {
 		r.began = e.Time
 	}
 	if text := r.describe(e); text != "" {
-		deed := fmt.Sprintf("%-10s  %s", printable.String(string(e.Type)), withoutChance(text))
-		r.deeds[deed] = append(r.deeds[deed], moment{e.Seq, e.Time.Sub(r.began)})
+		action := fmt.Sprintf("%-10s  %s", printable.String(string(e.Type)), maskRandomNames(text))
+		r.actions[action] = append(r.actions[action], occurrence{e.Seq, e.Time.Sub(r.began)})
 	}
 }
 
@@ -69,9 +69,9 @@ func (r *Run) describe(e record.Event) string {
 		program := cmp.Or(r.programs[e.PID], "a forked process")
 		delete(r.programs, e.PID)
 		if e.ExitCode != nil && *e.ExitCode == 0 {
-			return "" // which its start has said
+			return "" // the exec event covers it
 		}
-		return deed(e) + ": " + program
+		return summarize(e) + ": " + program
 	case record.TypeDNS:
 		return printable.String(e.Host) // A and AAAA race
 	case record.TypeSyscall:
@@ -83,35 +83,35 @@ func (r *Run) describe(e record.Event) string {
 	case record.TypeNet:
 		e.Reason = "" // it may name an address
 	}
-	return deed(e)
+	return summarize(e)
 }
 
-func deed(e record.Event) string {
+func summarize(e record.Event) string {
 	e.PID, e.Untrusted = 0, false
 	return strings.Replace(e.Summary(), "  (pid 0)", "", 1)
 }
 
-// chance matches, after its first group, a part of a name that is new in each run:
+// randomName matches, after its first group, a part of a name that is new in each run:
 // a process's number, or a temporary file of gcc, mktemp, Python, pip, Go or git.
-var chance = sync.OnceValue(func() *regexp.Regexp {
+var randomName = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`(/proc/|/task/|/go-build|/go-link-)\d+|(/tmp/cc|/tmp_(?:obj|pack|idx)_|/sed|\.git/t)[A-Za-z0-9]{6}\b|(/tmp\.)[A-Za-z0-9]{6,10}\b|(/tmp/tmp|/pip-[a-z-]+-)[a-z0-9_]{8}\b`)
 })
 
-func withoutChance(text string) string { return chance().ReplaceAllString(text, "$1$2$3$4*") }
+func maskRandomNames(text string) string { return randomName().ReplaceAllString(text, "$1$2$3$4*") }
 
-// A surplus is a deed that one run did more often than the other.
-type surplus struct {
-	moment // of the first that the other run lacks
-	sign   byte
-	deed   string
-	times  int
-	others int
+// A difference is an action that one run did more often than the other.
+type difference struct {
+	occurrence // the first one that the other run lacks
+	sign       byte
+	action     string
+	times      int
+	others     int
 }
 
-func (r *Run) beyond(other *Run, sign byte) (all []surplus) {
-	for deed, moments := range r.deeds {
-		if n := len(other.deeds[deed]); len(moments) > n {
-			all = append(all, surplus{moments[n], sign, deed, len(moments), n})
+func (r *Run) extraActions(other *Run, sign byte) (all []difference) {
+	for action, occurrences := range r.actions {
+		if n := len(other.actions[action]); len(occurrences) > n {
+			all = append(all, difference{occurrences[n], sign, action, len(occurrences), n})
 		}
 	}
 	return all
@@ -134,14 +134,14 @@ func Diff(a, b *Run) (text string, differ bool) {
 		out.WriteString("\nThey were set up differently:\n" + settings)
 	}
 
-	all := append(a.beyond(b, '-'), b.beyond(a, '+')...)
+	all := append(a.extraActions(b, '-'), b.extraActions(a, '+')...)
 	if len(all) == 0 {
 		return out.String() + "\nThey did the same.\n", settings != ""
 	}
-	slices.SortFunc(all, func(x, y surplus) int { return cmp.Or(cmp.Compare(x.seq, y.seq), cmp.Compare(y.sign, x.sign)) })
+	slices.SortFunc(all, func(x, y difference) int { return cmp.Or(cmp.Compare(x.seq, y.seq), cmp.Compare(y.sign, x.sign)) })
 	out.WriteString("\nThey did different things, earliest first:\n")
 	for _, s := range all {
-		fmt.Fprintf(&out, "%c %-7s %8.3fs  %s", s.sign, fmt.Sprint("#", s.seq), s.age.Seconds(), s.deed)
+		fmt.Fprintf(&out, "%c %-7s %8.3fs  %s", s.sign, fmt.Sprint("#", s.seq), s.age.Seconds(), s.action)
 		if s.times > 1 {
 			fmt.Fprintf(&out, "  (%d times, against %d)", s.times, s.others)
 		}
