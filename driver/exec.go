@@ -11,6 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -62,7 +63,8 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 		defer mu.Unlock()
 		return stream.Send(out)
 	}
-	if slices.Equal(setup.GetCommand(), []string{control.Command}) {
+	isControl := slices.Equal(setup.GetCommand(), []string{control.Command})
+	if isControl {
 		defer heartbeat(send)()
 	}
 	result, err := d.exec(stream.Context(), setup.GetTaskId(), setup.GetCommand(), setup.GetTty(), process.IO{
@@ -71,6 +73,9 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 		Stderr: chunkWriter(func(c *pb.Chunk) error { return send(&pb.ExecOutput{Stderr: c}) }),
 		Resize: resize,
 	})
+	if err != nil && isControl { // see control.Command
+		_ = send(&pb.ExecOutput{Stderr: &pb.Chunk{Data: []byte(wire.EncodeError(err))}})
+	}
 	if err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
@@ -27,7 +28,7 @@ func (q *quota) reserve(host sandbox.Host, config sandbox.Config) (release func(
 			return nil, recoverable{fmt.Errorf("count the node's sandboxes: %w", err)}
 		}
 		if taken >= most {
-			return nil, recoverable{fmt.Errorf("this node already runs as many sandboxes as profile %q permits, with max_sandboxes_per_node = %d: "+
+			return nil, recoverable{wire.NoRoom.Errorf("this node already runs as many sandboxes as profile %q permits, with max_sandboxes_per_node = %d: "+
 				"try again when one has ended, or on another node", profile, most)}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
@@ -98,9 +99,10 @@ func (d *driver) start(ctx context.Context, node *nodeSettings, task *pb.TaskCon
 // fails the task.
 type recoverable struct{ error }
 
+// startStatus puts the error's code in its text, which is all that Nomad shows its callers.
 func startStatus(err error) error {
 	_, retry := errors.AsType[recoverable](err)
-	s, detailErr := status.New(codes.FailedPrecondition, oneLine(err.Error())).WithDetails(&pb.RecoverableError{Recoverable: retry})
+	s, detailErr := status.New(codes.FailedPrecondition, oneLine(wire.EncodeError(err))).WithDetails(&pb.RecoverableError{Recoverable: retry})
 	if detailErr != nil {
 		return errors.Join(err, detailErr)
 	}

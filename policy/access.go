@@ -1,6 +1,6 @@
 package policy
 
-import "fmt"
+import "github.com/paddock-sandbox/paddock/internal/proto/wire"
 
 // An Access is a way into a running task. Its value is the profile's setting.
 type Access string
@@ -21,7 +21,7 @@ func (p *Policy) Permit(access Access, namespace, job string) error {
 		return err
 	}
 	if profile.Closed[access] {
-		return fmt.Errorf("%s is not permitted by profile %q: the operator can set %[1]s = true there", access, profile.Name)
+		return wire.Denied.Errorf("%s is not permitted by profile %q: the operator can set %[1]s = true there", access, profile.Name)
 	}
 	return nil
 }

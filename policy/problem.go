@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
@@ -41,6 +42,9 @@ func (p Problem) Field() string {
 }
 
 func (p Problem) String() string { return p.Field() + ": " + p.Message }
+
+// Unwrap gives the problems their code, which is how other processes learn of a denial.
+func (ps Problems) Unwrap() error { return wire.Denied }
 
 func (ps Problems) Error() string {
 	var lines []string

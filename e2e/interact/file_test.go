@@ -17,6 +17,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -33,7 +34,7 @@ func TestFiles(t *testing.T) {
 		t.Run("kept watchers", b.testKeptWatchers)
 		t.Run("audit", b.testAudit)
 
-		refused(t, errorOf(b.Write(t.Context(), at("/endless"), rand.NewChaCha8([32]byte{}))), interact.ErrNoSpace, "disk limit")
+		refused(t, errorOf(b.Write(t.Context(), at("/endless"), rand.NewChaCha8([32]byte{}))), wire.NoSpace, "disk limit")
 		must(t, b.Remove(t.Context(), at("/endless")))
 	})
 }
@@ -59,15 +60,15 @@ func (b box) testContent(t *testing.T) {
 	must(t, b.write(t, at("/tmp/tool"), ""))
 	equal(t, b.sh(t, "wc -c </tmp/tool; mkfifo /tmp/fifo"), "0\n")
 
-	refused(t, errorOf(b.read(t, at("/missing"))), interact.ErrNotFound, "/missing")
-	refused(t, errorOf(b.read(t, at("/tmp"))), interact.ErrInvalid, "is a directory")
-	refused(t, b.write(t, at("/tmp"), "x"), interact.ErrInvalid, "is a directory")
-	refused(t, b.write(t, at("/tmp/tool/x"), "x"), interact.ErrInvalid, "not a directory")
+	refused(t, errorOf(b.read(t, at("/missing"))), wire.NotFound, "/missing")
+	refused(t, errorOf(b.read(t, at("/tmp"))), wire.Invalid, "is a directory")
+	refused(t, b.write(t, at("/tmp"), "x"), wire.Invalid, "is a directory")
+	refused(t, b.write(t, at("/tmp/tool/x"), "x"), wire.Invalid, "not a directory")
 	for _, endless := range []string{"/tmp/fifo", "/dev/zero"} {
-		refused(t, errorOf(b.read(t, at(endless))), interact.ErrInvalid, "not a regular file")
+		refused(t, errorOf(b.read(t, at(endless))), wire.Invalid, "not a regular file")
 	}
-	refused(t, b.Remove(t.Context(), at("/tmp/fifo/x")), interact.ErrInvalid, "not a directory")
-	refused(t, errorOf(b.Stat(t.Context(), at("/\x1b[2J"))), interact.ErrNotFound, `/\x1b[2J`)
+	refused(t, b.Remove(t.Context(), at("/tmp/fifo/x")), wire.Invalid, "not a directory")
+	refused(t, errorOf(b.Stat(t.Context(), at("/\x1b[2J"))), wire.NotFound, `/\x1b[2J`)
 }
 
 func (b box) listing(t *testing.T, dir string, depth int) string {
@@ -84,18 +85,18 @@ func (b box) listing(t *testing.T, dir string, depth int) string {
 func (b box) testDirectories(t *testing.T) {
 	ctx := t.Context()
 	must(t, errorOf(b.Mkdir(ctx, at("/d/a/b"))))
-	refused(t, errorOf(b.Mkdir(ctx, at("/d/a"))), interact.ErrExists, "/d/a")
+	refused(t, errorOf(b.Mkdir(ctx, at("/d/a"))), wire.Exists, "/d/a")
 	b.sh(t, "cd /d; touch z a/b/deep; ln -s a link; ln -s nowhere broken")
 	equal(t, b.listing(t, "/d", 1), "a broken link z")
 	equal(t, b.listing(t, "/d", 2), "a a/b broken link z")
 	equal(t, b.listing(t, "/d/link", 9), "b b/deep")
-	refused(t, errorOf(b.List(ctx, at("/d/z"), 1)), interact.ErrInvalid, "not a directory")
+	refused(t, errorOf(b.List(ctx, at("/d/z"), 1)), wire.Invalid, "not a directory")
 	link, err := b.Stat(ctx, at("/d/link"))
 	equal(t, err == nil && link.IsDir() && !link.Mode.IsDir() && link.Target == "a", true)
 
 	must(t, errorOf(b.Move(ctx, at("/d/z"), "/d/new/y")))
-	refused(t, errorOf(b.Move(ctx, at("/d/z"), "/d/other/y")), interact.ErrNotFound, "/d/z")
-	refused(t, errorOf(b.Move(ctx, at("/d/new/y"), "/dev/shm/y")), interact.ErrInvalid, "another filesystem")
+	refused(t, errorOf(b.Move(ctx, at("/d/z"), "/d/other/y")), wire.NotFound, "/d/z")
+	refused(t, errorOf(b.Move(ctx, at("/d/new/y"), "/dev/shm/y")), wire.Invalid, "another filesystem")
 	must(t, errorOf(b.Move(ctx, at("/home"), "/moved"))) // from the image's layer
 	must(t, errorOf(b.Move(ctx, at("/moved"), "/home")))
 	must(t, b.Remove(ctx, at("/d/link")))
@@ -104,7 +105,7 @@ func (b box) testDirectories(t *testing.T) {
 	must(t, b.Remove(ctx, at("/d/a")))
 	equal(t, b.listing(t, "/d", 1), "broken new")
 	for _, everything := range []string{"", "/", "/d/.."} {
-		refused(t, b.Remove(ctx, at(everything)), interact.ErrInvalid, "refused")
+		refused(t, b.Remove(ctx, at(everything)), wire.Invalid, "refused")
 	}
 
 	b.sh(t, "mkdir /many; cd /many; for i in $(seq 1000); do : >$i-"+strings.Repeat("x", 200)+"; done")
@@ -115,8 +116,8 @@ func (b box) testPermissions(t *testing.T) {
 	ctx := t.Context()
 	b.sh(t, "echo secret >/root/secret; ln -s /root/secret /home/agent/link")
 	for _, path := range []string{"/root/secret", "link"} {
-		refused(t, errorOf(b.read(t, asAgent(path))), interact.ErrPermission, "permission denied")
-		refused(t, b.write(t, asAgent(path), "x"), interact.ErrPermission, "permission denied")
+		refused(t, errorOf(b.read(t, asAgent(path))), wire.Permission, "permission denied")
+		refused(t, b.write(t, asAgent(path), "x"), wire.Permission, "permission denied")
 	}
 	for _, err := range []error{
 		errorOf(b.Stat(ctx, asAgent("/root/secret"))),
@@ -127,7 +128,7 @@ func (b box) testPermissions(t *testing.T) {
 		errorOf(b.Unpack(ctx, asAgent("/etc"), archive(t, tar.Header{Name: "mine"}))),
 		b.Remove(ctx, asAgent("/etc/passwd")),
 	} {
-		refused(t, err, interact.ErrPermission, "permission denied")
+		refused(t, err, wire.Permission, "permission denied")
 	}
 	got, err := b.read(t, at("/home/agent/link"))
 	must(t, err)
@@ -140,7 +141,7 @@ func (b box) testConfinement(t *testing.T) {
 	must(t, os.WriteFile(outside, []byte("host"), 0o666))
 	b.sh(t, "ln -s ../../../../../.. /tmp/up")
 	for _, root := range []string{"", "/../../..", "/tmp/up"} {
-		refused(t, errorOf(b.read(t, at(root+outside))), interact.ErrNotFound, "no such file")
+		refused(t, errorOf(b.read(t, at(root+outside))), wire.NotFound, "no such file")
 		name, _ := b.read(t, at(root+"/etc/hostname"))
 		equal(t, name, "paddock\n")
 	}
@@ -151,10 +152,10 @@ func (b box) testConfinement(t *testing.T) {
 
 	// The agent is not in /proc, and the keeper is out of reach.
 	for _, path := range []string{"/proc/self/exe", "/proc/self/environ", "/proc/thread-self/mem"} {
-		refused(t, errorOf(b.read(t, at(path))), interact.ErrNotFound, path)
+		refused(t, errorOf(b.read(t, at(path))), wire.NotFound, path)
 	}
 	for _, path := range []string{"/proc/1/mem", "/proc/1/environ"} {
-		refused(t, errorOf(b.read(t, at(path))), interact.ErrPermission, path)
+		refused(t, errorOf(b.read(t, at(path))), wire.Permission, path)
 	}
 	for _, path := range []string{"/proc/1/exe", "/proc/1/root/etc/hostname"} {
 		if _, err := b.read(t, at(path)); err == nil {
@@ -162,10 +163,10 @@ func (b box) testConfinement(t *testing.T) {
 		}
 	}
 	sleeper := b.leave(t, interact.Command{Argv: []string{"sleep", "1d"}})
-	refused(t, errorOf(b.read(t, at(fmt.Sprintf("/proc/%d/exe", sleeper.PID)))), interact.ErrInvalid, "symbolic links")
+	refused(t, errorOf(b.read(t, at(fmt.Sprintf("/proc/%d/exe", sleeper.PID)))), wire.Invalid, "symbolic links")
 	name, _ := b.read(t, at(fmt.Sprintf("/proc/%d/comm", sleeper.PID)))
 	equal(t, name, "sleep\n")
-	refused(t, b.write(t, at("/proc/sys/kernel/hostname"), "x"), interact.ErrPermission, "read-only")
+	refused(t, b.write(t, at("/proc/sys/kernel/hostname"), "x"), wire.Permission, "read-only")
 }
 
 func archive(t *testing.T, headers ...tar.Header) io.Reader {
@@ -188,13 +189,13 @@ func (b box) testArchives(t *testing.T) {
 	equal(t, b.sh(t, `cd /home/agent/copy; find tree | sort | xargs stat -c '%n %a %U'; cat tree/sub/file; readlink tree/link`),
 		"tree 755 agent\ntree/link 777 agent\ntree/sub 755 agent\ntree/sub/empty 755 agent\ntree/sub/file 751 agent\ntext\n/etc\n")
 
-	refused(t, errorOf(b.Unpack(ctx, at("/in"), archive(t, tar.Header{Name: "../out"}))), interact.ErrInvalid, "outside its directory")
-	refused(t, errorOf(b.Unpack(ctx, at("/in"), archive(t, tar.Header{Name: "disk", Typeflag: tar.TypeBlock}))), interact.ErrInvalid, "device")
-	refused(t, errorOf(b.Unpack(ctx, at("/in"), strings.NewReader("not an archive"))), interact.ErrInvalid, "read the archive")
+	refused(t, errorOf(b.Unpack(ctx, at("/in"), archive(t, tar.Header{Name: "../out"}))), wire.Invalid, "outside its directory")
+	refused(t, errorOf(b.Unpack(ctx, at("/in"), archive(t, tar.Header{Name: "disk", Typeflag: tar.TypeBlock}))), wire.Invalid, "device")
+	refused(t, errorOf(b.Unpack(ctx, at("/in"), strings.NewReader("not an archive"))), wire.Invalid, "read the archive")
 	if _, err := b.Unpack(ctx, at("/in"), archive(t, tar.Header{Name: "up", Typeflag: tar.TypeSymlink, Linkname: "/"}, tar.Header{Name: "up/out"})); err == nil {
 		t.Error("an archive was unpacked through its own link")
 	}
-	refused(t, errorOf(b.Stat(ctx, at("/out"))), interact.ErrNotFound, "/out")
+	refused(t, errorOf(b.Stat(ctx, at("/out"))), wire.NotFound, "/out")
 }
 
 // expect takes changes until it has as many as it wants.
@@ -236,9 +237,9 @@ func (b box) testWatching(t *testing.T) {
 	for err == nil {
 		_, err = flat.Next()
 	}
-	refused(t, err, interact.ErrNotFound, "/w was removed")
-	refused(t, errorOf(b.Watch(t.Context(), interact.WatchRequest{Path: at("/w")})), interact.ErrNotFound, "/w")
-	refused(t, errorOf(b.Watch(t.Context(), interact.WatchRequest{Path: at("/etc/passwd")})), interact.ErrInvalid, "not a directory")
+	refused(t, err, wire.NotFound, "/w was removed")
+	refused(t, errorOf(b.Watch(t.Context(), interact.WatchRequest{Path: at("/w")})), wire.NotFound, "/w")
+	refused(t, errorOf(b.Watch(t.Context(), interact.WatchRequest{Path: at("/etc/passwd")})), wire.Invalid, "not a directory")
 }
 
 func (b box) testKeptWatchers(t *testing.T) {
@@ -259,14 +260,14 @@ func (b box) testKeptWatchers(t *testing.T) {
 		}
 		return nil
 	})
-	refused(t, err, interact.ErrLimit, "some are lost")
+	refused(t, err, wire.Limit, "some are lost")
 
 	for range interact.MaxWatchers {
 		_, err = b.KeepWatching(ctx, req)
 	}
-	refused(t, err, interact.ErrLimit, "16 watchers")
+	refused(t, err, wire.Limit, "16 watchers")
 	must(t, b.Unwatch(ctx, id))
-	refused(t, errorOf(b.Changes(ctx, id)), interact.ErrNotFound, id)
+	refused(t, errorOf(b.Changes(ctx, id)), wire.NotFound, id)
 	must(t, errorOf(b.KeepWatching(ctx, req)))
 }
 
@@ -295,9 +296,9 @@ func TestTaskThatIsNotRootHasNoOtherUser(t *testing.T) {
 			must(t, b.write(t, interact.Path{Path: "mine", User: id.User}, "x"))
 		}
 		for _, id.User = range []string{"root", "0", "1001", "agent:root"} {
-			refused(t, errorOf(b.Start(t.Context(), id)), interact.ErrPermission, "the task runs as user 1000")
-			refused(t, b.write(t, interact.Path{Path: "/tmp/x", User: id.User}, "x"), interact.ErrPermission, "the task runs as user 1000")
+			refused(t, errorOf(b.Start(t.Context(), id)), wire.Permission, "the task runs as user 1000")
+			refused(t, b.write(t, interact.Path{Path: "/tmp/x", User: id.User}, "x"), wire.Permission, "the task runs as user 1000")
 		}
-		refused(t, b.write(t, at("/etc/passwd"), "x"), interact.ErrPermission, "permission denied")
+		refused(t, b.write(t, at("/etc/passwd"), "x"), wire.Permission, "permission denied")
 	})
 }

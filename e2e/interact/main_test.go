@@ -149,10 +149,10 @@ func equal[T comparable](t *testing.T, got, want T) {
 // errorOf drops a result.
 func errorOf[T any](_ T, err error) error { return err }
 
-func refused(t *testing.T, err error, code interact.Code, words string) {
+func refused(t *testing.T, err error, code wire.Code, words string) {
 	t.Helper()
 	if !errors.Is(err, code) || !strings.Contains(err.Error(), words) {
-		t.Errorf("got %v (%s), want %s with %q", err, interact.CodeOf(err), code, words)
+		t.Errorf("got %v (%s), want %s with %q", err, wire.CodeOf(err), code, words)
 	}
 }
 

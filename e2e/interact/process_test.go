@@ -19,6 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -70,7 +71,7 @@ func (b box) testOutliving(t *testing.T) {
 	must(t, err)
 	must(t, first.conn.Close())
 
-	refused(t, errorOf(b.Start(t.Context(), c)), interact.ErrExists, `tag "reader"`)
+	refused(t, errorOf(b.Start(t.Context(), c)), wire.Exists, `tag "reader"`)
 	all, err := b.Processes(t.Context())
 	must(t, err)
 	if last := all[len(all)-1]; last.PID != p.PID || last.Tag != "reader" || last.Exit != nil || !slices.Equal(last.Argv, c.Argv) {
@@ -120,15 +121,15 @@ func (b box) testInput(t *testing.T) {
 	must(t, b.CloseStdin(t.Context(), which))
 	output, _ := b.finish(t, which)
 	equal(t, output, "300000\n")
-	refused(t, b.Input(t.Context(), which, []byte("x")), interact.ErrNotFound, "has ended")
+	refused(t, b.Input(t.Context(), which, []byte("x")), wire.NotFound, "has ended")
 
 	var echoed local.Buffer
 	must(t, errorOf(b.Run(t.Context(), script("cat"), process.IO{Stdin: strings.NewReader("tied"), Stdout: &echoed})))
 	equal(t, echoed.String(), "tied")
 
 	deaf := b.leave(t, script("sleep 1d"))
-	refused(t, b.Input(t.Context(), deaf, []byte("x")), interact.ErrInvalid, "not asked for")
-	refused(t, b.Resize(t.Context(), deaf, process.Size{Rows: 1, Cols: 1}), interact.ErrInvalid, "no terminal")
+	refused(t, b.Input(t.Context(), deaf, []byte("x")), wire.Invalid, "not asked for")
+	refused(t, b.Resize(t.Context(), deaf, process.Size{Rows: 1, Cols: 1}), wire.Invalid, "no terminal")
 
 	// A caller that gives up on a full pipe does not keep the next from closing it.
 	c.Argv[2] = "sleep 1d"
@@ -157,7 +158,7 @@ func (b box) testEndings(t *testing.T) {
 	_, exit := b.finish(t, which)
 	equal(t, exit, process.Killed(int(syscall.SIGTERM)))
 	b.await(t, "! ps | grep -q 'sleep 100[1]'")
-	refused(t, b.Signal(t.Context(), which, syscall.SIGTERM), interact.ErrNotFound, "has ended")
+	refused(t, b.Signal(t.Context(), which, syscall.SIGTERM), wire.NotFound, "has ended")
 
 	tied, timed := script("sleep 1d"), script("sleep 1d")
 	tied.Tied, timed.Timeout = true, 100*time.Millisecond
@@ -180,23 +181,23 @@ func (b box) testPause(t *testing.T) {
 func (b box) testRefusals(t *testing.T) {
 	for _, c := range []struct {
 		interact.Command
-		code  interact.Code
+		code  wire.Code
 		words string
 	}{
-		{interact.Command{}, interact.ErrInvalid, "no command"},
-		{interact.Command{Argv: []string{"missing"}}, interact.ErrNoCommand, "not found"},
-		{interact.Command{Argv: []string{"/etc/passwd"}}, interact.ErrCannotRun, "not executable"},
-		{interact.Command{Argv: []string{"true"}, Dir: "/missing"}, interact.ErrInvalid, "/missing"},
-		{interact.Command{Argv: []string{"true"}, Dir: "/root", User: "agent"}, interact.ErrInvalid, "permission denied"},
-		{interact.Command{Argv: []string{"true"}, User: "nobody"}, interact.ErrUser, `"nobody" is not in the image`},
-		{interact.Command{Argv: []string{"true"}, Env: map[string]string{"A=B": ""}}, interact.ErrInvalid, "variable"},
-		{script(strings.Repeat("#", 128<<10)), interact.ErrInvalid, "128 KiB"},
+		{interact.Command{}, wire.Invalid, "no command"},
+		{interact.Command{Argv: []string{"missing"}}, wire.NoCommand, "not found"},
+		{interact.Command{Argv: []string{"/etc/passwd"}}, wire.CannotRun, "not executable"},
+		{interact.Command{Argv: []string{"true"}, Dir: "/missing"}, wire.Invalid, "/missing"},
+		{interact.Command{Argv: []string{"true"}, Dir: "/root", User: "agent"}, wire.Invalid, "permission denied"},
+		{interact.Command{Argv: []string{"true"}, User: "nobody"}, wire.UnknownUser, `"nobody" is not in the image`},
+		{interact.Command{Argv: []string{"true"}, Env: map[string]string{"A=B": ""}}, wire.Invalid, "variable"},
+		{script(strings.Repeat("#", 128<<10)), wire.Invalid, "128 KiB"},
 	} {
 		refused(t, errorOf(b.Start(t.Context(), c.Command)), c.code, c.words)
 	}
 	// The keeper is a process, but not one of ours to signal.
-	refused(t, b.Signal(t.Context(), interact.Selector{PID: 1}, syscall.SIGKILL), interact.ErrNotFound, "PID 1")
-	refused(t, b.Signal(t.Context(), interact.Selector{}, syscall.SIGKILL), interact.ErrInvalid, "PID or its tag")
+	refused(t, b.Signal(t.Context(), interact.Selector{PID: 1}, syscall.SIGKILL), wire.NotFound, "PID 1")
+	refused(t, b.Signal(t.Context(), interact.Selector{}, syscall.SIGKILL), wire.Invalid, "PID or its tag")
 }
 
 // The limit is the agent's own, and starting so many under emulation takes long.
@@ -206,7 +207,7 @@ func TestProcessLimit(t *testing.T) {
 	for range interact.MaxProcesses {
 		last = b.leave(t, script("head -c 1000000 /dev/zero; exec sleep 1d #"+strings.Repeat("\x01", 8<<10)))
 	}
-	refused(t, errorOf(b.Start(t.Context(), script("true"))), interact.ErrLimit, "64 commands")
+	refused(t, errorOf(b.Start(t.Context(), script("true"))), wire.Limit, "64 commands")
 	all, err := b.Processes(t.Context())
 	must(t, err)
 	equal(t, len(all), interact.MaxProcesses)
@@ -214,14 +215,14 @@ func TestProcessLimit(t *testing.T) {
 	must(t, b.Signal(t.Context(), last, syscall.SIGKILL))
 	b.finish(t, last)
 	equal(t, b.sh(t, "echo room"), "room\n")
-	refused(t, errorOf(b.Attach(t.Context(), last, 0)), interact.ErrNotFound, "no process")
+	refused(t, errorOf(b.Attach(t.Context(), last, 0)), wire.NotFound, "no process")
 }
 
 func TestPorts(t *testing.T) {
 	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		b := start(t, isolation)
-		refused(t, errorOf(b.Dial(t.Context(), 8080)), interact.ErrNotListened, "port 8080")
-		refused(t, errorOf(b.Dial(t.Context(), 0)), interact.ErrInvalid, "1 to 65535")
+		refused(t, errorOf(b.Dial(t.Context(), 8080)), wire.NotListening, "port 8080")
+		refused(t, errorOf(b.Dial(t.Context(), 0)), wire.Invalid, "1 to 65535")
 
 		// The first server answers only at the end of its input.
 		b.leave(t, script("nc -ll -p 8081 -e wc -c"))

@@ -3,10 +3,10 @@ package client
 import (
 	"context"
 	"errors"
-	"strings"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // endingTime is how long a sandbox may take from losing its guest to sealing its record.
@@ -21,7 +21,7 @@ func (f *Fleet) HasEnded(ctx context.Context, box Sandbox) bool {
 	if err != nil {
 		return errors.Is(err, ErrEnded)
 	}
-	if _, err := interact.NewClient(supervisor).Processes(ctx); err == nil || isRefusal(err) {
+	if _, err := interact.NewClient(supervisor).Processes(ctx); err == nil || errors.Is(err, wire.Denied) {
 		return false
 	}
 	select {
@@ -38,6 +38,3 @@ func (f *Fleet) HasEnded(ctx context.Context, box Sandbox) bool {
 	}
 	return false
 }
-
-// isRefusal recognises a node's policy, of whose errors only the text arrives.
-func isRefusal(err error) bool { return strings.Contains(err.Error(), "not permitted") }

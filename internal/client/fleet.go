@@ -26,7 +26,7 @@ import (
 var (
 	ErrNotFound = errors.New("there is no such sandbox")
 	ErrExists   = errors.New("that name is taken")
-	ErrNoRoom   = errors.New("there is no room for the sandbox")
+	ErrNoRoom   = wire.NoRoom.Errorf("there is no room for the sandbox")
 	ErrEnded    = sandbox.ErrEnded
 )
 

@@ -155,10 +155,9 @@ func (c *cluster) dial(ctx context.Context, box Sandbox) (*wire.Client, error) {
 				return client, nil
 			}
 		}
-		// Only their text survives the exec stream.
-		if text := err.Error(); strings.Contains(text, ErrEnded.Error()) {
+		if errors.Is(err, wire.Ended) {
 			return nil, ErrEnded
-		} else if strings.Contains(text, "not permitted") || strings.Contains(text, nomad.PermissionDeniedErrorContent) {
+		} else if errors.Is(err, wire.Denied) || strings.Contains(err.Error(), nomad.PermissionDeniedErrorContent) {
 			return nil, err
 		}
 		select {

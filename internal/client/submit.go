@@ -87,10 +87,7 @@ func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (San
 	if _, said, ok := strings.Cut(reason, " desc = "); ok {
 		reason = said // without gRPC's wrapping
 	}
-	if strings.Contains(reason, "max_sandboxes_per_node") {
-		return Sandbox{}, fmt.Errorf("%w: %s", ErrNoRoom, reason)
-	}
-	return Sandbox{}, &StartError{reason}
+	return Sandbox{}, wire.DecodeError(reason)
 }
 
 // awaitCommand covers what follows Nomad's word that a task runs, which only means that
@@ -115,16 +112,11 @@ func (c *cluster) awaitCommand(ctx context.Context, box Sandbox) error {
 	}
 	for _, event := range alloc.TaskStates[TaskName].Events {
 		if reason, ok := strings.CutPrefix(event.Message, string(record.StartFailed)+": "); ok {
-			return &StartError{reason}
+			return errors.New(reason)
 		}
 	}
 	return nil
 }
-
-// A StartError is a node's reason for not starting a sandbox, such as its policy.
-type StartError struct{ Reason string }
-
-func (e *StartError) Error() string { return e.Reason }
 
 func (c *cluster) awaitPlacement(ctx context.Context, namespace, evalID string) (allocID string, err error) {
 	for q := query(ctx, namespace); ; {

@@ -91,7 +91,7 @@ func (h *host) stat(ctx context.Context, p interact.Path) (info interact.FileInf
 func (h *host) mkdir(ctx context.Context, p interact.Path) (info interact.FileInfo, err error) {
 	err = h.visit(ctx, p, func(v *visitor, path string) error {
 		if stat, err := os.Stat(path); err == nil && stat.IsDir() {
-			return interact.ErrExists.Errorf("the directory %s exists", path)
+			return wire.Exists.Errorf("the directory %s exists", path)
 		}
 		if err = os.MkdirAll(path, 0o755); err == nil {
 			info, err = v.lstat(path)
@@ -111,7 +111,7 @@ func (h *host) move(ctx context.Context, req interact.MoveRequest) (info interac
 			return err
 		}
 		if err = os.Rename(from, to); errors.Is(err, unix.EXDEV) {
-			return interact.ErrInvalid.Errorf("%s cannot be renamed to %s, which is on another filesystem: run mv", from, to)
+			return wire.Invalid.Errorf("%s cannot be renamed to %s, which is on another filesystem: run mv", from, to)
 		} else if err == nil {
 			info, err = v.lstat(to)
 		}
@@ -123,7 +123,7 @@ func (h *host) move(ctx context.Context, req interact.MoveRequest) (info interac
 func (h *host) remove(ctx context.Context, p interact.Path) (wire.None, error) {
 	return wire.None{}, h.visit(ctx, p, func(_ *visitor, path string) error {
 		if p.Path == "" || path == "/" {
-			return interact.ErrInvalid.Errorf("name what to remove: an empty path and the root directory are refused")
+			return wire.Invalid.Errorf("name what to remove: an empty path and the root directory are refused")
 		}
 		// RemoveAll would open the parent, and wait for ever if that is a pipe.
 		if _, err := os.Lstat(path); errors.Is(err, unix.ENOTDIR) {
@@ -206,7 +206,7 @@ func readDir(path string, limit int) ([]string, error) {
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	} else if len(names) > limit {
-		return nil, interact.ErrLimit.Errorf("%s has more than %d files", path, limit)
+		return nil, wire.Limit.Errorf("%s has more than %d files", path, limit)
 	}
 	slices.Sort(names)
 	return names, nil
@@ -237,7 +237,7 @@ func openRegular(path string, flags int, mode fs.FileMode) (*os.File, fs.FileInf
 	case stat.IsDir():
 		err = &fs.PathError{Op: "open", Path: path, Err: unix.EISDIR}
 	case !stat.Mode().IsRegular():
-		err = interact.ErrInvalid.Errorf("%s is not a regular file", path)
+		err = wire.Invalid.Errorf("%s is not a regular file", path)
 	default:
 		return f, stat, nil
 	}

@@ -62,7 +62,7 @@ func (a *server) serveInteraction(mux wire.Mux) {
 // converse serves an operation that goes on after its response.
 func converse[Request, Response any](mux wire.Mux, op wire.Op[Request, Response], handle func(context.Context, Request, *wire.Stream) error) {
 	op.HandleStream(mux, func(ctx context.Context, req Request, s *wire.Stream) error {
-		return interact.Encode(handle(ctx, req, s))
+		return interact.WithCode(handle(ctx, req, s))
 	})
 }
 
@@ -104,11 +104,11 @@ func (w *workload) admit(user string) (*visitor, error) {
 		asked, err := lookUpAccount(user)
 		switch {
 		case err != nil:
-			return nil, interact.ErrUser.Errorf("%v", err)
+			return nil, wire.UnknownUser.Errorf("%v", err)
 		case w.user.UID == 0:
 			v.account = asked
 		case asked.UID != w.user.UID || !slices.Contains(w.user.Groups, asked.GID):
-			return nil, interact.ErrPermission.Errorf(
+			return nil, wire.Permission.Errorf(
 				"user %q is refused: the task runs as user %d, and only a task that runs as root can act as another", user, w.user.UID)
 		}
 	}
@@ -144,7 +144,7 @@ func (w *workload) as(user string, f func(*visitor) error) error {
 			return err
 		}
 		if err := changeUser(v.account); err != nil {
-			return interact.ErrUser.Errorf("become user %d: %v", v.UID, err)
+			return wire.UnknownUser.Errorf("become user %d: %v", v.UID, err)
 		}
 		return f(v)
 	})

@@ -78,14 +78,14 @@ func (w *workload) startFor(c interact.Command) (*started, error) {
 	return p, nil
 }
 
-func (f *failure) code() interact.Code {
+func (f *failure) code() wire.Code {
 	switch f.ExitCode {
 	case notFound:
-		return interact.ErrNoCommand
+		return wire.NoCommand
 	case cannotExecute:
-		return interact.ErrCannotRun
+		return wire.CannotRun
 	}
-	return interact.ErrInvalid
+	return wire.Invalid
 }
 
 // listed is how much is kept of a command line, and again of an environment. A list of
@@ -123,12 +123,12 @@ func (ps *processes) reserve(tag string) error {
 	defer ps.mu.Unlock()
 	hasTag := func(p *started) bool { return p.info.Tag == tag && !p.hasEnded() }
 	if tag != "" && (slices.Contains(ps.starting, tag) || slices.ContainsFunc(ps.all, hasTag)) {
-		return interact.ErrExists.Errorf("a running process has the tag %q", tag)
+		return wire.Exists.Errorf("a running process has the tag %q", tag)
 	}
 	if len(ps.all)+len(ps.starting) >= interact.MaxProcesses {
 		oldest := slices.IndexFunc(ps.all, (*started).hasEnded)
 		if oldest < 0 {
-			return interact.ErrLimit.Errorf("the sandbox already runs %d commands, which is the limit: wait for one or kill it", interact.MaxProcesses)
+			return wire.Limit.Errorf("the sandbox already runs %d commands, which is the limit: wait for one or kill it", interact.MaxProcesses)
 		}
 		ps.all = slices.Delete(ps.all, oldest, oldest+1)
 	}
@@ -149,7 +149,7 @@ func (ps *processes) fill(tag string, p *started) {
 
 func (ps *processes) find(which interact.Selector) (*started, error) {
 	if which == (interact.Selector{}) {
-		return nil, interact.ErrInvalid.Errorf("name a process by its PID or its tag")
+		return nil, wire.Invalid.Errorf("name a process by its PID or its tag")
 	}
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
@@ -159,9 +159,9 @@ func (ps *processes) find(which interact.Selector) (*started, error) {
 		}
 	}
 	if which.PID == 0 {
-		return nil, interact.ErrNotFound.Errorf("no process has the tag %q", which.Tag)
+		return nil, wire.NotFound.Errorf("no process has the tag %q", which.Tag)
 	}
-	return nil, interact.ErrNotFound.Errorf("no process that was started from outside has the PID %d", which.PID)
+	return nil, wire.NotFound.Errorf("no process that was started from outside has the PID %d", which.PID)
 }
 
 func (ps *processes) attach(ctx context.Context, req interact.AttachRequest, s *wire.Stream) error {
@@ -206,7 +206,7 @@ func (ps *processes) resize(_ context.Context, req interact.ResizeRequest) (wire
 	case p.hasEnded():
 		err = p.errEnded()
 	case !p.info.Terminal:
-		err = interact.ErrInvalid.Errorf("process %d has no terminal", p.info.PID)
+		err = wire.Invalid.Errorf("process %d has no terminal", p.info.PID)
 	default:
 		err = p.streams.setSize(req.Size)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 const (
@@ -149,7 +150,7 @@ func (r *replay) next(ctx context.Context, reader *reader) (piece, error) {
 	defer r.mu.Unlock()
 	for ; ctx.Err() == nil; r.await(ctx.Done()) {
 		if !r.readers[reader] {
-			return piece{}, interact.ErrLimit.Errorf("the output was not read for %s while another caller waited for it: attach again", maxLag)
+			return piece{}, wire.Limit.Errorf("the output was not read for %s while another caller waited for it: attach again", maxLag)
 		}
 		skip := reader.at - r.start
 		for _, p := range r.pieces {

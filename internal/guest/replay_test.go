@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 func TestReplayGivesAReaderEverythingAndALatecomerTheEnd(t *testing.T) {
@@ -62,7 +63,7 @@ func TestReplayWaitsForAStalledReaderUntilAnotherComes(t *testing.T) {
 		if err := r.copyTo(t.Context(), r.join(0), process.IO{Stdout: &got}); err != nil || got.Len() != chunks*size || time.Since(began) != maxLag {
 			t.Errorf("the second reader got %d bytes in %s (%v)", got.Len(), time.Since(began), err)
 		}
-		if err := r.copyTo(t.Context(), stalled, process.IO{Stdout: io.Discard}); !errors.Is(err, interact.ErrLimit) {
+		if err := r.copyTo(t.Context(), stalled, process.IO{Stdout: io.Discard}); !errors.Is(err, wire.Limit) {
 			t.Errorf("the first was told %v", err)
 		}
 	})

@@ -52,7 +52,7 @@ func (p *started) hasEnded() bool {
 }
 
 func (p *started) errEnded() error {
-	return interact.ErrNotFound.Errorf("process %d has ended", p.info.PID)
+	return wire.NotFound.Errorf("process %d has ended", p.info.PID)
 }
 
 func (p *started) describe() interact.ProcessInfo {
@@ -122,7 +122,7 @@ func (p *started) write(ctx context.Context, data []byte, thenClose bool) error 
 
 	if len(data) > 0 {
 		if _, err := stdin.Write(data); errors.Is(err, os.ErrClosed) || errors.Is(err, syscall.EPIPE) {
-			return interact.ErrInvalid.Errorf("the standard input of process %d is closed, or was not asked for at its start", p.info.PID)
+			return wire.Invalid.Errorf("the standard input of process %d is closed, or was not asked for at its start", p.info.PID)
 		} else if err != nil {
 			return fmt.Errorf("write to process %d: %w", p.info.PID, err)
 		}

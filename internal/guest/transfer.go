@@ -37,7 +37,7 @@ func (v *visitor) receive(s *wire.Stream, path string, consume func(io.Reader) e
 	}
 	content := s.Reader(wire.Stdin)
 	if err := consume(content); errors.Is(err, unix.ENOSPC) {
-		return interact.ErrNoSpace.Errorf("%s does not fit in the sandbox's disk limit", path)
+		return wire.NoSpace.Errorf("%s does not fit in the sandbox's disk limit", path)
 	} else if err != nil {
 		return err
 	}
@@ -146,7 +146,7 @@ func packFile(archive *tar.Writer, path string, header *tar.Header) error {
 		return err
 	}
 	if _, err = io.CopyN(archive, f, header.Size); errors.Is(err, io.EOF) {
-		return interact.ErrInvalid.Errorf("%s became shorter while it was read", path)
+		return wire.Invalid.Errorf("%s became shorter while it was read", path)
 	}
 	return err
 }
@@ -167,7 +167,7 @@ func (h *host) unpack(ctx context.Context, p interact.Path, s *wire.Stream) erro
 				if errors.Is(err, io.EOF) {
 					return nil
 				} else if err != nil {
-					return interact.ErrInvalid.Errorf("read the archive: %v", err)
+					return wire.Invalid.Errorf("read the archive: %v", err)
 				}
 				if err := unpackEntry(root, header, archive); err != nil {
 					return err
@@ -181,7 +181,7 @@ func unpackEntry(root *os.Root, header *tar.Header, content io.Reader) error {
 	name, mode := filepath.Clean(strings.TrimLeft(header.Name, "/")), header.FileInfo().Mode().Perm()
 	switch {
 	case !filepath.IsLocal(name):
-		return interact.ErrInvalid.Errorf("the archive's %q is outside its directory", header.Name)
+		return wire.Invalid.Errorf("the archive's %q is outside its directory", header.Name)
 	case header.Typeflag == tar.TypeXGlobalHeader:
 		return nil
 	}
@@ -192,7 +192,7 @@ func unpackEntry(root *os.Root, header *tar.Header, content io.Reader) error {
 		return root.MkdirAll(name, mode|0o700) // or it could not be filled
 	}
 	if old, err := root.Lstat(name); err == nil && old.IsDir() {
-		return interact.ErrExists.Errorf("%s is a directory, and the archive's is not", filepath.Join(root.Name(), name))
+		return wire.Exists.Errorf("%s is a directory, and the archive's is not", filepath.Join(root.Name(), name))
 	} else if err == nil {
 		if err := root.Remove(name); err != nil {
 			return err
@@ -211,5 +211,5 @@ func unpackEntry(root *os.Root, header *tar.Header, content io.Reader) error {
 		_, err = io.Copy(f, content)
 		return errors.Join(err, f.Chmod(mode), f.Close(), root.Chtimes(name, header.ModTime, header.ModTime))
 	}
-	return interact.ErrInvalid.Errorf("the archive's %q is a device or a pipe, which cannot be copied", header.Name)
+	return wire.Invalid.Errorf("the archive's %q is a device or a pipe, which cannot be copied", header.Name)
 }

@@ -99,7 +99,7 @@ func (ws *watchers) add(w *watcher) (id string, err error) {
 		}
 	}
 	if len(ws.all) >= interact.MaxWatchers {
-		return "", interact.ErrLimit.Errorf("the sandbox already has %d watchers, which is the limit: stop one", interact.MaxWatchers)
+		return "", wire.Limit.Errorf("the sandbox already has %d watchers, which is the limit: stop one", interact.MaxWatchers)
 	}
 	if ws.all == nil {
 		ws.all = map[string]*watcher{}
@@ -125,7 +125,7 @@ func (ws *watchers) kept(id string) (*watcher, error) {
 	if w := ws.all[id]; w != nil && w.Keep {
 		return w, nil
 	}
-	return nil, interact.ErrNotFound.Errorf("no watcher has the ID %q", id)
+	return nil, wire.NotFound.Errorf("no watcher has the ID %q", id)
 }
 
 func (ws *watchers) changes(_ context.Context, id string) ([]interact.Change, error) {
@@ -186,7 +186,7 @@ func (w *watcher) cover(name string) error {
 	return control(w.inotify, func(fd int) error {
 		descriptor, err := unix.InotifyAddWatch(fd, path, mask)
 		if errors.Is(err, unix.ENOSPC) || len(w.dirs) >= maxWatchedDirs {
-			return interact.ErrLimit.Errorf("%s has too many directories to watch: the limit is at most %d", w.root, maxWatchedDirs)
+			return wire.Limit.Errorf("%s has too many directories to watch: the limit is at most %d", w.root, maxWatchedDirs)
 		} else if err != nil {
 			return &fs.PathError{Op: "watch", Path: path, Err: err}
 		}
@@ -263,7 +263,7 @@ func (w *watcher) run() error {
 	}
 }
 
-var errOverflow = interact.ErrLimit.Errorf("files changed faster than the changes were read, and some are lost: watch again")
+var errOverflow = wire.Limit.Errorf("files changed faster than the changes were read, and some are lost: watch again")
 
 func (w *watcher) handle(event unix.InotifyEvent, name string) error {
 	is := func(mask uint32) bool { return event.Mask&mask != 0 }
@@ -272,7 +272,7 @@ func (w *watcher) handle(event unix.InotifyEvent, name string) error {
 	case is(unix.IN_Q_OVERFLOW):
 		return errOverflow
 	case is(unix.IN_IGNORED) && dir == ".":
-		return interact.ErrNotFound.Errorf("the watched directory %s was removed", w.root)
+		return wire.NotFound.Errorf("the watched directory %s was removed", w.root)
 	case is(unix.IN_IGNORED):
 		delete(w.dirs, event.Wd)
 		return nil

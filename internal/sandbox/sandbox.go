@@ -20,7 +20,7 @@ import (
 )
 
 // ErrEnded is the error of operations that need a running sandbox.
-var ErrEnded = errors.New("the sandbox has ended")
+var ErrEnded = wire.Ended.Errorf("the sandbox has ended")
 
 // A Sandbox is a handle on one sandbox. It is safe for concurrent use, and any
 // number of processes may have handles on the same one.

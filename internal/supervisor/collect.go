@@ -28,7 +28,7 @@ import (
 // the artifacts, a volume.
 const collectTimeout = 2 * time.Minute
 
-var errNoWorkspace = errors.New("the sandbox has no workspace: start it with one")
+var errNoWorkspace = wire.Invalid.Errorf("the sandbox has no workspace: start it with one")
 
 func collecting(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, collectTimeout, fmt.Errorf("the sandbox did not hand it over within %s", collectTimeout))
@@ -56,12 +56,12 @@ func (s *supervisor) withWorkspace(ctx context.Context, use func(context.Context
 		return errNoWorkspace
 	}
 	if !s.work.busy.TryLock() {
-		return errors.New("the sandbox is making a patch or running a verifier already: wait for that")
+		return wire.Conflict.Errorf("the sandbox is making a patch or running a verifier already: wait for that")
 	}
 	defer s.work.busy.Unlock()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(s.running, func() { cancel(errors.New("the sandbox has ended")) })()
+	defer context.AfterFunc(s.running, func() { cancel(wire.Ended.Errorf("the sandbox has ended")) })()
 	return fromGuest(use(ctx))
 }
 

@@ -124,10 +124,15 @@ func (s *supervisor) execOn(ctx context.Context, conn *wire.Client, req control.
 	}))
 }
 
-// fromGuest makes an error whose text the guest may have chosen fit to pass on.
+// fromGuest makes an error whose text the guest may have chosen fit to pass on. It keeps
+// the error's code, unless the guest claims one that only the host can give.
 func fromGuest(err error) error {
 	if err == nil {
 		return nil
 	}
-	return errors.New(printable.String(err.Error()))
+	code := wire.CodeOf(err)
+	if wire.IsRemote(err) && (code == wire.Denied || code == wire.Ended) {
+		code = ""
+	}
+	return code.Wrap(errors.New(printable.String(err.Error())))
 }

@@ -72,7 +72,7 @@ func asUser(user string) string {
 func pass[Request, Response any](s *supervisor, mux wire.Mux, op wire.Op[Request, Response], event func(Request) record.Event) {
 	op.HandleStream(mux, func(ctx context.Context, req Request, caller *wire.Stream) error {
 		if err := interact.Check(req); err != nil {
-			return interact.Encode(err)
+			return interact.WithCode(err)
 		}
 		return fromGuest(s.withGuest(ctx, func(agent *wire.Client) error {
 			if event != nil {
@@ -134,7 +134,7 @@ func passFrames(to, from *wire.Stream) error {
 // dialInNamespace does what the agent of a namespace sandbox may not, since the
 // firewall allows it no socket. The connection exists in the sandbox's network alone.
 func (s *supervisor) dialInNamespace(ctx context.Context, port uint16, caller *wire.Stream) error {
-	return interact.Encode(s.withLife(ctx, func(l *life) error {
+	return interact.WithCode(s.withLife(ctx, func(l *life) error {
 		network, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", l.machine.PID()))
 		if err != nil {
 			return fmt.Errorf("find the sandbox's network: %w", err)

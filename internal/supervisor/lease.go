@@ -66,7 +66,7 @@ func (s *supervisor) amend(a control.Amendment) error {
 	defer l.mu.Unlock()
 	for name, value := range a.If {
 		if l.labels[name] != value {
-			return control.ErrConflict
+			return wire.Conflict.Errorf("the sandbox's labels are not as expected")
 		}
 	}
 	labels, err := relabel(s.Labels, l.labels, a.Labels)
@@ -93,7 +93,7 @@ func relabel(fixed, current, changes map[string]string) (map[string]string, erro
 	maps.Copy(labels, current)
 	for name, value := range changes {
 		if _, isFixed := fixed[name]; isFixed || strings.HasPrefix(name, "nomad.") || strings.HasPrefix(name, "paddock.") {
-			return nil, fmt.Errorf("the label %.100q cannot be changed", name)
+			return nil, wire.Invalid.Errorf("the label %.100q cannot be changed", name)
 		}
 		if labels[name] = value; value == "" {
 			delete(labels, name)
@@ -104,7 +104,7 @@ func relabel(fixed, current, changes map[string]string) (map[string]string, erro
 		size += len(name) + len(value)
 	}
 	if size > control.MaxLabelBytes {
-		return nil, fmt.Errorf("the labels would take %d bytes, more than the limit of %d", size, control.MaxLabelBytes)
+		return nil, wire.Invalid.Errorf("the labels would take %d bytes, more than the limit of %d", size, control.MaxLabelBytes)
 	}
 	return labels, nil
 }

@@ -57,7 +57,7 @@ func (s *supervisor) still(ctx context.Context, use func(context.Context, *wire.
 // called within still, so that each clone's workload wakes frozen.
 func (s *supervisor) saveMemory(ctx context.Context, dir string) error {
 	if len(s.Disks) > 0 {
-		return errors.New("the memory of a sandbox with a named volume cannot be saved, since its clones would " +
+		return wire.Invalid.Errorf("the memory of a sandbox with a named volume cannot be saved, since its clones would " +
 			"all have that volume mounted; save its disk only")
 	}
 	asking, cancel := context.WithTimeout(ctx, cleanUpTimeout)

@@ -29,7 +29,7 @@ const (
 	onDisk
 )
 
-var errEnding = errors.New("the sandbox is ending")
+var errEnding = wire.Ended.Errorf("the sandbox is ending")
 
 func (s *supervisor) serveState(mux wire.Mux) {
 	control.Pause.Handle(mux, func(ctx context.Context, req control.PauseRequest) (wire.None, error) {

@@ -2,15 +2,16 @@ package supervisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // reset replaces the machine with a new one. The gateway, the record and every budget
 // stay as they are. A sandbox that cannot be started again ends.
 func (s *supervisor) reset(ctx context.Context) error {
 	if s.SaveAs != nil {
-		return errors.New("a sandbox that is making a snapshot cannot be reset")
+		return wire.Conflict.Errorf("a sandbox that is making a snapshot cannot be reset")
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf("the sandbox did not start within %s", bootTimeout))
 	defer cancel()

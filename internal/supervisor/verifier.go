@@ -144,11 +144,11 @@ func (s *supervisor) verifyNow(ctx context.Context, req control.VerifyRequest, w
 	if req.Verifier != nil {
 		asked, err := req.Verifier.Plan(s.Plan.Limits)
 		if err != nil {
-			return verdict, err
+			return verdict, wire.Invalid.Wrap(err)
 		}
 		verifier = &asked
 	} else if verifier == nil {
-		return verdict, errors.New("the sandbox was started with no verifier: give a command")
+		return verdict, wire.Invalid.Errorf("the sandbox was started with no verifier: give a command")
 	}
 	err = s.withWorkspace(ctx, func(ctx context.Context) error {
 		var evidence string

@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -63,7 +64,7 @@ func withWorkerDefaults(request policy.Request) policy.Request {
 // NewWorker is for [Batch.NewWorker].
 func (c *Cluster) NewWorker(ctx context.Context) (Worker, error) {
 	box, err := c.fleet.Start(ctx, client.Spec{Name: c.prefix + client.NewName()[:8], Request: c.worker})
-	if errors.Is(err, client.ErrNoRoom) {
+	if errors.Is(err, wire.NoRoom) {
 		return nil, trial.Because(trial.Busy, err)
 	} else if err != nil {
 		return nil, fmt.Errorf("start a worker: %w", err)

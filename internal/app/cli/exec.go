@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // execOptions are the flags of `paddock exec`.
@@ -40,10 +41,10 @@ The exit status is the command's, or 125 for Paddock's own failure or refusal,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			err := o.run(cmd.Context(), args)
 			switch {
-			case errors.Is(err, interact.ErrNoCommand):
+			case errors.Is(err, wire.NoCommand):
 				say(err.Error())
 				return exitStatus(127)
-			case errors.Is(err, interact.ErrCannotRun):
+			case errors.Is(err, wire.CannotRun):
 				say(err.Error())
 				return exitStatus(126)
 			}

@@ -11,6 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -146,7 +147,7 @@ func (s *Server) start(ctx context.Context, spec client.Spec, recipe string, use
 	if err != nil {
 		return err
 	}
-	if err = use(box); err != nil && !errors.Is(err, control.ErrConflict) {
+	if err = use(box); err != nil && !errors.Is(err, wire.Conflict) {
 		s.remove(ctx, box)
 	}
 	if hasEnded(err) {

@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // The headers of requests that are for a sandbox, and not about one.
@@ -146,7 +147,7 @@ func (s *Server) proxy(sandbox interact.Client, port uint16) http.Handler {
 		ErrorLog:      slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			message := "the sandbox's port gave no answer: " + err.Error()
-			if errors.Is(err, interact.ErrNotListened) {
+			if errors.Is(err, wire.NotListening) {
 				message = "the sandbox is running, but its port is not open: nothing listens on " + strconv.Itoa(int(port))
 			}
 			envd.WriteError(w, r, http.StatusBadGateway, message)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -188,7 +189,7 @@ func (p *pool) fill(ctx context.Context, n int) error {
 // tend renews the spares, and drops those that are stale, gone or somebody's.
 func (p *pool) tend(ctx context.Context) {
 	inquire(ctx, p.all(), func(ctx context.Context, _ int, s spare) {
-		if _, err := p.server.renew(ctx, s.box); s.stale() || hasEnded(err) || errors.Is(err, control.ErrConflict) {
+		if _, err := p.server.renew(ctx, s.box); s.stale() || hasEnded(err) || errors.Is(err, wire.Conflict) {
 			if _, ours := p.take(func(other spare) bool { return other.box.ID == s.box.ID }); ours {
 				p.server.discard(ctx, s.box)
 			}

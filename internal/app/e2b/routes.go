@@ -17,8 +17,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
-	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -185,19 +183,27 @@ func explain(err error) *refusal {
 	if r, ok := errors.AsType[*refusal](err); ok {
 		return r
 	}
-	_, refusedHere := errors.AsType[policy.Problems](err)
-	_, refusedThere := errors.AsType[*client.StartError](err)
-	_, refusedBySupervisor := errors.AsType[wire.RemoteError](err)
-	status := http.StatusInternalServerError
-	switch {
-	case errors.Is(err, client.ErrEnded), errors.Is(err, client.ErrNotFound):
+	if errors.Is(err, client.ErrNotFound) {
 		return errNotFound
-	case strings.Contains(err.Error(), snapshot.ErrNotFound.Error()): // only its text comes from a node
+	}
+	status := http.StatusInternalServerError
+	switch wire.CodeOf(err) {
+	case wire.Ended:
+		return errNotFound
+	case wire.NotFound:
 		return errNoSnapshot
-	case errors.Is(err, client.ErrNoRoom):
-		status = http.StatusServiceUnavailable
-	case refusedHere, refusedThere, refusedBySupervisor:
+	case wire.Invalid, wire.Denied:
 		status = http.StatusBadRequest
+	case wire.Conflict, wire.Exists:
+		status = http.StatusConflict
+	case wire.Limit:
+		status = http.StatusTooManyRequests
+	case wire.Unsupported:
+		status = http.StatusNotImplemented
+	case wire.NoRoom:
+		status = http.StatusServiceUnavailable
+	case wire.NoSpace:
+		status = http.StatusInsufficientStorage
 	}
 	return &refusal{status, err.Error()}
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 //go:embed interpreter.py
@@ -61,7 +62,7 @@ func (c call) runPython(ctx context.Context, args pythonArgs) (*mcp.CallToolResu
 		return failure(annotate(output, "the code could not be interrupted after %s, so Python was killed", args.timeout())), nil
 	case errors.Is(err, errExited):
 		return failure(annotate(output, "Python ended with %s", describeExit(p.current.exit))), nil
-	case errors.Is(err, interact.ErrNoCommand):
+	case errors.Is(err, wire.NoCommand):
 		p.current = nil
 		return nil, errors.New("the sandbox's image has no python3; use " + commandTool)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 const (
@@ -72,7 +73,7 @@ func (c call) awaitPort(ctx context.Context, port uint16) (string, error) {
 		if err == nil {
 			return fmt.Sprintf("port %d accepts connections", port), conn.Close()
 		}
-		if errors.Is(err, interact.ErrNotListened) {
+		if errors.Is(err, wire.NotListening) {
 			err = pause(ctx)
 		}
 		if err != nil {
@@ -94,7 +95,7 @@ func (c call) awaitLine(ctx context.Context, path string, lines *finder) (string
 			}
 			offset += n
 		}
-		if err == nil || errors.Is(err, interact.ErrNotFound) {
+		if err == nil || errors.Is(err, wire.NotFound) {
 			err = pause(ctx)
 		}
 		if err != nil {

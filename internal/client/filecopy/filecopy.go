@@ -17,6 +17,7 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -50,7 +51,7 @@ func target(source, dest string, destIsDir bool) string {
 // In copies from this machine to the sandbox.
 func (c Copier) In(ctx context.Context, source, dest string) error {
 	there, err := c.Guest.Stat(ctx, c.path(dest))
-	if err != nil && !errors.Is(err, interact.ErrNotFound) {
+	if err != nil && !errors.Is(err, wire.NotFound) {
 		return err
 	}
 	dest = target(source, dest, there.IsDir())

@@ -7,8 +7,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
+	"strings"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -46,7 +46,11 @@ func Dial(ctx context.Context, client *nomad.Client, alloc *nomad.Allocation, ta
 	go func() {
 		defer theirs.Close()
 		query := (&nomad.QueryOptions{Namespace: alloc.Namespace}).WithContext(stream)
-		_, err := client.Allocations().Exec(stream, alloc, task, false, []string{control.Command}, theirs, theirs, io.Discard, nil, query)
+		var refusal strings.Builder
+		_, err := client.Allocations().Exec(stream, alloc, task, false, []string{control.Command}, theirs, theirs, &refusal, nil, query)
+		if refusal.Len() > 0 {
+			err = wire.DecodeError(refusal.String())
+		}
 		ended <- err
 	}()
 

@@ -12,7 +12,8 @@ import (
 )
 
 // Command is reserved in `nomad alloc exec`: nothing runs, and its input and output
-// carry this protocol.
+// carry this protocol. If the node refuses, it writes why to standard error, as
+// [wire.EncodeError] does, since Nomad passes on no more than an error's text.
 const Command = "paddock:control"
 
 // The operations.

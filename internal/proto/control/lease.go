@@ -15,9 +15,6 @@ const (
 	Amend wire.Op[Amendment, Description] = "amend"
 )
 
-// ErrConflict is the error of an amendment whose condition did not hold.
-const ErrConflict = wire.RemoteError("the sandbox's labels are not as expected")
-
 // MaxLabelBytes bounds the names and values of a sandbox's labels together.
 const MaxLabelBytes = 64 << 10
 
@@ -44,7 +41,7 @@ type Description struct {
 
 // An Amendment changes a sandbox's labels and expiry. An empty value stands for no label.
 type Amendment struct {
-	// If lists what labels must be for anything to change.
+	// If lists what labels must be for anything to change. Otherwise the error is [wire.Conflict].
 	If map[string]string `json:"if,omitempty"`
 	// Labels cannot change those that the sandbox started with, nor set any whose
 	// name starts with "nomad." or "paddock.".

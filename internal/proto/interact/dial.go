@@ -60,7 +60,7 @@ func (*Conn) SetWriteDeadline(time.Time) error { return os.ErrNoDeadline }
 // server that asked for localhost may be on either address.
 func DialLoopback(ctx context.Context, port uint16) (*net.TCPConn, error) {
 	if port == 0 {
-		return nil, ErrInvalid.Errorf("a port is a number from 1 to 65535")
+		return nil, wire.Invalid.Errorf("a port is a number from 1 to 65535")
 	}
 	dialer := net.Dialer{Timeout: 30 * time.Second}
 	dial := func(ip netip.Addr) (*net.TCPConn, error) {
@@ -71,7 +71,7 @@ func DialLoopback(ctx context.Context, port uint16) (*net.TCPConn, error) {
 		return conn, err
 	}
 	if conn, err = dial(netip.IPv6Loopback()); err != nil {
-		return nil, ErrNotListened.Errorf("nothing in the sandbox listens on port %d of localhost", port)
+		return nil, wire.NotListening.Errorf("nothing in the sandbox listens on port %d of localhost", port)
 	}
 	return conn, nil
 }

@@ -33,7 +33,7 @@ type Path struct {
 // check refuses a path that no file has.
 func (p Path) check() error {
 	if max(len(p.Path), len(p.User)) >= syscall.PathMax {
-		return ErrInvalid.Errorf("a path or user is longer than the limit of %d bytes", syscall.PathMax-1)
+		return wire.Invalid.Errorf("a path or user is longer than the limit of %d bytes", syscall.PathMax-1)
 	}
 	return nil
 }
@@ -65,7 +65,7 @@ type MoveRequest struct {
 // check refuses a move without two paths.
 func (m MoveRequest) check() error {
 	if m.Path.Path == "" || m.To == "" {
-		return ErrInvalid.Errorf("a move needs two paths")
+		return wire.Invalid.Errorf("a move needs two paths")
 	}
 	return cmp.Or(m.Path.check(), Path{Path: m.To}.check())
 }
@@ -85,7 +85,7 @@ type ReadRequest struct {
 // Stat describes a file, or a symbolic link.
 func (c Client) Stat(ctx context.Context, p Path) (FileInfo, error) { return call(ctx, c, Stat, p) }
 
-// Mkdir makes a directory and its parents. It gives ErrExists if the directory does.
+// Mkdir makes a directory and its parents. It gives wire.Exists if the directory does.
 func (c Client) Mkdir(ctx context.Context, p Path) (FileInfo, error) { return call(ctx, c, Mkdir, p) }
 
 // Move renames a file, and makes the parents of its new name.
@@ -119,7 +119,7 @@ func (c Client) List(ctx context.Context, p Path, depth int) ([]FileInfo, error)
 		}
 		all = append(all, some...)
 	}
-	return nil, ErrLimit.Errorf("the listing has more than %d files or %d MiB of names: ask for less depth", MaxEntries, maxListing>>20)
+	return nil, wire.Limit.Errorf("the listing has more than %d files or %d MiB of names: ask for less depth", MaxEntries, maxListing>>20)
 }
 
 // Read opens a regular file at an offset. Nothing bounds the content, not even the size given.

@@ -110,7 +110,7 @@ func open[Request, Response any](ctx context.Context, c Client, op wire.Op[Reque
 	}
 	resp, s, err := op.Open(ctx, c.supervisor, req)
 	if err != nil {
-		return resp, nil, decode(err)
+		return resp, nil, err
 	}
 	return resp, &stream{s, ctx, context.AfterFunc(ctx, func() { _ = s.Close() })}, nil
 }
@@ -125,7 +125,7 @@ func (s *stream) explain(err error) error {
 	if err != nil && s.ctx.Err() != nil {
 		return context.Cause(s.ctx)
 	}
-	return decode(err)
+	return err
 }
 
 func (s *stream) receive(v any) error {

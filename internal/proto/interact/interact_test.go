@@ -30,7 +30,7 @@ func TestClientOfAHostileGuest(t *testing.T) {
 		return err
 	})
 	Stat.Handle(mux, func(context.Context, Path) (FileInfo, error) {
-		return FileInfo{}, Encode(ErrNotFound.Errorf("\x1b[2J\n"))
+		return FileInfo{}, wire.NotFound.Errorf("\x1b[2J\n")
 	})
 	Read.HandleStream(mux, func(_ context.Context, _ ReadRequest, s *wire.Stream) error {
 		return errors.Join(s.Send(FileInfo{}), s.WriteFrame(wire.Stdout, []byte("half")))
@@ -40,11 +40,11 @@ func TestClientOfAHostileGuest(t *testing.T) {
 	c := NewClient(wire.NewClient(ours))
 
 	for _, nameLength := range []int{0, 900 << 10} {
-		if _, err := c.List(t.Context(), Path{}, nameLength); !errors.Is(err, ErrLimit) {
+		if _, err := c.List(t.Context(), Path{}, nameLength); !errors.Is(err, wire.Limit) {
 			t.Errorf("an endless listing gave %v", err)
 		}
 	}
-	if _, err := c.Stat(t.Context(), Path{}); !errors.Is(err, ErrNotFound) || err.Error() != `\x1b[2J\n` {
+	if _, err := c.Stat(t.Context(), Path{}); !errors.Is(err, wire.NotFound) || err.Error() != `\x1b[2J\n` {
 		t.Errorf("got the error %q", err)
 	}
 	content, _, err := c.Read(t.Context(), Path{}, 0)

@@ -52,14 +52,14 @@ func (c Command) check() error {
 	)
 	switch {
 	case len(c.Argv) == 0:
-		return ErrInvalid.Errorf("no command was given")
+		return wire.Invalid.Errorf("no command was given")
 	case len(c.Tag) > MaxTag:
-		return ErrInvalid.Errorf("the tag is longer than %d bytes", MaxTag)
+		return wire.Invalid.Errorf("the tag is longer than %d bytes", MaxTag)
 	}
 	texts := slices.Clone(c.Argv)
 	for name, value := range c.Env {
 		if name == "" || strings.Contains(name, "=") {
-			return ErrInvalid.Errorf("the name of a variable is empty or has an = in it")
+			return wire.Invalid.Errorf("the name of a variable is empty or has an = in it")
 		}
 		texts = append(texts, name+"="+value)
 	}
@@ -67,11 +67,11 @@ func (c Command) check() error {
 	for _, text := range texts {
 		switch total += len(text) + 1; {
 		case len(text) >= maxText:
-			return ErrInvalid.Errorf("an argument or variable is longer than the limit of 128 KiB: pass large input in a file")
+			return wire.Invalid.Errorf("an argument or variable is longer than the limit of 128 KiB: pass large input in a file")
 		case total > maxTotal:
-			return ErrInvalid.Errorf("the arguments and variables are longer than the limit of 512 KiB: pass large input in a file")
+			return wire.Invalid.Errorf("the arguments and variables are longer than the limit of 512 KiB: pass large input in a file")
 		case strings.ContainsRune(text, 0):
-			return ErrInvalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
+			return wire.Invalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
 		}
 	}
 	return Path{c.Dir, c.User}.check()

@@ -40,7 +40,7 @@ type Change struct {
 // A Watcher reports changes until it is closed.
 type Watcher struct{ s *stream }
 
-// Next waits for changes. If it is not called often enough to keep up, it gives ErrLimit.
+// Next waits for changes. If it is not called often enough to keep up, it gives wire.Limit.
 func (w Watcher) Next() (changes []Change, err error) {
 	err = w.s.receive(&changes)
 	return changes, err

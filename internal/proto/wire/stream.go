@@ -20,7 +20,7 @@ type Kind byte
 // The kinds of frame. Their values are part of the protocol.
 const (
 	Message Kind = iota + 1 // a JSON value
-	Failure                 // the text of an error, which ends the stream
+	Failure                 // an error, as EncodeError gives it, which ends the stream
 	Stdin                   // bytes; an empty frame is the end of input
 	Stdout                  // bytes
 	Stderr                  // bytes
@@ -30,12 +30,6 @@ const (
 	headerSize = 5 // a kind, then a big-endian length
 	maxFailure = 4 << 10
 )
-
-// A RemoteError is an error that the peer reported. Its text is only as
-// trustworthy as the peer.
-type RemoteError string
-
-func (e RemoteError) Error() string { return string(e) }
 
 // A Stream carries the frames of one operation. Any number of goroutines may
 // write to it, and one may read.
@@ -82,7 +76,7 @@ func (s *Stream) ReadFrame() (Kind, []byte, error) {
 		return 0, nil, err
 	}
 	if kind == Failure {
-		return 0, nil, RemoteError(payload[:min(size, maxFailure)])
+		return 0, nil, DecodeError(string(payload[:min(size, maxFailure)]))
 	}
 	return kind, payload, nil
 }

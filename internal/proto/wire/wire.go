@@ -11,7 +11,6 @@ package wire
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"time"
@@ -205,9 +204,9 @@ func (m Mux) serveStream(ctx context.Context, s *Stream) {
 	if handle, ok := m[op]; ok {
 		err = handle(ctx, s)
 	} else if err == nil {
-		err = errors.New("unknown operation " + op)
+		err = Unsupported.Errorf("unknown operation %s", op)
 	}
 	if err != nil {
-		_ = s.WriteFrame(Failure, []byte(err.Error()))
+		_ = s.WriteFrame(Failure, []byte(EncodeError(err)))
 	}
 }

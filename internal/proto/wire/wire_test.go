@@ -49,10 +49,10 @@ func TestCall(t *testing.T) {
 	if got, err := shout.Call(t.Context(), client, "hi"); got != "HI" || err != nil {
 		t.Errorf("got %q, %v", got, err)
 	}
-	if _, err := shout.Call(t.Context(), client, ""); !errors.Is(err, RemoteError("nothing to shout")) {
+	if _, err := shout.Call(t.Context(), client, ""); !errors.Is(err, RemoteError{Message: "nothing to shout"}) {
 		t.Errorf("a handler's error arrived as %v", err)
 	}
-	if _, err := Op[None, None]("later").Call(t.Context(), client, None{}); !errors.Is(err, RemoteError("unknown operation later")) {
+	if _, err := Op[None, None]("later").Call(t.Context(), client, None{}); !errors.Is(err, RemoteError{Unsupported, "unknown operation later"}) {
 		t.Errorf("an unknown operation gave %v", err)
 	}
 	if _, err := shout.Call(t.Context(), client, strings.Repeat("a", MaxFrame)); err == nil || !strings.Contains(err.Error(), "over the limit") {

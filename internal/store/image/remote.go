@@ -13,6 +13,8 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // A source is a repository that may deliver a reference: its own, or a mirror's.
@@ -168,11 +170,11 @@ func (p *pull) explain(err error, named, repo name.Repository) error {
 	case untrusted:
 		return fmt.Errorf("the registry's certificate is not trusted; give its CA as upstream_ca: %w", err)
 	case isDenial(err) && p.Anonymous:
-		return fmt.Errorf("access denied without a login; check the name, or have the operator add %q to the profile's registry_logins: %w", named.RegistryStr(), err)
+		return wire.Invalid.Errorf("access denied without a login; check the name, or have the operator add %q to the profile's registry_logins: %w", named.RegistryStr(), err)
 	case isDenial(err):
-		return fmt.Errorf("access denied; check the name, or run `docker login %s` as the user that runs Paddock: %w", repo.RegistryStr(), err)
+		return wire.Invalid.Errorf("access denied; check the name, or run `docker login %s` as the user that runs Paddock: %w", repo.RegistryStr(), err)
 	case statusOf(err) == http.StatusNotFound:
-		return fmt.Errorf("not found in %s: %w", repo, err)
+		return wire.Invalid.Errorf("not found in %s: %w", repo, err)
 	}
 	return err
 }

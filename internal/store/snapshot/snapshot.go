@@ -14,7 +14,6 @@ package snapshot
 
 import (
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -22,6 +21,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -129,6 +129,6 @@ func (s *Snapshot) Close() { flock.Release(s.lease) }
 
 // The errors that callers tell apart.
 var (
-	ErrNotFound = errors.New("does not exist on this node")
-	ErrExists   = errors.New("already exists, and cannot be changed; remove it, or choose another name")
+	ErrNotFound = wire.NotFound.Errorf("does not exist on this node")
+	ErrExists   = wire.Exists.Errorf("already exists, and cannot be changed; remove it, or choose another name")
 )

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -225,7 +226,7 @@ func (s *Store) admit(d *Draft) error {
 	}
 	c.evict(func(e *Entry) bool { return e.spare() && s.free() < headroom })
 	if free := s.free(); free < headroom {
-		return fmt.Errorf("no space for %s: the state directory has %s free, and %s must stay so; run `paddock gc`", d.Ref, free, headroom)
+		return wire.NoSpace.Errorf("no space for %s: the state directory has %s free, and %s must stay so; run `paddock gc`", d.Ref, free, headroom)
 	}
 	return nil
 }
@@ -237,10 +238,10 @@ func (c *census) fitQuota(d *Draft, own plan.Size) error {
 	check := func(counts func(*Entry) bool) error {
 		switch n, size := c.total(counts); {
 		case n >= quota.Snapshots:
-			return fmt.Errorf("no room for %s: the namespace has %d on this node, and its profile's storage.max_snapshots is %d; remove some",
+			return wire.Limit.Errorf("no room for %s: the namespace has %d on this node, and its profile's storage.max_snapshots is %d; remove some",
 				d.Ref, n, quota.Snapshots)
 		case size+own > quota.SnapshotSpace:
-			return fmt.Errorf("no room for %s: the namespace's would take %s on this node, and its profile's storage.max_snapshot_space is %s; remove some",
+			return wire.Limit.Errorf("no room for %s: the namespace's would take %s on this node, and its profile's storage.max_snapshot_space is %s; remove some",
 				d.Ref, size+own, quota.SnapshotSpace)
 		}
 		return nil

@@ -10,28 +10,29 @@ import (
 
 	"connectrpc.com/connect"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // statusOf returns the HTTP status by which the SDKs choose the right exception.
 func statusOf(err error) int {
-	code, _ := errors.AsType[interact.Code](err)
+	code := wire.CodeOf(err)
 	switch code {
-	case interact.ErrNotFound:
+	case wire.NotFound:
 		return http.StatusNotFound
-	case interact.ErrExists:
+	case wire.Exists:
 		return http.StatusConflict
-	case interact.ErrPermission:
+	case wire.Permission, wire.Denied:
 		return http.StatusForbidden
-	case interact.ErrInvalid, interact.ErrUser, interact.ErrNoCommand, interact.ErrCannotRun:
+	case wire.Invalid, wire.UnknownUser, wire.NoCommand, wire.CannotRun:
 		return http.StatusBadRequest
-	case interact.ErrLimit:
+	case wire.Limit:
 		return http.StatusTooManyRequests
-	case interact.ErrNoSpace:
+	case wire.NoSpace:
 		return http.StatusInsufficientStorage
+	case wire.Ended:
+		return http.StatusBadGateway
 	}
-	if _, answered := errors.AsType[wire.RemoteError](err); answered || code != "" {
+	if wire.IsRemote(err) || code != "" {
 		return http.StatusInternalServerError
 	}
 	return http.StatusBadGateway

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // grace keeps a command's death from arriving before its caller's own timeout, which is
@@ -24,7 +25,7 @@ const grace = 250 * time.Millisecond
 func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.ProcessResponse]) error {
 	config := req.GetProcess()
 	if config.GetCmd() == "" {
-		return interact.ErrInvalid.Errorf("no command was given")
+		return wire.Invalid.Errorf("no command was given")
 	}
 	command := interact.Command{
 		Argv: append([]string{config.GetCmd()}, config.GetArgs()...), Env: map[string]string{},
@@ -45,7 +46,7 @@ func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.Pr
 	}
 
 	p, err := c.Sandbox.Start(ctx, command)
-	if errors.Is(err, interact.ErrNoCommand) && config.GetCmd() == "/bin/bash" {
+	if errors.Is(err, wire.NoCommand) && config.GetCmd() == "/bin/bash" {
 		return fmt.Errorf("%w: the SDKs run commands with bash, so use an image that has it", err)
 	} else if err != nil {
 		return err
@@ -114,7 +115,7 @@ func selector(s *pb.Selector) interact.Selector {
 func sizeOf(terminal *pb.Terminal) (process.Size, error) {
 	rows, cols := terminal.GetSize().GetRows(), terminal.GetSize().GetCols()
 	if max(rows, cols) > math.MaxUint16 {
-		return process.Size{}, interact.ErrInvalid.Errorf("a terminal has at most %d rows and columns", math.MaxUint16)
+		return process.Size{}, wire.Invalid.Errorf("a terminal has at most %d rows and columns", math.MaxUint16)
 	}
 	return process.Size{Rows: uint16(rows), Cols: uint16(cols)}, nil
 }
@@ -175,7 +176,7 @@ func (c call) streamInput(ctx context.Context, in *connect.ClientStream[pb.Strea
 func (c call) sendSignal(ctx context.Context, req *pb.SignalRequest) (*emptypb.Empty, error) {
 	signal, err := process.ParseSignal(fmt.Sprint(int32(req.GetSignal())))
 	if err != nil {
-		return nil, interact.ErrInvalid.Errorf("there is no signal %d", req.GetSignal())
+		return nil, wire.Invalid.Errorf("there is no signal %d", req.GetSignal())
 	}
 	return &emptypb.Empty{}, c.Sandbox.Signal(ctx, selector(req.GetProcess()), signal)
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 const (
@@ -43,7 +44,7 @@ func (h Handler) upload(w http.ResponseWriter, r *http.Request) {
 func (h Handler) receive(r *http.Request) (files []written, err error) {
 	for name := range r.Header {
 		if strings.HasPrefix(name, "X-Metadata-") {
-			return nil, interact.ErrInvalid.Errorf("Paddock does not support metadata on files")
+			return nil, wire.Invalid.Errorf("Paddock does not support metadata on files")
 		}
 	}
 	var body io.Reader = r.Body
@@ -54,7 +55,7 @@ func (h Handler) receive(r *http.Request) (files []written, err error) {
 			return nil, badUpload(err)
 		}
 	default:
-		return nil, interact.ErrInvalid.Errorf("the content encoding %.40q is not supported: use gzip or none", encoding)
+		return nil, wire.Invalid.Errorf("the content encoding %.40q is not supported: use gzip or none", encoding)
 	}
 
 	switch kind, params, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind {
@@ -64,7 +65,7 @@ func (h Handler) receive(r *http.Request) (files []written, err error) {
 		file, err := h.write(r.Context(), fileOf(r), body)
 		return []written{file}, err
 	default:
-		return nil, interact.ErrInvalid.Errorf("the content type %.40q is not supported: use multipart/form-data or application/octet-stream", kind)
+		return nil, wire.Invalid.Errorf("the content type %.40q is not supported: use multipart/form-data or application/octet-stream", kind)
 	}
 }
 
@@ -79,11 +80,11 @@ func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *mul
 		case err != nil:
 			return nil, badUpload(err)
 		case part.FormName() != "file":
-			return nil, interact.ErrInvalid.Errorf("the form's field %.40q is not supported: each must be named file", part.FormName())
+			return nil, wire.Invalid.Errorf("the form's field %.40q is not supported: each must be named file", part.FormName())
 		case query.Path != "" && len(files) > 0:
-			return nil, interact.ErrInvalid.Errorf("the query names one path, but the form has more files: only the first was written")
+			return nil, wire.Invalid.Errorf("the query names one path, but the form has more files: only the first was written")
 		case len(files) == maxFiles:
-			return nil, interact.ErrInvalid.Errorf("the form has more than %d files: only so many were written", maxFiles)
+			return nil, wire.Invalid.Errorf("the form has more than %d files: only so many were written", maxFiles)
 		}
 		// FileName would leave out the directory.
 		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
@@ -97,7 +98,7 @@ func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *mul
 
 func (h Handler) write(ctx context.Context, to interact.Path, content io.Reader) (written, error) {
 	if to.Path == "" {
-		return written{}, interact.ErrInvalid.Errorf("the upload names no path")
+		return written{}, wire.Invalid.Errorf("the upload names no path")
 	}
 	info, err := h.Sandbox.Write(ctx, to, uploaded{content})
 	return written{Name: path.Base(info.Path), Path: info.Path, Type: "file"}, err
@@ -114,4 +115,4 @@ func (u uploaded) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func badUpload(err error) error { return interact.ErrInvalid.Errorf("read the upload: %v", err) }
+func badUpload(err error) error { return wire.Invalid.Errorf("read the upload: %v", err) }
