@@ -13,6 +13,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
@@ -97,25 +98,22 @@ func (v *writableVolume) with(use func(*os.Root) error) error {
 // note reads the archive that is being sent.
 func (v *writableVolume) note(r io.Reader) error {
 	v.sent = map[string]summary.File{}
-	for archive := tar.NewReader(r); len(v.sent) <= workspace.MaxFiles; {
-		header, err := archive.Next()
-		if errors.Is(err, io.EOF) {
+	return tarfile.Each(r, tarfile.NoLimit, func(header *tar.Header, content io.Reader) error {
+		switch {
+		case header.Typeflag != tar.TypeReg:
 			return nil
-		} else if err != nil {
+		case len(v.sent) == workspace.MaxFiles:
+			return fmt.Errorf("a writable volume may have at most %d files", workspace.MaxFiles)
+		case !workspace.IsPlain(header.Name):
+			return fmt.Errorf("%.200q has no plain name, so the volume could not be written back: rename it, or set read_only = true", header.Name)
+		}
+		digest := record.NewDigest(header.Name)
+		if _, err := io.Copy(digest, content); err != nil {
 			return err
 		}
-		if header.Typeflag == tar.TypeReg {
-			if !workspace.IsPlain(header.Name) {
-				return fmt.Errorf("%.200q has no plain name, so the volume could not be written back: rename it, or set read_only = true", header.Name)
-			}
-			digest := record.NewDigest(header.Name)
-			if _, err := io.Copy(digest, archive); err != nil {
-				return err
-			}
-			v.sent[header.Name] = digest.File()
-		}
-	}
-	return fmt.Errorf("a writable volume may have at most %d files", workspace.MaxFiles)
+		v.sent[header.Name] = digest.File()
+		return nil
+	})
 }
 
 // writeBack changes nothing unless all of the guest's copy has arrived, and then only the

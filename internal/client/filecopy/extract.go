@@ -12,7 +12,7 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 const maxEntries = 1_000_000
@@ -20,8 +20,9 @@ const maxEntries = 1_000_000
 // An extraction writes out a hostile archive, whose entries must come depth first.
 type extraction struct {
 	Copier
-	archive *tar.Reader
-	root    *os.Root
+	dest string
+	root *os.Root // nil until the first entry has come
+	top  string   // the name of that entry, if it is a directory
 	// dir is the latest directory. It and those above it are known not to be links.
 	dir     string
 	written int64
@@ -29,67 +30,66 @@ type extraction struct {
 
 // extract makes dest a copy of the archive's first entry, with all that is below that.
 func (c Copier) extract(r io.Reader, dest string) error {
-	e := extraction{Copier: c, archive: tar.NewReader(r), dir: "."}
-	top, err := e.archive.Next()
-	if err != nil {
-		return fmt.Errorf("read from the sandbox: %w", err)
+	e := extraction{Copier: c, dest: dest, dir: "."}
+	err := tarfile.Each(r, maxEntries, e.add)
+	if e.root != nil {
+		_ = e.root.Close()
+	} else if err == nil {
+		return errors.New("the sandbox sent an empty archive")
 	}
-	dir := dest
-	if top.Typeflag == tar.TypeReg {
-		dir = filepath.Dir(dest)
-	} else if top.Typeflag != tar.TypeDir {
+	return err
+}
+
+func (e *extraction) addTop(header *tar.Header, content io.Reader) error {
+	dir := e.dest
+	if header.Typeflag == tar.TypeReg {
+		dir = filepath.Dir(e.dest)
+	} else if header.Typeflag != tar.TypeDir {
 		return errors.New("the sandbox sent neither a regular file nor a directory")
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	if e.root, err = os.OpenRoot(dir); err != nil {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
 		return err
 	}
-	defer e.root.Close()
-	if top.Typeflag == tar.TypeReg {
-		return e.writeFile(filepath.Base(dest), top)
+	e.root = root
+	if header.Typeflag == tar.TypeReg {
+		return e.replace(filepath.Base(e.dest), header, content)
 	}
-
-	for range maxEntries {
-		header, err := e.archive.Next()
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("read from the sandbox: %w", err)
-		}
-		name, err := filepath.Rel(top.Name, header.Name)
-		if err != nil || !e.follows(name) {
-			return fmt.Errorf("the sandbox sent %.200q, which is not part of what was asked for", header.Name)
-		}
-		if err := e.add(name, header); err != nil {
-			return err
-		}
-	}
-	return fmt.Errorf("the source has %d files or more, which is the limit", maxEntries)
+	e.top = header.Name
+	return nil
 }
 
 // follows reports whether name is directly in dir, or in a directory above that.
 func (e *extraction) follows(name string) bool {
 	parent := filepath.Dir(name)
-	return filepath.IsLocal(name) && name != "." && len(name) < unix.PathMax &&
-		(parent == "." || strings.HasPrefix(e.dir+"/", parent+"/"))
+	return tarfile.CheckName(name) == nil && name != "." && (parent == "." || strings.HasPrefix(e.dir+"/", parent+"/"))
 }
 
-func (e *extraction) add(name string, header *tar.Header) error {
+func (e *extraction) add(header *tar.Header, content io.Reader) error {
+	header.Mode &= 0o755 // no set-ID bits, and nobody else may write
+	if e.root == nil {
+		return e.addTop(header, content)
+	}
+	name, err := filepath.Rel(e.top, header.Name)
+	if err != nil || e.top == "" || !e.follows(name) {
+		return fmt.Errorf("the sandbox sent %.200q, which is not part of what was asked for", header.Name)
+	}
 	switch header.Typeflag {
 	case tar.TypeReg:
-		return e.writeFile(name, header)
+		return e.replace(name, header, content)
 	case tar.TypeDir:
 		e.dir = name
-		err := e.root.Mkdir(name, permissions(header)|0o700)
+		err := e.root.Mkdir(name, fs.FileMode(header.Mode)|0o700)
 		if old, statErr := e.root.Lstat(name); errors.Is(err, fs.ErrExist) && statErr == nil && old.IsDir() {
 			return nil
 		}
 		return err
 	case tar.TypeSymlink:
 		if staysInside(name, header.Linkname) {
-			return e.replace(name, func(draft string) error { return e.root.Symlink(header.Linkname, draft) })
+			return e.replace(name, header, content)
 		}
 		e.LeftOut(name, fmt.Sprintf("it is a link to %.200s, which may be outside the copy", header.Linkname))
 		return nil
@@ -107,32 +107,18 @@ func staysInside(name, target string) bool {
 	return !filepath.IsAbs(target) && !slices.Contains(steps, "..") && filepath.IsLocal(filepath.Join(filepath.Dir(name), target))
 }
 
-// permissions are without the set-ID bits, and let nobody else write.
-func permissions(header *tar.Header) fs.FileMode { return fs.FileMode(header.Mode) & 0o755 }
-
-func (e *extraction) writeFile(name string, header *tar.Header) error {
+// replace extracts a file or link under a temporary name, and renames it. So an old file
+// is not lost to a copy that fails.
+func (e *extraction) replace(name string, header *tar.Header, content io.Reader) error {
 	if header.Size > int64(e.MaxBytes)-e.written {
 		return fmt.Errorf("%s would take the copy over its limit of %s; raise --max-size", name, e.MaxBytes)
 	}
 	e.written += header.Size
-	return e.replace(name, func(draft string) error {
-		file, err := e.root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, permissions(header))
-		if err != nil {
-			return err
-		}
-		_, err = io.Copy(file, e.archive)
-		return errors.Join(err, file.Close(), e.root.Chtimes(draft, header.ModTime, header.ModTime))
-	})
-}
-
-// replace has create make a draft, and renames that. So an old file is neither lost to
-// a copy that fails, nor written through if it is a link.
-func (e *extraction) replace(name string, create func(draft string) error) error {
 	if old, err := e.root.Lstat(name); err == nil && old.Mode().Type()&^fs.ModeSymlink != 0 {
 		return fmt.Errorf("%s is not a regular file, and is not replaced", filepath.Join(e.root.Name(), name))
 	}
 	draft := filepath.Join(filepath.Dir(name), ".paddock-"+rand.Text())
-	err := create(draft)
+	err := tarfile.Extractor{Root: e.root, Symlinks: true}.Extract(draft, header, content)
 	if err == nil {
 		err = e.root.Rename(draft, name)
 	}

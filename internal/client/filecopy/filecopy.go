@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -80,56 +81,20 @@ func (c Copier) In(ctx context.Context, source, dest string) error {
 func (c Copier) pack(w io.Writer, source, name string) error {
 	buffer := bufio.NewWriterSize(w, 64<<10)
 	archive := tar.NewWriter(buffer)
-	err := filepath.WalkDir(source, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		if entry.Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
+	packer := tarfile.Packer{Skip: func(path string, info fs.FileInfo) bool {
+		special := info.Mode().Type()&^(fs.ModeDir|fs.ModeSymlink) != 0
+		if special {
 			c.LeftOut(path, "it is a device, a pipe or a socket")
-			return nil
 		}
-		below, err := filepath.Rel(source, path)
-		if err != nil {
-			return err
-		}
-		return packEntry(archive, path, filepath.Join(name, below))
-	})
-	if err != nil {
+		return special
+	}}
+	if err := packer.Pack(archive, source, name); err != nil {
 		return err
 	}
-	return errors.Join(archive.Close(), buffer.Flush())
-}
-
-func packEntry(archive *tar.Writer, path, name string) error {
-	info, err := os.Lstat(path)
-	if err != nil {
+	if err := archive.Close(); err != nil {
 		return err
 	}
-	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
-	switch info.Mode().Type() {
-	case fs.ModeDir:
-		header.Typeflag = tar.TypeDir
-		return archive.WriteHeader(header)
-	case fs.ModeSymlink:
-		header.Typeflag = tar.TypeSymlink
-		if header.Linkname, err = os.Readlink(path); err != nil {
-			return err
-		}
-		return archive.WriteHeader(header)
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	header.Size = info.Size()
-	if err := archive.WriteHeader(header); err != nil {
-		return err
-	}
-	if _, err := io.CopyN(archive, file, header.Size); err != nil {
-		return fmt.Errorf("copy %s: %w", path, err)
-	}
-	return nil
+	return buffer.Flush()
 }
 
 // Out copies from the sandbox to this machine. Whatever the sandbox sends, nothing is

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 // A Baseline is the files with which a workspace started. It is stored as a tar archive
@@ -35,29 +36,24 @@ func writeEntry(archive *tar.Writer, name string, mode int64, v patch.Version) e
 	if v.Mode == patch.Absent {
 		return nil
 	}
-	if err := archive.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: mode, Size: v.Size}); err != nil {
-		return err
-	}
-	_, err := io.CopyN(archive, v.Reader(), v.Size)
-	return err
+	return tarfile.WriteEntry(archive, &tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: mode, Size: v.Size}, v.Reader())
 }
 
 // Load indexes what Save wrote. The baseline reads from it for as long as it is used.
 func Load(stored io.ReaderAt) (Baseline, error) {
 	baseline, cursor := Baseline{}, io.NewSectionReader(stored, 0, 1<<62)
-	for archive := tar.NewReader(cursor); ; {
-		header, err := archive.Next()
-		if errors.Is(err, io.EOF) {
-			return baseline, nil
-		} else if err != nil {
-			return nil, err
-		}
+	err := tarfile.Each(cursor, tarfile.NoLimit, func(header *tar.Header, _ io.Reader) error {
 		if !isInside(header.Name) {
-			return nil, fmt.Errorf("the baseline has %.200q, which is not a path in a workspace", header.Name)
+			return fmt.Errorf("the baseline has %.200q, which is not a path in a workspace", header.Name)
 		}
 		offset, _ := cursor.Seek(0, io.SeekCurrent) // which cannot fail
 		baseline[header.Name] = patch.Version{Mode: patch.Mode(header.Mode), Content: io.NewSectionReader(stored, offset, header.Size), Size: header.Size}
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
+	return baseline, nil
 }
 
 // Diff writes the patch that turns the baseline into the tree.

@@ -11,6 +11,8 @@ import (
 	"os"
 	"path"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 // A File is one that Extract wrote.
@@ -24,31 +26,30 @@ type File struct {
 // private regular files. It stops at the first entry that is anything else or breaks the
 // selection, and returns the files that it has completed even then.
 func (s Selection) Extract(r io.Reader, into Tree) (files []File, err error) {
-	dirs, maxDirs := Set{}, 4*s.Files+maxDepth // each takes room that no size counts
-	for archive := tar.NewReader(r); ; {
-		header, err := archive.Next()
-		if errors.Is(err, io.EOF) {
-			return files, nil
-		} else if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
-			return files, err
-		}
+	dirs, maxDirs := Set{}, 4*s.Files+maxDepth // directories take room that no size counts
+	err = tarfile.Each(r, tarfile.NoLimit, func(header *tar.Header, content io.Reader) error {
 		if header.Typeflag != tar.TypeReg {
-			return files, fmt.Errorf("%.200q is not a regular file", header.Name)
+			return fmt.Errorf("%.200q is not a regular file", header.Name)
 		}
 		if refusal := s.take(header.Name, header.Size); refusal != "" {
-			return files, fmt.Errorf("%.200q %s", header.Name, refusal)
+			return fmt.Errorf("%.200q %s", header.Name, refusal)
 		}
-		file := File{Name: strings.TrimPrefix(header.Name, "/"), Size: header.Size}
-		if dirs.Add(path.Dir(file.Name)); len(dirs) > maxDirs {
-			return files, fmt.Errorf("the files are in more than %d directories", maxDirs)
+		name := strings.TrimPrefix(header.Name, "/")
+		dirs.Add(path.Dir(name))
+		if len(dirs) > maxDirs {
+			return fmt.Errorf("the files are in more than %d directories", maxDirs)
 		}
-		if file.SHA256, err = into.create(file.Name, archive); err != nil {
-			return files, err
+		sum, err := into.create(name, content)
+		if err != nil {
+			return err
 		}
-		files = append(files, file)
-	}
+		files = append(files, File{Name: name, Size: header.Size, SHA256: sum})
+		return nil
+	})
+	return files, err
 }
 
+// create writes a private file that must not exist yet, and returns its SHA-256.
 func (t Tree) create(name string, content io.Reader) (sum string, err error) {
 	if err := t.MkdirAll(path.Dir(name), 0o700); err != nil {
 		return "", err

@@ -3,7 +3,6 @@ package trial
 import (
 	"archive/tar"
 	"bufio"
-	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -11,15 +10,13 @@ import (
 	"path"
 	"path/filepath"
 
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-const (
-	// entryCost is what each file or directory counts for, so that empty ones are bounded too.
-	entryCost = 4 << 10
-	maxName   = 4 << 10
-)
+// entryCost is what each file or directory counts for, so that empty ones are bounded too.
+const entryCost = 4 << 10
 
 // A Parcel is files to send over a stream, by the names that they arrive under.
 type Parcel map[string]Source
@@ -42,55 +39,21 @@ func (p Parcel) Send(s *wire.Stream) error {
 		if err != nil {
 			return err
 		}
-		err = filepath.WalkDir(top, func(file string, entry fs.DirEntry, err error) error {
+		packer := tarfile.Packer{Skip: func(file string, info fs.FileInfo) bool {
 			below, _ := filepath.Rel(top, file) // it is inside
-			switch {
-			case err != nil:
-				return err
-			case below == "." || from.Skip == nil || !from.Skip(below, entry.IsDir()):
-				return pack(archive, path.Join(name, below), file)
-			case entry.IsDir():
-				return fs.SkipDir
-			}
-			return nil
-		})
-		if err != nil {
+			return below != "." && from.Skip != nil && from.Skip(below, info.IsDir())
+		}}
+		if err := packer.Pack(archive, top, path.Clean(name)); err != nil {
 			return err
 		}
 	}
-	return errors.Join(archive.Close(), buffer.Flush(), frames.Close())
-}
-
-func pack(archive *tar.Writer, name, file string) error {
-	info, err := os.Lstat(file)
-	if err != nil {
+	if err := archive.Close(); err != nil {
 		return err
 	}
-	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
-	switch info.Mode().Type() {
-	case fs.ModeDir:
-		header.Typeflag = tar.TypeDir
-		return archive.WriteHeader(header)
-	case fs.ModeSymlink:
-		header.Typeflag = tar.TypeSymlink
-		if header.Linkname, err = os.Readlink(file); err != nil {
-			return err
-		}
-		return archive.WriteHeader(header)
-	case 0:
-		content, err := os.Open(file)
-		if err != nil {
-			return err
-		}
-		defer content.Close()
-		header.Typeflag, header.Size = tar.TypeReg, info.Size()
-		if err := archive.WriteHeader(header); err != nil {
-			return err
-		}
-		_, err = io.CopyN(archive, content, header.Size)
+	if err := buffer.Flush(); err != nil {
 		return err
 	}
-	return nil
+	return frames.Close()
 }
 
 // An Inbox is a directory for a parcel from a sender who is not trusted. Nothing is
@@ -110,29 +73,29 @@ func (in Inbox) Receive(s *wire.Stream) error {
 	}
 	defer root.Close()
 	frames := s.Reader(wire.Stdin)
-	archive := tar.NewReader(frames)
-	for room := int64(in.Limit); ; {
-		header, err := archive.Next()
-		if errors.Is(err, io.EOF) {
-			_, err = io.Copy(io.Discard, io.LimitReader(frames, entryCost))
-			return err
-		} else if err != nil {
+	room := int64(in.Limit)
+	err = tarfile.Each(frames, tarfile.NoLimit, func(header *tar.Header, content io.Reader) error {
+		name := path.Clean(header.Name)
+		if err := tarfile.CheckName(name); err != nil {
 			return err
 		}
-		if len(header.Name) > maxName {
-			return fmt.Errorf("a file's path is longer than the limit of %d bytes", maxName)
-		}
-		// A directory or a link can claim any size, even one below zero.
-		header.Name, header.Size = path.Clean(header.Name), max(header.Size, 0)
-		names := entryCost * (1 + missingParents(root, header.Name))
+		names := entryCost * (1 + missingParents(root, name))
 		if header.Size > room-names {
 			return fmt.Errorf("the files take more than the limit of %s", in.Limit)
 		}
 		room -= header.Size + names
-		if err := in.unpack(root, header, archive); err != nil {
-			return err
+		if header.Typeflag == tar.TypeSymlink && in.Links {
+			if _, err := root.Lstat(name); err == nil {
+				return nil // another source has brought what the link leads to
+			}
 		}
+		return tarfile.Extractor{Root: root, Symlinks: in.Links}.Extract(name, header, content)
+	})
+	if err != nil {
+		return err
 	}
+	_, err = io.Copy(io.Discard, io.LimitReader(frames, entryCost))
+	return err
 }
 
 // missingParents counts the directories that must be made for a name.
@@ -144,28 +107,4 @@ func missingParents(root *os.Root, name string) (count int64) {
 		count++
 	}
 	return count
-}
-
-func (in Inbox) unpack(root *os.Root, header *tar.Header, content io.Reader) error {
-	name, mode := header.Name, header.FileInfo().Mode().Perm()
-	if err := root.MkdirAll(path.Dir(name), 0o755); err != nil {
-		return err
-	}
-	switch {
-	case header.Typeflag == tar.TypeDir:
-		return root.MkdirAll(name, mode|0o700)
-	case header.Typeflag == tar.TypeSymlink && in.Links:
-		if err := root.Symlink(header.Linkname, name); !errors.Is(err, fs.ErrExist) { // one source may be inside another
-			return err
-		}
-		return nil
-	case header.Typeflag == tar.TypeReg:
-		file, err := root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, mode)
-		if err != nil {
-			return err
-		}
-		_, err = io.Copy(file, content)
-		return errors.Join(err, file.Close(), root.Chtimes(name, header.ModTime, header.ModTime)) // builds go by times
-	}
-	return fmt.Errorf("%q is not a file or a directory", name)
 }

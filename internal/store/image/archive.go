@@ -3,13 +3,14 @@ package image
 import (
 	"archive/tar"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path"
 
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
+
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 const (
@@ -108,20 +109,14 @@ type member struct {
 }
 
 func indexArchive(f *os.File) (archive, error) {
-	a, r := archive{}, tar.NewReader(f)
-	for range maxArchiveMembers + 1 {
-		h, err := r.Next()
-		if errors.Is(err, io.EOF) {
-			return a, nil
-		} else if err != nil {
-			return nil, err
-		}
+	a := archive{}
+	err := tarfile.Each(f, maxArchiveMembers, func(h *tar.Header, _ io.Reader) error {
 		switch name := path.Join("/", h.Name); {
-		case len(name)+len(h.Linkname) > 4096: // no part of an image, and not worth the memory
+		case len(name)+len(h.Linkname) > tarfile.MaxName: // no part of an image, and not worth the memory
 		case h.Typeflag == tar.TypeReg:
 			offset, err := f.Seek(0, io.SeekCurrent)
 			if err != nil {
-				return nil, err
+				return err
 			}
 			a[name] = member{contents: io.NewSectionReader(f, offset, h.Size)}
 		case h.Typeflag == tar.TypeSymlink:
@@ -129,8 +124,9 @@ func indexArchive(f *os.File) (archive, error) {
 		case h.Typeflag == tar.TypeLink:
 			a[name] = member{link: path.Join("/", h.Linkname)}
 		}
-	}
-	return nil, fmt.Errorf("it has more than the limit of %d members", maxArchiveMembers)
+		return nil
+	})
+	return a, err
 }
 
 func (a archive) open(name string) (*io.SectionReader, error) {

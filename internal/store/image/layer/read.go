@@ -9,6 +9,8 @@ import (
 	"os"
 	"path"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 // The limits of one filesystem.
@@ -59,20 +61,17 @@ func (b *Builder) Root() *Node { return b.root }
 // Add reads an uncompressed archive as a layer over those added before.
 func (b *Builder) Add(archive io.Reader) error {
 	root := impliedDir()
-	r := tar.NewReader(archive)
-	for {
-		h, err := r.Next()
-		if errors.Is(err, io.EOF) {
-			b.root = Merge(b.root, root)
-			return endSparse(b.scratch)
-		}
-		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
-			return fmt.Errorf("read tar archive: %w", err)
-		}
-		if err := b.addEntry(root, h, r); err != nil {
+	err := tarfile.Each(archive, tarfile.NoLimit, func(h *tar.Header, content io.Reader) error {
+		if err := b.addEntry(root, h, content); err != nil {
 			return fmt.Errorf("entry %.200q: %w", h.Name, err)
 		}
+		return nil
+	})
+	if err != nil {
+		return err
 	}
+	b.root = Merge(b.root, root)
+	return endSparse(b.scratch)
 }
 
 func (b *Builder) addEntry(root *Node, h *tar.Header, body io.Reader) error {
