@@ -5,7 +5,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/policy/suggest"
 )
 
 // egressOf decides a job's egress block under a profile's, or under no policy.
@@ -194,7 +196,7 @@ func TestInterceptionIsOnlyWhereNeeded(t *testing.T) {
 
 func TestSuggestAllowsWhatWasNeeded(t *testing.T) {
 	needed := []plan.Endpoint{{Host: "b.test", Port: 443}, {Host: "a.test", Port: 22}, {Host: "b.test", Port: 80}, {Host: "2001:db8::1", Port: 5432}}
-	block := Suggest(append(needed, plan.Endpoint{Host: "*", Port: 443}, plan.Endpoint{Host: `x", "${y}`, Port: 443}))
+	block := suggestFor(append(needed, plan.Endpoint{Host: "*", Port: 443}, plan.Endpoint{Host: `x", "${y}`, Port: 443}))
 	const want = `egress {
   allow = [
     "[2001:db8::1]:5432",
@@ -210,7 +212,15 @@ func TestSuggestAllowsWhatWasNeeded(t *testing.T) {
 	for _, e := range needed {
 		wantVerdict(t, p.Egress.Connect(e.Host, e.Port), true, "")
 	}
-	if e := mustDecide(t, "", "image = \"alpine\"\n"+Suggest(nil), Request{}).Egress; len(e.Allow) != 0 {
+	if e := mustDecide(t, "", "image = \"alpine\"\n"+suggestFor(nil), Request{}).Egress; len(e.Allow) != 0 {
 		t.Errorf("an empty suggestion allows %v", e.Allow)
 	}
+}
+
+func suggestFor(reached []plan.Endpoint) string {
+	s := suggest.NewEgress()
+	for _, e := range reached {
+		s.Add(record.Event{Type: record.TypeNet, Verdict: record.Allow, Host: string(e.Host), Port: e.Port})
+	}
+	return s.String()
 }

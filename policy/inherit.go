@@ -9,12 +9,12 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Inherit returns the request with what it leaves out taken from the plan that made its
+// WithSnapshotDefaults returns the request with what it leaves out taken from the plan that made its
 // snapshot. The result is judged like any other request, so a snapshot grants nothing:
 // hosts and credentials are never inherited, and the image must be permitted afresh.
 //
 // With memory, the machine must be like the one that was saved, so that is inherited too.
-func (r Request) Inherit(from plan.Plan, memory bool) (Request, error) {
+func (r Request) WithSnapshotDefaults(from plan.Plan, memory bool) (Request, error) {
 	if img, err := parseImage(r.Spec.Image); r.Spec.Image != "" && (err != nil || img.String() != from.Image) {
 		return r, fmt.Errorf("snapshot %s was made from the image %s, not %s: leave the image out", message.Quote(r.Spec.Snapshot), message.Quote(from.Image), message.Quote(r.Spec.Image))
 	}

@@ -8,9 +8,8 @@ import (
 	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/gohcl"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -53,11 +52,7 @@ func decode(name string, raw []byte, v any) (*source, error) {
 
 // normalize undoes what editors add: a byte order mark, UTF-16 and carriage returns.
 func normalize(raw []byte) []byte {
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), raw)
-	if err != nil {
-		return raw // for checkEncoding to refuse
-	}
-	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
+	text := bytes.ReplaceAll(bom.Decode(raw), []byte("\r\n"), []byte("\n"))
 	return append(bytes.ReplaceAll(text, []byte("\r"), []byte("\n")), '\n')
 }
 

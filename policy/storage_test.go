@@ -65,7 +65,7 @@ func TestForkGetsThePlanOfItsOriginal(t *testing.T) {
 			},
 		},
 	})
-	req, err := RequestFor(original).Inherit(original, true)
+	req, err := RequestFor(original).WithSnapshotDefaults(original, true)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -79,7 +79,7 @@ func TestSnapshotGrantsNothing(t *testing.T) {
 		Image: "oci:/srv/image", Isolation: plan.Namespace, Privileged: true, Env: map[string]string{"NOMAD_ALLOC_ID": "1", "A": "b"},
 		Limits: plan.Limits{CPUs: 1, Memory: plan.GiB, Disk: plan.GiB}, Egress: plan.Egress{Observe: true},
 	}
-	req, err := Request{Spec: Spec{Snapshot: "a"}}.Inherit(made, true)
+	req, err := Request{Spec: Spec{Snapshot: "a"}}.WithSnapshotDefaults(made, true)
 	if err != nil || req.Spec.Egress != nil || len(req.Env) != 1 {
 		t.Fatalf("got %+v, %v", req, err)
 	}

@@ -104,9 +104,9 @@ func (b templateBlock) parse(at report) Template {
 	}
 }
 
-// Only returns the spec with no credentials, and with egress to nothing but allow. It
+// NarrowEgress returns the spec with no credentials, and with egress to nothing but allow. It
 // fails unless the spec allowed all of that itself. The spec's restrictions stay.
-func (s Spec) Only(allow []string) (Spec, error) {
+func (s Spec) NarrowEgress(allow []string) (Spec, error) {
 	at := newReport().field("allow")
 	egress := orZero(s.Egress)
 	before, after := egress.parse(newReport().field("egress")), EgressSpec{Allow: allow}.parse(at)
@@ -143,8 +143,8 @@ func destinationsOf(grants []plan.Grant) []plan.Destination {
 	return destinations
 }
 
-// Without returns the spec with more entries in its deny list.
-func (s Spec) Without(deny []string) Spec {
+// DenyEgress returns the spec with more entries in its deny list.
+func (s Spec) DenyEgress(deny []string) Spec {
 	egress := orZero(s.Egress)
 	egress.Deny = slices.Concat(egress.Deny, deny)
 	s.Egress = &egress

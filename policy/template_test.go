@@ -63,7 +63,7 @@ func TestOnlyNeverWidens(t *testing.T) {
 		"x.a.test": true, "api.a.test": true, "no.a.test": true, "*.a.test": true, "b.test": true, "*.c.test": true, "@go": true,
 		"storage.googleapis.com:443": true, "b.test:22": false, "api.a.test:443": false, "x.c.test": false, "*": false, "d.test": false, "x.a.test:22": false,
 	} {
-		narrow, err := spec.Only([]string{entry})
+		narrow, err := spec.NarrowEgress([]string{entry})
 		if (err == nil) != permitted {
 			t.Errorf("%s: %v", entry, err)
 		}
@@ -85,7 +85,7 @@ func TestOnlyNeverWidens(t *testing.T) {
 
 func TestOnlyKeepsRulesAsStrictAsTheyWere(t *testing.T) {
 	bucket := RuleSpec{Host: "storage.googleapis.com:443", Paths: []string{"/ours/**"}}
-	narrow, err := Spec{Image: "python:3.13", Egress: &EgressSpec{Allow: []string{"*.golang.org"}, Rules: []RuleSpec{bucket}}}.Only([]string{"@go"})
+	narrow, err := Spec{Image: "python:3.13", Egress: &EgressSpec{Allow: []string{"*.golang.org"}, Rules: []RuleSpec{bucket}}}.NarrowEgress([]string{"@go"})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -101,7 +101,7 @@ func TestOnlyKeepsRulesAsStrictAsTheyWere(t *testing.T) {
 
 	// A rule for * restricts addresses, though it allows none.
 	readOnly := Spec{Egress: &EgressSpec{Allow: []string{"192.0.2.1"}, Rules: []RuleSpec{{Host: "*", Methods: []string{"GET"}}}}}
-	if _, err := readOnly.Only([]string{"192.0.2.1"}); err == nil || !strings.Contains(err.Error(), "has a rule") {
+	if _, err := readOnly.NarrowEgress([]string{"192.0.2.1"}); err == nil || !strings.Contains(err.Error(), "has a rule") {
 		t.Errorf("an address without its rule: %v", err)
 	}
 }

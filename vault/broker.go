@@ -78,12 +78,12 @@ type entry struct {
 // every secret once, so that a bad one stops the task before it starts. The
 // context bounds only the opening. The caller must Close the broker.
 //
-// A failure of Vault that may pass is retried for [StartPatience], with one token for
+// A failure of Vault that may pass is retried for [StartTimeout], with one token for
 // all the attempts. Waiting, if it is not nil, hears of the first such failure.
 //
 // Report hears of every token that the broker gets or revokes, one at a time.
 func Open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error)) (*Broker, error) {
-	return open(ctx, config, role, credentials, report, waiting, StartPatience)
+	return open(ctx, config, role, credentials, report, waiting, StartTimeout)
 }
 
 func open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error), patience time.Duration) (*Broker, error) {

@@ -13,9 +13,9 @@ import (
 	"github.com/hashicorp/vault/api"
 )
 
-// StartPatience is how long [Open] retries failures that may pass, such as those
+// StartTimeout is how long [Open] retries failures that may pass, such as those
 // of a leader election.
-const StartPatience = time.Minute
+const StartTimeout = time.Minute
 
 // An outage is a failure that may pass.
 type outage struct {

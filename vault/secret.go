@@ -1,7 +1,6 @@
 package vault
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,6 +13,7 @@ import (
 	"syscall"
 	"unicode"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -123,7 +123,7 @@ func fromFile(path string) (Secret, error) {
 	if err != nil {
 		return Secret{}, fmt.Errorf("read %s: %w", path, err)
 	}
-	return newSecret(path, string(bytes.TrimPrefix(data, []byte("\uFEFF"))))
+	return newSecret(path, string(bom.Trim(data)))
 }
 
 // readRegular reads a small regular file. Open it with O_NONBLOCK, or a FIFO

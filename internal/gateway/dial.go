@@ -76,7 +76,7 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 // spend counts bytes for an upstream. Once some did not fit, nothing more does.
 func (g *gateway) spend(ctx context.Context, target proto.Target, n int) error {
 	if refusal := g.overspent(g.sent.Add(int64(n))); refusal != "" {
-		return g.deny(ctx, target, "%s", refusal)
+		return g.deny(ctx, target, plan.DenyBytesBudget, "%s", refusal)
 	}
 	return nil
 }

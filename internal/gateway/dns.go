@@ -112,7 +112,7 @@ func (g *gateway) answer(ctx context.Context, query []byte) []byte {
 	g.reportLookup(ctx, query)
 	return g.names.answer(query, func(host plan.Host) {
 		g.names.reportFull.Do(func() {
-			_ = g.deny(ctx, proto.Target{Host: host, Port: 53}, "the sandbox has looked up %d names, which is the limit; no other name will resolve, so split the work into several tasks", proto.MaxNames)
+			_ = g.deny(ctx, proto.Target{Host: host, Port: 53}, plan.DenyGatewayLimit, "the sandbox has looked up %d names, which is the limit; no other name will resolve, so split the work into several tasks", proto.MaxNames)
 		})
 	})
 }

@@ -20,7 +20,7 @@ func TestALegacyOfVersion1Opens(t *testing.T) {
 		t.Fatal(err)
 	}
 	open := func(legacy string) (*authority, []plan.Host, error) {
-		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(proto.OpInherit)))
+		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(proto.OpLoadState)))
 	}
 	ca, hosts, err := open(string(stored))
 	if err != nil || !slices.Equal(hosts, []plan.Host{"first.test", "second.test"}) || !ca.key.PublicKey.Equal(ca.cert.PublicKey) {

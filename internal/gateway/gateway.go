@@ -128,7 +128,7 @@ func (g *gateway) accept(ctx context.Context, tcp net.Listener) error {
 		}
 		if err != nil {
 			if !starved {
-				_ = g.deny(ctx, proto.Target{}, "new connections wait until others are closed: %v", err)
+				_ = g.deny(ctx, proto.Target{}, plan.DenyGatewayLimit, "new connections wait until others are closed: %v", err)
 			}
 			starved = true
 			time.Sleep(acceptPause)
@@ -142,7 +142,7 @@ func (g *gateway) accept(ctx context.Context, tcp net.Listener) error {
 			return fmt.Errorf("the listener gave a %T, not a TCP connection", conn)
 		}
 		if !g.connections.tryTake() {
-			_ = g.deny(ctx, g.target(client), "the sandbox has %d connections open, which is the limit; close some first", maxConnections)
+			_ = g.deny(ctx, g.target(client), plan.DenyGatewayLimit, "the sandbox has %d connections open, which is the limit; close some first", maxConnections)
 			reset(client)
 			continue
 		}
@@ -205,9 +205,9 @@ func spells(name string, host plan.Host) bool {
 }
 
 // deny records a refusal and then returns it.
-func (g *gateway) deny(ctx context.Context, target proto.Target, format string, args ...any) error {
+func (g *gateway) deny(ctx context.Context, target proto.Target, code plan.DenialCode, format string, args ...any) error {
 	refusal := proto.Refusal(fmt.Sprintf(format, args...))
-	report(ctx, g, proto.OpDeny, proto.Denial{Target: target, Reason: refusal})
+	report(ctx, g, proto.OpDeny, proto.Denial{Target: target, Code: code, Reason: refusal})
 	return refusal
 }
 

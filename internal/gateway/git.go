@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -34,7 +36,7 @@ func (x *exchange) readPush(r *http.Request) (*push, error) {
 		err = errors.New("it is compressed")
 	}
 	if err != nil {
-		return nil, x.deny(r.Context(), x.target, "this push cannot be checked against push_branches, because %v; push fewer refs, unsigned, with git itself", err)
+		return nil, x.deny(r.Context(), x.target, plan.DenyUninspectable, "this push cannot be checked against push_branches, because %v; push fewer refs, unsigned, with git itself", err)
 	}
 	return p, nil
 }

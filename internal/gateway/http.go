@@ -16,6 +16,7 @@ import (
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -102,7 +103,7 @@ func (s *site) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if !s.requests.tryTake() {
-		s.explain(w, s.deny(r.Context(), s.target, "the sandbox has %d requests in progress, which is the limit; wait for some to end", maxRequests))
+		s.explain(w, s.deny(r.Context(), s.target, plan.DenyGatewayLimit, "the sandbox has %d requests in progress, which is the limit; wait for some to end", maxRequests))
 		return
 	}
 	defer s.requests.release()
@@ -116,13 +117,13 @@ func (s *site) checkRequest(r *http.Request) error {
 	name, port := authority.Hostname(), authority.Port()
 	switch upgrade := upgradeOf(r.Header); {
 	case r.Method == http.MethodConnect:
-		return s.deny(r.Context(), s.target, "CONNECT would open a tunnel to another host; connect to %.255q itself, with no proxy setting", r.Host)
+		return s.deny(r.Context(), s.target, plan.DenyProtocol, "CONNECT would open a tunnel to another host; connect to %.255q itself, with no proxy setting", r.Host)
 	case r.Host != "" && (!spells(name, s.target.Host) || port != "" && port != strconv.Itoa(int(s.target.Port))):
-		return s.deny(r.Context(), s.target, "the request is for %.255q, but the connection is to %s; connect to that host itself", r.Host, s.target)
+		return s.deny(r.Context(), s.target, plan.DenyHostMismatch, "the request is for %.255q, but the connection is to %s; connect to that host itself", r.Host, s.target)
 	case r.URL.Opaque != "":
-		return s.deny(r.Context(), s.target, "the request has no path; send one that starts with /")
+		return s.deny(r.Context(), s.target, plan.DenyProtocol, "the request has no path; send one that starts with /")
 	case s.intercepted && upgrade != "" && upgrade != "websocket":
-		return s.deny(r.Context(), s.target, "this host is intercepted for a credential or a rule, so it takes no upgrade to %.64q, only to websocket", upgrade)
+		return s.deny(r.Context(), s.target, plan.DenyProtocol, "this host is intercepted for a credential or a rule, so it takes no upgrade to %.64q, only to websocket", upgrade)
 	}
 	return nil
 }

@@ -24,7 +24,7 @@ const (
 // inspect adds to req what the supervisor needs to know for this credential.
 func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Request) (err error) {
 	if c.MaxTokens > 0 && upgradeOf(r.Header) != "" {
-		return x.deny(r.Context(), x.target, "credential %q has max_tokens, and tokens cannot be counted on a WebSocket; use HTTP requests", c.Name)
+		return x.deny(r.Context(), x.target, plan.DenyUninspectable, "credential %q has max_tokens, and tokens cannot be counted on a WebSocket; use HTTP requests", c.Name)
 	}
 	injection, _ := c.InjectionFor(x.target)
 	_, marked := c.ApprovalFor(req.Methods(), req.Path)
@@ -113,7 +113,7 @@ func (x *exchange) describeForAWS(r *http.Request) (*proto.AWSRequest, error) {
 	}
 	scope := strings.Split(parts["Credential"], "/") // key, date, region, service, aws4_request
 	if !ok || len(scope) != 5 {
-		return nil, x.deny(r.Context(), x.target, "this host takes AWS Signature Version 4, and the request names no region and service; "+
+		return nil, x.deny(r.Context(), x.target, plan.DenyUninspectable, "this host takes AWS Signature Version 4, and the request names no region and service; "+
 			"sign it in its Authorization header with any key, as an AWS SDK or curl --aws-sigv4 does")
 	}
 	aws := &proto.AWSRequest{Region: scope[2], Service: scope[3], Header: http.Header{}, PayloadHash: r.Header.Get("X-Amz-Content-Sha256")}
@@ -125,7 +125,7 @@ func (x *exchange) describeForAWS(r *http.Request) (*proto.AWSRequest, error) {
 	}
 
 	if strings.HasPrefix(aws.PayloadHash, "STREAMING-AWS4") {
-		return nil, x.deny(r.Context(), x.target, "each chunk of this upload is signed, and cannot be signed again; turn off chunked encoding or payload signing in the SDK")
+		return nil, x.deny(r.Context(), x.target, plan.DenyUninspectable, "each chunk of this upload is signed, and cannot be signed again; turn off chunked encoding or payload signing in the SDK")
 	}
 	if aws.PayloadHash == "" {
 		body, err := x.peek(r, maxSigned)
@@ -133,7 +133,7 @@ func (x *exchange) describeForAWS(r *http.Request) (*proto.AWSRequest, error) {
 			return nil, err
 		}
 		if len(body) > maxSigned {
-			return nil, x.deny(r.Context(), x.target, "a body over %s cannot be held to be signed; send its hash in X-Amz-Content-Sha256", plan.Size(maxSigned))
+			return nil, x.deny(r.Context(), x.target, plan.DenyUninspectable, "a body over %s cannot be held to be signed; send its hash in X-Amz-Content-Sha256", plan.Size(maxSigned))
 		}
 		aws.PayloadHash = fmt.Sprintf("%x", sha256.Sum256(body))
 	}

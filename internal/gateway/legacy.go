@@ -28,7 +28,7 @@ const legacyVersion = 1
 // inherit returns the CA and the names to start with, which are new unless the
 // supervisor has a legacy.
 func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []plan.Host, error) {
-	_, stream, err := proto.OpInherit.Open(ctx, supervisor, wire.None{})
+	_, stream, err := proto.OpLoadState.Open(ctx, supervisor, wire.None{})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -56,7 +56,7 @@ func inherit(ctx context.Context, supervisor *wire.Client) (*authority, []plan.H
 
 func (g *gateway) bequeath(ctx context.Context) {
 	for {
-		_, stream, err := proto.OpBequeath.Open(ctx, g.supervisor, wire.None{})
+		_, stream, err := proto.OpSaveState.Open(ctx, g.supervisor, wire.None{})
 		if err != nil {
 			return
 		}

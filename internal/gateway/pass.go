@@ -6,6 +6,8 @@ import (
 	"io"
 	"sync/atomic"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // passThrough joins the workload to an upstream that is not intercepted.
@@ -55,7 +57,7 @@ func (s *session) passThrough(ctx context.Context, up *upstream) {
 		}
 		<-down.done
 	case !down.cancel():
-		_ = s.deny(ctx, s.target, "HTTP was sent after the server had spoken or hung up; send it on a new connection")
+		_ = s.deny(ctx, s.target, plan.DenyProtocol, "HTTP was sent after the server had spoken or hung up; send it on a new connection")
 		reset(up.socket)
 		reset(s.socket)
 	case forwarded > 0:
@@ -70,7 +72,7 @@ func (s *session) passThrough(ctx context.Context, up *upstream) {
 func (s *session) checkHello(ctx context.Context) error {
 	name, err := peekServerName(s.client)
 	if err != nil {
-		return s.deny(ctx, s.target, "the TLS hello cannot be read, so its server name cannot be checked: %v", err)
+		return s.deny(ctx, s.target, plan.DenyProtocol, "the TLS hello cannot be read, so its server name cannot be checked: %v", err)
 	}
 	if _, literal := s.target.Host.Addr(); name == "" {
 		// Database clients often send no name. Web clients all do, and without one
@@ -78,10 +80,10 @@ func (s *session) checkHello(ctx context.Context) error {
 		if literal || s.target.Port != 443 {
 			return nil
 		}
-		return s.deny(ctx, s.target, "the TLS hello has no server name; send %s as the server name (SNI)", s.target.Host)
+		return s.deny(ctx, s.target, plan.DenyHostMismatch, "the TLS hello has no server name; send %s as the server name (SNI)", s.target.Host)
 	}
 	if !spells(name, s.target.Host) {
-		return s.deny(ctx, s.target, "the TLS hello is for %.255q, but the connection is to %s; connect to that name itself", name, s.target.Host)
+		return s.deny(ctx, s.target, plan.DenyHostMismatch, "the TLS hello is for %.255q, but the connection is to %s; connect to that name itself", name, s.target.Host)
 	}
 	return nil
 }

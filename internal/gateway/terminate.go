@@ -42,7 +42,7 @@ func (s *session) intercept(ctx context.Context) {
 	conn, err := s.unwrap(ctx, proto, patience)
 	if err != nil {
 		if !errors.Is(err, errUnused) {
-			_ = s.deny(ctx, s.target, "this host is intercepted for a credential or a rule, so it takes only HTTP, or HTTPS from a client that trusts the sandbox's CA: %v", err)
+			_ = s.deny(ctx, s.target, plan.DenyProtocol, "this host is intercepted for a credential or a rule, so it takes only HTTP, or HTTPS from a client that trusts the sandbox's CA: %v", err)
 		}
 		reset(s.socket)
 		return

@@ -114,9 +114,9 @@ func (u *upstream) Close() error {
 	return u.meteredConn.Close()
 }
 
-// settle serves [gateway.OpSettle].
+// settle serves [gateway.OpFlush].
 func (g *gateway) settle(ctx context.Context) {
-	_, stream, err := proto.OpSettle.Open(ctx, g.supervisor, wire.None{})
+	_, stream, err := proto.OpFlush.Open(ctx, g.supervisor, wire.None{})
 	if err != nil {
 		return
 	}

@@ -135,7 +135,7 @@ func (a *server) prepare(req agent.PrepareRequest) (err error) {
 	if a.vm == nil {
 		err = rationHostResources()
 	} else if err = a.vm.prepare(req); err == nil {
-		a.doors, err = a.vm.group.Doors()
+		a.doors, err = a.vm.group.OpenJoinFiles()
 	}
 	if err != nil {
 		return err

@@ -73,7 +73,7 @@ func furnish(orders keeperOrders) error {
 }
 
 func mountProc() error {
-	if err := mount.New("proc", "proc", "proc", mount.Inert, ""); err != nil {
+	if err := mount.New("proc", "proc", "proc", mount.DataOnly, ""); err != nil {
 		return err
 	}
 	for _, name := range []string{"bus", "fs", "irq", "mtrr", "sys", "sysrq-trigger"} {
@@ -87,7 +87,7 @@ func mountProc() error {
 }
 
 func mountSys() error {
-	if err := mount.New("sysfs", "sysfs", "sys", mount.Inert|unix.MS_RDONLY, ""); err != nil {
+	if err := mount.New("sysfs", "sysfs", "sys", mount.DataOnly|unix.MS_RDONLY, ""); err != nil {
 		return err
 	}
 	return hide("sys/firmware", "sys/devices/virtual/powercap", "sys/devices/virtual/block")
@@ -101,7 +101,7 @@ func hide(paths ...string) error {
 		case err != nil:
 			continue
 		case info.IsDir():
-			err = mount.New("tmpfs", "tmpfs", path, mount.Inert|unix.MS_RDONLY, "")
+			err = mount.New("tmpfs", "tmpfs", path, mount.DataOnly|unix.MS_RDONLY, "")
 		default:
 			err = mount.Bind(os.DevNull, path, unix.MOUNT_ATTR_RDONLY)
 		}
@@ -113,7 +113,7 @@ func hide(paths ...string) error {
 }
 
 func mountDev(sharedMemory int64) error {
-	if err := mount.New("tmpfs", "tmpfs", "dev", mount.Inert, "mode=755,size=1m,nr_inodes=1k"); err != nil {
+	if err := mount.New("tmpfs", "tmpfs", "dev", mount.DataOnly, "mode=755,size=1m,nr_inodes=1k"); err != nil {
 		return err
 	}
 	err := completeDev(sharedMemory)
@@ -128,7 +128,7 @@ func mountDev(sharedMemory int64) error {
 func completeDev(sharedMemory int64) error {
 	err := errors.Join(
 		mount.New("devpts", "devpts", "dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
-		mount.New("tmpfs", "shm", "dev/shm", mount.Inert, fmt.Sprintf("mode=1777,size=%d", sharedMemory)),
+		mount.New("tmpfs", "shm", "dev/shm", mount.DataOnly, fmt.Sprintf("mode=1777,size=%d", sharedMemory)),
 	)
 	for name, target := range map[string]string{
 		"ptmx": "pts/ptmx", "fd": "/proc/self/fd",

@@ -14,9 +14,9 @@ import (
 // are for another. It hides nothing.
 func mountWholeGuest(sharedMemory int64) error {
 	return errors.Join(
-		mount.New("proc", "proc", "proc", mount.Inert, ""),
-		mount.New("sysfs", "sysfs", "sys", mount.Inert, ""),
-		mount.New("cgroup2", "cgroup2", "sys/fs/cgroup", mount.Inert, ""),
+		mount.New("proc", "proc", "proc", mount.DataOnly, ""),
+		mount.New("sysfs", "sysfs", "sys", mount.DataOnly, ""),
+		mount.New("cgroup2", "cgroup2", "sys/fs/cgroup", mount.DataOnly, ""),
 		mount.New("devtmpfs", "devtmpfs", "dev", unix.MS_NOSUID, ""),
 		os.Remove("dev/ptmx"),
 		completeDev(sharedMemory),

@@ -28,7 +28,7 @@ func Decide(ctx context.Context, host sandbox.Host, rules *policy.Policy, req po
 		return plan.Plan{}, err
 	}
 	defer snap.Close()
-	if req, err = req.Inherit(snap.Plan, snap.HasMemory() && !req.Spec.SnapshotDiskOnly); err != nil {
+	if req, err = req.WithSnapshotDefaults(snap.Plan, snap.HasMemory() && !req.Spec.SnapshotDiskOnly); err != nil {
 		return plan.Plan{}, err
 	}
 	return rules.Decide(req)

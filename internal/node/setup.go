@@ -41,7 +41,7 @@ func setUp(ctx context.Context, host sandbox.Host, task sandbox.Config, o Option
 	if snap, err := store.Open(ctx, ref); err == nil {
 		return snap, nil
 	}
-	end, err := store.Turn(ctx, ref, sync.OnceFunc(func() { o.say("Waiting for another task's run of the same set-up") }))
+	end, err := store.Lock(ctx, ref, sync.OnceFunc(func() { o.say("Waiting for another task's run of the same set-up") }))
 	if err != nil {
 		return nil, err
 	}

@@ -45,7 +45,7 @@ func (s *supervisor) openBroker(ctx context.Context) (func(context.Context, stri
 // announceOutage says that the start waits for Vault, and lets the starter go on. Only
 // then does it read notices, and only then can Nomad stop the task.
 func (s *supervisor) announceOutage(err error) {
-	s.notices.add(printable.String(fmt.Sprintf("waiting up to %s for Vault: %v", vault.StartPatience, err)))
+	s.notices.add(printable.String(fmt.Sprintf("waiting up to %s for Vault: %v", vault.StartTimeout, err)))
 	close(s.delayed)
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // startEgress connects the sandbox's network to the world. Its result waits until the
@@ -27,14 +28,14 @@ import (
 func (s *supervisor) startEgress(ctx, services context.Context, net *network.Network, id int) (func() ([]byte, error), error) {
 	config := egress.Config{
 		Plan: s.Plan, Proxy: s.Host.UpstreamProxy, NoProxy: s.Host.NoProxy,
-		Forbidden: append(s.vaultAddresses(ctx), s.Forbidden...), Record: s.recordTraffic, Ledger: s.ledger,
-		Desk: &s.desk, Task: s.taskName(),
+		Forbidden: append(s.vaultAddresses(ctx), s.Forbidden...), Record: s.recordTraffic, Traffic: s.ledger,
+		Approvals: &s.desk, Task: s.taskName(),
 	}
 	var err error
 	if s.estate, err = s.openEstate(); err != nil {
 		return nil, err
 	}
-	config.Estate = s.estate
+	config.GatewayState = s.estate
 	if config.UpstreamCA, err = s.Host.ReadUpstreamCA(); err != nil {
 		return nil, err
 	}
@@ -67,7 +68,7 @@ func (s *supervisor) startEgress(ctx, services context.Context, net *network.Net
 		defer context.AfterFunc(ctx, s.gateway.Kill)()
 		ca, err := egress.Serve(services, channel, config)
 		if errors.Is(err, egress.ErrGatewayEnded) {
-			return nil, s.death("gateway", s.gateway.Epitaph()) // which says why
+			return nil, s.death("gateway", s.gateway.ExitReason()) // which says why
 		} else if err != nil {
 			return nil, fmt.Errorf("start the gateway: %w", err)
 		}
@@ -106,7 +107,7 @@ func (s *supervisor) startGateway(net *network.Network, outside *os.File, id int
 		_ = ours.Close()
 		return nil, err
 	}
-	go func() { s.end(s.death("gateway", s.gateway.Epitaph())) }()
+	go func() { s.end(s.death("gateway", s.gateway.ExitReason())) }()
 	return ours, nil
 }
 
@@ -155,7 +156,7 @@ func kernelDenial(d ebpf.Denial, byGateway bool) record.Event {
 		who = "the gateway, which may dial only what the supervisor has vetted"
 	}
 	e := record.Event{
-		Type: record.TypeNet, Source: record.Host, Verdict: record.Deny,
+		Type: record.TypeNet, Source: record.Host, Verdict: record.Deny, Code: plan.DenyFirewall,
 		Reason: fmt.Sprintf("the kernel refused IP protocol %d to %s", d.Protocol, who),
 	}
 	if d.To.IsValid() {

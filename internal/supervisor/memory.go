@@ -28,15 +28,15 @@ func (s *supervisor) traits() machine.Shape {
 	}
 }
 
-func (s *supervisor) openEstate() (*egress.Estate, error) {
+func (s *supervisor) openEstate() (*egress.GatewayState, error) {
 	if s.Restore == "" {
-		return egress.NewEstate(nil), nil
+		return egress.NewGatewayState(nil), nil
 	}
 	legacy, err := os.ReadFile(filepath.Join(s.Restore, legacyFile))
 	if err != nil {
 		return nil, fmt.Errorf("read the snapshot: %w", err)
 	}
-	return egress.NewEstate(legacy), nil
+	return egress.NewGatewayState(legacy), nil
 }
 
 // still wakes the sandbox, and runs use while its workload is frozen and its agent is not.
@@ -62,7 +62,7 @@ func (s *supervisor) saveMemory(ctx context.Context, dir string) error {
 	}
 	asking, cancel := context.WithTimeout(ctx, cleanUpTimeout)
 	defer cancel()
-	legacy, err := s.estate.Legacy(asking)
+	legacy, err := s.estate.Save(asking)
 	if err == nil {
 		err = os.WriteFile(filepath.Join(dir, legacyFile), legacy, 0o600)
 	}

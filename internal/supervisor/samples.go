@@ -26,7 +26,7 @@ func (s *supervisor) sampleUsage() {
 func (s *supervisor) settleTraffic(patience time.Duration) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	if n := s.ledger.Settle(ctx); n > 0 {
+	if n := s.ledger.Flush(ctx); n > 0 {
 		s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeClose, Count: uint64(n), Reason: "the gateway did not report how its last connections ended"})
 	}
 }

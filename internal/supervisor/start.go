@@ -91,7 +91,7 @@ func (s *supervisor) settleIn() error {
 	if err := mount.Detach(); err != nil {
 		return err
 	}
-	if err := mount.New("proc", "proc", "/proc", mount.Inert, ""); err != nil {
+	if err := mount.New("proc", "proc", "/proc", mount.DataOnly, ""); err != nil {
 		return err
 	}
 	// Nomad's service is exempt from the OOM killer, and its children inherit that.
@@ -101,7 +101,7 @@ func (s *supervisor) settleIn() error {
 		}
 	}
 	if s.Detach {
-		return cgroup.Escape()
+		return cgroup.MoveToRoot()
 	}
 	return nil
 }

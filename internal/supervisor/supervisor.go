@@ -66,11 +66,11 @@ type supervisor struct {
 	notices *notices
 	denials denials
 	desk    approval.Desk
-	ledger  *egress.Ledger
+	ledger  *egress.Traffic
 	output  *output
 	groups  groups
 	gateway *jail.Process
-	estate  *egress.Estate
+	estate  *egress.GatewayState
 	site
 
 	// turn is held by whoever starts, pauses, wakes, saves, resets or ends the machine.
@@ -105,7 +105,7 @@ func Main(dir sandbox.Dir) error {
 		return err
 	}
 	s := &supervisor{
-		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewLedger(),
+		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewTraffic(),
 		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
 		turn: make(chan struct{}, 1), ready: make(chan struct{}), delayed: make(chan struct{}),
 	}

@@ -47,7 +47,7 @@ func (s *supervisor) startVM(ctx context.Context) error {
 		return s.boot(ctx)
 	}
 	// Those who start while the template is being made boot, and do not wait for it.
-	end, err := store.TryTurn(ctx, ref)
+	end, err := store.TryLock(ctx, ref)
 	if err != nil {
 		return s.boot(ctx)
 	}

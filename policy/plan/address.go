@@ -34,7 +34,7 @@ var (
 // It adds to [Egress.Connect] and does not replace it.
 func (e Egress) Address(host Host, addr netip.Addr, own bool) Verdict {
 	if !addr.IsValid() {
-		return Verdict{Reason: fmt.Sprintf("%s has no valid address", host), Fix: "check the name's DNS records"}
+		return Verdict{Code: DenyInvalidTarget, Reason: fmt.Sprintf("%s has no valid address", host), Fix: "check the name's DNS records"}
 	}
 	addr = addr.Unmap().WithZone("")
 	subject := addr.String()
@@ -60,6 +60,7 @@ func (e Egress) Address(host Host, addr netip.Addr, own bool) Verdict {
 		return Verdict{Allow: true, Reason: fmt.Sprintf("%s is in the permitted private range %s", subject, e.Private[i])}
 	}
 	return Verdict{
+		Code:   DenyPrivateAddress,
 		Reason: fmt.Sprintf("%s is %s, and no private range permits it", subject, kind),
 		Fix:    e.privateFix(netip.PrefixFrom(addr, addr.BitLen())),
 	}

@@ -95,11 +95,13 @@ func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
 	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {
 	case err != nil:
 		return Verdict{
+			Code:   DenyAmbiguousPath,
 			Reason: fmt.Sprintf("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err),
 			Fix:    "send the path in its plain form",
 		}
 	case !ok && len(c.Rules) > 0:
 		return Verdict{
+			Code:   DenyCredentialScope,
 			Reason: fmt.Sprintf("%s is outside credential %q, which permits %s", request, c.Name, message.List(c.Rules)),
 			Fix:    "the operator can widen methods and paths in that credential's block",
 		}

@@ -61,6 +61,8 @@ type Budget struct {
 // print, and holds no secret.
 type Verdict struct {
 	Allow bool
+	// Code is set in a denial.
+	Code DenialCode
 	// Reason names the host and the entry or rule that decided.
 	Reason string
 	// Fix is the change that would turn a denial into a permission.
@@ -75,7 +77,7 @@ type Verdict struct {
 func (e Egress) Connect(host Host, port uint16) Verdict {
 	endpoint, target := Endpoint{Host: host, Port: port}, DestinationOf(host)
 	if !endpoint.Valid() { // another spelling of a name would slip past the deny lists
-		return Verdict{Reason: message.Quote(endpoint.String()) + " is not a canonical host and port", Fix: "use a valid name, and a port from 1 to 65535"}
+		return Verdict{Code: DenyInvalidTarget, Reason: message.Quote(endpoint.String()) + " is not a canonical host and port", Fix: "use a valid name, and a port from 1 to 65535"}
 	}
 	restricts := func(d Destination) bool { return d.restricts(target, port) }
 
@@ -114,7 +116,7 @@ func (e Egress) granted(endpoint Endpoint) Verdict {
 	if e.Observe {
 		return Verdict{Allow: true, Reason: fmt.Sprintf("%s is not in the allow list, and observe mode lets it through", endpoint)}
 	}
-	return Verdict{Reason: reason, Fix: e.allowFix(endpoint)}
+	return Verdict{Code: DenyNotAllowed, Reason: reason, Fix: e.allowFix(endpoint)}
 }
 
 func (e Egress) allowFix(endpoint Endpoint) string {
@@ -154,11 +156,13 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 		switch ok, err := permitsOn(host, rules, method, escapedPath); {
 		case err != nil:
 			return Verdict{
+				Code:   DenyAmbiguousPath,
 				Reason: fmt.Sprintf("%s cannot be checked against the path rules of %s: %v", request, layer.owner, err),
 				Fix:    "send the path in its plain form",
 			}
 		case !ok:
 			return Verdict{
+				Code:   DenyNoRule,
 				Reason: fmt.Sprintf("%s matches no rule of %s, which permits %s", request, layer.owner, message.List(rules)),
 				Fix:    fmt.Sprintf("add %s to the egress block of %s", ruleFor(endpoint, method, escapedPath), layer.owner),
 			}
@@ -193,6 +197,7 @@ func (e Egress) layers() []layer {
 
 func (l layer) denied(subject string, by Destination) Verdict {
 	return Verdict{
+		Code:   DenyListed,
 		Reason: fmt.Sprintf("%s matches %q in the deny list of %s", subject, by, l.owner),
 		Fix:    fmt.Sprintf("remove %q from egress.deny in %s", by, l.owner),
 	}

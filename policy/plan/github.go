@@ -104,6 +104,7 @@ var pathByID = regexp.MustCompile(`^/(?:repositories|organizations)/\d`)
 // refuse explains a request that no rule permits. PathErr is why its path could not be judged, or nil.
 func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict {
 	v := Verdict{
+		Code:   DenyCredentialScope,
 		Reason: fmt.Sprintf("%s is outside credential %q, which is for git and the REST API of repositories", request, credential),
 		Fix:    "the operator can change repos and push_branches in that credential's block",
 	}
@@ -113,6 +114,7 @@ func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict 
 		return v
 	}
 	if pathErr != nil {
+		v.Code = DenyAmbiguousPath
 		v.Reason = fmt.Sprintf("%s is outside credential %q: %v", request, credential, pathErr)
 		v.Fix = "send the path in its plain form"
 		return v
@@ -144,6 +146,7 @@ func (c Credential) Push(ref string) Verdict {
 		return Verdict{Allow: true}
 	}
 	return Verdict{
+		Code:   DenyPushRef,
 		Reason: fmt.Sprintf("credential %q may not push to %s: its push_branches are %s", c.Name, message.Quote(ref), message.List(c.GitHub.PushBranches)),
 		Fix:    "push to such a branch, or have the operator add this one",
 	}

@@ -13,10 +13,9 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	"golang.org/x/time/rate"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -81,10 +80,7 @@ func Parse(filename string, text []byte) (keys Keys, err error) {
 	if len(text) > maxFileSize {
 		return nil, fmt.Errorf("%s: the file is larger than the limit of %s", filename, plan.Size(maxFileSize))
 	}
-	if text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
-		return nil, fmt.Errorf("%s: %w", filename, err)
-	}
-	lines := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))
+	lines := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(bom.Decode(text)))
 	for i, line := range strings.Split(lines, "\n") {
 		fields := strings.Fields(comment.ReplaceAllString(line, ""))
 		if len(fields) == 0 {

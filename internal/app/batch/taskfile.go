@@ -11,9 +11,7 @@ import (
 	"slices"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -41,7 +39,7 @@ type object = map[string]any
 
 // rows reads JSON Lines or CSV, whichever r holds. It goes on after a bad line if it can.
 func rows(r io.Reader) iter.Seq[row] {
-	text := bufio.NewReaderSize(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), headerWindow)
+	text := bufio.NewReaderSize(bom.NewReader(r), headerWindow)
 	head, err := text.Peek(headerWindow)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return only(row{line: 1, err: err})
@@ -76,7 +74,7 @@ func jsonRows(r io.Reader) iter.Seq[row] {
 		lines.Buffer(nil, int(maxTask))
 		for ; lines.Scan(); line++ {
 			// Files that were joined have a byte order mark in the middle.
-			text := bytes.TrimSpace(bytes.TrimPrefix(lines.Bytes(), []byte("\ufeff")))
+			text := bytes.TrimSpace(bom.Trim(lines.Bytes()))
 			if len(text) == 0 {
 				continue
 			}

@@ -84,7 +84,7 @@ func writeSummary(w io.Writer, t batch.Counts, dir string) {
 		row("Pass rate", "%.1f%%", 100*float64(t.Passed)/float64(judged))
 	}
 	if ran := t.Done() - t.Earlier; ran > 0 {
-		row("This run", "%d in %s, %s", ran, record.Brief(t.Elapsed), perTime(t.Rate()))
+		row("This run", "%d in %s, %s", ran, record.FormatDuration(t.Elapsed), perTime(t.Rate()))
 	}
 	if t.Retries > 0 {
 		row("Retries", "%d, after failures of the infrastructure", t.Retries)

@@ -30,7 +30,7 @@ func (s exitStatus) Error() string { return "exit status " + strconv.Itoa(int(s)
 
 // Main runs the command that args name, and returns the status to exit with.
 func Main(args []string) int {
-	heap.Hurry()
+	heap.RelaxGC()
 	root := &cobra.Command{
 		Use:           "paddock",
 		Short:         "Run AI agents in microVMs, with allowlists, brokered credentials, limits and an audit log",

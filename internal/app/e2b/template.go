@@ -110,12 +110,12 @@ func (n narrowing) apply(r *policy.Request) (err error) {
 		}
 	}
 	if isFalse(n.Internet) || len(n.Network.AllowOut) > 0 || slices.ContainsFunc(n.Network.DenyOut, isEverything) {
-		if r.Spec, err = r.Spec.Only(n.Network.AllowOut); err != nil {
+		if r.Spec, err = r.Spec.NarrowEgress(n.Network.AllowOut); err != nil {
 			return err
 		}
 	}
 	if deny := slices.DeleteFunc(slices.Clone(n.Network.DenyOut), isEverything); len(deny) > 0 {
-		r.Spec = r.Spec.Without(deny)
+		r.Spec = r.Spec.DenyEgress(deny)
 	}
 	return nil
 }

@@ -74,13 +74,13 @@ func (r *Report) timeline() timeline {
 		{Name: "Requests", Class: "requests"}, {Name: "Denials, limits", Class: "alarms"},
 	}}
 	for i := range time.Duration(5) {
-		t.Ticks = append(t.Ticks, record.Brief(r.length()/4*i))
+		t.Ticks = append(t.Ticks, record.FormatDuration(r.length()/4*i))
 	}
 	var bars [alarmLane + 1][slots]bar
 	for row, m := range slices.Backward(r.marks) {
 		if m.lane != noLane {
 			b := &bars[m.lane][min(slots-1, int(slots*m.age.Seconds()/r.length().Seconds()))]
-			b.Count, b.Row, b.At = b.Count+1, row, record.Brief(m.age)
+			b.Count, b.Row, b.At = b.Count+1, row, record.FormatDuration(m.age)
 		}
 	}
 	for i := range t.Lanes {
@@ -148,8 +148,8 @@ func (r *Report) plots(result *record.Result) []plot {
 	cores := func(n float64) string { return fmt.Sprintf("%.2f cores", n) }
 	return []plot{
 		r.plot("CPU", cpu, 0, limits.CPUs, cores),
-		r.plot("Memory", memory, float64(last.PeakMemory), float64(limits.Memory), record.Bytes),
-		r.plot("Output", output, 0, float64(limits.Output), record.Bytes),
+		r.plot("Memory", memory, float64(last.PeakMemory), float64(limits.Memory), record.FormatBytes),
+		r.plot("Output", output, 0, float64(limits.Output), record.FormatBytes),
 	}
 }
 
@@ -160,7 +160,7 @@ func (r *Report) plot(name string, points []point, peak, limit float64, format f
 	}
 	y := func(value float64) float64 { return math.Round(1000-920*max(0, value)/max(peak, limit, 1e-9)) / 10 }
 	x := func(p point) float64 { return 100 * p.age.Seconds() / r.length().Seconds() }
-	p := plot{Name: name, Peak: format(peak), Length: record.Brief(r.length())}
+	p := plot{Name: name, Peak: format(peak), Length: record.FormatDuration(r.length())}
 	if limit > 0 {
 		p.Limit, p.LimitY = format(limit), y(limit)
 	}

@@ -169,7 +169,7 @@ func (r *Report) hostList() list {
 		{"Host", word}, {"Verdict", word}, {"Times", number}, {"Requests seen", number}, {"Sent", number}, {"Received", number}, {"Why", wide},
 	}, nil}
 	for key, use := range r.hosts.all() {
-		traffic := []string{fmt.Sprint(use.requests), record.Bytes(use.sent), record.Bytes(use.received)}
+		traffic := []string{fmt.Sprint(use.requests), record.FormatBytes(use.sent), record.FormatBytes(use.received)}
 		if key.verdict == record.Deny {
 			clear(traffic)
 		}

@@ -64,7 +64,7 @@ func (t *processes) add(e record.Event, age time.Duration) {
 		t.begin(next)
 		t.started++
 	case record.TypeExit:
-		p.took, p.status, p.failed = record.Brief(age-p.began), e.Signal, true
+		p.took, p.status, p.failed = record.FormatDuration(age-p.began), e.Signal, true
 		if e.ExitCode != nil {
 			p.status, p.failed = fmt.Sprint(*e.ExitCode), *e.ExitCode != 0
 		}

@@ -196,9 +196,9 @@ func (r *Report) tiles(f record.Finding) []field {
 		tokens += use.input + use.output
 	}
 	tiles := []field{
-		{Name: "Ran for", Value: record.Brief(ran)},
-		{Name: "CPU time", Value: record.Brief(used.CPU)},
-		{Name: "Peak memory", Value: record.Bytes(used.PeakMemory)},
+		{Name: "Ran for", Value: record.FormatDuration(ran)},
+		{Name: "CPU time", Value: record.FormatDuration(used.CPU)},
+		{Name: "Peak memory", Value: record.FormatBytes(used.PeakMemory)},
 		{Name: "Programs", Value: fmt.Sprint(r.processes.started)},
 		{Name: "Files changed", Value: fmt.Sprint(r.filesChanged())},
 		{Name: "Hosts allowed", Value: fmt.Sprint(allowed)},

@@ -27,7 +27,7 @@ func (p *page) describeWork(r record.Result) {
 	if r.Plan.Artifacts != nil {
 		artifacts := list{ID: "artifacts", Title: "Artifacts", Empty: "No file matched.", Columns: []column{{"File", wide}, {"Size", number}, {"SHA-256", word}}}
 		for _, f := range r.Artifacts {
-			artifacts.Rows = append(artifacts.Rows, newRow(false, f.Path, record.Bytes(uint64(f.Size)), f.SHA256))
+			artifacts.Rows = append(artifacts.Rows, newRow(false, f.Path, record.FormatBytes(uint64(f.Size)), f.SHA256))
 		}
 		lists = append(lists, artifacts)
 	}

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/bmatcuk/doublestar/v4"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 )
 
 // An Ignore answers for the ignore files of one name in a tree, as gitignore(5) says.
@@ -69,7 +71,7 @@ var notGit = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, `{`, `\{`, 
 	"[:digit:]", "0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9")
 
 func parseRules(text []byte) (rules []rule) {
-	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+	for line := range strings.Lines(string(bom.Trim(text))) {
 		line = strings.TrimRight(line, "\r\n")
 		glob := strings.TrimRight(line, " ")
 		if strings.HasSuffix(glob, `\`) && glob != line {

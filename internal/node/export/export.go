@@ -19,6 +19,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
@@ -90,7 +91,7 @@ func (e *endpoint) send(req *http.Request, explain func(body []byte) string) (st
 // settingLines returns the lines of a file, trimmed, less blank ones and comments.
 func settingLines(path string) (lines []string, err error) {
 	data, err := os.ReadFile(path)
-	for line := range strings.Lines(strings.TrimPrefix(string(data), "\ufeff")) {
+	for line := range strings.Lines(string(bom.Decode(data))) {
 		if line = strings.TrimSpace(line); line != "" && line[0] != '#' && line[0] != ';' {
 			lines = append(lines, line)
 		}

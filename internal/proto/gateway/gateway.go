@@ -23,7 +23,7 @@ const (
 // an audit event returns only when the event is recorded, so the record is never
 // behind what the workload has seen.
 const (
-	// OpHello comes once, before all but OpInherit.
+	// OpHello comes once, before all but OpLoadState.
 	OpHello wire.Op[Hello, Rules] = "hello"
 	// OpRoots follows its response with Stdout frames that hold the PEM
 	// certificates against which upstreams are verified.
@@ -132,6 +132,7 @@ type Report struct {
 // A Denial is a refusal to be recorded. Its target is zero if there was none.
 type Denial struct {
 	Target Target `json:",omitzero"`
+	Code   plan.DenialCode
 	Reason Refusal
 }
 

@@ -15,9 +15,9 @@ const (
 	OpLookup wire.Op[Lookup, wire.None] = "lookup"
 	// OpClosed follows each OpDial that gave a route.
 	OpClosed wire.Op[Closed, wire.None] = "closed"
-	// OpSettle is answered when the sandbox ends. The gateway then reports the
+	// OpFlush is answered when the sandbox ends. The gateway then reports the
 	// connections that are still open as closed, and closes the stream.
-	OpSettle wire.Op[wire.None, wire.None] = "settle"
+	OpFlush wire.Op[wire.None, wire.None] = "settle"
 )
 
 // MaxLookups is how many names are recorded. One more is reported, so that the

@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 )
 
 const (
@@ -177,5 +179,5 @@ func readDocument(r io.Reader, v any) (v1.Hash, error) {
 	if err != nil {
 		return v1.Hash{}, err
 	}
-	return digest, json.Unmarshal(bytes.TrimPrefix(data, []byte("\uFEFF")), v)
+	return digest, json.Unmarshal(bom.Trim(data), v)
 }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A Source says who saw an event.
@@ -145,6 +146,8 @@ type Event struct {
 	Outcome  Outcome `json:"outcome,omitempty"`
 	ExitCode *int    `json:"exit_code,omitempty"`
 
-	Reason string `json:"reason,omitempty"`
-	Prev   string `json:"prev"`
+	// Code is set in every denial, and says for programs what Reason says for people.
+	Code   plan.DenialCode `json:"code,omitempty"`
+	Reason string          `json:"reason,omitempty"`
+	Prev   string          `json:"prev"`
 }

@@ -16,15 +16,15 @@ func (e Event) measurement() string {
 	case e.Type == TypeDNS:
 		return e.Query + " " + e.Host
 	case e.Type == TypeClose:
-		return fmt.Sprintf("%s, sent %s and received %s in %s", e.Endpoint(), Bytes(e.Sent), Bytes(e.Received), Brief(e.Duration))
+		return fmt.Sprintf("%s, sent %s and received %s in %s", e.Endpoint(), FormatBytes(e.Sent), FormatBytes(e.Received), FormatDuration(e.Duration))
 	case u != nil:
-		return fmt.Sprintf("CPU %s, memory %s, output %s", Brief(u.CPU), Bytes(u.Memory), Bytes(u.Output))
+		return fmt.Sprintf("CPU %s, memory %s, output %s", FormatDuration(u.CPU), FormatBytes(u.Memory), FormatBytes(u.Output))
 	}
 	return ""
 }
 
-// Bytes rounds a measured size for people.
-func Bytes[N int64 | uint64 | float64](n N) string {
+// FormatBytes rounds a measured size for people.
+func FormatBytes[N int64 | uint64 | float64](n N) string {
 	size, unit := float64(n), 0
 	units := []string{"B", "KiB", "MiB", "GiB", "TiB"}
 	for ; size >= 1024 && unit < len(units)-1; unit++ {
@@ -36,8 +36,8 @@ func Bytes[N int64 | uint64 | float64](n N) string {
 	return fmt.Sprintf("%.0f %s", size, units[unit])
 }
 
-// Brief rounds a measured time for people.
-func Brief(d time.Duration) string {
+// FormatDuration rounds a measured time for people.
+func FormatDuration(d time.Duration) string {
 	switch {
 	case d >= time.Minute:
 		return d.Round(time.Second).String()

@@ -114,6 +114,7 @@ func (c *Cursor) Advance(files Files, visit func(e Event, line []byte) error) er
 		case e.Prev != c.Head:
 			return c.flaw("its prev is not the hash of the line before, so one of the two was changed")
 		}
+		e.upgrade()
 		if err := visit(e, line); err != nil {
 			return err
 		}

@@ -142,16 +142,16 @@ func (s *Store) Remove(ctx context.Context, ref Ref) error {
 	return nil
 }
 
-// TryTurn is like Turn, but fails at once if somebody has the turn.
-func (s *Store) TryTurn(ctx context.Context, ref Ref) (end func(), err error) {
+// TryLock is like Lock, but fails at once if somebody has the turn.
+func (s *Store) TryLock(ctx context.Context, ref Ref) (end func(), err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	return s.Turn(ctx, ref, func() { cancel(flock.ErrBusy) })
+	return s.Lock(ctx, ref, func() { cancel(flock.ErrBusy) })
 }
 
-// Turn waits until nobody else on the node has the turn for ref, so that what many
+// Lock waits until nobody else on the node has the turn for ref, so that what many
 // want at once is made once. Waiting, unless it is nil, is called while somebody has.
-func (s *Store) Turn(ctx context.Context, ref Ref, waiting func()) (end func(), err error) {
+func (s *Store) Lock(ctx context.Context, ref Ref, waiting func()) (end func(), err error) {
 	if err := errors.Join(ref.check(), os.MkdirAll(s.path(turnsDir), 0o700)); err != nil {
 		return nil, err
 	}

@@ -272,12 +272,12 @@ func TestEndlessLayerIsRefused(t *testing.T) {
 
 func TestOneHasTheTurn(t *testing.T) {
 	s, ref := NewStore(t.TempDir()), Ref{"team", "setup:a"}
-	end, err := s.Turn(t.Context(), ref, nil)
+	end, err := s.Lock(t.Context(), ref, nil)
 	must(t, err)
-	if _, err := s.TryTurn(t.Context(), ref); !errors.Is(err, flock.ErrBusy) {
+	if _, err := s.TryLock(t.Context(), ref); !errors.Is(err, flock.ErrBusy) {
 		t.Errorf("got %v", err)
 	}
-	next, err := s.Turn(t.Context(), ref, end)
+	next, err := s.Lock(t.Context(), ref, end)
 	must(t, err)
 	next()
 }

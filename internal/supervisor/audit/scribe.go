@@ -99,7 +99,7 @@ func (s *Scribe) describeCall(e *record.Event, from ebpf.Event) {
 	native, foreign := tables()
 	if from.Foreign {
 		e.Type, e.Syscall, e.Verdict = record.TypeSyscall, nameIn(foreign, from.Call), record.Deny
-		e.Reason = "a 32-bit system call kills its process; use a 64-bit program"
+		e.Code, e.Reason = plan.DenySyscall32Bit, "a 32-bit system call kills its process; use a 64-bit program"
 		return
 	}
 	name := nameIn(native, from.Call)
@@ -115,7 +115,8 @@ func (s *Scribe) describeCall(e *record.Event, from ebpf.Event) {
 	}
 
 	if errno := syscall.Errno(-from.Result); from.Result < 0 && errno == s.filter.Errno(from.Call, from.Args[0]) {
-		e.Type, e.Syscall, e.Verdict, e.Reason = record.TypeSyscall, name, record.Deny, s.profile.Explain(from.Call, errno)
+		e.Type, e.Syscall, e.Verdict = record.TypeSyscall, name, record.Deny
+		e.Code, e.Reason = explainDenial(s.profile, from.Call, errno)
 		return
 	}
 	switch e.Op = meaning.op; {

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"fmt"
 	"sync"
 	"time"
 
@@ -26,28 +27,21 @@ func newBudget(c plan.Credential) *budget {
 	return b
 }
 
-// A throttled request is refused only for now.
-type throttled struct {
-	error
-	wait time.Duration
-}
-
-func (t throttled) Unwrap() error { return t.error }
-
 // take counts a request, or returns a refusal. One that is then not sent is given back.
 func (b *budget) take() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.MaxTokens > 0 && b.tokens >= b.MaxTokens {
-		return refusef("the task has used %d tokens, and credential %q permits %d; the operator can raise max_tokens in that credential's block", b.tokens, b.Name, b.MaxTokens)
+		return denyf(plan.DenyTokenBudget, "the task has used %d tokens, and credential %q permits %d; the operator can raise max_tokens in that credential's block", b.tokens, b.Name, b.MaxTokens)
 	}
 	if b.MaxRequests > 0 && b.requests >= b.MaxRequests {
-		return refusef("the task has used all %d requests of credential %q; the operator can raise max_requests in that credential's block", b.MaxRequests, b.Name)
+		return denyf(plan.DenyRequestBudget, "the task has used all %d requests of credential %q; the operator can raise max_requests in that credential's block", b.MaxRequests, b.Name)
 	}
 	if !b.pace.Allow() {
 		wait := time.Duration((1-b.pace.Tokens())/float64(b.pace.Limit())*float64(time.Second)).Truncate(time.Second) + time.Second
-		return throttled{refusef("credential %q permits %d requests a minute; try again in %s, or have the operator raise max_requests_per_minute",
-			b.Name, b.MaxRequestsPerMinute, wait), wait}
+		reason := fmt.Sprintf("credential %q permits %d requests a minute; try again in %s, or have the operator raise max_requests_per_minute",
+			b.Name, b.MaxRequestsPerMinute, wait)
+		return denial{code: plan.DenyRequestRate, reason: reason, retryAfter: wait}
 	}
 	b.requests++
 	return nil

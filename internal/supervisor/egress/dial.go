@@ -18,7 +18,7 @@ func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *w
 	event, err := netEvent(target)
 	if err == nil {
 		verdict = s.Plan.Egress.Connect(target.Host, target.Port)
-		err = refusal(verdict)
+		err = enforce(verdict)
 	}
 	if err == nil {
 		err = s.spendConnection()
@@ -27,9 +27,9 @@ func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *w
 		route, err = s.route(ctx, target)
 	}
 
-	if why, ok := errors.AsType[gateway.Refusal](err); ok {
-		s.deny(ctx, event, why)
-		return stream.Send(gateway.Route{Refusal: why})
+	if d, ok := errors.AsType[denial](err); ok {
+		s.recordDenial(ctx, event, d)
+		return stream.Send(gateway.Route{Refusal: gateway.Refusal(d.reason)})
 	}
 	event.Verdict, event.Reason = record.Allow, verdict.Reason
 	if err != nil {
@@ -47,7 +47,7 @@ func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *w
 		}
 		defer release()
 	}
-	s.Ledger.opened(target)
+	s.Traffic.opened(target)
 	if err := stream.Send(route); err != nil {
 		return err
 	}
@@ -61,15 +61,11 @@ func (s *server) spendConnection() error {
 	defer s.mu.Unlock()
 	budget := s.Plan.Egress.Budget
 	if s.connections >= budget.Connections {
-		return refusef("the task has made its budget of %d connections; raise max_connections in the egress block", budget.Connections)
+		return denyf(plan.DenyConnectionBudget, "the task has made its budget of %d connections; raise max_connections in the egress block", budget.Connections)
 	}
 	if !s.pace.Allow() {
-		return refusef("the task is over its budget of %d new connections a second; slow down, or raise max_connections_per_second in the egress block", budget.ConnectionsPerSecond)
+		return denyf(plan.DenyConnectionRate, "the task is over its budget of %d new connections a second; slow down, or raise max_connections_per_second in the egress block", budget.ConnectionsPerSecond)
 	}
 	s.connections++
 	return nil
-}
-
-func refusef(format string, args ...any) error {
-	return gateway.Refusal(fmt.Sprintf(format, args...))
 }

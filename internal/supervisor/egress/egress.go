@@ -50,15 +50,15 @@ type Config struct {
 	// Secret returns a credential's current value. It is called for each request,
 	// and its errors are shown to the workload.
 	Secret func(ctx context.Context, credential string) (string, error)
-	// Desk holds the requests that need approval, which name Task as their sender.
-	Desk *approval.Desk
-	Task string
+	// Approvals holds the requests that need approval, which name Task as their sender.
+	Approvals *approval.Desk
+	Task      string
 	// Record adds an event to the audit log. It does not block for long.
 	Record func(record.Event)
-	// Ledger is told of each connection. It may be nil if nobody will settle it.
-	Ledger *Ledger
-	// Estate passes on what the workload may have cached. It may be nil.
-	Estate *Estate
+	// Traffic is told of each connection. It may be nil if nobody will settle it.
+	Traffic *Traffic
+	// GatewayState passes on what the workload may have cached. It may be nil.
+	GatewayState *GatewayState
 
 	resolver *net.Resolver // nil but in tests
 }
@@ -107,7 +107,7 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 	gateway.OpRequest.HandleStream(mux, s.serveRequest)
 	gateway.OpDeny.Handle(mux, s.serveDeny)
 	s.handleTraffic(mux)
-	cmp.Or(cfg.Estate, NewEstate(nil)).handle(mux)
+	cmp.Or(cfg.GatewayState, NewGatewayState(nil)).handle(mux)
 	go func() {
 		defer close(ended)
 		mux.Serve(ctx, wire.Coalesce(gatewayConn))
@@ -133,8 +133,8 @@ func newServer(cfg Config) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	if cfg.Ledger == nil {
-		cfg.Ledger = NewLedger()
+	if cfg.Traffic == nil {
+		cfg.Traffic = NewTraffic()
 	}
 	if cfg.resolver == nil {
 		// The C library would not find a name with a final dot in /etc/hosts.

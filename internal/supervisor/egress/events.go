@@ -1,21 +1,12 @@
 package egress
 
 import (
-	"context"
 	"strings"
 	"unicode"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
-)
-
-// Denials count against no budget. A flood of them is slowed down instead, so
-// that each can still be recorded.
-const (
-	denialsPerSecond = 100
-	denialBurst      = 1000
 )
 
 // The most bytes of each field that are recorded.
@@ -31,7 +22,7 @@ const (
 func netEvent(target gateway.Target) (record.Event, error) {
 	event := record.Event{Type: record.TypeNet, Port: target.Port}
 	if host, err := plan.ParseHost(string(target.Host)); err != nil || host != target.Host {
-		return event, refusef("the gateway asked for %.255q, which is not a host in canonical form", target.Host)
+		return event, denyf(plan.DenyGatewayFault, "the gateway asked for %.255q, which is not a host in canonical form", target.Host)
 	}
 	event.Host = string(target.Host)
 	return event, nil
@@ -53,28 +44,4 @@ func printable(text string, limit int) string {
 		}
 		return r
 	}, text[:min(len(text), limit)])
-}
-
-// deny records that e was refused.
-func (s *server) deny(ctx context.Context, e record.Event, why gateway.Refusal) {
-	_ = s.denials.Wait(ctx) // cut short only when the sandbox ends
-	e.Verdict, e.Reason = record.Deny, string(why)
-	s.record(e)
-}
-
-func (s *server) serveDeny(ctx context.Context, d gateway.Denial) (wire.None, error) {
-	event, _ := netEvent(d.Target) // some denials have no host
-	s.deny(ctx, event, d.Reason)
-	return wire.None{}, nil
-}
-
-// refusal returns nil if v allows, and otherwise its reason and its fix.
-func refusal(v plan.Verdict) error {
-	switch {
-	case v.Allow:
-		return nil
-	case v.Fix == "":
-		return gateway.Refusal(v.Reason)
-	}
-	return gateway.Refusal(v.Reason + "; " + v.Fix)
 }

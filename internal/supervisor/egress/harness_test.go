@@ -90,7 +90,7 @@ func newSandbox(t testing.TB, o options) (*sandbox, Config) {
 	s.secret.Store(secret)
 	cfg := Config{
 		Plan:       o.plan(t),
-		Desk:       &s.desk,
+		Approvals:  &s.desk,
 		UpstreamCA: upstreamCert().pem,
 		Secret:     func(context.Context, string) (string, error) { return s.secret.Load().(string), nil },
 		Record: func(e record.Event) {

@@ -37,10 +37,9 @@ func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *
 	}()
 
 	grant, err := c.decide(wanted)
-	if why, ok := errors.AsType[gateway.Refusal](err); ok {
-		s.deny(ctx, c.event, why)
-		later, _ := errors.AsType[throttled](err)
-		return stream.Send(gateway.Grant{Refusal: why, RetryAfter: later.wait})
+	if d, ok := errors.AsType[denial](err); ok {
+		s.recordDenial(ctx, c.event, d)
+		return stream.Send(gateway.Grant{Refusal: gateway.Refusal(d.reason), RetryAfter: d.retryAfter})
 	}
 	c.event.Type = record.TypeHTTP
 	if err != nil {
@@ -100,7 +99,7 @@ func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
 		return grant, c.decideLookup(credential, bound)
 	}
 	for _, method := range c.Methods() {
-		if err := refusal(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
+		if err := enforce(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
 			return grant, err
 		}
 	}
@@ -136,9 +135,9 @@ var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
 // apply to it, so it is lent no secret: the gateway uses that of the redirected request.
 func (c *call) decideLookup(credential plan.Credential, bound bool) error {
 	if c.Target.Host != plan.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
-		return refusef("the gateway may look up only the names of GitHub's repositories")
+		return denyf(plan.DenyGatewayFault, "the gateway may look up only the names of GitHub's repositories")
 	}
-	if err := refusal(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
+	if err := enforce(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
 		return err
 	}
 	c.event.Credential = credential.Name
@@ -158,7 +157,7 @@ func (c *call) asksForEcho() bool {
 // judge returns a refusal unless the credential is for this request, under each of its methods.
 func (c *call) judge(credential plan.Credential) error {
 	for _, method := range c.Methods() {
-		if err := refusal(credential.Request(c.Target, method, c.Path)); err != nil {
+		if err := enforce(credential.Request(c.Target, method, c.Path)); err != nil {
 			return err
 		}
 	}
@@ -166,10 +165,10 @@ func (c *call) judge(credential plan.Credential) error {
 		return nil
 	}
 	if c.Push == nil {
-		return refusef("the gateway did not say which refs this push changes")
+		return denyf(plan.DenyGatewayFault, "the gateway did not say which refs this push changes")
 	}
 	for _, ref := range c.Push.Refs {
-		if err := refusal(credential.Push(ref)); err != nil {
+		if err := enforce(credential.Push(ref)); err != nil {
 			return err
 		}
 	}
@@ -186,11 +185,11 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	if c.Query != "" {
 		url += "?" + c.Query
 	}
-	ticket, err := c.Desk.Submit(control.ApprovalRequest{
+	ticket, err := c.Approvals.Submit(control.ApprovalRequest{
 		Task: c.Task, Credential: credential.Name, Methods: c.Methods(), URL: url, Body: c.Body, Partial: c.Partial,
 	}, rule)
 	if err != nil {
-		return refusef("%v", err)
+		return denyf(plan.DenyApprovalLimit, "%v", err)
 	}
 	c.event.Approval = ticket.ID()
 	event := c.event
@@ -199,13 +198,13 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	_ = c.stream.Send(gateway.Grant{Pending: true}) // if the gateway has gone, ctx ends
 
 	outcome := ticket.Wait(ctx)
-	event.Verdict, event.Approver, event.Reason = record.Deny, outcome.Approver, outcome.Reason
-	if outcome.Approved {
-		event.Verdict = record.Allow
+	event.Verdict, event.Approver, event.Reason = record.Allow, outcome.Approver, outcome.Reason
+	if !outcome.Approved {
+		event.Verdict, event.Code = record.Deny, plan.DenyNotApproved
 	}
 	c.record(event)
 	if !outcome.Approved {
-		return refusef("credential %q needs approval for this request, and %s; only %s can approve it", credential.Name, outcome.Reason, strings.Join(ticket.Approvers, " or "))
+		return denyf(plan.DenyNotApproved, "credential %q needs approval for this request, and %s; only %s can approve it", credential.Name, outcome.Reason, strings.Join(ticket.Approvers, " or "))
 	}
 	return nil
 }

@@ -111,10 +111,10 @@ func (s *server) vet(target gateway.Target, addr netip.Addr, own []netip.Addr) e
 	for _, f := range s.Forbidden {
 		forbidden := plain(f.Addr())
 		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nearby) {
-			return refusef("%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
+			return denyf(plan.DenyClusterAddress, "%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
 		}
 	}
-	return refusal(s.Plan.Egress.Address(target.Host, addr, slices.Contains(own, addr)))
+	return enforce(s.Plan.Egress.Address(target.Host, addr, slices.Contains(own, addr)))
 }
 
 // ownAddrs lists the host's addresses. They may change at any time.

@@ -14,10 +14,10 @@ import (
 // maxName is the longest DNS name, with every byte escaped.
 const maxName = 4 * 255
 
-// A Ledger keeps account of a sandbox's lookups and open connections. The numbers
+// A Traffic keeps account of a sandbox's lookups and open connections. The numbers
 // of bytes are the gateway's word, but it can report no more ends than it was
 // allowed connections.
-type Ledger struct {
+type Traffic struct {
 	lookups atomic.Int64
 	ending  chan struct{}
 	settled chan struct{}
@@ -27,16 +27,16 @@ type Ledger struct {
 	open map[gateway.Target]int
 }
 
-// NewLedger returns a ledger for one call of [Serve].
-func NewLedger() *Ledger {
-	l := &Ledger{ending: make(chan struct{}), settled: make(chan struct{}), open: map[gateway.Target]int{}}
+// NewTraffic returns a traffic for one call of [Serve].
+func NewTraffic() *Traffic {
+	l := &Traffic{ending: make(chan struct{}), settled: make(chan struct{}), open: map[gateway.Target]int{}}
 	l.settle = sync.OnceFunc(func() { close(l.settled) })
 	return l
 }
 
-// Settle has the gateway report the connections that are still open, and returns
+// Flush has the gateway report the connections that are still open, and returns
 // how many it had not reported when it was done or ctx ended. Call it once.
-func (l *Ledger) Settle(ctx context.Context) (unreported int) {
+func (l *Traffic) Flush(ctx context.Context) (unreported int) {
 	if l.count() > 0 {
 		close(l.ending)
 		select {
@@ -48,9 +48,9 @@ func (l *Ledger) Settle(ctx context.Context) (unreported int) {
 }
 
 // Busy reports whether any connection is open.
-func (l *Ledger) Busy() bool { return l.count() > 0 }
+func (l *Traffic) Busy() bool { return l.count() > 0 }
 
-func (l *Ledger) count() (n int) {
+func (l *Traffic) count() (n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, open := range l.open {
@@ -59,7 +59,7 @@ func (l *Ledger) count() (n int) {
 	return n
 }
 
-func (l *Ledger) opened(target gateway.Target) {
+func (l *Traffic) opened(target gateway.Target) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.open[target]++
@@ -68,11 +68,11 @@ func (l *Ledger) opened(target gateway.Target) {
 func (s *server) handleTraffic(mux wire.Mux) {
 	gateway.OpLookup.Handle(mux, s.serveLookup)
 	gateway.OpClosed.Handle(mux, s.serveClosed)
-	gateway.OpSettle.HandleStream(mux, s.serveSettle)
+	gateway.OpFlush.HandleStream(mux, s.serveSettle)
 }
 
 func (s *server) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, error) {
-	switch n := s.Ledger.lookups.Add(1); {
+	switch n := s.Traffic.lookups.Add(1); {
 	case n <= gateway.MaxLookups:
 		s.record(record.Event{Type: record.TypeDNS, Host: printable(l.Name, maxName), Query: printable(l.Type, maxMethod)})
 	case n == gateway.MaxLookups+1:
@@ -82,9 +82,9 @@ func (s *server) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, er
 }
 
 func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, error) {
-	l := s.Ledger
+	l := s.Traffic
 	l.mu.Lock()
-	defer l.mu.Unlock() // so that what Settle no longer counts is in the log
+	defer l.mu.Unlock() // so that what Flush no longer counts is in the log
 	if l.open[c.Target] == 0 {
 		return wire.None{}, fmt.Errorf("no connection to %.255q is open", c.Target)
 	}
@@ -99,9 +99,9 @@ func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, er
 }
 
 func (s *server) serveSettle(ctx context.Context, _ wire.None, stream *wire.Stream) error {
-	defer s.Ledger.settle()
+	defer s.Traffic.settle()
 	select {
-	case <-s.Ledger.ending:
+	case <-s.Traffic.ending:
 	case <-ctx.Done():
 		return ctx.Err()
 	}

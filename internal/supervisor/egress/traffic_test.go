@@ -21,10 +21,10 @@ func ofType(t record.Type) func(record.Event) bool {
 	return func(e record.Event) bool { return e.Type == t }
 }
 
-func withLedger(o options) (options, *Ledger) {
-	ledger := NewLedger()
-	o.configure = func(c *Config) { c.Ledger = ledger }
-	return o, ledger
+func withTraffic(o options) (options, *Traffic) {
+	traffic := NewTraffic()
+	o.configure = func(c *Config) { c.Traffic = traffic }
+	return o, traffic
 }
 
 func TestEachNameIsRecordedOnce(t *testing.T) {
@@ -43,9 +43,9 @@ func TestEachNameIsRecordedOnce(t *testing.T) {
 }
 
 func TestGatewayCannotFloodTheLogWithReports(t *testing.T) {
-	o, ledger := withLedger(options{})
+	o, traffic := withTraffic(options{})
 	s, client := impersonate(t, o)
-	ledger.lookups.Store(gateway.MaxLookups - 1)
+	traffic.lookups.Store(gateway.MaxLookups - 1)
 	for range 4 {
 		must(gateway.OpLookup.Call(t.Context(), client, gateway.Lookup{Name: "a.test"}))
 	}
@@ -62,13 +62,13 @@ func TestSplicedBytesAreCountedExactly(t *testing.T) {
 		_, _ = conn.Write(make([]byte, down))
 		_, _ = io.Copy(io.Discard, conn)
 	})
-	o, ledger := withLedger(allow(server.as("a.test")))
+	o, traffic := withTraffic(allow(server.as("a.test")))
 	s := start(t, o)
 	conn := s.dial(server.as("a.test"))
 	must(conn.Write(make([]byte, up)))
 	must(io.CopyN(io.Discard, conn, down))
 
-	equal(t, "unreported", ledger.Settle(t.Context()), 0)
+	equal(t, "unreported", traffic.Flush(t.Context()), 0)
 	ends := s.recorded(ofType(record.TypeClose))
 	equal(t, "ends", len(ends), 1)
 	e := ends[0]
@@ -83,13 +83,13 @@ func TestEachConnectionEndsOnceInTheRecord(t *testing.T) {
 	equal(t, "error", closed.Close(), nil)
 	o := withCredential(server.as("a.test"))
 	o.job += "\n" + allow(closed.as("b.test")).job
-	o, ledger := withLedger(o)
+	o, traffic := withTraffic(o)
 	s := start(t, o)
 	s.get("https://"+server.as("a.test"), "Connection", "close").want(200)
 	s.get("http://" + closed.as("b.test")).want(502)
 	s.get("http://denied.test").want(403)
 
-	equal(t, "unreported", ledger.Settle(t.Context()), 0)
+	equal(t, "unreported", traffic.Flush(t.Context()), 0)
 	ends := map[string]record.Event{}
 	for _, e := range s.recorded(ofType(record.TypeClose)) {
 		ends[e.Host] = e
@@ -101,13 +101,13 @@ func TestEachConnectionEndsOnceInTheRecord(t *testing.T) {
 }
 
 func TestSilentGatewayLeavesConnectionsUnreported(t *testing.T) {
-	o, ledger := withLedger(allow("a.test"))
+	o, traffic := withTraffic(allow("a.test"))
 	_, client := impersonate(t, o)
 	_, stream, err := gateway.OpDial.Open(t.Context(), client, gateway.Target{Host: "a.test", Port: 443})
 	defer must(stream, err).Close()
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	equal(t, "unreported", ledger.Settle(ctx), 1)
+	equal(t, "unreported", traffic.Flush(ctx), 1)
 }
 
 func TestDialThatTheWorkloadAbandonsIsAccountedFor(t *testing.T) {

@@ -111,7 +111,7 @@ func unmount(dir string) { _ = unix.Unmount(dir, unix.MNT_DETACH) } // there may
 // connection that the agent makes over vsock.
 func listenForGuest(dir string, owner int) (net.Listener, error) {
 	options := fmt.Sprintf("mode=700,size=64k,nr_inodes=16,uid=%d,gid=%[1]d", owner)
-	if err := mount.New("tmpfs", "vsock", dir, mount.Inert|unix.MS_NOSYMFOLLOW, options); err != nil {
+	if err := mount.New("tmpfs", "vsock", dir, mount.DataOnly|unix.MS_NOSYMFOLLOW, options); err != nil {
 		return nil, err
 	}
 	path := filepath.Join(dir, fmt.Sprintf("%s_%d", vsockName, agent.VsockPort))

@@ -30,7 +30,7 @@ func (c *cloudVMM) hatch() string { return filepath.Join(c.Dir, hatchName) }
 // openHatch makes the hatch, with the VM to restore unless saved is empty.
 func (c *cloudVMM) openHatch(saved string) error {
 	unmount(c.hatch())
-	if err := mount.New("tmpfs", "hatch", c.hatch(), mount.Inert, "mode=755"); err != nil {
+	if err := mount.New("tmpfs", "hatch", c.hatch(), mount.DataOnly, "mode=755"); err != nil {
 		return err
 	}
 	if err := unix.Mount("", c.hatch(), "", unix.MS_SHARED, ""); err != nil {
@@ -118,7 +118,7 @@ func (c *cloudVMM) mountSpool(ctx context.Context, dir string) error {
 		return err
 	}
 	err := withLoop(path, writeMode(path), func(device string) error {
-		return mount.New("ext4", device, dir, mount.Inert|unix.MS_NOATIME, "noinit_itable,nobarrier")
+		return mount.New("ext4", device, dir, mount.DataOnly|unix.MS_NOATIME, "noinit_itable,nobarrier")
 	})
 	if err != nil {
 		return err

@@ -56,7 +56,7 @@ func (m *Machine) runOn(p *jail.Process) {
 		return
 	}
 	go func() {
-		epitaph := p.Epitaph()
+		epitaph := p.ExitReason()
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		if m.process == p {

@@ -68,7 +68,7 @@ func (namespace) start(c Config, scratch string) (*Machine, error) {
 		return nil, err
 	}
 	defer mapping.Close()
-	doors, err := c.Workload.Doors()
+	doors, err := c.Workload.OpenJoinFiles()
 	if err != nil {
 		return nil, err
 	}
@@ -92,11 +92,11 @@ func (namespace) start(c Config, scratch string) (*Machine, error) {
 		Env:           []string{"GOMAXPROCS=2"},
 		Files:         append([]*os.File{channel}, doors...),
 		Devices:       agent.Devices(),
-		Furnish: func() error {
+		Populate: func() error {
 			// A user namespace may mount these two only where it can already see them.
 			return errors.Join(
-				mount.New("proc", "proc", "proc", mount.Inert, ""),
-				mount.New("sysfs", "sysfs", "sys", mount.Inert|unix.MS_RDONLY, ""),
+				mount.New("proc", "proc", "proc", mount.DataOnly, ""),
+				mount.New("sysfs", "sysfs", "sys", mount.DataOnly|unix.MS_RDONLY, ""),
 				c.mountRoot(scratch, mapping),
 				c.mountVolumes(mapping),
 			)

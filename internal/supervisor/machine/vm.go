@@ -208,7 +208,7 @@ func (v *vm) launch(ctx context.Context, saved string) (vmm, io.ReadWriteCloser,
 // abandon kills a VMM that failed to start, and adds its last words to the reason.
 func abandon(p *jail.Process, err error) error {
 	p.Kill()
-	return fmt.Errorf("%w (%s)", err, p.Epitaph())
+	return fmt.Errorf("%w (%s)", err, p.ExitReason())
 }
 
 // commandLine returns the guest kernel's, for an agent that uses the given transport.

@@ -135,25 +135,25 @@ func (g Group) EnterThread() error {
 	return nil
 }
 
-// Doors opens the files through which a thread that is about to call execve can
+// OpenJoinFiles opens the files through which a thread that is about to call execve can
 // enter the group, by writing "0" to each. That needs no privilege.
-func (g Group) Doors() ([]*os.File, error) {
-	var doors []*os.File
+func (g Group) OpenJoinFiles() ([]*os.File, error) {
+	var files []*os.File
 	for _, tree := range g.trees() {
 		name := "tasks"
 		if tree == g.unified {
 			name = "cgroup.procs"
 		}
-		door, err := os.OpenFile(filepath.Join(g.in(tree), name), os.O_WRONLY, 0)
+		file, err := os.OpenFile(filepath.Join(g.in(tree), name), os.O_WRONLY, 0)
 		if err != nil {
-			for _, door := range doors {
-				_ = door.Close()
+			for _, file := range files {
+				_ = file.Close()
 			}
 			return nil, err
 		}
-		doors = append(doors, door)
+		files = append(files, file)
 	}
-	return doors, nil
+	return files, nil
 }
 
 // Kill sends SIGKILL to every process in and below the group, if it exists.

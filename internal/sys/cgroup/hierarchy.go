@@ -97,9 +97,9 @@ func Version() (string, error) {
 	}
 }
 
-// Escape moves this process to the root of every tree, where it is out of reach
+// MoveToRoot moves this process to the root of every tree, where it is out of reach
 // of the limits and the clean-up of the service that started it.
-func Escape() error {
+func MoveToRoot() error {
 	h, err := host()
 	if err != nil {
 		return err

@@ -9,8 +9,8 @@ import (
 // startTime is how long a process is taken to be starting. Many sandboxes end first.
 const startTime = 2 * time.Second
 
-// Hurry spares a start most of its garbage collection.
-func Hurry() {
+// RelaxGC spares a start most of its garbage collection.
+func RelaxGC() {
 	usual := debug.SetGCPercent(400)
 	time.AfterFunc(startTime, func() { debug.SetGCPercent(usual) })
 }

@@ -54,8 +54,8 @@ type Jail struct {
 	// Devices are the paths of character devices to provide.
 	Devices []string
 	Binds   []Bind
-	// Furnish, if not nil, adds to the root, which is its working directory.
-	Furnish func() error
+	// Populate, if not nil, adds to the root, which is its working directory.
+	Populate func() error
 }
 
 // A Bind shows a file or directory of the host in a jail.
@@ -187,8 +187,8 @@ func (j Jail) enterRoot() (string, error) {
 			return "", err
 		}
 	}
-	if j.Furnish != nil {
-		if err := j.Furnish(); err != nil {
+	if j.Populate != nil {
+		if err := j.Populate(); err != nil {
 			return "", err
 		}
 	}

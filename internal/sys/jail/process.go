@@ -32,15 +32,15 @@ func (p *Process) Kill() { _ = p.cmd.Process.Kill() }
 // Done is closed when nothing is left in the jail.
 func (p *Process) Done() <-chan struct{} { return p.done }
 
-// Epitaph waits for the process to end, and says how it did. The text includes
+// ExitReason waits for the process to end, and says how it did. The text includes
 // the process's last words, which may be hostile.
-func (p *Process) Epitaph() string {
+func (p *Process) ExitReason() string {
 	<-p.done
-	epitaph := p.name + ": " + p.cmd.ProcessState.String()
+	reason := p.name + ": " + p.cmd.ProcessState.String()
 	if words := p.output.gist(); words != "" {
-		epitaph += ": " + words
+		reason += ": " + words
 	}
-	return epitaph
+	return reason
 }
 
 // A tail keeps the end of what is written to it.

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Inert are the flags for a filesystem that holds only data.
-const Inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+// DataOnly are the flags for a filesystem that holds only data.
+const DataOnly = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
 // New mounts a filesystem on target, making that directory if need be.
 func New(fstype, source, target string, flags uintptr, options string) error {

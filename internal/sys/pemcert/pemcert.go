@@ -5,6 +5,8 @@ import (
 	"bytes"
 	"encoding/pem"
 	"os"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 )
 
 // Bundles lists where distributions keep their certificate authorities.
@@ -42,7 +44,7 @@ func isPlain(file []byte) bool {
 // Only returns the certificates of a PEM file, without any key that is among them.
 func Only(file []byte) []byte {
 	var certificates []byte
-	rest := bytes.TrimPrefix(file, []byte("\ufeff"))
+	rest := bom.Trim(file)
 	for {
 		var block *pem.Block
 		if block, rest = pem.Decode(rest); block == nil {

@@ -1,8 +1,6 @@
 package seccomp
 
 import (
-	"slices"
-
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
@@ -16,17 +14,6 @@ type Profile struct {
 	Deny []uint32
 	// Privileged refuses no more than Deny and what the audit could not follow.
 	Privileged bool
-}
-
-// Explain says why the profile's filter gave a call an error, and what would permit it.
-func (p Profile) Explain(call uint32, errno unix.Errno) string {
-	switch {
-	case errno == unix.ENOSYS:
-		return "no sandbox has this call, which the audit could not follow"
-	case slices.Contains(p.Deny, call):
-		return "the job lists it in syscalls.deny"
-	}
-	return "only a privileged task may make this call"
 }
 
 // Filter lets ordinary programs, compilers, debuggers and browsers work. It closes

@@ -15,8 +15,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/hashicorp/nomad/api"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 )
 
 const (
@@ -91,11 +91,7 @@ func newSource(name string, raw []byte) (*source, error) {
 	if len(raw) > MaxSize {
 		return nil, fmt.Errorf("%s: the file is %w", name, errTooLarge)
 	}
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), raw)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
+	text := bytes.ReplaceAll(bom.Decode(raw), []byte("\r\n"), []byte("\n"))
 	s := &source{name, append(bytes.ReplaceAll(text, []byte("\r"), []byte("\n")), '\n')}
 	for offset := 0; offset < len(s.text); {
 		r, n := utf8.DecodeRune(s.text[offset:])

@@ -142,7 +142,7 @@ func ifAny(values []float64, format func() string) string {
 }
 
 func number(v float64) string  { return strconv.FormatFloat(v, 'g', 4, 64) }
-func seconds(v float64) string { return record.Brief(time.Duration(v * float64(time.Second))) }
+func seconds(v float64) string { return record.FormatDuration(time.Duration(v * float64(time.Second))) }
 func percent(v float64) string { return fmt.Sprintf("%.1f%%", 100*v) }
 
 func share(part, whole int) float64 { return float64(part) / float64(max(1, whole)) }
