@@ -46,8 +46,8 @@ type launchOrders struct {
 	User    account
 	Seccomp seccomp.Profile
 	Doors   int // how many descriptors, from 4 on, lead to the workload's cgroup
-	// Rehearse has the launcher exit once it has found the command.
-	Rehearse bool
+	// DryRun has the launcher exit once it has found the command.
+	DryRun bool
 }
 
 // launch is the life of a launcher. It returns only if it has not become the command.
@@ -87,7 +87,7 @@ func become(orders launchOrders) error {
 	if err != nil {
 		return err
 	}
-	if orders.Rehearse {
+	if orders.DryRun {
 		return checkExecutable(path)
 	}
 	env := environ(orders.Env)

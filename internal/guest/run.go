@@ -23,7 +23,7 @@ func (w *workload) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 		return errors.New("no command was given")
 	}
 	if req.Main && slices.Equal(req.Argv, []string{interact.Idle}) {
-		if req.Rehearse {
+		if req.DryRun {
 			return s.Send(agent.RunResponse{})
 		}
 		return w.idle(ctx, s)
@@ -34,14 +34,14 @@ func (w *workload) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 		terminal = new(process.Size)
 	}
 	orders := w.orders(req.Argv)
-	orders.Rehearse = req.Rehearse
+	orders.DryRun = req.DryRun
 	command, streams, err := w.start(orders, terminal)
 	if f, ok := errors.AsType[*failure](err); ok {
 		return s.Send(agent.RunResponse{Failure: f.Message, ExitCode: f.ExitCode})
 	} else if err != nil {
 		return err
 	}
-	if req.Rehearse {
+	if req.DryRun {
 		_, _ = command.Wait() // it has said all it had to
 		streams.close()
 		return s.Send(agent.RunResponse{})

@@ -38,7 +38,7 @@ func (s *supervisor) rehearse(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	stream, err := spawn(ctx, s.agent, agent.RunRequest{Argv: argv, Main: true, Rehearse: true})
+	stream, err := spawn(ctx, s.agent, agent.RunRequest{Argv: argv, Main: true, DryRun: true})
 	if err == nil {
 		_ = stream.Close()
 	}

@@ -132,8 +132,8 @@ type RunRequest struct {
 	Main bool
 	// Keep lets what the main command has started outlive it, for a snapshot.
 	Keep bool
-	// Rehearse stops short of running the command, to see whether it could be.
-	Rehearse bool `json:",omitempty"`
+	// DryRun only checks that the command could be started.
+	DryRun bool `json:"Rehearse,omitempty"`
 }
 
 // RunResponse is empty if the command started.

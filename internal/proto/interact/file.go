@@ -5,7 +5,6 @@ import (
 	"context"
 	"io"
 	"io/fs"
-	"syscall"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -18,6 +17,7 @@ const (
 	MaxWatchers = 16
 
 	maxListing = 32 << 20 // bytes of names
+	maxPath    = 4095     // as in Linux
 )
 
 // A Path names a file, and who asks for it.
@@ -32,8 +32,8 @@ type Path struct {
 
 // check refuses a path that no file has.
 func (p Path) check() error {
-	if max(len(p.Path), len(p.User)) >= syscall.PathMax {
-		return wire.Invalid.Errorf("a path or user is longer than the limit of %d bytes", syscall.PathMax-1)
+	if max(len(p.Path), len(p.User)) > maxPath {
+		return wire.Invalid.Errorf("a path or user is longer than the limit of %d bytes", maxPath)
 	}
 	return nil
 }
