@@ -8,6 +8,7 @@ import (
 	"reflect"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/health"
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -19,18 +20,18 @@ import (
 
 // config is the body of the agent's `plugin "paddock" { config { ... } }`.
 type config struct {
-	Policy          string               `hcl:"policy,optional"`
-	StateDir        string               `hcl:"state_dir,optional"`
-	UpstreamCA      string               `hcl:"upstream_ca,optional"`
-	UpstreamProxy   string               `hcl:"upstream_proxy,optional"`
-	NoProxy         []string             `hcl:"no_proxy,optional"`
-	RegistryMirrors []string             `hcl:"registry_mirrors,optional"`
-	Kernel          string               `hcl:"kernel,optional"`
-	CloudHypervisor string               `hcl:"cloud_hypervisor,optional"`
-	AlwaysBoot      bool                 `hcl:"always_boot,optional"`
-	Vault           *vaultConfig         `hcl:"vault,block"`
-	Records         *recordsConfig       `hcl:"records,block"`
-	Cache           *sandbox.CacheConfig `hcl:"cache,block"`
+	Policy          string            `hcl:"policy,optional"`
+	StateDir        string            `hcl:"state_dir,optional"`
+	UpstreamCA      string            `hcl:"upstream_ca,optional"`
+	UpstreamProxy   string            `hcl:"upstream_proxy,optional"`
+	NoProxy         []string          `hcl:"no_proxy,optional"`
+	RegistryMirrors []string          `hcl:"registry_mirrors,optional"`
+	Kernel          string            `hcl:"kernel,optional"`
+	CloudHypervisor string            `hcl:"cloud_hypervisor,optional"`
+	AlwaysBoot      bool              `hcl:"always_boot,optional"`
+	Vault           *vaultConfig      `hcl:"vault,block"`
+	Records         *recordsConfig    `hcl:"records,block"`
+	Cache           *node.CacheConfig `hcl:"cache,block"`
 }
 
 type vaultConfig struct {
@@ -46,7 +47,7 @@ type vaultConfig struct {
 
 // nodeSettings is the machine as the operator and Nomad describe it. It never changes.
 type nodeSettings struct {
-	host    sandbox.Host
+	node.Node
 	health  *health.Monitor
 	records *records
 	policy  *policysource.Source
@@ -84,7 +85,7 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 		return nil, fmt.Errorf("registry_mirrors: %w", err)
 	}
 	n := &nodeSettings{
-		host: sandbox.Host{
+		Node: node.Node{Quota: &d.quota, Forbidden: d.agent.endpoints, Host: sandbox.Host{
 			StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
 			UpstreamCA:      c.UpstreamCA,
 			UpstreamProxy:   c.UpstreamProxy,
@@ -93,23 +94,24 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 			Kernel:          c.Kernel,
 			CloudHypervisor: c.CloudHypervisor,
 			AlwaysBoot:      c.AlwaysBoot,
-		},
+		}},
 		vault: vault.Config{
 			Address: v.Address, Mount: v.Mount, Namespace: v.Namespace,
 			CACert: v.CACert, ClientCert: v.ClientCert, ClientKey: v.ClientKey, TLSServerName: v.TLSServerName,
 		},
 		coreMHz: coreMHz(req.GetNomadConfig().GetDriver().GetTopology()),
 	}
-	if n.host.Caches, err = cmp.Or(c.Cache, new(sandbox.CacheConfig)).Parse(); err != nil {
+	if n.Host.Caches, err = cmp.Or(c.Cache, new(node.CacheConfig)).Parse(); err != nil {
 		return nil, fmt.Errorf("cache: %w", err)
 	}
-	n.health = health.NewMonitor(n.host, func(isolation plan.Isolation, err error) {
+	n.health = health.NewMonitor(n.Host, func(isolation plan.Isolation, err error) {
 		d.log.Error("a trial sandbox failed", "isolation", isolation, "error", err)
 	})
-	n.policy = policysource.NewDurable(c.Policy, filepath.Join(n.host.StateDir, policyBackup))
-	if n.records, err = newRecords(*cmp.Or(c.Records, new(recordsConfig)), n.host, d.log); err != nil {
+	n.policy = policysource.NewDurable(c.Policy, filepath.Join(n.Host.StateDir, policyBackup))
+	if n.records, err = newRecords(*cmp.Or(c.Records, new(recordsConfig)), n.Host, d.log); err != nil {
 		return nil, err
 	}
+	n.Policy = n.rules
 	d.node.Store(n)
 	return &pb.SetConfigResponse{}, nil
 }

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
 )
 
@@ -72,7 +73,7 @@ type driver struct {
 	log     hclog.Logger
 	node    atomic.Pointer[nodeSettings] // set before any call about a task
 	agent   agentPorts
-	quota   quota
+	quota   node.Quota
 	starts  starts
 	workers workers
 	events  chan *pb.TaskEvent

@@ -110,11 +110,11 @@ func TestSweepKeepsWhatIsNotNomadsOrStillIs(t *testing.T) {
 		_, err := node.reserveRecord(&pb.TaskConfig{Id: alloc, AllocId: alloc, AllocDir: dir})
 		must(t, err)
 	}
-	must(t, os.Mkdir(filepath.Join(node.host.StateDir, "records", "other"), 0o700))
+	must(t, os.Mkdir(filepath.Join(node.Host.StateDir, "records", "other"), 0o700))
 
 	must(t, node.sweep(t.Context()))
 	for name, want := range map[string]bool{"collected": true, "live": false, "other": false} {
-		if got := gone(filepath.Join(node.host.StateDir, "records", name)); got != want {
+		if got := gone(filepath.Join(node.Host.StateDir, "records", name)); got != want {
 			t.Errorf("the records in %s are gone: %t", name, got)
 		}
 	}

@@ -113,7 +113,7 @@ func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Statu
 	}
 	set("version", version.Version)
 	set("policy_hash", rules.hash)
-	key, keyErr := n.host.Key()
+	key, keyErr := n.Host.Key()
 	if keyErr == nil {
 		set("record_key", key.Public().String())
 	}

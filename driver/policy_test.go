@@ -7,12 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -64,37 +61,4 @@ func TestVolumesStayWithinTheListedPath(t *testing.T) {
 			t.Errorf("%s gives %v, %v", below, config.Plan.Volumes, err)
 		}
 	}
-}
-
-func TestSimultaneousStartsCannotExceedTheQuota(t *testing.T) {
-	var (
-		q        quota
-		host     = sandbox.Host{StateDir: t.TempDir()}
-		wg       sync.WaitGroup
-		admitted atomic.Int64
-		releases = make(chan func(), 50)
-	)
-	reserve := func(id, profile string) (func(), error) {
-		return q.reserve(host, sandbox.Config{ID: id, Plan: plan.Plan{Profile: profile, MaxSandboxes: 3}})
-	}
-	for i := range cap(releases) {
-		wg.Go(func() {
-			release, err := reserve(fmt.Sprint(i), "p")
-			if err == nil {
-				admitted.Add(1)
-				releases <- release
-			} else if _, retry := errors.AsType[recoverable](err); !retry {
-				t.Errorf("a full node gives %v", err)
-			}
-		})
-	}
-	wg.Wait()
-	if admitted.Load() != 3 {
-		t.Fatalf("%d starts were admitted", admitted.Load())
-	}
-	_, err := reserve("other", "another profile")
-	must(t, err)
-	(<-releases)()
-	_, err = reserve("next", "p")
-	must(t, err)
 }

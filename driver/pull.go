@@ -2,12 +2,14 @@ package driver
 
 import (
 	"context"
-	"os"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 )
@@ -18,14 +20,14 @@ const (
 	collectInterval  = 10 * time.Minute
 )
 
-// prepare gets the task's image, snapshot and set-up ready, until release is called.
+// launch starts the task's sandbox.
 // It has no deadline: a slow registry is no fault, and the store gives up on a silent one.
-func (d *driver) prepare(ctx context.Context, n *nodeSettings, task *pb.TaskConfig, config *sandbox.Config, log *os.File) (release func(), err error) {
+func (d *driver) launch(ctx context.Context, n *nodeSettings, task *pb.TaskConfig, config sandbox.Config, logs *logs) (*sandbox.Sandbox, error) {
 	var (
 		last    image.Progress
 		setupID string
 	)
-	release, err = node.Prepare(ctx, n.host, config, node.Options{
+	box, err := n.Start(ctx, config, node.Options{
 		Progress: func(p image.Progress) {
 			if p.Stage != last.Stage || p.Elapsed-last.Elapsed >= progressInterval {
 				last = p
@@ -33,7 +35,18 @@ func (d *driver) prepare(ctx context.Context, n *nodeSettings, task *pb.TaskConf
 			}
 		},
 		Say:         func(line string) { d.announce(task, line) },
-		SetupOutput: log,
+		SetupOutput: logs.Stderr,
+		BeforeSpawn: func(config *sandbox.Config) (stdio sandbox.Stdio, err error) {
+			config.RecordDir, err = n.reserveRecord(task)
+			if err != nil {
+				return stdio, err
+			}
+			if err := logs.open(ctx); err != nil {
+				return stdio, recoverable{err}
+			}
+			d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
+			return logs.Stdio, nil
+		},
 		SetupRecord: func(id string) (string, error) {
 			setupID = id
 			return n.records.Reserve(retention.Entry{
@@ -45,16 +58,16 @@ func (d *driver) prepare(ctx context.Context, n *nodeSettings, task *pb.TaskConf
 	if setupID != "" {
 		n.records.Publish(ctx, setupID)
 	}
-	if image.Unavailable(err) {
+	if errors.Is(err, wire.NoRoom) || image.Unavailable(err) {
 		err = recoverable{err}
 	}
-	return release, err
+	return box, err
 }
 
 // collect keeps the node's caches within their limits until ctx ends.
 func (d *driver) collect(ctx context.Context, n *nodeSettings) {
 	every(ctx, collectInterval, func() {
-		if _, err := n.host.Collect(ctx); err != nil && ctx.Err() == nil {
+		if _, err := node.Collect(ctx, n.Host); err != nil && ctx.Err() == nil {
 			d.log.Warn("could not trim the caches", "error", err)
 		}
 	})

@@ -3,7 +3,6 @@ package driver
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 
 	"google.golang.org/grpc/codes"
@@ -67,37 +66,19 @@ func (d *driver) start(ctx context.Context, node *nodeSettings, task *pb.TaskCon
 	if err != nil {
 		return nil, err
 	}
-	release, err := d.quota.reserve(node.host, config)
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	config.Forbidden = d.agent.endpoints()
 	if config.Plan.Storage.Setup != nil {
 		if err := logs.open(ctx); err != nil {
 			return nil, recoverable{err}
 		}
 	}
-	letGo, err := d.prepare(ctx, node, task, &config, logs.Stderr)
-	if err != nil {
-		return nil, err
-	}
-	defer letGo()
-
-	if config.RecordDir, err = node.reserveRecord(task); err != nil {
-		return nil, err
-	}
-	if err := logs.open(ctx); err != nil {
-		return nil, recoverable{err}
-	}
-	d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
-	// If the agent ends now, the sandbox keeps the logs open for its successor's attempt.
-	return node.host.Start(context.WithoutCancel(ctx), config, logs.Stdio)
+	return d.launch(ctx, node, task, config, logs)
 }
 
 // A recoverable error may pass, so the task's restart policy applies. Any other
 // fails the task.
 type recoverable struct{ error }
+
+func (r recoverable) Unwrap() error { return r.error }
 
 // startStatus puts the error's code in its text, which is all that Nomad shows its callers.
 func startStatus(err error) error {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
@@ -23,7 +24,7 @@ import (
 const (
 	labelNamespace = "nomad.namespace"
 	labelJob       = "nomad.job"
-	labelProfile   = "paddock.profile"
+	labelProfile   = node.LabelProfile
 	labelAlloc     = record.LabelAlloc
 	labelAllocDir  = "nomad.alloc_dir"
 	labelTask      = record.LabelTask
@@ -46,7 +47,7 @@ func checkHandle(handle *pb.TaskHandle) error {
 
 // open finds a task's sandbox. The error is fs.ErrNotExist if there is none.
 func (n *nodeSettings) open(taskID string) (*sandbox.Sandbox, error) {
-	return n.host.Open(sandboxID(taskID))
+	return n.Host.Open(sandboxID(taskID))
 }
 
 // recordedResult says how a task ended whose sandbox no longer exists.
@@ -66,7 +67,7 @@ func (n *nodeSettings) recordedResult(taskID string) record.Result {
 // sandboxesWhere returns the Nomad tasks' sandboxes whose labels match.
 func (n *nodeSettings) sandboxesWhere(match func(labels map[string]string) bool) []*sandbox.Sandbox {
 	// A sandbox that cannot be read is for `paddock gc` to report, and no reason to hold up the rest.
-	boxes, _ := n.host.List()
+	boxes, _ := n.Host.List()
 	return slices.DeleteFunc(boxes, func(box *sandbox.Sandbox) bool { return box.Labels()[labelAlloc] == "" || !match(box.Labels()) })
 }
 
@@ -80,8 +81,8 @@ func (n *nodeSettings) sweep(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	_, err = n.host.Sweep(ctx) // the trials that died with their node
-	return errors.Join(err, n.records.Sweep(time.Now()), atomicfile.Sweep(filepath.Join(n.host.StateDir, policyBackup)))
+	_, err = n.Host.Sweep(ctx) // the trials that died with their node
+	return errors.Join(err, n.records.Sweep(time.Now()), atomicfile.Sweep(filepath.Join(n.Host.StateDir, policyBackup)))
 }
 
 func gone(path string) bool {

@@ -34,6 +34,9 @@ func (d *driver) WaitTask(ctx context.Context, req *pb.WaitTaskRequest) (*pb.Wai
 	var result record.Result
 	box, err := node.open(req.GetTaskId())
 	if err == nil {
+		err = box.Release(ctx) // Nomad waits only once it has stored the handle
+	}
+	if err == nil {
 		result, err = box.Wait(ctx)
 	}
 	if errors.Is(err, fs.ErrNotExist) { // destroyed, perhaps on another waiter's word, or lost

@@ -12,7 +12,6 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -43,11 +42,7 @@ func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, reque
 	if err := screenTask(task, login.Identity); err != nil {
 		return sandbox.Config{}, err
 	}
-	rules, err := n.rules()
-	if err != nil {
-		return sandbox.Config{}, err
-	}
-	p, err := node.Decide(ctx, n.host, rules, request)
+	p, err := n.Decide(ctx, request)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
@@ -80,7 +75,8 @@ func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, reque
 		Ports:      ports,
 		CPUSet:     task.GetResources().GetLinux().GetCpusetCpus(),
 		SharedCPUs: sharedCPUs(task),
-		Detach:     true,
+		Role:       sandbox.Task,
+		Lifetime:   sandbox.Detached,
 	}, nil
 }
 

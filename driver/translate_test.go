@@ -6,12 +6,12 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
-	"github.com/paddock-sandbox/paddock/internal/node/policysource"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-var testNode = &nodeSettings{coreMHz: 2000, policy: policysource.New("")}
+var testNode = &nodeSettings{coreMHz: 2000, Node: node.Local(sandbox.Host{}, "")}
 
 func testTask(t *testing.T) *pb.TaskConfig {
 	return &pb.TaskConfig{

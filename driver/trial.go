@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	trials "github.com/paddock-sandbox/paddock/internal/node/worker"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -37,8 +38,10 @@ func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrP
 	if refusal != nil {
 		return s.Send(trial.Reply{Error: refusal})
 	}
-	config.ID, config.Forbidden = trial.NewID(), forbidden
-	release, err := w.driver.quota.reserve(node.host, config)
+	config.ID = sandbox.NewID("trial")
+	starter := node.Node
+	starter.Forbidden = func() []netip.AddrPort { return forbidden }
+	release, err := node.Reserve(config)
 	if err != nil {
 		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, err)})
 	}
@@ -69,7 +72,7 @@ func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrP
 		return err
 	}
 	defer node.records.Publish(context.WithoutCancel(ctx), config.ID) // so that nothing writes there as it is removed
-	failure := t.Run(ctx, node.host, config, scratch)
+	failure := trials.RunTrial(ctx, starter, t, config, scratch)
 	if ctx.Err() != nil {
 		return ctx.Err() // and whatever became of the trial was not its own doing
 	}

@@ -34,11 +34,6 @@ var layers = [][]string{
 // testSupport is outside the layers. Only tests and e2e may import it.
 const testSupport = "internal/testutil"
 
-// exceptions are the upward imports that remain. Add none.
-var exceptions = []edge{
-	{"internal/sandbox", "internal/supervisor/machine"},
-}
-
 var hcl = []string{"github.com/hashicorp/hcl", "github.com/zclconf/go-cty"}
 
 // ourHCL is for the packages that reach Vault. Vault's client library links version 1 of
@@ -53,13 +48,12 @@ var never = map[string][]string{
 	"internal/guest":      append([]string{"policy", "internal/store"}, hcl...),
 	"cmd/paddock-guest":   append([]string{"policy", "internal/store"}, hcl...),
 	"internal/sandbox":    ourHCL,
+	"internal/node/trial": {"internal/sandbox", "internal/node", "internal/supervisor"},
 	"internal/store":      hcl,
 	"internal/proto":      hcl,
 	"policy/plan":         hcl,
 	"vault":               ourHCL,
 }
-
-type edge struct{ from, to string }
 
 // A pkg is a package of the module, without its tests. Paths in the module are relative to it.
 type pkg struct {
@@ -108,7 +102,6 @@ func layerOf(path string) (dir string, depth int) {
 }
 
 func TestImportsGoDown(t *testing.T) {
-	unused := slices.Clone(exceptions)
 	for _, p := range listPackages(t) {
 		if within(p.ImportPath, testSupport) {
 			continue
@@ -126,15 +119,8 @@ func TestImportsGoDown(t *testing.T) {
 			if otherDir == "" || otherDir == dir || otherDepth > depth {
 				continue
 			}
-			found := edge{p.ImportPath, imported}
-			if !slices.Contains(exceptions, found) {
-				t.Errorf("%s imports %s, which is not in a lower layer: move what they share down", p.ImportPath, imported)
-			}
-			unused = slices.DeleteFunc(unused, func(e edge) bool { return e == found })
+			t.Errorf("%s imports %s, which is not in a lower layer: move what they share down", p.ImportPath, imported)
 		}
-	}
-	for _, e := range unused {
-		t.Errorf("%s no longer imports %s: remove the exception", e.from, e.to)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -32,7 +33,7 @@ func (b *bench) eachVMM(measure func(vmm) error) error {
 		if wanted != "" && !slices.Contains(strings.Split(wanted, ","), string(name)) {
 			continue
 		}
-		version, err := b.host.Probe(name)
+		version, err := node.IsolationVersion(b.host, name)
 		if err != nil {
 			fmt.Printf("Not %s: %v\n", name, err)
 			continue

@@ -38,7 +38,7 @@ var jobCount int
 
 func anyIsolation(t *testing.T) plan.Isolation {
 	t.Helper()
-	return testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	return testbed.AnyIsolation(t, testbed.DefaultProbe)
 }
 
 func (j job) submit(t *testing.T) *cluster.Job {

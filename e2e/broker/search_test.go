@@ -18,7 +18,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -26,7 +25,7 @@ import (
 
 func TestNoSecretIsAnywhere(t *testing.T) {
 	begin(t)
-	vm := testbed.StrongestIsolation(t, sandbox.Host{}.Probe)
+	vm := testbed.StrongestIsolation(t, testbed.DefaultProbe)
 	testenv.Need(t, vm != plan.Namespace, "a VM among the isolations under test")
 	secret, queue := serveAPI(t).issue(t, "default/team", "team"), serveQueue(t, "1h")
 	// The upstreams echo their secrets, and the task keeps and prints the replies.

@@ -17,7 +17,6 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/jobs"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -66,7 +65,7 @@ func interrupted(ctx context.Context, err error) error {
 // chooseIsolation picks the strongest VM that can boot here.
 func chooseIsolation() (plan.Isolation, error) {
 	for _, isolation := range []plan.Isolation{plan.CloudHypervisor, plan.QEMU} {
-		version, err := sandbox.Host{}.Probe(isolation)
+		version, err := testbed.DefaultProbe(isolation)
 		if err == nil {
 			fmt.Printf("Using %s %s.\n", isolation, version)
 			return isolation, nil

@@ -20,7 +20,6 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -53,7 +52,7 @@ func (s suite) Run() int {
 
 // eachIsolation runs test under each isolation, and checks for leaks after it.
 func eachIsolation(t *testing.T, test func(*testing.T, plan.Isolation)) {
-	testbed.EachIsolation(t, sandbox.Host{}.Probe, func(t *testing.T, isolation plan.Isolation) {
+	testbed.EachIsolation(t, testbed.DefaultProbe, func(t *testing.T, isolation plan.Isolation) {
 		testbed.CheckLeaks(t, stateDir())
 		test(t, isolation)
 	})
@@ -62,7 +61,7 @@ func eachIsolation(t *testing.T, test func(*testing.T, plan.Isolation)) {
 // hostSide begins a test of what happens outside the sandbox. That is the same under
 // every isolation, so any will do.
 func hostSide(t *testing.T) plan.Isolation {
-	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	isolation := testbed.AnyIsolation(t, testbed.DefaultProbe)
 	testbed.CheckLeaks(t, stateDir())
 	return isolation
 }

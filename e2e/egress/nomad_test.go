@@ -19,7 +19,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
@@ -116,7 +115,7 @@ func TestUnderNomad(t *testing.T) {
 func submit(t *testing.T, n *cluster.Nomad, group, script string) *cluster.Task {
 	t.Helper()
 	name := strings.ReplaceAll(t.Name(), "/", "-")
-	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	isolation := testbed.AnyIsolation(t, testbed.DefaultProbe)
 	job, err := n.Submit(fmt.Sprintf(nomadJob, name, group, curlImage(t), isolation, script), nil)
 	must(t, err)
 	tasks, err := job.Tasks(t.Context(), 1)

@@ -37,7 +37,7 @@ import (
 // world makes what the examples take for granted, and returns the variables that lead to it.
 // Every name below is the testbed's own: nothing reaches the real host of that name.
 func world(t *testing.T) []string {
-	testbed.NeedIsolation(t, plan.Namespace, sandbox.Host{}.Probe)
+	testbed.NeedIsolation(t, plan.Namespace, testbed.DefaultProbe)
 	veil.System(t)
 	t.Setenv("SSL_CERT_FILE", testbed.CAFile)
 	serveImages(t)

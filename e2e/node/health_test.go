@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
@@ -48,7 +49,7 @@ func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
 	if !slices.Contains(testbed.Isolations(t), plan.QEMU) {
 		t.Skip("qemu is not under test")
 	}
-	testbed.NeedIsolation(t, plan.QEMU, sandbox.Host{}.Probe)
+	testbed.NeedIsolation(t, plan.QEMU, testbed.DefaultProbe)
 	good, err := kernel.Find("")
 	must(t, err)
 	whole, err := os.ReadFile(good.Image)
@@ -57,7 +58,7 @@ func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
 	image := write(t, filepath.Join(root, "boot/vmlinuz"), string(whole[:len(whole)/2]))
 	must(t, os.MkdirAll(filepath.Join(root, "lib/modules"), 0o755))
 	must(t, os.Symlink(good.Modules, filepath.Join(root, "lib/modules", good.Release)))
-	if _, err := (sandbox.Host{Kernel: root}).Probe(plan.QEMU); err != nil {
+	if _, err := node.IsolationVersion(sandbox.Host{Kernel: root}, plan.QEMU); err != nil {
 		t.Fatalf("half a kernel must pass the checks that start nothing: %v", err)
 	}
 

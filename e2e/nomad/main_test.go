@@ -16,7 +16,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/jobs"
@@ -108,7 +107,7 @@ func vm(t *testing.T) plan.Isolation {
 		if isolation == plan.Namespace {
 			continue
 		}
-		_, err := sandbox.Host{}.Probe(isolation)
+		_, err := testbed.DefaultProbe(isolation)
 		if err == nil {
 			t.Log("isolation:", isolation)
 			return isolation

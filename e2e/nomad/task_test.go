@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -38,15 +39,15 @@ func TestExampleAgentUsesAKeyItNeverHolds(t *testing.T) {
 }
 
 func TestNodeAdvertisesItsIsolations(t *testing.T) {
+	var host sandbox.Host
 	node, err := begin(t).Node()
 	must(t, err)
-	var host sandbox.Host
 	if os.Getenv("PADDOCK_TEST_ISOLATIONS") == string(plan.Namespace) {
 		host.Kernel = cluster.NoKernel
 	}
 	var ready []string
 	for _, isolation := range plan.Isolations() {
-		want, err := host.Probe(isolation)
+		want, err := machine.Probe(t.Context(), isolation, host.Tools())
 		if err == nil {
 			ready = append(ready, string(isolation))
 		} else {

@@ -22,7 +22,6 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/veil"
 	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -48,7 +47,7 @@ func TestSlowRelease(t *testing.T) {
 	for _, program := range []string{"git", "make", "go", "apt-get", "nomad", "vault"} {
 		testenv.NeedProgram(t, program)
 	}
-	testbed.NeedIsolation(t, plan.QEMU, sandbox.Host{}.Probe)
+	testbed.NeedIsolation(t, plan.QEMU, testbed.DefaultProbe)
 	t.Setenv("PADDOCK_KERNEL", "") // each installation must find its own
 
 	clone := newClone(t)

@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -34,7 +34,7 @@ func TestSetupRunsOnceForTasksThatStartTogether(t *testing.T) {
 		if survived := strings.HasSuffix(first, "\n1\n"); survived != (isolation != plan.Namespace) {
 			t.Errorf("the set-up's process survived: %t", survived)
 		}
-		own, err := filepath.Glob(filepath.Join(records, "*", node.SetupRecordDir))
+		own, err := filepath.Glob(filepath.Join(records, "*", sandbox.SetupRecordDir))
 		if err != nil || builds != 1 || len(own) != 1 {
 			t.Fatalf("the set-up ran %d times, and left the records %q (%v)", builds, own, err)
 		}

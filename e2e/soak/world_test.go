@@ -15,7 +15,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -51,7 +50,7 @@ func newWorld(t *testing.T) *world {
 	for _, program := range []string{"nomad", "vault", "curl"} {
 		testenv.NeedProgram(t, program)
 	}
-	w := &world{witness: newWitness(t), usual: testbed.AnyIsolation(t, sandbox.Host{}.Probe), strongest: testbed.StrongestIsolation(t, sandbox.Host{}.Probe)}
+	w := &world{witness: newWitness(t), usual: testbed.AnyIsolation(t, testbed.DefaultProbe), strongest: testbed.StrongestIsolation(t, testbed.DefaultProbe)}
 	writeImage(t)
 
 	var err error

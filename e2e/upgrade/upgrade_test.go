@@ -11,7 +11,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -19,7 +18,7 @@ import (
 const secret = "what-only-vault-and-the-api-know"
 
 func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
-	strongest, quickest := testbed.StrongestIsolation(t, sandbox.Host{}.Probe), testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	strongest, quickest := testbed.StrongestIsolation(t, testbed.DefaultProbe), testbed.AnyIsolation(t, testbed.DefaultProbe)
 	// Three tasks run at once, and the lab has one core for all. VMs get most of it.
 	strongestMHz, quickestMHz := cluster.CoreMHz*5/8, cluster.CoreMHz/8
 	if quickest != plan.Namespace {

@@ -53,14 +53,14 @@ func (l local) start(ctx context.Context, spec Spec) (Sandbox, error) {
 	if err != nil {
 		return Sandbox{}, err
 	}
-	config.ID, config.Detach, config.Unattended = l.id(spec.Namespace, spec.Name), true, true
+	config.ID, config.Role, config.Lifetime = l.id(spec.Namespace, spec.Name), sandbox.Task, sandbox.Unattended
 	config.RecordDir = filepath.Join(l.records(config.ID), time.Now().UTC().Format("20060102T150405.000000000Z"))
 	config.Labels = map[string]string{}
 	maps.Copy(config.Labels, spec.Labels)
 	config.Labels[labelName], config.Labels[labelNamespace] = spec.Name, spec.Namespace
 	l.open(ctx, config.ID) // buries a namesake that was lost
 
-	box, err := node.Start(ctx, l.host, config, sandbox.Stdio{}, node.Options{})
+	box, err := node.Node{Host: l.host}.Start(ctx, config, node.Options{})
 	if errors.Is(err, fs.ErrExist) {
 		return Sandbox{}, fmt.Errorf("%s: %w", spec.Name, ErrExists)
 	} else if err != nil {
@@ -91,7 +91,7 @@ func alive(ctx context.Context, box *sandbox.Sandbox) bool {
 	if box.Alive() {
 		return true
 	}
-	if box.State().Unattended {
+	if box.State().Lifetime == sandbox.Unattended {
 		_ = box.Destroy(ctx) // the next to look tries again
 	}
 	return false

@@ -76,7 +76,7 @@ func hashCommit(w io.Writer, config sandbox.Config) error {
 // machineStamp changes when an upgrade leaves saved memory of no use.
 func machineStamp(host sandbox.Host, isolation plan.Isolation) string {
 	// If either fails, so does the set-up, and says why.
-	stamp, _ := host.Probe(isolation)
+	stamp, _ := IsolationVersion(host, isolation)
 	guest, _ := kernel.Find(host.Kernel)
 	for _, path := range []string{"/proc/self/exe", guest.Image} {
 		if info, err := os.Stat(path); err == nil {

@@ -3,24 +3,14 @@ package node
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"path/filepath"
-	"strings"
 	"sync"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
-)
-
-const (
-	// SetupRecordDir is where, in a task's record, the set-up that it ran has its own.
-	SetupRecordDir = "setup"
-	// LabelSetupFor marks a set-up's sandbox with the ID of the one that waits for it.
-	LabelSetupFor = "paddock.setup_for"
 )
 
 // A SetupError says how a set-up command failed. Nothing of it is kept but its record.
@@ -64,21 +54,7 @@ func setUp(ctx context.Context, host sandbox.Host, task sandbox.Config, o Option
 
 // setupConfig describes the sandbox that runs a task's set-up.
 func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (sandbox.Config, error) {
-	config := sandbox.Config{
-		ID: "setup-" + strings.ToLower(rand.Text()[:12]), Labels: map[string]string{LabelSetupFor: task.ID},
-		Plan: task.Plan.ForSetup(), Image: task.Image, From: task.From, Restore: task.Restore, Copies: task.Copies, FilesDir: task.FilesDir,
-		Vault: task.Vault, Network: task.Network, Forbidden: task.Forbidden, CPUSet: task.CPUSet, SharedCPUs: task.SharedCPUs,
-		Withheld: task.Hidden(), // the task goes on with this sandbox's workspace
-	}
-	// The driver finds by these what to remove with a task. Others would make it pass for the task.
-	for name, value := range task.Labels {
-		if strings.HasPrefix(name, "nomad.") {
-			config.Labels[name] = value
-		}
-	}
-	if task.RecordDir != "" {
-		config.RecordDir = filepath.Join(task.RecordDir, SetupRecordDir)
-	}
+	config := task.ForSetup()
 	// Volumes cannot be added to a VM that is restored.
 	diskOnly := task.Plan.Storage.DiskOnly || task.Plan.Storage.Volumes != nil
 	key, err := setupKey(ctx, host, config, diskOnly)
@@ -87,15 +63,15 @@ func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (s
 }
 
 func runSetup(ctx context.Context, host sandbox.Host, config sandbox.Config, o Options) (*snapshot.Snapshot, error) {
-	box, err := host.Start(ctx, config, sandbox.Stdio{Stdout: o.SetupOutput, Stderr: o.SetupOutput})
+	box, err := host.Spawn(ctx, config, sandbox.Stdio{Stdout: o.SetupOutput, Stderr: o.SetupOutput})
 	if failed, ok := errors.AsType[*sandbox.StartError](err); ok {
 		return nil, &SetupError{failed.Result}
 	} else if err != nil {
 		return nil, fmt.Errorf("set-up: %w", err)
 	}
 	noticesErr := box.Notices(ctx, func(line string) { o.say("%s", line) })
-	result, err := box.Wait(ctx)
-	if err := errors.Join(noticesErr, err, box.Destroy(context.WithoutCancel(ctx))); err != nil {
+	result, err := box.WaitAndDestroy(ctx)
+	if err := errors.Join(noticesErr, err); err != nil {
 		return nil, fmt.Errorf("set-up: %w", err)
 	}
 	if result.Outcome != record.Exited || result.ExitCode != 0 {

@@ -5,7 +5,6 @@ package sandbox
 
 import (
 	"cmp"
-	"context"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -16,9 +15,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // DefaultStateDir is where a host keeps its sandboxes and images.
@@ -51,16 +48,22 @@ func (h Host) path(elem ...string) string {
 	return filepath.Join(dir, filepath.Join(elem...))
 }
 
-// Tools returns the settings that isolations need.
-func (h Host) Tools() machine.Tools {
-	return machine.Tools{Kernel: h.Kernel, CloudHypervisor: h.CloudHypervisor, CacheDir: h.path("boot")}
+// Tools says where a host keeps what the isolations need. An empty path is
+// looked for in the usual places.
+type Tools struct {
+	Kernel          string
+	CloudHypervisor string
+	// CacheDir holds what is derived from them.
+	CacheDir string
 }
 
-// Probe returns the version of what an isolation runs on, or says what it lacks
-// and how to get that. It is quick, and boots nothing.
-func (h Host) Probe(i plan.Isolation) (version string, err error) {
-	return machine.Probe(context.Background(), i, h.Tools())
+// Tools returns the settings that isolations need.
+func (h Host) Tools() Tools {
+	return Tools{Kernel: h.Kernel, CloudHypervisor: h.CloudHypervisor, CacheDir: h.path("boot")}
 }
+
+// ImagesDir returns the directory of the store of images.
+func (h Host) ImagesDir() string { return h.path("images") }
 
 // ReadUpstreamCA returns the certificates in UpstreamCA, or nil if that is unset.
 func (h Host) ReadUpstreamCA() ([]byte, error) {
@@ -84,7 +87,7 @@ func (h Host) Images() (*image.Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	store := image.NewStore(h.path("images"))
+	store := image.NewStore(h.ImagesDir())
 	store.Mirrors = mirrors
 	extra, err := h.ReadUpstreamCA()
 	if extra == nil {

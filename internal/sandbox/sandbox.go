@@ -75,7 +75,7 @@ func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Req
 // it never will, the error is a *StartError.
 func (s *Sandbox) Started(ctx context.Context) error { return s.await(ctx, control.Started) }
 
-// Ready is like Started, but also returns once the command waits only for [Sandbox.Wait].
+// Ready is like Started, but also returns once the command waits only for [Sandbox.Release].
 func (s *Sandbox) Ready(ctx context.Context) error { return s.await(ctx, control.Ready) }
 
 func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]) error {
@@ -83,22 +83,26 @@ func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]
 	if _, refused := errors.AsType[wire.RemoteError](err); !refused && !errors.Is(err, ErrEnded) {
 		return err
 	}
-	result, err := s.awaitEnd(ctx, false)
+	result, err := s.Wait(ctx)
 	if err == nil && result.StartedAt.IsZero() {
 		return &StartError{result}
 	}
 	return err
 }
 
-// Wait returns the sandbox's result, once nothing of it is left running. The first call
-// lets the command of a detached sandbox start.
-func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) { return s.awaitEnd(ctx, true) }
+// Release lets the held command of a detached sandbox start. It can be repeated, and does
+// nothing to a sandbox that has ended.
+func (s *Sandbox) Release(ctx context.Context) error {
+	if _, err := call(ctx, s, control.Claim, wire.None{}); err != nil && !errors.Is(err, ErrEnded) {
+		return fmt.Errorf("release the command of sandbox %s: %w", s.ID(), err)
+	}
+	return nil
+}
 
-func (s *Sandbox) awaitEnd(ctx context.Context, claim bool) (record.Result, error) {
+// Wait returns the sandbox's result, once nothing of it is left running. It does not
+// release a held command.
+func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
 	err := s.Connect(func(client *wire.Client) error {
-		if claim {
-			_, _ = control.Claim.Call(ctx, client, wire.None{}) // it may be on its way out
-		}
 		select {
 		case <-client.Done():
 			return nil
@@ -113,7 +117,7 @@ func (s *Sandbox) awaitEnd(ctx context.Context, claim bool) (record.Result, erro
 	if known := s.result.Load(); known != nil {
 		return *known, nil
 	}
-	if s.state.Unattended && errors.Is(err, fs.ErrNotExist) {
+	if s.state.Lifetime == Unattended && errors.Is(err, fs.ErrNotExist) {
 		return record.ReadResult(s.state.RecordDir) // it has removed the rest
 	}
 	return result, err
@@ -154,7 +158,7 @@ func (s *Sandbox) bury(ctx context.Context) record.Result {
 		lastWords, _, _ := bytes.Cut(log, []byte("\n"))
 		result.Note(string(lastWords))
 	}
-	if err := errors.Join(s.dir.Release(ctx, s.state), ebpf.SweepAudits()); err != nil {
+	if err := errors.Join(s.dir.CleanUp(ctx, s.state), ebpf.SweepAudits()); err != nil {
 		result.Note(err.Error())
 	}
 	// What can be read or stored is a bonus by now; the caller has the result either way.
@@ -211,13 +215,20 @@ func (s *Sandbox) Exec(ctx context.Context, argv []string, tty bool, stdio proce
 	return exit, err
 }
 
+// WaitAndDestroy returns the sandbox's result, and destroys the sandbox even if ctx ends first.
+func (s *Sandbox) WaitAndDestroy(ctx context.Context) (record.Result, error) {
+	result, waitErr := s.Wait(ctx)
+	destroyErr := s.Destroy(context.WithoutCancel(ctx))
+	return result, errors.Join(waitErr, destroyErr)
+}
+
 // Destroy kills the sandbox if it is running, and removes all of it but a record
 // that has a directory of its own. It can be repeated.
 func (s *Sandbox) Destroy(ctx context.Context) error {
 	if err := s.Stop(ctx, syscall.SIGKILL, 0); err != nil {
 		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
 	}
-	if err := s.dir.Release(ctx, s.state); err != nil {
+	if err := s.dir.CleanUp(ctx, s.state); err != nil {
 		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
 	}
 	_ = s.tether.Close() // nil unless we started it

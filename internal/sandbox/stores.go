@@ -2,8 +2,6 @@ package sandbox
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -30,37 +28,6 @@ func (c Caches) OrDefaults() Caches {
 		UnusedFor: cmp.Or(c.UnusedFor, 7*24*time.Hour),
 		Images:    cmp.Or(c.Images, 100*plan.GiB), Snapshots: cmp.Or(c.Snapshots, 16*plan.GiB), Boot: cmp.Or(c.Boot, plan.GiB),
 	}
-}
-
-// A CacheConfig is Caches as an operator writes it.
-type CacheConfig struct {
-	UnusedFor string `hcl:"unused_for,optional"`
-	Images    string `hcl:"max_images,optional"`
-	Snapshots string `hcl:"max_snapshots,optional"`
-	Boot      string `hcl:"max_boot,optional"`
-}
-
-// Parse reads the limits.
-func (c CacheConfig) Parse() (caches Caches, err error) {
-	err = errors.Join(
-		parseLimit(&caches.UnusedFor, "the time unused", c.UnusedFor, plan.ParseDuration),
-		parseLimit(&caches.Images, "the limit on images", c.Images, plan.ParseSize),
-		parseLimit(&caches.Snapshots, "the limit on snapshots", c.Snapshots, plan.ParseSize),
-		parseLimit(&caches.Boot, "the limit on boot files", c.Boot, plan.ParseSize),
-	)
-	return caches, err
-}
-
-func parseLimit[T ~int64](limit *T, what, text string, parse func(string) (T, error)) error {
-	if text == "" {
-		return nil
-	}
-	value, err := parse(text)
-	if err != nil {
-		return fmt.Errorf("%s: %w", what, err)
-	}
-	*limit = max(value, 1) // a zero that was written is not the default
-	return nil
 }
 
 // Snapshots returns the host's store of snapshots.

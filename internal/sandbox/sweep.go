@@ -23,11 +23,11 @@ func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
 func (h Host) sweep(ctx context.Context, list func() ([]*Sandbox, error)) (swept int, err error) {
 	sandboxes, err := list()
 	for _, s := range sandboxes {
-		if s.state.Unattended && !s.Alive() {
+		if s.state.Lifetime == Unattended && !s.Alive() {
 			err = errors.Join(err, s.Destroy(ctx))
 			swept++
 		}
-		if s.state.Detach {
+		if s.state.Lifetime != Attached {
 			continue
 		}
 		if tether, lockErr := tryLock(s.dir.statePath()); lockErr == nil {

@@ -23,8 +23,8 @@ func (s *supervisor) awaitClaim(ctx context.Context) error {
 	select {
 	case <-s.claimed:
 	case <-ctx.Done():
-	case <-time.After(sandbox.ClaimWindow):
-		return fmt.Errorf("nobody asked for the command within %s of the sandbox being ready", sandbox.ClaimWindow)
+	case <-time.After(sandbox.ReleaseWindow):
+		return fmt.Errorf("nobody asked for the command within %s of the sandbox being ready", sandbox.ReleaseWindow)
 	}
 	return context.Cause(ctx)
 }
@@ -72,7 +72,7 @@ func (s *supervisor) awaitStart(ctx context.Context) error {
 	return nil
 }
 
-func (s *supervisor) isHeld() bool { return s.Detach && !isClosed(s.claimed) }
+func (s *supervisor) isHeld() bool { return s.Lifetime != sandbox.Attached && !isClosed(s.claimed) }
 
 // wasReleased reports whether a command that was held back has been let go. Its starter
 // takes it to be running, which it may be.

@@ -18,21 +18,21 @@ func TestHeldCommandWaitsForItsClaim(t *testing.T) {
 	}{
 		"claimed":   {func(s *supervisor) { close(s.claimed) }, ""},
 		"unclaimed": {func(*supervisor) {}, "nobody asked for the command"},
-		// Whoever stops a sandbox goes on to wait for it, which is a claim.
+		// A release may come just after a stop.
 		"stopped": {func(s *supervisor) { s.stop(control.StopRequest{}); close(s.claimed) }, "stopped before"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				s := &supervisor{ready: make(chan struct{}), claimed: make(chan struct{})}
 				s.running, s.decide = context.WithCancelCause(t.Context())
-				s.Detach = true
+				s.Lifetime = sandbox.Detached
 				held := make(chan error, 1)
 				go func() { held <- s.awaitClaim(s.running) }()
 
 				if err := s.awaitReady(t.Context()); err != nil {
 					t.Fatal(err)
 				}
-				if time.Sleep(sandbox.ClaimWindow - time.Second); len(held) > 0 {
+				if time.Sleep(sandbox.ReleaseWindow - time.Second); len(held) > 0 {
 					t.Fatalf("the wait ended early: %v", <-held)
 				}
 				c.meanwhile(s)

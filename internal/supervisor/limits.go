@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 )
@@ -122,7 +123,7 @@ func (w outputWriter) Write(p []byte) (int, error) {
 	switch {
 	case excess > 0:
 		return n, &ending{record.OutputLimit, byForce, fmt.Sprintf("the command wrote more than its output limit of %s", limit), "output"}
-	case err == nil || w.Detach: // a log collector that dies is restarted, and the task should go on
+	case err == nil || w.Lifetime != sandbox.Attached: // a log collector that dies is restarted, and the task should go on
 		return len(p), nil
 	case errors.Is(err, syscall.EPIPE):
 		return n, &ending{outcome: record.Killed, exit: process.Killed(int(syscall.SIGPIPE)), message: "the reader of " + w.file.Name() + " has gone"}

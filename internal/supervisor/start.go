@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
@@ -100,7 +101,7 @@ func (s *supervisor) settleIn() error {
 			return err
 		}
 	}
-	if s.Detach {
+	if s.Lifetime != sandbox.Attached {
 		return cgroup.MoveToRoot()
 	}
 	return nil

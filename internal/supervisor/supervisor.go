@@ -149,7 +149,7 @@ func (s *supervisor) heedOutsiders() (orphaned <-chan struct{}) {
 	go func() { s.end(killed("the supervisor got the signal %q", <-signals)) }()
 
 	gone := make(chan struct{})
-	if !s.Detach {
+	if s.Lifetime == sandbox.Attached {
 		go func() {
 			_ = s.dir.AwaitOrphaning()
 			close(gone)
@@ -182,7 +182,7 @@ func (s *supervisor) tearDown(stopServices func()) {
 
 	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 	defer cancel()
-	if err := s.dir.Release(ctx, s.State); err != nil {
+	if err := s.dir.CleanUp(ctx, s.State); err != nil {
 		s.result.Note(err.Error())
 	} else if s.life != nil {
 		s.machine.Close()

@@ -5,7 +5,6 @@ import (
 	"bufio"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -30,9 +29,6 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// scorePath is where a verifier may write a number. It leaves as an artifact.
-const scorePath = "/run/paddock/verifier/score"
-
 // A latch is a context that can be cancelled before anybody has asked for it.
 type latch struct {
 	once   sync.Once
@@ -51,7 +47,7 @@ func (s *supervisor) skipVerifier() {
 	cancel()
 }
 
-func (s *supervisor) hasVerifier() bool { return s.Plan.Verifier != nil && s.Evidence == "" }
+func (s *supervisor) hasVerifier() bool { return s.Plan.Verifier != nil && s.Role != sandbox.Verifier }
 
 // collectEvidence keeps what the plan's verifier will need once the guest is gone.
 func (s *supervisor) collectEvidence(ctx context.Context, conn *wire.Client) {
@@ -193,7 +189,7 @@ func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recor
 		_ = r.Close()
 	})
 	defer relay.Wait()
-	box, err := s.Host.Start(ctx, s.verifierConfig(v, evidence, recordDir), sandbox.Stdio{Stdout: w, Stderr: w})
+	box, err := s.Host.Spawn(ctx, s.ForVerifier(v, s.work.layout.Load().baseline.Dir, evidence, recordDir), sandbox.Stdio{Stdout: w, Stderr: w})
 	_ = w.Close()
 	if err != nil {
 		return unverified(err)
@@ -214,7 +210,7 @@ func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recor
 	case result.Outcome == record.Exited && result.ExitCode == 0:
 		verdict.Status = summary.Passed
 	}
-	if text, err := os.ReadFile(filepath.Join(box.RecordDir(), record.ArtifactsDir, scorePath)); err == nil {
+	if text, err := os.ReadFile(filepath.Join(box.RecordDir(), record.ArtifactsDir, sandbox.ScorePath)); err == nil {
 		if score, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64); err == nil && !math.IsNaN(score) && !math.IsInf(score, 0) {
 			verdict.Score = &score
 		} else {
@@ -223,23 +219,6 @@ func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recor
 		}
 	}
 	return verdict
-}
-
-func (s *supervisor) verifierConfig(v plan.Verifier, evidence, recordDir string) sandbox.Config {
-	p := s.Plan.ForVerifier(v)
-	p.Workspace = &plan.Workspace{Path: s.work.layout.Load().baseline.Dir}
-	p.Artifacts = &plan.Artifacts{Globs: []string{scorePath}, Limit: plan.KiB}
-	p.Env["PADDOCK_SCORE"] = scorePath
-	files := maps.Clone(s.Files) // those in the workspace come with the patch
-	maps.DeleteFunc(files, func(name, _ string) bool {
-		return !path.IsAbs(name) || strings.HasPrefix(path.Clean(name), p.Workspace.Dir()+"/")
-	})
-	return sandbox.Config{
-		ID:   fmt.Sprintf("%.40s-verify-%s", s.ID, strings.ToLower(rand.Text()[:6])),
-		Plan: p, Image: s.Image, From: s.From, Restore: s.Restore, RecordDir: recordDir,
-		Copies: s.Copies, Files: files, FilesDir: s.FilesDir, Evidence: evidence,
-		Vault: s.Vault, Network: s.Network, Forbidden: s.Forbidden, CPUSet: s.CPUSet, SharedCPUs: s.SharedCPUs,
-	}
 }
 
 // stageVerifier prepares a verifier's own sandbox: the baseline, the patch, then its files.
@@ -272,7 +251,7 @@ func (s *supervisor) stageVerifier(ctx context.Context, conn *wire.Client) error
 			return fmt.Errorf("write %s: %w", name, err)
 		}
 	}
-	if err := sendEntry(ctx, conn, path.Dir(scorePath), tar.TypeDir, nil); err != nil {
+	if err := sendEntry(ctx, conn, path.Dir(sandbox.ScorePath), tar.TypeDir, nil); err != nil {
 		return err
 	}
 	_, err = agent.Replay.Call(ctx, conn, dir)

@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -50,7 +51,7 @@ func (s *supervisor) prepareWorkspace(ctx context.Context, conn *wire.Client) er
 		l   layout
 		err error
 	)
-	if s.Evidence != "" {
+	if s.Role == sandbox.Verifier {
 		err = s.stageVerifier(ctx, conn)
 		l.workDir = s.Plan.Workspace.Dir()
 	} else {

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -66,6 +68,11 @@ func CheckLeaks(t testing.TB, stateDir string) {
 
 // A Probe returns an isolation's version, or why it cannot run on this machine.
 type Probe func(plan.Isolation) (version string, err error)
+
+// DefaultProbe is the Probe of a host with default settings.
+func DefaultProbe(isolation plan.Isolation) (string, error) {
+	return node.IsolationVersion(sandbox.Host{}, isolation)
+}
 
 // Isolations returns the isolations under test: those in the comma-separated
 // PADDOCK_TEST_ISOLATIONS, or else all.

@@ -15,7 +15,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -102,7 +101,7 @@ type Venue struct {
 // Local is this machine, under [testbed.AnyIsolation].
 func Local(t *testing.T) Venue {
 	t.Helper()
-	isolation := testbed.AnyIsolation(t, sandbox.Host{}.Probe)
+	isolation := testbed.AnyIsolation(t, testbed.DefaultProbe)
 	testbed.CheckLeaks(t, stateDir)
 	return Venue{Isolation: isolation, paddock: testbed.Paddock(t), flags: []string{"--state-dir", stateDir}}
 }
@@ -110,7 +109,7 @@ func Local(t *testing.T) Venue {
 // Nomad is a cluster, under [testbed.StrongestIsolation].
 func Nomad(t *testing.T) Venue {
 	t.Helper()
-	v := Venue{Isolation: testbed.StrongestIsolation(t, sandbox.Host{}.Probe), paddock: testbed.Paddock(t), flags: []string{"--nomad"}}
+	v := Venue{Isolation: testbed.StrongestIsolation(t, testbed.DefaultProbe), paddock: testbed.Paddock(t), flags: []string{"--nomad"}}
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
 	if shared == nil {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/node/worker"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -18,13 +19,17 @@ type Local struct {
 	Request policy.Request
 }
 
+func (l Local) node() node.Node {
+	return node.Node{Host: l.Host, Policy: func() (*policy.Policy, error) { return l.Rules, nil }}
+}
+
 // Decide returns the plan of a task's trials.
 func (l Local) Decide(ctx context.Context, task trial.Task) (plan.Plan, error) {
 	request, err := task.Apply(l.Request)
 	if err != nil {
 		return plan.Plan{}, err
 	}
-	return node.Decide(ctx, l.Host, l.Rules, request)
+	return l.node().Decide(ctx, request)
 }
 
 // NewWorker is for [Batch.NewWorker].
@@ -43,7 +48,7 @@ func (l Local) Run(ctx context.Context, t trial.Trial, dir string) error {
 		return trial.Because(trial.Refused, err)
 	}
 	t.Env = l.Request.Env
-	if failure := t.Run(ctx, l.Host, sandbox.Config{ID: trial.NewID(), Plan: p, RecordDir: dir}, dir); failure != nil {
+	if failure := worker.RunTrial(ctx, l.node(), t, sandbox.Config{ID: sandbox.NewID("trial"), Plan: p, RecordDir: dir}, dir); failure != nil {
 		return failure
 	}
 	return nil

@@ -109,11 +109,7 @@ func refuseOperatorFlags(flags *pflag.FlagSet) error {
 // preparer reads the policy for each sandbox, so that an edit needs no restart.
 func preparer(host sandbox.Host, policyPath string) client.Preparer {
 	return func(ctx context.Context, request policy.Request) (config sandbox.Config, err error) {
-		rules, err := policy.Load(policyPath)
-		if err != nil {
-			return config, err
-		}
-		if config.Plan, err = node.Decide(ctx, host, rules, request); err != nil {
+		if config.Plan, err = node.Local(host, policyPath).Decide(ctx, request); err != nil {
 			return config, err
 		}
 		return config, checkIsolation(host, config.Plan.Isolation)

@@ -6,13 +6,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
 func gcCommand() *cobra.Command {
 	var (
 		host   sandbox.Host
-		config sandbox.CacheConfig
+		config node.CacheConfig
 		asJSON bool
 	)
 	cmd := &cobra.Command{
@@ -28,11 +29,11 @@ Named snapshots, volumes and whatever a sandbox is using stay.`,
 				return err
 			}
 			swept, sweepErr := host.Sweep(cmd.Context())
-			c, collectErr := host.Collect(cmd.Context())
+			c, collectErr := node.Collect(cmd.Context(), host)
 			if asJSON {
 				err = printJSON(cmd.OutOrStdout(), struct {
 					Sandboxes int `json:"sandboxes"`
-					sandbox.Collected
+					node.Collected
 				}{swept, c})
 			} else {
 				fmt.Fprintf(cmd.OutOrStdout(), "removed %d sandboxes and %d layers, %d cached snapshots, %d boot files and %d records (%s)\n",

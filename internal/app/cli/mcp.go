@@ -107,11 +107,7 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 }
 
 func (o *mcpOptions) decide(ctx context.Context, request policy.Request) (plan.Plan, error) {
-	rules, err := policy.Load(o.policyPath)
-	if err != nil {
-		return plan.Plan{}, err
-	}
-	p, err := node.Decide(ctx, o.host, rules, request)
+	p, err := node.Local(o.host, o.policyPath).Decide(ctx, request)
 	if err != nil {
 		return p, err
 	}

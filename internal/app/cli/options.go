@@ -100,12 +100,8 @@ func (o *runOptions) config(ctx context.Context, flags *pflag.FlagSet, argv []st
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	rules, err := policy.Load(o.policyPath)
-	if err != nil {
-		return sandbox.Config{}, err
-	}
-	config := sandbox.Config{RecordDir: o.recordDir}
-	if config.Plan, err = node.Decide(ctx, o.host, rules, request); err != nil {
+	config := sandbox.Config{Role: sandbox.Task, Lifetime: sandbox.Attached, RecordDir: o.recordDir}
+	if config.Plan, err = node.Local(o.host, o.policyPath).Decide(ctx, request); err != nil {
 		return sandbox.Config{}, err
 	}
 	for _, text := range o.publish {

@@ -2,12 +2,10 @@ package cli
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
@@ -100,7 +98,7 @@ func checkIsolation(host sandbox.Host, wanted plan.Isolation) error {
 // startInterruptibly gives up at the first signal, as a program would that had not
 // yet set up its handlers. A signal that finds the command running is returned as pending.
 func startInterruptibly(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout *os.File, signals <-chan os.Signal) (_ *sandbox.Sandbox, pending os.Signal, _ error) {
-	config.ID = "run-" + strings.ToLower(rand.Text()[:12])
+	config.ID = sandbox.NewID("run")
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var (
@@ -150,17 +148,15 @@ func start(ctx context.Context, host sandbox.Host, config sandbox.Config, stdout
 		say("while removing abandoned sandboxes: " + err.Error())
 	}
 	var progress pullProgress
-	release, err := node.Prepare(ctx, host, &config, node.Options{Progress: progress.show, Say: progress.say, SetupOutput: os.Stderr})
-	progress.clear()
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	stdin, err := workloadStdin()
-	if err != nil {
-		return nil, err
-	}
-	return host.Start(ctx, config, sandbox.Stdio{Stdin: stdin, Stdout: stdout, Stderr: os.Stderr})
+	defer progress.clear()
+	return node.Node{Host: host}.Start(ctx, config, node.Options{
+		Progress: progress.show, Say: progress.say, SetupOutput: os.Stderr,
+		BeforeSpawn: func(*sandbox.Config) (sandbox.Stdio, error) {
+			progress.clear()
+			stdin, err := workloadStdin()
+			return sandbox.Stdio{Stdin: stdin, Stdout: stdout, Stderr: os.Stderr}, err
+		},
+	})
 }
 
 // forward passes signals on, after the pending one if there is any. One that asks for an

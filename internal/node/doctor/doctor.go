@@ -3,7 +3,6 @@ package doctor
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -11,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -69,7 +69,7 @@ func Examine(ctx context.Context, host sandbox.Host, isolations []plan.Isolation
 	check("KVM", "the processor and /dev/kvm", machine.KVM())
 
 	for _, name := range isolations {
-		version, err := host.Probe(name)
+		version, err := node.IsolationVersion(host, name)
 		detail := ""
 		if err == nil {
 			detail, err = Try(ctx, host, name)
@@ -123,11 +123,12 @@ func try(ctx context.Context, host sandbox.Host, name plan.Isolation) (detail st
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf(
 		"no guest answered within %s; if this machine is itself a VM, its nested virtualisation may be at fault", bootTimeout))
 	defer cancel()
-	config, err := trialConfig(ctx, host, name)
+	n := node.Local(host, "")
+	config, err := trialConfig(ctx, n, name)
 	if err != nil {
 		return "", err
 	}
-	box, err := host.Start(ctx, config, sandbox.Stdio{})
+	box, err := n.Start(ctx, config, node.Options{})
 	if err != nil {
 		return "", err
 	}
@@ -149,23 +150,16 @@ func try(ctx context.Context, host sandbox.Host, name plan.Isolation) (detail st
 }
 
 // trialConfig makes an image of the one program that every Paddock has at hand.
-func trialConfig(ctx context.Context, host sandbox.Host, name plan.Isolation) (sandbox.Config, error) {
-	config := sandbox.Config{ID: "doctor-" + rand.Text()[:12]}
-	program, err := embedded.Agent.Install(host.Tools().CacheDir)
+func trialConfig(ctx context.Context, n node.Node, name plan.Isolation) (sandbox.Config, error) {
+	config := sandbox.Config{ID: sandbox.NewID("doctor"), Role: sandbox.Probe, Lifetime: sandbox.Attached}
+	program, err := embedded.Agent.Install(n.Host.Tools().CacheDir)
 	if err != nil {
 		return config, fmt.Errorf("state directory: %w", err)
 	}
-	config.Plan, err = new(policy.Policy).Decide(policy.Request{Operator: true, Spec: policy.Spec{
+	config.Plan, err = n.Decide(ctx, policy.Request{Operator: true, Spec: policy.Spec{
 		Isolation: string(name), Image: "dir:" + filepath.Dir(program),
 		Command: "/" + filepath.Base(program), Args: []string{agent.DoNothing},
 		Limits: &policy.LimitsSpec{Disk: "16MiB"},
 	}})
-	if err != nil {
-		return config, err
-	}
-	images, err := host.Images()
-	if err == nil {
-		config.Image, err = images.Pull(ctx, config.Plan.Image, nil)
-	}
 	return config, err
 }

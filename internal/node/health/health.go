@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
@@ -81,7 +82,8 @@ func NewMonitor(host sandbox.Host, failed func(plan.Isolation, error)) *Monitor 
 }
 
 func inspect(host sandbox.Host, name plan.Isolation) (version, key string, err error) {
-	if version, err = host.Probe(name); err != nil {
+	version, err = node.IsolationVersion(host, name)
+	if err != nil {
 		return "", "", err
 	}
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")

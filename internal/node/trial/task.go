@@ -1,6 +1,6 @@
-// Package trial runs one task of a batch, once, in a sandbox that nothing else has
-// used. It is what `paddock batch` and a node's workers have in common: the task,
-// how it is run, and the protocol between the two.
+// Package trial is what `paddock batch` and its workers have in common: a task, one run of
+// it, and the protocol between the two. It starts nothing, so that a batch can be sent to
+// Nomad from any system. Package worker runs trials.
 package trial
 
 import (
@@ -102,8 +102,8 @@ func (t Trial) Within(worker policy.Request) (policy.Request, error) {
 	return req, nil
 }
 
-// env tells the command which trial it is.
-func (t Trial) env() map[string]string {
+// Vars returns the variables that tell the command which trial it is.
+func (t Trial) Vars() map[string]string {
 	return map[string]string{"PADDOCK_TASK": t.Task.ID, "PADDOCK_TRIAL": strconv.Itoa(t.Number), "PADDOCK_SEED": fmt.Sprint(t.Seed)}
 }
 
@@ -117,7 +117,8 @@ const (
 	LabelPrefix = "batch.label."
 )
 
-func (t Trial) labels() map[string]string {
+// Labels returns the labels of the trial's sandbox.
+func (t Trial) Labels() map[string]string {
 	labels := map[string]string{LabelBatch: t.Batch, LabelTask: t.Task.ID, LabelNumber: strconv.Itoa(t.Number), LabelSeed: fmt.Sprint(t.Seed)}
 	for name, value := range t.Task.Labels {
 		labels[LabelPrefix+name] = value

@@ -11,11 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// DiskFile is the name, in a sandbox's directory, of the disk that takes its writes.
-const DiskFile = "disk"
 
 // headroom is what a new disk must leave free, for the records of running sandboxes.
 const headroom = 32 * plan.MiB
@@ -29,7 +27,7 @@ func findMkfs() (string, error) {
 	return "", errors.New("mkfs.ext4 is missing; install e2fsprogs")
 }
 
-func (c Config) diskPath() string { return filepath.Join(c.Dir, DiskFile) }
+func (c Config) diskPath() string { return filepath.Join(c.Dir, sandbox.DiskFile) }
 
 func (c Config) diskSize() plan.Size { return c.Limits.Disk &^ (4*plan.KiB - 1) }
 
@@ -44,7 +42,7 @@ func (c Config) makeDisk(ctx context.Context, saved string) (string, error) {
 		return "", err
 	}
 	if saved != "" {
-		return path, copySparse(ctx, path, filepath.Join(saved, DiskFile), int64(c.diskSize()))
+		return path, copySparse(ctx, path, filepath.Join(saved, sandbox.DiskFile), int64(c.diskSize()))
 	}
 	return path, format(ctx, path)
 }

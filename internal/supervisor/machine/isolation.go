@@ -10,20 +10,15 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Tools says where a host keeps what the isolations need. An empty path is
-// looked for in the usual places.
-type Tools struct {
-	Kernel          string
-	CloudHypervisor string
-	// CacheDir holds what is derived from them.
-	CacheDir string
-}
+// Tools says where a host keeps what the isolations need.
+type Tools = sandbox.Tools
 
 // A Config describes one machine.
 type Config struct {
@@ -52,11 +47,7 @@ type Config struct {
 }
 
 // A Volume is a file with an ext4 filesystem, for the workload to see at Target.
-type Volume struct {
-	File     string `json:"file"`
-	Target   string `json:"target"`
-	ReadOnly bool   `json:"read_only,omitempty"`
-}
+type Volume = sandbox.Disk
 
 // A Blueprint starts machines of one kind, one at a time.
 type Blueprint struct {

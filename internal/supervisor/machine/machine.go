@@ -13,12 +13,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/link"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 )
-
-// SuspendedDir is the name, in a sandbox's directory, of the VM that is paused to disk.
-const SuspendedDir = "suspended"
 
 // haltTimeout is how long a guest and its VMM may take to stand still, or to go on.
 const haltTimeout = time.Minute
@@ -152,7 +150,7 @@ func (m *Machine) Save(ctx context.Context, dir string) error {
 	}
 	err := m.vmm.save(ctx, dir)
 	if err == nil {
-		err = copySparse(ctx, filepath.Join(dir, DiskFile), m.vm.diskPath(), int64(m.vm.diskSize()))
+		err = copySparse(ctx, filepath.Join(dir, sandbox.DiskFile), m.vm.diskPath(), int64(m.vm.diskSize()))
 	}
 	if err == nil {
 		err = atomicfile.WriteJSON(filepath.Join(dir, shapeFile), savedShape{savedVersion, m.vm.shape})
@@ -197,7 +195,7 @@ func (m *Machine) Wake(ctx context.Context) error {
 	return os.RemoveAll(m.suspended()) // the VMM keeps what it has mapped
 }
 
-func (m *Machine) suspended() string { return filepath.Join(m.vm.Dir, SuspendedDir) }
+func (m *Machine) suspended() string { return filepath.Join(m.vm.Dir, sandbox.SuspendedDir) }
 
 // halt stops the VM at a point from which another VMM can take it on.
 func (m *Machine) halt(ctx context.Context) error {

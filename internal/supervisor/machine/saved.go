@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 )
 
-// A saved VM is a directory with these files and its DiskFile. None of them says how a
+// A saved VM is a directory with these files and its sandbox.DiskFile. None of them says how a
 // VMM is set up: that always comes from the plan of the task that restores it.
 const (
 	// memoryFile is the guest's memory, flat and sparse. VMMs read it under their own IDs.

@@ -15,6 +15,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -92,7 +93,7 @@ func TestASandboxOpens(t *testing.T) {
 	f := version1(t)
 	box, err := f.Open(sandboxID)
 	must(t, err)
-	if s := box.State(); box.Alive() || s.Labels["paddock.name"] != "dev" || s.Plan.Limits.Timeout != 30*time.Minute || !s.Unattended {
+	if s := box.State(); box.Alive() || s.Labels["paddock.name"] != "dev" || s.Plan.Limits.Timeout != 30*time.Minute || s.Lifetime != sandbox.Unattended || s.Role != sandbox.Task {
 		t.Errorf("the state is %+v", s)
 	}
 	wantWhole(t, read(t, f.StateDir, "sandboxes", sandboxID, "sandbox.json"), box.State())
@@ -246,7 +247,7 @@ func (f fixture) supersede(t *testing.T, pattern string) string {
 func (f fixture) collect(t *testing.T) {
 	t.Helper()
 	f.Caches.UnusedFor = time.Nanosecond
-	if _, err := f.Collect(t.Context()); !errors.Is(err, versioned.ErrNewer) {
+	if _, err := node.Collect(t.Context(), f.Host); !errors.Is(err, versioned.ErrNewer) {
 		must(t, err)
 	}
 	must(t, f.records().Sweep(time.Now()))

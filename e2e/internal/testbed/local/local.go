@@ -17,6 +17,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -79,7 +80,7 @@ func EachIsolation(t *testing.T, test func(*testing.T, plan.Isolation)) {
 }
 
 // Probe is a [testbed.Probe].
-func Probe(isolation plan.Isolation) (string, error) { return Host().Probe(isolation) }
+func Probe(isolation plan.Isolation) (string, error) { return node.IsolationVersion(Host(), isolation) }
 
 // A Run is one `paddock run`.
 type Run struct {

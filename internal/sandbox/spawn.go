@@ -11,8 +11,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/self"
@@ -33,7 +31,7 @@ const (
 )
 
 // Stdio is the workload's standard input, output and error. Nil means /dev/null.
-// The supervisor gets copies, so the caller may close these after Start.
+// The supervisor gets copies, so the caller may close these after Spawn.
 type Stdio struct{ Stdin, Stdout, Stderr *os.File }
 
 // A StartError says why a sandbox's command never ran.
@@ -41,9 +39,16 @@ type StartError struct{ Result record.Result }
 
 func (e *StartError) Error() string { return e.Result.Message }
 
-// Start returns once the sandbox is [Sandbox.Ready]. If it fails, nothing is left but
-// the record. The error is fs.ErrExist if the ID is taken.
-func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, error) {
+// Spawn starts the supervisor of a config that is complete, and returns once the sandbox is
+// [Sandbox.Ready]. If it fails, nothing is left but the record. The error is fs.ErrExist
+// if the ID is taken.
+//
+// Sandboxes are started through package node, which completes the config. The one other
+// caller is a supervisor, with the config from [Config.ForVerifier].
+func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, error) {
+	if err := config.validate(); err != nil {
+		return nil, fmt.Errorf("sandbox %s: %w", config.ID, err)
+	}
 	dir, err := h.dir(config.ID)
 	if err != nil {
 		return nil, err
@@ -66,8 +71,8 @@ func (h Host) Start(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	_ = owner.Close()
 
 	await := s.Ready
-	if config.Unattended {
-		_, _ = call(ctx, s, control.Claim, wire.None{}) // Started says what went wrong
+	if config.Lifetime == Unattended {
+		_ = s.Release(ctx) // Started says what went wrong
 		await = s.Started
 	}
 	if err := await(ctx); err != nil {
@@ -110,7 +115,7 @@ func (s *Sandbox) store() (err error) {
 	if err := atomicfile.WriteJSON(draft, s.state); err != nil {
 		return fmt.Errorf("store the sandbox's state: %w", err)
 	}
-	if !s.state.Detach {
+	if s.state.Lifetime == Attached {
 		if s.tether, err = tryLock(draft); err != nil {
 			return err
 		}

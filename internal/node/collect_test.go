@@ -1,4 +1,4 @@
-package sandbox
+package node
 
 import (
 	"crypto/rand"
@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -26,9 +27,9 @@ func cache(t *testing.T, dir string, ages map[string]time.Duration) {
 	}
 }
 
-func wantLeft(t *testing.T, h Host, dir string, want ...string) {
+func wantLeft(t *testing.T, h sandbox.Host, dir string, want ...string) {
 	t.Helper()
-	_, collectErr := h.Collect(t.Context())
+	_, collectErr := Collect(t.Context(), h)
 	entries, err := os.ReadDir(dir)
 	var got []string
 	for _, e := range entries {
@@ -40,12 +41,12 @@ func wantLeft(t *testing.T, h Host, dir string, want ...string) {
 }
 
 func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
-	for dir, limited := range map[string]func(plan.Size) Caches{
-		"images/layers": func(size plan.Size) Caches { return Caches{Images: size} },
-		"boot":          func(size plan.Size) Caches { return Caches{Boot: size} },
+	for dir, limited := range map[string]func(plan.Size) sandbox.Caches{
+		"images/layers": func(size plan.Size) sandbox.Caches { return sandbox.Caches{Images: size} },
+		"boot":          func(size plan.Size) sandbox.Caches { return sandbox.Caches{Boot: size} },
 	} {
-		h := Host{StateDir: t.TempDir()}
-		dir = h.path(dir)
+		h := sandbox.Host{StateDir: t.TempDir()}
+		dir = filepath.Join(h.StateDir, dir)
 		cache(t, dir, map[string]time.Duration{"a.ext4": time.Hour, "b.ext4": 2 * time.Hour, "new.ext4": 0, "stale.ext4": 8 * 24 * time.Hour})
 		wantLeft(t, h, dir, "a.ext4", "b.ext4", "new.ext4")
 		h.Caches = limited(5 * plan.MiB / 2)
@@ -56,7 +57,7 @@ func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
 }
 
 func TestCollectKeepsTheBootFilesOfAVM(t *testing.T) {
-	h := Host{StateDir: t.TempDir(), Caches: Caches{Boot: 1}}
+	h := sandbox.Host{StateDir: t.TempDir(), Caches: sandbox.Caches{Boot: 1}}
 	dir := h.Tools().CacheDir
 	cache(t, dir, map[string]time.Duration{"held": time.Hour, "other": time.Hour})
 	lock, err := flock.TryOpen(filepath.Join(dir, "held"), flock.Shared)

@@ -1,4 +1,4 @@
-package sandbox
+package node
 
 import (
 	"context"
@@ -11,12 +11,44 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
+
+// A CacheConfig is [sandbox.Caches] as an operator writes it.
+type CacheConfig struct {
+	UnusedFor string `hcl:"unused_for,optional"`
+	Images    string `hcl:"max_images,optional"`
+	Snapshots string `hcl:"max_snapshots,optional"`
+	Boot      string `hcl:"max_boot,optional"`
+}
+
+// Parse reads the limits.
+func (c CacheConfig) Parse() (caches sandbox.Caches, err error) {
+	err = errors.Join(
+		parseLimit(&caches.UnusedFor, "the time unused", c.UnusedFor, plan.ParseDuration),
+		parseLimit(&caches.Images, "the limit on images", c.Images, plan.ParseSize),
+		parseLimit(&caches.Snapshots, "the limit on snapshots", c.Snapshots, plan.ParseSize),
+		parseLimit(&caches.Boot, "the limit on boot files", c.Boot, plan.ParseSize),
+	)
+	return caches, err
+}
+
+func parseLimit[T ~int64](limit *T, what, text string, parse func(string) (T, error)) error {
+	if text == "" {
+		return nil
+	}
+	value, err := parse(text)
+	if err != nil {
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	*limit = max(value, 1) // a zero that was written is not the default
+	return nil
+}
 
 // Collected says what Collect removed.
 type Collected struct {
@@ -30,7 +62,7 @@ type Collected struct {
 // Collect removes from the host's caches what has not been used for a while, and
 // then the least recently used until each is within its limit. Named snapshots, volumes
 // and whatever a sandbox is using stay.
-func (h Host) Collect(ctx context.Context) (Collected, error) {
+func Collect(ctx context.Context, h sandbox.Host) (Collected, error) {
 	limits := h.Caches.OrDefaults()
 	unusedFor := limits.UnusedFor
 	snapshots, snapshotsErr := h.Snapshots().Collect(ctx, unusedFor)
@@ -43,20 +75,20 @@ func (h Host) Collect(ctx context.Context) (Collected, error) {
 			errors.Join(snapshotsErr, fmt.Errorf("no image is collected while a sandbox may be using any: %w", listErr))
 	}
 	for _, s := range sandboxes {
-		inUse = append(inUse, s.state.Image.Layers...)
+		inUse = append(inUse, s.State().Image.Layers...)
 	}
-	images := image.NewStore(h.path("images"))
+	images := image.NewStore(h.ImagesDir())
 	images.Limit = int64(limits.Images)
 	layers, layersErr := images.Prune(ctx, unusedFor, inUse...)
 
 	c := Collected{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
-	err := errors.Join(snapshotsErr, layersErr, h.collectBoot(&c, unusedFor, limits.Boot), h.collectKept(&c, unusedFor))
+	err := errors.Join(snapshotsErr, layersErr, collectBoot(h, &c, unusedFor, limits.Boot), collectKept(h, &c, unusedFor))
 	return c, err
 }
 
 // collectBoot goes by the kernel's access times, which may lag by a day. A file that goes
 // too soon is made again, and one that a VM may need again is locked.
-func (h Host) collectBoot(c *Collected, unusedFor time.Duration, limit plan.Size) (err error) {
+func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit plan.Size) (err error) {
 	const startingFor = 10 * time.Minute // a sandbox may be about to open it
 	type item struct {
 		path   string
@@ -103,7 +135,7 @@ func lastRead(info fs.FileInfo, stat *syscall.Stat_t) int64 {
 }
 
 // collectKept removes the old records of unattended sandboxes.
-func (h Host) collectKept(c *Collected, unusedFor time.Duration) (err error) {
+func collectKept(h sandbox.Host, c *Collected, unusedFor time.Duration) (err error) {
 	records, _ := fs.Glob(os.DirFS(h.KeptDir()), "*/*") // the pattern is valid
 	for _, name := range records {
 		dir := filepath.Join(h.KeptDir(), name)

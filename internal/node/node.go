@@ -1,0 +1,62 @@
+// Package node takes a request to a running sandbox. [Node.Decide] puts the request to the
+// policy, and [Node.Start] does the rest: quota, image or snapshot, set-up, and supervisor.
+// The driver, `paddock run`, the client, trials and probes all start sandboxes this way.
+package node
+
+import (
+	"context"
+	"net/netip"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// A Node is a host, with the operator's rules for the sandboxes that start on it.
+type Node struct {
+	Host sandbox.Host
+	// Policy returns the policy in force. Start does not need it.
+	Policy func() (*policy.Policy, error)
+	// Quota, if set, enforces max_sandboxes_per_node. Only Nomad's tasks count towards that.
+	Quota *Quota
+	// Forbidden, if set, returns the endpoints that no sandbox may dial.
+	Forbidden func() []netip.AddrPort
+}
+
+// Local returns this machine as a node outside Nomad. It reads the policy, whose path may
+// be empty, for each decision, so that an edit needs no restart.
+func Local(host sandbox.Host, policyPath string) Node {
+	return Node{Host: host, Policy: func() (*policy.Policy, error) { return policy.Load(policyPath) }}
+}
+
+// Decide is like [policy.Policy.Decide], but first completes a request that names a
+// snapshot with the image and the settings that made it.
+func (n Node) Decide(ctx context.Context, req policy.Request) (plan.Plan, error) {
+	rules, err := n.Policy()
+	if err != nil {
+		return plan.Plan{}, err
+	}
+	name := strings.TrimSpace(req.Spec.Snapshot)
+	if plan.CheckSnapshotName(name) != nil {
+		return rules.Decide(req) // which refuses a bad name
+	}
+	snap, err := n.Host.Snapshots().Open(ctx, snapshot.Ref{Namespace: req.StorageNamespace(), Name: name})
+	if err != nil {
+		return plan.Plan{}, err
+	}
+	defer snap.Close()
+	req, err = req.WithSnapshotDefaults(snap.Plan, snap.HasMemory() && !req.Spec.SnapshotDiskOnly)
+	if err != nil {
+		return plan.Plan{}, err
+	}
+	return rules.Decide(req)
+}
+
+// IsolationVersion returns the version of what an isolation runs on, or says what it lacks
+// and how to get that. It is quick, and boots nothing.
+func IsolationVersion(host sandbox.Host, isolation plan.Isolation) (string, error) {
+	return machine.Probe(context.Background(), isolation, host.Tools())
+}

@@ -1,0 +1,85 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+)
+
+// Options connect a start to its caller. All are optional.
+type Options struct {
+	// Progress follows a pull, as for [image.Store.Pull]. Without it, the use of a cached
+	// image during an outage is still reported, on SetupOutput or else standard error.
+	Progress func(image.Progress)
+	// Say is given a line about each other step that may take long.
+	Say func(string)
+	// SetupOutput receives the standard output and error of a set-up command.
+	SetupOutput *os.File
+	// SetupRecord returns the directory for a set-up's record, if one has to run. The
+	// default is [sandbox.SetupRecordDir], in the task's own record if that is kept.
+	SetupRecord func(id string) (string, error)
+	// BeforeSpawn is called once the image and the set-up are ready, and returns the
+	// workload's standard streams. What it changes in the config, a set-up never sees.
+	BeforeSpawn func(*sandbox.Config) (sandbox.Stdio, error)
+}
+
+func (o Options) say(format string, args ...any) {
+	if o.Say != nil {
+		o.Say(fmt.Sprintf(format, args...))
+	}
+}
+
+func (o Options) progress(p image.Progress) {
+	if o.Progress != nil {
+		o.Progress(p)
+	} else if p.Stage == image.Offline {
+		fmt.Fprintln(cmp.Or(o.SetupOutput, os.Stderr), "paddock:", p)
+	}
+}
+
+// Start starts a sandbox whose config has a plan from [Node.Decide]. It takes a place in the
+// quota, pulls the image or finds the snapshot, runs the set-up unless the node has its
+// result, and spawns the supervisor. It returns as [sandbox.Host.Spawn] does, so the command
+// of a detached sandbox is still held.
+func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*sandbox.Sandbox, error) {
+	unreserve, err := n.Reserve(config)
+	if err != nil {
+		return nil, err
+	}
+	defer unreserve()
+	if n.Forbidden != nil {
+		config.Forbidden = slices.Concat(config.Forbidden, n.Forbidden())
+	}
+
+	closeBase, err := prepareBase(ctx, n.Host, &config, o)
+	if err != nil {
+		return nil, err
+	}
+	defer closeBase()
+	if config.Plan.Storage.Setup != nil {
+		snap, err := setUp(ctx, n.Host, config, o)
+		if err != nil {
+			return nil, err
+		}
+		defer snap.Close()
+		startFrom(&config, snap, snap.HasMemory())
+	}
+
+	var stdio sandbox.Stdio
+	if o.BeforeSpawn != nil {
+		stdio, err = o.BeforeSpawn(&config)
+		if err != nil {
+			return nil, err
+		}
+	}
+	if config.Lifetime == sandbox.Detached {
+		// If the caller goes now, its successor finds the sandbox, or the release window ends it.
+		ctx = context.WithoutCancel(ctx)
+	}
+	return n.Host.Spawn(ctx, config, stdio)
+}

@@ -1,0 +1,102 @@
+// Package worker runs the trials of a batch, each in a sandbox that nothing else has used.
+package worker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+)
+
+// RunTrial runs t in the sandbox that config describes, and removes all of that but the
+// record, which is whole if there is no error. The command's output goes to files in
+// outputDir. The sandbox ends with ctx, and with this process.
+func RunTrial(ctx context.Context, n node.Node, t trial.Trial, config sandbox.Config, outputDir string) *trial.Error {
+	stdout, err := createLog(outputDir, trial.StdoutFile)
+	if err != nil {
+		return trial.Because(trial.Fault, err)
+	}
+	defer stdout.Close()
+	stderr, err := createLog(outputDir, trial.StderrFile)
+	if err != nil {
+		return trial.Because(trial.Fault, err)
+	}
+	defer stderr.Close()
+
+	labels := t.Labels()
+	maps.Copy(labels, config.Labels)
+	config.Role, config.Lifetime, config.Labels = sandbox.Task, sandbox.Attached, labels
+	shared, own := splitEnv(t, config.Plan.Env)
+	config.Plan.Env = shared
+
+	prepared := false
+	box, err := n.Start(ctx, config, node.Options{
+		SetupOutput: stderr,
+		BeforeSpawn: func(config *sandbox.Config) (sandbox.Stdio, error) {
+			prepared = true
+			config.Plan.Env, config.Files = own, t.Task.Files
+			err := stderr.Truncate(0) // a set-up's output is no part of the trial's
+			return sandbox.Stdio{Stdout: stdout, Stderr: stderr}, err
+		},
+	})
+	if err != nil && !prepared && !isTransient(err) {
+		return trial.Because(trial.Refused, withOutputTail(err, stderr))
+	}
+	if _, recorded := errors.AsType[*sandbox.StartError](err); recorded && ctx.Err() == nil {
+		return nil
+	}
+	if err != nil {
+		return trial.Because(trial.Fault, err)
+	}
+	if _, err := box.WaitAndDestroy(ctx); err != nil {
+		return trial.Because(trial.Fault, err)
+	}
+	return nil
+}
+
+// splitEnv returns the environment of a trial's set-up, and that of its command. A set-up
+// sees only what all trials share, so that one run of it serves them all.
+func splitEnv(t trial.Trial, planned map[string]string) (shared, own map[string]string) {
+	shared, own = map[string]string{}, map[string]string{}
+	maps.Copy(shared, planned)
+	for name := range t.Task.Env {
+		delete(shared, name)
+		if value := t.Env[name]; value != "" {
+			shared[name] = value
+		}
+	}
+	maps.Copy(own, planned)
+	maps.Copy(own, t.Vars())
+	return shared, own
+}
+
+// isTransient reports whether an error in preparing a sandbox is the infrastructure's.
+func isTransient(err error) bool {
+	if setup, ok := errors.AsType[*node.SetupError](err); ok {
+		return trial.IsFault(setup.Result)
+	}
+	return image.Unavailable(err) || errors.Is(err, syscall.ENOSPC)
+}
+
+func createLog(dir, name string) (*os.File, error) {
+	return os.OpenFile(filepath.Join(dir, name), os.O_RDWR|os.O_CREATE|os.O_EXCL|os.O_APPEND, 0o600)
+}
+
+// withOutputTail adds to an error the end of some output, if there is any.
+func withOutputTail(err error, output *os.File) error {
+	last := make([]byte, 300)
+	size, _ := output.Seek(0, io.SeekEnd)
+	if n, _ := output.ReadAt(last, max(0, size-int64(len(last)))); n > 0 {
+		return fmt.Errorf("%w; its output ends with %q", err, last[:n])
+	}
+	return err
+}

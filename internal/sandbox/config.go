@@ -1,0 +1,159 @@
+package sandbox
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+// A Role says why a sandbox exists.
+type Role string
+
+// The roles.
+const (
+	// Task runs a user's command.
+	Task Role = "task"
+	// Setup runs a task's set-up command, and saves the result for the task to start from.
+	Setup Role = "setup"
+	// Verifier judges the changes that a task made.
+	Verifier Role = "verifier"
+	// Probe shows that an isolation works on this host.
+	Probe Role = "probe"
+)
+
+// A Lifetime says what a sandbox's life is tied to.
+type Lifetime string
+
+// The lifetimes.
+const (
+	// Attached sandboxes run their command at once, and end when their starter does.
+	Attached Lifetime = "attached"
+	// Detached sandboxes outlive their starter, and stay until they are destroyed. The
+	// command is held until [Sandbox.Release], which must come within [ReleaseWindow].
+	Detached Lifetime = "detached"
+	// Unattended sandboxes run their command at once, and outlive their starter. Nobody
+	// waits for one, so it removes all of itself but its record, which needs a RecordDir.
+	Unattended Lifetime = "unattended"
+)
+
+// ReleaseWindow is how long a detached sandbox holds its command. If nobody has released
+// it by then, its starter must have died before it could remember the sandbox.
+const ReleaseWindow = time.Minute
+
+// A Config describes a sandbox to start. Set-ups and verifiers inherit every field of
+// their task's that [Config.ForSetup] and [Config.ForVerifier] do not replace.
+type Config struct {
+	// ID is unique on the host: letters, digits, hyphens and underscores.
+	ID   string `json:"id"`
+	Role Role   `json:"role"`
+	// Lifetime is stored as two flags: see [State.MarshalJSON].
+	Lifetime Lifetime          `json:"-"`
+	Labels   map[string]string `json:"labels,omitempty"`
+	Plan     plan.Plan         `json:"plan"`
+	// RecordDir receives the record. Without one, the record is removed with the sandbox.
+	RecordDir string `json:"record_dir,omitempty"`
+	// SaveAs asks for a snapshot once the command has exited with status 0, while the
+	// processes that it left still run. If the snapshot fails, so does the sandbox.
+	SaveAs *control.SnapshotRequest `json:"save_as,omitempty"`
+
+	// Image has the files that the sandbox starts with, or those under the memory in Restore.
+	Image image.Image `json:"image"`
+	// From is the snapshot that the sandbox starts from, if any.
+	From *snapshot.Origin `json:"from,omitempty"`
+	// Restore is the directory of that snapshot's memory, if the machine is restored from it.
+	Restore string `json:"restore,omitempty"`
+	// Disks are the files of the named volumes. The supervisor fills them in.
+	Disks []Disk `json:"disks,omitempty"`
+
+	Copies []Copy `json:"copies,omitempty"`
+	// Files maps paths in the sandbox, absolute or in its working directory, to content.
+	Files map[string]string `json:"files,omitempty"`
+	// FilesDir holds the plan's inputs, verifier files and local workspace, and no link may
+	// lead out of it. If it is empty, they may be anywhere.
+	FilesDir string `json:"files_dir,omitempty"`
+	// Withheld are more paths on the host to leave out of a local workspace: see [Config.Hidden].
+	Withheld []string `json:"withheld,omitempty"`
+	// Evidence is the directory with the baseline and the patch that a verifier judges.
+	Evidence string `json:"evidence,omitempty"`
+
+	Vault vault.Config `json:"vault"`
+	// Network is the path of the network namespace to dial from and listen in, if
+	// that is not the starter's.
+	Network string `json:"network,omitempty"`
+	Ports   []Port `json:"ports,omitempty"`
+	// Forbidden can never be dialled; nor can Vault. An unspecified address stands
+	// for all of the host's own.
+	Forbidden []netip.AddrPort `json:"forbidden,omitempty"`
+	// CPUSet lists the only CPUs to run on, if it is not empty.
+	CPUSet string `json:"cpu_set,omitempty"`
+	// SharedCPUs, in place of CPUSet, is the path of a cgroup whose CPUs are the only ones
+	// to run on, however they change.
+	SharedCPUs string `json:"shared_cpus,omitempty"`
+}
+
+// A Disk is a file with an ext4 filesystem, for the workload to see at Target.
+type Disk struct {
+	File     string `json:"file"`
+	Target   string `json:"target"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+}
+
+// A Port is a TCP port of the guest that is reachable from outside.
+type Port struct {
+	Label string         `json:"label"`
+	Host  netip.AddrPort `json:"host"`
+	Guest uint16         `json:"guest"`
+}
+
+// A Copy is a directory of the host whose content the workload starts with. Links
+// are copied as links, and From must not be one. It need not exist.
+type Copy struct {
+	From string `json:"from"`
+	To   string `json:"to"`
+	// Within, if set, is a directory above From whose content is not trusted. From may
+	// then be or go through a link, but not one that leads out of Within.
+	Within string `json:"within,omitempty"`
+}
+
+// OpenWithin opens From, for a Copy that has Within.
+func (c Copy) OpenWithin() (*os.File, error) {
+	below, err := filepath.Rel(c.Within, c.From)
+	if err != nil {
+		return nil, err
+	}
+	root, err := os.OpenRoot(c.Within)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	return root.OpenFile(below, os.O_RDONLY|unix.O_DIRECTORY, 0)
+}
+
+// NewID returns a random sandbox ID that starts with prefix.
+func NewID(prefix string) string { return prefix + "-" + strings.ToLower(rand.Text()[:12]) }
+
+func (c Config) validate() error {
+	switch {
+	case !slices.Contains([]Role{Task, Setup, Verifier, Probe}, c.Role):
+		return fmt.Errorf("%q is not a role", c.Role)
+	case !slices.Contains([]Lifetime{Attached, Detached, Unattended}, c.Lifetime):
+		return fmt.Errorf("%q is not a lifetime", c.Lifetime)
+	case c.Lifetime == Unattended && c.RecordDir == "":
+		return errors.New("an unattended sandbox needs a directory for its record")
+	}
+	return nil
+}

@@ -1,0 +1,68 @@
+package sandbox
+
+import (
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"path"
+	"path/filepath"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+const (
+	// SetupRecordDir is where, in a task's record, the set-up that it ran has its own.
+	SetupRecordDir = "setup"
+	// ScorePath is where a verifier may write a number. It leaves as an artifact.
+	ScorePath = "/run/paddock/verifier/score"
+
+	// labelSetupFor marks a set-up's sandbox with the ID of the task that waits for it.
+	labelSetupFor = "paddock.setup_for"
+)
+
+// derive returns the config of a sandbox that works for the task c. It starts from a whole
+// copy and removes what only the task may have, so a new restriction applies to it too.
+func (c Config) derive(role Role, id string, p plan.Plan) Config {
+	c.ID, c.Role, c.Lifetime, c.Plan = id, role, Attached, p
+	c.Labels, c.RecordDir, c.SaveAs = nil, "", nil
+	c.Disks, c.Files, c.Evidence, c.Ports = nil, nil, "", nil
+	return c
+}
+
+// ForSetup describes the sandbox that runs the task's set-up command. The caller names
+// the result in SaveAs.
+func (c Config) ForSetup() Config {
+	setup := c.derive(Setup, NewID("setup"), c.Plan.ForSetup())
+	setup.Withheld = c.Hidden() // the task goes on with the set-up's workspace
+	if c.RecordDir != "" {
+		setup.RecordDir = filepath.Join(c.RecordDir, SetupRecordDir)
+	}
+	// Nomad's labels have the set-up removed with its allocation. The others would make
+	// it pass for the task.
+	setup.Labels = map[string]string{labelSetupFor: c.ID}
+	for name, value := range c.Labels {
+		if strings.HasPrefix(name, "nomad.") {
+			setup.Labels[name] = value
+		}
+	}
+	return setup
+}
+
+// ForVerifier describes the sandbox in which v judges the baseline and the patch in the
+// directory evidence. Workspace is the path of the task's workspace in its guest.
+func (c Config) ForVerifier(v plan.Verifier, workspace, evidence, recordDir string) Config {
+	p := c.Plan.ForVerifier(v)
+	p.Workspace = &plan.Workspace{Path: workspace}
+	p.Artifacts = &plan.Artifacts{Globs: []string{ScorePath}, Limit: plan.KiB}
+	p.Env["PADDOCK_SCORE"] = ScorePath
+
+	verifier := c.derive(Verifier, fmt.Sprintf("%.40s-verify-%s", c.ID, strings.ToLower(rand.Text()[:6])), p)
+	verifier.Evidence, verifier.RecordDir = evidence, recordDir
+	// The task's files in the workspace come with the evidence.
+	verifier.Files = maps.Clone(c.Files)
+	maps.DeleteFunc(verifier.Files, func(name, _ string) bool {
+		return !path.IsAbs(name) || strings.HasPrefix(path.Clean(name), p.Workspace.Dir()+"/")
+	})
+	return verifier
+}
