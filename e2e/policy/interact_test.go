@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/client/remote"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -20,7 +20,7 @@ func TestProcessesFilesAndPortsNeedExec(t *testing.T) {
 	await(t, task, cluster.State.Running)
 
 	ctx, file := t.Context(), interact.Path{Path: "/tmp/note"}
-	conn, err := remote.Dial(ctx, nomad.Client, task.Alloc, task.Name)
+	conn, err := client.DialTask(ctx, nomad.Client, task.Alloc, task.Name)
 	must(t, err)
 	defer conn.Close()
 	c := interact.NewClient(conn)

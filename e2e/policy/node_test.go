@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/client/remote"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -91,7 +91,7 @@ func TestEachExecAndControlRequestMeetsTheCurrentPolicy(t *testing.T) {
 		_, err := control.Approvals.Call(ctx, c, wire.None{})
 		return err
 	}
-	c, err := remote.Dial(ctx, nomad.Client, task.Alloc, task.Name)
+	c, err := client.DialTask(ctx, nomad.Client, task.Alloc, task.Name)
 	must(t, err)
 	defer c.Close()
 	// The control stream can run commands too, and must be no way around exec = false.
@@ -117,7 +117,7 @@ func TestEachExecAndControlRequestMeetsTheCurrentPolicy(t *testing.T) {
 	setPolicy(t, profile("control = false"))
 	wantText(t, shell(), "inside")
 	wantText(t, approvals(c), "control is not permitted")
-	_, err = remote.Dial(ctx, nomad.Client, task.Alloc, task.Name)
+	_, err = client.DialTask(ctx, nomad.Client, task.Alloc, task.Name)
 	wantText(t, err, "control is not permitted")
 }
 

@@ -25,8 +25,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/client/fetch"
-	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -205,8 +204,8 @@ func TestNode(t *testing.T) {
 	node, err := n.Node()
 	must(t, err)
 	key := nodeKey(t, n.StateDir)
-	if node.Attributes[fetch.KeyAttribute] != key {
-		t.Errorf("the node advertises %q, want %s", node.Attributes[fetch.KeyAttribute], key)
+	if node.Attributes[client.KeyAttribute] != key {
+		t.Errorf("the node advertises %q, want %s", node.Attributes[client.KeyAttribute], key)
 	}
 	if out := reviewer("audit", "verify", id[:8]+"/agent").want(0, "intact", key, "of 2 attempts"); strings.Contains(out, "not checked") {
 		t.Error(out)
@@ -227,7 +226,7 @@ func TestNode(t *testing.T) {
 	paddock(t, "NOMAD_ADDR=https://nomad.test", "audit", "show", id).want(2, "certificate")
 
 	t.Log("a true record in the place of another is found out")
-	copies := filepath.Join(n.DataDir, "alloc", id, retention.PublicDir)
+	copies := filepath.Join(n.DataDir, "alloc", id, record.PublicDir)
 	eventually(t, "the other task", func() bool { _, err := record.Verify(copies + "/other/1"); return err == nil })
 	must(t, os.Rename(copies+"/other/1", copies+"/agent/3"))
 	reviewer("audit", "verify", id+"/agent").want(1, "tampered", `the record of task "other"`)

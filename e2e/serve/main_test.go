@@ -28,6 +28,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/client"
+	localclient "github.com/paddock-sandbox/paddock/internal/client/local"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
@@ -63,7 +64,7 @@ type server struct {
 	Env []string
 
 	t     testing.TB
-	fleet *client.Fleet
+	fleet *client.Client
 	args  []string
 	cmd   *exec.Cmd
 	log   *local.Buffer
@@ -77,13 +78,13 @@ func serve(t testing.TB, flags ...string) *server {
 	testbed.Paddock(t)
 	isolation := testbed.AnyIsolation(t, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	return newServer(t, client.Local(local.Host(), nil), slices.Concat([]string{
+	return newServer(t, localclient.New(local.Host(), nil), slices.Concat([]string{
 		"--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
 		"--isolation", string(isolation), "--image", image(t), "--disk", "64MiB",
 	}, flags)).start()
 }
 
-func newServer(t testing.TB, f *client.Fleet, flags []string) *server {
+func newServer(t testing.TB, f *client.Client, flags []string) *server {
 	s := &server{t: t, fleet: f, http: testbed.Client(), args: append([]string{"--api-key-file", write(t, "keys", keyFile)}, flags...)}
 	t.Cleanup(func() {
 		if s.stop(syscall.SIGTERM); t.Failed() {
@@ -130,14 +131,14 @@ func (s *server) awaitLog(pattern string) (match []string) {
 	return match
 }
 
-func removeAll(t testing.TB, f *client.Fleet) {
+func removeAll(t testing.TB, f *client.Client) {
 	defer f.Close()
 	boxes, err := f.List(context.Background(), "")
 	must(t, err)
 	var removals sync.WaitGroup
 	for _, box := range boxes {
 		removals.Go(func() {
-			if err := f.Remove(context.Background(), box); err != nil {
+			if err := box.Remove(context.Background()); err != nil {
 				t.Error(err)
 			}
 		})

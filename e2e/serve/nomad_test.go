@@ -52,7 +52,7 @@ node { policy = "read" }`}, nil)
 
 func serveOnNomad(t *testing.T, isolation plan.Isolation, flags ...string) *server {
 	t.Helper()
-	f, err := client.Nomad()
+	f, err := client.Nomad(client.Placement{})
 	must(t, err)
 	return newServer(t, f, append([]string{
 		"--nomad", "--api-key-file", write(t, "keys", alice+" name=alice max_sandboxes=100\n"+bob),

@@ -9,14 +9,14 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/internal/client"
+	localclient "github.com/paddock-sandbox/paddock/internal/client/local"
 )
 
 func TestAPoolSparesTheRecordOfWhatItOnceHeld(t *testing.T) {
 	one := serve(t, "--warm", "1", "--api-key-file", write(t, "keys", alice))
 	one.awaitLog("pool is full")
 	spare := one.awaitRunning(1)[0]
-	other := newServer(t, client.Local(local.Host(), nil), one.args).start()
+	other := newServer(t, localclient.New(local.Host(), nil), one.args).start()
 
 	b := one.create(alice, `{}`)
 	wantIDs(t, []string{b.ID}, spare)

@@ -9,19 +9,17 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/client"
+	localclient "github.com/paddock-sandbox/paddock/internal/client/local"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-func shell(t *testing.T, f *client.Fleet, box client.Sandbox, text string) string {
+func shell(t *testing.T, box *client.Sandbox, text string) string {
 	t.Helper()
-	c, err := f.Connect(t.Context(), box)
-	must(t, err)
-	_, stream, err := control.Exec.Open(t.Context(), c, control.ExecRequest{Argv: []string{"sh", "-c", text}})
-	must(t, err)
 	var output local.Buffer
-	_, err = process.Attach(t.Context(), stream, process.IO{Stdout: &output, Stderr: &output})
+	_, err := box.Exec(t.Context(), interact.Command{Argv: []string{"sh", "-c", text}}, process.IO{Stdout: &output, Stderr: &output})
 	must(t, err)
 	return output.String()
 }
@@ -30,12 +28,15 @@ func shell(t *testing.T, f *client.Fleet, box client.Sandbox, text string) strin
 const original = "echo before > /file; sleep 601 & echo up; wait"
 
 // exerciseForks drives a sandbox that runs original, and has COLOUR=green and web.test.
-func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation plan.Isolation, cli func(words string) *command) {
+func exerciseForks(t *testing.T, f *client.Client, box *client.Sandbox, isolation plan.Isolation, cli func(words string) *command) {
 	t.Helper()
 	name := unique()
-	forks := decode[[]client.Sandbox](t, cli("fork --json --count 2 --name "+name+" "+box.ID).want(0))
+	var forks []*client.Sandbox
+	for _, info := range decode[[]client.Info](t, cli("fork --json --count 2 --name "+name+" "+box.ID).want(0)) {
+		forks = append(forks, f.Sandbox(info))
+	}
 	for _, fork := range forks {
-		defer func() { must(t, f.Remove(context.WithoutCancel(t.Context()), fork)) }()
+		defer func() { must(t, fork.Remove(context.WithoutCancel(t.Context()))) }()
 	}
 	if len(forks) != 2 || forks[0].Name != name+"-1" || forks[0].ID == box.ID || forks[1].Node != box.Node {
 		t.Fatalf("the forks of %+v are %+v", box, forks)
@@ -44,14 +45,14 @@ func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation 
 	if isolation == plan.Namespace {
 		processes = "0\n"
 	}
-	shell(t, f, forks[0], "echo first >> /file")
-	wantSame(t, shell(t, f, forks[1], "cat /file; echo $COLOUR; ps | grep -c 'slee[p] 601$'"), "before\ngreen\n"+processes)
-	wantText(t, shell(t, f, forks[1], "cat /run/paddock/policy.md"), "web.test")
-	wantSame(t, shell(t, f, box, "cat /file"), "before\n")
+	shell(t, forks[0], "echo first >> /file")
+	wantSame(t, shell(t, forks[1], "cat /file; echo $COLOUR; ps | grep -c 'slee[p] 601$'"), "before\ngreen\n"+processes)
+	wantText(t, shell(t, forks[1], "cat /run/paddock/policy.md"), "web.test")
+	wantSame(t, shell(t, box, "cat /file"), "before\n")
 
 	wantStatus := func(want control.Status) {
 		t.Helper()
-		if d, err := f.Describe(t.Context(), forks[0]); err != nil || d.Status != want {
+		if d, err := forks[0].Describe(t.Context()); err != nil || d.Status != want {
 			t.Errorf("it is %s (%v), not %s", d.Status, err, want)
 		}
 	}
@@ -59,9 +60,9 @@ func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation 
 	wantStatus(control.Paused)
 	cli("resume " + forks[0].Name).want(0)
 	wantStatus(control.Running)
-	wantSame(t, shell(t, f, forks[0], "cat /file"), "before\nfirst\n")
+	wantSame(t, shell(t, forks[0], "cat /file"), "before\nfirst\n")
 	cli("reset " + forks[0].Name).want(0)
-	wantSame(t, shell(t, f, forks[0], "cat /file"), "before\n")
+	wantSame(t, shell(t, forks[0], "cat /file"), "before\n")
 
 	cli("fork --name "+forks[0].Name+" "+box.ID).want(2, "name is taken")
 	cli("pause absent").want(2, "absent")
@@ -73,7 +74,7 @@ func exerciseForks(t *testing.T, f *client.Fleet, box client.Sandbox, isolation 
 func TestForkPauseResumeAndReset(t *testing.T) {
 	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := local.Command(t, isolation, busybox(t), script(original, "--env", "COLOUR=green", "--allow", "web.test")...).Start().Await("up")
-		f := client.Local(local.Host(), nil)
+		f := localclient.New(local.Host(), nil)
 		defer f.Close()
 		box, err := f.Find(t.Context(), "", run.Sandbox().ID())
 		must(t, err)
@@ -81,7 +82,7 @@ func TestForkPauseResumeAndReset(t *testing.T) {
 
 		name := unique()
 		paddock(t, "snapshot save", box.ID, name).want(0)
-		must(t, f.Stop(t.Context(), box, 0))
+		must(t, box.Stop(t.Context(), 0))
 		run.Wait()
 		if isolation != plan.Namespace {
 			// Its limits come with it, and others are refused.

@@ -134,7 +134,7 @@ func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation plan.Is
 		}
 		return nil
 	}))
-	f, err := client.Nomad()
+	f, err := client.Nomad(client.Placement{})
 	must(t, err)
 	defer f.Close()
 	box, err := f.Find(t.Context(), "default", task.Alloc.ID)
@@ -159,5 +159,5 @@ func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation plan.Is
 	wantText(t, cli("snapshot ls --through "+box.ID).want(0), name)
 	cli("snapshot rm --through " + box.ID + " " + name).want(0)
 	refused(unique(), "default", "does not exist on this node")
-	must(t, f.Stop(t.Context(), box, 0))
+	must(t, box.Stop(t.Context(), 0))
 }

@@ -1,12 +1,15 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
@@ -15,124 +18,195 @@ const (
 	maxDials = 16
 	// dialTimeout allows for a restart of the plugin or of Nomad.
 	dialTimeout = 30 * time.Second
+	// redialDelay is the pause between attempts to reach a supervisor.
+	redialDelay = 250 * time.Millisecond
+	// sealTimeout is how long a sandbox may take from losing its guest to sealing its record.
+	sealTimeout = 15 * time.Second
 )
 
-type linkKey struct{ id, task string }
+// connections holds one connection to each sandbox that is in use.
+type connections struct {
+	dials *semaphore.Weighted
 
-// A link is one attempt at a connection, which all who want it share.
-type link struct {
-	ready  chan struct{} // closed when the others are set
+	mu    sync.Mutex
+	byRef map[string]*connection
+}
+
+// A connection is the result of one dial, which all who want it share.
+type connection struct {
+	ready  chan struct{} // closed when client and err are set
 	client *wire.Client
 	err    error
 }
 
-func (l *link) broken() bool {
-	select {
-	case <-l.ready:
-		return l.err != nil || isClosed(l.client)
-	default:
-		return false
+func (c *connection) broken() bool {
+	return isClosed(c.ready) && (c.err != nil || isClosed(c.client.Done()))
+}
+
+func (c *connection) close() {
+	<-c.ready
+	if c.err == nil {
+		_ = c.client.Close()
 	}
 }
 
-func isClosed(client *wire.Client) bool {
+func isClosed(done <-chan struct{}) bool {
 	select {
-	case <-client.Done():
+	case <-done:
 		return true
 	default:
 		return false
 	}
 }
 
-// Connect returns a connection to the sandbox's supervisor, which speaks package
-// control. It is shared, so do not close it. Ask again for each piece of work, since
-// one that has broken, as when the plugin restarts, is replaced. The error is
-// ErrEnded if the sandbox has.
-func (f *Fleet) Connect(ctx context.Context, box Sandbox) (*wire.Client, error) {
-	key := linkKey{box.ID, box.Task}
-	f.mu.Lock()
-	l := f.links[key]
-	if l == nil || l.broken() {
-		l = &link{ready: make(chan struct{})}
-		f.links[key] = l
-		go f.maintain(context.WithoutCancel(ctx), key, l, box)
+// get returns the connection to a sandbox, and starts to dial one if none works.
+func (cs *connections) get(ctx context.Context, backend Backend, box Info) *connection {
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	conn := cs.byRef[box.ref()]
+	if conn == nil || conn.broken() {
+		conn = &connection{ready: make(chan struct{})}
+		cs.byRef[box.ref()] = conn
+		go cs.dial(context.WithoutCancel(ctx), backend, box, conn)
 	}
-	f.mu.Unlock()
+	return conn
+}
 
+// dial completes conn, and forgets it when it ends.
+func (cs *connections) dial(ctx context.Context, backend Backend, box Info, conn *connection) {
+	_ = cs.dials.Acquire(ctx, 1) // ctx never ends
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	conn.client, conn.err = backend.Dial(ctx, box)
+	cancel()
+	cs.dials.Release(1)
+	close(conn.ready)
+
+	if conn.err == nil {
+		<-conn.client.Done()
+	}
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	if cs.byRef[box.ref()] == conn {
+		delete(cs.byRef, box.ref())
+	}
+}
+
+func (cs *connections) closeAll() {
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	for _, conn := range cs.byRef {
+		go conn.close()
+	}
+}
+
+// Connect returns the connection to the supervisor, for a protocol that Sandbox has no
+// methods for, such as a batch worker's. All handles on the sandbox share it. Ask again for
+// each piece of work, since one that has broken, as when the plugin restarts, is replaced.
+func (s *Sandbox) Connect(ctx context.Context) (*wire.Client, error) {
+	conn := s.client.conns.get(ctx, s.client.backend, s.Info)
 	select {
-	case <-l.ready:
-		return l.client, l.err
+	case <-conn.ready:
+		return conn.client, conn.err
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
 }
 
-// maintain makes a link, and forgets it when it ends.
-func (f *Fleet) maintain(ctx context.Context, key linkKey, l *link, box Sandbox) {
-	f.dials <- struct{}{}
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	l.client, l.err = f.backend.dial(ctx, box)
-	cancel()
-	<-f.dials
-	close(l.ready)
-
-	if l.err == nil {
-		<-l.client.Done()
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.links[key] == l {
-		delete(f.links, key)
+// Disconnect closes the connection, and so fails the calls in progress. The next call
+// dials again. Nomad limits a caller's connections, so use it when visiting many sandboxes.
+func (s *Sandbox) Disconnect() {
+	cs := &s.client.conns
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	if conn := cs.byRef[s.ref()]; conn != nil {
+		delete(cs.byRef, s.ref())
+		go conn.close()
 	}
 }
 
-// Close ends the fleet's connections, and leaves its sandboxes running.
-func (f *Fleet) Close() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for _, l := range f.links {
-		go func() {
-			if <-l.ready; l.err == nil {
-				_ = l.client.Close()
-			}
-		}()
-	}
-}
-
-// Call performs an operation on a sandbox. If the connection breaks meanwhile, the
-// operation may or may not have been done, and the error is ErrEnded if that is why.
-func Call[Request, Response any](ctx context.Context, f *Fleet, box Sandbox, op wire.Op[Request, Response], req Request) (resp Response, err error) {
-	client, err := f.Connect(ctx, box)
+// call performs an operation. If the connection breaks meanwhile, the operation may or
+// may not have been done, and the error is [wire.Ended] if that is why.
+func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Request, Response], req Request) (resp Response, err error) {
+	conn, err := s.Connect(ctx)
 	if err != nil {
 		return resp, err
 	}
-	resp, err = op.Call(ctx, client, req)
-	if _, answered := errors.AsType[wire.RemoteError](err); err == nil || answered || ctx.Err() != nil {
+	resp, err = op.Call(ctx, conn, req)
+	if !isDisconnect(ctx, err) {
 		return resp, err
 	}
-	return resp, cmp.Or(f.reconnect(ctx, box, client), err)
+	if cause := s.reconnect(ctx, conn); cause != nil {
+		return resp, cause
+	}
+	return resp, err
+}
+
+// isDisconnect reports whether a call failed because its connection broke.
+func isDisconnect(ctx context.Context, err error) bool {
+	return err != nil && !wire.IsRemote(err) && ctx.Err() == nil
 }
 
 // reconnect says why a broken connection cannot be replaced, if it cannot. A new one proves
 // nothing until it answers, since a supervisor that is being killed can still be dialled.
-func (f *Fleet) reconnect(ctx context.Context, box Sandbox, broken *wire.Client) (err error) {
+func (s *Sandbox) reconnect(ctx context.Context, conn *wire.Client) (err error) {
 	for range 5 {
 		select {
-		case <-broken.Done():
+		case <-conn.Done():
 		case <-time.After(time.Second): // a stream can end just before its connection
 		}
-		if broken, err = f.Connect(ctx, box); err != nil {
+		conn, err = s.Connect(ctx)
+		if err != nil {
 			return err
 		}
-		_, err = control.Describe.Call(ctx, broken, wire.None{})
-		if _, answered := errors.AsType[wire.RemoteError](err); err == nil || answered || ctx.Err() != nil {
+		if _, err := control.Describe.Call(ctx, conn, wire.None{}); !isDisconnect(ctx, err) {
 			break
 		}
 	}
 	return nil
 }
 
-// Describe asks the sandbox's supervisor what it is doing.
-func (f *Fleet) Describe(ctx context.Context, box Sandbox) (control.Description, error) {
-	return Call(ctx, f, box, control.Describe, wire.None{})
+// Wait returns nil once the sandbox has ended. It outlasts restarts of Nomad and the plugin.
+func (s *Sandbox) Wait(ctx context.Context) error {
+	for {
+		conn, err := s.Connect(ctx)
+		if errors.Is(err, wire.Ended) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		select {
+		case <-conn.Done():
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// HasEnded reports whether the sandbox has ended, for a caller whose work in it has failed.
+// Work fails as soon as the guest is gone, so if the guest does not answer, HasEnded waits
+// for the supervisor to finish too.
+func (s *Sandbox) HasEnded(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, sealTimeout)
+	defer cancel()
+	conn, err := s.Connect(ctx)
+	if err != nil {
+		return errors.Is(err, wire.Ended)
+	}
+	if _, err := interact.NewClient(conn).Processes(ctx); err == nil || errors.Is(err, wire.Denied) {
+		return false
+	}
+	select {
+	case <-conn.Done():
+	case <-ctx.Done():
+		return false
+	}
+	// The connection closes a moment before the supervisor exits.
+	for ctx.Err() == nil {
+		if _, err := s.Describe(ctx); err == nil || errors.Is(err, wire.Ended) {
+			return err != nil
+		}
+		time.Sleep(redialDelay)
+	}
+	return false
 }

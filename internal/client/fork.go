@@ -10,71 +10,75 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// parallelForks is how many forks start at a time.
-const parallelForks = 8
+const (
+	// LabelForkOf holds the ID of the sandbox that a fork was made of.
+	LabelForkOf = "paddock.fork_of"
+	// parallelForks is how many forks start at a time.
+	parallelForks = 8
+)
 
-// Like returns the spec of a sandbox with the limits, hosts and credentials of box, for Fork.
-func (f *Fleet) Like(ctx context.Context, box Sandbox) (Spec, error) {
-	description, err := f.Describe(ctx, box)
-	return Spec{Request: policy.RequestFor(description.Plan)}, err
+// ForkSpec returns the spec of a sandbox with this one's limits, hosts and credentials.
+func (s *Sandbox) ForkSpec(ctx context.Context) (Spec, error) {
+	description, err := s.Describe(ctx)
+	if err != nil {
+		return Spec{}, err
+	}
+	return Spec{Request: policy.RequestFor(description.Plan)}, nil
 }
 
-// Fork saves a sandbox once, and starts each spec from that moment, on the same node and
+// ForkPoint saves the sandbox under a name that nobody can guess, for forks to start from.
+// Call remove once they have started. They keep what they need, and a fork point that
+// cannot be removed ages out.
+func (s *Sandbox) ForkPoint(ctx context.Context, diskOnly bool) (name string, remove func(), err error) {
+	name = plan.ForkPrefix + NewName()[:16]
+	if _, err := s.Snapshot(ctx, control.SnapshotRequest{Name: name, DiskOnly: diskOnly}); err != nil {
+		return "", nil, err
+	}
+	return name, func() { _ = s.RemoveSnapshot(context.WithoutCancel(ctx), name) }, nil
+}
+
+// Fork saves the sandbox once, and starts each spec from that moment, on the same node and
 // in the same namespace. A spec gets the image, the environment and, if it leaves them out,
-// the limits of the original, but only the hosts and credentials that it asks for: see Like.
+// the limits of the original, but only the hosts and credentials that it asks for: see ForkSpec.
 //
 // Under a VM the original's processes go on in each fork, unless all the specs have
 // SnapshotDiskOnly. If one fork fails to start, none is left.
-func Fork(ctx context.Context, f *Fleet, box Sandbox, specs ...Spec) ([]Sandbox, error) {
-	wantsMemory := slices.ContainsFunc(specs, func(s Spec) bool { return !s.Spec.SnapshotDiskOnly })
-	point, err := Call(ctx, f, box, control.Snapshot, control.SnapshotRequest{Name: snapshot.NewForkName(), DiskOnly: !wantsMemory})
+func (s *Sandbox) Fork(ctx context.Context, specs ...Spec) ([]*Sandbox, error) {
+	wantsMemory := slices.ContainsFunc(specs, func(spec Spec) bool { return !spec.Spec.SnapshotDiskOnly })
+	point, removePoint, err := s.ForkPoint(ctx, !wantsMemory)
 	if err != nil {
-		return nil, fmt.Errorf("fork %s: %w", box.Name, err)
+		return nil, fmt.Errorf("fork %s: %w", s.Name, err)
 	}
-	// Each fork holds on to it, and nothing else can name it. Failing this, it ages out.
-	defer func() { _ = f.RemoveSnapshot(context.WithoutCancel(ctx), box, point.Name) }()
+	defer removePoint()
 
-	forks := make([]Sandbox, len(specs))
-	g, groupCtx := errgroup.WithContext(ctx)
-	g.SetLimit(parallelForks)
+	forks := make([]*Sandbox, len(specs))
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelForks)
 	for i, spec := range specs {
-		spec.Node, spec.Namespace, spec.Spec.Snapshot, spec.Spec.Workspace = box.Node, box.Namespace, point.Name, nil
-		spec.NodePool = box.NodePool
+		spec.Node, spec.NodePool, spec.Namespace = s.Node, s.NodePool, s.Namespace
+		spec.Spec.Snapshot, spec.Spec.Workspace = point, nil
 		spec.Labels = maps.Collect(maps.All(spec.Labels))
-		spec.Labels[LabelForkOf] = box.ID
-		g.Go(func() (err error) {
-			if err = groupCtx.Err(); err == nil {
-				forks[i], err = f.Start(groupCtx, spec)
+		spec.Labels[LabelForkOf] = s.ID
+		group.Go(func() (err error) {
+			if err := groupCtx.Err(); err != nil {
+				return err
 			}
+			forks[i], err = s.client.Start(groupCtx, spec)
 			return err
 		})
 	}
-	if err = g.Wait(); err == nil {
+	err = group.Wait()
+	if err == nil {
 		return forks, nil
 	}
 	for _, fork := range forks {
-		if fork.ID != "" {
-			err = errors.Join(err, f.Remove(context.WithoutCancel(ctx), fork))
+		if fork != nil {
+			err = errors.Join(err, fork.Remove(context.WithoutCancel(ctx)))
 		}
 	}
-	return nil, fmt.Errorf("fork %s: %w", box.Name, err)
-}
-
-// LabelForkOf holds the ID of the sandbox that a fork was made of.
-const LabelForkOf = "paddock.fork_of"
-
-// Snapshots lists the snapshots that a sandbox's namespace has on its node.
-func (f *Fleet) Snapshots(ctx context.Context, through Sandbox) ([]control.SnapshotSummary, error) {
-	return Call(ctx, f, through, control.ListSnapshots, wire.None{})
-}
-
-// RemoveSnapshot removes one of those that Snapshots lists.
-func (f *Fleet) RemoveSnapshot(ctx context.Context, through Sandbox, name string) error {
-	_, err := Call(ctx, f, through, control.RemoveSnapshot, name)
-	return err
+	return nil, fmt.Errorf("fork %s: %w", s.Name, err)
 }

@@ -6,68 +6,84 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
-	"github.com/paddock-sandbox/paddock/internal/client/fetch"
-	"github.com/paddock-sandbox/paddock/internal/client/remote"
-	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-const (
-	// maxCalls is how many starts and stops may each hold a connection to Nomad.
-	maxCalls = 32
-	// redialDelay is the pause between attempts to reach a task that Nomad says is running.
-	redialDelay = 250 * time.Millisecond
-)
+// maxCalls is how many starts, and again how many stops, may hold a connection to Nomad.
+const maxCalls = 32
 
-// Nomad returns the fleet of the cluster that the NOMAD_* variables name.
-func Nomad() (*Fleet, error) { return NomadWith(Placement{}) }
-
-// NomadWith is like [Nomad], for a fleet that starts its sandboxes on some nodes only.
-func NomadWith(placement Placement) (*Fleet, error) {
-	client, err := nomad.NewClient(nomad.DefaultConfig())
+// Nomad returns a client of the cluster that the NOMAD_* variables name. It starts its
+// sandboxes on the nodes that placement admits.
+func Nomad(placement Placement) (*Client, error) {
+	api, err := newAPI()
 	if err != nil {
-		return nil, fmt.Errorf("the NOMAD_* variables cannot be used: %w", err)
+		return nil, err
 	}
-	return newFleet(&cluster{
-		client: client, placement: placement, starts: make(chan struct{}, maxCalls), stops: make(chan struct{}, maxCalls),
-		coreMHz: sync.OnceValue(func() int { return CoreMHz(context.Background(), client, placement) }),
+	return New(&cluster{
+		api:       api,
+		placement: placement,
+		coreMHz:   sync.OnceValue(func() int { return coreMHz(context.Background(), api, placement) }),
+		starts:    semaphore.NewWeighted(maxCalls),
+		stops:     semaphore.NewWeighted(maxCalls),
 	}), nil
 }
 
+// A cluster is the backend that runs each sandbox as a Nomad job.
 type cluster struct {
-	client        *nomad.Client
+	api           *nomad.Client
 	placement     Placement
 	coreMHz       func() int
-	starts, stops chan struct{} // hold a token for each in progress
+	starts, stops *semaphore.Weighted
 
-	// known maps the IDs of live allocations to their []Sandbox, which never change.
+	// known maps the IDs of live allocations to their []Info, which never change.
 	known sync.Map
 }
 
-func query(ctx context.Context, namespace string) *nomad.QueryOptions {
-	return (&nomad.QueryOptions{Namespace: namespace}).WithContext(ctx)
+// Placement returns the nodes on which the client starts sandboxes.
+func (c *Client) Placement() Placement {
+	if cluster, ok := c.backend.(*cluster); ok {
+		return cluster.placement
+	}
+	return Placement{}
 }
 
-func write(ctx context.Context, namespace string) *nomad.WriteOptions {
-	return (&nomad.WriteOptions{Namespace: namespace}).WithContext(ctx)
+// PurgeJobs deletes the Nomad jobs whose IDs start with prefix, placed or not, and does not
+// wait for their sandboxes to end.
+func (c *Client) PurgeJobs(ctx context.Context, namespace, prefix string) error {
+	cluster, ok := c.backend.(*cluster)
+	if !ok {
+		return wire.Unsupported.Errorf("only Nomad has jobs")
+	}
+	q := query(ctx, namespace)
+	q.Prefix = prefix
+	jobs, err := fromServers(cluster.api.Jobs().List(q))
+	if err != nil {
+		return fmt.Errorf("list the jobs of the Nomad at %s, which takes list-jobs in the namespace %q: %w", cluster.api.Address(), namespace, err)
+	}
+	var purges errgroup.Group
+	purges.SetLimit(8)
+	for _, job := range jobs {
+		purges.Go(func() error { return cluster.Purge(ctx, Info{Namespace: namespace, Name: job.ID}) })
+	}
+	return purges.Wait()
 }
 
 func isLive(clientStatus string) bool {
 	return clientStatus == nomad.AllocClientStatusPending || clientStatus == nomad.AllocClientStatusRunning
 }
 
-func hasEnded(state *nomad.TaskState) bool { return state != nil && state.State == "dead" }
+func isDead(state *nomad.TaskState) bool { return state != nil && state.State == "dead" }
 
 // sandboxesOf returns an allocation's Paddock tasks.
-func sandboxesOf(alloc *nomad.Allocation) (boxes []Sandbox) {
+func sandboxesOf(alloc *nomad.Allocation) (boxes []Info) {
 	labels, managed := alloc.Job.Meta[metaLabels]
 	pool := cmp.Or(alloc.Job.NodePool, new(string))
 	for _, task := range alloc.GetTaskGroup().Tasks {
@@ -75,7 +91,7 @@ func sandboxesOf(alloc *nomad.Allocation) (boxes []Sandbox) {
 			continue
 		}
 		image, _ := task.Config["image"].(string)
-		boxes = append(boxes, Sandbox{
+		boxes = append(boxes, Info{
 			ID: alloc.ID, Name: alloc.JobID, Namespace: alloc.Namespace, Image: image,
 			Task: task.Name, Node: alloc.NodeID, NodeName: alloc.NodeName, NodePool: *pool,
 			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, alloc.CreateTime).UTC(), Managed: managed,
@@ -84,23 +100,24 @@ func sandboxesOf(alloc *nomad.Allocation) (boxes []Sandbox) {
 	return boxes
 }
 
-func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub) ([]Sandbox, error) {
+func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub) ([]Info, error) {
 	if boxes, ok := c.known.Load(stub.ID); ok {
-		return boxes.([]Sandbox), nil
+		return boxes.([]Info), nil
 	}
-	alloc, _, err := servers.Allocation(c.client, stub.ID, query(ctx, stub.Namespace))
-	if servers.IsMissing(err) {
+	alloc, _, err := readAllocation(c.api, stub.ID, query(ctx, stub.Namespace))
+	if isMissing(err) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("read allocation %.8s: %w", stub.ID, err)
 	}
 	return sandboxesOf(alloc), nil
 }
 
-func (c *cluster) list(ctx context.Context, namespace string) (boxes []Sandbox, err error) {
+func (c *cluster) List(ctx context.Context, namespace string) (boxes []Info, err error) {
 	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
 	q.Filter = `ClientStatus == "pending" or ClientStatus == "running"`
-	stubs, err := servers.Answer(c.client.Allocations().List(q))
+	stubs, err := fromServers(c.api.Allocations().List(q))
 	if err != nil {
 		return nil, fmt.Errorf("list allocations: %w", err)
 	}
@@ -113,104 +130,78 @@ func (c *cluster) list(ctx context.Context, namespace string) (boxes []Sandbox, 
 		c.known.Store(stub.ID, tasks)
 		live[stub.ID] = true
 		for _, box := range tasks {
-			if !hasEnded(stub.TaskStates[box.Task]) {
+			if !isDead(stub.TaskStates[box.Task]) {
 				boxes = append(boxes, box)
 			}
 		}
 	}
 	for id, known := range c.known.Range {
-		if tasks := known.([]Sandbox); !live[id] && (namespace == "" || len(tasks) == 0 || tasks[0].Namespace == namespace) {
+		tasks := known.([]Info)
+		elsewhere := namespace != "" && len(tasks) > 0 && tasks[0].Namespace != namespace
+		if !live[id] && !elsewhere {
 			c.known.Delete(id)
 		}
 	}
 	return boxes, nil
 }
 
-func (c *cluster) named(ctx context.Context, namespace, name string) (Sandbox, bool, error) {
-	stubs, err := servers.Answer(c.client.Jobs().Allocations(name, false, query(ctx, namespace)))
-	if err != nil || len(stubs) == 0 {
-		return Sandbox{}, false, err
+func (c *cluster) Named(ctx context.Context, namespace, name string) (Info, bool, error) {
+	stubs, err := fromServers(c.api.Jobs().Allocations(name, false, query(ctx, namespace)))
+	if err != nil {
+		return Info{}, false, fmt.Errorf("list the allocations of job %s: %w", name, err)
+	}
+	if len(stubs) == 0 {
+		return Info{}, false, nil
 	}
 	latest := slices.MaxFunc(stubs, func(a, b *nomad.AllocationListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
 	boxes, err := c.sandboxes(ctx, latest)
 	if len(boxes) == 0 {
-		return Sandbox{}, false, err
+		return Info{}, false, err
 	}
 	return boxes[0], isLive(latest.ClientStatus), nil
 }
 
-// dial keeps trying while Nomad says that the task is there, unless it is refused.
-func (c *cluster) dial(ctx context.Context, box Sandbox) (*wire.Client, error) {
-	for {
-		alloc, _, err := servers.Allocation(c.client, box.ID, query(ctx, box.Namespace))
-		if servers.IsMissing(err) || err == nil && (!isLive(alloc.ClientStatus) || hasEnded(alloc.TaskStates[box.Task])) {
-			return nil, ErrEnded
-		}
-		if err == nil {
-			err = remote.CheckStarted(alloc, box.Task)
-		}
-		if err == nil {
-			var client *wire.Client
-			if client, err = remote.Dial(ctx, c.client, alloc, box.Task); err == nil {
-				return client, nil
-			}
-		}
-		if errors.Is(err, wire.Ended) {
-			return nil, ErrEnded
-		} else if errors.Is(err, wire.Denied) || strings.Contains(err.Error(), nomad.PermissionDeniedErrorContent) {
-			return nil, err
-		}
-		select {
-		case <-time.After(redialDelay):
-		case <-ctx.Done():
-			return nil, err
-		}
-	}
-}
-
-func (c *cluster) stop(ctx context.Context, box Sandbox, grace time.Duration) error {
-	release, err := acquire(ctx, c.stops)
-	if err != nil {
+func (c *cluster) Stop(ctx context.Context, box Info, req control.StopRequest) error {
+	if err := c.stops.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer release()
-	if err = c.stopTask(ctx, box, grace); !box.Managed {
+	defer c.stops.Release(1)
+	if !box.Managed {
+		return c.stopTask(ctx, box, req, dialTimeout)
+	}
+	// If the supervisor cannot be reached soon, stopping the job ends it.
+	_ = c.stopTask(ctx, box, req, 2*time.Second)
+	latest, _, err := c.Named(ctx, box.Namespace, box.Name)
+	if err != nil || latest.ID != box.ID { // the name may be another sandbox's by now
 		return err
 	}
-	// This also ends one that could not be reached. But the name may be another's by now.
-	if latest, _, err := c.named(ctx, box.Namespace, box.Name); err != nil || latest.ID != box.ID {
-		return err
-	}
-	if err := servers.Deregister(ctx, c.client, box.Namespace, box.Name, false); err != nil {
+	if err := deregister(ctx, c.api, box.Namespace, box.Name, false); err != nil {
 		return fmt.Errorf("stop job %s: %w", box.Name, err)
 	}
 	_, err = c.await(ctx, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return !isLive(a.ClientStatus) })
-	if servers.IsMissing(err) {
+	if isMissing(err) {
 		return nil
 	}
 	return err
 }
 
-func (c *cluster) stopTask(ctx context.Context, box Sandbox, grace time.Duration) error {
-	patience := dialTimeout
-	if box.Managed {
-		patience = 2 * time.Second // Nomad can stop it too
-	}
-	dialing, cancel := context.WithTimeout(ctx, patience)
+// stopTask asks the supervisor to stop, if it can be dialled within timeout, and waits for it.
+func (c *cluster) stopTask(ctx context.Context, box Info, req control.StopRequest, timeout time.Duration) error {
+	dialCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	client, err := c.dial(dialing, box)
-	if errors.Is(err, ErrEnded) {
+	conn, err := c.Dial(dialCtx, box)
+	if errors.Is(err, wire.Ended) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
-	defer client.Close()
-	_, err = control.Stop.Call(ctx, client, control.StopRequest{Signal: stopSignal(grace), Grace: grace})
-	if _, refused := errors.AsType[wire.RemoteError](err); refused {
+	defer conn.Close()
+	if _, err := control.Stop.Call(ctx, conn, req); wire.IsRemote(err) {
 		return err
 	}
 	select {
-	case <-client.Done():
+	case <-conn.Done():
 		return nil
 	case <-ctx.Done():
 		return context.Cause(ctx)
@@ -219,36 +210,22 @@ func (c *cluster) stopTask(ctx context.Context, box Sandbox, grace time.Duration
 
 // await returns an allocation once it is as wanted.
 func (c *cluster) await(ctx context.Context, namespace, id string, wanted func(*nomad.Allocation) bool) (*nomad.Allocation, error) {
-	for q := query(ctx, namespace); ; {
-		alloc, meta, err := servers.Allocation(c.client, id, q)
-		if err != nil || wanted(alloc) {
-			return alloc, err
+	q := query(ctx, namespace)
+	for {
+		alloc, meta, err := readAllocation(c.api, id, q)
+		if err != nil {
+			return nil, fmt.Errorf("follow allocation %.8s: %w", id, err)
+		}
+		if wanted(alloc) {
+			return alloc, nil
 		}
 		q.WaitIndex = meta.LastIndex
 	}
 }
 
-func (c *cluster) forget(ctx context.Context, box Sandbox) error {
-	if err := servers.Deregister(ctx, c.client, box.Namespace, box.Name, true); err != nil {
+func (c *cluster) Purge(ctx context.Context, box Info) error {
+	if err := deregister(ctx, c.api, box.Namespace, box.Name, true); err != nil {
 		return fmt.Errorf("purge job %s: %w", box.Name, err)
 	}
 	return nil
-}
-
-func (c *cluster) record(ctx context.Context, box Sandbox) (record.Files, error) {
-	ref, _ := fetch.ParseRef(box.ref())
-	found, err := fetch.Find(ctx, ref)
-	if err != nil {
-		return nil, err
-	}
-	return found, nil
-}
-
-func acquire(ctx context.Context, tokens chan struct{}) (release func(), err error) {
-	select {
-	case tokens <- struct{}{}:
-		return func() { <-tokens }, nil
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
-	}
 }

@@ -10,7 +10,6 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/testutil/faulty"
 )
 
@@ -18,7 +17,7 @@ import (
 // stretches that moment, and refuses a timely request in a way that ends the dialling.
 func TestDialLeavesTheNodeAloneUntilTheTaskHasStarted(t *testing.T) {
 	var looks, early atomic.Int32
-	states := []map[string]*nomad.TaskState{nil, {TaskName: {State: "pending"}}, {TaskName: {State: "running", StartedAt: time.Now()}}}
+	states := []map[string]*nomad.TaskState{nil, {taskName: {State: "pending"}}, {taskName: {State: "running", StartedAt: time.Now()}}}
 	mux := http.NewServeMux()
 	mux.HandleFunc("/v1/allocation/a", func(w http.ResponseWriter, _ *http.Request) {
 		state := states[min(int(looks.Add(1)), len(states))-1]
@@ -33,7 +32,7 @@ func TestDialLeavesTheNodeAloneUntilTheTaskHasStarted(t *testing.T) {
 		http.Error(w, nomad.PermissionDeniedErrorContent, http.StatusForbidden)
 	})
 
-	_, err := (&cluster{client: faulty.Agent(t, mux)}).dial(t.Context(), Sandbox{ID: "a", Task: TaskName})
+	_, err := (&cluster{api: faulty.Agent(t, mux)}).Dial(t.Context(), Info{ID: "a", Task: taskName})
 	if err == nil || !strings.Contains(err.Error(), nomad.PermissionDeniedErrorContent) {
 		t.Errorf("got %v, want the node's answer", err)
 	}
@@ -43,14 +42,14 @@ func TestDialLeavesTheNodeAloneUntilTheTaskHasStarted(t *testing.T) {
 }
 
 func TestStoppingAgentIsNotAnEmptyCluster(t *testing.T) {
-	for index, want := range []error{servers.ErrNoAnswer, nil} {
+	for index, want := range []error{errNoAnswer, nil} {
 		mux := http.NewServeMux()
 		mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) { faulty.Answer(w, index, []string{}) })
-		c := cluster{client: faulty.Agent(t, mux)}
-		if _, err := c.list(t.Context(), ""); !errors.Is(err, want) {
+		c := cluster{api: faulty.Agent(t, mux)}
+		if _, err := c.List(t.Context(), ""); !errors.Is(err, want) {
 			t.Errorf("at index %d, list: got %v, want %v", index, err, want)
 		}
-		if _, _, err := c.named(t.Context(), "default", "dev"); !errors.Is(err, want) {
+		if _, _, err := c.Named(t.Context(), "default", "dev"); !errors.Is(err, want) {
 			t.Errorf("at index %d, named: got %v, want %v", index, err, want)
 		}
 	}
@@ -60,7 +59,7 @@ func TestDialOutlastsAStoppingAgent(t *testing.T) {
 	var lists atomic.Int32
 	mux := http.NewServeMux()
 	mux.HandleFunc("/v1/allocations", func(w http.ResponseWriter, _ *http.Request) { faulty.Answer(w, int(lists.Add(1))-1, []string{}) })
-	if _, err := (&cluster{client: faulty.Agent(t, mux)}).dial(t.Context(), Sandbox{ID: "a"}); !errors.Is(err, ErrEnded) || lists.Load() != 2 {
+	if _, err := (&cluster{api: faulty.Agent(t, mux)}).Dial(t.Context(), Info{ID: "a"}); !errors.Is(err, ErrEnded) || lists.Load() != 2 {
 		t.Errorf("got %v after %d lists, want the end of the sandbox after the servers' own", err, lists.Load())
 	}
 }

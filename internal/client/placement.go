@@ -11,7 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 )
 
-// A Placement says which of a cluster's nodes may run the sandboxes that a fleet starts.
+// A Placement says which of a cluster's nodes may run the sandboxes that a client starts.
 type Placement struct {
 	// NodePool is empty for the spec's pool, or else the namespace's default.
 	NodePool    string

@@ -7,11 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	nomad "github.com/hashicorp/nomad/api"
-	"golang.org/x/sync/errgroup"
-
 	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -24,8 +20,7 @@ const purgeTimeout = 15 * time.Second
 // A Cluster starts workers on Nomad. Each is a job of its own, so that the batch
 // decides when one is replaced, and none is replaced for a batch that has gone.
 type Cluster struct {
-	fleet  *client.Fleet
-	client *nomad.Client
+	fleet  *client.Client
 	prefix string // of the jobs' IDs
 	// request is the batch's, which each task amends, and worker what the jobs ask for.
 	request, worker policy.Request
@@ -46,10 +41,7 @@ func NewCluster(ctx context.Context, batchID string, placement client.Placement,
 	c.worker.Env, spec.Args, spec.Workspace, spec.Inputs, spec.Verifier = nil, nil, nil, nil, nil
 	spec.Command, spec.Worker = "worker", &policy.WorkerSpec{IdleTimeout: timeout.String()}
 
-	if c.fleet, err = client.NomadWith(placement); err != nil {
-		return nil, err
-	}
-	if c.client, err = nomad.NewClient(nomad.DefaultConfig()); err != nil {
+	if c.fleet, err = client.Nomad(placement); err != nil {
 		return nil, err
 	}
 	return c, c.purgeAll(ctx)
@@ -70,7 +62,7 @@ func (c *Cluster) NewWorker(ctx context.Context) (Worker, error) {
 		return nil, fmt.Errorf("start a worker: %w", err)
 	}
 	w := &remoteWorker{cluster: c, box: box}
-	if w.client, err = c.fleet.Connect(ctx, box); err != nil {
+	if w.client, err = box.Connect(ctx); err != nil {
 		c.purgeQuietly(box.Name)
 		return nil, fmt.Errorf("reach the worker on %s: %w", box.NodeName, err)
 	}
@@ -81,24 +73,11 @@ func (c *Cluster) NewWorker(ctx context.Context) (Worker, error) {
 func (c *Cluster) purgeQuietly(jobID string) {
 	ctx, cancel := context.WithTimeout(context.Background(), purgeTimeout)
 	defer cancel()
-	_ = c.purge(ctx, jobID) // Close tries again, and reports
-}
-
-func (c *Cluster) purge(ctx context.Context, jobID string) error {
-	return servers.Deregister(ctx, c.client, c.request.Namespace, jobID, true)
+	_ = c.fleet.PurgeJobs(ctx, c.request.Namespace, jobID) // Close tries again, and reports
 }
 
 func (c *Cluster) purgeAll(ctx context.Context) error {
-	jobs, err := servers.Answer(c.client.Jobs().List((&nomad.QueryOptions{Namespace: c.request.Namespace, Prefix: c.prefix}).WithContext(ctx)))
-	if err != nil {
-		return fmt.Errorf("list the jobs of the Nomad at %s, which takes list-jobs in the namespace %q: %w", c.client.Address(), c.request.Namespace, err)
-	}
-	var purges errgroup.Group
-	purges.SetLimit(8)
-	for _, job := range jobs {
-		purges.Go(func() error { return c.purge(ctx, job.ID) })
-	}
-	return purges.Wait()
+	return c.fleet.PurgeJobs(ctx, c.request.Namespace, c.prefix)
 }
 
 // Close removes the jobs of any workers that are left.

@@ -26,7 +26,7 @@ const maxRecord = 64 * plan.GiB
 // A remoteWorker is an allocation, and the control stream to it.
 type remoteWorker struct {
 	cluster *Cluster
-	box     client.Sandbox
+	box     *client.Sandbox
 	client  *wire.Client
 	silent  atomic.Bool
 }

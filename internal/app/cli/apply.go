@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/files/apply"
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -69,8 +70,8 @@ and exits 1 if they are neither taken nor skipped.
 }
 
 // patchOf returns the patch of an intact record.
-func patchOf(files record.Files, keys []record.PublicKey) (r record.Result, p apply.Patch, err error) {
-	finding, err := inspect(files, keys, func(record.Event) {})
+func patchOf(files *client.Record, keys []record.PublicKey) (r record.Result, p apply.Patch, err error) {
+	finding, err := files.Inspect(keys, func(record.Event) {})
 	if err != nil {
 		return r, p, err
 	} else if finding.Condition != record.Intact {

@@ -16,8 +16,8 @@ import (
 	"golang.org/x/crypto/ssh"
 	"golang.org/x/crypto/ssh/agent"
 
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
@@ -55,8 +55,8 @@ the SSH agent signs.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), decideTimeout)
 			defer cancel()
-			return d.connect(ctx, args[0], func(supervisor *wire.Client) error {
-				waiting, err := control.Approvals.Call(ctx, supervisor, wire.None{})
+			return d.connect(ctx, args[0], func(box *client.Sandbox) error {
+				waiting, err := box.Approvals(ctx)
 				if err != nil {
 					return err
 				}
@@ -66,7 +66,7 @@ the SSH agent signs.`,
 					showWaiting(cmd.OutOrStdout(), waiting)
 					return nil
 				}
-				return d.decide(ctx, cmd.OutOrStdout(), supervisor, waiting, args[1])
+				return d.decide(ctx, cmd.OutOrStdout(), box, waiting, args[1])
 			})
 		},
 	}
@@ -77,23 +77,14 @@ the SSH agent signs.`,
 	return cmd
 }
 
-func (d *decider) connect(ctx context.Context, id string, use func(*wire.Client) error) error {
+func (d *decider) connect(ctx context.Context, id string, use func(*client.Sandbox) error) error {
 	if d.task != "" {
 		id += "/" + d.task
 	}
-	f, box, err := d.fleet.find(ctx, id)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	supervisor, err := f.Connect(ctx, box)
-	if err != nil {
-		return err
-	}
-	return use(supervisor)
+	return d.fleet.use(ctx, id, use)
 }
 
-func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Client, waiting []control.ApprovalRequest, id string) error {
+func (d *decider) decide(ctx context.Context, out io.Writer, box *client.Sandbox, waiting []control.ApprovalRequest, id string) error {
 	i := slices.IndexFunc(waiting, func(r control.ApprovalRequest) bool { return r.ID() == id })
 	if i < 0 {
 		return approval.NotWaiting(id)
@@ -106,7 +97,7 @@ func (d *decider) decide(ctx context.Context, out io.Writer, supervisor *wire.Cl
 	if err != nil {
 		return err
 	}
-	if _, err := control.Decide.Call(ctx, supervisor, decision); err != nil {
+	if err := box.Decide(ctx, decision); err != nil {
 		return err
 	}
 	verb := "Denied"

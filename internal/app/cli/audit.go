@@ -31,7 +31,7 @@ func verifyCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			finding, err := inspect(files, expected, func(record.Event) {})
+			finding, err := files.Inspect(expected, func(record.Event) {})
 			if err != nil {
 				return fmt.Errorf("%s: %w", args[0], err)
 			}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch/scoreboard"
 	htmlreport "github.com/paddock-sandbox/paddock/internal/app/report"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 )
@@ -74,7 +75,7 @@ func reportBatch(cmd *cobra.Command, dir, output, table string, keys keyring) er
 // reportTrial writes a record's page inside it. It is an error for that to have been tampered with.
 func reportTrial(dir string, keys []record.PublicKey) error {
 	var page htmlreport.Report
-	finding, err := inspect(record.Dir(dir), keys, page.Add)
+	finding, err := client.RecordIn(dir).Inspect(keys, page.Add)
 	if err != nil {
 		return err
 	}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/client/filecopy"
-	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -41,16 +40,16 @@ are left out.`,
 			}
 			ctx, stop := untilInterrupted(cmd.Context())
 			defer stop()
-			return options.use(ctx, from+to, func(f *client.Fleet, box client.Sandbox) error {
-				supervisor, err := f.Connect(ctx, box)
+			return options.use(ctx, from+to, func(box *client.Sandbox) error {
+				guest, err := box.Guest(ctx)
 				if err != nil {
 					return err
 				}
-				copier.Guest = interact.NewClient(supervisor)
+				copier.Guest = guest
 				if from != "" {
-					return blameEnd(ctx, f, box, copier.Out(ctx, source, dest))
+					return blameEnd(ctx, box, copier.Out(ctx, source, dest))
 				}
-				return blameEnd(ctx, f, box, copier.In(ctx, source, dest))
+				return blameEnd(ctx, box, copier.In(ctx, source, dest))
 			})
 		},
 	}

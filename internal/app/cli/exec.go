@@ -85,16 +85,16 @@ func (o *execOptions) run(ctx context.Context, args []string) error {
 	if err := o.parse(args); err != nil {
 		return err
 	}
-	return o.use(ctx, args[0], func(f *client.Fleet, box client.Sandbox) error {
-		supervisor, err := f.Connect(ctx, box)
+	return o.use(ctx, args[0], func(box *client.Sandbox) error {
+		guest, err := box.Guest(ctx)
 		if err != nil {
 			return err
 		}
-		exit, err := o.converse(ctx, interact.NewClient(supervisor))
+		exit, err := o.converse(ctx, guest)
 		if err != nil {
-			return blameEnd(ctx, f, box, err)
+			return blameEnd(ctx, box, err)
 		}
-		if exit.Signal == int(syscall.SIGKILL) && f.HasEnded(ctx, box) {
+		if exit.Signal == int(syscall.SIGKILL) && box.HasEnded(ctx) {
 			say(box.Name + " has ended")
 		}
 		if exit.Code != 0 {
@@ -196,8 +196,8 @@ func terminalSizes(ctx context.Context) <-chan process.Size {
 }
 
 // blameEnd replaces an error with the end of the sandbox, if that has ended.
-func blameEnd(ctx context.Context, f *client.Fleet, box client.Sandbox, err error) error {
-	if err != nil && f.HasEnded(ctx, box) {
+func blameEnd(ctx context.Context, box *client.Sandbox, err error) error {
+	if err != nil && box.HasEnded(ctx) {
 		return fmt.Errorf("%s: %w", box.Name, client.ErrEnded)
 	}
 	return err

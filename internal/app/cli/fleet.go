@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/client/local"
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -33,23 +34,23 @@ func (o *fleetOptions) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&o.namespace, "namespace", "", "look only in the namespace `NAME` (default: with --nomad, $NOMAD_NAMESPACE; or else all)")
 }
 
-func (o *fleetOptions) open() (*client.Fleet, error) {
+func (o *fleetOptions) open() (*client.Client, error) {
 	placement, err := o.placement.parse(o.nomad)
 	if err != nil {
 		return nil, err
 	}
 	if !o.nomad {
-		return client.Local(o.host, preparer(o.host, "")), nil
+		return local.New(o.host, preparer(o.host, "")), nil
 	}
 	o.namespace = cmp.Or(o.namespace, os.Getenv("NOMAD_NAMESPACE"))
-	return client.NomadWith(placement)
+	return client.Nomad(placement)
 }
 
 // find returns the sandbox that an argument names, and its fleet, which the caller closes.
-func (o *fleetOptions) find(ctx context.Context, ref string) (*client.Fleet, client.Sandbox, error) {
+func (o *fleetOptions) find(ctx context.Context, ref string) (*client.Client, *client.Sandbox, error) {
 	f, err := o.open()
 	if err != nil {
-		return nil, client.Sandbox{}, err
+		return nil, nil, err
 	}
 	box, err := f.Find(ctx, o.namespace, ref)
 	if errors.Is(err, client.ErrNotFound) && !o.nomad {
@@ -72,7 +73,7 @@ func (o *startOptions) declare(flags *pflag.FlagSet) {
 }
 
 // open refuses the flags that the fleet would not heed.
-func (o *startOptions) open(flags *pflag.FlagSet) (*client.Fleet, error) {
+func (o *startOptions) open(flags *pflag.FlagSet) (*client.Client, error) {
 	for _, name := range []string{"record", "publish"} {
 		if flags.Changed(name) {
 			return nil, fmt.Errorf("--%s is only for `paddock run`", name)
@@ -86,7 +87,7 @@ func (o *startOptions) open(flags *pflag.FlagSet) (*client.Fleet, error) {
 		if _, err := policy.Load(o.policyPath); err != nil {
 			return nil, err
 		}
-		return client.Local(o.host, preparer(o.host, o.policyPath)), nil
+		return local.New(o.host, preparer(o.host, o.policyPath)), nil
 	}
 	if err := refuseOperatorFlags(flags); err != nil {
 		return nil, err
@@ -94,7 +95,7 @@ func (o *startOptions) open(flags *pflag.FlagSet) (*client.Fleet, error) {
 	if !flags.Changed("namespace") {
 		o.request.Namespace = cmp.Or(os.Getenv("NOMAD_NAMESPACE"), o.request.Namespace)
 	}
-	return client.NomadWith(placement)
+	return client.Nomad(placement)
 }
 
 func refuseOperatorFlags(flags *pflag.FlagSet) error {
@@ -107,7 +108,7 @@ func refuseOperatorFlags(flags *pflag.FlagSet) error {
 }
 
 // preparer reads the policy for each sandbox, so that an edit needs no restart.
-func preparer(host sandbox.Host, policyPath string) client.Preparer {
+func preparer(host sandbox.Host, policyPath string) local.Preparer {
 	return func(ctx context.Context, request policy.Request) (config sandbox.Config, err error) {
 		if config.Plan, err = node.Local(host, policyPath).Decide(ctx, request); err != nil {
 			return config, err

@@ -11,24 +11,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/client/local"
 )
 
 // maxForks bounds one command.
 const maxForks = 1000
-
-// with runs use on the sandbox that an argument names.
-func (o *fleetOptions) with(ctx context.Context, ref string, use func(*client.Fleet, client.Sandbox) error) error {
-	f, box, err := o.find(ctx, ref)
-	if f != nil {
-		defer f.Close()
-	}
-	if err != nil {
-		return err
-	}
-	return use(f, box)
-}
 
 type forker struct {
 	fleetOptions
@@ -61,8 +48,8 @@ files. With no command, a fork stays up until it is stopped or reaches a limit.`
 			}
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()
-			return k.with(ctx, args[0], func(f *client.Fleet, box client.Sandbox) error {
-				forks, err := k.fork(ctx, f, box, args[1:])
+			return k.use(ctx, args[0], func(box *client.Sandbox) error {
+				forks, err := k.fork(ctx, box, args[1:])
 				if err == nil && k.asJSON {
 					return printJSON(cmd.OutOrStdout(), forks)
 				}
@@ -84,8 +71,8 @@ files. With no command, a fork stays up until it is stopped or reaches a limit.`
 	return cmd
 }
 
-func (k *forker) fork(ctx context.Context, f *client.Fleet, box client.Sandbox, argv []string) ([]client.Sandbox, error) {
-	like, err := f.Like(ctx, box)
+func (k *forker) fork(ctx context.Context, box *client.Sandbox, argv []string) ([]*client.Sandbox, error) {
+	like, err := box.ForkSpec(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -101,16 +88,18 @@ func (k *forker) fork(ctx context.Context, f *client.Fleet, box client.Sandbox, 
 		}
 	}
 	if !k.nomad {
-		if f, err = k.fleetOf(box); err != nil {
+		f, err := k.fleetOf(box)
+		if err != nil {
 			return nil, err
 		}
 		defer f.Close()
+		box = f.Sandbox(box.Info)
 	}
-	return client.Fork(ctx, f, box, specs...)
+	return box.Fork(ctx, specs...)
 }
 
 // fleetOf returns a local fleet with the settings that box was started with.
-func (k *forker) fleetOf(box client.Sandbox) (*client.Fleet, error) {
+func (k *forker) fleetOf(box *client.Sandbox) (*client.Client, error) {
 	original, err := k.host.Open(box.ID)
 	if err != nil {
 		return nil, err
@@ -120,18 +109,18 @@ func (k *forker) fleetOf(box client.Sandbox) (*client.Fleet, error) {
 		return nil, fmt.Errorf("%s runs under a policy, and so must its forks: add --policy, or --nomad for an allocation", box.Name)
 	}
 	state.Host.StateDir = k.host.StateDir
-	return client.Local(state.Host, preparer(state.Host, k.policyPath)), nil
+	return local.New(state.Host, preparer(state.Host, k.policyPath)), nil
 }
 
 // stateCommand returns a command that sends one request to each sandbox that it is given.
-func stateCommand[Request any](name, short string, op wire.Op[Request, wire.None], request *Request) *cobra.Command {
+func stateCommand(name, short string, change func(*client.Sandbox, context.Context) error) *cobra.Command {
 	var options fleetOptions
 	cmd := &cobra.Command{
 		Use: name + " [flags] SANDBOX...", Short: short, Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, refs []string) (err error) {
 			for _, ref := range refs {
-				err = errors.Join(err, options.with(cmd.Context(), ref, func(f *client.Fleet, box client.Sandbox) error {
-					if _, err := client.Call(cmd.Context(), f, box, op, *request); err != nil {
+				err = errors.Join(err, options.use(cmd.Context(), ref, func(box *client.Sandbox) error {
+					if err := change(box, cmd.Context()); err != nil {
 						return fmt.Errorf("%s %s: %w", name, ref, err)
 					}
 					return nil
@@ -145,16 +134,18 @@ func stateCommand[Request any](name, short string, op wire.Op[Request, wire.None
 }
 
 func pauseCommand() *cobra.Command {
-	var request control.PauseRequest
-	cmd := stateCommand("pause", "Freeze sandboxes until they are resumed or used", control.Pause, &request)
-	cmd.Flags().BoolVar(&request.ToDisk, "to-disk", false, "also write a VM's memory to disk, and free it")
+	var toDisk bool
+	cmd := stateCommand("pause", "Freeze sandboxes until they are resumed or used", func(box *client.Sandbox, ctx context.Context) error {
+		return box.Pause(ctx, toDisk)
+	})
+	cmd.Flags().BoolVar(&toDisk, "to-disk", false, "also write a VM's memory to disk, and free it")
 	return cmd
 }
 
 func resumeCommand() *cobra.Command {
-	return stateCommand("resume", "Let paused sandboxes go on", control.Resume, &wire.None{})
+	return stateCommand("resume", "Let paused sandboxes go on", (*client.Sandbox).Resume)
 }
 
 func resetCommand() *cobra.Command {
-	return stateCommand("reset", "Return sandboxes to what they started from, and start their commands again", control.Reset, &wire.None{})
+	return stateCommand("reset", "Return sandboxes to what they started from, and start their commands again", (*client.Sandbox).Reset)
 }

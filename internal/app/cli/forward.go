@@ -15,7 +15,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
@@ -36,8 +35,8 @@ ADDRESS defaults to 127.0.0.1, and PORT to GUEST_PORT. PORT 0 is any that is fre
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx, stop := untilInterrupted(cmd.Context())
 			defer stop()
-			return options.use(ctx, args[0], func(f *client.Fleet, box client.Sandbox) error {
-				return forwardPorts(ctx, cmd.OutOrStdout(), f, box, args[1:])
+			return options.use(ctx, args[0], func(box *client.Sandbox) error {
+				return forwardPorts(ctx, cmd.OutOrStdout(), box, args[1:])
 			})
 		},
 	}
@@ -45,9 +44,8 @@ ADDRESS defaults to 127.0.0.1, and PORT to GUEST_PORT. PORT 0 is any that is fre
 	return cmd
 }
 
-func forwardPorts(ctx context.Context, out io.Writer, f *client.Fleet, box client.Sandbox, ports []string) error {
-	supervisor, err := f.Connect(ctx, box)
-	if err != nil {
+func forwardPorts(ctx context.Context, out io.Writer, box *client.Sandbox, ports []string) error {
+	if _, err := box.Guest(ctx); err != nil {
 		return err
 	}
 	for _, text := range ports {
@@ -60,19 +58,11 @@ func forwardPorts(ctx context.Context, out io.Writer, f *client.Fleet, box clien
 			return fmt.Errorf("%w; to take any free port, write 0:%d", err, port)
 		}
 		defer listener.Close()
-		go tunnel{f, box, port}.serve(ctx, listener)
+		go tunnel{box, port}.serve(ctx, listener)
 		fmt.Fprintf(out, "%s -> %s:%d\n", listener.Addr(), printable.String(box.Name), port)
 	}
 
-	// A connection also ends when Nomad or the plugin restarts, and the sandbox then goes on.
-	for err == nil && ctx.Err() == nil {
-		select {
-		case <-supervisor.Done():
-			supervisor, err = f.Connect(ctx, box)
-		case <-ctx.Done():
-		}
-	}
-	if errors.Is(err, client.ErrEnded) {
+	if err := box.Wait(ctx); err == nil {
 		say(box.Name + " has ended")
 	} else if ctx.Err() == nil {
 		return err
@@ -98,9 +88,8 @@ func parseForward(text string) (local netip.AddrPort, port uint16, err error) {
 
 // A tunnel leads to one port of a sandbox.
 type tunnel struct {
-	fleet *client.Fleet
-	box   client.Sandbox
-	port  uint16
+	box  *client.Sandbox
+	port uint16
 }
 
 // serve returns when the listener is closed.
@@ -126,11 +115,11 @@ func (t tunnel) serve(ctx context.Context, listener *net.TCPListener) {
 // carry closes conn. Its error is only that of connecting.
 func (t tunnel) carry(ctx context.Context, conn *net.TCPConn) error {
 	defer conn.Close()
-	supervisor, err := t.fleet.Connect(ctx, t.box)
+	inside, err := t.box.Guest(ctx)
 	if err != nil {
 		return err
 	}
-	guest, err := interact.NewClient(supervisor).Dial(ctx, t.port)
+	guest, err := inside.Dial(ctx, t.port)
 	if err != nil {
 		return err
 	}

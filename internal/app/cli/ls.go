@@ -34,7 +34,7 @@ const (
 
 // A listed is a sandbox as `paddock ls` shows it.
 type listed struct {
-	client.Sandbox
+	client.Info
 	Status    control.Status `json:"status"`
 	Isolation plan.Isolation `json:"isolation,omitempty"`
 	ExpiresAt time.Time      `json:"expires_at,omitzero"`
@@ -61,9 +61,9 @@ func lsCommand() *cobra.Command {
 					fmt.Fprintln(out, printable.String(box.Name))
 				}
 			case asJSON:
-				err = errors.Join(err, printListJSON(out, askAll(cmd.Context(), f, boxes)))
+				err = errors.Join(err, printListJSON(out, askAll(cmd.Context(), boxes)))
 			default:
-				err = errors.Join(err, printListTable(out, askAll(cmd.Context(), f, boxes), options.nomad))
+				err = errors.Join(err, printListTable(out, askAll(cmd.Context(), boxes), options.nomad))
 			}
 			return err
 		},
@@ -75,13 +75,13 @@ func lsCommand() *cobra.Command {
 	return cmd
 }
 
-func askAll(ctx context.Context, f *client.Fleet, boxes []client.Sandbox) []listed {
+func askAll(ctx context.Context, boxes []*client.Sandbox) []listed {
 	rows := make([]listed, len(boxes))
 	var asking errgroup.Group
 	asking.SetLimit(maxAsked)
 	for i, box := range boxes {
 		asking.Go(func() error {
-			rows[i] = ask(ctx, f, box)
+			rows[i] = ask(ctx, box)
 			return nil
 		})
 	}
@@ -89,19 +89,15 @@ func askAll(ctx context.Context, f *client.Fleet, boxes []client.Sandbox) []list
 	return slices.DeleteFunc(rows, func(row listed) bool { return row.Status == statusEnded })
 }
 
-func ask(ctx context.Context, f *client.Fleet, box client.Sandbox) listed {
+func ask(ctx context.Context, box *client.Sandbox) listed {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	supervisor, err := f.Connect(ctx, box)
-	if errors.Is(err, client.ErrEnded) {
+	defer box.Disconnect()
+	d, err := box.Describe(ctx)
+	if errors.Is(err, wire.Ended) {
 		return listed{Status: statusEnded}
 	}
-	var d control.Description
-	if err == nil {
-		defer supervisor.Close() // nobody shares it, and Nomad limits a caller's connections
-		d, _ = control.Describe.Call(ctx, supervisor, wire.None{})
-	}
-	return listed{box, cmp.Or(d.Status, statusUnknown), d.Plan.Isolation, d.ExpiresAt}
+	return listed{box.Info, cmp.Or(d.Status, statusUnknown), d.Plan.Isolation, d.ExpiresAt}
 }
 
 // printListJSON prints an array, even of nothing, that is safe on a terminal.

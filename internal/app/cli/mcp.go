@@ -68,13 +68,13 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 	}
 	defer f.Close()
 	config := mcp.Config{
-		Fleet: f, MaxCalls: o.maxCalls,
-		Started: func(box client.Sandbox) { say(box.Name + " has started") },
-		Ended: func(box client.Sandbox, err error) {
+		Client: f, MaxCalls: o.maxCalls,
+		Started: func(box *client.Sandbox) { say(box.Name + " has started") },
+		Ended: func(box *client.Sandbox, err error) {
 			if err != nil {
 				say(fmt.Sprintf("stop %s: %v", box.Name, err))
 			} else {
-				sayEnded(ctx, f, box)
+				sayEnded(ctx, box)
 			}
 		},
 	}

@@ -43,7 +43,7 @@ func reportCommand() *cobra.Command {
 				return err
 			}
 			var page htmlreport.Report
-			finding, err := inspect(files, expected, page.Add)
+			finding, err := files.Inspect(expected, page.Add)
 			if err != nil {
 				return fmt.Errorf("%s: %w", args[0], err)
 			}

@@ -41,7 +41,7 @@ names an image. Sandboxes outlive the server, and the next one finds them.`,
 			if err != nil {
 				return err
 			}
-			defer config.Fleet.Close()
+			defer config.Client.Close()
 			server, err := e2b.New(cmd.Context(), config)
 			if err != nil {
 				return err
@@ -72,7 +72,7 @@ func (o *serveOptions) config(flags *pflag.FlagSet, argv []string) (config e2b.C
 	if config.Keys, err = o.listen.keys(); err != nil {
 		return config, err
 	}
-	if config.Fleet, err = o.open(flags); err != nil {
+	if config.Client, err = o.open(flags); err != nil {
 		return config, err
 	}
 	if config.Base, err = o.toRequest(flags, argv); err != nil {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-sandbox/paddock/internal/client/fetch"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
@@ -81,7 +81,7 @@ func (o showOptions) wants(e record.Event) bool {
 
 func (o showOptions) show(ctx context.Context, out *bufio.Writer, name string) error {
 	files, err := openRecord(ctx, name)
-	for o.follow && errors.Is(err, fetch.ErrNotYet) {
+	for o.follow && errors.Is(err, client.ErrNotYet) {
 		time.Sleep(followInterval)
 		files, err = openRecord(ctx, name)
 	}

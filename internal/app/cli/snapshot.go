@@ -116,8 +116,8 @@ func snapshotSaveCommand() *cobra.Command {
 			if err := plan.CheckName(request.Name); err != nil {
 				return err
 			}
-			return options.with(cmd.Context(), args[0], func(f *client.Fleet, box client.Sandbox) error {
-				saved, err := client.Call(cmd.Context(), f, box, control.Snapshot, request)
+			return options.use(cmd.Context(), args[0], func(box *client.Sandbox) error {
+				saved, err := box.Snapshot(cmd.Context(), request)
 				if err != nil {
 					return err
 				}
@@ -153,8 +153,8 @@ func (o *storeOptions) check() error {
 func (o *storeOptions) list(ctx context.Context) (snapshots []control.SnapshotSummary, err error) {
 	switch {
 	case o.through != "":
-		err = o.with(ctx, o.through, func(f *client.Fleet, box client.Sandbox) (err error) {
-			snapshots, err = f.Snapshots(ctx, box)
+		err = o.use(ctx, o.through, func(box *client.Sandbox) (err error) {
+			snapshots, err = box.Snapshots(ctx)
 			return err
 		})
 		return snapshots, err
@@ -168,7 +168,7 @@ func (o *storeOptions) remove(ctx context.Context, name string) error {
 	if o.through == "" {
 		return o.host.Snapshots().Remove(ctx, snapshot.Ref{Namespace: cmp.Or(o.namespace, "default"), Name: name})
 	}
-	return o.with(ctx, o.through, func(f *client.Fleet, box client.Sandbox) error { return f.RemoveSnapshot(ctx, box, name) })
+	return o.use(ctx, o.through, func(box *client.Sandbox) error { return box.RemoveSnapshot(ctx, name) })
 }
 
 func snapshotListCommand() *cobra.Command {

@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 func stopCommand() *cobra.Command {
@@ -31,10 +30,10 @@ func stopCommand() *cobra.Command {
 			stopping.SetLimit(maxAsked)
 			for i, ref := range refs {
 				stopping.Go(func() error {
-					errs[i] = options.use(cmd.Context(), ref, func(f *client.Fleet, box client.Sandbox) error {
-						err := f.Stop(cmd.Context(), box, grace)
+					errs[i] = options.use(cmd.Context(), ref, func(box *client.Sandbox) error {
+						err := box.Stop(cmd.Context(), grace)
 						if err == nil {
-							sayEnded(cmd.Context(), f, box)
+							sayEnded(cmd.Context(), box)
 						}
 						return err
 					})
@@ -51,7 +50,7 @@ func stopCommand() *cobra.Command {
 }
 
 // use runs work on the sandbox that an argument names. It is safe for concurrent use.
-func (o fleetOptions) use(ctx context.Context, ref string, work func(*client.Fleet, client.Sandbox) error) error {
+func (o fleetOptions) use(ctx context.Context, ref string, work func(*client.Sandbox) error) error {
 	f, box, err := o.find(ctx, ref)
 	if f != nil {
 		defer f.Close()
@@ -59,16 +58,16 @@ func (o fleetOptions) use(ctx context.Context, ref string, work func(*client.Fle
 	if err != nil {
 		return err
 	}
-	return work(f, box)
+	return work(box)
 }
 
 // sayEnded gives the name by which other commands take the sandbox's record.
-func sayEnded(ctx context.Context, f *client.Fleet, box client.Sandbox) {
+func sayEnded(ctx context.Context, box *client.Sandbox) {
 	message := box.Name + " has ended"
 	if box.Node != "" {
 		message += fmt.Sprintf("; its record is that of allocation %.8s", box.ID)
-	} else if files, err := f.Record(ctx, box); err == nil && box.Managed {
-		message += "; its record is " + string(files.(record.Dir))
+	} else if files, err := box.Record(ctx); err == nil && box.Managed {
+		message += "; its record is " + files.Name
 	}
 	say(message)
 }

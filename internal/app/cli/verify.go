@@ -2,7 +2,6 @@ package cli
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,31 +16,14 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
-
-// reach runs use on the control stream of the sandbox that ref names.
-func (o *fleetOptions) reach(ctx context.Context, ref string, use func(*wire.Client) error) error {
-	f, box, err := o.find(ctx, ref)
-	if f != nil {
-		defer f.Close()
-	}
-	if err != nil {
-		return err
-	}
-	client, err := f.Connect(ctx, box)
-	if err != nil {
-		return err
-	}
-	return use(client)
-}
 
 func patchCommand() *cobra.Command {
 	var o fleetOptions
@@ -50,9 +32,9 @@ func patchCommand() *cobra.Command {
 		Short: "Print the changes so far in a running sandbox's workspace, as a patch",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return o.reach(cmd.Context(), args[0], func(client *wire.Client) error {
+			return o.use(cmd.Context(), args[0], func(box *client.Sandbox) error {
 				var text bytes.Buffer // so that a failure prints no part of a patch
-				if _, err := control.ReadPatch(cmd.Context(), client, &text); err != nil {
+				if _, err := box.Diff(cmd.Context(), &text); err != nil {
 					return err
 				}
 				_, err := text.WriteTo(asText(os.Stdout))
@@ -94,17 +76,17 @@ To check a record's seal, use "paddock audit verify".`,
 		Example: "  paddock verify --file tests/hidden my-agent -- pytest tests/hidden",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			var req control.VerifyRequest
+			var verifier *plan.VerifierSpec
 			if len(args) > 1 {
-				req.Verifier = &plan.VerifierSpec{Command: args[1], Args: args[2:], Timeout: spec.Timeout}
-				if req.Verifier.Inline, err = readInline(spec.Files); err != nil {
+				verifier = &plan.VerifierSpec{Command: args[1], Args: args[2:], Timeout: spec.Timeout}
+				if verifier.Inline, err = readInline(spec.Files); err != nil {
 					return err
 				}
 			} else if spec.Files != nil || spec.Timeout != "" {
 				return errors.New("--file and --timeout go with a command: add it after --")
 			}
-			return o.reach(cmd.Context(), args[0], func(client *wire.Client) error {
-				verdict, err := control.RunVerifier(cmd.Context(), client, req, asText(os.Stderr))
+			return o.use(cmd.Context(), args[0], func(box *client.Sandbox) error {
+				verdict, err := box.Verify(cmd.Context(), verifier, asText(os.Stderr))
 				if err != nil {
 					return err
 				}

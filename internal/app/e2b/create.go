@@ -108,7 +108,7 @@ func (s *Server) provide(ctx context.Context, key *apikey.Key, spec client.Spec,
 			return context.Cause(ctx)
 		}
 	}
-	return s.startFor(ctx, key, spec, func(box client.Sandbox) error { return s.claimNew(ctx, box, t, timeout) })
+	return s.startFor(ctx, key, spec, func(box *client.Sandbox) error { return s.claimNew(ctx, box, t, timeout) })
 }
 
 // settle ends a reservation, which err says the fate of.
@@ -122,7 +122,7 @@ func (s *Server) settle(key *apikey.Key, t *tenancy, err error) {
 }
 
 // startFor is start in a key's turn. No pool, here or at another server, takes its sandbox.
-func (s *Server) startFor(ctx context.Context, key *apikey.Key, spec client.Spec, use func(client.Sandbox) error) error {
+func (s *Server) startFor(ctx context.Context, key *apikey.Key, spec client.Spec, use func(*client.Sandbox) error) error {
 	starts := s.accounts[key.Name].starts
 	select {
 	case starts <- struct{}{}:
@@ -134,7 +134,7 @@ func (s *Server) startFor(ctx context.Context, key *apikey.Key, spec client.Spec
 }
 
 // start starts a sandbox that is nobody's, and removes it if use fails.
-func (s *Server) start(ctx context.Context, spec client.Spec, recipe string, use func(client.Sandbox) error) error {
+func (s *Server) start(ctx context.Context, spec client.Spec, recipe string, use func(*client.Sandbox) error) error {
 	if !s.open.TryRLock() {
 		return refuse(http.StatusServiceUnavailable, "the server is shutting down")
 	}
@@ -143,7 +143,7 @@ func (s *Server) start(ctx context.Context, spec client.Spec, recipe string, use
 	s.starting.Store(spec.Name, nil) // which keeps surveys from it
 	defer s.starting.Delete(spec.Name)
 
-	box, err := s.Fleet.Start(ctx, spec)
+	box, err := s.Client.Start(ctx, spec)
 	if err != nil {
 		return err
 	}
@@ -157,8 +157,8 @@ func (s *Server) start(ctx context.Context, spec client.Spec, recipe string, use
 }
 
 // claimNew is claim for a sandbox whose plan has not been seen yet.
-func (s *Server) claimNew(ctx context.Context, box client.Sandbox, t *tenancy, timeout *seconds) error {
-	d, err := s.Fleet.Describe(ctx, box)
+func (s *Server) claimNew(ctx context.Context, box *client.Sandbox, t *tenancy, timeout *seconds) error {
+	d, err := box.Describe(ctx)
 	if err != nil {
 		return err
 	}
@@ -174,14 +174,14 @@ func (s *Server) claimNew(ctx context.Context, box client.Sandbox, t *tenancy, t
 
 // claim makes a sandbox that is nobody's into t. It is seen through even if the caller
 // has gone, so that it is known whose the sandbox is.
-func (s *Server) claim(ctx context.Context, box client.Sandbox, t *tenancy, ttl time.Duration) error {
+func (s *Server) claim(ctx context.Context, box *client.Sandbox, t *tenancy, ttl time.Duration) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
 	t.box, t.Since = box, time.Now().UTC()
-	_, err := client.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{
+	_, err := box.Amend(ctx, control.Amendment{
 		If: unowned, Labels: t.labels(), Expiry: &control.Expiry{After: ttl, Pause: t.AutoPause},
 	})
 	if err != nil {

@@ -9,9 +9,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -37,11 +34,11 @@ func (s *Server) metrics(c *call, t *tenancy) error {
 	if errors.Join(fromErr, toErr) != nil {
 		return invalid("start and end take seconds since 1970")
 	}
-	d, err := s.Fleet.Describe(ctx, t.box)
+	d, err := t.box.Describe(ctx)
 	if err != nil {
 		return err
 	}
-	files, err := s.Fleet.Record(ctx, t.box)
+	files, err := t.box.Record(ctx)
 	if err != nil {
 		return err
 	}
@@ -55,7 +52,7 @@ func (s *Server) metrics(c *call, t *tenancy) error {
 	if err != nil {
 		return err
 	}
-	now, err := client.Call(ctx, s.Fleet, t.box, control.Usage, wire.None{})
+	now, err := t.box.Usage(ctx)
 	if err != nil {
 		return err
 	}

@@ -73,11 +73,11 @@ func (s *Server) reach(w http.ResponseWriter, r *http.Request, to target) error 
 	if err != nil {
 		return err
 	}
-	supervisor, err := s.Fleet.Connect(r.Context(), t.box)
+	sandbox, err := t.box.Guest(r.Context())
 	if err != nil {
 		return err
 	}
-	if sandbox := interact.NewClient(supervisor); port == envd.Port {
+	if port == envd.Port {
 		envd.Handler{Sandbox: sandbox, Env: t.Env}.ServeHTTP(w, r)
 	} else {
 		s.proxy(sandbox, uint16(port)).ServeHTTP(w, r)

@@ -41,7 +41,7 @@ func (s *Server) recipeOf(request policy.Request) string {
 	encoded, _ := json.Marshal(struct { // nothing in it can fail
 		policy.Request
 		Placement client.Placement `json:",omitzero"`
-	}{request, s.Fleet.Placement()})
+	}{request, s.Client.Placement()})
 	return digest(encoded)
 }
 
@@ -63,7 +63,7 @@ type pool struct {
 }
 
 type spare struct {
-	box               client.Sandbox
+	box               *client.Sandbox
 	started, deadline time.Time
 }
 
@@ -92,12 +92,12 @@ func (p *pool) all() []spare {
 	return slices.Clone(p.spares)
 }
 
-func (p *pool) holds(box client.Sandbox) bool {
+func (p *pool) holds(box *client.Sandbox) bool {
 	return slices.ContainsFunc(p.all(), func(s spare) bool { return s.box.ID == box.ID })
 }
 
 // adopt reports whether the pool had room for a sandbox.
-func (p *pool) adopt(box client.Sandbox, d control.Description) bool {
+func (p *pool) adopt(box *client.Sandbox, d control.Description) bool {
 	if p == nil {
 		return false
 	}
@@ -115,15 +115,15 @@ func (p *pool) adopt(box client.Sandbox, d control.Description) bool {
 
 // take removes the oldest spare that is as wanted. Only a claim makes it the taker's,
 // since other servers may hold it too.
-func (p *pool) take(wanted func(spare) bool) (client.Sandbox, bool) {
+func (p *pool) take(wanted func(spare) bool) (*client.Sandbox, bool) {
 	if p == nil {
-		return client.Sandbox{}, false
+		return nil, false
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	i := slices.IndexFunc(p.spares, wanted)
 	if i < 0 {
-		return client.Sandbox{}, false
+		return nil, false
 	}
 	box := p.spares[i].box
 	p.spares = slices.Delete(p.spares, i, i+1)
@@ -173,7 +173,7 @@ func (p *pool) fill(ctx context.Context, n int) error {
 	var group sync.WaitGroup
 	for i := range n {
 		group.Go(func() {
-			errs[i] = p.server.start(ctx, client.Spec{Request: p.template.Request}, p.recipe, func(box client.Sandbox) error {
+			errs[i] = p.server.start(ctx, client.Spec{Request: p.template.Request}, p.recipe, func(box *client.Sandbox) error {
 				d, err := p.server.renew(ctx, box)
 				if err == nil && !p.adopt(box, d) {
 					p.server.discard(ctx, box)
@@ -197,16 +197,16 @@ func (p *pool) tend(ctx context.Context) {
 	})
 }
 
-func (s *Server) renew(ctx context.Context, box client.Sandbox) (control.Description, error) {
-	return client.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{If: unowned, Expiry: &control.Expiry{After: spareLife}})
+func (s *Server) renew(ctx context.Context, box *client.Sandbox) (control.Description, error) {
+	return box.Amend(ctx, control.Amendment{If: unowned, Expiry: &control.Expiry{After: spareLife}})
 }
 
 // discard removes a spare if it can claim it first. One that does not answer is left to
 // expire, and one that has ended keeps its record: either may have become somebody's.
-func (s *Server) discard(ctx context.Context, box client.Sandbox) {
+func (s *Server) discard(ctx context.Context, box *client.Sandbox) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
-	_, err := client.Call(ctx, s.Fleet, box, control.Amend, control.Amendment{
+	_, err := box.Amend(ctx, control.Amendment{
 		If: unowned, Labels: map[string]string{labelOwner: "-"}, Expiry: &control.Expiry{After: spareLife},
 	})
 	if err == nil {
@@ -215,10 +215,10 @@ func (s *Server) discard(ctx context.Context, box client.Sandbox) {
 }
 
 // remove leaves nothing of a sandbox that nobody has used, even if ctx has ended.
-func (s *Server) remove(ctx context.Context, box client.Sandbox) {
+func (s *Server) remove(ctx context.Context, box *client.Sandbox) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
-	if err := s.Fleet.Remove(ctx, box); err != nil {
+	if err := box.Remove(ctx); err != nil {
 		s.Log.Warn("an unused sandbox cannot be removed", "sandbox", box.Name, "error", err)
 	}
 }

@@ -2,14 +2,12 @@ package e2b
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"io"
 	"io/fs"
 	"net/http"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -33,12 +31,8 @@ func (s *Server) patch(c *call) error {
 }
 
 func (s *Server) livePatch(c *call, t *tenancy) error {
-	supervisor, err := s.Fleet.Connect(c.Context(), t.box)
-	if err != nil {
-		return err
-	}
 	return c.download(func(w io.Writer) error {
-		changes, err := control.ReadPatch(c.Context(), supervisor, w)
+		changes, err := t.box.Diff(c.Context(), w)
 		if err == nil && changes.Error != "" {
 			return refuse(http.StatusConflict, "no patch can be made: %s", changes.Error)
 		}
@@ -86,12 +80,8 @@ func (s *Server) verify(c *call, t *tenancy) error {
 	} else if len(req.Args)+len(req.Files)+len(req.Timeout) > 0 {
 		return invalid("args, files and timeout need a command; send none of them to run the template's verifier")
 	}
-	supervisor, err := s.Fleet.Connect(c.Context(), t.box)
-	if err != nil {
-		return err
-	}
 	var output tail
-	verdict, err := control.RunVerifier(c.Context(), supervisor, control.VerifyRequest{Verifier: verifier}, &output)
+	verdict, err := t.box.Verify(c.Context(), verifier, &output)
 	if err != nil {
 		return err
 	}
@@ -117,17 +107,17 @@ func (s *Server) record(c *call) error {
 // recordFile answers with a file of a sandbox's record. Once that has ended, its
 // result says whose it was.
 func (s *Server) recordFile(c *call, name string) error {
-	box, _, err := s.Fleet.Named(c.Context(), c.key.Namespace, c.PathValue("id"))
+	box, _, err := s.Client.Named(c.Context(), c.key.Namespace, c.PathValue("id"))
 	if err != nil {
 		return err
 	} else if box.Labels[labelRecipe] == "" {
 		return errNotFound
 	}
-	files, err := s.Fleet.Record(c.Context(), box)
+	files, err := box.Record(c.Context())
 	if err != nil {
 		return errNotFound
 	}
-	result, err := readResult(files)
+	result, err := files.Result()
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		if _, err := s.find(c.Context(), c.key, box.Name); err != nil {
@@ -154,15 +144,4 @@ func (s *Server) recordFile(c *call, name string) error {
 		_, err := io.Copy(w, file)
 		return err
 	})
-}
-
-func readResult(files record.Files) (result record.Result, err error) {
-	const enough = 16 << 20
-	file, err := files.Open(record.ResultFile, 0)
-	if err != nil {
-		return result, err
-	}
-	defer file.Close()
-	err = json.NewDecoder(io.LimitReader(file, enough)).Decode(&result)
-	return result, err
 }

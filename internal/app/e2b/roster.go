@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // The labels of a server's sandboxes. Only the first is there from the start.
@@ -48,7 +49,7 @@ type terms struct {
 
 // A tenancy is a sandbox that is some key's. It never changes.
 type tenancy struct {
-	box   client.Sandbox
+	box   *client.Sandbox
 	owner string
 	terms
 }
@@ -65,7 +66,7 @@ func (t *tenancy) labels() map[string]string {
 }
 
 // tenancyOf returns nil for a sandbox that is nobody's.
-func tenancyOf(box client.Sandbox, labels map[string]string) *tenancy {
+func tenancyOf(box *client.Sandbox, labels map[string]string) *tenancy {
 	t := &tenancy{box: box, owner: labels[labelOwner]}
 	if t.owner == "" || json.Unmarshal([]byte(labels[labelTerms]), &t.terms) != nil {
 		return nil
@@ -80,7 +81,7 @@ type roster struct {
 	reserved map[string]int         // by owner
 }
 
-func nameOf(box client.Sandbox) [2]string { return [2]string{box.Namespace, box.Name} }
+func nameOf(box *client.Sandbox) [2]string { return [2]string{box.Namespace, box.Name} }
 
 func (r *roster) add(t *tenancy) {
 	r.mu.Lock()
@@ -154,12 +155,12 @@ func (s *Server) reserve(ctx context.Context, key *apikey.Key, n int) error {
 func (s *Server) find(ctx context.Context, key *apikey.Key, id string) (*tenancy, error) {
 	t := s.roster.get(key.Namespace, id)
 	if t == nil { // another server may have made it
-		box, live, err := s.Fleet.Named(ctx, key.Namespace, id)
+		box, live, err := s.Client.Named(ctx, key.Namespace, id)
 		if err != nil {
 			return nil, err
 		}
 		if live && box.Labels[labelRecipe] != "" {
-			d, err := s.Fleet.Describe(ctx, box)
+			d, err := box.Describe(ctx)
 			if err != nil {
 				return nil, err
 			}
@@ -175,9 +176,9 @@ func (s *Server) find(ctx context.Context, key *apikey.Key, id string) (*tenancy
 }
 
 // refresh drops the sandboxes that have ended, and returns those that are not on the roster.
-func (s *Server) refresh(ctx context.Context, namespace string) (unknown []client.Sandbox, err error) {
+func (s *Server) refresh(ctx context.Context, namespace string) (unknown []*client.Sandbox, err error) {
 	before := s.roster.where(func(t *tenancy) bool { return t.box.Namespace == namespace })
-	boxes, err := s.Fleet.List(ctx, namespace)
+	boxes, err := s.Client.List(ctx, namespace)
 	if err != nil && boxes == nil {
 		return nil, err
 	}
@@ -199,12 +200,12 @@ func (s *Server) refresh(ctx context.Context, namespace string) (unknown []clien
 // wants it, or else is left to expire.
 func (s *Server) survey(ctx context.Context, namespace string) error {
 	unknown, err := s.refresh(ctx, namespace)
-	unknown = slices.DeleteFunc(unknown, func(box client.Sandbox) bool {
+	unknown = slices.DeleteFunc(unknown, func(box *client.Sandbox) bool {
 		_, ours := s.starting.Load(box.Name)
 		return ours || s.poolFor(box.Labels[labelRecipe]).holds(box)
 	})
-	inquire(ctx, unknown, func(ctx context.Context, _ int, box client.Sandbox) {
-		d, err := s.Fleet.Describe(ctx, box)
+	inquire(ctx, unknown, func(ctx context.Context, _ int, box *client.Sandbox) {
+		d, err := box.Describe(ctx)
 		if err != nil || d.Status == control.Starting {
 			return // until the next time
 		}
@@ -232,4 +233,4 @@ func inquire[T any](ctx context.Context, items []T, ask func(ctx context.Context
 	_ = group.Wait()
 }
 
-func hasEnded(err error) bool { return errors.Is(err, client.ErrEnded) }
+func hasEnded(err error) bool { return errors.Is(err, wire.Ended) }

@@ -8,9 +8,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd"
-	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -65,7 +63,7 @@ type lifecycle struct {
 }
 
 func (s *Server) detail(ctx context.Context, t *tenancy) (detail, error) {
-	d, err := s.Fleet.Describe(ctx, t.box)
+	d, err := t.box.Describe(ctx)
 	limits := d.Plan.Limits
 	out := detail{
 		identity: s.identity(t), State: control.Running, StartedAt: t.Since, EndAt: d.ExpiresAt,
@@ -98,10 +96,10 @@ func (s *Server) kill(c *call, t *tenancy) error {
 	// One that cannot be reached must still be stopped.
 	asking, cancel := context.WithTimeout(c.Context(), inquiryTimeout)
 	defer cancel()
-	if _, err := s.Fleet.Describe(asking, t.box); hasEnded(err) {
+	if _, err := t.box.Describe(asking); hasEnded(err) {
 		return err
 	}
-	if err := s.Fleet.Stop(c.Context(), t.box, 0); err != nil {
+	if err := t.box.Stop(c.Context(), 0); err != nil {
 		return err
 	}
 	s.roster.drop(t)
@@ -115,14 +113,14 @@ func (s *Server) expire(ctx context.Context, t *tenancy, timeout *seconds, exten
 	if err != nil {
 		return control.Description{}, err
 	}
-	d, err := s.Fleet.Describe(ctx, t.box)
+	d, err := t.box.Describe(ctx)
 	if err != nil {
 		return d, err
 	}
 	if left := time.Until(d.Deadline); timeout.exceeds(left) {
 		return d, errTooLong(left)
 	}
-	_, err = client.Call(ctx, s.Fleet, t.box, control.Amend, control.Amendment{Expiry: &control.Expiry{After: ttl, Pause: t.AutoPause, Extend: extend}})
+	_, err = t.box.Amend(ctx, control.Amendment{Expiry: &control.Expiry{After: ttl, Pause: t.AutoPause, Extend: extend}})
 	return d, err
 }
 
@@ -160,7 +158,7 @@ func (s *Server) connect(c *call, t *tenancy) error {
 	if before.Status != control.Paused {
 		return c.reply(http.StatusOK, s.access(c.key, t))
 	}
-	if _, err := client.Call(c.Context(), s.Fleet, t.box, control.Resume, wire.None{}); err != nil {
+	if err := t.box.Resume(c.Context()); err != nil {
 		return err
 	}
 	return c.reply(http.StatusCreated, s.access(c.key, t))
@@ -175,13 +173,13 @@ func (s *Server) pause(c *call, t *tenancy) error {
 	} else if isFalse(req.Memory) {
 		return errKeepsMemory
 	}
-	d, err := client.Call(c.Context(), s.Fleet, t.box, control.Amend, control.Amendment{Hold: true})
+	d, err := t.box.Amend(c.Context(), control.Amendment{Hold: true})
 	if err != nil {
 		return err
 	} else if d.Status == control.Paused {
 		return refuse(http.StatusConflict, "the sandbox is paused already")
 	}
-	if _, err := client.Call(c.Context(), s.Fleet, t.box, control.Pause, control.PauseRequest{}); err != nil {
+	if err := t.box.Pause(c.Context(), false); err != nil {
 		return err
 	}
 	return c.reply(http.StatusNoContent, nil)

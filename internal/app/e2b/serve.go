@@ -29,7 +29,7 @@ const surveyInterval = 10 * time.Second
 
 // Config is the operator's settings.
 type Config struct {
-	Fleet *client.Fleet
+	Client *client.Client
 	// Snapshots is this machine's store. It is nil if the fleet is a cluster's.
 	Snapshots *snapshot.Store
 	// Keys must each have a namespace.

@@ -12,7 +12,7 @@ import (
 	"testing/synctest"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
-	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/client/local"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -32,7 +32,7 @@ func stalling(t *testing.T, release <-chan struct{}) *Server {
 	host := sandbox.Host{StateDir: t.TempDir()}
 	s, err := New(t.Context(), Config{
 		Keys: keys, Snapshots: host.Snapshots(), Templates: []policy.Template{{Name: BaseTemplate}}, Log: slog.New(slog.DiscardHandler),
-		Fleet: client.Local(host, func(_ context.Context, r policy.Request) (sandbox.Config, error) {
+		Client: local.New(host, func(_ context.Context, r policy.Request) (sandbox.Config, error) {
 			if r.Namespace == "slow" {
 				<-release
 			}

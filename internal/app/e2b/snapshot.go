@@ -88,7 +88,7 @@ func (s *Server) storedSnapshots(ctx context.Context, key *apikey.Key, source st
 	if err != nil {
 		return "", nil, err
 	}
-	all, err := s.Fleet.Snapshots(ctx, t.box)
+	all, err := t.box.Snapshots(ctx)
 	for _, entry := range all {
 		made[entry.Name] = entry.CreatedAt
 	}
@@ -101,7 +101,7 @@ func (s *Server) removeSnapshot(ctx context.Context, key *apikey.Key, snap saved
 		return s.Snapshots.Remove(ctx, snapshot.Ref{Namespace: key.Namespace, Name: snap.stored()})
 	}
 	for _, t := range s.roster.where(func(t *tenancy) bool { return t.box.Namespace == key.Namespace && t.box.Node == snap.node }) {
-		if err := s.Fleet.RemoveSnapshot(ctx, t.box, snap.stored()); !hasEnded(err) {
+		if err := t.box.RemoveSnapshot(ctx, snap.stored()); !hasEnded(err) {
 			return err
 		}
 	}
@@ -114,9 +114,9 @@ func (s *Server) removeSnapshot(ctx context.Context, key *apikey.Key, snap saved
 		return err
 	}
 	defer s.roster.settle(key, nil)
-	return s.startFor(ctx, key, spec, func(box client.Sandbox) error {
+	return s.startFor(ctx, key, spec, func(box *client.Sandbox) error {
 		defer s.remove(ctx, box)
-		return s.Fleet.RemoveSnapshot(ctx, box, snap.stored())
+		return box.RemoveSnapshot(ctx, snap.stored())
 	})
 }
 
@@ -157,7 +157,7 @@ func (s *Server) snapshot(c *call, t *tenancy) error {
 		return err
 	}
 	defer release()
-	if _, err := client.Call(c.Context(), s.Fleet, t.box, control.Snapshot, control.SnapshotRequest{Name: snap.stored(), DiskOnly: isFalse(req.Memory)}); err != nil {
+	if _, err := t.box.Snapshot(c.Context(), control.SnapshotRequest{Name: snap.stored(), DiskOnly: isFalse(req.Memory)}); err != nil {
 		return err
 	}
 	return c.reply(http.StatusCreated, snap.info())
@@ -251,9 +251,9 @@ func (s *Server) fork(c *call, parent *tenancy) error {
 	if err := s.reserve(ctx, c.key, req.Count); err != nil {
 		return err
 	}
-	point, pointErr := client.Call(ctx, s.Fleet, parent.box, control.Snapshot, control.SnapshotRequest{Name: snapshot.NewForkName()})
+	point, pointErr := parent.box.Snapshot(ctx, control.SnapshotRequest{Name: snapshot.NewForkName()})
 	// Each fork holds on to it. Failing this, it ages out.
-	defer func() { _ = s.Fleet.RemoveSnapshot(context.WithoutCancel(ctx), parent.box, point.Name) }()
+	defer func() { _ = parent.box.RemoveSnapshot(context.WithoutCancel(ctx), point.Name) }()
 	spec.Node, spec.Spec = parent.box.Node, fromSnapshot(spec.Spec, point.Name)
 
 	results := make([]forkResult, req.Count)
@@ -262,7 +262,7 @@ func (s *Server) fork(c *call, parent *tenancy) error {
 		forks.Go(func() {
 			t, err := &tenancy{owner: parent.owner, terms: parent.terms}, pointErr
 			if t.Repeat = ""; err == nil {
-				err = s.startFor(ctx, c.key, spec, func(box client.Sandbox) error { return s.claimNew(ctx, box, t, req.Timeout) })
+				err = s.startFor(ctx, c.key, spec, func(box *client.Sandbox) error { return s.claimNew(ctx, box, t, req.Timeout) })
 			}
 			if s.settle(c.key, t, err); err != nil {
 				results[i].Error = explain(err)

@@ -30,7 +30,7 @@ const instructions = `These tools work in one isolated Linux sandbox, which is y
 
 // A Config says what sandboxes a Server starts.
 type Config struct {
-	Fleet *client.Fleet
+	Client *client.Client
 	// Request is for every sandbox. An API key may replace its namespace.
 	Request policy.Request
 	// Decide foretells a sandbox's plan. If it is nil, as where only a node knows, the
@@ -40,8 +40,8 @@ type Config struct {
 	MaxCalls int
 
 	// Started and Ended are told of each sandbox. Ended has the error of stopping it.
-	Started func(client.Sandbox)
-	Ended   func(client.Sandbox, error)
+	Started func(*client.Sandbox)
+	Ended   func(*client.Sandbox, error)
 }
 
 // A Server serves any number of sessions.

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -43,7 +44,7 @@ type session struct {
 
 	// wanted asks keep for the sandbox, and takes the answer.
 	wanted chan chan<- error
-	box    client.Sandbox // set before the first answer that is nil
+	box    *client.Sandbox // set before the first answer that is nil
 
 	python python
 
@@ -96,7 +97,7 @@ func (s *session) start() (err error) {
 		return err
 	}
 	spec := client.Spec{Name: "mcp-" + client.NewName()[:12], Request: s.request()}
-	if s.box, err = s.server.Fleet.Start(s.life, spec); err != nil {
+	if s.box, err = s.server.Client.Start(s.life, spec); err != nil {
 		s.server.quotas.release(s.key)
 		return fmt.Errorf("the sandbox did not start: %w", err)
 	}
@@ -108,7 +109,7 @@ func (s *session) start() (err error) {
 func (s *session) stop() {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), patience)
 	defer cancel()
-	err := s.server.Fleet.Stop(ctx, s.box, stopGrace)
+	err := s.box.Stop(ctx, stopGrace)
 	s.server.quotas.release(s.key)
 	s.server.Ended(s.box, err)
 }
@@ -117,26 +118,26 @@ func (s *session) stop() {
 func (s *session) renew() {
 	ctx, cancel := context.WithTimeout(s.life, lease/6)
 	defer cancel()
-	_, _ = client.Call(ctx, s.server.Fleet, s.box, control.Amend, control.Amendment{Expiry: &control.Expiry{After: lease}})
+	_, _ = s.box.Amend(ctx, control.Amendment{Expiry: &control.Expiry{After: lease}})
 }
 
 // connect returns a connection to the sandbox's supervisor, and starts that if need be.
-func (s *session) connect(ctx context.Context) (*wire.Client, error) {
+func (s *session) connect(ctx context.Context) (interact.Client, error) {
 	answer := make(chan error, 1)
 	for wanted := s.wanted; ; wanted = nil {
 		select {
 		case wanted <- answer:
 		case err := <-answer:
 			if err != nil {
-				return nil, err
+				return interact.Client{}, err
 			}
-			supervisor, err := s.server.Fleet.Connect(ctx, s.box)
-			if errors.Is(err, client.ErrEnded) {
+			guest, err := s.box.Guest(ctx)
+			if errors.Is(err, wire.Ended) {
 				err = s.obituary(ctx)
 			}
-			return supervisor, err
+			return guest, err
 		case <-ctx.Done():
-			return nil, context.Cause(ctx)
+			return interact.Client{}, context.Cause(ctx)
 		}
 	}
 }
@@ -144,7 +145,7 @@ func (s *session) connect(ctx context.Context) (*wire.Client, error) {
 // obituary says why the sandbox has ended. No other takes its place, or its limits would be none.
 func (s *session) obituary(ctx context.Context) error {
 	why := "its record does not say why"
-	if files, err := s.server.Fleet.Record(ctx, s.box); err == nil {
+	if files, err := s.box.Record(ctx); err == nil {
 		if finding, err := record.Inspect(files, nil, func(record.Event) {}); err == nil && finding.Result != nil {
 			why = strings.TrimSuffix(string(finding.Result.Outcome)+": "+finding.Result.Message, ": ")
 		}
@@ -156,11 +157,10 @@ func (s *session) plan(ctx context.Context) (plan.Plan, error) {
 	if decide := s.server.Decide; decide != nil {
 		return decide(ctx, s.request())
 	}
-	supervisor, err := s.connect(ctx)
-	if err != nil {
+	if _, err := s.connect(ctx); err != nil {
 		return plan.Plan{}, err
 	}
-	description, err := control.Describe.Call(ctx, supervisor, wire.None{})
+	description, err := s.box.Describe(ctx)
 	return description.Plan, err
 }
 
@@ -191,10 +191,10 @@ func (s *session) stateRules(ctx context.Context, list *mcp.ListToolsResult) err
 
 // refusals reports what the sandbox has been refused since it was last asked. The words
 // are the supervisor's, so a program that hides the reason does not hide it from the model.
-func (s *session) refusals(ctx context.Context, supervisor *wire.Client) string {
+func (s *session) refusals(ctx context.Context) string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	refused, err := control.Refusals.Call(ctx, supervisor, s.explained)
+	refused, err := s.box.Denials(ctx, s.explained)
 	if err != nil {
 		return ""
 	}

@@ -22,7 +22,7 @@ func (c call) snapshot(ctx context.Context, _ wire.None) (*mcp.CallToolResult, e
 		return nil, fmt.Errorf("this session has made its %d snapshots", maxSnapshots)
 	}
 	name := fmt.Sprintf("%s-%d", c.box.Name, len(c.snapshots)+1)
-	made, err := control.Snapshot.Call(ctx, c.supervisor, control.SnapshotRequest{Name: name})
+	made, err := c.box.Snapshot(ctx, control.SnapshotRequest{Name: name})
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,7 @@ func (c call) snapshot(ctx context.Context, _ wire.None) (*mcp.CallToolResult, e
 }
 
 func (c call) reset(ctx context.Context, _ wire.None) (*mcp.CallToolResult, error) {
-	if _, err := control.Reset.Call(ctx, c.supervisor, wire.None{}); err != nil {
+	if err := c.box.Reset(ctx); err != nil {
 		return nil, err
 	}
 	return success("The sandbox is as it was at its start."), nil
@@ -43,7 +43,7 @@ func (c call) reset(ctx context.Context, _ wire.None) (*mcp.CallToolResult, erro
 
 func (c call) diff(ctx context.Context, _ wire.None) (*mcp.CallToolResult, error) {
 	var patch clip
-	changes, err := control.ReadPatch(ctx, c.supervisor, &patch)
+	changes, err := c.box.Diff(ctx, &patch)
 	if err != nil {
 		return nil, err
 	} else if changes.Error != "" {

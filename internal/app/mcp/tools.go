@@ -48,8 +48,7 @@ func addTools(s *mcp.Server) {
 // A call is one use of a tool, in a sandbox that is running.
 type call struct {
 	*session
-	supervisor *wire.Client
-	guest      interact.Client
+	guest interact.Client
 }
 
 // add serves a tool whose arguments are an In. Its error becomes a result that the model reads.
@@ -62,7 +61,7 @@ func add[In any](server *mcp.Server, run func(call, context.Context, In) (*mcp.C
 	}
 	mcp.AddTool(server, tool, func(ctx context.Context, _ *mcp.CallToolRequest, in In) (*mcp.CallToolResult, any, error) {
 		s := ctx.Value(sessionKey{}).(*session)
-		supervisor, err := s.connect(ctx)
+		guest, err := s.connect(ctx)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -73,13 +72,13 @@ func add[In any](server *mcp.Server, run func(call, context.Context, In) (*mcp.C
 		bounded, cancel := context.WithTimeoutCause(ctx, limit, errors.New("the sandbox did not answer in time"))
 		defer cancel()
 
-		result, err := run(call{s, supervisor, interact.NewClient(supervisor)}, bounded, in)
-		if err != nil && s.server.Fleet.HasEnded(ctx, s.box) {
+		result, err := run(call{s, guest}, bounded, in)
+		if err != nil && s.box.HasEnded(ctx) {
 			return nil, nil, s.obituary(ctx)
 		} else if err != nil {
 			result = failure(plain(err.Error()))
 		}
-		if refused := s.refusals(ctx, supervisor); refused != "" {
+		if refused := s.refusals(ctx); refused != "" {
 			result.Content = append(result.Content, &mcp.TextContent{Text: refused})
 		}
 		return result, nil, nil

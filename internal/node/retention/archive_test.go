@@ -71,7 +71,7 @@ func (k task) end() {
 	must(k.t, errors.Join(err, k.End(&result), record.Seal(k.Dir, result, key)))
 }
 
-func (k task) copyDir() string { return filepath.Join(k.AllocDir, PublicDir, "agent", "1") }
+func (k task) copyDir() string { return filepath.Join(k.AllocDir, record.PublicDir, "agent", "1") }
 
 // runFor runs an archive for some of a synctest bubble's time.
 func runFor(t *testing.T, a *Archive, d time.Duration) {
@@ -204,16 +204,16 @@ func TestCopyIsWrittenThroughNothingPlanted(t *testing.T) {
 		relative, err := filepath.Rel(filepath.Dir(at), to)
 		return errors.Join(err, os.Symlink(relative, at))
 	}
-	const attempt = PublicDir + "/agent/1/"
+	const attempt = record.PublicDir + "/agent/1/"
 	for name, c := range map[string]struct {
 		plant  func(to, at string) error
 		to, at string
 		copied bool
 	}{
-		"nothing":               {func(_, _ string) error { return nil }, "", PublicDir, true},
-		"link to a directory":   {os.Symlink, "", PublicDir, false},
-		"link within":           {relativeLink, "", PublicDir + "/agent", false},
-		"a task's directory":    {openDir, "", PublicDir, false},
+		"nothing":               {func(_, _ string) error { return nil }, "", record.PublicDir, true},
+		"link to a directory":   {os.Symlink, "", record.PublicDir, false},
+		"link within":           {relativeLink, "", record.PublicDir + "/agent", false},
+		"a task's directory":    {openDir, "", record.PublicDir, false},
 		"link as the log":       {relativeLink, "victim", attempt + record.AuditFile, true},
 		"hard link as the log":  {hardLink, "victim", attempt + record.AuditFile, true},
 		"FIFO as the log":       {fifo, "", attempt + record.AuditFile, true},

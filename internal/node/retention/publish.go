@@ -16,10 +16,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-// PublicDir is in an allocation's directory. It has a copy of each record at
-// TASK/ATTEMPT, where Nomad's file API serves it under Nomad's ACLs.
-const PublicDir = "paddock-records"
-
 // publisher keeps those copies. No task can write there, but a job's author can
 // have Nomad do it, with a template or an artifact. So a copy is believed only for
 // its seal, is never the original's inode, and is written as root through nothing
@@ -35,7 +31,7 @@ func (publisher) Deliver(_ context.Context, e Entry, _ *record.Cursor, final boo
 	} else if err != nil {
 		return err
 	}
-	for _, name := range []string{PublicDir, e.Task, strconv.Itoa(e.Attempt)} {
+	for _, name := range []string{record.PublicDir, e.Task, strconv.Itoa(e.Attempt)} {
 		if dir, err = descend(dir, name); err != nil {
 			return fmt.Errorf("copy the record to the allocation: %w", err)
 		}

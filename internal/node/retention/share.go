@@ -30,7 +30,7 @@ func share(e Entry) error {
 		return err
 	}
 	defer alloc.Close()
-	draft := path.Join(PublicDir, e.Task, ".shared")
+	draft := path.Join(record.PublicDir, e.Task, ".shared")
 	defer alloc.RemoveAll(draft) //nolint:errcheck // it has moved, unless that failed
 	if err := alloc.RemoveAll(draft); err != nil {
 		return err

@@ -23,6 +23,10 @@ type Files interface {
 	Open(name string, offset int64) (io.ReadCloser, error)
 }
 
+// PublicDir is in an allocation's directory. It has a copy of each record at
+// TASK/ATTEMPT, where Nomad's file API serves it under Nomad's ACLs.
+const PublicDir = "paddock-records"
+
 // A Dir is a record on this machine.
 type Dir string
 

@@ -10,7 +10,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/internal/client/remote"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
@@ -52,7 +52,7 @@ func (t *Task) Output(stream string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := remote.CheckStarted(alloc, t.Name); err != nil {
+	if err := client.CheckStarted(alloc, t.Name); err != nil {
 		return "", err
 	}
 	path := fmt.Sprintf("/v1/client/fs/logs/%s?task=%s&type=%s&origin=start&plain=true", t.Alloc.ID, t.Name, stream)

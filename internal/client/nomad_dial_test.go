@@ -1,4 +1,4 @@
-package remote
+package client
 
 import (
 	"net/http"
@@ -31,7 +31,7 @@ func TestNodesAreReachedOnlyThroughTheAgent(t *testing.T) {
 	mux.HandleFunc("/v1/client/", refuse(&forwarded))
 	client, alloc := faulty.Agent(t, mux), &nomad.Allocation{ID: "a", NodeID: "n"}
 	ask := func() {
-		_, _ = Dial(t.Context(), client, alloc, "task") // all three are refused
+		_, _ = DialTask(t.Context(), client, alloc, "task") // all three are refused
 		_, _ = client.AllocFS().Cat(alloc, "file", nil)
 		_, failed := client.AllocFS().Logs(alloc, false, "task", "stdout", "start", 0, nil, nil)
 		<-failed

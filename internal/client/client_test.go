@@ -33,7 +33,7 @@ profile "p" {
 		Limits: &policy.LimitsSpec{},
 	}}}
 	var job nomad.Job
-	sent, err := json.Marshal(Job(spec, 2000))
+	sent, err := json.Marshal(newJob(spec, 2000))
 	if err == nil {
 		err = json.Unmarshal(sent, &job)
 	}
@@ -58,7 +58,10 @@ func TestLabelsSurviveAJob(t *testing.T) {
 }
 
 func TestMatch(t *testing.T) {
-	boxes := []Sandbox{{ID: "ab12", Name: "web", Task: "a"}, {ID: "ab12", Name: "web", Task: "b"}, {ID: "cd34", Name: "ab"}, {ID: "ef56", Name: "job/dispatch-1", Task: "a"}}
+	var boxes []*Sandbox
+	for _, info := range []Info{{ID: "ab12", Name: "web", Task: "a"}, {ID: "ab12", Name: "web", Task: "b"}, {ID: "cd34", Name: "ab"}, {ID: "ef56", Name: "job/dispatch-1", Task: "a"}} {
+		boxes = append(boxes, &Sandbox{Info: info})
+	}
 	for ref, want := range map[string][]string{
 		"web": {"ab12/a", "ab12/b"}, "web/b": {"ab12/b"}, "AB1/a": {"ab12/a"}, "ab": {"cd34"}, "cd": {"cd34"},
 		"job/dispatch-1": {"ef56/a"}, "job/dispatch-1/a": {"ef56/a"}, "": nil, "/a": nil, "we": nil, "web/c": nil,

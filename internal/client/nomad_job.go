@@ -11,14 +11,13 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
 	driverName = "paddock"
-	// TaskName names the group and the task of a job that [Job] made.
-	TaskName = "sandbox"
+	// taskName names the group and the task of a job that newJob made.
+	taskName = "sandbox"
 
 	// metaLabels holds a managed job's labels, as a URL's query.
 	metaLabels = "paddock_labels"
@@ -35,18 +34,19 @@ const (
 	DefaultMemory = 512 * plan.MiB
 )
 
-// Job returns the batch job that runs a spec once, with its text taken literally. The
-// job's ID is the spec's name. CoreMHz, from [CoreMHz], turns CPUs into Nomad's unit.
-func Job(spec Spec, coreMHz int) *nomad.Job {
+// newJob returns the batch job that runs a spec once, with its text taken literally. The
+// job's ID is the spec's name. One CPU is mhz.
+func newJob(spec Spec, mhz int) *nomad.Job {
 	task := &nomad.Task{
-		Name: TaskName, Driver: driverName, User: spec.User, Config: Config(spec.Spec), Env: map[string]string{},
+		Name: taskName, Driver: driverName, User: spec.User, Config: encodeBlock(reflect.ValueOf(spec.Spec)), Env: map[string]string{},
 		Resources: &nomad.Resources{
-			CPU:      new(max(1, int(cmp.Or(spec.CPUs, DefaultCPUs)*float64(coreMHz)))),
+			CPU:      new(max(1, int(cmp.Or(spec.CPUs, DefaultCPUs)*float64(mhz)))),
 			MemoryMB: new(int((cmp.Or(spec.Memory, DefaultMemory) + plan.MiB - 1) / plan.MiB)),
 		},
 	}
 	for name, value := range spec.Env {
-		if task.Env[name] = strings.ReplaceAll(value, "${", "${NOMAD_META_"+metaDollar+"}{"); task.Env[name] != value {
+		task.Env[name] = strings.ReplaceAll(value, "${", "${NOMAD_META_"+metaDollar+"}{")
+		if task.Env[name] != value {
 			task.Meta = map[string]string{metaDollar: "$"}
 		}
 	}
@@ -61,7 +61,7 @@ func Job(spec Spec, coreMHz int) *nomad.Job {
 	job := &nomad.Job{
 		ID: &spec.Name, Name: &spec.Name, Namespace: new(cmp.Or(spec.Namespace, "default")), Type: new(nomad.JobTypeBatch),
 		TaskGroups: []*nomad.TaskGroup{{
-			Name: new(TaskName), Tasks: []*nomad.Task{task},
+			Name: new(taskName), Tasks: []*nomad.Task{task},
 			RestartPolicy:    &nomad.RestartPolicy{Attempts: new(0), Mode: new(nomad.RestartPolicyModeFail)},
 			ReschedulePolicy: &nomad.ReschedulePolicy{Attempts: new(0), Unlimited: new(false)},
 		}},
@@ -93,15 +93,14 @@ func decodeLabels(text string) map[string]string {
 	return labels
 }
 
-// Config returns a task's config block, escaped so that the node evaluates none of it.
-func Config(spec policy.Spec) map[string]any { return encodeBlock(reflect.ValueOf(spec)) }
-
+// encodeBlock returns a struct as a task's config block, escaped so that the node evaluates none of it.
 func encodeBlock(v reflect.Value) map[string]any {
 	block := map[string]any{}
 	for field, value := range v.Fields() {
 		if tag, ok := field.Tag.Lookup("hcl"); ok && !value.IsZero() {
 			name, _, _ := strings.Cut(tag, ",")
-			if block[name] = encodeValue(value); reflect.Indirect(value).Kind() == reflect.Struct {
+			block[name] = encodeValue(value)
+			if reflect.Indirect(value).Kind() == reflect.Struct {
 				block[name] = []any{block[name]}
 			}
 		}
@@ -112,7 +111,8 @@ func encodeBlock(v reflect.Value) map[string]any {
 var escaper = strings.NewReplacer("${", "$${", "%{", "%%{")
 
 func encodeValue(v reflect.Value) any {
-	switch v = reflect.Indirect(v); v.Kind() {
+	v = reflect.Indirect(v)
+	switch v.Kind() {
 	case reflect.String:
 		return escaper.Replace(v.String())
 	case reflect.Int:
@@ -130,18 +130,17 @@ func encodeValue(v reflect.Value) any {
 	}
 }
 
-// CoreMHz returns what Nomad counts as one core on the slowest node of the placement's
+// coreMHz returns what Nomad counts as one core on the slowest node of the placement's
 // pool that has the driver, so that no sandbox gets more CPUs than it asked for. To a token
 // that cannot read nodes, a core is 2000 MHz.
-func CoreMHz(ctx context.Context, client *nomad.Client, placement Placement) int {
-	query := (&nomad.QueryOptions{}).WithContext(ctx)
-	stubs, _, _ := client.Nodes().List(query)
+func coreMHz(ctx context.Context, api *nomad.Client, placement Placement) int {
+	stubs, _, _ := api.Nodes().List(query(ctx, ""))
 	slowest := 0
 	for _, stub := range stubs {
 		if stub.Status != nomad.NodeStatusReady || stub.Drivers[driverName] == nil || !placement.admits(stub.NodePool) {
 			continue
 		}
-		node, _, err := client.Nodes().Info(stub.ID, query)
+		node, _, err := api.Nodes().Info(stub.ID, query(ctx, ""))
 		if err != nil || node.NodeResources == nil {
 			continue
 		}

@@ -11,37 +11,36 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-func (c *cluster) start(ctx context.Context, spec Spec) (Sandbox, error) {
-	release, err := acquire(ctx, c.starts)
-	if err != nil {
-		return Sandbox{}, err
+func (c *cluster) Start(ctx context.Context, spec Spec) (Info, error) {
+	if err := c.starts.Acquire(ctx, 1); err != nil {
+		return Info{}, err
 	}
-	defer release()
-	job := Job(spec, c.coreMHz())
+	defer c.starts.Release(1)
+	job := newJob(spec, c.coreMHz())
 	c.placement.apply(job)
 	job.SetMeta(metaLabels, encodeLabels(spec.Labels))
 
-	// A caller who gave up must still learn whether there is a job to remove.
-	regardless, cancel := context.WithTimeout(context.WithoutCancel(ctx), dialTimeout)
+	// Even if the caller gives up, we must learn whether there is a job to remove.
+	registerCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), dialTimeout)
 	defer cancel()
-	evalID, err := c.register(regardless, job)
+	evalID, err := c.register(registerCtx, job)
 	if err != nil {
-		return Sandbox{}, err
+		return Info{}, err
 	}
 	box, err := c.awaitStart(ctx, spec.Namespace, evalID)
 	if err == nil && spec.Spec.Worker == nil {
 		err = c.awaitCommand(ctx, box)
 	}
 	if err != nil {
-		regardless, cancel := context.WithTimeout(context.WithoutCancel(ctx), dialTimeout)
+		purgeCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), dialTimeout)
 		defer cancel()
-		return Sandbox{}, errors.Join(err, c.forget(regardless, Sandbox{Name: spec.Name, Namespace: spec.Namespace}))
+		purgeErr := c.Purge(purgeCtx, Info{Name: spec.Name, Namespace: spec.Namespace})
+		return Info{}, errors.Join(err, purgeErr)
 	}
 	return box, nil
 }
@@ -49,34 +48,35 @@ func (c *cluster) start(ctx context.Context, spec Spec) (Sandbox, error) {
 // register replaces no job but that of a managed sandbox that has ended.
 func (c *cluster) register(ctx context.Context, job *nomad.Job) (evalID string, err error) {
 	taken := fmt.Errorf("%s: %w", *job.ID, ErrExists)
-	if old, _, err := c.client.Jobs().Info(*job.ID, query(ctx, *job.Namespace)); err == nil {
+	if old, _, err := c.api.Jobs().Info(*job.ID, query(ctx, *job.Namespace)); err == nil {
 		if _, managed := old.Meta[metaLabels]; !managed || *old.Status != "dead" {
 			return "", taken
 		}
 		// Nomad would not run the same batch job twice.
-		if err := c.forget(ctx, Sandbox{Name: *job.ID, Namespace: *job.Namespace}); err != nil {
+		if err := c.Purge(ctx, Info{Name: *job.ID, Namespace: *job.Namespace}); err != nil {
 			return "", err
 		}
 	}
-	reply, _, err := c.client.Jobs().EnforceRegister(job, 0, write(ctx, *job.Namespace))
+	reply, _, err := c.api.Jobs().EnforceRegister(job, 0, write(ctx, *job.Namespace))
 	if err != nil && strings.Contains(err.Error(), nomad.RegisterEnforceIndexErrPrefix) {
 		return "", taken
-	} else if err != nil {
+	}
+	if err != nil {
 		return "", fmt.Errorf("submit the sandbox's job: %w", err)
 	}
 	return reply.EvalID, nil
 }
 
-func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (Sandbox, error) {
+func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (Info, error) {
 	id, err := c.awaitPlacement(ctx, namespace, evalID)
 	if err != nil {
-		return Sandbox{}, err
+		return Info{}, err
 	}
 	alloc, err := c.await(ctx, namespace, id, func(a *nomad.Allocation) bool { return a.ClientStatus != nomad.AllocClientStatusPending })
 	if err != nil {
-		return Sandbox{}, err
+		return Info{}, err
 	}
-	state := cmp.Or(alloc.TaskStates[TaskName], new(nomad.TaskState))
+	state := cmp.Or(alloc.TaskStates[taskName], new(nomad.TaskState))
 	if !state.StartedAt.IsZero() {
 		return sandboxesOf(alloc)[0], nil
 	}
@@ -87,30 +87,29 @@ func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (San
 	if _, said, ok := strings.Cut(reason, " desc = "); ok {
 		reason = said // without gRPC's wrapping
 	}
-	return Sandbox{}, wire.DecodeError(reason)
+	return Info{}, wire.DecodeError(reason)
 }
 
-// awaitCommand covers what follows Nomad's word that a task runs, which only means that
-// its sandbox is ready. A caller who may not reach the sandbox has to take that word.
-func (c *cluster) awaitCommand(ctx context.Context, box Sandbox) error {
-	client, err := c.dial(ctx, box)
+// awaitCommand waits for the command to start. When Nomad says that a task runs, only its
+// sandbox is ready. A caller who cannot reach the sandbox learns no more than that.
+func (c *cluster) awaitCommand(ctx context.Context, box Info) error {
+	conn, err := c.Dial(ctx, box)
 	if err == nil {
-		defer client.Close()
-		_, err = control.Started.Call(ctx, client, wire.None{})
-	} else if !errors.Is(err, ErrEnded) {
+		defer conn.Close()
+		if _, err := control.Started.Call(ctx, conn, wire.None{}); err == nil {
+			return nil
+		}
+	} else if !errors.Is(err, wire.Ended) {
 		return context.Cause(ctx)
 	}
-	if err == nil {
-		return nil
-	}
 	// The task has ended, or is about to, unless it was only the connection that broke.
-	ending, cancel := context.WithTimeout(ctx, dialTimeout)
+	endCtx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	alloc, err := c.await(ending, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return hasEnded(a.TaskStates[TaskName]) })
+	alloc, err := c.await(endCtx, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return isDead(a.TaskStates[taskName]) })
 	if err != nil {
 		return context.Cause(ctx)
 	}
-	for _, event := range alloc.TaskStates[TaskName].Events {
+	for _, event := range alloc.TaskStates[taskName].Events {
 		if reason, ok := strings.CutPrefix(event.Message, string(record.StartFailed)+": "); ok {
 			return errors.New(reason)
 		}
@@ -119,8 +118,9 @@ func (c *cluster) awaitCommand(ctx context.Context, box Sandbox) error {
 }
 
 func (c *cluster) awaitPlacement(ctx context.Context, namespace, evalID string) (allocID string, err error) {
-	for q := query(ctx, namespace); ; {
-		eval, meta, err := c.client.Evaluations().Info(evalID, q)
+	q := query(ctx, namespace)
+	for {
+		eval, meta, err := c.api.Evaluations().Info(evalID, q)
 		if err != nil {
 			return "", fmt.Errorf("follow the sandbox's placement: %w", err)
 		}
@@ -128,22 +128,22 @@ func (c *cluster) awaitPlacement(ctx context.Context, namespace, evalID string) 
 			q.WaitIndex = meta.LastIndex
 			continue
 		}
-		if metric := eval.FailedTGAllocs[TaskName]; metric != nil {
-			return "", fmt.Errorf("%w: %s", ErrNoRoom, ExplainPlacement(metric))
+		if metric := eval.FailedTGAllocs[taskName]; metric != nil {
+			return "", wire.NoRoom.Errorf("there is no room for the sandbox: %s", explainPlacement(metric))
 		}
-		placed, err := servers.Answer(c.client.Jobs().Allocations(eval.JobID, false, query(ctx, namespace)))
+		placed, err := fromServers(c.api.Jobs().Allocations(eval.JobID, false, query(ctx, namespace)))
 		if err != nil {
 			return "", fmt.Errorf("follow the sandbox's placement: %w", err)
 		}
 		if len(placed) == 0 { // as when schedulers race for the last of a node
-			return "", fmt.Errorf("%w: its evaluation is %s: %s", ErrNoRoom, eval.Status, eval.StatusDescription)
+			return "", wire.NoRoom.Errorf("there is no room for the sandbox: its evaluation is %s: %s", eval.Status, eval.StatusDescription)
 		}
 		return placed[0].ID, nil
 	}
 }
 
-// ExplainPlacement says why Nomad found no node.
-func ExplainPlacement(m *nomad.AllocationMetric) string {
+// explainPlacement says why Nomad found no node.
+func explainPlacement(m *nomad.AllocationMetric) string {
 	var reasons []string
 	for _, constraint := range slices.Sorted(maps.Keys(m.ConstraintFiltered)) {
 		reasons = append(reasons, fmt.Sprintf("%q ruled out %d", constraint, m.ConstraintFiltered[constraint]))

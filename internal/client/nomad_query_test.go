@@ -1,4 +1,4 @@
-package servers_test
+package client
 
 import (
 	"errors"
@@ -7,7 +7,6 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/internal/client/servers"
 	"github.com/paddock-sandbox/paddock/internal/testutil/faulty"
 )
 
@@ -24,8 +23,8 @@ func TestOnlyServersCanSayThatAnAllocationIsMissing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			mux := http.NewServeMux() // which finds no allocation by its ID
 			mux.HandleFunc("/v1/allocations", func(w http.ResponseWriter, _ *http.Request) { faulty.Answer(w, c.index, c.listed) })
-			_, _, err := servers.Allocation(faulty.Agent(t, mux), "a", &nomad.QueryOptions{})
-			if servers.IsMissing(err) != c.missing || errors.Is(err, servers.ErrNoAnswer) == c.missing {
+			_, _, err := readAllocation(faulty.Agent(t, mux), "a", &nomad.QueryOptions{})
+			if isMissing(err) != c.missing || errors.Is(err, errNoAnswer) == c.missing {
 				t.Errorf("got %v", err)
 			}
 		})
@@ -39,13 +38,13 @@ func TestOnlyServersCanSayThatAJobIsStopped(t *testing.T) {
 	}{
 		"they stopped it":       {written: 7},
 		"they have no such job": {read: 7},
-		"the agent is stopping": {want: servers.ErrNoAnswer},
+		"the agent is stopping": {want: errNoAnswer},
 	} {
 		t.Run(name, func(t *testing.T) {
 			mux := http.NewServeMux()
 			mux.HandleFunc("DELETE /v1/job/j", func(w http.ResponseWriter, _ *http.Request) { faulty.Answer(w, c.written, struct{}{}) })
 			mux.HandleFunc("GET /v1/job/j/", func(w http.ResponseWriter, _ *http.Request) { faulty.Answer(w, c.read, nil) })
-			if err := servers.Deregister(t.Context(), faulty.Agent(t, mux), "default", "j", true); !errors.Is(err, c.want) {
+			if err := deregister(t.Context(), faulty.Agent(t, mux), "default", "j", true); !errors.Is(err, c.want) {
 				t.Errorf("got %v, want %v", err, c.want)
 			}
 		})

@@ -1,4 +1,4 @@
-package fetch
+package client
 
 import (
 	"errors"
@@ -30,7 +30,7 @@ func TestNodeIsAskedOnlyOnceATaskHasBeenTried(t *testing.T) {
 				faulty.Answer(w, 1, nil)
 			}))
 			alloc := &nomad.AllocationListStub{ID: "a", ClientStatus: nomad.AllocClientStatusPending, TaskStates: c.states}
-			err := (&Record{ctx: t.Context(), client: client, alloc: alloc}).findAttempt(Ref{task: c.task})
+			_, err := openAllocRecord(t.Context(), client, alloc, recordRef{task: c.task})
 			if !errors.Is(err, ErrNotYet) || asked.Load() != c.asked {
 				t.Errorf("got %v, and the node was asked: %t", err, asked.Load())
 			}

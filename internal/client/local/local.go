@@ -1,0 +1,161 @@
+// Package local is the backend of package client for this machine, where it starts sandboxes
+// without Nomad.
+package local
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy"
+)
+
+// The labels by which a sandbox on this machine is known.
+const (
+	labelName      = "paddock.name"
+	labelNamespace = "paddock.namespace"
+)
+
+// A Preparer puts a request to the policy and returns its sandbox's configuration. The
+// backend adds the ID, the labels, the record and the image.
+type Preparer func(context.Context, policy.Request) (sandbox.Config, error)
+
+// New returns a client of this machine. Prepare may be nil if nothing is to be started.
+func New(host sandbox.Host, prepare Preparer) *client.Client {
+	return client.New(backend{host, prepare})
+}
+
+type backend struct {
+	host    sandbox.Host
+	prepare Preparer
+}
+
+// id makes the host refuse a name that is taken. It depends on the state directory
+// because IDs also name cgroups, which all of those share.
+func (b backend) id(namespace, name string) string {
+	sum := sha256.Sum256([]byte(b.host.KeptDir() + "\x00" + namespace + "\x00" + name))
+	return hex.EncodeToString(sum[:8])
+}
+
+// records returns the directory of the records of all that have had an ID, in order of name.
+func (b backend) records(id string) string { return filepath.Join(b.host.KeptDir(), id) }
+
+func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, error) {
+	config, err := b.prepare(ctx, spec.Request)
+	if err != nil {
+		return client.Info{}, err
+	}
+	config.ID, config.Role, config.Lifetime = b.id(spec.Namespace, spec.Name), sandbox.Task, sandbox.Unattended
+	config.RecordDir = filepath.Join(b.records(config.ID), time.Now().UTC().Format("20060102T150405.000000000Z"))
+	config.Labels = map[string]string{}
+	maps.Copy(config.Labels, spec.Labels)
+	config.Labels[labelName], config.Labels[labelNamespace] = spec.Name, spec.Namespace
+	b.open(ctx, config.ID) // cleans up after an earlier sandbox of this name whose supervisor died
+
+	box, err := node.Node{Host: b.host}.Start(ctx, config, node.Options{})
+	if errors.Is(err, fs.ErrExist) {
+		return client.Info{}, fmt.Errorf("%s: %w", spec.Name, client.ErrExists)
+	}
+	if err != nil {
+		return client.Info{}, err
+	}
+	return infoOf(box.State().NewResult()), nil
+}
+
+func infoOf(r record.Result) client.Info {
+	return client.Info{
+		ID: r.ID, Name: cmp.Or(r.Labels[labelName], r.Labels["nomad.job"], r.ID),
+		Namespace: cmp.Or(r.Labels[labelNamespace], r.Labels["nomad.namespace"], "default"),
+		Image:     r.Plan.Image, Labels: r.Labels, CreatedAt: r.CreatedAt, Managed: r.Labels[labelName] != "",
+	}
+}
+
+// open returns a sandbox that has not ended, or nil.
+func (b backend) open(ctx context.Context, id string) *sandbox.Sandbox {
+	box, err := b.host.Open(id)
+	if err != nil || !alive(ctx, box) {
+		return nil
+	}
+	return box
+}
+
+// alive also cleans up after a managed sandbox whose supervisor died, since nobody else will.
+func alive(ctx context.Context, box *sandbox.Sandbox) bool {
+	if box.Alive() {
+		return true
+	}
+	if box.State().Lifetime == sandbox.Unattended {
+		_ = box.Destroy(ctx) // the next to look tries again
+	}
+	return false
+}
+
+func (b backend) List(ctx context.Context, namespace string) (boxes []client.Info, err error) {
+	all, err := b.host.List()
+	for _, box := range all {
+		found := infoOf(box.State().NewResult())
+		if (namespace == "" || found.Namespace == namespace) && alive(ctx, box) {
+			boxes = append(boxes, found)
+		}
+	}
+	return boxes, err
+}
+
+func (b backend) Named(ctx context.Context, namespace, name string) (client.Info, bool, error) {
+	id := b.id(namespace, name)
+	if box := b.open(ctx, id); box != nil {
+		return infoOf(box.State().NewResult()), true, nil
+	}
+	dir, err := b.latestRecord(id)
+	if err != nil {
+		return client.Info{}, false, nil
+	}
+	result, err := record.ReadResult(dir)
+	return infoOf(result), false, err
+}
+
+func (b backend) latestRecord(id string) (string, error) {
+	kept, _ := os.ReadDir(b.records(id))
+	if len(kept) == 0 {
+		return "", fmt.Errorf("sandbox %s has left no record: %w", id, fs.ErrNotExist)
+	}
+	return filepath.Join(b.records(id), kept[len(kept)-1].Name()), nil
+}
+
+func (b backend) Dial(ctx context.Context, s client.Info) (*wire.Client, error) {
+	if box := b.open(ctx, s.ID); box != nil {
+		return box.Dial()
+	}
+	return nil, client.ErrEnded
+}
+
+func (b backend) Stop(ctx context.Context, s client.Info, req control.StopRequest) error {
+	if box := b.open(ctx, s.ID); box != nil {
+		return box.Stop(ctx, req.Signal, req.Grace)
+	}
+	return nil
+}
+
+func (b backend) Purge(_ context.Context, s client.Info) error { return os.RemoveAll(b.records(s.ID)) }
+
+func (b backend) Record(_ context.Context, s client.Info) (*client.Record, error) {
+	if box, err := b.host.Open(s.ID); err == nil {
+		return client.RecordIn(box.RecordDir()), nil
+	}
+	dir, err := b.latestRecord(s.ID)
+	return client.RecordIn(dir), err
+}

@@ -1,0 +1,109 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+)
+
+// maxResult bounds how much of a result is read.
+const maxResult = 16 << 20
+
+// ErrNotYet is the error for an allocation that has no record, but may get one.
+var ErrNotYet = errors.New("its task has not started yet")
+
+// A Record is a handle on a sandbox's record, in a directory or on a Nomad node.
+type Record struct {
+	record.Files
+	// Name is what [OpenRecord] takes for it: its directory, or ALLOC/TASK/ATTEMPT.
+	Name string
+	// Attempts is how many times Nomad has started its task. It is zero for a directory.
+	Attempts int
+}
+
+// RecordIn returns the record in a directory of this machine.
+func RecordIn(dir string) *Record { return &Record{Files: record.Dir(dir), Name: dir} }
+
+// OpenRecord returns the record that name stands for: a directory, a file of a record, or
+// else ALLOC[/TASK[/ATTEMPT]] in the cluster that the NOMAD_* variables name. The start of
+// an allocation's ID will do, and the default is the latest attempt at its only Paddock
+// task. Ctx governs all that is done with the record.
+func OpenRecord(ctx context.Context, name string) (*Record, error) {
+	info, err := os.Stat(name)
+	ref, isRef := parseRecordRef(name)
+	switch {
+	case err == nil && info.IsDir():
+		return RecordIn(name), nil
+	case err == nil && slices.Contains(record.Parts(), filepath.Base(name)):
+		return RecordIn(filepath.Dir(name)), nil
+	case err == nil:
+		return nil, fmt.Errorf("%s is not a record: give the directory that holds %s", name, record.AuditFile)
+	case !isRef:
+		return nil, fmt.Errorf("%w, and it is not an allocation's ID", err)
+	}
+	api, err := newAPI()
+	if err != nil {
+		return nil, fmt.Errorf("%s is not a directory, and %w", ref.alloc, err)
+	}
+	alloc, err := findAllocation(ctx, api, cmp.Or(os.Getenv("NOMAD_NAMESPACE"), nomad.AllNamespacesNamespace), ref.alloc)
+	if err != nil {
+		return nil, fmt.Errorf("%s is not a directory, and %w", ref.alloc, err)
+	}
+	return openAllocRecord(ctx, api, alloc, ref)
+}
+
+func (r *Record) String() string { return r.Name }
+
+// Result returns the result as it stands, without checking the seal. The error is
+// fs.ErrNotExist until the sandbox has ended.
+func (r *Record) Result() (record.Result, error) {
+	file, err := r.Open(record.ResultFile, 0)
+	if err != nil {
+		return record.Result{}, err
+	}
+	defer file.Close()
+	var result record.Result
+	if err := json.NewDecoder(io.LimitReader(file, maxResult)).Decode(&result); err != nil {
+		return record.Result{}, fmt.Errorf("read %s of %s: %w", record.ResultFile, r, err)
+	}
+	return result, nil
+}
+
+// Inspect is [record.Inspect], with a check that an allocation's record is its own: a job's
+// author could put another task's record, truly sealed, in its place.
+func (r *Record) Inspect(keys []record.PublicKey, visit func(record.Event)) (record.Finding, error) {
+	finding, err := record.Inspect(r.Files, keys, visit)
+	files, onNomad := r.Files.(*allocFiles)
+	if !onNomad || finding.Condition != record.Intact {
+		return finding, err
+	}
+	alloc, task := finding.Result.Labels[record.LabelAlloc], finding.Result.Labels[record.LabelTask]
+	if alloc != files.alloc.ID || task != files.task {
+		finding.Condition, finding.Trusted = record.Tampered, false
+		finding.Reason = fmt.Sprintf("this is the record of task %q of allocation %q, in the place of %s", task, alloc, r)
+	}
+	return finding, err
+}
+
+// NodeKeys returns the key that the record's Nomad node advertises now, or none for a directory.
+func (r *Record) NodeKeys() ([]record.PublicKey, error) {
+	files, onNomad := r.Files.(*allocFiles)
+	if !onNomad {
+		return nil, nil
+	}
+	key, err := files.nodeKey()
+	if err != nil {
+		return nil, fmt.Errorf("read %s of node %.8s: %w", KeyAttribute, files.alloc.NodeID, err)
+	}
+	return []record.PublicKey{key}, nil
+}

@@ -1,0 +1,149 @@
+package client
+
+import (
+	"context"
+	"io"
+	"syscall"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// A Sandbox is a handle on one that is starting or running, or that was. It is safe for
+// concurrent use. Once the sandbox has ended, the methods that ask its supervisor fail
+// with [wire.Ended].
+type Sandbox struct {
+	Info
+	client *Client
+}
+
+// Describe says what the sandbox is and what it is doing.
+func (s *Sandbox) Describe(ctx context.Context) (control.Description, error) {
+	return call(ctx, s, control.Describe, wire.None{})
+}
+
+// Amend changes the sandbox's labels and expiry, and describes it as that left it.
+func (s *Sandbox) Amend(ctx context.Context, a control.Amendment) (control.Description, error) {
+	return call(ctx, s, control.Amend, a)
+}
+
+// Usage returns the resources that the sandbox has used so far.
+func (s *Sandbox) Usage(ctx context.Context) (summary.Usage, error) {
+	return call(ctx, s, control.Usage, wire.None{})
+}
+
+// Denials returns what the sandbox was denied, and which limits it reached, after a place
+// in its audit log.
+func (s *Sandbox) Denials(ctx context.Context, after control.LogPosition) (control.Refused, error) {
+	return call(ctx, s, control.Refusals, after)
+}
+
+// Pause stops the workload until it is resumed or used. ToDisk also frees a VM's memory.
+func (s *Sandbox) Pause(ctx context.Context, toDisk bool) error {
+	_, err := call(ctx, s, control.Pause, control.PauseRequest{ToDisk: toDisk})
+	return err
+}
+
+// Resume lets a paused workload go on.
+func (s *Sandbox) Resume(ctx context.Context) error {
+	_, err := call(ctx, s, control.Resume, wire.None{})
+	return err
+}
+
+// Reset returns the sandbox to what it started from, and starts its command again.
+func (s *Sandbox) Reset(ctx context.Context) error {
+	_, err := call(ctx, s, control.Reset, wire.None{})
+	return err
+}
+
+// Snapshot saves the sandbox in its node's store, and lets it go on.
+func (s *Sandbox) Snapshot(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
+	return call(ctx, s, control.Snapshot, req)
+}
+
+// Snapshots lists the snapshots that the sandbox's namespace has on its node.
+func (s *Sandbox) Snapshots(ctx context.Context) ([]control.SnapshotSummary, error) {
+	return call(ctx, s, control.ListSnapshots, wire.None{})
+}
+
+// RemoveSnapshot removes one of those that Snapshots lists.
+func (s *Sandbox) RemoveSnapshot(ctx context.Context, name string) error {
+	_, err := call(ctx, s, control.RemoveSnapshot, name)
+	return err
+}
+
+// Approvals lists the requests that wait for an approver.
+func (s *Sandbox) Approvals(ctx context.Context) ([]control.ApprovalRequest, error) {
+	return call(ctx, s, control.Approvals, wire.None{})
+}
+
+// Decide answers one of the requests that Approvals lists.
+func (s *Sandbox) Decide(ctx context.Context, decision control.ApprovalDecision) error {
+	_, err := call(ctx, s, control.Decide, decision)
+	return err
+}
+
+// Diff writes the workspace's changes so far to w as a patch, and describes them.
+func (s *Sandbox) Diff(ctx context.Context, w io.Writer) (summary.Changes, error) {
+	conn, err := s.Connect(ctx)
+	if err != nil {
+		return summary.Changes{}, err
+	}
+	return control.ReadPatch(ctx, conn, w)
+}
+
+// Verify judges the workspace's changes so far in a fresh sandbox, and writes what the
+// verifier prints to w. A nil verifier means the plan's.
+func (s *Sandbox) Verify(ctx context.Context, verifier *plan.VerifierSpec, w io.Writer) (summary.Verdict, error) {
+	conn, err := s.Connect(ctx)
+	if err != nil {
+		return summary.Verdict{}, err
+	}
+	return control.RunVerifier(ctx, conn, control.VerifyRequest{Verifier: verifier}, w)
+}
+
+// Guest returns the operations on the sandbox's processes, files and ports. They use the
+// current connection, so ask again for each piece of work.
+func (s *Sandbox) Guest(ctx context.Context) (interact.Client, error) {
+	conn, err := s.Connect(ctx)
+	return interact.NewClient(conn), err
+}
+
+// Exec runs a command to its end, and kills it if ctx ends first.
+func (s *Sandbox) Exec(ctx context.Context, command interact.Command, stdio process.IO) (process.Exit, error) {
+	guest, err := s.Guest(ctx)
+	if err != nil {
+		return process.Exit{}, err
+	}
+	return guest.Run(ctx, command, stdio)
+}
+
+// Stop asks the sandbox's command to end, kills it after the grace period, and returns
+// when its record is sealed. It can be repeated. A task that is not managed is then
+// subject to its job's restart policy.
+func (s *Sandbox) Stop(ctx context.Context, grace time.Duration) error {
+	req := control.StopRequest{Grace: grace}
+	if grace == 0 {
+		req.Signal = syscall.SIGKILL
+	}
+	return s.client.backend.Stop(ctx, s.Info, req)
+}
+
+// Remove kills the sandbox. If that is managed, it also deletes its job or its records.
+func (s *Sandbox) Remove(ctx context.Context) error {
+	if err := s.Stop(ctx, 0); err != nil || !s.Managed {
+		return err
+	}
+	return s.client.backend.Purge(ctx, s.Info)
+}
+
+// Record returns the sandbox's record, which has a result once it has ended. Ctx
+// governs all that is done with it.
+func (s *Sandbox) Record(ctx context.Context) (*Record, error) {
+	return s.client.backend.Record(ctx, s.Info)
+}
