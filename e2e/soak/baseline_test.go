@@ -15,13 +15,16 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 )
 
 // A baseline is what the node has while it is idle, with its caches filled.
 type baseline struct {
 	descriptors int // of the plugin
 	files       []string
-	diskUsed    int64
+	diskUsed    int64 // without the templates' saved machines
+	// templates has the name of each of the node's templates, by its directory.
+	templates map[string]string
 }
 
 const (
@@ -51,16 +54,51 @@ func (w *world) measure() (b baseline, err error) {
 		return b, err
 	}
 	fds, fdErr := os.ReadDir(fmt.Sprintf("/proc/%d/fd", plugin))
+	if b.templates, err = w.templates(); err != nil {
+		return b, err
+	}
+	var saved int64
 	walkErr := filepath.WalkDir(w.Nomad.StateDir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && (!entry.IsDir() || filepath.Dir(path) != w.Nomad.StateDir) { // the top ones are made on first use
-			b.files = append(b.files, path)
+		if err != nil || entry.IsDir() && filepath.Dir(path) == w.Nomad.StateDir { // the top ones are made on first use
+			return err
 		}
-		return err
+		// A VMM that is killed while it restores a template has the template made again,
+		// in another directory and to another size. So templates are compared by name.
+		for dir, name := range b.templates {
+			if strings.HasPrefix(path, dir+"/machine/") {
+				var stat syscall.Stat_t
+				if err := syscall.Lstat(path, &stat); err != nil {
+					return fmt.Errorf("stat %s: %w", path, err)
+				}
+				saved += stat.Blocks * 512
+			}
+			path = strings.Replace(path, dir, name, 1)
+		}
+		b.files = append(b.files, path)
+		return nil
 	})
 	var disk syscall.Statfs_t
 	err = errors.Join(fdErr, walkErr, syscall.Statfs(w.Nomad.StateDir, &disk))
-	b.descriptors, b.diskUsed = len(fds), int64(disk.Blocks-disk.Bfree)*disk.Bsize
+	b.descriptors, b.diskUsed = len(fds), int64(disk.Blocks-disk.Bfree)*disk.Bsize-saved
 	return b, err
+}
+
+// templates returns the name of each of the node's templates, by its directory.
+func (w *world) templates() (map[string]string, error) {
+	store := filepath.Join(w.Nomad.StateDir, "snapshots")
+	links, err := filepath.Glob(filepath.Join(store, "names", snapshot.Node, string(snapshot.Boot)+"*"))
+	if err != nil {
+		return nil, err
+	}
+	names := map[string]string{}
+	for _, link := range links {
+		id, err := os.Readlink(link)
+		if err != nil {
+			return nil, err
+		}
+		names[filepath.Join(store, "data", id)] = "template " + filepath.Base(link)
+	}
+	return names, nil
 }
 
 // collect has Nomad forget the dead tasks, as it would in time.
@@ -102,6 +140,13 @@ func (w *world) checkEnd(t *testing.T, base baseline, tasks []*task) {
 		}
 		return err
 	})
+	templates, err := w.templates()
+	must(t, err)
+	for dir, name := range templates {
+		if base.templates[dir] == "" {
+			t.Log(name, "was made again")
+		}
+	}
 	eventually(t, 10*time.Second, w.checkProcesses)
 	for _, path := range []string{w.Nomad.StateDir, filepath.Join(w.Nomad.Dir, "client.log"), filepath.Join(w.Nomad.Dir, "server"), filepath.Join(w.Nomad.DataDir, "client")} {
 		if err := w.search(path); err != nil {
@@ -145,7 +190,17 @@ func (w *world) checkProcesses() error {
 
 func eventually(t *testing.T, patience time.Duration, try func() error) {
 	t.Helper()
-	if err := testbed.Await(t.Context(), patience, try); err != nil {
+	// The wait can be long, so its cause is shown every half minute.
+	shown := time.Now()
+	err := testbed.Await(t.Context(), patience, func() error {
+		err := try()
+		if err != nil && time.Since(shown) > 30*time.Second {
+			shown = time.Now()
+			t.Log("still waiting:", err)
+		}
+		return err
+	})
+	if err != nil {
 		t.Error(err)
 	}
 }
