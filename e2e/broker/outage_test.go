@@ -32,7 +32,7 @@ func TestRunSaysThatItWaitsForVaultAndCanBeInterrupted(t *testing.T) {
 	must(t, os.WriteFile(rules, []byte("credential \"key\" {\nvault { path = \"secret/key\" }\nhosts = [\"api.test\"]\n}"), 0o600))
 
 	cmd := paddock(t, "run", "--state-dir", state, "--policy", rules, "--credential", "key",
-		"--isolation", "namespace", "--disk", "64MiB", "--image", "oci:"+filepath.Join(dir, "image"), "--", "true")
+		"--isolation", string(anyIsolation(t)), "--disk", "64MiB", "--image", "oci:"+filepath.Join(dir, "image"), "--", "true")
 	cmd.Env = append(cmd.Env, "VAULT_ADDR="+leaderless.URL)
 	pipe, err := cmd.StderrPipe()
 	must(t, err)

@@ -39,9 +39,12 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 		{"replaced, and Nomad restarted", func(t *testing.T) { n.install(t); n.restartNomad(t) }, 4},
 		{"removed", func(t *testing.T) { must(t, os.Remove(n.installed)) }, 4},
 	}
-	for i, step := range steps {
+	// Each change builds on the last, so it is made even if -run leaves out its checks.
+	checked := 0
+	for _, step := range steps {
+		step.change(t)
 		ok := t.Run(step.name, func(t *testing.T) {
-			step.change(t)
+			checked++
 			agent.awaitRecovery(t)
 			if got := n.releaseOf(t, n.plugin(t)); got != step.plugin {
 				t.Fatalf("the plugin is of release %d, want %d", got, step.plugin)
@@ -51,7 +54,7 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 			agent.wantRelease(t, 1)
 			agent.wantNetwork(t)
 			agent.do(t, "verify", "--", "echo", "judged").Want(0, "judged\n")
-			agent.wantResumeAndReset(t, i+1)
+			agent.wantResumeAndReset(t, checked)
 
 			fresh := n.start(t, quickest, quickestMHz)
 			fresh.wantRelease(t, step.plugin)
@@ -74,8 +77,8 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 			requests++
 		}
 	})
-	if err != nil || requests != len(steps) {
-		t.Errorf("the record has %d brokered requests, want %d: %v", requests, len(steps), err)
+	if err != nil || requests != checked {
+		t.Errorf("the record has %d brokered requests, want %d: %v", requests, checked, err)
 	}
 }
 
