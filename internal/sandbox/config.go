@@ -76,7 +76,7 @@ type Config struct {
 	From *snapshot.Origin `json:"from,omitempty"`
 	// Restore is the directory of that snapshot's memory, if the machine is restored from it.
 	Restore string `json:"restore,omitempty"`
-	// Disks are the files of the named volumes. The supervisor fills them in.
+	// Disks is in the stored format, but always empty: the supervisor opens the named volumes.
 	Disks []Disk `json:"disks,omitempty"`
 
 	Copies []Copy `json:"copies,omitempty"`

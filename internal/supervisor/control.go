@@ -1,18 +1,16 @@
 package supervisor
 
 import (
-	"cmp"
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"os"
-	"syscall"
+	"slices"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -27,106 +25,158 @@ func (s *supervisor) serveControl() error {
 	defer socket.Close()
 	listener, err := net.FileListener(socket)
 	if err != nil {
-		return err
+		return fmt.Errorf("listen on the control socket: %w", err)
 	}
-
 	mux := wire.Mux{}
-	control.Started.Handle(mux, func(ctx context.Context, _ wire.None) (wire.None, error) {
-		return wire.None{}, s.awaitStart(ctx)
-	})
-	control.Ready.Handle(mux, func(ctx context.Context, _ wire.None) (wire.None, error) {
-		return wire.None{}, s.awaitReady(ctx)
-	})
-	control.Claim.Handle(mux, func(context.Context, wire.None) (wire.None, error) {
-		s.claim()
-		return wire.None{}, nil
-	})
-	control.Stop.Handle(mux, func(_ context.Context, req control.StopRequest) (wire.None, error) {
-		s.stop(req)
-		return wire.None{}, nil
-	})
-	control.Signal.Handle(mux, func(ctx context.Context, signal syscall.Signal) (wire.None, error) {
-		return wire.None{}, s.signal(ctx, signal)
-	})
-	control.Usage.Handle(mux, func(context.Context, wire.None) (summary.Usage, error) { return s.usage() })
-	control.AwaitNotice.Handle(mux, func(ctx context.Context, size int64) (wire.None, error) {
-		return wire.None{}, s.notices.await(ctx, size)
-	})
-	control.Refusals.Handle(mux, s.refusals)
-	control.Exec.HandleStream(mux, s.exec)
-	s.serveApprovals(mux)
-	s.serveState(mux)
-	s.serveSnapshots(mux)
-	s.serveLease(mux)
-	s.serveWorkspace(mux)
-	s.serveInteraction(mux)
+	s.handleLifecycle(mux)
+	s.handleRecord(mux)
+	s.handleWorkspace(mux)
+	s.snapshots.handle(mux)
+	guestProxy{s.lifecycle}.handle(mux)
 
 	go func() {
 		for {
-			if conn, err := listener.Accept(); err == nil {
-				go mux.Serve(context.Background(), conn)
-			} else {
+			conn, err := listener.Accept()
+			if err != nil {
 				time.Sleep(100 * time.Millisecond) // out of descriptors, for now
+				continue
 			}
+			go mux.Serve(context.Background(), conn)
 		}
 	}()
 	return nil
 }
 
-// stop returns at once, but not before it has kept a command from starting that has yet to.
-func (s *supervisor) stop(req control.StopRequest) {
-	s.skipVerifier()
-	if !s.hasStarted() && !s.wasReleased() {
-		s.end(killed("stopped before the command started"))
-		return
-	}
-	imageSignal, _ := process.ParseSignal(s.Image.Config.StopSignal)
-	signal := cmp.Or(req.Signal, imageSignal, syscall.SIGTERM)
-	go func() { _ = s.signal(s.running, signal) }() // the deadline holds whatever comes of it
-	go func() {
-		if s.sleep(req.Grace) && signal != syscall.SIGKILL {
-			s.end(killed("the command did not stop within %s of its stop signal, and was killed", req.Grace))
-		}
-	}()
+// handleAction serves an operation that has no response.
+func handleAction[Request any](mux wire.Mux, op wire.Op[Request, wire.None], do func(context.Context, Request) error) {
+	op.Handle(mux, func(ctx context.Context, req Request) (wire.None, error) { return wire.None{}, sanitize(do(ctx, req)) })
 }
 
-func (s *supervisor) signal(ctx context.Context, signal syscall.Signal) error {
-	if signal == syscall.SIGKILL {
-		s.end(killed("killed on request")) // which needs no help from the guest
+func (s *supervisor) handleLifecycle(mux wire.Mux) {
+	l := s.lifecycle
+	handleAction(mux, control.Ready, func(ctx context.Context, _ wire.None) error { return s.state.awaitReady(ctx) })
+	handleAction(mux, control.Started, func(ctx context.Context, _ wire.None) error { return s.state.awaitStart(ctx) })
+	handleAction(mux, control.Claim, func(context.Context, wire.None) error {
+		s.state.release()
 		return nil
+	})
+	handleAction(mux, control.Stop, func(_ context.Context, req control.StopRequest) error {
+		l.stop(req)
+		return nil
+	})
+	handleAction(mux, control.Signal, l.signal)
+	handleAction(mux, control.Pause, func(ctx context.Context, req control.PauseRequest) error { return l.pause(ctx, req.ToDisk) })
+	handleAction(mux, control.Resume, func(ctx context.Context, _ wire.None) error { return l.resume(ctx) })
+	handleAction(mux, control.Reset, func(ctx context.Context, _ wire.None) error { return l.reset(ctx) })
+}
+
+// handleRecord serves the operations that need no guest, and so leave a sandbox paused.
+func (s *supervisor) handleRecord(mux wire.Mux) {
+	control.Describe.Handle(mux, func(context.Context, wire.None) (control.Description, error) { return s.describe(), nil })
+	control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
+		if err := s.state.awaitStart(ctx); err != nil {
+			return control.Description{}, err
+		}
+		err := s.lease.amend(a)
+		return s.describe(), err
+	})
+	control.Usage.Handle(mux, func(context.Context, wire.None) (summary.Usage, error) { return s.usage() })
+	handleAction(mux, control.AwaitNotice, s.notices.await)
+	control.Refusals.Handle(mux, func(ctx context.Context, from control.LogPosition) (control.Refused, error) {
+		return readDenials(ctx, record.Dir(s.config.RecordDir), from)
+	})
+	control.Approvals.Handle(mux, func(context.Context, wire.None) ([]control.ApprovalRequest, error) {
+		return s.egress.Approvals.Waiting(), nil
+	})
+	handleAction(mux, control.Decide, func(_ context.Context, d control.ApprovalDecision) error { return s.egress.Approvals.Decide(d) })
+}
+
+func (s *supervisor) describe() control.Description {
+	c := &s.config
+	d := control.Description{ID: c.ID, Status: s.state.status(), Plan: c.Plan, ImageDigest: c.Image.Digest, CreatedAt: c.CreatedAt}
+	d.Plan.Env = nil
+	d.StartedAt = s.state.startTime()
+	if !d.StartedAt.IsZero() {
+		d.Deadline = d.StartedAt.Add(c.Plan.Limits.Timeout)
 	}
-	return s.withGuest(ctx, func(conn *wire.Client) error {
-		_, err := agent.Signal.Call(ctx, conn, signal)
-		return fromGuest(err)
+	s.lease.describe(&d)
+	return d
+}
+
+// readDenials summarises the denials and limits in an audit log, from a position on.
+func readDenials(ctx context.Context, dir record.Dir, from control.LogPosition) (control.Refused, error) {
+	const maxLines = 8
+	var r control.Refused
+	cursor := record.Cursor{Offset: from.Offset, Seq: from.Seq, Head: from.Head}
+	err := cursor.Advance(dir, func(e record.Event, _ []byte) error {
+		if e.Verdict != record.Deny && e.Type != record.TypeLimit {
+			return nil
+		}
+		switch line := fmt.Sprintf("%.600s", e.Summary()); {
+		case slices.Contains(r.Lines, line):
+		case len(r.Lines) < maxLines:
+			r.Lines = append(r.Lines, line)
+		default:
+			r.More++
+		}
+		return ctx.Err()
+	})
+	r.Next = control.LogPosition{Offset: cursor.Offset, Seq: cursor.Seq, Head: cursor.Head}
+	return r, err
+}
+
+func (s *supervisor) handleWorkspace(mux wire.Mux) {
+	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes summary.Changes, err error) {
+		err = s.withWorkspace(ctx, func(ctx context.Context) error {
+			return s.lifecycle.use(ctx, func(m *instance) error {
+				changes, err = s.transfer.ReadPatch(ctx, m.Agent(), w)
+				return err
+			})
+		})
+		return changes, err
+	})
+	control.Verify.Handle(mux, func(ctx context.Context, req control.VerifyRequest, w *bufio.Writer) (verdict summary.Verdict, err error) {
+		chosen, err := s.verifier.choose(req)
+		if err != nil {
+			return verdict, err
+		}
+		err = s.withWorkspace(ctx, func(ctx context.Context) error {
+			verdict, err = s.verifier.runNow(ctx, chosen, flushingWriter{w})
+			return err
+		})
+		return verdict, err
 	})
 }
 
-func (s *supervisor) exec(ctx context.Context, req control.ExecRequest, caller *wire.Stream) error {
-	return s.withGuest(ctx, func(conn *wire.Client) error { return s.execOn(ctx, conn, req, caller) })
-}
-
-func (s *supervisor) execOn(ctx context.Context, conn *wire.Client, req control.ExecRequest, caller *wire.Stream) error {
-	s.log.Add(record.Event{Type: record.TypeSession, Source: record.Host, Argv: req.Argv})
-	command, err := spawn(ctx, conn, agent.RunRequest{Argv: req.Argv, TTY: req.TTY})
-	failed, isFailure := errors.AsType[*ending](err)
-	if err != nil && !isFailure {
-		return fromGuest(err)
+// withWorkspace runs use for one caller at a time, and only until the outcome is decided.
+func (s *supervisor) withWorkspace(ctx context.Context, use func(context.Context) error) error {
+	if err := s.state.awaitStart(ctx); err != nil {
+		return err
 	}
-	// If this fails, so does the stream below, and that ends the command.
-	_ = caller.Send(wire.None{})
-
-	return fromGuest(process.Serve(ctx, caller, func(ctx context.Context, stdio process.IO) (process.Exit, error) {
-		if isFailure {
-			_, err := fmt.Fprintln(stdio.Stderr, "paddock:", printable.String(failed.message))
-			return failed.exit, err
-		}
-		return process.Attach(ctx, command, stdio)
-	}))
+	unlock, err := s.transfer.LockWorkspace()
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.state.undecided, func() { cancel(wire.Ended.Errorf("the sandbox has ended")) })()
+	return sanitize(use(ctx))
 }
 
-// fromGuest makes an error whose text the guest may have chosen fit to pass on. It keeps
+type flushingWriter struct{ w *bufio.Writer }
+
+func (f flushingWriter) Write(p []byte) (int, error) {
+	n, err := f.w.Write(p)
+	if err != nil {
+		return n, err
+	}
+	return n, f.w.Flush()
+}
+
+// sanitize makes an error whose text the guest may have chosen fit to pass on. It keeps
 // the error's code, unless the guest claims one that only the host can give.
-func fromGuest(err error) error {
+func sanitize(err error) error {
 	if err == nil {
 		return nil
 	}

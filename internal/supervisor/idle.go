@@ -6,74 +6,83 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
 	// idleTick is how often idleness is judged.
 	idleTick = time.Second
-	// idleCPUs is the most that an idle workload uses, and its guest kernel with it.
+	// idleCPUs is the most that an idle workload uses, together with its guest kernel.
 	idleCPUs = 0.1
 )
 
-// activity is what can be known of the machine without the turn.
+// activity collects the signs that a sandbox is in use. It is safe for concurrent use.
 type activity struct {
-	agent atomic.Pointer[wire.Client]
-	depth atomic.Int32
-	// users counts operations in progress, and stirred says that something has happened.
-	users   atomic.Int64
-	stirred atomic.Bool
+	operations atomic.Int64 // in progress
+	touched    atomic.Bool  // since the last tick
 }
 
-func (a *activity) touch() { a.stirred.Store(true) }
+func (a *activity) touch() { a.touched.Store(true) }
 
 // begin keeps the sandbox from being idle until end is called.
 func (a *activity) begin() (end func()) {
-	a.users.Add(1)
+	a.operations.Add(1)
 	return func() {
 		a.touch()
-		a.users.Add(-1)
+		a.operations.Add(-1)
 	}
 }
 
-func (s *supervisor) inUse() bool {
-	return s.activity.users.Load() > 0 || s.activity.stirred.Load() || s.ledger.Busy()
+// An idleWatcher pauses or stops a sandbox that has had nothing to do for a while.
+type idleWatcher struct {
+	lifecycle      *lifecycle
+	workloadStats  func() (cgroup.Stats, error)
+	hasConnections func() bool
 }
 
-func (s *supervisor) watchIdleness() {
-	idle := s.Plan.Idle
+// watch returns when the outcome is decided.
+func (w idleWatcher) watch(idle plan.Idle, cpus float64) {
 	if idle.Timeout == 0 {
 		return
 	}
-	threshold := time.Duration(min(idleCPUs, s.Plan.Limits.CPUs/2) * float64(idleTick))
-	var cpu time.Duration
-	for since := time.Now(); s.sleep(idleTick); {
-		stats, err := s.computer().Stats()
-		busy := s.activity.stirred.Swap(false) || s.inUse() || err != nil || stats.CPU-cpu > threshold
-		if cpu = stats.CPU; busy {
-			since = time.Now()
-		} else if time.Since(since) >= idle.Timeout {
-			s.actOnIdleness(idle)
-			since = time.Now()
+	threshold := time.Duration(min(idleCPUs, cpus/2) * float64(idleTick))
+	var lastCPU time.Duration
+	idleSince := time.Now()
+	for w.lifecycle.state.sleep(idleTick) {
+		stats, err := w.workloadStats()
+		touched := w.lifecycle.activity.touched.Swap(false)
+		busy := touched || w.inUse() || err != nil || stats.CPU-lastCPU > threshold
+		lastCPU = stats.CPU
+		if busy {
+			idleSince = time.Now()
+		} else if time.Since(idleSince) >= idle.Timeout {
+			w.act(idle)
+			idleSince = time.Now()
 		}
 	}
 }
 
-func (s *supervisor) actOnIdleness(idle plan.Idle) {
+func (w idleWatcher) inUse() bool {
+	a := &w.lifecycle.activity
+	return a.operations.Load() > 0 || a.touched.Load() || w.hasConnections()
+}
+
+func (w idleWatcher) act(idle plan.Idle) {
+	l := w.lifecycle
 	why := fmt.Sprintf(" after %s with nothing to do", idle.Timeout)
 	if idle.Action == plan.IdleStop {
-		s.end(&ending{record.Killed, byForce, "stopped" + why, "idle"})
+		l.state.end(&ending{record.Killed, exitKilled, "stopped" + why, "idle"})
 		return
 	}
-	err := s.change(s.running, func(ctx context.Context) error {
-		if s.inUse() {
+	err := l.change(l.state.undecided, func(ctx context.Context, m *instance) error {
+		if w.inUse() { // it became so during the wait for the lock
 			return nil
 		}
-		return s.doze(ctx, idle.Action == plan.IdlePauseToDisk, why)
+		return l.pauseLocked(ctx, m, idle.Action == plan.IdlePauseToDisk, why)
 	})
-	if err != nil && s.running.Err() == nil {
-		s.recordState("could not pause: " + fromGuest(err).Error())
+	if err != nil && !l.state.isDecided() {
+		l.logState("could not pause: " + sanitize(err).Error())
 	}
 }

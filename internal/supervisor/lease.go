@@ -1,7 +1,6 @@
 package supervisor
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"strings"
@@ -13,55 +12,51 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-// wakePoll is how often a sandbox that expired while paused is looked at.
-const wakePoll = time.Second
+// resumePoll is how often a sandbox that expired while paused is checked for having resumed.
+const resumePoll = time.Second
 
-// A lease is what callers have told the supervisor to remember.
+// A lease is a sandbox's labels and expiry, which callers change together. It ends or
+// pauses the sandbox when the expiry is due. It is safe for concurrent use.
 type lease struct {
+	lifecycle *lifecycle
+	fixed     map[string]string // the labels that the sandbox started with
+
 	mu        sync.Mutex
 	labels    map[string]string // replaced, never modified
 	expiry    control.Expiry
 	expiresAt time.Time   // zero if there is no expiry
 	timer     *time.Timer // calls expire
-	held      bool
-	overdue   bool // it expired while held and paused
+	// hold is [control.Amendment.Hold]: the sandbox does not expire while it is paused.
+	hold bool
+	// overdue is set if the expiry came during such a pause. It starts again on resuming.
+	overdue bool
 }
 
-func (s *supervisor) serveLease(mux wire.Mux) {
-	s.lease.labels = s.Labels
-	s.undo = append(s.undo, func() {
-		s.result.Labels = maps.Clone(s.describe().Labels)
-		maps.DeleteFunc(s.result.Labels, func(name, _ string) bool { return strings.HasPrefix(name, ".") })
-	})
-	control.Describe.Handle(mux, func(context.Context, wire.None) (control.Description, error) { return s.describe(), nil })
-	control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
-		if err := s.awaitStart(ctx); err != nil {
-			return control.Description{}, err
-		}
-		err := s.amend(a)
-		return s.describe(), err
-	})
+func newLease(l *lifecycle, labels map[string]string) *lease {
+	return &lease{lifecycle: l, fixed: labels, labels: labels}
 }
 
-func (s *supervisor) describe() control.Description {
-	d := control.Description{ID: s.ID, Status: s.status(), Plan: s.Plan, ImageDigest: s.Image.Digest, CreatedAt: s.CreatedAt}
-	d.Plan.Env = nil
-	if s.hasStarted() {
-		d.StartedAt = s.result.StartedAt
-		d.Deadline = d.StartedAt.Add(s.Plan.Limits.Timeout)
-	}
-	l := &s.lease
+// describe fills in the labels and the expiry of a description that has its deadline.
+func (l *lease) describe(d *control.Description) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	d.Labels, d.ExpiresAt, d.Pauses = l.labels, d.Deadline, l.expiry.Pause
 	if !l.expiresAt.IsZero() && l.expiresAt.Before(d.Deadline) {
 		d.ExpiresAt = l.expiresAt.UTC()
 	}
-	return d
 }
 
-func (s *supervisor) amend(a control.Amendment) error {
-	l := &s.lease
+// recordedLabels returns the labels for the result, which are those without a leading dot.
+func (l *lease) recordedLabels() map[string]string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	labels := maps.Clone(l.labels)
+	maps.DeleteFunc(labels, func(name, _ string) bool { return strings.HasPrefix(name, ".") })
+	return labels
+}
+
+// amend makes all of an amendment's changes, or none.
+func (l *lease) amend(a control.Amendment) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for name, value := range a.If {
@@ -69,11 +64,12 @@ func (s *supervisor) amend(a control.Amendment) error {
 			return wire.Conflict.Errorf("the sandbox's labels are not as expected")
 		}
 	}
-	labels, err := relabel(s.Labels, l.labels, a.Labels)
+	labels, err := l.changedLabels(a.Labels)
 	if err != nil {
 		return err
 	}
-	l.labels, l.held = labels, l.held || a.Hold
+	l.labels = labels
+	l.hold = l.hold || a.Hold
 
 	e := a.Expiry
 	if e == nil || e.Extend && time.Until(l.expiresAt) > e.After {
@@ -82,21 +78,24 @@ func (s *supervisor) amend(a control.Amendment) error {
 	l.expiry, l.expiresAt, l.overdue = *e, time.Time{}, false
 	if e.After != 0 {
 		l.expiresAt = time.Now().Add(e.After)
-		s.expireIn(e.After)
+		l.setTimer(e.After)
 	}
 	return nil
 }
 
-// relabel returns the current labels with changes, which must leave the fixed ones alone.
-func relabel(fixed, current, changes map[string]string) (map[string]string, error) {
+// changedLabels returns a copy of the labels with changes made. The caller holds mu.
+func (l *lease) changedLabels(changes map[string]string) (map[string]string, error) {
 	labels := map[string]string{}
-	maps.Copy(labels, current)
+	maps.Copy(labels, l.labels)
 	for name, value := range changes {
-		if _, isFixed := fixed[name]; isFixed || strings.HasPrefix(name, "nomad.") || strings.HasPrefix(name, "paddock.") {
+		_, isFixed := l.fixed[name]
+		switch {
+		case isFixed || strings.HasPrefix(name, "nomad.") || strings.HasPrefix(name, "paddock."):
 			return nil, wire.Invalid.Errorf("the label %.100q cannot be changed", name)
-		}
-		if labels[name] = value; value == "" {
+		case value == "":
 			delete(labels, name)
+		default:
+			labels[name] = value
 		}
 	}
 	size := 0
@@ -109,44 +108,45 @@ func relabel(fixed, current, changes map[string]string) (map[string]string, erro
 	return labels, nil
 }
 
-// expireIn needs the lease locked.
-func (s *supervisor) expireIn(d time.Duration) {
-	if s.lease.timer != nil {
-		s.lease.timer.Stop()
+// setTimer has expire called after d. The caller holds mu.
+func (l *lease) setTimer(d time.Duration) {
+	if l.timer != nil {
+		l.timer.Stop()
 	}
-	s.lease.timer = time.AfterFunc(d, s.expire)
+	l.timer = time.AfterFunc(d, l.expire)
 }
 
-func (s *supervisor) expire() {
-	expiry, due := s.dueExpiry()
+func (l *lease) expire() {
+	expiry, due := l.checkExpiry()
 	if !due {
 		return
 	}
+	state := l.lifecycle.state
 	message := fmt.Sprintf("the sandbox expired, having been given %s", expiry.After)
 	if expiry.Pause {
-		err := s.pause(s.running, control.PauseRequest{})
+		err := l.lifecycle.pause(state.undecided, false)
 		if err == nil {
-			s.expire() // which now waits for it to wake
+			l.expire() // which now waits for the sandbox to resume
 			return
 		}
 		message += ", and could not be paused: " + err.Error()
 	}
-	s.end(&ending{outcome: record.Timeout, exit: outOfTime, message: message})
+	state.end(&ending{outcome: record.Timeout, exit: exitTimeLimit, message: message})
 }
 
-// dueExpiry reports whether the expiry is due, and otherwise sees to the next look.
-func (s *supervisor) dueExpiry() (expiry control.Expiry, due bool) {
-	l := &s.lease
+// checkExpiry reports whether the expiry is due. If it is only put off, it sets the timer again.
+func (l *lease) checkExpiry() (expiry control.Expiry, due bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch paused := s.status() == control.Paused; {
-	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it has just been moved
-	case paused && (l.held || l.expiry.Pause):
+	isPaused := l.lifecycle.state.status() == control.Paused
+	switch {
+	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it was changed just as the timer fired
+	case isPaused && (l.hold || l.expiry.Pause):
 		l.overdue = true
-		s.expireIn(wakePoll)
+		l.setTimer(resumePoll)
 	case l.overdue:
-		l.expiresAt, l.held, l.overdue = time.Now().Add(l.expiry.After), false, false
-		s.expireIn(l.expiry.After)
+		l.expiresAt, l.hold, l.overdue = time.Now().Add(l.expiry.After), false, false
+		l.setTimer(l.expiry.After)
 	default:
 		return l.expiry, true
 	}

@@ -18,7 +18,7 @@ type notices struct {
 
 func newNotices(path string) *notices { return &notices{path: path, grown: make(chan struct{})} }
 
-// add does its best: the audit log is what counts.
+// add ignores errors, because the audit log has whatever matters.
 func (n *notices) add(line string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()

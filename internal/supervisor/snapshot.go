@@ -2,71 +2,101 @@ package supervisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/internal/files/overlay"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// snapshot saves the sandbox in its node's store.
-func (s *supervisor) snapshot(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
-	draft, err := s.Host.Snapshots().Begin(ctx, s.SnapshotRef(req.Name), s.SnapshotSource())
+// A snapshotter saves a sandbox in its node's store, and lets callers manage the snapshots
+// of the sandbox's own namespace.
+type snapshotter struct {
+	config    sandbox.State
+	lifecycle *lifecycle
+	egress    *egress.Service
+}
+
+func (s *snapshotter) handle(mux wire.Mux) {
+	control.Snapshot.Handle(mux, func(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
+		if err := plan.CheckSnapshotName(req.Name); err != nil {
+			return control.SnapshotResponse{}, wire.Invalid.Wrap(err)
+		}
+		resp, err := s.save(ctx, req)
+		return resp, sanitize(err)
+	})
+	control.ListSnapshots.Handle(mux, func(context.Context, wire.None) ([]control.SnapshotSummary, error) {
+		return s.config.Host.ListSnapshots(s.config.Plan.Storage.Namespace)
+	})
+	handleAction(mux, control.RemoveSnapshot, func(ctx context.Context, name string) error {
+		return s.config.Host.Snapshots().Remove(ctx, s.config.SnapshotRef(name))
+	})
+}
+
+func (s *snapshotter) save(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
+	draft, err := s.config.Host.Snapshots().Begin(ctx, s.config.SnapshotRef(req.Name), s.config.SnapshotSource())
 	if err != nil {
 		return control.SnapshotResponse{}, err
 	}
 	defer draft.Close()
 
-	memory := s.isVM() && !req.DiskOnly
-	err = s.still(ctx, func(ctx context.Context, conn *wire.Client) error {
-		// A cache entry is only ever used as it was meant to be.
-		if !memory || draft.Kind() == snapshot.Named {
-			if err := s.saveFiles(ctx, conn, draft); err != nil {
-				return fromGuest(err)
+	hasMemory := false
+	err = s.lifecycle.whileFrozen(ctx, func(ctx context.Context, m *instance) error {
+		vm, canSave := m.Machine.(machine.Saver)
+		if !canSave || req.DiskOnly {
+			return s.saveFiles(ctx, m, draft)
+		}
+		hasMemory = true
+		// Only a named snapshot may later be started from its files instead of its memory.
+		if draft.Kind() == snapshot.Named {
+			if err := s.saveFiles(ctx, m, draft); err != nil {
+				return err
 			}
 		}
-		if !memory {
-			return nil
-		}
-		draft.Shape = s.machine.Description
-		return s.saveMemory(ctx, draft.MachineDir())
+		return s.saveMemory(ctx, vm, draft)
 	})
-	if err == nil {
-		err = draft.Commit(ctx)
-	}
 	if err != nil {
 		return control.SnapshotResponse{}, err
 	}
-	s.recordState(fmt.Sprintf("saved snapshot %s (%s)", draft.Name, draft.Digest))
-	return control.SnapshotResponse{Name: draft.Name, Digest: draft.Digest, HasMemory: memory}, nil
+	if err := draft.Commit(ctx); err != nil {
+		return control.SnapshotResponse{}, err
+	}
+	s.lifecycle.logState(fmt.Sprintf("saved snapshot %s (%s)", draft.Name, draft.Digest))
+	return control.SnapshotResponse{Name: draft.Name, Digest: draft.Digest, HasMemory: hasMemory}, nil
+}
+
+// saveMemory is called while the workload is frozen, so that it starts frozen in each clone.
+func (s *snapshotter) saveMemory(ctx context.Context, vm machine.Saver, draft *snapshot.Draft) error {
+	if len(s.config.Plan.Storage.Volumes) > 0 {
+		return wire.Invalid.Errorf("the memory of a sandbox with a named volume cannot be saved, since its clones would " +
+			"all have that volume mounted; save its disk only")
+	}
+	draft.Shape = vm.Description()
+	if err := s.egress.SaveGateway(ctx, draft.MachineDir()); err != nil {
+		return fmt.Errorf("save the sandbox's certificate authority: %w", err)
+	}
+	return vm.Save(ctx, draft.MachineDir())
 }
 
 // saveFiles has the agent send what the frozen workload has written. Nothing here mounts
 // the sandbox's disk.
-func (s *supervisor) saveFiles(ctx context.Context, conn *wire.Client, draft *snapshot.Draft) (err error) {
-	var replaced []string
-	if !s.isVM() {
-		if replaced, err = overlay.Replaced(ctx, fmt.Sprintf("/proc/%d/root%s", s.machine.PID(), agent.UpperDir)); err != nil {
-			return err
-		}
+func (s *snapshotter) saveFiles(ctx context.Context, m machine.Machine, draft *snapshot.Draft) error {
+	replaced, err := m.ReplacedDirs(ctx)
+	if err != nil {
+		return err
 	}
 	var req agent.LayerRequest
 	if draft.Kind() == snapshot.Named { // a fork or a set-up is the same task, and keeps these
-		for _, c := range s.Copies {
-			if c.To != "/" {
-				req.Omit = append(req.Omit, c.To)
-			}
-		}
-		for _, v := range s.Plan.Volumes {
-			req.Omit = append(req.Omit, v.Destination)
-		}
+		req.Omit = s.copiedPaths()
 	}
-	_, stream, err := agent.Layer.Open(ctx, conn, req)
+	_, stream, err := agent.Layer.Open(ctx, m.Agent(), req)
 	if err != nil {
 		return err
 	}
@@ -74,9 +104,24 @@ func (s *supervisor) saveFiles(ctx context.Context, conn *wire.Client, draft *sn
 	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
 
 	list := stream.Writer(wire.Stdin)
-	_, err = io.WriteString(list, strings.Join(replaced, "\x00"))
-	if err := errors.Join(err, list.Close()); err != nil {
+	if _, err := io.WriteString(list, strings.Join(replaced, "\x00")); err != nil {
+		return err
+	}
+	if err := list.Close(); err != nil {
 		return err
 	}
 	return draft.AddDisk(ctx, stream.Reader(wire.Stdout))
+}
+
+// copiedPaths lists the places in the guest that hold copies of this task's directories.
+func (s *snapshotter) copiedPaths() (paths []string) {
+	for _, c := range s.config.Copies {
+		if c.To != "/" {
+			paths = append(paths, c.To)
+		}
+	}
+	for _, v := range s.config.Plan.Volumes {
+		paths = append(paths, v.Destination)
+	}
+	return paths
 }

@@ -3,217 +3,188 @@ package supervisor
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"maps"
-	"os"
-	"slices"
-	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
-	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/heap"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
-	"github.com/paddock-sandbox/paddock/internal/sys/mount"
-	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
+	"github.com/paddock-sandbox/paddock/vault"
 )
 
-// start builds the sandbox and starts its command. What it starts in the background
-// runs until services ends.
-func (s *supervisor) start(services context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(s.running, bootTimeout, fmt.Errorf("the sandbox did not start within %s", bootTimeout))
+// start builds the sandbox and starts its command. What serves the workload runs until
+// serving ends.
+func (s *supervisor) start(serving context.Context) error {
+	ctx, cancel := withBootTimeout(s.state.undecided)
 	defer cancel()
+	c := &s.config
 
-	if _, err := s.argv(); err != nil {
+	argv, err := commandLine(c.Plan, c.Image.Config)
+	if err != nil {
 		return err
 	}
-	if err := s.settleIn(); err != nil {
+	if err := isolateSelf(c.Lifetime); err != nil {
 		return err
 	}
-	if err := s.openStores(ctx); err != nil {
+	volumes, err := s.openStores(ctx)
+	if err != nil {
 		return err
 	}
-	if err := s.createGroups(); err != nil {
+	if err := s.cgroups.create(c.Plan.Limits.Memory, c.CPUSet); err != nil {
 		return err
 	}
-	if err := s.followSharedCPUs(); err != nil {
+	if err := s.cgroups.followCPUs(c.SharedCPUs, s.state, s.notices.add); err != nil {
 		return err
 	}
 	ids, err := jail.LeaseIDs()
 	if err != nil {
 		return err
 	}
-	s.undo = append(s.undo, func() { _ = ids.Close() })
-	s.site = newSite(services, s.prepareAudit(ids.Machine))
-	s.undo = append(s.undo, func() { s.disarm() })
+	s.cleanUps = append(s.cleanUps, func() { _ = ids.Close() })
+	s.startAudit(ids.Machine)
 	net, err := network.New()
 	if err != nil {
 		return err
 	}
-	s.undo = append(s.undo, func() { _ = net.Close() })
+	s.cleanUps = append(s.cleanUps, func() { _ = net.Close() })
 
-	var design errgroup.Group
-	design.Go(func() (err error) {
-		s.blueprint, err = machine.Design(ctx, s.Plan.Isolation, machine.Config{
-			Tools: s.Host.Tools(), Limits: s.Plan.Limits, Privileged: s.Plan.Privileged, Layers: s.Image.Layers, Dir: string(s.dir),
-			Volumes: s.Disks, Traits: s.traits(), Launched: s.launched,
-			Network: net, ID: ids.Machine, Group: s.groups.machine, Workload: s.groups.workload,
-		})
+	var (
+		factory   *machine.Factory
+		preparing errgroup.Group
+	)
+	preparing.Go(func() (err error) {
+		factory, err = machine.NewFactory(ctx, s.machineConfig(net, volumes, ids.Machine))
 		return err
 	})
-	s.authorities, err = s.startEgress(ctx, services, net, ids.Gateway)
-	if err := cmp.Or(err, design.Wait()); err != nil {
+	egressErr := s.startEgress(ctx, serving, net, ids.Gateway)
+	factoryErr := preparing.Wait()
+	if err := cmp.Or(egressErr, factoryErr); err != nil {
 		return err
 	}
+
 	defer heap.TrimSoon()
-	return s.live(ctx)
-}
-
-// launched is where the gateway, which starts beside the machine, has to be ready.
-func (s *supervisor) launched() error {
-	if _, err := s.authorities(); err != nil {
-		s.end(startFailure(err)) // so that no template is blamed, and no other machine tried
-		return err
-	}
-	return s.armTripwire(s.isVM())
-}
-
-// settleIn makes this process's namespaces usable, and parts it from its starter.
-func (s *supervisor) settleIn() error {
-	if err := mount.Detach(); err != nil {
-		return err
-	}
-	if err := mount.New("proc", "proc", "/proc", mount.DataOnly, ""); err != nil {
-		return err
-	}
-	// Nomad's service is exempt from the OOM killer, and its children inherit that.
-	if adjustment, _ := os.ReadFile("/proc/self/oom_score_adj"); strings.HasPrefix(string(adjustment), "-") {
-		if err := os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0); err != nil {
-			return err
-		}
-	}
-	if s.Lifetime != sandbox.Attached {
-		return cgroup.MoveToRoot()
-	}
-	return nil
-}
-
-// argv combines the plan with the image as Docker does.
-func (s *supervisor) argv() ([]string, error) {
-	entrypoint, command := s.Image.Config.Entrypoint, s.Image.Config.Cmd
-	if s.Plan.Entrypoint != nil {
-		// The image's command is arguments for the image's entrypoint.
-		entrypoint, command = s.Plan.Entrypoint, nil
-	}
-	if slices.Equal(entrypoint, []string{""}) {
-		entrypoint = nil
-	}
-	if len(s.Plan.Command) > 0 {
-		command = s.Plan.Command
-	}
-	argv := slices.Concat(entrypoint, command)
-	if len(argv) == 0 {
-		return nil, errors.New("no command was given, and the image has none of its own")
-	}
-	return argv, nil
-}
-
-func (s *supervisor) prepareGuest(ctx context.Context) error {
-	config := s.Image.Config
-	env := map[string]string{}
-	for _, variable := range config.Env {
-		if name, value, ok := strings.Cut(variable, "="); ok {
-			env[name] = value
-		}
-	}
-	maps.Copy(env, s.Plan.Env)
-
-	if err := s.refreshGuest(ctx); err != nil {
-		return err
-	}
-	guest, err := agent.Setup.Call(ctx, s.agent, agent.SetupRequest{
-		Pids: s.Plan.Limits.Pids, Seccomp: audit.Profile(s.Plan),
-		User: cmp.Or(s.Plan.User, config.User), Env: env,
-		WorkDir: cmp.Or(s.Plan.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
+	err = s.lifecycle.start(ctx, factory.Start, newBootCache(s.config, factory.Shape, s.lifecycle.logState), &guestWorkload{
+		config: c.Config, argv: argv, volumes: volumes, serving: serving, state: s.state, stdio: s.stdio,
+		egress: s.egress, auditor: s.auditor, transfer: s.transfer, verifier: s.verifier, snapshots: s.snapshots,
 	})
 	if err != nil {
 		return err
 	}
+	go watchTimeout(s.state, c.Plan.Limits.Timeout)
+	go watchCPUTime(s.state, s.cgroups, s.lifecycle.cpuAtStart, c.Plan.Limits.CPUTime)
+	go idleWatcher{s.lifecycle, s.cgroups.workload.Stats, s.egress.HasConnections}.watch(c.Plan.Idle, c.Plan.Limits.CPUs)
+	go sampleUsage(s.state, s.log, s.usage)
+	return nil
+}
 
-	if err := s.sendAuthorities(ctx, guest.HasRoots); err != nil {
-		return fmt.Errorf("install the sandbox's certificate authority: %w", err)
+// openStores takes the snapshot that the sandbox starts from, and its named volumes.
+func (s *supervisor) openStores(ctx context.Context) (volumes []sandbox.Disk, err error) {
+	c := &s.config
+	if c.From != nil {
+		s.origin, err = c.Host.Snapshots().Use(ctx, *c.From)
+		if err != nil {
+			return nil, err
+		}
 	}
-	rules, err := briefing.Text(s.Plan)
+	for _, wanted := range c.Plan.Storage.Volumes {
+		v, err := c.Host.Volumes().Acquire(ctx, c.Plan, wanted, c.ID, machine.FormatVolume)
+		if err != nil {
+			return nil, err
+		}
+		s.cleanUps = append(s.cleanUps, v.Close)
+		volumes = append(volumes, sandbox.Disk{File: v.Disk, Target: wanted.Path})
+	}
+	return volumes, nil
+}
+
+func (s *supervisor) startAudit(rootID int) {
+	if s.config.Plan.Audit.StopOnOverflow {
+		go watchOverflow(s.state, s.log)
+	}
+	s.auditor = audit.New(audit.Config{
+		Plan: s.config.Plan, Log: s.log.Add, Workload: s.cgroups.workload, RootID: rootID,
+		Halted: s.lifecycle.halted.Load, Failed: s.lose,
+		Silent: func(message string) {
+			s.state.end(&ending{record.Killed, exitKilled, message, "audit"})
+			s.killNow()
+		},
+	})
+}
+
+func (s *supervisor) machineConfig(net *network.Network, volumes []sandbox.Disk, id int) machine.Config {
+	return machine.Config{
+		Tools: s.config.Host.Tools(), Plan: s.config.Plan, Layers: s.config.Image.Layers, Volumes: volumes,
+		Dir: string(s.dir), Network: net, ID: id, Group: s.cgroups.machine, Workload: s.cgroups.workload,
+		BeforeVMM: s.tripwire.ExpectVMM, WhileHalted: s.lifecycle.whileHalted,
+		// The gateway starts beside the first machine, and has to be ready here.
+		Launched: func(hasVMM bool) error {
+			if _, err := s.egress.Authorities(); err != nil {
+				// Deciding now keeps the boot cache from taking this for its own fault, and trying again.
+				s.state.end(endingOf(err, record.StartFailed))
+				return err
+			}
+			return s.tripwire.Arm(hasVMM)
+		},
+	}
+}
+
+func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Network, gatewayID int) error {
+	c := &s.config
+	upstreamCA, err := c.Host.ReadUpstreamCA()
 	if err != nil {
 		return err
 	}
-	for _, file := range []agent.File{{Path: briefing.Path, Content: []byte(rules)}, {Path: briefing.DeniedPath}} {
-		if _, err := agent.WriteFile.Call(ctx, s.agent, file); err != nil {
-			return err
-		}
-	}
-	if err := s.mountVolumes(ctx); err != nil {
+	err = s.egress.Start(ctx, serving, net, egress.ServiceConfig{
+		SandboxID: c.ID, Plan: c.Plan, Vault: c.Vault, Outside: c.Network, SavedDir: c.Restore,
+		UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: c.Forbidden,
+		Dir: string(s.dir), CacheDir: c.Host.Tools().CacheDir, GatewayID: gatewayID, Gateway: s.cgroups.gateway, Machine: s.cgroups.machine,
+		Log: s.log.Add, Notify: s.notices.add, ShowDenials: s.showDenials, Active: s.lifecycle.activity.touch,
+		Trip: s.tripwire.Trip, Failed: s.lose,
+		VaultDown: func(err error) {
+			s.notices.add(printable.String(fmt.Sprintf("waiting up to %s for Vault: %v", vault.StartTimeout, err)))
+			s.state.setReady() // the starter reads notices, and Nomad can stop the task, only after this
+		},
+		GatewayExited: func(reason string) error {
+			e := s.lifecycle.helperExited("gateway", reason)
+			s.state.end(e)
+			return e
+		},
+	})
+	if err != nil {
 		return err
 	}
-	for _, c := range s.Copies {
-		if err := s.copyTo(ctx, s.agent, c); err != nil {
-			return fmt.Errorf("copy files to %s: %w", c.To, err)
+	// A connection to a published port resumes the sandbox. If that fails, the connection is closed.
+	whileRunning := func(relay func()) {
+		_ = s.lifecycle.use(serving, func(*instance) error {
+			relay()
+			return nil
+		})
+	}
+	for _, port := range c.Ports {
+		if err := s.egress.Publish(serving, port.Host, port.Guest, whileRunning); err != nil {
+			return fmt.Errorf("port %s: %w", port.Label, err)
 		}
 	}
 	return nil
 }
 
-// sendAuthorities adds the host's roots for an image that has none. They go as they are:
-// an emulated guest would be long over so much JSON.
-func (s *supervisor) sendAuthorities(ctx context.Context, hasRoots bool) error {
-	extra, err := s.authorities()
-	if err != nil {
-		return err
+// showDenials writes the workload's list of denials. The list is only a convenience, so a
+// guest that is paused or slow to take it does without.
+func (s *supervisor) showDenials(list string) {
+	ctx, cancel := context.WithTimeout(s.state.undecided, time.Second)
+	defer cancel()
+	if err := s.state.awaitStart(ctx); err != nil {
+		return
 	}
-	_, stream, err := agent.Trust.Open(ctx, s.agent, extra)
-	if err != nil {
-		return err
-	}
-	defer stream.Close()
-	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
-	roots := stream.Writer(wire.Stdin)
-	if !hasRoots {
-		_, err = roots.Write(pemcert.System())
-	}
-	return cmp.Or(err, roots.Close(), stream.Receive(new(wire.None)))
-}
-
-func (s *supervisor) mountVolumes(ctx context.Context) error {
-	if len(s.Disks) == 0 {
-		return nil
-	}
-	var volumes []agent.Volume
-	for _, disk := range s.Disks {
-		volumes = append(volumes, agent.Volume{Target: disk.Target, ReadOnly: disk.ReadOnly})
-	}
-	_, err := agent.MountVolumes.Call(ctx, s.agent, volumes)
-	return err
-}
-
-// spawn starts a command in the guest.
-func spawn(ctx context.Context, conn *wire.Client, req agent.RunRequest) (*wire.Stream, error) {
-	resp, stream, err := agent.Run.Open(ctx, conn, req)
-	if err != nil || resp.Failure == "" {
-		return stream, err
-	}
-	_ = stream.Close()
-	e := startFailure(errors.New(resp.Failure))
-	if resp.ExitCode == record.ExitNotFound || resp.ExitCode == record.ExitCannotExecute {
-		e.exit.Code = resp.ExitCode
-	}
-	return nil, e
+	_, _ = agent.WriteFile.Call(ctx, s.lifecycle.launcher.current().Agent(), agent.File{Path: briefing.DeniedPath, Content: []byte(list)})
 }

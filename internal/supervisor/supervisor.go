@@ -1,90 +1,62 @@
-// Package supervisor is the process that owns one sandbox: its machine, gateway,
-// limits, credentials and record. It is the first process of a pid namespace that
-// holds all the others, and it has a mount namespace of its own, so that the kernel
-// cleans up even if it cannot.
-//
-// Its life is linear: start, watch, tear down, seal. While it watches, the machine may
-// be paused, saved or reset, one thing at a time. Anything may call end, from
-// any goroutine, and the first to do so decides the outcome.
 package supervisor
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"os/signal"
 	"slices"
-	"sync"
-	"sync/atomic"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/transfer"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/sys/jail"
-	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 const (
-	// bootTimeout allows for emulation on a busy host. No workload runs meanwhile.
-	bootTimeout = 5 * time.Minute
-	// finishTimeout is how long a guest has to hand over its last output and events.
-	finishTimeout = 10 * time.Second
-	// finishCPUs is the least that it gets for that, since even dying takes CPU time.
-	finishCPUs = 0.5
 	// cutOffTimeout is how long the gateway of a sandbox that is being killed has to
 	// report its connections.
 	cutOffTimeout = 250 * time.Millisecond
-	// cleanUpTimeout bounds each wait for the kernel or for Vault at the end.
+	// cleanUpTimeout is how long the kernel has to kill a sandbox's processes.
 	cleanUpTimeout = 30 * time.Second
 )
 
+// A supervisor holds the parts of one sandbox.
 type supervisor struct {
-	sandbox.State
-	dir sandbox.Dir
-
-	// running is cancelled, with an *ending as its cause, when the outcome is decided.
-	running context.Context
-	decide  context.CancelCauseFunc
-	// started is closed when the command runs. Until then the fields below belong
-	// to the main goroutine; afterwards they do not change.
-	started chan struct{}
-	// ready is closed when the command waits only for claimed to be.
-	ready chan struct{}
-	// delayed is closed if the start has to wait for Vault.
-	delayed chan struct{}
-	claimed chan struct{}
-	claim   func()
-	tripped atomic.Pointer[ending] // by the first tripwire to fire
-
+	config  sandbox.State
+	dir     sandbox.Dir
 	log     *record.Log
 	notices *notices
-	denials denials
-	desk    approval.Desk
-	ledger  *egress.Traffic
-	output  *output
-	groups  groups
-	gateway *jail.Process
-	estate  *egress.GatewayState
-	site
+	cgroups cgroups
 
-	// turn is held by whoever starts, pauses, wakes, saves, resets or ends the machine.
-	// Only they may use the machine of the moment; others go through withGuest.
-	turn chan struct{}
-	*life
-	activity activity
+	state     *stateMachine
+	lifecycle *lifecycle
+	lease     *lease
+	stdio     *stdio
+	egress    *egress.Service
+	tripwire  *audit.Tripwire
+	transfer  *transfer.Transfer
+	verifier  *verifier
+	snapshots *snapshotter
 
-	parts
-
-	// These stay with the main goroutine.
-	result record.Result
-	// undo runs backwards, once nothing is left in the sandbox.
-	undo []func()
+	// The rest belongs to the main goroutine.
+	auditor audit.Auditor // nil if the start failed early
+	// origin keeps the snapshot that the sandbox started from until this process ends. A
+	// reset needs it again, and so does the verifier after the tear-down.
+	origin *snapshot.Snapshot
+	// cleanUps run in reverse order, once nothing is left in the sandbox.
+	cleanUps []func()
+	result   record.Result
 }
 
 // Main supervises the sandbox in dir, given the descriptors that package sandbox
@@ -96,134 +68,204 @@ func Main(dir sandbox.Dir) error {
 	for fd := sandbox.LockFD; fd <= sandbox.StderrFD; fd++ {
 		syscall.CloseOnExec(fd)
 	}
-	state, err := dir.ReadState()
+	s, err := newSupervisor(dir)
 	if err != nil {
-		return err
-	}
-	group, err := state.Cgroup()
-	if err != nil {
-		return err
-	}
-	s := &supervisor{
-		State: state, dir: dir, result: state.NewResult(), groups: newGroups(group), ledger: egress.NewTraffic(),
-		started: make(chan struct{}), claimed: make(chan struct{}), notices: newNotices(dir.NoticesPath()),
-		turn: make(chan struct{}, 1), ready: make(chan struct{}), delayed: make(chan struct{}),
-	}
-	s.running, s.decide = context.WithCancelCause(context.Background())
-	s.claim = sync.OnceFunc(func() { close(s.claimed) })
-	s.output = &output{supervisor: s}
-	if s.log, err = record.OpenLog(s.RecordDir); err != nil {
 		return err
 	}
 	if err := s.serveControl(); err != nil {
 		return err
 	}
-	orphaned := s.heedOutsiders()
+	s.watchSignals()
+	orphaned := s.watchStarter()
 
-	// What serves the workload must outlast the decision, for the guest to finish.
-	services, stopServices := context.WithCancel(context.Background())
-	defer stopServices()
-	s.turn <- struct{}{}
-	if err := s.start(services); err != nil {
-		s.end(startFailure(err))
+	// Whatever serves the workload goes on after the outcome is decided, so that the guest can finish.
+	serving, stopServing := context.WithCancel(context.Background())
+	defer stopServing()
+	if err := s.start(serving); err != nil {
+		s.state.end(endingOf(err, record.StartFailed))
 	}
-	<-s.turn
-	<-s.running.Done()
-	s.tearDown(stopServices)
-	s.verify()
+	s.tearDown(s.state.awaitEnding(), stopServing)
+	s.transfer.Close() // which waits for a caller's verifier to be gone
+	s.result.Verifier = s.verifier.runFinal()
 
-	err = dir.Seal(s.State, s.log, &s.result)
-	select {
-	case <-orphaned:
+	err = dir.Seal(s.config, s.log, &s.result)
+	if isClosed(orphaned) {
 		return dir.Remove()
-	default:
-		return err
 	}
+	return err
 }
 
-// heedOutsiders ends the sandbox if we are told to go, or if our starter has gone
-// and did not detach us. The channel is closed in that last case.
-func (s *supervisor) heedOutsiders() (orphaned <-chan struct{}) {
+// newSupervisor makes the parts that callers can reach before the sandbox has started.
+func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
+	config, err := dir.ReadState()
+	if err != nil {
+		return nil, err
+	}
+	group, err := config.Cgroup()
+	if err != nil {
+		return nil, err
+	}
+	log, err := record.OpenLog(config.RecordDir)
+	if err != nil {
+		return nil, fmt.Errorf("open the audit log: %w", err)
+	}
+	s := &supervisor{
+		config: config, dir: dir, log: log, result: config.NewResult(), notices: newNotices(dir.NoticesPath()),
+		cgroups: newCgroups(group, config.Plan), egress: egress.NewService(), transfer: transfer.New(config.Config),
+	}
+	s.lifecycle = newLifecycle(config.Config, log.Add, s.cgroups)
+	s.state = s.lifecycle.state
+	s.lease = newLease(s.lifecycle, config.Labels)
+	s.stdio = newStdio(config.Config, &s.lifecycle.activity)
+	s.verifier = &verifier{config: config, dir: dir, lifecycle: s.lifecycle, transfer: s.transfer}
+	s.snapshots = &snapshotter{config: config, lifecycle: s.lifecycle, egress: s.egress}
+	s.tripwire = &audit.Tripwire{
+		Gateway: s.cgroups.gateway, Machine: s.cgroups.machine, Log: log.Add, Failed: s.lose,
+		Tripped: func(message string) {
+			s.state.overrule(killed("%s", message))
+			s.killNow()
+		},
+	}
+	return s, nil
+}
+
+// lose ends a sandbox of which some part has failed.
+func (s *supervisor) lose(err error) { s.state.end(endingOf(err, record.Lost)) }
+
+// killNow is for a sandbox that cannot be trusted to finish. If it fails, the tear-down tries again.
+func (s *supervisor) killNow() { _ = s.cgroups.Kill() }
+
+func (s *supervisor) watchSignals() {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
-	go func() { s.end(killed("the supervisor got the signal %q", <-signals)) }()
+	go func() { s.state.end(killed("the supervisor got the signal %q", <-signals)) }()
+}
 
+// watchStarter ends an attached sandbox when its starter has gone, and then closes orphaned.
+func (s *supervisor) watchStarter() (orphaned <-chan struct{}) {
 	gone := make(chan struct{})
-	if s.Lifetime == sandbox.Attached {
+	if s.config.Lifetime == sandbox.Attached {
 		go func() {
 			_ = s.dir.AwaitOrphaning()
 			close(gone)
-			s.end(killed("the program that started the sandbox has gone"))
+			s.state.end(killed("the program that started the sandbox has gone"))
 		}()
 	}
 	return gone
 }
 
+// isolateSelf makes this process's namespaces usable, and separates it from its starter.
+func isolateSelf(lifetime sandbox.Lifetime) error {
+	if err := mount.Detach(); err != nil {
+		return err
+	}
+	if err := mount.New("proc", "proc", "/proc", mount.DataOnly, ""); err != nil {
+		return err
+	}
+	// Nomad's service is exempt from the OOM killer, and its children inherit that.
+	if adjustment, _ := os.ReadFile("/proc/self/oom_score_adj"); strings.HasPrefix(string(adjustment), "-") {
+		if err := os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0); err != nil {
+			return err
+		}
+	}
+	if lifetime == sandbox.Attached {
+		return nil
+	}
+	return cgroup.MoveToRoot()
+}
+
+func (s *supervisor) usage() (summary.Usage, error) {
+	stats, err := s.cgroups.Stats()
+	return summary.Usage{
+		CPU: stats.CPU, UserCPU: stats.UserCPU, SystemCPU: stats.SystemCPU, ThrottledCPU: stats.Throttled,
+		Memory: stats.Memory, PeakMemory: stats.PeakMemory, Output: s.stdio.outputSize(),
+	}, err
+}
+
 // tearDown leaves nothing of the sandbox, and completes the result.
-func (s *supervisor) tearDown(stopServices func()) {
-	decided, _ := errors.AsType[*ending](context.Cause(s.running)) // end gives no other cause
-	if s.gateway != nil && decided.outcome != record.Exited {
-		s.settleTraffic(cutOffTimeout)
-		s.gateway.Kill()
+func (s *supervisor) tearDown(e *ending, stopServing func()) {
+	// A sandbox that did not end by itself loses its network first, before any wait for the guest.
+	if e.outcome != record.Exited {
+		s.egress.Flush(cutOffTimeout)
+		s.egress.CutOff()
 	}
-	s.turn <- struct{}{} // for good
-	var report agent.Report
-	answers := s.wakeToEnd()
-	if answers {
-		report = s.finishGuest()
+	guest, report, err := s.lifecycle.finish()
+	if err != nil {
+		s.result.Note(err.Error())
 	}
-	if decided.outcome == record.Exited {
-		s.settleTraffic(finishTimeout)
+	if e.outcome == record.Exited {
+		s.egress.Flush(finishTimeout)
 	}
-	s.conclude(*decided, report)
-	if answers {
-		s.collect(s.agent)
+	s.setOutcome(e, report)
+	if guest != nil {
+		s.transfer.Collect(guest.Agent(), &s.result)
+		s.verifier.collectEvidence(guest.Agent(), &s.result)
 	}
 
+	s.removeProcesses()
+	stopServing()
+	if s.auditor != nil {
+		s.auditor.Close()
+	}
+	if err := s.egress.Close(); err != nil {
+		s.result.Note(err.Error())
+	}
+	s.tripwire.Close()
+	for _, cleanUp := range slices.Backward(s.cleanUps) {
+		cleanUp()
+	}
+
+	s.result.Labels = s.lease.recordedLabels()
+	// Every offence has been reported by now, since the firewall and the tripwire are closed.
+	if tripped := s.state.overruledBy(); tripped != nil && tripped != e {
+		s.result.Outcome, s.result.ExitCode, s.result.Signal = tripped.outcome, tripped.exit.Code, tripped.exit.Signal
+		s.result.Note(tripped.message)
+	}
+}
+
+// removeProcesses kills all that is in the sandbox, and frees its cgroups and its disk.
+func (s *supervisor) removeProcesses() {
 	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 	defer cancel()
-	if err := s.dir.CleanUp(ctx, s.State); err != nil {
+	if err := s.dir.CleanUp(ctx, s.config); err != nil {
 		s.result.Note(err.Error())
-	} else if s.life != nil {
-		s.machine.Close()
+		return // closing the machine would wait for a process that does not die
 	}
-	stopServices()
-	for _, undo := range slices.Backward(s.undo) {
-		undo()
-	}
-	s.concludeTripwire(decided)
+	s.lifecycle.launcher.discard()
 }
 
-// finishGuest has the agent kill the workload, and waits for its last output and
-// audit events. A guest that does not oblige is killed by the caller regardless.
-func (s *supervisor) finishGuest() agent.Report {
-	_ = s.groups.sandbox.LimitCPU(max(s.Plan.Limits.CPUs, finishCPUs))
-	ctx, cancel := context.WithTimeout(context.Background(), finishTimeout)
-	defer cancel()
-	report, err := agent.Finish.Call(ctx, s.agent, wire.None{})
-	drained, draining := make(chan struct{}), &s.draining
-	go func() {
-		draining.Wait()
-		close(drained)
-	}()
-	select {
-	case <-drained:
-	case <-ctx.Done():
-		err = ctx.Err()
+// setOutcome fills in the result from the ending and what the guest last reported.
+func (s *supervisor) setOutcome(e *ending, report agent.Report) {
+	r, limits := &s.result, s.config.Plan.Limits
+	r.Machine = s.lifecycle.launcher.description
+	r.StartedAt = s.lifecycle.possibleStartTime()
+	switch {
+	// A shell passes on the status of a child that was killed, but not the signal.
+	case e.outcome == record.Exited && e.exit.Code == exitKilled.Code && report.Hits.OOMKills > 0:
+		e = outOfMemory(limits.Memory)
+	case e.outcome == record.StartFailed && !r.StartedAt.IsZero():
+		e = lost("the command may have started, though the guest never said so: %s", e.message)
 	}
-	if err != nil && s.isVM() {
-		s.log.Add(record.Event{Type: record.TypeLost, Source: record.Host, Reason: "the guest did not finish, so its last events may be missing"})
-	}
-	if !s.isVM() {
-		report.Hits = hits(s.groups.workload).Since(s.earlierHits)
-	}
-	return report
-}
+	r.Outcome, r.ExitCode, r.Signal = e.outcome, e.exit.Code, e.exit.Signal
+	r.Usage, _ = s.usage() // there is none if the start failed early
+	r.Usage.Memory = 0
 
-func (s *supervisor) isVM() bool { return s.Plan.Isolation != plan.Namespace }
-
-// hits is for explaining an end, which a failure to read them must not hold up.
-func hits(group cgroup.Group) cgroup.Hits {
-	hits, _ := group.Hits()
-	return hits
+	note := func(limit, message string) {
+		r.Note(message)
+		if limit != "" {
+			s.log.Add(record.Event{Type: record.TypeLimit, Source: record.Host, Limit: limit, Reason: message})
+		}
+	}
+	if e.message != "" {
+		note(e.limit, e.message)
+	}
+	if report.Hits.OOMKills > 0 && e.outcome != record.OOM {
+		note("memory", fmt.Sprintf("a process was killed at the memory limit of %s", limits.Memory))
+	}
+	if report.Hits.RefusedForks > 0 {
+		note("pids", fmt.Sprintf("new processes were refused at the pids limit of %d", limits.Pids))
+	}
+	if report.DiskFull {
+		note("disk", fmt.Sprintf("the disk is full: the disk limit is %s", limits.Disk))
+	}
 }

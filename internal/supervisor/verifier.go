@@ -1,195 +1,150 @@
 package supervisor
 
 import (
-	"archive/tar"
-	"bufio"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"math"
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
 
-	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/transfer"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// A latch is a context that can be cancelled before anybody has asked for it.
-type latch struct {
-	once   sync.Once
-	ctx    context.Context
-	cancel context.CancelFunc
+// A verifier judges a sandbox's changes, each time in a new sandbox: when a caller asks,
+// and at the end if the plan says so.
+type verifier struct {
+	config    sandbox.State
+	dir       sandbox.Dir
+	lifecycle *lifecycle
+	transfer  *transfer.Transfer
+
+	// evidence is the directory for the final run, once it has been collected. It belongs
+	// to the main goroutine.
+	evidence string
 }
 
-func (l *latch) get() (context.Context, context.CancelFunc) {
-	l.once.Do(func() { l.ctx, l.cancel = context.WithCancel(context.Background()) })
-	return l.ctx, l.cancel
+// hasFinalRun is false in a verifier's own sandbox, whose plan names the verifier too.
+func (v *verifier) hasFinalRun() bool {
+	return v.config.Plan.Verifier != nil && v.config.Role != sandbox.Verifier
 }
 
-// skipVerifier spares whoever stops the sandbox the wait for its verifier.
-func (s *supervisor) skipVerifier() {
-	_, cancel := s.work.stop.get()
-	cancel()
+// check fails a start whose work could not be judged at the end.
+func (v *verifier) check() error {
+	if !v.hasFinalRun() {
+		return nil
+	}
+	if err := v.config.CheckVerifierFiles(); err != nil {
+		return fmt.Errorf("verifier: %w", err)
+	}
+	return nil
 }
 
-func (s *supervisor) hasVerifier() bool { return s.Plan.Verifier != nil && s.Role != sandbox.Verifier }
+// choose returns the verifier that a caller asks for.
+func (v *verifier) choose(req control.VerifyRequest) (plan.Verifier, error) {
+	switch {
+	case req.Verifier != nil:
+		chosen, err := req.Verifier.Plan(v.config.Plan.Limits)
+		return chosen, wire.Invalid.Wrap(err)
+	case v.config.Plan.Verifier == nil:
+		return plan.Verifier{}, wire.Invalid.Errorf("the sandbox was started with no verifier: give a command")
+	}
+	return *v.config.Plan.Verifier, nil
+}
 
-// collectEvidence keeps what the plan's verifier will need once the guest is gone.
-func (s *supervisor) collectEvidence(ctx context.Context, conn *wire.Client) {
-	stopped, _ := s.work.stop.get()
-	changes := s.result.Workspace
-	if !s.hasVerifier() || stopped.Err() != nil || changes == nil || changes.Patch == nil {
+// runNow judges the changes so far. The caller has locked the workspace.
+func (v *verifier) runNow(ctx context.Context, chosen plan.Verifier, output io.Writer) (summary.Verdict, error) {
+	var evidence string
+	err := v.lifecycle.use(ctx, func(m *instance) (err error) {
+		evidence, err = v.transfer.SaveEvidence(ctx, m.Agent(), string(v.dir), func(w io.Writer) error {
+			_, err := v.transfer.ReadPatch(ctx, m.Agent(), w)
+			return err
+		})
+		return err
+	})
+	if err != nil {
+		return summary.Verdict{}, err
+	}
+	defer os.RemoveAll(evidence)
+	v.lifecycle.log(record.Event{Type: record.TypeSession, Source: record.Host, Argv: chosen.Command, Reason: "a verifier, in a sandbox of its own"})
+	return v.run(ctx, chosen, evidence, "", output), nil
+}
+
+// collectEvidence keeps what the final run will need once the guest is gone. The result
+// has its patch already.
+func (v *verifier) collectEvidence(guest *wire.Client, result *record.Result) {
+	changes := result.Workspace
+	if !v.hasFinalRun() || v.lifecycle.state.wanted.Err() != nil || changes == nil || changes.Patch == nil {
 		return
 	}
-	var err error
-	s.work.evidence, err = s.saveEvidence(ctx, conn, func(w io.Writer) error { return record.CopyFile(w, record.Dir(s.RecordDir), *changes.Patch) })
+	evidence, err := v.transfer.SaveEvidence(context.Background(), guest, string(v.dir), func(w io.Writer) error {
+		return record.CopyFile(w, record.Dir(v.config.RecordDir), *changes.Patch)
+	})
 	if err != nil {
-		s.result.Note("verifier: " + err.Error())
-	}
-}
-
-// saveEvidence returns a new directory with the patch and the baseline. The guest may have
-// changed since it saved that, and is held to what it said then.
-func (s *supervisor) saveEvidence(ctx context.Context, conn *wire.Client, writePatch func(io.Writer) error) (string, error) {
-	dir, err := os.MkdirTemp(string(s.dir), "evidence-")
-	if err != nil {
-		return "", err
-	}
-	want := s.work.layout.Load().baseline
-	err = atomicfile.Write(filepath.Join(dir, agent.EvidencePatch), 0o600, writePatch)
-	if err == nil {
-		ctx, cancel := collecting(ctx)
-		defer cancel()
-		_, err = agent.ReadBaseline.Call(ctx, conn, wire.None{}, func(r io.Reader) error {
-			return atomicfile.Write(filepath.Join(dir, agent.EvidenceBaseline), 0o600, func(w io.Writer) error {
-				digest := record.NewDigest("")
-				_, err := io.Copy(io.MultiWriter(w, digest), io.LimitReader(r, min(want.Size, int64(s.Plan.Limits.Disk))))
-				if err == nil && digest.File().SHA256 != want.SHA256 {
-					err = errors.New("the baseline was changed while the task ran")
-				}
-				return err
-			})
-		})
-	}
-	if err != nil {
-		return "", errors.Join(err, os.RemoveAll(dir))
-	}
-	return dir, nil
-}
-
-// verify runs once the sandbox is gone, before its record is sealed.
-func (s *supervisor) verify() {
-	s.work.busy.Lock() // so that a caller's verifier has gone too
-	defer os.RemoveAll(s.work.evidence)
-	if !s.hasVerifier() || !s.hasStarted() {
+		result.Note("verifier: " + err.Error())
 		return
 	}
-	stopped, _ := s.work.stop.get()
-	verdict, err := summary.Verdict{}, errors.New("the sandbox did not hand over its changes")
-	if s.work.evidence != "" {
-		err = atomicfile.Write(filepath.Join(s.RecordDir, record.VerifierOutput), 0o600, func(w io.Writer) error {
-			verdict = s.judge(stopped, *s.Plan.Verifier, s.work.evidence, filepath.Join(s.RecordDir, record.VerifierDir), w)
-			return nil
-		})
+	v.evidence = evidence
+}
+
+// runFinal runs the plan's verifier once the sandbox is gone, and before its record is
+// sealed. It returns nil if there is nothing to judge.
+func (v *verifier) runFinal() *summary.Verdict {
+	state := v.lifecycle.state
+	if !v.hasFinalRun() || !state.hasStarted() {
+		return nil
 	}
-	if err != nil {
-		verdict = unverified(err)
-	}
-	if stopped.Err() != nil && verdict.Status == summary.Unverified {
+	verdict := v.runIntoRecord(state.wanted)
+	if state.wanted.Err() != nil && verdict.Status == summary.Unverified {
 		verdict.Status, verdict.Message = summary.Skipped, "the task was stopped"
 	}
-	verdict.Files = s.verifierFiles()
-	s.result.Verifier = &verdict
+	verdict.Files = verifierFiles(v.config.RecordDir)
+	return &verdict
 }
 
-// verifierFiles describes what the plan's verifier left in the record.
-func (s *supervisor) verifierFiles() (files []summary.File) {
-	names := []string{record.VerifierOutput}
-	for _, name := range record.PartsOf(filepath.Join(s.RecordDir, record.VerifierDir)) {
-		names = append(names, path.Join(record.VerifierDir, name))
+func (v *verifier) runIntoRecord(ctx context.Context) (verdict summary.Verdict) {
+	if v.evidence == "" {
+		return unverified(errors.New("the sandbox did not hand over its changes"))
 	}
-	for _, name := range names {
-		if content, err := record.Dir(s.RecordDir).Open(name, 0); err == nil {
-			digest := record.NewDigest(name)
-			if _, err := io.Copy(digest, content); errors.Join(err, content.Close()) == nil {
-				files = append(files, digest.File())
-			}
-		}
-	}
-	return files
-}
-
-// verifyNow serves control.Verify.
-func (s *supervisor) verifyNow(ctx context.Context, req control.VerifyRequest, w *bufio.Writer) (verdict summary.Verdict, err error) {
-	verifier := s.Plan.Verifier
-	if req.Verifier != nil {
-		asked, err := req.Verifier.Plan(s.Plan.Limits)
-		if err != nil {
-			return verdict, wire.Invalid.Wrap(err)
-		}
-		verifier = &asked
-	} else if verifier == nil {
-		return verdict, wire.Invalid.Errorf("the sandbox was started with no verifier: give a command")
-	}
-	err = s.withWorkspace(ctx, func(ctx context.Context) error {
-		var evidence string
-		err := s.withGuest(ctx, func(conn *wire.Client) (err error) {
-			evidence, err = s.saveEvidence(ctx, conn, func(w io.Writer) error {
-				_, err := s.readPatch(ctx, conn, w)
-				return err
-			})
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		defer os.RemoveAll(evidence)
-		s.log.Add(record.Event{Type: record.TypeSession, Source: record.Host, Argv: verifier.Command, Reason: "a verifier, in a sandbox of its own"})
-		verdict = s.judge(ctx, *verifier, evidence, "", flushing{w})
+	defer os.RemoveAll(v.evidence)
+	recordDir := v.config.RecordDir
+	err := atomicfile.Write(filepath.Join(recordDir, record.VerifierOutput), 0o600, func(w io.Writer) error {
+		verdict = v.run(ctx, *v.config.Plan.Verifier, v.evidence, filepath.Join(recordDir, record.VerifierDir), w)
 		return nil
 	})
-	return verdict, err
+	if err != nil {
+		return unverified(err)
+	}
+	return verdict
 }
 
-type flushing struct{ *bufio.Writer }
-
-func (f flushing) Write(p []byte) (int, error) {
-	n, err := f.Writer.Write(p)
-	return n, cmp.Or(err, f.Flush())
-}
-
-func unverified(err error) summary.Verdict {
-	return summary.Verdict{Status: summary.Unverified, ExitCode: record.ExitFailure, Message: printable.String(err.Error())}
-}
-
-// judge runs a verifier in a sandbox that starts as this one did, and cannot outlive it.
-func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recordDir string, output io.Writer) summary.Verdict {
+// run runs a verifier in a sandbox that starts as this one did, and cannot outlive it.
+func (v *verifier) run(ctx context.Context, chosen plan.Verifier, evidence, recordDir string, output io.Writer) summary.Verdict {
 	r, w, err := os.Pipe()
 	if err != nil {
 		return unverified(err)
 	}
 	var relay sync.WaitGroup
 	relay.Go(func() {
-		_, _ = io.Copy(struct{ io.Writer }{output}, r) // if nobody reads it, the verifier hears so
-		_ = r.Close()
+		_, _ = io.Copy(struct{ io.Writer }{output}, r)
+		_ = r.Close() // so that the verifier finds out if nobody reads its output
 	})
 	defer relay.Wait()
-	box, err := s.Host.Spawn(ctx, s.ForVerifier(v, s.work.layout.Load().baseline.Dir, evidence, recordDir), sandbox.Stdio{Stdout: w, Stderr: w})
+	config := v.config.ForVerifier(chosen, v.transfer.WorkspaceDir(), evidence, recordDir)
+	box, err := v.config.Host.Spawn(ctx, config, sandbox.Stdio{Stdout: w, Stderr: w})
 	_ = w.Close()
 	if err != nil {
 		return unverified(err)
@@ -200,71 +155,57 @@ func (s *supervisor) judge(ctx context.Context, v plan.Verifier, evidence, recor
 		return unverified(err)
 	}
 
-	if strings.HasPrefix(s.Plan.Storage.Snapshot, plan.ForkPrefix) {
+	if strings.HasPrefix(v.config.Plan.Storage.Snapshot, plan.ForkPrefix) {
 		result.Note("the verifier started from the point of the fork, with all that the agent had done by then")
 	}
-	verdict := summary.Verdict{Status: summary.Failed, ExitCode: result.ExitCode, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
+	score, err := readScore(box.RecordDir())
+	if err != nil {
+		result.Note(err.Error())
+	}
+	verdict := summary.Verdict{Status: summary.Failed, ExitCode: result.ExitCode, Score: score, Message: result.Message, Duration: result.EndedAt.Sub(result.StartedAt)}
 	switch {
 	case result.Outcome == record.Lost:
 		verdict.Status = summary.Unverified
 	case result.Outcome == record.Exited && result.ExitCode == 0:
 		verdict.Status = summary.Passed
 	}
-	if text, err := os.ReadFile(filepath.Join(box.RecordDir(), record.ArtifactsDir, sandbox.ScorePath)); err == nil {
-		if score, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64); err == nil && !math.IsNaN(score) && !math.IsInf(score, 0) {
-			verdict.Score = &score
-		} else {
-			result.Note(fmt.Sprintf("the score %.40q is not a number", text))
-			verdict.Message = result.Message
-		}
-	}
 	return verdict
 }
 
-// stageVerifier prepares a verifier's own sandbox: the baseline, the patch, then its files.
-func (s *supervisor) stageVerifier(ctx context.Context, conn *wire.Client) error {
-	dir, err := agent.OpenWorkspace.Call(ctx, conn, agent.OpenRequest{Dir: s.Plan.Workspace.Dir(), Create: true})
+// readScore returns nil if the verifier with this record gave no score.
+func readScore(recordDir string) (*float64, error) {
+	text, err := os.ReadFile(filepath.Join(recordDir, record.ArtifactsDir, sandbox.ScorePath))
 	if err != nil {
-		return err
+		return nil, nil //nolint:nilerr // a score is optional
 	}
-	if err := s.send(ctx, conn, agent.EvidenceDir, sandbox.Copy{From: s.Evidence}.Open); err != nil {
-		return err
+	score, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64)
+	if err != nil || math.IsNaN(score) || math.IsInf(score, 0) {
+		return nil, fmt.Errorf("the score %.40q is not a number", text)
 	}
-	// Files for the workspace wait until the patch, which may put anything in their way, is in.
-	place := func(to string) string {
-		if below, inside := strings.CutPrefix(path.Clean(to)+"/", dir+"/"); inside {
-			to = below
-		}
-		if path.IsAbs(to) {
-			return to
-		}
-		return path.Join(agent.EvidenceDir, agent.EvidenceFiles, to)
-	}
-	v := s.Plan.Verifier
-	for _, file := range v.Files {
-		if err := s.sendSource(ctx, conn, file.Source, place(file.Destination)); err != nil {
-			return err
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(v.Inline)) {
-		if err := sendProgram(ctx, conn, place(name), []byte(v.Inline[name])); err != nil {
-			return fmt.Errorf("write %s: %w", name, err)
-		}
-	}
-	if err := sendEntry(ctx, conn, path.Dir(sandbox.ScorePath), tar.TypeDir, nil); err != nil {
-		return err
-	}
-	_, err = agent.Replay.Call(ctx, conn, dir)
-	return err
+	return &score, nil
 }
 
-// checkVerifier comes before the agent has done work that could not be judged.
-func (s *supervisor) checkVerifier(context.Context) error {
-	if !s.hasVerifier() {
-		return nil
+func unverified(err error) summary.Verdict {
+	return summary.Verdict{Status: summary.Unverified, ExitCode: record.ExitFailure, Message: printable.String(err.Error())}
+}
+
+// verifierFiles describes what the final run left in the record.
+func verifierFiles(recordDir string) (files []summary.File) {
+	names := []string{record.VerifierOutput}
+	for _, name := range record.PartsOf(filepath.Join(recordDir, record.VerifierDir)) {
+		names = append(names, path.Join(record.VerifierDir, name))
 	}
-	if err := s.CheckVerifierFiles(); err != nil {
-		return fmt.Errorf("verifier: %w", err)
+	for _, name := range names {
+		content, err := record.Dir(recordDir).Open(name, 0)
+		if err != nil {
+			continue
+		}
+		digest := record.NewDigest(name)
+		_, readErr := io.Copy(digest, content)
+		closeErr := content.Close()
+		if readErr == nil && closeErr == nil {
+			files = append(files, digest.File())
+		}
 	}
-	return nil
+	return files
 }

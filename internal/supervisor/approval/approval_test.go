@@ -41,10 +41,10 @@ func wantError(t *testing.T, err error, phrase string) {
 }
 
 func TestADecisionIsForOneRequest(t *testing.T) {
-	var desk Desk
-	first, twin := must(desk.Submit(release, rule)), must(desk.Submit(release, rule))
+	var queue Queue
+	first, twin := must(queue.Submit(release, rule)), must(queue.Submit(release, rule))
 	var shown control.ApprovalRequest // as it reaches an approver
-	must(0, json.Unmarshal(must(json.Marshal(desk.Waiting()[0])), &shown))
+	must(0, json.Unmarshal(must(json.Marshal(queue.Waiting()[0])), &shown))
 	approval := must(shown.Decide(true, alice))
 
 	harmless := shown
@@ -52,32 +52,32 @@ func TestADecisionIsForOneRequest(t *testing.T) {
 	deceived, flipped, moved := must(harmless.Decide(true, alice)), must(shown.Decide(false, alice)), approval
 	deceived.ID, flipped.Approve, moved.ID = first.ID(), true, twin.ID()
 	for _, forged := range []control.ApprovalDecision{deceived, flipped, moved, must(shown.Decide(true, newKey())), {ID: first.ID(), Approve: true}} {
-		wantError(t, desk.Decide(forged), "not signed by an approver")
+		wantError(t, queue.Decide(forged), "not signed by an approver")
 	}
 
-	must(0, desk.Decide(approval))
+	must(0, queue.Decide(approval))
 	if outcome := first.Wait(t.Context()); !outcome.Approved || outcome.Approver != "alice" {
 		t.Errorf("got %+v", outcome)
 	}
-	wantError(t, desk.Decide(approval), "may have been decided")
-	if waiting := desk.Waiting(); len(waiting) != 1 || waiting[0].ID() != twin.ID() {
+	wantError(t, queue.Decide(approval), "may have been decided")
+	if waiting := queue.Waiting(); len(waiting) != 1 || waiting[0].ID() != twin.ID() {
 		t.Errorf("%+v are waiting", waiting)
 	}
 }
 
 func TestSilenceDenies(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var desk Desk
-		ticket := must(desk.Submit(release, rule))
+		var queue Queue
+		ticket := must(queue.Submit(release, rule))
 		if outcome := ticket.Wait(t.Context()); outcome.Approved || outcome.Reason != "nobody decided within 1h0m0s" {
 			t.Errorf("got %+v", outcome)
 		}
-		wantError(t, desk.Decide(must(ticket.Decide(true, alice))), "run out of time")
+		wantError(t, queue.Decide(must(ticket.Decide(true, alice))), "run out of time")
 	})
 }
 
 func TestAWorkloadCannotFloodApprovers(t *testing.T) {
-	var crowded, pestered Desk
+	var crowded, pestered Queue
 	for range maxWaiting {
 		must(crowded.Submit(release, rule))
 	}

@@ -1,5 +1,3 @@
-// Package audit knows system calls by name. It turns the names in a plan into the
-// numbers that a guest needs, and the numbers in a kernel's audit into a record's events.
 package audit
 
 import (
@@ -13,7 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// tables returns the calls of this machine, and of its 32-bit forebear.
+// tables returns the calls of this machine, and of its 32-bit counterpart.
 func tables() (native, foreign *arch.Info) {
 	if runtime.GOARCH == "arm64" {
 		return arch.AARCH64, arch.ARM

@@ -32,7 +32,7 @@ func TestLossIsWrittenDown(t *testing.T) {
 	var got []record.Event
 	batch := ebpf.Batch{Skipped: 2}
 	batch.Lost[ebpf.Socket] = 5
-	err := NewScribe(plan.Plan{}, record.Guest, 0, func(e record.Event) { got = append(got, e) }).Record(batch)
+	err := NewDecoder(plan.Plan{}, record.Guest, 0, func(e record.Event) { got = append(got, e) }).Record(batch)
 	if err != nil || len(got) != 2 || got[0].Of != record.TypeSocket || got[0].Count != 5 || got[1].Type != record.TypeLost {
 		t.Errorf("got %+v and %v", got, err)
 	}
@@ -41,7 +41,7 @@ func TestLossIsWrittenDown(t *testing.T) {
 func TestAMalformedBatchIsALoss(t *testing.T) {
 	var got []record.Event
 	batch := ebpf.Batch{Samples: append(sample(ebpf.Exit, 0, ""), 0xff)}
-	err := NewScribe(plan.Plan{}, record.Guest, 0, func(e record.Event) { got = append(got, e) }).Record(batch)
+	err := NewDecoder(plan.Plan{}, record.Guest, 0, func(e record.Event) { got = append(got, e) }).Record(batch)
 	if err == nil || len(got) != 2 || got[0].Type != record.TypeExit || got[1].Type != record.TypeLost {
 		t.Errorf("got %+v and %v", got, err)
 	}
@@ -64,7 +64,7 @@ func FuzzHostileGuest(f *testing.F) {
 		f.Add(sample(kind, unix.SYS_BIND, "\x01\x00\x00abstract")[:95])
 	}
 	f.Fuzz(func(t *testing.T, samples []byte) {
-		_ = NewScribe(plan.Plan{Privileged: true}, record.Guest, 0, func(e record.Event) {
+		_ = NewDecoder(plan.Plan{Privileged: true}, record.Guest, 0, func(e record.Event) {
 			if e.Source != record.Guest || !e.Untrusted || (e.UID == nil) != (e.Type == record.TypeLost) || !utf8.ValidString(e.Path+e.Target+e.Dir) {
 				t.Errorf("got %+v", e)
 			}

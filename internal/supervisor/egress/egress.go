@@ -51,7 +51,7 @@ type Config struct {
 	// and its errors are shown to the workload.
 	Secret func(ctx context.Context, credential string) (string, error)
 	// Approvals holds the requests that need approval, which name Task as their sender.
-	Approvals *approval.Desk
+	Approvals *approval.Queue
 	Task      string
 	// Record adds an event to the audit log. It does not block for long.
 	Record func(record.Event)

@@ -65,7 +65,7 @@ type sandbox struct {
 	dnsAddr  string
 	resolver *hostResolver
 	secret   atomic.Value
-	desk     approval.Desk
+	desk     approval.Queue
 	stop     func()
 
 	mu        sync.Mutex

@@ -16,10 +16,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -34,7 +34,7 @@ const (
 // cloudHypervisor runs the guest in a KVM microVM.
 type cloudHypervisor struct{}
 
-func (cloudHypervisor) check(tools Tools) (string, error) {
+func (cloudHypervisor) check(tools sandbox.Tools) (string, error) {
 	if err := KVM(); err != nil {
 		return "", err
 	}
@@ -48,15 +48,15 @@ func (cloudHypervisor) check(tools Tools) (string, error) {
 	return program, errors.Join(err, checkVM(tools))
 }
 
-func (ch cloudHypervisor) design(ctx context.Context, c Config, program string) (*Blueprint, error) {
+func (ch cloudHypervisor) newFactory(ctx context.Context, c Config, program string) (*Factory, error) {
 	version, err := programVersion(ctx, program)
 	if err != nil {
 		return nil, err
 	}
-	return designVM(c, plan.CloudHypervisor, ch, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
+	return newVMFactory(c, ch, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
 }
 
-func (ch cloudHypervisor) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error) {
+func (ch cloudHypervisor) launch(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error) {
 	sockets := filepath.Join(v.Dir, "vsock")
 	guests, err := listenForGuest(sockets, v.ID)
 	if err != nil {
@@ -66,16 +66,17 @@ func (ch cloudHypervisor) launch(ctx context.Context, v *vm, j jail.Jail, tap *o
 	defer guests.Close()
 	defer unmount(sockets) // the jail keeps its own mount
 
-	c := &cloudVMM{vm: v}
-	if err := c.openHatch(saved); err != nil {
+	c := &cloudVMM{vmFactory: v}
+	if err := c.mountExchange(saved); err != nil {
 		return nil, nil, err
 	}
 	j.Devices = append(j.Devices, "/dev/kvm")
-	j.Binds = append(j.Binds, jail.Bind{From: sockets, To: vsockDir, Writable: true}, jail.Bind{From: c.hatch(), To: hatchDir})
+	j.Binds = append(j.Binds, jail.Bind{From: sockets, To: vsockDir, Writable: true}, jail.Bind{From: c.exchange(), To: exchangeDir})
 	if saved != "" {
 		j.Binds = append(j.Binds, jail.Bind{From: filepath.Join(saved, memoryFile), To: memoryPath})
 	}
-	if c.running, err = ch.spawn(j, c.socket()); err != nil {
+	c.running, err = ch.spawn(j, c.socket())
+	if err != nil {
 		return nil, nil, err
 	}
 
@@ -87,22 +88,28 @@ func (ch cloudHypervisor) launch(ctx context.Context, v *vm, j jail.Jail, tap *o
 	}()
 	context.AfterFunc(ctx, func() { _ = guests.Close() })
 
-	if err = c.do(ctx, http.MethodGet, "vmm.ping", nil, nil); err == nil {
-		err = v.Launched()
+	if err := c.startGuest(ctx, tap, saved); err != nil {
+		return nil, nil, killFailedVMM(c.running, cmp.Or(context.Cause(ctx), err))
 	}
-	if err == nil && saved == "" {
-		err = c.boot(ctx, tap)
-	} else if err == nil {
-		err = c.restore(ctx, tap)
-	}
-	var conn net.Conn
-	if err == nil {
-		conn, err = guests.Accept()
-	}
+	conn, err := guests.Accept()
 	if err != nil {
-		return nil, nil, abandon(c.running, cmp.Or(context.Cause(ctx), err))
+		return nil, nil, killFailedVMM(c.running, cmp.Or(context.Cause(ctx), err))
 	}
 	return c, conn, nil
+}
+
+// startGuest waits for the VMM to answer, and has it boot or restore the guest.
+func (c *cloudVMM) startGuest(ctx context.Context, tap *os.File, saved string) error {
+	if err := c.do(ctx, http.MethodGet, "vmm.ping", nil, nil); err != nil {
+		return err
+	}
+	if err := c.Launched(true); err != nil {
+		return err
+	}
+	if saved == "" {
+		return c.boot(ctx, tap)
+	}
+	return c.restore(ctx, tap)
 }
 
 func unmount(dir string) { _ = unix.Unmount(dir, unix.MNT_DETACH) } // there may be nothing there

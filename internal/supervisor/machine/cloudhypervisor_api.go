@@ -28,7 +28,7 @@ type object = map[string]any
 
 // A cloudVMM is a running Cloud Hypervisor.
 type cloudVMM struct {
-	*vm
+	*vmFactory
 	running *jail.Process
 }
 
@@ -38,27 +38,26 @@ func (c *cloudVMM) socket() string { return filepath.Join(c.Dir, apiSocket) }
 
 // boot creates and starts the VM.
 func (c *cloudVMM) boot(ctx context.Context, tap *os.File) error {
-	err := c.do(ctx, http.MethodPut, "vm.create", vmConfig(c.vm, false), nil)
-	if err == nil {
-		// Only this request takes a descriptor, and a tap by name would need the
-		// VMM to be in the sandbox's network.
-		err = c.do(ctx, http.MethodPut, "vm.add-net", netConfig(), tap)
+	if err := c.do(ctx, http.MethodPut, "vm.create", vmConfig(c.vmFactory, false), nil); err != nil {
+		return err
 	}
-	if err == nil {
-		err = c.do(ctx, http.MethodPut, "vm.boot", nil, nil)
+	// Only this request takes a descriptor, and a tap by name would need the
+	// VMM to be in the sandbox's network.
+	if err := c.do(ctx, http.MethodPut, "vm.add-net", netConfig(), tap); err != nil {
+		return err
 	}
-	return err
+	return c.do(ctx, http.MethodPut, "vm.boot", nil, nil)
 }
 
 func (c *cloudVMM) stop(ctx context.Context) error {
 	return c.do(ctx, http.MethodPut, "vm.pause", nil, nil)
 }
 
-func (c *cloudVMM) proceed(ctx context.Context) error {
+func (c *cloudVMM) resume(ctx context.Context) error {
 	return c.do(ctx, http.MethodPut, "vm.resume", nil, nil)
 }
 
-func vmConfig(v *vm, restoring bool) object {
+func vmConfig(v *vmFactory, restoring bool) object {
 	// Only a zone can be a file. It is mapped privately, so clones share what they leave unchanged.
 	ram := object{"id": "ram", "size": int64(v.memory), "shared": false, "mergeable": false}
 	if restoring {
@@ -87,7 +86,7 @@ func vmConfig(v *vm, restoring bool) object {
 		"serial":          object{"mode": "Tty"},
 		"console":         object{"mode": "Off"},
 		"landlock_enable": landlockABI() >= 3,
-		"landlock_rules":  []object{{"path": hatchDir, "access": "rw"}},
+		"landlock_rules":  []object{{"path": exchangeDir, "access": "rw"}},
 	}
 }
 
@@ -117,7 +116,8 @@ func roundTrip(conn *net.UnixConn, method, endpoint string, body object, file *o
 	var content, rights []byte
 	if body != nil {
 		var err error
-		if content, err = json.Marshal(body); err != nil {
+		content, err = json.Marshal(body)
+		if err != nil {
 			return err
 		}
 	}

@@ -16,24 +16,24 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Cloud Hypervisor saves to a directory and restores from one. Both are in its hatch,
-// which it can only read, but in which our mounts appear.
+// Cloud Hypervisor saves to a directory and restores from one. Both are in an exchange
+// directory, which it can only read, but in which our mounts appear.
 const (
-	hatchName = "hatch"     // in the sandbox's directory
-	hatchDir  = "/vm/hatch" // in the jail
-	hatchIn   = "in"
-	hatchOut  = "out"
+	exchangeName = "hatch"     // in the sandbox's directory
+	exchangeDir  = "/vm/hatch" // in the jail
+	exchangeIn   = "in"
+	exchangeOut  = "out"
 )
 
-func (c *cloudVMM) hatch() string { return filepath.Join(c.Dir, hatchName) }
+func (c *cloudVMM) exchange() string { return filepath.Join(c.Dir, exchangeName) }
 
-// openHatch makes the hatch, with the VM to restore unless saved is empty.
-func (c *cloudVMM) openHatch(saved string) error {
-	unmount(c.hatch())
-	if err := mount.New("tmpfs", "hatch", c.hatch(), mount.DataOnly, "mode=755"); err != nil {
+// mountExchange makes the exchange directory, with the VM to restore unless saved is empty.
+func (c *cloudVMM) mountExchange(saved string) error {
+	unmount(c.exchange())
+	if err := mount.New("tmpfs", "hatch", c.exchange(), mount.DataOnly, "mode=755"); err != nil {
 		return err
 	}
-	if err := unix.Mount("", c.hatch(), "", unix.MS_SHARED, ""); err != nil {
+	if err := unix.Mount("", c.exchange(), "", unix.MS_SHARED, ""); err != nil {
 		return fmt.Errorf("share mounts with the VMM: %w", err)
 	}
 	if saved == "" {
@@ -44,37 +44,44 @@ func (c *cloudVMM) openHatch(saved string) error {
 	if err != nil {
 		return err
 	}
-	config, net := vmConfig(c.vm, true), netConfig()
+	config, net := vmConfig(c.vmFactory, true), netConfig()
 	net["fds"] = []int{-1} // the request brings the real one
 	config["net"] = []object{net}
 	text, err := json.Marshal(config)
 	if err != nil {
 		return err
 	}
-	dir := filepath.Join(c.hatch(), hatchIn)
-	err = errors.Join(os.Mkdir(dir, 0o700), os.Chown(dir, c.ID, c.ID))
+	dir := filepath.Join(c.exchange(), exchangeIn)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return err
+	}
 	for name, content := range map[string][]byte{"config.json": text, "state.json": state} {
 		path := filepath.Join(dir, name)
-		err = errors.Join(err, os.WriteFile(path, content, 0o600), os.Chown(path, c.ID, c.ID))
+		if err := os.WriteFile(path, content, 0o600); err != nil {
+			return err
+		}
+		if err := os.Chown(path, c.ID, c.ID); err != nil {
+			return err
+		}
 	}
-	return err
+	return os.Chown(dir, c.ID, c.ID)
 }
 
 func (c *cloudVMM) restore(ctx context.Context, tap *os.File) error {
 	return c.do(ctx, http.MethodPut, "vm.restore", object{
-		"source_url": "file://" + hatchDir + "/" + hatchIn, "memory_restore_mode": "Copy", "prefault": false, "resume": true,
+		"source_url": "file://" + exchangeDir + "/" + exchangeIn, "memory_restore_mode": "Copy", "prefault": false, "resume": true,
 		"net_fds": []object{{"id": "net", "num_fds": 1}},
 	}, tap)
 }
 
 // save lends the VMM a filesystem with just enough room, and copies from that.
 func (c *cloudVMM) save(ctx context.Context, dir string) error {
-	out := filepath.Join(c.hatch(), hatchOut)
+	out := filepath.Join(c.exchange(), exchangeOut)
 	if err := c.mountSpool(ctx, out); err != nil {
 		return err
 	}
 	defer unmount(out)
-	err := c.do(ctx, http.MethodPut, "vm.snapshot", object{"destination_url": "file://" + hatchDir + "/" + hatchOut}, nil)
+	err := c.do(ctx, http.MethodPut, "vm.snapshot", object{"destination_url": "file://" + exchangeDir + "/" + exchangeOut}, nil)
 	if err != nil {
 		return err
 	}
@@ -190,7 +197,8 @@ func editJSON(text []byte, path []string, edit func([]byte) ([]byte, error)) (_ 
 	if fields[path[0]] == nil {
 		return nil, fmt.Errorf("it has no %s", path[0])
 	}
-	if fields[path[0]], err = editJSON(fields[path[0]], path[1:], edit); err != nil {
+	fields[path[0]], err = editJSON(fields[path[0]], path[1:], edit)
+	if err != nil {
 		return nil, err
 	}
 	return json.Marshal(fields)

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -29,25 +30,25 @@ func findMkfs() (string, error) {
 
 func (c Config) diskPath() string { return filepath.Join(c.Dir, sandbox.DiskFile) }
 
-func (c Config) diskSize() plan.Size { return c.Limits.Disk &^ (4*plan.KiB - 1) }
+func (c Config) diskSize() plan.Size { return c.Plan.Limits.Disk &^ (4*plan.KiB - 1) }
 
-// makeDisk gives the sandbox a new disk, and returns its path. The disk is empty, or a
-// copy of that of the VM saved in a directory.
-func (c Config) makeDisk(ctx context.Context, saved string) (string, error) {
+// makeDisk gives the sandbox a new disk. It is empty, or a copy of that of the VM saved in
+// a directory.
+func (c Config) makeDisk(ctx context.Context, saved string) error {
 	path := c.diskPath()
 	if err := os.RemoveAll(path); err != nil {
-		return "", err
+		return err
 	}
 	if err := reserve(path, c.diskSize()); err != nil {
-		return "", err
+		return err
 	}
 	if saved != "" {
-		return path, copySparse(ctx, path, filepath.Join(saved, sandbox.DiskFile), int64(c.diskSize()))
+		return copySparse(ctx, path, filepath.Join(saved, sandbox.DiskFile), int64(c.diskSize()))
 	}
-	return path, format(ctx, path)
+	return format(ctx, path)
 }
 
-// FormatVolume creates the file of an empty [Volume].
+// FormatVolume creates the file of an empty named volume.
 func FormatVolume(ctx context.Context, path string, size plan.Size) error {
 	if err := reserve(path, size&^(4*plan.KiB-1)); err != nil {
 		return err
@@ -99,7 +100,7 @@ func reserve(path string, size plan.Size) error {
 	case errors.Is(err, unix.EOPNOTSUPP):
 		return f.Truncate(int64(size))
 	case errors.Is(err, unix.ENOSPC):
-		return fmt.Errorf("no space for a disk of %s: the state directory has %s free, and %s must stay so; "+
+		return wire.NoSpace.Errorf("no space for a disk of %s: the state directory has %s free, and %s must stay so; "+
 			"lower the disk limit or free some space", size, free, headroom)
 	case err != nil:
 		return fmt.Errorf("reserve %s for the sandbox's disk: %w", size, err)

@@ -17,6 +17,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -84,7 +85,7 @@ func HostKernel() (string, error) {
 }
 
 // GuestKernel returns the kernel that VMs boot, and an error if there is none or it is too old.
-func GuestKernel(tools Tools) (kernel.Kernel, error) {
+func GuestKernel(tools sandbox.Tools) (kernel.Kernel, error) {
 	k, err := kernel.Find(tools.Kernel)
 	if err != nil {
 		return k, err
@@ -93,7 +94,7 @@ func GuestKernel(tools Tools) (kernel.Kernel, error) {
 }
 
 // Identity returns a text that changes whenever an isolation's VMM or guest kernel does.
-func Identity(name plan.Isolation, tools Tools) (string, error) {
+func Identity(name plan.Isolation, tools sandbox.Tools) (string, error) {
 	i, err := lookUp(name)
 	if err != nil {
 		return "", err

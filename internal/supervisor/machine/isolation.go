@@ -1,7 +1,3 @@
-// Package machine starts the machine in which a guest agent runs: a Cloud
-// Hypervisor VM, a QEMU VM, or a set of namespaces on the host.
-//
-// Its caller has mount and pid namespaces of its own, and cleans up by ending.
 package machine
 
 import (
@@ -10,6 +6,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
@@ -17,22 +14,15 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Tools says where a host keeps what the isolations need.
-type Tools = sandbox.Tools
-
-// A Config describes one machine.
+// A Config describes a sandbox's machines.
 type Config struct {
-	Tools
-	Limits plan.Limits
-	// Privileged adds the modules that a container engine needs to a guest's kernel.
-	Privileged bool
+	sandbox.Tools
+	Plan plan.Plan
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
 	// Volumes are further disks, at most [plan.MaxVolumes]. With the 17 layers of the deepest
 	// snapshot, its own disk, the network and the agent's port, a VM fills 23 of QEMU's 24 slots.
-	Volumes []Volume
-	// Traits are what else must be the same in a VM that is saved and one that is restored.
-	Traits Shape
+	Volumes []sandbox.Disk
 	// Dir is the sandbox's own directory. The machine's files go in it.
 	Dir     string
 	Network *network.Network
@@ -41,39 +31,49 @@ type Config struct {
 	// Group is for the VMM or the agent. Workload is for the workload, if the
 	// host runs it.
 	Group, Workload cgroup.Group
-	// Launched is called when a new VMM has answered, before it is given a saved guest,
-	// or when the agent of a namespace sandbox has been started.
-	Launched func() error
+
+	// BeforeVMM is called before each VMM starts, when any earlier one has gone.
+	BeforeVMM func() error
+	// Launched is called when a new VMM has answered, before it is given a guest, or
+	// when the agent of a namespace sandbox has been started.
+	Launched func(hasVMM bool) error
+	// WhileHalted is given the work of pausing, saving or restoring a VM to run. The VMM
+	// needs CPU time for that, and the guest is silent.
+	WhileHalted func(work func() error) error
 }
 
-// A Volume is a file with an ext4 filesystem, for the workload to see at Target.
-type Volume = sandbox.Disk
+func (c Config) prepareRequest() agent.PrepareRequest {
+	level, memory := c.Plan.Audit.Level, c.Plan.Limits.Memory
+	return agent.PrepareRequest{
+		// /dev/shm must fill up before memory does, of which a small guest's kernel takes half.
+		SharedMemory: int64(memory-c.Plan.Isolation.MemoryOverhead(memory)) / 4, Privileged: c.Plan.Privileged,
+		Layers: len(c.Layers), Audit: level != plan.AuditOff, FullAudit: level == plan.AuditFull,
+	}
+}
 
-// A Blueprint starts machines of one kind, one at a time.
-type Blueprint struct {
-	// Shape is nil unless they are VMs.
+// A Factory starts a sandbox's machines, one at a time.
+type Factory struct {
+	// Shape is nil unless they are [Saver]s.
 	Shape Shape
-	// Kernel is the path of what they boot, if they are VMs.
-	Kernel string
-	start  func(ctx context.Context, saved string) (*Machine, error)
+	start func(ctx context.Context, saved string) (Machine, error)
 }
 
 // Start starts a machine with an empty disk or, unless saved is empty, a clone of the
 // VM that was saved in that directory. If it fails, the caller must still empty the cgroups.
-func (b *Blueprint) Start(ctx context.Context, saved string) (*Machine, error) {
+func (f *Factory) Start(ctx context.Context, saved string) (Machine, error) {
 	if saved != "" {
-		if err := b.Shape.admit(saved); err != nil {
+		if err := f.Shape.checkFits(saved); err != nil {
 			return nil, err
 		}
 	}
-	return b.start(ctx, saved)
+	return f.start(ctx, saved)
 }
 
 // An isolation is one kind of machine.
 type isolation interface {
 	// check returns the path of the VMM, if there is one, or says what is lacking.
-	check(Tools) (vmm string, err error)
-	design(ctx context.Context, c Config, vmm string) (*Blueprint, error)
+	check(sandbox.Tools) (vmm string, err error)
+	newFactory(ctx context.Context, c Config, vmm string) (*Factory, error)
 }
 
 func lookUp(name plan.Isolation) (isolation, error) {
@@ -90,16 +90,17 @@ func lookUp(name plan.Isolation) (isolation, error) {
 
 // Check says what an isolation lacks on this host, beyond what CheckHost does, and
 // how to get that.
-func Check(name plan.Isolation, tools Tools) error {
+func Check(name plan.Isolation, tools sandbox.Tools) error {
 	i, err := lookUp(name)
-	if err == nil {
-		_, err = i.check(tools)
+	if err != nil {
+		return err
 	}
+	_, err = i.check(tools)
 	return err
 }
 
 // Probe makes both checks, and returns the version of what an isolation runs on.
-func Probe(ctx context.Context, name plan.Isolation, tools Tools) (version string, err error) {
+func Probe(ctx context.Context, name plan.Isolation, tools sandbox.Tools) (version string, err error) {
 	i, err := lookUp(name)
 	if err != nil {
 		return "", err
@@ -131,8 +132,9 @@ func CheckHost() error {
 	return errors.Join(kernelErr, cgroupErr, mkfsErr, embedded.Check())
 }
 
-// Design prepares what all the machines of a sandbox have in common.
-func Design(ctx context.Context, name plan.Isolation, config Config) (*Blueprint, error) {
+// NewFactory prepares what all the machines of a sandbox have in common.
+func NewFactory(ctx context.Context, config Config) (*Factory, error) {
+	name := config.Plan.Isolation
 	if n := len(config.Volumes); n > plan.MaxVolumes {
 		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, plan.MaxVolumes)
 	}
@@ -144,5 +146,5 @@ func Design(ctx context.Context, name plan.Isolation, config Config) (*Blueprint
 	if err != nil {
 		return nil, fmt.Errorf("%s isolation cannot run here: %w", name, err)
 	}
-	return i.design(ctx, config, vmm)
+	return i.newFactory(ctx, config, vmm)
 }

@@ -4,23 +4,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strconv"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/files/overlay"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // namespace runs the agent on the host's kernel, as root of a user namespace.
 type namespace struct{}
 
-func (namespace) check(Tools) (string, error) {
+func (namespace) check(sandbox.Tools) (string, error) {
 	err := needDevice(loopControl, "loop")
 	if err == nil && landlockABI() < 2 {
 		err = errors.New("the kernel has Landlock turned off; add landlock to lsm= on its command line")
@@ -40,25 +46,109 @@ func landlockABI() int {
 	return int(abi)
 }
 
-func (n namespace) design(ctx context.Context, c Config, _ string) (*Blueprint, error) {
-	// The first machine's disk is made here, while the caller sees to other things.
-	scratch, err := c.makeDisk(ctx, "")
-	if err != nil {
+func (namespace) newFactory(ctx context.Context, c Config, _ string) (*Factory, error) {
+	// The first machine's disk is made here, while the caller starts other things.
+	if err := c.makeDisk(ctx, ""); err != nil {
 		return nil, err
 	}
-	used := false
-	return &Blueprint{start: func(ctx context.Context, _ string) (*Machine, error) {
-		if used {
-			if _, err := c.makeDisk(ctx, ""); err != nil {
+	diskIsUsed := false
+	return &Factory{start: func(ctx context.Context, _ string) (Machine, error) {
+		if diskIsUsed {
+			if err := c.makeDisk(ctx, ""); err != nil {
 				return nil, err
 			}
 		}
-		used = true
-		return n.start(c, scratch)
+		diskIsUsed = true
+		return startNamespaces(c)
 	}}, nil
 }
 
-func (namespace) start(c Config, scratch string) (*Machine, error) {
+// A namespaceMachine is a [Machine] and a [Dialer]. Its workload is in a cgroup of the host.
+type namespaceMachine struct {
+	*base
+	config   Config
+	agentPID int // in our pid namespace
+	// earlierHits are those of the workload's cgroup, which outlasts a reset, at the start.
+	earlierHits cgroup.Hits
+}
+
+var _ Dialer = (*namespaceMachine)(nil)
+
+func startNamespaces(c Config) (_ Machine, err error) {
+	conn, agentEnd, err := unixsock.Pair()
+	if err != nil {
+		return nil, err
+	}
+	defer agentEnd.Close()
+	defer closeOnError(conn, &err)
+	process, err := c.startAgent(agentEnd)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.Network.Veth(process.PID()); err != nil {
+		return nil, err
+	}
+	if err := c.Launched(false); err != nil {
+		return nil, err
+	}
+	m := &namespaceMachine{base: newBase(process, conn, "namespaces on Linux "+kernelRelease()), config: c, agentPID: process.PID()}
+	m.earlierHits = m.hits()
+	return m, nil
+}
+
+func (*namespaceMachine) Name() string { return "sandbox" }
+
+func (m *namespaceMachine) Prepare(ctx context.Context) error {
+	_, err := agent.Prepare.Call(ctx, m.agent, m.config.prepareRequest())
+	return err
+}
+
+// Refresh has nothing to do, because the clock and the random numbers are the host's.
+func (*namespaceMachine) Refresh(context.Context) error { return nil }
+
+func (m *namespaceMachine) Pause(ctx context.Context) error { return m.Freeze(ctx) }
+
+func (m *namespaceMachine) Resume(ctx context.Context) error { return m.Thaw(ctx) }
+
+func (m *namespaceMachine) Freeze(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, FreezeTimeout)
+	defer cancel()
+	return m.config.Workload.Freeze(ctx)
+}
+
+func (m *namespaceMachine) Thaw(context.Context) error { return m.config.Workload.Thaw() }
+
+func (m *namespaceMachine) ReplacedDirs(ctx context.Context) ([]string, error) {
+	return overlay.Replaced(ctx, fmt.Sprintf("/proc/%d/root%s", m.agentPID, agent.UpperDir))
+}
+
+func (m *namespaceMachine) Finish(ctx context.Context) (agent.Report, error) {
+	report, err := m.base.Finish(ctx)
+	report.Hits = m.hits().Since(m.earlierHits)
+	return report, err
+}
+
+// hits is zero if they cannot be read. They only explain an end, and must not hold it up.
+func (m *namespaceMachine) hits() cgroup.Hits {
+	hits, _ := m.config.Workload.Hits()
+	return hits
+}
+
+func (m *namespaceMachine) DialLoopback(ctx context.Context, port uint16) (conn *net.TCPConn, err error) {
+	network, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", m.agentPID))
+	if err != nil {
+		return nil, fmt.Errorf("find the sandbox's network: %w", err)
+	}
+	defer network.Close()
+	err = thread.InNetwork(network, func() (err error) {
+		conn, err = interact.DialLoopback(ctx, port)
+		return err
+	})
+	return conn, err
+}
+
+// startAgent starts the agent in its jail, with conn as its connection to us.
+func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
 	program, err := embedded.Agent.Install(c.CacheDir)
 	if err != nil {
 		return nil, err
@@ -68,56 +158,45 @@ func (namespace) start(c Config, scratch string) (*Machine, error) {
 		return nil, err
 	}
 	defer mapping.Close()
-	doors, err := c.Workload.OpenJoinFiles()
+	joinFiles, err := c.Workload.OpenJoinFiles()
 	if err != nil {
 		return nil, err
 	}
-	conn, channel, err := unixsock.Pair()
 	defer func() {
-		for _, f := range append(doors, channel) {
+		for _, f := range joinFiles {
 			_ = f.Close()
 		}
 	}()
-	if err != nil {
-		return nil, err
-	}
 
-	process, err := jail.Jail{
+	return jail.Jail{
 		Dir:           filepath.Join(c.Dir, "agent"),
 		Group:         c.Group,
 		ID:            c.ID,
 		UserNamespace: true,
 		Program:       program,
-		Args:          []string{agent.InNamespace, strconv.Itoa(len(doors))},
+		Args:          []string{agent.InNamespace, strconv.Itoa(len(joinFiles))},
 		Env:           []string{"GOMAXPROCS=2"},
-		Files:         append([]*os.File{channel}, doors...),
+		Files:         append([]*os.File{conn}, joinFiles...),
 		Devices:       agent.Devices(),
 		Populate: func() error {
 			// A user namespace may mount these two only where it can already see them.
-			return errors.Join(
-				mount.New("proc", "proc", "proc", mount.DataOnly, ""),
-				mount.New("sysfs", "sysfs", "sys", mount.DataOnly|unix.MS_RDONLY, ""),
-				c.mountRoot(scratch, mapping),
-				c.mountVolumes(mapping),
-			)
+			if err := mount.New("proc", "proc", "proc", mount.DataOnly, ""); err != nil {
+				return err
+			}
+			if err := mount.New("sysfs", "sysfs", "sys", mount.DataOnly|unix.MS_RDONLY, ""); err != nil {
+				return err
+			}
+			if err := c.mountRoot(mapping); err != nil {
+				return err
+			}
+			return c.mountVolumes(mapping)
 		},
 	}.Start()
-	if err == nil {
-		err = c.Network.Veth(process.PID())
-	}
-	if err == nil {
-		err = c.Launched()
-	}
-	if err != nil {
-		_ = conn.Close()
-		return nil, err
-	}
-	return newMachine(process, conn, "namespaces on Linux "+kernelRelease()), nil
 }
 
 // mountRoot assembles the workload's root filesystem in the working directory. The
 // image's owners are shifted into the range of mapping, a user namespace.
-func (c Config) mountRoot(scratch string, mapping *os.File) error {
+func (c Config) mountRoot(mapping *os.File) error {
 	dirs := make([]string, len(c.Layers))
 	for i, layer := range c.Layers {
 		dirs[i] = "layers/" + strconv.Itoa(i)
@@ -129,7 +208,7 @@ func (c Config) mountRoot(scratch string, mapping *os.File) error {
 			return fmt.Errorf("mount the image: %w", err)
 		}
 	}
-	return withLoop(scratch, writeMode(scratch), func(device string) error { return mount.Root("."+agent.RootDir, dirs, device, c.ID) })
+	return withLoop(c.diskPath(), writeMode(c.diskPath()), func(device string) error { return mount.Root("."+agent.RootDir, dirs, device, c.ID) })
 }
 
 // mountVolumes mounts the volumes where the agent expects them. What is stored in them

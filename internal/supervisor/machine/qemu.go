@@ -11,6 +11,7 @@ import (
 	"strconv"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
@@ -20,7 +21,7 @@ import (
 // qemu runs the guest on QEMU's microvm machine, with KVM or emulated.
 type qemu struct{ kvm bool }
 
-func (qemu) check(tools Tools) (string, error) {
+func (qemu) check(tools sandbox.Tools) (string, error) {
 	program, err := exec.LookPath("qemu-system-x86_64")
 	if err != nil {
 		err = errors.New("qemu-system-x86_64 is not on PATH; install qemu-system-x86")
@@ -28,19 +29,20 @@ func (qemu) check(tools Tools) (string, error) {
 	return program, errors.Join(err, checkVM(tools))
 }
 
-func (q qemu) design(ctx context.Context, c Config, program string) (*Blueprint, error) {
+func (q qemu) newFactory(ctx context.Context, c Config, program string) (*Factory, error) {
 	version, err := programVersion(ctx, program)
 	if err != nil {
 		return nil, err
 	}
 	title := "QEMU " + version + ", emulated"
-	if q.kvm = KVM() == nil; q.kvm {
+	q.kvm = KVM() == nil
+	if q.kvm {
 		title = "QEMU " + version + " with KVM"
 	}
-	return designVM(c, plan.QEMU, q, program, title, "virtio_mmio", "virtio_console")
+	return newVMFactory(c, q, program, title, "virtio_mmio", "virtio_console")
 }
 
-func (q qemu) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (_ vmm, _ io.ReadWriteCloser, err error) {
+func (q qemu) launch(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (_ vmm, _ io.ReadWriteCloser, err error) {
 	conn, port, err := unixsock.Pair()
 	if err != nil {
 		return nil, nil, err
@@ -60,14 +62,16 @@ func (q qemu) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, save
 	if saved != "" {
 		// QEMU opens a file for writing even to map it privately, and could then change
 		// the memory of every clone. It gets a descriptor that can only read instead.
-		if j.Stdin, err = os.Open(filepath.Join(saved, memoryFile)); err != nil {
+		j.Stdin, err = os.Open(filepath.Join(saved, memoryFile))
+		if err != nil {
 			return nil, nil, err
 		}
 		defer j.Stdin.Close()
 		j.Filter = seccomp.StdinForWritableOpens()
 	}
 	j.Args, j.Files, j.Console = q.arguments(v, saved != ""), []*os.File{tap, port, theirs}, true
-	if m.qemu, err = j.Start(); err != nil {
+	m.qemu, err = j.Start()
+	if err != nil {
 		return nil, nil, err
 	}
 	_ = theirs.Close() // so that we hear of its death
@@ -76,16 +80,24 @@ func (q qemu) launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, save
 		_ = m.conn.Close()
 	}()
 
-	if err = m.call(ctx, "qmp_capabilities", nil, nil, nil); err == nil {
-		err = v.Launched()
-	}
-	if err == nil && saved != "" {
-		err = m.restore(ctx, saved)
-	}
-	if err != nil {
-		return nil, nil, abandon(m.qemu, err)
+	if err := m.startGuest(ctx, v, saved); err != nil {
+		return nil, nil, killFailedVMM(m.qemu, err)
 	}
 	return m, conn, nil
+}
+
+// startGuest waits for QEMU to answer, and restores the guest unless it boots by itself.
+func (m *monitor) startGuest(ctx context.Context, v *vmFactory, saved string) error {
+	if err := m.call(ctx, "qmp_capabilities", nil, nil, nil); err != nil {
+		return err
+	}
+	if err := v.Launched(true); err != nil {
+		return err
+	}
+	if saved == "" {
+		return nil
+	}
+	return m.restore(ctx, saved)
 }
 
 func closeOnError(c io.Closer, err *error) {
@@ -96,7 +108,7 @@ func closeOnError(c io.Closer, err *error) {
 
 // arguments expects the tap as descriptor 3, the agent's socket as 4, the monitor's as 5
 // and the console as 6.
-func (q qemu) arguments(v *vm, restoring bool) []string {
+func (q qemu) arguments(v *vmFactory, restoring bool) []string {
 	accelerator, cpu := "kvm", "host,-vmx,-svm"
 	var options []string // the guest kernel's
 	if !q.kvm {
@@ -138,7 +150,7 @@ func (q qemu) arguments(v *vm, restoring bool) []string {
 		if !d.writable {
 			drive += ",readonly=on"
 		}
-		if !d.lasting {
+		if !d.persistent {
 			drive += ",cache.no-flush=on"
 		}
 		if d.direct() {

@@ -123,7 +123,8 @@ func (s *splitter) take(n int) []byte {
 
 // keep is take for bytes that stay in the stream.
 func (s *splitter) keep(n int) []byte {
-	if s.kept.Write(s.take(n)); s.kept.Len() >= maxMachineSize {
+	s.kept.Write(s.take(n))
+	if s.kept.Len() >= maxMachineSize {
 		s.fail("more than %d bytes of device state", maxMachineSize)
 	}
 	return s.buf[:n]
@@ -156,7 +157,8 @@ func (s *splitter) entries() {
 func (s *splitter) blocks(total uint64) {
 	for total > 0 && s.err == nil {
 		name, size := s.keepName(), binary.BigEndian.Uint64(s.keep(8))
-		if total -= min(size, total); size == uint64(s.size) {
+		total -= min(size, total)
+		if size == uint64(s.size) {
 			s.ram = name
 		}
 	}
@@ -175,7 +177,8 @@ func (s *splitter) page(word uint64, n int) {
 		return
 	}
 	offset, content := word&^(pageSize-1), s.take(n)
-	if s.pages++; offset >= uint64(s.size) || s.pages > s.size/pageSize {
+	s.pages++
+	if offset >= uint64(s.size) || s.pages > s.size/pageSize {
 		s.fail("a page that the guest does not have")
 		return
 	}

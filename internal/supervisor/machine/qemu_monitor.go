@@ -93,7 +93,7 @@ func (m *monitor) exchange(command string, arguments object, file *os.File, resu
 
 func (m *monitor) stop(ctx context.Context) error { return m.call(ctx, "stop", nil, nil, nil) }
 
-func (m *monitor) proceed(ctx context.Context) error { return m.call(ctx, "cont", nil, nil, nil) }
+func (m *monitor) resume(ctx context.Context) error { return m.call(ctx, "cont", nil, nil, nil) }
 
 // migrate starts a migration to or from f.
 func (m *monitor) migrate(ctx context.Context, command string, f *os.File) error {
@@ -142,7 +142,8 @@ func (m *monitor) save(ctx context.Context, dir string) error {
 
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), haltTimeout)
 	defer cancel()
-	return cmp.Or(err, m.awaitMigration(ctx))
+	migrationErr := m.awaitMigration(ctx)
+	return cmp.Or(err, migrationErr)
 }
 
 // restore loads all of a saved VM but its memory, which QEMU has mapped, and starts it.
@@ -158,5 +159,5 @@ func (m *monitor) restore(ctx context.Context, dir string) error {
 	if err := m.awaitMigration(ctx); err != nil {
 		return err
 	}
-	return m.proceed(ctx)
+	return m.resume(ctx)
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 )
 
-// A saved VM is a directory with these files and its sandbox.DiskFile. None of them says how a
+// A saved VM is a directory with these files and its disk. None of them says how a
 // VMM is set up: that always comes from the plan of the task that restores it.
 const (
 	// memoryFile is the guest's memory, flat and sparse. VMMs read it under their own IDs.
@@ -77,8 +77,8 @@ func ReadShape(dir string) (Shape, error) {
 	return saved.Shape, nil
 }
 
-// admit says why the VM that was saved in dir cannot be restored with this shape.
-func (s Shape) admit(dir string) error {
+// checkFits says why the VM that was saved in dir cannot be restored with this shape.
+func (s Shape) checkFits(dir string) error {
 	if s == nil {
 		return errors.New("the snapshot holds a VM's memory, which namespace isolation cannot restore")
 	}
@@ -123,9 +123,11 @@ func copySparse(ctx context.Context, to, from string, size int64) error {
 }
 
 func copyPages(ctx context.Context, to string, source *os.File, size int64) (err error) {
-	if info, err := source.Stat(); err != nil {
+	info, err := source.Stat()
+	if err != nil {
 		return err
-	} else if info.Size() != size {
+	}
+	if info.Size() != size {
 		return fmt.Errorf("%s has %d bytes, not %d", source.Name(), info.Size(), size)
 	}
 	target, err := createSized(to, size)
@@ -139,12 +141,15 @@ func copyPages(ctx context.Context, to string, source *os.File, size int64) (err
 	buf := make([]byte, 1<<20)
 	for at, end := int64(0), int64(0); at < size; {
 		if at == end {
-			if at, err = source.Seek(at, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			at, err = source.Seek(at, unix.SEEK_DATA)
+			if errors.Is(err, unix.ENXIO) {
 				return nil
-			} else if err != nil {
+			}
+			if err != nil {
 				return err
 			}
-			if end, err = source.Seek(at, unix.SEEK_HOLE); err != nil {
+			end, err = source.Seek(at, unix.SEEK_HOLE)
+			if err != nil {
 				return err
 			}
 		}
@@ -152,7 +157,10 @@ func copyPages(ctx context.Context, to string, source *os.File, size int64) (err
 		if _, err := source.ReadAt(chunk, at); err != nil {
 			return err
 		}
-		if err := errors.Join(writePages(target, chunk, at), context.Cause(ctx)); err != nil {
+		if err := writePages(target, chunk, at); err != nil {
+			return err
+		}
+		if err := context.Cause(ctx); err != nil {
 			return err
 		}
 		at += int64(len(chunk))

@@ -105,10 +105,10 @@ func TestAShapeNamesEachDifference(t *testing.T) {
 	if err := os.WriteFile(filepath.Join(dir, shapeFile), []byte(`{"version":1,"shape":{"a":"1","b":"2","c":"3"}}`), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if err := (Shape{"a": "1", "b": "2", "c": "3"}).admit(dir); err != nil {
+	if err := (Shape{"a": "1", "b": "2", "c": "3"}).checkFits(dir); err != nil {
 		t.Error(err)
 	}
-	if err := (Shape{"a": "0", "b": "2", "c": "4"}).admit(dir); err == nil || !strings.Contains(err.Error(), "its a is 1, not 0; its c is 3, not 4;") {
+	if err := (Shape{"a": "0", "b": "2", "c": "4"}).checkFits(dir); err == nil || !strings.Contains(err.Error(), "its a is 1, not 0; its c is 3, not 4;") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -131,7 +131,7 @@ func TestSavedMemoryOutlivesAnUpgrade(t *testing.T) {
 		if after.Key() == before.Key() {
 			t.Errorf("with %s %s, the old boot cache would be used", c.name, c.value)
 		}
-		err := after.admit(dir)
+		err := after.checkFits(dir)
 		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
 			t.Errorf("with %s %s: got %v, want the refusal %q", c.name, c.value, err, c.refusal)
 		}

@@ -2,226 +2,203 @@ package machine
 
 import (
 	"context"
-	"crypto/sha256"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
-	"maps"
-	"math"
 	"os"
 	"path/filepath"
-	"runtime"
-	"slices"
-	"strconv"
-	"strings"
+	"time"
 
-	"github.com/cespare/xxhash/v2"
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/link"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
-	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/internal/sys/jail"
-	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 )
 
-const (
-	// Paths in a VMM's jail.
-	kernelPath    = "/vm/kernel"
-	initramfsPath = "/vm/initramfs"
-	memoryPath    = "/vm/memory"
+// haltTimeout is how long a guest and its VMM may take to stand still, or to go on.
+const haltTimeout = time.Minute
 
-	guestMAC = "02:00:00:00:00:02"
-)
-
-// A vm is what the two VMMs have in common: a guest, and a jail that holds its files.
+// A vm is a [Saver]. One VMM after another may run it.
 type vm struct {
-	Config
-	hypervisor  hypervisor
-	description string
-	shape       Shape
-	cpus        int
-	memory      plan.Size
-	disks       []disk
-	jail        jail.Jail
-	// bootLocks keep the kernel and the initramfs in their cache, for a reset or a wake.
-	bootLocks []*os.File
+	*base
+	factory *vmFactory
+	vmm     vmm
+	link    *link.Host
 }
 
-// A hypervisor is one of the two VMMs.
-type hypervisor interface {
-	// launch starts a VMM in j, with a guest that boots or, unless saved is empty, goes
-	// on from that directory. It returns the connection to the agent too.
-	launch(ctx context.Context, v *vm, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error)
+var _ Saver = (*vm)(nil)
+
+func (*vm) Name() string { return "VM" }
+
+func (m *vm) Prepare(ctx context.Context) error {
+	req := m.factory.prepareRequest()
+	req.AuditTypes = m.factory.auditTypes()
+	_, err := agent.Prepare.Call(ctx, m.agent, req)
+	return err
 }
 
-// A vmm is a hypervisor's process, which its guest may have subverted.
-type vmm interface {
-	process() *jail.Process
-	// stop stops the guest's processors, and finishes its disks' requests.
-	stop(context.Context) error
-	proceed(context.Context) error
-	// save writes a stopped guest's memoryFile and machineFile in dir.
-	save(ctx context.Context, dir string) error
+func (m *vm) Refresh(ctx context.Context) error {
+	req := agent.RefreshRequest{Now: time.Now()}
+	_, _ = rand.Read(req.Entropy[:]) // cannot fail
+	_, err := agent.Refresh.Call(ctx, m.agent, req)
+	return err
 }
 
-type disk struct {
-	serial   string
-	hostPath string
-	writable bool
-	// lasting is set if the disk outlives the sandbox.
-	lasting bool
-}
-
-func (d disk) direct() bool { return d.writable && bypassesCache(d.hostPath) }
-
-func (d disk) path() string { return "/vm/" + d.serial }
-
-func checkVM(tools Tools) error {
-	if runtime.GOARCH != "amd64" {
-		return errors.New("VMs are supported on x86-64 only")
-	}
-	_, err := GuestKernel(tools)
-	return errors.Join(err, needDevice("/dev/net/tun", "tun"))
-}
-
-// designVM prepares a guest that has the given modules besides the usual ones.
-func designVM(c Config, name plan.Isolation, h hypervisor, program, title string, modules ...string) (*Blueprint, error) {
-	k, err := kernel.Find(c.Kernel)
-	if err != nil {
-		return nil, err
-	}
-	v := &vm{
-		Config: c, hypervisor: h, description: fmt.Sprintf("%s, guest Linux %s", title, k.Release),
-		cpus:   min(int(math.Ceil(c.Limits.CPUs)), runtime.NumCPU()),
-		memory: (c.Limits.Memory - name.MemoryOverhead(c.Limits.Memory)) &^ (2*plan.MiB - 1),
-	}
-	conn, err := embedded.Agent.Bytes()
-	if err != nil {
-		return nil, err
-	}
-	if c.Privileged {
-		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
-			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
-	}
-	boot, err := k.Prepare(c.CacheDir, conn, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
-	if err != nil {
-		return nil, err
-	}
-	for _, path := range []string{boot.Kernel, boot.Initramfs} {
-		lock, err := flock.TryOpen(path, flock.Shared)
-		if err != nil {
-			return nil, fmt.Errorf("keep the guest's boot files: %w", err)
+// Pause stops the VM's processors through its VMM. It then freezes the VMM too, so that
+// one that the guest has subverted stops as well. That freeze is not waited for, because
+// on some kernels a KVM thread never freezes. If it fails, the machine has exited.
+func (m *vm) Pause(ctx context.Context) error {
+	return m.factory.WhileHalted(func() error {
+		ctx, cancel := context.WithTimeout(ctx, haltTimeout)
+		defer cancel()
+		if err := m.vmm.stop(ctx); err != nil {
+			return m.fail(fmt.Errorf("pause the VM: %w", err))
 		}
-		v.bootLocks = append(v.bootLocks, lock)
-	}
-
-	var layers []string
-	for i, layer := range c.Layers {
-		v.disks = append(v.disks, disk{serial: agent.LayerDisk(i), hostPath: layer})
-		layers = append(layers, filepath.Base(layer))
-	}
-	v.disks = append(v.disks, disk{serial: agent.ScratchDisk, hostPath: c.diskPath(), writable: true})
-	for i, volume := range c.Volumes {
-		v.disks = append(v.disks, disk{serial: agent.VolumeDisk(i), hostPath: volume.File, writable: !volume.ReadOnly, lasting: true})
-	}
-
-	v.jail = jail.Jail{
-		Dir:     filepath.Join(c.Dir, "vmm"),
-		Program: program,
-		Group:   c.Group,
-		ID:      c.ID,
-		Devices: []string{"/dev/null", "/dev/urandom"},
-		Binds: []jail.Bind{
-			{From: boot.Kernel, To: kernelPath},
-			{From: boot.Initramfs, To: initramfsPath},
-		},
-	}
-	for _, d := range v.disks {
-		v.jail.Binds = append(v.jail.Binds, jail.Bind{From: d.hostPath, To: d.path(), Writable: d.writable})
-	}
-
-	// Templates cross namespaces, so nobody must be able to make an image pass for another.
-	image := sha256.Sum256([]byte(strings.Join(layers, "/")))
-	v.shape = Shape{
-		"VMM":             title,
-		"processor":       processor(),
-		shapeKernel:       k.Release + " (" + filepath.Base(boot.Kernel) + ")",
-		shapeAgentBuild:   fmt.Sprintf("build %016x", xxhash.Sum64(conn)),
-		shapeProtocol:     strconv.Itoa(agent.Version),
-		"CPU count":       strconv.Itoa(v.cpus),
-		"memory limit":    c.Limits.Memory.String(),
-		"disk limit":      c.Limits.Disk.String(),
-		"image":           fmt.Sprintf("layers %x", image[:16]),
-		"volume count":    strconv.Itoa(len(c.Volumes)),
-		"privileged flag": strconv.FormatBool(c.Privileged),
-	}
-	maps.Copy(v.shape, c.Traits)
-	return &Blueprint{Shape: v.shape, Kernel: boot.Kernel, start: v.start}, nil
+		if err := m.factory.Group.StartFreeze(); err != nil {
+			return m.fail(fmt.Errorf("pause the VM: %w", err))
+		}
+		return nil
+	})
 }
 
-func (v *vm) start(ctx context.Context, saved string) (*Machine, error) {
-	if _, err := v.makeDisk(ctx, saved); err != nil {
-		return nil, err
+func (m *vm) Resume(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, haltTimeout)
+	defer cancel()
+	if err := m.factory.Group.Thaw(); err != nil {
+		return m.fail(fmt.Errorf("resume the VM: %w", err))
 	}
-	running, conn, err := v.launch(ctx, saved)
-	if err != nil {
-		return nil, err
+	if err := m.vmm.resume(ctx); err != nil {
+		return m.fail(fmt.Errorf("resume the VM: %w", err))
 	}
-	var channel *link.Host
-	if saved == "" {
-		channel = link.NewHost(conn)
-	} else if channel, err = link.Adopt(conn); err != nil {
-		return nil, abandon(running.process(), err)
-	}
-	m := newMachine(running.process(), channel, v.description)
-	m.vm, m.vmm, m.link = v, running, channel
-	return m, nil
+	return nil
 }
 
-// launch starts a VMM on the disks as they are.
-func (v *vm) launch(ctx context.Context, saved string) (vmm, io.ReadWriteCloser, error) {
-	for _, d := range v.disks {
-		// A volume that is only read may be shared, and so cannot belong to this VMM.
-		// It is the directories above it that keep others out.
-		var err error
-		if d.writable {
-			err = os.Chown(d.hostPath, v.ID, v.ID)
-		} else if d.lasting {
-			err = os.Chmod(d.hostPath, 0o644)
+func (m *vm) Freeze(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, FreezeTimeout)
+	defer cancel()
+	_, err := agent.Freeze.Call(ctx, m.agent, true)
+	return err
+}
+
+func (m *vm) Thaw(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, FreezeTimeout)
+	defer cancel()
+	if err := m.Refresh(ctx); err != nil {
+		return err
+	}
+	_, err := agent.Freeze.Call(ctx, m.agent, false)
+	return err
+}
+
+// ReplacedDirs returns nothing, because the agent of a VM can find them itself.
+func (*vm) ReplacedDirs(context.Context) ([]string, error) { return nil, nil }
+
+func (m *vm) Save(ctx context.Context, dir string) error {
+	return m.factory.WhileHalted(func() error {
+		if err := m.halt(ctx); err != nil {
+			return err
+		}
+		saveErr := m.saveHalted(ctx, dir)
+		unhaltErr := m.unhalt(ctx)
+		return errors.Join(saveErr, unhaltErr)
+	})
+}
+
+func (m *vm) saveHalted(ctx context.Context, dir string) error {
+	if err := m.vmm.save(ctx, dir); err != nil {
+		return err
+	}
+	if err := copySparse(ctx, filepath.Join(dir, sandbox.DiskFile), m.factory.diskPath(), int64(m.factory.diskSize())); err != nil {
+		return err
+	}
+	return atomicfile.WriteJSON(filepath.Join(dir, shapeFile), savedShape{savedVersion, m.factory.shape})
+}
+
+func (m *vm) Suspend(ctx context.Context) error {
+	return m.factory.WhileHalted(func() error {
+		dir := m.suspendedDir()
+		if err := os.MkdirAll(dir, 0o700); err != nil {
+			return err
+		}
+		if err := m.halt(ctx); err != nil {
+			return err
+		}
+		err := m.vmm.save(ctx, dir)
+		if err == nil {
+			err = evict(filepath.Join(dir, memoryFile))
 		}
 		if err != nil {
-			return nil, nil, err
+			removeErr := os.RemoveAll(dir)
+			unhaltErr := m.unhalt(ctx)
+			return errors.Join(err, removeErr, unhaltErr)
 		}
+		m.setProcess(nil)
+		m.vmm.process().Kill()
+		<-m.vmm.process().Done()
+		return nil
+	})
+}
+
+func (m *vm) Restore(ctx context.Context) error {
+	return m.factory.WhileHalted(func() error {
+		running, conn, err := m.factory.launch(ctx, m.suspendedDir())
+		if err != nil {
+			return m.fail(fmt.Errorf("restore the VM from disk: %w", err))
+		}
+		m.vmm = running
+		m.setProcess(running.process())
+		if err := m.link.Resume(conn); err != nil {
+			return m.fail(fmt.Errorf("restore the VM from disk: %w", err))
+		}
+		return os.RemoveAll(m.suspendedDir()) // the VMM keeps what it has mapped
+	})
+}
+
+func (m *vm) Close() {
+	m.base.Close()
+	unmount(filepath.Join(m.factory.Dir, exchangeName))
+	_ = os.RemoveAll(m.suspendedDir()) // the sandbox's clean-up tries too
+}
+
+func (m *vm) suspendedDir() string { return filepath.Join(m.factory.Dir, sandbox.SuspendedDir) }
+
+// halt stops the VM at a point from which another VMM can take it on.
+func (m *vm) halt(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, haltTimeout)
+	defer cancel()
+	if err := m.link.Park(ctx); err != nil {
+		return m.fail(fmt.Errorf("stop the VM: %w", err))
 	}
-	tap, err := v.Network.Tap()
+	if err := m.vmm.stop(ctx); err != nil {
+		return m.fail(fmt.Errorf("stop the VM: %w", err))
+	}
+	return nil
+}
+
+// unhalt undoes halt, even if the caller has given up.
+func (m *vm) unhalt(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), haltTimeout)
+	defer cancel()
+	if err := m.vmm.resume(ctx); err != nil {
+		return m.fail(fmt.Errorf("let the VM go on: %w", err))
+	}
+	if err := m.link.Resume(nil); err != nil {
+		return m.fail(fmt.Errorf("let the VM go on: %w", err))
+	}
+	return nil
+}
+
+// evict writes a file out, and drops it from the host's memory.
+func evict(path string) error {
+	f, err := os.Open(path)
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
-	defer tap.Close()
-	j := v.jail
-	j.Binds, j.Devices = slices.Clone(j.Binds), slices.Clone(j.Devices)
-	return v.hypervisor.launch(ctx, v, j, tap, saved)
-}
-
-// abandon kills a VMM that failed to start, and adds its last words to the reason.
-func abandon(p *jail.Process, err error) error {
-	p.Kill()
-	return fmt.Errorf("%w (%s)", err, p.ExitReason())
-}
-
-// commandLine returns the guest kernel's, for an agent that uses the given transport.
-func commandLine(transport string, extra ...string) string {
-	return strings.Join(append(extra,
-		"console=ttyS0", "8250.nr_uarts=1", "quiet", "loglevel=2",
-		// Any of these ends the VM, and so the task.
-		"panic=-1", "oops=panic", "reboot=t",
-		// As on a large host, memory may be asked for freely and runs out when used.
-		"sysctl.vm.overcommit_memory=1",
-		// These only save time. Each has a dot or a value, because a kernel passes a bare
-		// word that it does not know to the agent, as an argument.
-		"cryptomgr.notests", "no_timer_check=1", "noreplace-smp=1", "rcupdate.rcu_expedited=1",
-		"i8042.noaux", "i8042.nokbd", "swiotlb=noforce",
-		"--", transport), " ")
+	defer f.Close()
+	if err := f.Sync(); err != nil {
+		return err
+	}
+	return unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
 }

@@ -4,7 +4,6 @@
 package network
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -20,8 +19,8 @@ import (
 )
 
 const (
-	// cable is our end of the link to the sandbox.
-	cable = "sandbox0"
+	// hostLink is our end of the link to the sandbox.
+	hostLink = "sandbox0"
 	// listenPort is arbitrary, as steering ignores ports.
 	listenPort = 1
 )
@@ -32,14 +31,11 @@ type Network struct {
 	// gateway; close them once it has them, so that they die with it.
 	TCP, DNS *os.File
 
-	// Attend, if not nil, is given each connection to a published port to relay.
-	Attend func(ctx context.Context, relay func())
-
 	namespace *os.File
 	steering  *ebpf.Steering
 }
 
-// New creates a network with nothing plugged into it.
+// New creates a network with no machine connected to it.
 func New() (*Network, error) {
 	n := new(Network)
 	if err := thread.Do(n.create); err != nil {
@@ -53,14 +49,15 @@ func (n *Network) create() (err error) {
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 		return err
 	}
-	if n.namespace, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+	n.namespace, err = os.Open("/proc/thread-self/ns/net")
+	if err != nil {
 		return err
 	}
 	// Let every stray datagram be refused, not just the first few.
 	if err := os.WriteFile("/proc/sys/net/ipv4/icmp_ratemask", []byte("0"), 0); err != nil {
 		return err
 	}
-	// The cable neither queues nor loses packets, so pacing them, as BBR does, is only a cost.
+	// The link neither queues nor loses packets, so pacing them, as BBR does, is only a cost.
 	_ = os.WriteFile("/proc/sys/net/ipv4/tcp_congestion_control", []byte("reno"), 0) // the host may forbid it
 	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
 	if err := netlink.LinkSetUp(loopback); err != nil {
@@ -74,10 +71,12 @@ func (n *Network) create() (err error) {
 		return fmt.Errorf("make every address local: %w", err)
 	}
 
-	if n.DNS, err = bind(unix.SOCK_DGRAM, 53); err != nil {
+	n.DNS, err = bind(unix.SOCK_DGRAM, 53)
+	if err != nil {
 		return err
 	}
-	if n.TCP, err = bind(unix.SOCK_STREAM, listenPort); err != nil {
+	n.TCP, err = bind(unix.SOCK_STREAM, listenPort)
+	if err != nil {
 		return err
 	}
 	if err := unix.Listen(int(n.TCP.Fd()), unix.SOMAXCONN); err != nil {
@@ -100,16 +99,16 @@ func bind(kind, port int) (*os.File, error) {
 	return f, nil
 }
 
-// Tap plugs in a virtual machine, and returns the descriptor for its VMM.
+// Tap connects a virtual machine, and returns the descriptor for its VMM.
 func (n *Network) Tap() (tap *os.File, err error) {
 	err = thread.InNetwork(n.namespace, func() error {
-		unplug()
+		removeOldLink()
 		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return fmt.Errorf("open /dev/net/tun: %w", err)
 		}
-		tap = os.NewFile(uintptr(fd), cable)
-		request, err := unix.NewIfreq(cable)
+		tap = os.NewFile(uintptr(fd), hostLink)
+		request, err := unix.NewIfreq(hostLink)
 		if err != nil {
 			return err
 		}
@@ -117,7 +116,7 @@ func (n *Network) Tap() (tap *os.File, err error) {
 		if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
 			return err
 		}
-		return raiseCable()
+		return configureLink()
 	})
 	if err != nil {
 		_ = tap.Close()
@@ -126,16 +125,16 @@ func (n *Network) Tap() (tap *os.File, err error) {
 	return tap, nil
 }
 
-// Veth plugs in the network namespace of a process, where the link is named eth0.
+// Veth connects the network namespace of a process, where the link is named eth0.
 func (n *Network) Veth(pid int) error {
 	err := thread.InNetwork(n.namespace, func() error {
-		unplug()
+		removeOldLink()
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
-		veth.Name, veth.PeerName, veth.PeerNamespace = cable, "eth0", netlink.NsPid(pid)
+		veth.Name, veth.PeerName, veth.PeerNamespace = hostLink, "eth0", netlink.NsPid(pid)
 		if err := netlink.LinkAdd(veth); err != nil {
 			return err
 		}
-		return raiseCable()
+		return configureLink()
 	})
 	if err != nil {
 		return fmt.Errorf("create veth: %w", err)
@@ -143,19 +142,19 @@ func (n *Network) Veth(pid int) error {
 	return nil
 }
 
-// unplug removes the cable of an earlier machine, which the kernel may not have got to.
-func unplug() {
-	if link, err := netlink.LinkByName(cable); err == nil {
+// removeOldLink removes the link of an earlier machine, which the kernel may not have got to.
+func removeOldLink() {
+	if link, err := netlink.LinkByName(hostLink); err == nil {
 		_ = netlink.LinkDel(link) // it may have gone meanwhile
 	}
 }
 
-func raiseCable() error {
-	link, err := netlink.LinkByName(cable)
+func configureLink() error {
+	link, err := netlink.LinkByName(hostLink)
 	if err != nil {
 		return err
 	}
-	err = os.WriteFile("/proc/sys/net/ipv6/conf/"+cable+"/disable_ipv6", []byte("1"), 0)
+	err = os.WriteFile("/proc/sys/net/ipv6/conf/"+hostLink+"/disable_ipv6", []byte("1"), 0)
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
@@ -180,7 +179,7 @@ func ipNet(addr netip.Addr, bits int) *net.IPNet {
 	return &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(bits, 32)}
 }
 
-// Close lets go of the network.
+// Close frees the network.
 func (n *Network) Close() error {
 	for _, f := range []*os.File{n.TCP, n.DNS, n.namespace} {
 		_ = f.Close() // some are nil or closed already

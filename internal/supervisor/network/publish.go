@@ -25,7 +25,8 @@ const (
 
 // Publish listens at addr in the network namespace outside, or in the caller's if
 // that is nil, and relays TCP connections to a port of the guest until ctx ends.
-func (n *Network) Publish(ctx context.Context, outside *os.File, addr netip.AddrPort, port uint16) error {
+// For each connection it calls around, which either calls relay or lets the connection be closed.
+func (n *Network) Publish(ctx context.Context, outside *os.File, addr netip.AddrPort, port uint16, around func(relay func())) error {
 	var listener *net.TCPListener
 	err := thread.InNetwork(outside, func() (err error) {
 		listener, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(addr))
@@ -50,11 +51,7 @@ func (n *Network) Publish(ctx context.Context, outside *os.File, addr netip.Addr
 			go func() {
 				defer slots.Release(1)
 				defer client.Close()
-				if n.Attend == nil {
-					n.relay(ctx, client, port)
-				} else {
-					n.Attend(ctx, func() { n.relay(ctx, client, port) })
-				}
+				around(func() { n.relay(ctx, client, port) })
 			}()
 		}
 	}()

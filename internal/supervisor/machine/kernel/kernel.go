@@ -66,7 +66,8 @@ func at(path string) (Kernel, error) {
 	if info.IsDir() {
 		return search(path)
 	}
-	if path, err = filepath.EvalSymlinks(path); err != nil {
+	path, err = filepath.EvalSymlinks(path)
+	if err != nil {
 		return Kernel{}, err
 	}
 	return open(path, filepath.Dir(filepath.Dir(path)), "/")

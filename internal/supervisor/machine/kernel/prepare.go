@@ -39,31 +39,33 @@ func (k Kernel) Prepare(cacheDir string, init []byte, modules []string) (Boot, e
 		Initramfs: filepath.Join(cacheDir, fmt.Sprintf("initramfs-%016x", initramfsKey)),
 	}
 
-	err = once(boot.Initramfs, func(w io.Writer) error {
+	err = writeOnce(boot.Initramfs, func(w io.Writer) error {
 		files, err := k.moduleFiles(modules)
 		if err != nil {
 			return err
 		}
 		return initramfs.Write(w, append(files, initramfs.File{Name: "init", Mode: 0o755, Data: init}))
 	})
-	if err == nil {
-		err = once(boot.Kernel, func(w io.Writer) error {
-			image, err := os.ReadFile(k.Image)
-			if err == nil {
-				_, err = w.Write(fastest(image))
-			}
-			return err
-		})
+	if err != nil {
+		return Boot{}, fmt.Errorf("prepare kernel %s: %w", k.Release, err)
 	}
+	err = writeOnce(boot.Kernel, func(w io.Writer) error {
+		image, err := os.ReadFile(k.Image)
+		if err != nil {
+			return err
+		}
+		_, err = w.Write(fastest(image))
+		return err
+	})
 	if err != nil {
 		return Boot{}, fmt.Errorf("prepare kernel %s: %w", k.Release, err)
 	}
 	return boot, nil
 }
 
-// once writes the file at path unless it exists. The lock on its directory only
+// writeOnce writes the file at path unless it exists. The lock on its directory only
 // saves work: it is the rename that keeps a partial file from being seen.
-func once(path string, fill func(io.Writer) error) error {
+func writeOnce(path string, fill func(io.Writer) error) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}

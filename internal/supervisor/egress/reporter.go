@@ -1,0 +1,86 @@
+package egress
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	text "github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+const (
+	maxListedDenials = 32
+	// maxNotifiedHosts keeps a scan from crowding out a task's other events.
+	maxNotifiedHosts = 32
+)
+
+// A reporter logs the events of a sandbox's network, and tells the task's owner and the
+// workload of those that concern them.
+type reporter struct {
+	config ServiceConfig
+
+	mu       sync.Mutex
+	notified []string // the hosts of whose denial the owner has been told
+	listed   []string // the workload's list of denials, oldest first
+}
+
+// report returns only when all have been told, so a workload can read why a connection
+// was denied as soon as it has been.
+func (r *reporter) report(e record.Event) {
+	r.config.Log(e)
+	r.config.Active()
+	switch {
+	case e.Type == record.TypeApproval:
+		r.reportApproval(e)
+	case e.Verdict == record.Deny:
+		r.reportDenial(e)
+	}
+}
+
+func (r *reporter) reportDenial(e record.Event) {
+	line := e.Summary()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+
+	if len(r.notified) < maxNotifiedHosts && !slices.Contains(r.notified, e.Host) {
+		r.notified = append(r.notified, e.Host)
+		r.config.Notify("Egress: " + line)
+		if len(r.notified) == maxNotifiedHosts {
+			r.config.Notify("Egress: denials of further hosts are in the audit log only")
+		}
+	}
+	if slices.Contains(r.listed, line) {
+		return
+	}
+	r.listed = append(r.listed[max(0, len(r.listed)+1-maxListedDenials):], line)
+	r.config.ShowDenials(strings.Join(r.listed, "\n") + "\n")
+}
+
+func (r *reporter) forgetDenials() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.listed = nil
+}
+
+// reportApproval tells the task's owner that a request waits, or has stopped waiting.
+func (r *reporter) reportApproval(e record.Event) {
+	line := "Approval " + e.Summary()
+	if e.Verdict == "" {
+		target := r.config.SandboxID
+		if id := r.config.Vault.Identity; id != nil {
+			target = text.Command([]string{"--nomad", "--task", id.Task, id.AllocID})
+		}
+		line += ". To see it: paddock approve " + target
+	}
+	r.config.Notify(line)
+}
+
+// taskName tells an approver who is asking.
+func (r *reporter) taskName() string {
+	if id := r.config.Vault.Identity; id != nil {
+		return fmt.Sprintf("task %q of allocation %s in namespace %s", id.Task, id.AllocID, id.Namespace)
+	}
+	return "sandbox " + r.config.SandboxID
+}

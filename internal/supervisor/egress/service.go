@@ -1,0 +1,245 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/jail"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+const (
+	// gatewayStateFile, beside a saved VM, holds what its programs may have cached of their gateway.
+	gatewayStateFile = "gateway"
+	// saveTimeout is how long the gateway has to hand that over.
+	saveTimeout = 30 * time.Second
+)
+
+// A ServiceConfig describes a sandbox's egress. Its functions are called concurrently.
+type ServiceConfig struct {
+	SandboxID string
+	Plan      plan.Plan
+	Vault     vault.Config
+	// UpstreamCA, Proxy, NoProxy and Forbidden are as in [Config]. Vault is forbidden too.
+	UpstreamCA []byte
+	Proxy      string
+	NoProxy    []string
+	Forbidden  []netip.AddrPort
+	// Outside is the path of the network namespace to dial from and listen in, or "" for the caller's.
+	Outside string
+	// SavedDir is the directory of the VM that the sandbox is a clone of, or "".
+	SavedDir string
+
+	// Dir is the sandbox's directory, and CacheDir is where the gateway's program is kept.
+	Dir, CacheDir string
+	// GatewayID is the user ID that the gateway runs as.
+	GatewayID int
+	// Gateway may dial what the supervisor has vetted, and Machine may dial nothing.
+	Gateway, Machine cgroup.Group
+
+	Log func(record.Event)
+	// Notify gives the task's owner a line of text.
+	Notify func(string)
+	// ShowDenials gives the workload the list of its latest denials.
+	ShowDenials func(list string)
+	// Active is called for each event of the network.
+	Active func()
+	// VaultDown is called, at most once, if the start has to wait for Vault.
+	VaultDown func(error)
+	// GatewayExited must end the sandbox. It returns the error that explains the exit.
+	GatewayExited func(reason string) error
+	// Trip is told that the gateway, or else the machine, tried to get past the firewall.
+	Trip func(byGateway bool, offence string)
+	// Failed must end the sandbox, whose firewall is no longer watched.
+	Failed func(error)
+}
+
+// A Service is all of one sandbox's egress: its network, firewall, gateway and credentials.
+// It outlasts the sandbox's machines. Every method but Start and Close is safe for concurrent
+// use, and those that end it may be called even if Start failed or was never called.
+type Service struct {
+	// Approvals holds the requests that wait for a decision.
+	Approvals approval.Queue
+
+	traffic *Traffic
+
+	// These are set by Start.
+	config       ServiceConfig
+	reporter     *reporter
+	network      *network.Network
+	outside      *os.File
+	gatewayState *GatewayState
+	broker       *vault.Broker
+	firewall     *firewall
+	gateway      *jail.Process
+	authorities  func() ([]byte, error)
+}
+
+// NewService returns a service that has not started.
+func NewService() *Service { return &Service{traffic: NewTraffic()} }
+
+// Start connects a sandbox's network to the world, until serving ends. It does not wait for
+// the gateway to be ready: [Service.Authorities] does, for as long as ctx lasts.
+func (s *Service) Start(ctx, serving context.Context, net *network.Network, c ServiceConfig) (err error) {
+	s.config, s.network = c, net
+	s.reporter = &reporter{config: c}
+	s.gatewayState, err = loadGatewayState(c.SavedDir)
+	if err != nil {
+		return err
+	}
+	if c.Outside != "" {
+		s.outside, err = os.Open(c.Outside)
+		if err != nil {
+			return fmt.Errorf("network namespace: %w", err)
+		}
+	}
+	forbidden := append(vaultAddresses(ctx, c.Vault.Address), c.Forbidden...)
+	s.broker, err = vault.Open(ctx, c.Vault, c.Plan.VaultRole, c.Plan.Credentials, s.logTokenEvent, c.VaultDown)
+	if err != nil {
+		return err
+	}
+	s.firewall, err = startFirewall(c, s.reporter.report)
+	if err != nil {
+		return err
+	}
+
+	config := Config{
+		Plan: c.Plan, UpstreamCA: c.UpstreamCA, Proxy: c.Proxy, NoProxy: c.NoProxy, Forbidden: forbidden, Network: s.outside,
+		Permit: s.firewall.permit, Secret: s.secret, Approvals: &s.Approvals, Task: s.reporter.taskName(),
+		Record: s.reporter.report, Traffic: s.traffic, GatewayState: s.gatewayState,
+	}
+	if err := config.Check(); err != nil {
+		return fmt.Errorf("start the gateway: %w", err)
+	}
+	conn, err := s.startGateway()
+	if err != nil {
+		return err
+	}
+	s.authorities = sync.OnceValues(func() ([]byte, error) {
+		defer context.AfterFunc(ctx, s.gateway.Kill)()
+		ca, err := Serve(serving, conn, config)
+		if errors.Is(err, ErrGatewayEnded) {
+			return nil, c.GatewayExited(s.gateway.ExitReason())
+		}
+		if err != nil {
+			return nil, fmt.Errorf("start the gateway: %w", err)
+		}
+		return slices.Concat(ca, c.UpstreamCA), nil
+	})
+	return nil
+}
+
+// startGateway starts the gateway in its jail, and returns the connection to it.
+func (s *Service) startGateway() (*os.File, error) {
+	defer s.network.TCP.Close()
+	defer s.network.DNS.Close()
+	program, err := embedded.Gateway.Install(s.config.CacheDir)
+	if err != nil {
+		return nil, err
+	}
+	ours, theirs, err := unixsock.Pair()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+
+	s.gateway, err = jail.Jail{
+		Dir: filepath.Join(s.config.Dir, "gateway"), Group: s.config.Gateway, ID: s.config.GatewayID,
+		EnterNetwork: func() error {
+			if s.outside == nil {
+				return nil
+			}
+			return unix.Setns(int(s.outside.Fd()), unix.CLONE_NEWNET)
+		},
+		Program: program,
+		Env:     []string{"GOMAXPROCS=2", "GOGC=400", "GOMEMLIMIT=16MiB"},
+		Files:   []*os.File{theirs, s.network.TCP, s.network.DNS},
+	}.Start()
+	if err != nil {
+		_ = ours.Close()
+		return nil, err
+	}
+	go func() { _ = s.config.GatewayExited(s.gateway.ExitReason()) }()
+	return ours, nil
+}
+
+// Authorities waits until the gateway is ready, and returns the PEM certificates that the
+// workload must trust.
+func (s *Service) Authorities() ([]byte, error) { return s.authorities() }
+
+// Publish makes a port of the guest reachable from outside, as [network.Network.Publish] does.
+func (s *Service) Publish(ctx context.Context, addr netip.AddrPort, port uint16, around func(relay func())) error {
+	return s.network.Publish(ctx, s.outside, addr, port, around)
+}
+
+// HasConnections reports whether the workload has any connection open.
+func (s *Service) HasConnections() bool { return s.traffic.Busy() }
+
+// ForgetDenials empties the workload's list of denials, for a new machine.
+func (s *Service) ForgetDenials() { s.reporter.forgetDenials() }
+
+// SaveGateway stores, beside the VM that is saved in dir, what the gateways of its clones need.
+func (s *Service) SaveGateway(ctx context.Context, dir string) error {
+	ctx, cancel := context.WithTimeout(ctx, saveTimeout)
+	defer cancel()
+	state, err := s.gatewayState.Save(ctx)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, gatewayStateFile), state, 0o600)
+}
+
+func loadGatewayState(savedDir string) (*GatewayState, error) {
+	if savedDir == "" {
+		return NewGatewayState(nil), nil
+	}
+	state, err := os.ReadFile(filepath.Join(savedDir, gatewayStateFile))
+	if err != nil {
+		return nil, fmt.Errorf("read the snapshot: %w", err)
+	}
+	return NewGatewayState(state), nil
+}
+
+// Flush logs the connections that are still open, and waits no longer than timeout for
+// the gateway to report them. Call it once, before the gateway is killed.
+func (s *Service) Flush(timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	if n := s.traffic.Flush(ctx); n > 0 {
+		s.config.Log(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeClose, Count: uint64(n), Reason: "the gateway did not report how its last connections ended"})
+	}
+}
+
+// CutOff kills the gateway, so that nothing more leaves the sandbox.
+func (s *Service) CutOff() {
+	if s.gateway != nil {
+		s.gateway.Kill()
+	}
+}
+
+// Close removes the firewall and revokes the Vault token. The sandbox's processes must be dead.
+func (s *Service) Close() error {
+	if s.firewall != nil {
+		s.firewall.close()
+	}
+	if s.broker == nil {
+		return nil
+	}
+	return s.closeBroker()
+}

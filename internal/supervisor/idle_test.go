@@ -1,0 +1,24 @@
+package supervisor
+
+import (
+	"testing"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+func TestASandboxIsNotIdleWhileItIsUsed(t *testing.T) {
+	whileRunning(t, func(t *testing.T, f *fakeSandbox) {
+		watcher := idleWatcher{f.lifecycle, f.Stats, func() bool { return false }}
+		go watcher.watch(plan.Idle{Timeout: time.Minute, Action: plan.IdlePauseToDisk}, 1)
+		f.must(f.use(t.Context(), func(*instance) error {
+			time.Sleep(10 * time.Minute)
+			return nil
+		}))
+		time.Sleep(time.Minute - time.Second)
+		f.wantState(running)
+		time.Sleep(10 * time.Minute)
+		f.wantState(suspended)
+		f.wantCalls("freeze suspend")
+	})
+}

@@ -1,0 +1,112 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// stdio is the sandbox's standard input, output and error. After a reset they pass to the
+// next command, and the limit on output counts them all.
+type stdio struct {
+	stdout, stderr *os.File
+	limit          plan.Size
+	written        atomic.Int64
+	// ignoreErrors is for output that goes to a log collector, which is restarted if it dies.
+	ignoreErrors bool
+	activity     *activity
+
+	// A read of standard input cannot be interrupted, so one goroutine does them all.
+	startReading func()
+	input        chan []byte
+}
+
+func newStdio(config sandbox.Config, a *activity) *stdio {
+	s := &stdio{
+		stdout: os.NewFile(sandbox.StdoutFD, "standard output"),
+		stderr: os.NewFile(sandbox.StderrFD, "standard error"),
+		limit:  config.Plan.Limits.Output, ignoreErrors: config.Lifetime != sandbox.Attached, activity: a, input: make(chan []byte),
+	}
+	stdin := os.NewFile(sandbox.StdinFD, "standard input")
+	s.startReading = sync.OnceFunc(func() { go s.readInput(stdin) })
+	return s
+}
+
+// forCommand returns the streams for one command, which takes no more input once ctx ends.
+// Every error of the two writers is an *ending.
+func (s *stdio) forCommand(ctx context.Context) process.IO {
+	s.startReading()
+	return process.IO{
+		Stdin:  &inputReader{chunks: s.input, done: ctx.Done()},
+		Stdout: outputWriter{s, s.stdout}, Stderr: outputWriter{s, s.stderr},
+	}
+}
+
+// outputSize returns how much output has been passed on.
+func (s *stdio) outputSize() int64 { return min(s.written.Load(), int64(s.limit)) }
+
+func (s *stdio) readInput(stdin io.Reader) {
+	defer close(s.input)
+	for {
+		chunk := make([]byte, 32<<10)
+		n, err := stdin.Read(chunk)
+		if n > 0 {
+			s.input <- chunk[:n]
+		}
+		if err != nil {
+			return
+		}
+	}
+}
+
+type inputReader struct {
+	chunks <-chan []byte
+	done   <-chan struct{}
+	rest   []byte
+}
+
+func (r *inputReader) Read(p []byte) (int, error) {
+	if len(r.rest) == 0 {
+		select {
+		case r.rest = <-r.chunks:
+		case <-r.done:
+		}
+	}
+	if len(r.rest) == 0 {
+		return 0, io.EOF
+	}
+	n := copy(p, r.rest)
+	r.rest = r.rest[n:]
+	return n, nil
+}
+
+type outputWriter struct {
+	*stdio
+	file *os.File
+}
+
+func (w outputWriter) Write(p []byte) (int, error) {
+	w.activity.touch()
+	total := w.written.Add(int64(len(p)))
+	excess := max(0, total-int64(w.limit))
+	n, err := w.file.Write(p[:max(0, int64(len(p))-excess)])
+	switch {
+	case excess > 0:
+		return n, &ending{record.OutputLimit, exitKilled, fmt.Sprintf("the command wrote more than its output limit of %s", w.limit), "output"}
+	case err == nil || w.ignoreErrors:
+		return len(p), nil
+	case errors.Is(err, syscall.EPIPE):
+		return n, &ending{outcome: record.Killed, exit: process.Killed(int(syscall.SIGPIPE)), message: "the reader of " + w.file.Name() + " has gone"}
+	}
+	return n, lost("%v", err)
+}

@@ -1,0 +1,123 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// collectTimeout bounds each thing that is taken out of a guest: the patch, the baseline,
+// the artifacts, a volume.
+const collectTimeout = 2 * time.Minute
+
+func withCollectTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, collectTimeout, fmt.Errorf("the sandbox did not hand it over within %s", collectTimeout))
+}
+
+// Collect puts the patch and the artifacts in the record, and writes the volumes back. It
+// is called once the workload is dead. The result says what it got, and what it could not.
+func (t *Transfer) Collect(guest *wire.Client, result *record.Result) {
+	ctx := context.Background()
+	if t.WorkspaceDir() != "" {
+		t.collectPatch(ctx, guest, result)
+	}
+	if t.config.Plan.Artifacts != nil {
+		if err := t.collectArtifacts(ctx, guest, result); err != nil {
+			result.Note("artifacts: " + err.Error())
+		}
+	}
+	for _, v := range t.volumes {
+		if err := v.writeBack(ctx, guest, t.config.Plan.Limits.Disk); err != nil {
+			result.Note(fmt.Sprintf("the volume at %s was not written back: %v", v.Destination, err))
+		}
+	}
+}
+
+func (t *Transfer) collectPatch(ctx context.Context, guest *wire.Client, result *record.Result) {
+	var changes summary.Changes
+	err := atomicfile.Write(filepath.Join(t.config.RecordDir, record.PatchFile), 0o600, func(w io.Writer) (err error) {
+		changes, err = t.ReadPatch(ctx, guest, w)
+		return err
+	})
+	if err != nil {
+		changes = summary.Changes{Dir: changes.Dir, Commit: changes.Commit, Error: printable.String(err.Error())}
+		result.Note("there is no patch: " + err.Error())
+	}
+	result.Workspace = &changes
+}
+
+// ReadPatch writes the workspace's changes to w. It describes them by parsing the patch, and
+// not from what the guest says.
+func (t *Transfer) ReadPatch(ctx context.Context, guest *wire.Client, w io.Writer) (summary.Changes, error) {
+	ctx, cancel := withCollectTimeout(ctx)
+	defer cancel()
+	l := t.layout.Load()
+	changes := summary.Changes{Dir: printable.String(l.baseline.Dir), Commit: l.commit()}
+	digest := record.NewDigest(record.PatchFile)
+	_, err := agent.Diff.Call(ctx, guest, l.baseline.Dir, func(r io.Reader) error {
+		bounded := &io.LimitedReader{R: r, N: patch.MaxSize + 1}
+		err := patch.NewReader(io.TeeReader(bounded, io.MultiWriter(w, digest))).Each(func(h patch.Header) error {
+			if changes.Changed > 2*workspace.MaxFiles {
+				return errors.New("the patch changes more files than a workspace can have")
+			}
+			changes.Add(summary.Change{Path: h.Path, Status: h.Status(), Flag: h.Flag()})
+			return nil
+		})
+		if bounded.N == 0 {
+			return fmt.Errorf("the changes are over the limit of %s: list large files in .gitignore, and keep them as artifacts", plan.Size(patch.MaxSize))
+		}
+		return err
+	})
+	changes.Patch = new(digest.File())
+	return changes, err
+}
+
+func (t *Transfer) collectArtifacts(ctx context.Context, guest *wire.Client, result *record.Result) error {
+	dir := filepath.Join(t.config.RecordDir, record.ArtifactsDir)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	wanted := t.config.Plan.Artifacts
+	files, omitted, err := gather(ctx, guest, root, agent.GatherRequest{
+		Dir:       t.layout.Load().workDir,
+		Selection: workspace.Selection{Globs: wanted.Globs, Bytes: int64(wanted.Limit), Files: summary.MaxListed},
+	})
+	for _, f := range files {
+		result.Artifacts = append(result.Artifacts, summary.File{Path: path.Join(record.ArtifactsDir, f.Name), Size: f.Size, SHA256: f.SHA256})
+	}
+	if err == nil && omitted.Count > 0 {
+		return fmt.Errorf("%d left out, as %.300s (the limits are %s and %d files)", omitted.Count, omitted.First, wanted.Limit, summary.MaxListed)
+	}
+	return err
+}
+
+// gather stores files of the guest in an empty directory.
+func gather(ctx context.Context, guest *wire.Client, into *os.Root, req agent.GatherRequest) (files []workspace.File, omitted workspace.Omissions, err error) {
+	ctx, cancel := withCollectTimeout(ctx)
+	defer cancel()
+	omitted, err = agent.Gather.Call(ctx, guest, req, func(r io.Reader) (err error) {
+		files, err = req.Extract(r, workspace.Tree{Root: into})
+		return err
+	})
+	return files, omitted, err
+}

@@ -1,0 +1,236 @@
+package supervisor
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/process"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/transfer"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
+)
+
+// A guestWorkload is the [workload] of a real sandbox, which it runs through the agent.
+type guestWorkload struct {
+	config  sandbox.Config
+	argv    []string
+	volumes []sandbox.Disk
+	// serving lasts until the last machine has finished.
+	serving context.Context
+
+	state     *stateMachine
+	stdio     *stdio
+	egress    *egress.Service
+	auditor   audit.Auditor
+	transfer  *transfer.Transfer
+	verifier  *verifier
+	snapshots *snapshotter
+}
+
+// commandLine combines the plan with the image as Docker does.
+func commandLine(p plan.Plan, config image.Config) ([]string, error) {
+	entrypoint, command := config.Entrypoint, config.Cmd
+	if p.Entrypoint != nil {
+		// The image's command is arguments for the image's entrypoint.
+		entrypoint, command = p.Entrypoint, nil
+	}
+	if slices.Equal(entrypoint, []string{""}) {
+		entrypoint = nil
+	}
+	if len(p.Command) > 0 {
+		command = p.Command
+	}
+	argv := slices.Concat(entrypoint, command)
+	if len(argv) == 0 {
+		return nil, errors.New("no command was given, and the image has none of its own")
+	}
+	return argv, nil
+}
+
+func (w *guestWorkload) setUp(ctx context.Context, m *instance) error {
+	if err := w.verifier.check(); err != nil {
+		return err
+	}
+	if err := m.Refresh(ctx); err != nil {
+		return err
+	}
+	guest, err := agent.Setup.Call(ctx, m.Agent(), w.setupRequest())
+	if err != nil {
+		return err
+	}
+	if err := w.sendAuthorities(ctx, m.Agent(), guest.HasRoots); err != nil {
+		return fmt.Errorf("install the sandbox's certificate authority: %w", err)
+	}
+	if err := w.sendBriefing(ctx, m.Agent()); err != nil {
+		return err
+	}
+	if err := w.mountVolumes(ctx, m.Agent()); err != nil {
+		return err
+	}
+	if err := w.transfer.SendCopies(ctx, m.Agent()); err != nil {
+		return err
+	}
+	return w.startAudit(ctx, m)
+}
+
+func (w *guestWorkload) setupRequest() agent.SetupRequest {
+	p, config := w.config.Plan, w.config.Image.Config
+	env := map[string]string{}
+	for _, variable := range config.Env {
+		if name, value, ok := strings.Cut(variable, "="); ok {
+			env[name] = value
+		}
+	}
+	maps.Copy(env, p.Env)
+	return agent.SetupRequest{
+		Pids: p.Limits.Pids, Seccomp: audit.Profile(p), User: cmp.Or(p.User, config.User), Env: env,
+		WorkDir: cmp.Or(p.WorkDir, config.WorkingDir), ImageWorkDir: config.WorkingDir,
+	}
+}
+
+// sendAuthorities adds the host's roots for an image that has none. They are sent as raw
+// frames, because an emulated guest would take long to parse so much JSON.
+func (w *guestWorkload) sendAuthorities(ctx context.Context, guest *wire.Client, hasRoots bool) error {
+	authorities, err := w.egress.Authorities()
+	if err != nil {
+		return err
+	}
+	_, stream, err := agent.Trust.Open(ctx, guest, authorities)
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
+	roots := stream.Writer(wire.Stdin)
+	if !hasRoots {
+		if _, err := roots.Write(pemcert.System()); err != nil {
+			return err
+		}
+	}
+	if err := roots.Close(); err != nil {
+		return err
+	}
+	return stream.Receive(new(wire.None))
+}
+
+// sendBriefing gives the workload its rules, and an empty list of denials.
+func (w *guestWorkload) sendBriefing(ctx context.Context, guest *wire.Client) error {
+	rules, err := briefing.Text(w.config.Plan)
+	if err != nil {
+		return err
+	}
+	w.egress.ForgetDenials()
+	for _, file := range []agent.File{{Path: briefing.Path, Content: []byte(rules)}, {Path: briefing.DeniedPath}} {
+		if _, err := agent.WriteFile.Call(ctx, guest, file); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (w *guestWorkload) mountVolumes(ctx context.Context, guest *wire.Client) error {
+	if len(w.volumes) == 0 {
+		return nil
+	}
+	var volumes []agent.Volume
+	for _, v := range w.volumes {
+		volumes = append(volumes, agent.Volume{Target: v.Target, ReadOnly: v.ReadOnly})
+	}
+	_, err := agent.MountVolumes.Call(ctx, guest, volumes)
+	return err
+}
+
+// startAudit ends the sandbox if the guest's audit ends, so that no workload runs
+// unobserved. In the ordinary course of things the outcome has been decided by then.
+func (w *guestWorkload) startAudit(ctx context.Context, m *instance) error {
+	read, err := w.auditor.Start(ctx, m.Agent())
+	if err != nil || read == nil {
+		return err
+	}
+	m.draining.Go(func() {
+		err := read(m.active)
+		if !m.isRetired() {
+			m.end(endingOf(m.explain(err), record.Lost))
+		}
+	})
+	return nil
+}
+
+func (w *guestWorkload) unfinished() { w.auditor.Unfinished() }
+
+func (w *guestWorkload) rename(ctx context.Context, m *instance) (string, error) {
+	name := "paddock-" + strings.ToLower(rand.Text()[:10])
+	_, err := agent.Rename.Call(ctx, m.Agent(), name)
+	return name, err
+}
+
+func (w *guestWorkload) copyFiles(ctx context.Context, m *instance) error {
+	return w.transfer.SendWork(ctx, m.Agent())
+}
+
+func (w *guestWorkload) checkCommand(ctx context.Context, m *instance) error {
+	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: w.argv, Main: true, DryRun: true})
+	if err != nil {
+		return err
+	}
+	_ = stream.Close()
+	return nil
+}
+
+func (w *guestWorkload) startCommand(ctx context.Context, m *instance) (wait func() *ending, err error) {
+	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: w.argv, Main: true, Keep: w.config.SaveAs != nil})
+	if err != nil {
+		return nil, err
+	}
+	return func() *ending { return w.awaitCommand(m, stream) }, nil
+}
+
+// awaitCommand relays the command's streams, and returns what its end means.
+func (w *guestWorkload) awaitCommand(m *instance, stream *wire.Stream) *ending {
+	ctx, cancel := context.WithCancel(w.serving)
+	defer cancel()
+	exit, err := process.Attach(ctx, stream, w.stdio.forCommand(ctx))
+	if err != nil {
+		return endingOf(fmt.Errorf("the %s ended before the command did: %w", m.Name(), m.explain(err)), record.Lost)
+	}
+	if w.config.SaveAs != nil && exit.Code == 0 && !w.state.isDecided() {
+		if _, err := w.snapshots.save(w.state.undecided, *w.config.SaveAs); err != nil {
+			return lost("the command succeeded, but its snapshot was not saved: %v", sanitize(err))
+		}
+	}
+	return &ending{outcome: record.Exited, exit: exit}
+}
+
+func (w *guestWorkload) signal(ctx context.Context, m *instance, signal syscall.Signal) error {
+	_, err := agent.Signal.Call(ctx, m.Agent(), signal)
+	return err
+}
+
+// spawn starts a command in the guest. If the agent answers that it cannot, the error is an *ending.
+func spawn(ctx context.Context, guest *wire.Client, req agent.RunRequest) (*wire.Stream, error) {
+	resp, stream, err := agent.Run.Open(ctx, guest, req)
+	if err != nil || resp.Failure == "" {
+		return stream, err
+	}
+	_ = stream.Close()
+	e := endingOf(errors.New(resp.Failure), record.StartFailed)
+	if resp.ExitCode == record.ExitNotFound || resp.ExitCode == record.ExitCannotExecute {
+		e.exit.Code = resp.ExitCode
+	}
+	return nil, e
+}
