@@ -110,10 +110,9 @@ func (r *records) serve(ctx context.Context, log hclog.Logger) {
 
 func (r *records) serveMetrics(ctx context.Context) error {
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, req *http.Request) {
 		boxes, _ := r.host.List() // as many as can be read
-		w.Header().Set("Content-Type", export.MetricsType)
-		_ = r.metrics.Write(w, len(boxes), r.Stats())
+		r.metrics.Serve(w, req, len(boxes), r.Stats())
 	})
 	server := &http.Server{Addr: r.metricsAddress, Handler: mux, ReadTimeout: time.Minute, WriteTimeout: time.Minute}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()

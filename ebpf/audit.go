@@ -14,13 +14,13 @@ import (
 const (
 	// ringSize is RING_SIZE of audit.c.
 	ringSize = 1 << 20
-	// guestKey is what the programs call a guest's one workload.
+	// guestKey is the programs' key for a guest's only workload.
 	guestKey = 1
 
-	// A batch is complete at batchSize. After one that is not, Watch lingers, so that
-	// a busy workload does not wake it for every event.
-	batchSize = 128 << 10
-	linger    = 10 * time.Millisecond
+	// A batch is full at batchSize. After a smaller one Watch sleeps for batchDelay, so
+	// that a busy workload does not wake it for every event.
+	batchSize  = 128 << 10
+	batchDelay = 10 * time.Millisecond
 )
 
 // Heartbeat is the longest that Watch goes without a report, given the CPU time.
@@ -35,12 +35,12 @@ type Audit struct {
 	probes *probes
 	key    uint64
 	ring   *ringbuf.Reader
-	// release undoes what was done besides, once the probes are closed.
+	// release frees what else the audit holds, after the probes are closed.
 	release func() error
-	// closeRing is set by enrol.
+	// closeRing is set by register.
 	closeRing func() error
-	// hurry is set by enrol too, and cuts a linger short.
-	hurry chan struct{}
+	// wake is set by register too, and ends Watch's sleep.
+	wake chan struct{}
 }
 
 // A Batch is what has happened since the last one. It is left undecoded, so that a
@@ -66,25 +66,26 @@ func AuditGuest(full bool, types []byte) (*Audit, error) {
 		return nil, err
 	}
 	a := &Audit{probes: p, key: guestKey, release: func() error { return nil }}
-	if err := a.enrol(); err != nil {
+	if err := a.register(); err != nil {
 		return nil, errors.Join(err, p.close())
 	}
 	return a, nil
 }
 
-// enrol has the probes watch the audit's key, and gives that a ring.
-func (a *Audit) enrol() error {
+// register has the probes watch the audit's key, and gives that a ring.
+func (a *Audit) register() error {
 	ring, err := ebpf.NewMap(&ebpf.MapSpec{Name: "paddock_ring", Type: ebpf.RingBuf, MaxEntries: ringSize})
 	if err != nil {
 		return fmt.Errorf("create the audit's ring buffer: %w", err)
 	}
-	if a.ring, err = ringbuf.NewReader(ring); err == nil {
-		err = errors.Join(a.probes.tallies.Put(a.key, new(auditTally)), a.probes.rings.Put(a.key, ring))
+	a.ring, err = ringbuf.NewReader(ring)
+	if err == nil {
+		err = a.probes.register(a.key, ring)
 	}
 	if err != nil {
 		return errors.Join(fmt.Errorf("start the audit: %w", err), ring.Close())
 	}
-	a.hurry = make(chan struct{}, 1)
+	a.wake = make(chan struct{}, 1)
 	a.closeRing = func() error { return errors.Join(a.ring.Close(), ring.Close()) }
 	return nil
 }
@@ -93,7 +94,7 @@ func (a *Audit) enrol() error {
 // A Watch of the old one fails.
 func (a *Audit) Renew() (*Audit, error) {
 	next := &Audit{probes: a.probes, key: a.key, release: a.release}
-	if err := next.enrol(); err != nil {
+	if err := next.register(); err != nil {
 		return nil, err
 	}
 	return next, a.closeRing()
@@ -113,7 +114,8 @@ func (a *Audit) Watch(report func(Batch) error) error {
 	}
 	for last := false; !last; {
 		b.Samples, err = a.read(b.Samples[:0])
-		if last = errors.Is(err, ringbuf.ErrFlushed); err != nil && !last {
+		last = errors.Is(err, ringbuf.ErrFlushed)
+		if err != nil && !last {
 			return fmt.Errorf("read the audit: %w", err)
 		}
 		if err := a.probes.tallies.Lookup(a.key, &tally); err != nil {
@@ -126,18 +128,19 @@ func (a *Audit) Watch(report func(Batch) error) error {
 			b.Calls = tally.Calls[:]
 		}
 		if last {
-			if b.Skipped, err = a.probes.skipped(); err != nil {
+			skipped, err := a.probes.skipped()
+			if err != nil {
 				return err
 			}
-			b.Skipped -= skippedBefore
+			b.Skipped = skipped - skippedBefore
 		}
 		if err := report(b); err != nil {
 			return err
 		}
 		if !last && len(b.Samples) < batchSize {
 			select {
-			case <-time.After(linger):
-			case <-a.hurry:
+			case <-time.After(batchDelay):
+			case <-a.wake:
 			}
 		}
 	}
@@ -166,7 +169,7 @@ func (a *Audit) read(samples []byte) ([]byte, error) {
 func (a *Audit) Flush() error {
 	err := a.ring.Flush()
 	select {
-	case a.hurry <- struct{}{}:
+	case a.wake <- struct{}{}:
 	default:
 	}
 	return err
@@ -174,5 +177,6 @@ func (a *Audit) Flush() error {
 
 // Close ends the audit.
 func (a *Audit) Close() error {
-	return errors.Join(a.probes.forget(a.key), a.probes.close(), a.closeRing(), a.release())
+	err := a.probes.unregister(a.key) // needs the probes, so it comes first
+	return errors.Join(err, a.probes.close(), a.closeRing(), a.release())
 }

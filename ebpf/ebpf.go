@@ -23,24 +23,24 @@ import (
 //go:generate compile -target bpfel -type trip tripwire c/tripwire.c
 //go:generate compile -target amd64,arm64 -type event -type kind -type flag -type method audit c/audit.c
 
-// A feed reads a ring buffer whose writer counts the samples it had no room for.
-type feed struct {
+// A ringReader reads a ring buffer whose writer counts the samples it had no room for.
+type ringReader struct {
 	ring     *ringbuf.Reader
 	dropped  *ebpf.Map // one uint64
 	reported uint64
 }
 
-func newFeed(ring, dropped *ebpf.Map) (*feed, error) {
+func newRingReader(ring, dropped *ebpf.Map) (*ringReader, error) {
 	reader, err := ringbuf.NewReader(ring)
 	if err != nil {
 		return nil, fmt.Errorf("open ring buffer: %w", err)
 	}
-	return &feed{ring: reader, dropped: dropped}, nil
+	return &ringReader{ring: reader, dropped: dropped}, nil
 }
 
 // run delivers samples, and counts of dropped ones, until the ring is flushed.
 // A sample is valid only during the call.
-func (f *feed) run(sample func([]byte) error, lost func(uint64)) error {
+func (f *ringReader) run(sample func([]byte) error, lost func(uint64)) error {
 	var rec ringbuf.Record
 	for {
 		err := f.ring.ReadInto(&rec)
@@ -59,7 +59,7 @@ func (f *feed) run(sample func([]byte) error, lost func(uint64)) error {
 	}
 }
 
-func (f *feed) reportDrops(lost func(uint64)) error {
+func (f *ringReader) reportDrops(lost func(uint64)) error {
 	var total uint64
 	if err := f.dropped.Lookup(uint32(0), &total); err != nil {
 		return fmt.Errorf("read count of dropped events: %w", err)

@@ -17,10 +17,10 @@ import (
 // destinations permitted to them, and make no other use of IP.
 type Firewall struct {
 	objects firewallObjects
-	feed    *feed
+	events  *ringReader
 
-	mu      sync.Mutex
-	holders map[firewallDestination]int
+	mu   sync.Mutex
+	refs map[firewallDestination]int
 }
 
 // A Denial is something that the firewall refused.
@@ -32,12 +32,13 @@ type Denial struct {
 
 // NewFirewall loads a firewall that guards nothing yet.
 func NewFirewall() (*Firewall, error) {
-	f := &Firewall{holders: map[firewallDestination]int{}}
+	f := &Firewall{refs: map[firewallDestination]int{}}
 	err := loadFirewallObjects(&f.objects, nil)
 	if err != nil {
 		return nil, fmt.Errorf("load eBPF firewall: %w", err)
 	}
-	if f.feed, err = newFeed(f.objects.PaddockEvents, f.objects.PaddockDropped); err != nil {
+	f.events, err = newRingReader(f.objects.PaddockEvents, f.objects.PaddockDropped)
+	if err != nil {
 		_ = f.objects.Close()
 		return nil, err
 	}
@@ -55,7 +56,7 @@ func (f *Firewall) Guard(cgroup *os.File) error {
 		ebpf.AttachCGroupUDP4Sendmsg:    f.objects.PaddockSend4,
 		ebpf.AttachCGroupUDP6Sendmsg:    f.objects.PaddockSend6,
 	} {
-		// A link would come off when its descriptor closed.
+		// Not a bpf_link, which would detach when its descriptor closed.
 		err := link.RawAttachProgram(link.RawAttachProgramOptions{
 			Target: int(cgroup.Fd()), Program: program, Attach: hook, Flags: unix.BPF_F_ALLOW_MULTI,
 		})
@@ -81,12 +82,13 @@ func (f *Firewall) Permit(cgroup uint64, to netip.AddrPort) (release func(), err
 	if err := f.objects.PaddockPermits.Put(key, uint8(1)); err != nil {
 		return nil, fmt.Errorf("permit %s: %w", to, err)
 	}
-	f.holders[key]++
+	f.refs[key]++
 	return sync.OnceFunc(func() {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		if f.holders[key]--; f.holders[key] == 0 {
-			delete(f.holders, key)
+		f.refs[key]--
+		if f.refs[key] == 0 {
+			delete(f.refs, key)
 			_ = f.objects.PaddockPermits.Delete(key) // fails only once the firewall is closed
 		}
 	}), nil
@@ -95,7 +97,7 @@ func (f *Firewall) Permit(cgroup uint64, to netip.AddrPort) (release func(), err
 // Watch reports denials, and the number of those that came too fast to report,
 // until Flush is called.
 func (f *Firewall) Watch(denied func(Denial), lost func(uint64)) error {
-	return f.feed.run(func(sample []byte) error {
+	return f.events.run(func(sample []byte) error {
 		var to firewallDestination
 		if _, err := binary.Decode(sample, binary.NativeEndian, &to); err != nil {
 			return fmt.Errorf("decode denial: %w", err)
@@ -114,7 +116,7 @@ func (f *Firewall) Watch(denied func(Denial), lost func(uint64)) error {
 }
 
 // Flush makes Watch return once it has reported all that has happened so far.
-func (f *Firewall) Flush() error { return f.feed.ring.Flush() }
+func (f *Firewall) Flush() error { return f.events.ring.Flush() }
 
 // Close releases this process's hold on the firewall.
-func (f *Firewall) Close() error { return errors.Join(f.feed.ring.Close(), f.objects.Close()) }
+func (f *Firewall) Close() error { return errors.Join(f.events.ring.Close(), f.objects.Close()) }

@@ -37,7 +37,8 @@ func attachProbes(full, inGuest bool, types []byte) (*probes, error) {
 	}
 	var options ebpf.CollectionOptions
 	if types != nil {
-		if options.Programs.KernelTypes, err = btf.LoadSpecFromReader(bytes.NewReader(types)); err != nil {
+		options.Programs.KernelTypes, err = btf.LoadSpecFromReader(bytes.NewReader(types))
+		if err != nil {
 			return nil, fmt.Errorf("read the kernel's types: %w", err)
 		}
 	}
@@ -58,7 +59,7 @@ func attachProbes(full, inGuest bool, types []byte) (*probes, error) {
 	return p, nil
 }
 
-// probeIDs are the numbers by which another process can take hold of probes.
+// probeIDs are the numbers by which another process can open probes.
 type probeIDs struct {
 	Links          []link.ID
 	Tallies, Rings ebpf.MapID
@@ -82,7 +83,7 @@ func (p *probes) ids() (ids probeIDs, err error) {
 	return ids, nil
 }
 
-// open fails if the last holder has begun to let go.
+// open fails if the last process that held the probes has begun to close them.
 func (ids probeIDs) open(full bool) (_ *probes, err error) {
 	p := &probes{full: full}
 	defer func() {
@@ -97,16 +98,18 @@ func (ids probeIDs) open(full bool) (_ *probes, err error) {
 		}
 		p.links = append(p.links, l)
 	}
-	if p.tallies, err = ebpf.NewMapFromID(ids.Tallies); err != nil {
+	p.tallies, err = ebpf.NewMapFromID(ids.Tallies)
+	if err != nil {
 		return nil, err
 	}
-	if p.rings, err = ebpf.NewMapFromID(ids.Rings); err != nil {
+	p.rings, err = ebpf.NewMapFromID(ids.Rings)
+	if err != nil {
 		return nil, err
 	}
 	return p, nil
 }
 
-// skipped returns how often the kernel has ever passed over one of the programs.
+// skipped returns how often the kernel has ever skipped one of the programs.
 func (p *probes) skipped() (total uint64, err error) {
 	for _, l := range p.links {
 		n, err := recursionMisses(l)
@@ -135,8 +138,16 @@ func recursionMisses(l link.Link) (uint64, error) {
 	return stats.RecursionMisses, nil
 }
 
-// forget stops watching a key, and lets go of its ring.
-func (p *probes) forget(key uint64) error {
+// register starts watching a key, whose events go to ring.
+func (p *probes) register(key uint64, ring *ebpf.Map) error {
+	if err := p.tallies.Put(key, new(auditTally)); err != nil {
+		return err
+	}
+	return p.rings.Put(key, ring)
+}
+
+// unregister stops watching a key, and drops its ring.
+func (p *probes) unregister(key uint64) error {
 	// The tally goes last, since it is how a sweep finds what is left.
 	for _, m := range []*ebpf.Map{p.rings, p.tallies} {
 		if err := m.Delete(key); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {

@@ -91,7 +91,7 @@ func rules() (table [CountedCalls]auditRule) {
 	} {
 		all[call] = sensitive()
 	}
-	maps.Copy(all, oldRules())
+	maps.Copy(all, archRules())
 	for call, r := range all {
 		table[call] = r
 	}

@@ -2,8 +2,8 @@ package ebpf
 
 import "golang.org/x/sys/unix"
 
-// oldRules are for the calls that newer architectures do without.
-func oldRules() map[int]auditRule {
+// archRules are for the calls that newer architectures do without.
+func archRules() map[int]auditRule {
 	return map[int]auditRule{
 		unix.SYS_OPEN:    open(auditMethodMETHOD_OPEN, path(1), 2),
 		unix.SYS_CREAT:   open(auditMethodMETHOD_OPEN, path(1), 0),

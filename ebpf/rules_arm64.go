@@ -1,3 +1,3 @@
 package ebpf
 
-func oldRules() map[int]auditRule { return nil }
+func archRules() map[int]auditRule { return nil }

@@ -29,13 +29,13 @@ const registryPath = "/run/paddock.audit"
 
 const (
 	hostBTF = "/sys/kernel/btf/vmlinux"
-	// typesPath holds an edition's name, and then what it needs of hostBTF.
+	// typesPath holds a probeVersion, and then the types from hostBTF that it needs.
 	typesPath = "/run/paddock.types"
 )
 
 type registry struct {
 	file   *os.File
-	probes map[string]probeIDs // by edition
+	probes map[string]probeIDs // by probeVersion
 }
 
 // AuditCgroup audits the processes of the version 2 cgroup with the given ID, which
@@ -50,8 +50,13 @@ func AuditCgroup(cgroup uint64, full bool) (*Audit, error) {
 		return nil, errors.Join(err, r.file.Close())
 	}
 	a := &Audit{probes: p, key: cgroup, release: r.file.Close}
-	if err = errors.Join(r.lock(cgroup, unix.F_WRLCK), r.lock(0, unix.F_UNLCK)); err == nil {
-		err = a.enrol()
+	// Lock the cgroup's byte before unlocking the registry, or a sweep could run between.
+	err = r.lock(cgroup, unix.F_WRLCK)
+	if err == nil {
+		err = r.lock(0, unix.F_UNLCK)
+	}
+	if err == nil {
+		err = a.register()
 	}
 	if err != nil {
 		return nil, errors.Join(err, a.Close())
@@ -59,8 +64,8 @@ func AuditCgroup(cgroup uint64, full bool) (*Audit, error) {
 	return a, nil
 }
 
-// SweepAudits frees the rings that audits whose processes were killed have left with
-// the probes of those that go on.
+// SweepAudits frees the rings of audits whose processes were killed. The shared probes
+// would otherwise hold them for as long as any other audit runs.
 func SweepAudits() error {
 	r, err := openRegistry(0)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -70,8 +75,9 @@ func SweepAudits() error {
 	}
 	defer r.file.Close()
 	for _, full := range []bool{false, true} {
-		if p, openErr := r.probes[edition(full)].open(full); openErr == nil {
-			err = errors.Join(err, r.sweep(p), p.close())
+		if p, openErr := r.probes[probeVersion(full)].open(full); openErr == nil {
+			err = errors.Join(err, r.sweep(p))
+			err = errors.Join(err, p.close())
 		}
 	}
 	return err
@@ -88,14 +94,15 @@ func openRegistry(flags int) (*registry, error) {
 		return nil, errors.Join(err, file.Close())
 	}
 	// An unreadable list costs no more than a second set of probes.
-	if json.NewDecoder(io.NewSectionReader(file, 0, math.MaxInt64)).Decode(&r.probes) != nil || r.probes == nil {
+	err = json.NewDecoder(io.NewSectionReader(file, 0, math.MaxInt64)).Decode(&r.probes)
+	if err != nil || r.probes == nil {
 		r.probes = map[string]probeIDs{}
 	}
 	return r, nil
 }
 
-// edition names probes that can stand in for one another. IDs start again at boot.
-func edition(full bool) string {
+// probeVersion names probes that can stand in for one another. IDs start again at boot.
+func probeVersion(full bool) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	hash := sha256.New()
 	hash.Write(_AuditBytes)
@@ -103,9 +110,9 @@ func edition(full bool) string {
 	return fmt.Sprintf("%.12x", hash.Sum(nil))
 }
 
-// share takes hold of the host's probes, and attaches them first if need be.
+// share opens the host's probes, or attaches them if there are none.
 func (r *registry) share(full bool) (*probes, error) {
-	name := edition(full)
+	name := probeVersion(full)
 	if p, err := r.probes[name].open(full); err == nil {
 		return p, nil
 	}
@@ -118,7 +125,8 @@ func (r *registry) share(full bool) (*probes, error) {
 		_ = m.Close()
 		return errors.Is(err, fs.ErrNotExist)
 	})
-	if r.probes[name], err = p.ids(); err == nil {
+	r.probes[name], err = p.ids()
+	if err == nil {
 		err = r.save()
 	}
 	if err != nil {
@@ -130,17 +138,14 @@ func (r *registry) share(full bool) (*probes, error) {
 // hostTypes returns the running kernel's [AuditTypes], or nil if they cannot be had.
 // The caller holds the registry.
 func hostTypes() []byte {
-	name := []byte(edition(false))
+	name := []byte(probeVersion(false))
 	kept, _ := os.ReadFile(typesPath)
 	if types, ok := bytes.CutPrefix(kept, name); ok {
 		return types
 	}
 	types, err := AuditTypes(hostBTF)
 	if err == nil {
-		_ = atomicfile.Write(typesPath, 0o600, func(w io.Writer) error { // or the next audit finds them again
-			_, err := w.Write(append(name, types...))
-			return err
-		})
+		_ = atomicfile.WriteFile(typesPath, append(name, types...), 0o600) // only a cache
 	}
 	return types
 }
@@ -155,7 +160,7 @@ func (r *registry) save() error {
 	return errors.Join(err, r.file.Truncate(int64(len(text))))
 }
 
-// sweep forgets the cgroups whose bytes nobody has locked.
+// sweep unregisters the cgroups whose bytes nobody has locked.
 func (r *registry) sweep(p *probes) error {
 	var abandoned []uint64
 	var key uint64
@@ -170,7 +175,7 @@ func (r *registry) sweep(p *probes) error {
 		err = nil
 	}
 	for _, key := range abandoned {
-		err = errors.Join(err, p.forget(key))
+		err = errors.Join(err, p.unregister(key))
 	}
 	return err
 }

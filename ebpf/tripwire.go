@@ -12,7 +12,7 @@ import (
 // A Tripwire kills any program that is started in its cgroups, before it runs.
 type Tripwire struct {
 	objects tripwireObjects
-	feed    *feed
+	events  *ringReader
 	link    link.Link
 }
 
@@ -35,7 +35,8 @@ func NewTripwire(cgroups [2]uint64) (*Tripwire, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("attach eBPF tripwire: %w", err), t.objects.Close())
 	}
-	if t.feed, err = newFeed(t.objects.PaddockEvents, t.objects.PaddockDropped); err != nil {
+	t.events, err = newRingReader(t.objects.PaddockEvents, t.objects.PaddockDropped)
+	if err != nil {
 		return nil, errors.Join(err, t.link.Close(), t.objects.Close())
 	}
 	return t, nil
@@ -44,7 +45,7 @@ func NewTripwire(cgroups [2]uint64) (*Tripwire, error) {
 // Watch reports the first 15 bytes of the name of each program that was killed, and
 // the number of those that came too fast to report, until Flush is called.
 func (t *Tripwire) Watch(tripped func(cgroup uint64, program string), lost func(uint64)) error {
-	return t.feed.run(func(sample []byte) error {
+	return t.events.run(func(sample []byte) error {
 		var trip tripwireTrip
 		if _, err := binary.Decode(sample, binary.NativeEndian, &trip); err != nil {
 			return fmt.Errorf("decode tripwire event: %w", err)
@@ -55,9 +56,9 @@ func (t *Tripwire) Watch(tripped func(cgroup uint64, program string), lost func(
 }
 
 // Flush makes Watch return once it has reported all that has happened so far.
-func (t *Tripwire) Flush() error { return t.feed.ring.Flush() }
+func (t *Tripwire) Flush() error { return t.events.ring.Flush() }
 
 // Close disarms the tripwire.
 func (t *Tripwire) Close() error {
-	return errors.Join(t.link.Close(), t.feed.ring.Close(), t.objects.Close())
+	return errors.Join(t.link.Close(), t.events.ring.Close(), t.objects.Close())
 }

@@ -13,7 +13,7 @@ import (
 func AuditTypes(path string) ([]byte, error) {
 	kernel, err := btf.LoadSpec(path)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("read the kernel's types: %w", err)
 	}
 	spec, err := loadAudit()
 	if err != nil {
@@ -27,11 +27,11 @@ func AuditTypes(path string) ([]byte, error) {
 		if _, ok := declared.(*btf.Struct); !ok || declared.TypeName() == "" {
 			continue
 		}
-		namesakes, err := kernel.AnyTypesByName(declared.TypeName())
+		sameName, err := kernel.AnyTypesByName(declared.TypeName())
 		if err != nil && !errors.Is(err, btf.ErrNotFound) { // some are the audit's own
 			return nil, err
 		}
-		wanted = append(wanted, namesakes...)
+		wanted = append(wanted, sameName...)
 	}
 	cut := pruner{}
 	for i := range wanted {

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 // A Block is a kind of block in a Nomad job that acts on the node, outside any
@@ -40,7 +39,7 @@ type admissionBlock struct {
 func (b admissionBlock) parse(at report) (a Admission) {
 	known := []Block{ArtifactBlock, CheckBlock, IdentityBlock, SecretBlock, TemplateBlock, VaultBlock}
 	for at, name := range each(at.field("blocks"), b.Blocks) {
-		block := Block(strings.ToLower(strings.TrimSpace(name)))
+		block := Block(keyword(name))
 		if !slices.Contains(known, block) {
 			at.addf("%s is not a block that needs permission: choose from %s", message.Quote(name), message.List(known))
 		}
@@ -48,7 +47,7 @@ func (b admissionBlock) parse(at report) (a Admission) {
 	}
 	for at, name := range each(at.field("drivers"), b.Drivers) {
 		name = strings.TrimSpace(name)
-		if !syntax.Name.MatchString(strings.ReplaceAll(name, "*", "x")) {
+		if !isNamePattern(name) {
 			at.addf(`%s is not a driver's name: write one such as "docker", or "*" for all`, message.Quote(name))
 		}
 		a.Drivers = append(a.Drivers, name)

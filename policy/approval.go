@@ -28,7 +28,8 @@ func (b approvalBlock) parse(at report) plan.Approval {
 	a := plan.Approval{Requests: parseRequests(at, b.Methods, b.Paths), Approvers: map[string]string{}}
 	var err error
 	a.Timeout, err = plan.ParseDuration(cmp.Or(b.Timeout, plan.FormatDuration(defaultApprovalTimeout)))
-	if !at.field("timeout").add(err) && (a.Timeout < time.Second || a.Timeout > maxApprovalTimeout) {
+	at.field("timeout").add(err)
+	if err == nil && (a.Timeout < time.Second || a.Timeout > maxApprovalTimeout) {
 		at.field("timeout").addf("it must be from 1s to %s", plan.FormatDuration(maxApprovalTimeout))
 	}
 

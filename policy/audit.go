@@ -3,7 +3,6 @@ package policy
 import (
 	"cmp"
 	"slices"
-	"strings"
 
 	"github.com/elastic/go-seccomp-bpf/arch"
 
@@ -29,7 +28,7 @@ type auditBlock struct {
 
 // parseAuditLevel returns "" for a level that is left out or wrong.
 func parseAuditLevel(at report, s string) plan.AuditLevel {
-	level := plan.AuditLevel(strings.ToLower(strings.TrimSpace(s)))
+	level := plan.AuditLevel(keyword(s))
 	if s != "" && !slices.Contains(plan.AuditLevels(), level) {
 		at.addf("%s is not an audit level: choose from %s", message.Quote(s), message.List(plan.AuditLevels()))
 		return ""
@@ -43,7 +42,7 @@ func (s AuditSpec) parse(at report) plan.AuditLevel {
 
 func (b auditBlock) parse(at report) plan.Audit {
 	a := plan.Audit{Level: parseAuditLevel(at.field("min_level"), b.MinLevel)}
-	switch strings.ToLower(strings.TrimSpace(b.Overflow)) {
+	switch keyword(b.Overflow) {
 	case "", "drop":
 	case "stop":
 		a.StopOnOverflow = true
@@ -57,7 +56,7 @@ func (b auditBlock) parse(at report) plan.Audit {
 func (s SyscallsSpec) parse(at report) []string {
 	var names []string
 	for at, entry := range each(at.field("deny"), s.Deny) {
-		name := strings.ToLower(strings.TrimSpace(entry))
+		name := keyword(entry)
 		_, onAMD64 := arch.X86_64.SyscallNames[name]
 		_, onARM64 := arch.AARCH64.SyscallNames[name]
 		switch {
@@ -76,7 +75,8 @@ func (s SyscallsSpec) parse(at report) []string {
 func (d decision) audit() plan.Audit {
 	at, a := d.at.field("audit"), d.profile.Audit
 	least := cmp.Or(a.Level, plan.AuditStandard)
-	switch a.Level = orZero(d.req.Spec.Audit).parse(at); {
+	a.Level = orZero(d.req.Spec.Audit).parse(at)
+	switch {
 	case a.Level == "" && least == plan.AuditOff:
 		a.Level = plan.AuditStandard
 	case a.Level == "":

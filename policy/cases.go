@@ -3,7 +3,6 @@ package policy
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -54,11 +53,11 @@ func ParseCases(filename string, src []byte) ([]Case, error) {
 		if slices.ContainsFunc(cases, func(other Case) bool { return other.Name == c.Name }) {
 			at.addf("%s is already defined", message.Quote(c.Name))
 		}
-		c.Expect = strings.ToLower(strings.TrimSpace(c.Expect))
+		c.Expect = keyword(c.Expect)
 		c.check(at)
 		cases = append(cases, c)
 	}
-	if err := source.explain(at); err != nil {
+	if err := source.errors(at); err != nil {
 		return nil, err
 	}
 	if cases == nil {
@@ -70,7 +69,7 @@ func ParseCases(filename string, src []byte) ([]Case, error) {
 // check refuses every setting that would go unused, since the case would then pass
 // without testing it.
 func (c Case) check(at report) {
-	if given := []bool{c.JobFile != "", c.ConfigFile != "", c.Config != nil}; len(slices.DeleteFunc(given, func(set bool) bool { return !set })) != 1 {
+	if countTrue(c.JobFile != "", c.ConfigFile != "", c.Config != nil) != 1 {
 		at.addf("%s needs exactly one of job, config_file and a config block", message.Quote(c.Name))
 	}
 	if c.Vars != nil && c.JobFile == "" {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -70,6 +71,9 @@ func (p *Policy) PermittedIsolations() []plan.Isolation {
 	}
 	return slices.DeleteFunc(plan.Isolations(), func(i plan.Isolation) bool { return !permitted[i] })
 }
+
+// isNamePattern reports whether s is a name in which * may stand for any text.
+func isNamePattern(s string) bool { return syntax.Name.MatchString(strings.ReplaceAll(s, "*", "x")) }
 
 func matchAny(patterns []string, name string) bool {
 	return slices.ContainsFunc(patterns, func(pattern string) bool { return glob.MatchSegment(pattern, name) })

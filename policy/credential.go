@@ -69,22 +69,17 @@ func (b credentialBlock) parse(at report) plan.Credential {
 }
 
 func (b credentialBlock) parseSource(at report, c *plan.Credential) {
-	sources := 0
+	c.FromEnv, c.FromFile = b.FromEnv, b.FromFile
 	if b.Vault != nil {
-		sources++
 		c.Vault = b.Vault.parse(at.field("vault"), c.SignsForAWS())
 	}
-	if c.FromEnv = b.FromEnv; b.FromEnv != "" {
-		sources++
+	if b.FromEnv != "" {
 		at.field("from_env").add(checkEnvName(b.FromEnv))
 	}
-	if c.FromFile = b.FromFile; b.FromFile != "" {
-		sources++
-		if !path.IsAbs(b.FromFile) {
-			at.field("from_file").addf("%s is relative: write an absolute path on the host", message.Quote(b.FromFile))
-		}
+	if b.FromFile != "" && !path.IsAbs(b.FromFile) {
+		at.field("from_file").addf("%s is relative: write an absolute path on the host", message.Quote(b.FromFile))
 	}
-	if sources != 1 {
+	if countTrue(b.Vault != nil, b.FromEnv != "", b.FromFile != "") != 1 {
 		at.addf("%s needs exactly one of a vault block, from_env and from_file", message.Quote(b.Name))
 	}
 }

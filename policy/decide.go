@@ -76,7 +76,7 @@ func (p *Policy) Decide(req Request) (plan.Plan, error) {
 	return decided, nil
 }
 
-// A decision is one run of Decide. Each method settles one part of the plan,
+// A decision is one run of Decide. Each method decides one part of the plan,
 // and carries on after a problem so as to find the rest.
 type decision struct {
 	policy  *Policy
@@ -116,15 +116,16 @@ func (d decision) image() image {
 	}
 	at := d.at.field("image").about(d.req.Spec.Image)
 	img, err := parseImage(d.req.Spec.Image)
-	if at.add(err) {
+	if err != nil {
+		at.add(err)
 		return image{}
 	}
-	free := d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.profile.Name == "")
+	exempt := d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.profile.Name == "")
 	permitted := d.profile.Images
 	if d.profile.Name == "" {
 		permitted = []string{anyRegistryImage}
 	}
-	if !free && !slices.ContainsFunc(permitted, img.matches) {
+	if !exempt && !slices.ContainsFunc(permitted, img.matches) {
 		asked := message.Quote(img.String())
 		switch {
 		case img.scheme != "":
@@ -133,7 +134,7 @@ func (d decision) image() image {
 			asked += ", in an internal registry that no wildcard matches,"
 		}
 		d.refuse(at, asked, "images list", message.List(d.profile.Images))
-	} else if !free && d.profile.RequireDigest && img.digest == "" {
+	} else if !exempt && d.profile.RequireDigest && img.digest == "" {
 		at.addf("%s has no digest, which profile %q requires: add @sha256:DIGEST, as `docker buildx imagetools inspect` shows it",
 			message.Quote(img.String()), d.profile.Name)
 	}
@@ -174,7 +175,7 @@ func (d decision) limits(isolation plan.Isolation) plan.Limits {
 	} else {
 		asked.Memory = memoryLimit.check(resources, d.req.Memory)
 	}
-	limits := d.profile.settleLimits(resources, block, asked)
+	limits := d.profile.resolveLimits(resources, block, asked)
 	if least := isolation.MinMemory(); limits.Memory < least {
 		resources.field("memory").addf("%s is below the minimum of %s for %s isolation", limits.Memory, least, isolation)
 	}
@@ -186,7 +187,7 @@ func (d decision) egress(credentials []plan.Credential) plan.Egress {
 	e := orZero(d.req.Spec.Egress).parse(at)
 	e.Operator = d.req.Operator
 	e.Profile = d.profile.Egress
-	e.Budget = d.profile.settleBudget(at, e.Budget)
+	e.Budget = d.profile.resolveBudget(at, e.Budget)
 	if e.Observe && !d.profile.Observe {
 		d.refuse(at.field("mode"), `"observe"`, "egress.observe", "false")
 	}
@@ -204,8 +205,8 @@ func (d decision) egress(credentials []plan.Credential) plan.Egress {
 		d.checkGrants(e.Allow, bound)
 	}
 
-	// An observing job picks its own hosts, so the profile's private ranges
-	// would open all that is in them.
+	// A job in observe mode may dial any host, so it could reach everything in the
+	// profile's private ranges.
 	if !e.Observe {
 		e.Private = d.profile.Private
 	}

@@ -66,14 +66,14 @@ func (s *source) diagnose(diags hcl.Diagnostics) error {
 	return message.Join(errs)
 }
 
-// explain returns all that is wrong with the file: its misfits, and a report about it.
-func (s *source) explain(r report) error {
-	diags := slices.Clone(s.misfits)
+// errors returns all that is wrong with the file: its schema errors, and the problems in r.
+func (s *source) errors(r report) error {
+	diags := slices.Clone(s.schemaErrors)
 	for _, p := range *r.problems {
-		// A misfit leaves a setting empty, and complaints about that would mislead.
+		// A schema error leaves its setting empty, so a second problem there would mislead.
 		place := s.locate(p.Path)
-		echoes := func(d *hcl.Diagnostic) bool { return d.Subject != nil && place.ContainsOffset(d.Subject.Start.Byte) }
-		if len(s.misfits) > message.MaxProblems || !slices.ContainsFunc(s.misfits, echoes) {
+		samePlace := func(d *hcl.Diagnostic) bool { return d.Subject != nil && place.ContainsOffset(d.Subject.Start.Byte) }
+		if len(s.schemaErrors) > message.MaxProblems || !slices.ContainsFunc(s.schemaErrors, samePlace) {
 			diags = append(diags, &hcl.Diagnostic{Summary: p.Field(), Detail: p.Message, Subject: &place})
 		}
 	}

@@ -34,10 +34,11 @@ func (p *Policy) Explain(req Request) ([]Setting, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := explanation{req: req, plan: decided}
-	if e.profile, err = p.profileFor(req); err != nil {
+	profile, err := p.profileFor(req)
+	if err != nil {
 		return nil, err
 	}
+	e := explanation{req: req, profile: profile, plan: decided}
 	e.sandbox()
 	e.limits()
 	e.credentials()
@@ -58,7 +59,7 @@ func (e *explanation) add(name string, value any, from string) {
 	e.settings = append(e.settings, Setting{name, fmt.Sprint(value), from})
 }
 
-// origin credits the job if it gave a value, and otherwise the profile if that did.
+// origin says where a value came from, given whether the job and the profile set it.
 func origin(job, profile bool) string {
 	switch {
 	case job:
@@ -110,7 +111,7 @@ func (e *explanation) limits() {
 	)
 }
 
-// explain says how settle came to a value.
+// explain says how resolve came to a value.
 func (l limit[T]) explain(block string, asked bool, got, preferred, ceiling T) Setting {
 	s := Setting{block + "." + l.name, l.format(got), fromBuiltIn}
 	switch {
@@ -184,6 +185,31 @@ func (e *explanation) egress() {
 		connectionRateLimit.explain("egress", asked.MaxConnectionsPerSecond != 0, budget.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
 		bytesSentLimit.explain("egress", asked.MaxBytesSent != "", budget.BytesSent, def.BytesSent, most.BytesSent),
 	)
+}
+
+func (e *explanation) storage() {
+	s, most := e.plan.Storage, e.profile.Storage
+	if s.Snapshot != "" {
+		e.add("snapshot", s.Snapshot, fromJob)
+	}
+	if s.DiskOnly {
+		e.add("snapshot_disk_only", true, fromJob)
+	}
+	if s.Setup != nil {
+		e.add("setup", fmt.Sprintf("%.200q", s.Setup), fromJob)
+	}
+	e.add("storage.max_snapshots", s.Quota.Snapshots, origin(false, most.NoSnapshots || most.Max.Snapshots != 0))
+	e.add("storage.max_snapshot_space", s.Quota.SnapshotSpace, origin(false, most.Max.SnapshotSpace != 0))
+	for _, v := range s.Volumes {
+		size := "as it is, or " + min(plan.DefaultVolumeSize, s.Quota.VolumeSpace).String() + " if new"
+		if v.Size != 0 {
+			size = v.Size.String()
+		}
+		e.add("volume", fmt.Sprintf("%s at %s, %s", v.Name, v.Path, size), fromJob)
+	}
+	if s.Volumes != nil {
+		e.add("storage.max_volume_space", s.Quota.VolumeSpace, origin(false, most.Max.VolumeSpace != 0))
+	}
 }
 
 func (e *explanation) operation() {

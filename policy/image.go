@@ -56,7 +56,7 @@ func parseImage(s string) (image, error) {
 		if !path.IsAbs(img.path) {
 			return image{}, fmt.Errorf("%s: the path must be absolute", message.Quote(s))
 		}
-		if canonical := img.String(); strings.TrimSpace(canonical) != canonical { // read again, it would be another
+		if canonical := img.String(); strings.TrimSpace(canonical) != canonical { // parsed again, it would name another path
 			return image{}, fmt.Errorf("%s: the path cannot end in a space", message.Quote(s))
 		}
 		return img, nil
@@ -167,11 +167,11 @@ func (i image) matches(pattern string) bool {
 	if p, local := parseLocal(pattern); local || i.scheme != "" {
 		return p.scheme == i.scheme && glob.Match(p.path, i.path) && (p.tag == "" || glob.MatchSegment(p.tag, i.tag))
 	}
-	// The pull is made by root from the host's network, so no wildcard reaches inward.
+	// The pull is made by root from the host's network, so no wildcard matches an internal registry.
 	if registry, _, _ := strings.Cut(pattern, "/"); i.internal && withoutPort(registry) != withoutPort(i.registry) {
 		return false
 	}
-	// Beside a digest a tag is a comment: the registry is never asked about it.
+	// A tag beside a digest is ignored, since the registry is never asked about it.
 	name := i.registry + "/" + i.repository
 	return glob.Match(pattern, name) || glob.Match(pattern, name+cmp.Or(i.digest, i.tag))
 }

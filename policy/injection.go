@@ -24,11 +24,10 @@ type injectBlock struct {
 
 // ways counts the settings that each choose a way to send the secret.
 func (b injectBlock) ways() int {
-	chosen := []bool{b.Header != "" || b.Format != "", b.Basic != "", b.Query != "", b.AWS}
-	return len(slices.DeleteFunc(chosen, func(set bool) bool { return !set }))
+	return countTrue(b.Header != "" || b.Format != "", b.Basic != "", b.Query != "", b.AWS)
 }
 
-// parseInjections puts together the provider's, the block's own and its inject blocks.
+// parseInjections combines the provider's injections, the block's own and its inject blocks.
 func (b credentialBlock) parseInjections(at report, p provider) (all []plan.Injection) {
 	add := func(at report, block injectBlock) {
 		next := block.parse(at)
@@ -77,7 +76,8 @@ func (b injectBlock) parse(at report) plan.Injection {
 	case b.AWS:
 		i.AWS = true
 	case b.Query != "":
-		if i.Query = strings.TrimSpace(b.Query); i.Query == "" || url.QueryEscape(i.Query) != i.Query {
+		i.Query = strings.TrimSpace(b.Query)
+		if i.Query == "" || url.QueryEscape(i.Query) != i.Query {
 			at.field("query").addf(`write the parameter's name alone, such as "key"`)
 		}
 	case b.Basic != "":

@@ -10,9 +10,9 @@ import (
 
 // A limit describes one bounded quantity. Throughout, zero means "not set".
 type limit[T int | float64 | plan.Size | time.Duration] struct {
-	name        string
-	fallback    T
-	least, most T
+	name     string
+	fallback T
+	min, max T
 }
 
 var (
@@ -44,7 +44,8 @@ func (l limit[T]) parse(at report, text string, parse func(string) (T, error)) T
 		return 0
 	}
 	v, err := parse(text)
-	if at.field(l.name).about(text).add(err) {
+	if err != nil {
+		at.field(l.name).about(text).add(err)
 		return 0
 	}
 	return l.inRange(at, v)
@@ -68,19 +69,19 @@ func (l limit[T]) optional(at report, v *T) T {
 
 func (l limit[T]) inRange(at report, v T) T {
 	switch {
-	case cmp.Less(v, l.least): // true of NaN too
-		at.field(l.name).addf("%s is below the minimum of %s", l.format(v), l.format(l.least))
-	case v > l.most:
-		at.field(l.name).addf("%s is above the maximum of %s", l.format(v), l.format(l.most))
+	case cmp.Less(v, l.min): // true of NaN too
+		at.field(l.name).addf("%s is below the minimum of %s", l.format(v), l.format(l.min))
+	case v > l.max:
+		at.field(l.name).addf("%s is above the maximum of %s", l.format(v), l.format(l.max))
 	default:
 		return v
 	}
 	return 0
 }
 
-// settle picks the value that applies. A default gives way to the ceiling, but
+// resolve picks the value that applies. A default gives way to the ceiling, but
 // what was asked for is never lowered silently.
-func (l limit[T]) settle(at report, profile string, asked, preferred, ceiling T) T {
+func (l limit[T]) resolve(at report, profile string, asked, preferred, ceiling T) T {
 	v := cmp.Or(asked, preferred, l.fallback, ceiling)
 	if ceiling == 0 || v <= ceiling {
 		return v
@@ -92,25 +93,25 @@ func (l limit[T]) settle(at report, profile string, asked, preferred, ceiling T)
 	return ceiling
 }
 
-// settleLimits reports on CPU and memory at resources, and on the rest at limits.
-func (p *profile) settleLimits(resources, limits report, asked plan.Limits) plan.Limits {
+// resolveLimits reports on CPU and memory at resources, and on the rest at limits.
+func (p *profile) resolveLimits(resources, limits report, asked plan.Limits) plan.Limits {
 	def, most := p.Defaults, p.Max
 	return plan.Limits{
-		CPUs:    cpusLimit.settle(resources, p.Name, asked.CPUs, def.CPUs, most.CPUs),
-		Memory:  memoryLimit.settle(resources, p.Name, asked.Memory, def.Memory, most.Memory),
-		Timeout: timeoutLimit.settle(limits, p.Name, asked.Timeout, def.Timeout, most.Timeout),
-		CPUTime: cpuTimeLimit.settle(limits, p.Name, asked.CPUTime, def.CPUTime, most.CPUTime),
-		Disk:    diskLimit.settle(limits, p.Name, asked.Disk, def.Disk, most.Disk),
-		Pids:    pidsLimit.settle(limits, p.Name, asked.Pids, def.Pids, most.Pids),
-		Output:  outputLimit.settle(limits, p.Name, asked.Output, def.Output, most.Output),
+		CPUs:    cpusLimit.resolve(resources, p.Name, asked.CPUs, def.CPUs, most.CPUs),
+		Memory:  memoryLimit.resolve(resources, p.Name, asked.Memory, def.Memory, most.Memory),
+		Timeout: timeoutLimit.resolve(limits, p.Name, asked.Timeout, def.Timeout, most.Timeout),
+		CPUTime: cpuTimeLimit.resolve(limits, p.Name, asked.CPUTime, def.CPUTime, most.CPUTime),
+		Disk:    diskLimit.resolve(limits, p.Name, asked.Disk, def.Disk, most.Disk),
+		Pids:    pidsLimit.resolve(limits, p.Name, asked.Pids, def.Pids, most.Pids),
+		Output:  outputLimit.resolve(limits, p.Name, asked.Output, def.Output, most.Output),
 	}
 }
 
-func (p *profile) settleBudget(at report, asked plan.Budget) plan.Budget {
+func (p *profile) resolveBudget(at report, asked plan.Budget) plan.Budget {
 	def, most := p.DefaultBudget, p.MaxBudget
 	return plan.Budget{
-		Connections:          connectionsLimit.settle(at, p.Name, asked.Connections, def.Connections, most.Connections),
-		ConnectionsPerSecond: connectionRateLimit.settle(at, p.Name, asked.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
-		BytesSent:            bytesSentLimit.settle(at, p.Name, asked.BytesSent, def.BytesSent, most.BytesSent),
+		Connections:          connectionsLimit.resolve(at, p.Name, asked.Connections, def.Connections, most.Connections),
+		ConnectionsPerSecond: connectionRateLimit.resolve(at, p.Name, asked.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
+		BytesSent:            bytesSentLimit.resolve(at, p.Name, asked.BytesSent, def.BytesSent, most.BytesSent),
 	}
 }

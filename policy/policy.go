@@ -64,7 +64,8 @@ func Read(path string) ([]File, error) {
 	files := make([]File, len(paths))
 	for i, path := range paths {
 		files[i].Name = path
-		if files[i].Text, err = ReadFile(path); err != nil {
+		files[i].Text, err = ReadFile(path)
+		if err != nil {
 			return nil, fmt.Errorf("read policy: %w", err)
 		}
 	}
@@ -117,8 +118,8 @@ func Paths(path string) ([]string, error) {
 	return paths, nil
 }
 
-// ReadFile reads a file for this package to parse: of an oversized one, just enough
-// for it to be refused.
+// ReadFile reads a file for this package to parse. It stops just past the size limit,
+// which is enough for the parser to refuse the file.
 func ReadFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
@@ -155,7 +156,7 @@ func assemble(files ...policyFile) (*Policy, error) {
 			define(at, "profile", b.Name, f.source.name)
 			p.profiles[b.Name] = b.parse(at, p.credentials)
 		}
-		errs[i] = f.source.explain(reports[i])
+		errs[i] = f.source.errors(reports[i])
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, err

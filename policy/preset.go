@@ -44,7 +44,7 @@ func addPresetRules(e *plan.Egress) {
 
 // expand reads one entry of a list, which may be a preset.
 func expand(entry string) ([]plan.Grant, error) {
-	name := strings.ToLower(strings.TrimSpace(entry))
+	name := keyword(entry)
 	if !strings.HasPrefix(name, "@") {
 		d, err := plan.ParseDestination(entry)
 		if err != nil {

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -47,12 +48,9 @@ func (p Problem) String() string { return p.Field() + ": " + p.Message }
 func (ps Problems) Unwrap() error { return wire.Denied }
 
 func (ps Problems) Error() string {
-	var lines []string
-	for _, p := range ps[:min(len(ps), message.MaxProblems)] {
-		lines = append(lines, p.String())
+	errs := make([]error, len(ps))
+	for i, p := range ps {
+		errs[i] = errors.New(p.String())
 	}
-	if more := len(ps) - message.MaxProblems; more > 0 {
-		lines = append(lines, fmt.Sprintf("and %d more problems", more))
-	}
-	return strings.Join(lines, "\n")
+	return fmt.Sprint(message.Join(errs))
 }

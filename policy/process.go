@@ -39,7 +39,8 @@ func setProcess(p *plan.Plan, at report, req Request) {
 	for _, name := range slices.Sorted(maps.Keys(req.Env)) {
 		variable := name + "=" + req.Env[name]
 		total += len(variable) + 1
-		if at.field("env").add(checkEnvName(name)) {
+		if err := checkEnvName(name); err != nil {
+			at.field("env").add(err)
 			continue
 		}
 		if err := plan.CheckText(variable); err != nil {
@@ -63,8 +64,10 @@ func (s Spec) checkProcess(at report) {
 	at.field("command").add(plan.CheckText(s.Command))
 	checkArgs(at.field("entrypoint"), s.Entrypoint)
 	checkArgs(at.field("args"), s.Args)
-	if dir := at.field("work_dir"); !dir.add(plan.CheckText(s.WorkDir)) && s.WorkDir != "" && !path.IsAbs(s.WorkDir) {
-		dir.addf("%s is relative: write an absolute path in the sandbox, such as %s", message.Quote(s.WorkDir), message.Quote(path.Join("/", s.WorkDir)))
+	if err := plan.CheckText(s.WorkDir); err != nil {
+		at.field("work_dir").add(err)
+	} else if s.WorkDir != "" && !path.IsAbs(s.WorkDir) {
+		at.field("work_dir").addf("%s is relative: write an absolute path in the sandbox, such as %s", message.Quote(s.WorkDir), message.Quote(path.Join("/", s.WorkDir)))
 	}
 }
 
@@ -88,4 +91,11 @@ func checkEnvName(name string) error {
 		return fmt.Errorf("the name that starts %s has a space, an = or an unprintable character", message.Quote(name[:bad+1]))
 	}
 	return nil
+}
+
+// CheckEnv refuses variables that would not reach a workload intact.
+func CheckEnv(env map[string]string) error {
+	at := newReport()
+	setProcess(new(plan.Plan), at, Request{Env: env})
+	return at.err()
 }

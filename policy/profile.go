@@ -115,7 +115,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 		Closed:         map[Access]bool{Exec: isFalse(b.Exec), Control: isFalse(b.Control)},
 		MaxSandboxes:   sandboxesLimit.optional(at, b.MaxSandboxes),
 	}
-	p.settleLimits(at.field("defaults"), at.field("defaults"), p.Defaults)
+	p.resolveLimits(at.field("defaults"), at.field("defaults"), p.Defaults)
 	orZero(b.Egress).parse(at.field("egress"), p)
 	b.parseBudgets(at, p)
 	p.Admission = orZero(b.Admission).parse(at.field("admission"))
@@ -126,7 +126,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 	}
 	for at, pattern := range each(at.field("namespaces"), b.Namespaces) {
 		pattern = strings.TrimSpace(pattern)
-		if !syntax.Name.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
+		if !isNamePattern(pattern) {
 			at.addf("%s is not a namespace: use letters, digits, - and the wildcard *", message.Quote(pattern))
 		}
 		p.Namespaces = append(p.Namespaces, pattern)
@@ -150,7 +150,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 		pattern, err := parseImagePattern(entry)
 		if err != nil {
 			at.addf("%s: %v", message.Quote(entry), err)
-		} else if b.RequireDigest && !canBePinned(pattern) {
+		} else if b.RequireDigest && !canMatchDigest(pattern) {
 			at.addf("%s matches no image with a digest, and require_digest is set: name a registry's repository, without a tag", message.Quote(entry))
 		}
 		p.Images = append(p.Images, pattern)
@@ -169,10 +169,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 
 func (b egressBlock) parse(at report, p *profile) {
 	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules}.parse(at)
-	p.Egress = &plan.ProfileEgress{Name: p.Name, Deny: e.Deny, Rules: e.Rules}
-	for _, g := range e.Allow {
-		p.Egress.Ceiling = append(p.Egress.Ceiling, g.To)
-	}
+	p.Egress = &plan.ProfileEgress{Name: p.Name, Ceiling: destinationsOf(e.Allow), Deny: e.Deny, Rules: e.Rules}
 	p.Intercept = parseDestinations(at.field("intercept"), b.Intercept, nil)
 	p.Private = parsePrefixes(at.field("private"), b.Private)
 	p.Observe = b.Observe
@@ -188,7 +185,7 @@ func (b profileBlock) parseBudgets(at report, p *profile) {
 		at.field("max").addf("a limit has one value here and another in the egress block: remove one")
 	}
 	p.MaxBudget, p.DefaultBudget = most.Or(both), preferred.Or(both)
-	p.settleBudget(at.field("defaults"), preferred)
+	p.resolveBudget(at.field("defaults"), preferred)
 }
 
 func (b limitsBlock) budget(at report) plan.Budget {

@@ -1,13 +1,11 @@
 package policy
 
 import (
-	"strings"
-
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// A provider is a ready-made definition of a credential, but for its source.
+// A provider is a ready-made definition of a credential, except for its source.
 type provider struct {
 	inject []injectBlock
 	env    string
@@ -47,7 +45,7 @@ var providers = map[string]provider{
 
 // lookUpProvider returns the zero provider for no name.
 func lookUpProvider(at report, name string) provider {
-	p, ok := providers[strings.ToLower(strings.TrimSpace(name))]
+	p, ok := providers[keyword(name)]
 	if !ok && name != "" {
 		at.addf("%s is not a provider: choose from %s, or leave it out and name hosts", message.Quote(name), message.List(names(providers)))
 	}

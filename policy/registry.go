@@ -10,7 +10,7 @@ import (
 // parseRegistries reads a list of registries, and spells each as references do.
 func parseRegistries(at report, entries []string) (registries []string) {
 	for at, entry := range each(at, entries) {
-		name := strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(entry)), "https://"), "/")
+		name := strings.TrimSuffix(strings.TrimPrefix(keyword(entry), "https://"), "/")
 		registry, rest := splitRegistry(name + "/a/b")
 		if _, ok := registryHost(registry); !ok || rest != "a/b" {
 			at.addf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, message.Quote(entry))
@@ -20,8 +20,8 @@ func parseRegistries(at report, entries []string) (registries []string) {
 	return registries
 }
 
-// canBePinned reports whether an image pattern can match a reference with a digest.
-func canBePinned(pattern string) bool {
+// canMatchDigest reports whether an image pattern can match a reference with a digest.
+func canMatchDigest(pattern string) bool {
 	_, local := parseLocal(pattern)
 	_, name, _ := strings.Cut(pattern, "/")
 	return !local && (strings.Contains(name, "@") || !strings.Contains(name, ":"))

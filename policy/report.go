@@ -52,12 +52,11 @@ func (r report) addf(format string, args ...any) {
 	*r.problems = append(*r.problems, Problem{r.path, r.value, fmt.Sprintf(format, args...)})
 }
 
-// add records err, if there is one, and reports whether there was.
-func (r report) add(err error) bool {
+// add records err, unless it is nil.
+func (r report) add(err error) {
 	if err != nil {
 		r.addf("%v", err)
 	}
-	return err != nil
 }
 
 // err returns the [Problems], or nil.

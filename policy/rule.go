@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
@@ -36,7 +35,11 @@ func parseRequests(at report, methods, paths []string) (rule plan.Rule) {
 	}
 	for at, path := range each(at.field("paths"), paths) {
 		path = strings.TrimSpace(path)
-		if err := cmp.Or(plan.CheckPath(path), glob.Check(path)); err != nil {
+		err := plan.CheckPath(path)
+		if err == nil {
+			err = glob.Check(path)
+		}
+		if err != nil {
 			at.addf("%s: %v", message.Quote(path), err)
 		}
 		rule.Paths = append(rule.Paths, path)

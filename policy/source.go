@@ -23,12 +23,12 @@ type source struct {
 	name string
 	text []byte
 	body *hclsyntax.Body
-	// misfits are the settings that are unknown, missing or of the wrong type.
-	misfits hcl.Diagnostics
+	// schemaErrors are the settings that are unknown, missing or of the wrong type.
+	schemaErrors hcl.Diagnostics
 }
 
 // decode parses a file into v, a pointer to a struct with hcl tags. It fails only
-// if the file cannot be parsed. What does not fit v is left for explain, so that
+// if the file cannot be parsed. What does not fit v is left for [source.errors], so that
 // it is reported together with the bad values.
 func decode(name string, raw []byte, v any) (*source, error) {
 	if plan.Size(len(raw)) > maxFileSize {
@@ -46,7 +46,7 @@ func decode(name string, raw []byte, v any) (*source, error) {
 		return nil, s.diagnose(diags)
 	}
 	s.body = file.Body.(*hclsyntax.Body)
-	s.misfits = gohcl.DecodeBody(s.body, nil, v)
+	s.schemaErrors = gohcl.DecodeBody(s.body, nil, v)
 	return s, nil
 }
 
@@ -79,7 +79,8 @@ func (s *source) checkTokens() error {
 		case hclsyntax.TokenNewline, hclsyntax.TokenComment:
 			continue
 		case hclsyntax.TokenOBrace, hclsyntax.TokenOBrack:
-			if depth++; depth > maxNesting {
+			depth++
+			if depth > maxNesting {
 				return s.errorAt(t.Range.Start.Byte, fmt.Sprintf("nested deeper than the limit of %d", maxNesting))
 			}
 		case hclsyntax.TokenCBrace, hclsyntax.TokenCBrack:

@@ -85,7 +85,7 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 	}
 	at := newReport()
 	spec.check(at)
-	if err := source.explain(at); err != nil {
+	if err := source.errors(at); err != nil {
 		return Spec{}, err
 	}
 	return spec, nil
@@ -114,8 +114,16 @@ func orZero[T any](block *T) (value T) {
 	return value
 }
 
+// countTrue is for settings of which only one may be given.
+func countTrue(conditions ...bool) int {
+	return len(slices.DeleteFunc(conditions, func(c bool) bool { return !c }))
+}
+
+// keyword returns s as it is compared with a setting's choices.
+func keyword(s string) string { return strings.ToLower(strings.TrimSpace(s)) }
+
 func parseIsolation(at report, s string) (plan.Isolation, bool) {
-	isolation := plan.Isolation(strings.ToLower(strings.TrimSpace(s)))
+	isolation := plan.Isolation(keyword(s))
 	if !slices.Contains(plan.Isolations(), isolation) {
 		at.addf("%s is not an isolation: choose from %s", message.Quote(s), message.List(plan.Isolations()))
 		return "", false
@@ -144,7 +152,7 @@ func (s EgressSpec) parse(at report) plan.Egress {
 		}
 		return nil
 	})
-	switch strings.ToLower(strings.TrimSpace(s.Mode)) {
+	switch keyword(s.Mode) {
 	case "", "enforce":
 	case "observe":
 		e.Observe = true
@@ -166,9 +174,13 @@ func parseDestinations(at report, entries []string, check func(plan.Destination)
 		grants, err := expand(entry)
 		at.add(err)
 		for _, g := range grants {
-			if check == nil || !at.add(check(g.To)) {
-				out = append(out, g.To)
+			if check != nil {
+				if err := check(g.To); err != nil {
+					at.add(err)
+					continue
+				}
 			}
+			out = append(out, g.To)
 		}
 	}
 	return out

@@ -2,14 +2,12 @@ package policy
 
 import (
 	"cmp"
-	"fmt"
 	"path"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/internal/pathrule"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -23,8 +21,8 @@ type VolumeSpec struct {
 var (
 	snapshotsLimit     = limit[int]{"max_snapshots", 100, 0, 1e5}
 	snapshotSpaceLimit = limit[plan.Size]{"max_snapshot_space", 16 * plan.GiB, plan.MiB, 1024 * plan.TiB}
-	volumeSpaceLimit   = limit[plan.Size]{"max_volume_space", 16 * plan.GiB, diskLimit.least, 1024 * plan.TiB}
-	volumeSizeLimit    = limit[plan.Size]{"size", 0, diskLimit.least, diskLimit.most}
+	volumeSpaceLimit   = limit[plan.Size]{"max_volume_space", 16 * plan.GiB, diskLimit.min, 1024 * plan.TiB}
+	volumeSizeLimit    = limit[plan.Size]{"size", 0, diskLimit.min, diskLimit.max}
 )
 
 type storageBlock struct {
@@ -52,7 +50,7 @@ func (b storageBlock) parse(at report) storageRules {
 	}
 	for at, pattern := range each(at.field("volumes"), b.Volumes) {
 		pattern = strings.TrimSpace(pattern)
-		if !syntax.Name.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
+		if !isNamePattern(pattern) {
 			at.addf("%s is not a volume's name: use letters, digits, -, _, . and the wildcard *", message.Quote(pattern))
 		}
 		rules.Volumes = append(rules.Volumes, pattern)
@@ -70,13 +68,6 @@ func (r storageRules) quota() plan.Quota {
 		q.Snapshots = 0
 	}
 	return q
-}
-
-func (r storageRules) permitsVolume(name string) bool {
-	return slices.ContainsFunc(r.Volumes, func(pattern string) bool {
-		matches, _ := path.Match(pattern, name) // the only special character is *
-		return matches
-	})
 }
 
 // parseStorage reads what the job asks of the stores, with no regard to any profile.
@@ -113,9 +104,7 @@ func (s Spec) parseStorage(at report) plan.Storage {
 func (s VolumeSpec) parse(at report) plan.NamedVolume {
 	v := plan.NamedVolume{Name: strings.TrimSpace(s.Name), Path: path.Clean(s.Path), Size: volumeSizeLimit.parse(at, s.Size, plan.ParseSize)}
 	at.field("name").about(s.Name).add(plan.CheckName(v.Name))
-	reserved := append([]string{"/etc", "/run"}, pathrule.KernelDirs...)
-	if !path.IsAbs(v.Path) || message.Printable(v.Path) != v.Path || slices.Contains(reserved, v.Path) || v.Path == "/" ||
-		slices.ContainsFunc(pathrule.KernelDirs, func(dir string) bool { return pathrule.Contains(dir, v.Path) }) {
+	if pathrule.CheckDirectory(v.Path) != nil || v.Path == "/etc" || v.Path == "/run" {
 		at.field("path").about(s.Path).addf(`%s cannot hold a volume: write an absolute path of its own, such as "/data"`, message.Quote(s.Path))
 	}
 	return v
@@ -128,7 +117,7 @@ func (d decision) storage() plan.Storage {
 	s, rules := d.req.Spec.parseStorage(d.at), d.profile.Storage
 	s.Namespace, s.Quota = d.req.StorageNamespace(), rules.quota()
 	if d.req.Operator && d.profile.Name == "" {
-		s.Quota = plan.Quota{Snapshots: snapshotsLimit.most, SnapshotSpace: snapshotSpaceLimit.most, VolumeSpace: volumeSpaceLimit.most}
+		s.Quota = plan.Quota{Snapshots: snapshotsLimit.max, SnapshotSpace: snapshotSpaceLimit.max, VolumeSpace: volumeSpaceLimit.max}
 		return s
 	}
 	if rules.NoSnapshots && s.Snapshot != "" {
@@ -139,36 +128,12 @@ func (d decision) storage() plan.Storage {
 	}
 	var total plan.Size
 	for at, v := range each(d.at.field("volume"), s.Volumes) {
-		if total += v.Size; !rules.permitsVolume(v.Name) {
+		total += v.Size
+		if !matchAny(rules.Volumes, v.Name) {
 			d.refuse(at.field("name").about(v.Name), message.Quote(v.Name), "storage.volumes list", message.List(rules.Volumes))
 		} else if total > s.Quota.VolumeSpace {
 			d.refuse(at.field("size"), total.String()+" of volumes", "storage.max_volume_space", s.Quota.VolumeSpace.String())
 		}
 	}
 	return s
-}
-
-func (e *explanation) storage() {
-	s, most := e.plan.Storage, e.profile.Storage
-	if s.Snapshot != "" {
-		e.add("snapshot", s.Snapshot, fromJob)
-	}
-	if s.DiskOnly {
-		e.add("snapshot_disk_only", true, fromJob)
-	}
-	if s.Setup != nil {
-		e.add("setup", fmt.Sprintf("%.200q", s.Setup), fromJob)
-	}
-	e.add("storage.max_snapshots", s.Quota.Snapshots, origin(false, most.NoSnapshots || most.Max.Snapshots != 0))
-	e.add("storage.max_snapshot_space", s.Quota.SnapshotSpace, origin(false, most.Max.SnapshotSpace != 0))
-	for _, v := range s.Volumes {
-		size := "as it is, or " + min(plan.DefaultVolumeSize, s.Quota.VolumeSpace).String() + " if new"
-		if v.Size != 0 {
-			size = v.Size.String()
-		}
-		e.add("volume", fmt.Sprintf("%s at %s, %s", v.Name, v.Path, size), fromJob)
-	}
-	if s.Volumes != nil {
-		e.add("storage.max_volume_space", s.Quota.VolumeSpace, origin(false, most.Max.VolumeSpace != 0))
-	}
 }

@@ -15,7 +15,7 @@ type Template struct {
 	Name string
 	// Namespaces are patterns for those that may use it, or nil for all.
 	Namespaces []string
-	// Warm is how many never-used sandboxes to keep running, in each namespace.
+	// Warm is how many spares to keep, in each namespace.
 	Warm    int
 	Request Request
 }
@@ -36,7 +36,7 @@ type templateBlock struct {
 	Config     Spec              `hcl:"config,block"`
 }
 
-// MaxWarm bounds a template's warm pool.
+// MaxWarm bounds a template's pool of spares.
 const MaxWarm = 1000
 
 var (
@@ -78,7 +78,7 @@ func appendTemplates(templates []Template, filename string, text []byte) ([]Temp
 		}
 		templates = append(templates, block.parse(at))
 	}
-	return templates, source.explain(problems)
+	return templates, source.errors(problems)
 }
 
 func (b templateBlock) parse(at report) Template {
@@ -102,58 +102,4 @@ func (b templateBlock) parse(at report) Template {
 			CPUs: cpusLimit.optional(at, b.CPUs), Memory: memoryLimit.parse(at, b.Memory, plan.ParseSize),
 		},
 	}
-}
-
-// NarrowEgress returns the spec with no credentials, and with egress to nothing but allow. It
-// fails unless the spec allowed all of that itself. The spec's restrictions stay.
-func (s Spec) NarrowEgress(allow []string) (Spec, error) {
-	at := newReport().field("allow")
-	egress := orZero(s.Egress)
-	before, after := egress.parse(newReport().field("egress")), EgressSpec{Allow: allow}.parse(at)
-	if before.Observe { // enforcing its list would open the profile's private ranges
-		before.Allow = nil
-	}
-	had, wanted := destinationsOf(before.Allow), destinationsOf(after.Allow)
-	for _, d := range wanted {
-		if !d.Within(had) {
-			at.addf("%s is not within the template's allow list, which is: %s", message.Quote(d.String()), message.List(had))
-		}
-	}
-	egress.Allow, egress.Rules, egress.Mode = slices.Clone(allow), nil, ""
-	for _, rule := range before.Rules {
-		switch {
-		case rule.Host.Within(wanted):
-			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
-			egress.Allow = append(egress.Allow, rule.Host.String()) // or a preset could put a rule of its own beside it
-		case slices.ContainsFunc(wanted, func(d plan.Destination) bool {
-			return d.Includes(rule.Host) || rule.Host.EveryName() || rule.Host.Includes(d)
-		}):
-			at.addf("the template has a rule for %s: ask for all of that, or none", message.Quote(rule.Host.String()))
-		}
-	}
-	s.Egress, s.Credentials = &egress, nil
-	return s, at.err()
-}
-
-func destinationsOf(grants []plan.Grant) []plan.Destination {
-	destinations := make([]plan.Destination, len(grants))
-	for i, g := range grants {
-		destinations[i] = g.To
-	}
-	return destinations
-}
-
-// DenyEgress returns the spec with more entries in its deny list.
-func (s Spec) DenyEgress(deny []string) Spec {
-	egress := orZero(s.Egress)
-	egress.Deny = slices.Concat(egress.Deny, deny)
-	s.Egress = &egress
-	return s
-}
-
-// CheckEnv refuses variables that would not reach a workload intact.
-func CheckEnv(env map[string]string) error {
-	at := newReport()
-	setProcess(new(plan.Plan), at, Request{Env: env})
-	return at.err()
 }

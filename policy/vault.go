@@ -36,9 +36,9 @@ type vaultBlock struct {
 }
 
 func (b vaultBlock) parse(at report, forAWS bool) *plan.VaultSecret {
-	v := &plan.VaultSecret{Path: strings.Trim(strings.TrimSpace(b.Path), "/"), Dynamic: strings.ToLower(strings.TrimSpace(b.Dynamic))}
+	v := &plan.VaultSecret{Path: strings.Trim(strings.TrimSpace(b.Path), "/"), Dynamic: keyword(b.Dynamic)}
 	mount, rest, _ := strings.Cut(v.Path, "/")
-	// In part of a segment, a job's name could complete another namespace's.
+	// A mark must be a whole segment, or a job's name could spell part of another namespace's path.
 	literal := slices.DeleteFunc(strings.Split(rest, "/"), func(s string) bool { return s == plan.NamespaceMark || s == plan.JobMark })
 	switch {
 	case rest == "" || path.Clean("/"+v.Path) != "/"+v.Path || strings.ContainsFunc(v.Path, unicode.IsControl):
@@ -65,7 +65,8 @@ func (b vaultBlock) parse(at report, forAWS bool) *plan.VaultSecret {
 		at.field("dynamic").addf("write %q or %q, after the vault command that issues the secret", plan.DynamicRead, plan.DynamicWrite)
 	}
 	if len(b.Data) > 0 {
-		if v.Data = b.Data; v.Dynamic != plan.DynamicWrite {
+		v.Data = b.Data
+		if v.Dynamic != plan.DynamicWrite {
 			at.field("data").addf("only a write has data: add dynamic = %q", plan.DynamicWrite)
 		}
 	}

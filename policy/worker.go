@@ -10,17 +10,17 @@ import (
 // WorkerSpec is a job's worker block. A task that has one runs nothing itself. It holds
 // its resources for the trials of a batch, each of which is decided as a task is.
 type WorkerSpec struct {
-	// IdleTimeout is how long the worker goes on without a word from its batch.
+	// IdleTimeout is how long the worker waits to hear from its batch before it stops.
 	IdleTimeout string `hcl:"idle_timeout,optional"`
 }
 
-var idleLimit = limit[time.Duration]{"idle_timeout", time.Minute, time.Second, time.Hour}
+var workerIdleLimit = limit[time.Duration]{"idle_timeout", time.Minute, time.Second, time.Hour}
 
 // Idle returns the idle timeout of a block that has been decided.
 func (s WorkerSpec) Idle() time.Duration { return s.parse(newReport()) }
 
 func (s WorkerSpec) parse(at report) time.Duration {
-	return cmp.Or(idleLimit.parse(at, s.IdleTimeout, plan.ParseDuration), idleLimit.fallback)
+	return cmp.Or(workerIdleLimit.parse(at, s.IdleTimeout, plan.ParseDuration), workerIdleLimit.fallback)
 }
 
 // checkWorker refuses at once a worker that no trial could reach.

@@ -30,7 +30,7 @@ type InputSpec struct {
 	Destination string `hcl:"destination" json:"destination"`
 }
 
-var artifactsLimit = limit[plan.Size]{"artifacts", 256 * plan.MiB, 1, diskLimit.most}
+var artifactsLimit = limit[plan.Size]{"artifacts", 256 * plan.MiB, 1, diskLimit.max}
 
 // files fills in what enters and leaves the sandbox. It needs the plan's limits.
 func (d decision) files(p *plan.Plan) {
@@ -61,12 +61,13 @@ func (d decision) files(p *plan.Plan) {
 	}
 }
 
-// checkOverlaps refuses what would spoil the work that leaves a sandbox. That is read from
-// beneath any mount, and with whatever else was copied there.
+// checkOverlaps refuses mounts that would corrupt what leaves a sandbox. The patch misses
+// files under a volume, and a write-back includes whatever else was copied into its mount.
 func (d decision) checkOverlaps(p *plan.Plan) {
 	var places []string
 	for at, v := range each(d.at.field("volume"), p.Storage.Volumes) {
-		if places = append(places, v.Path); p.Workspace != nil && pathrule.Contains(v.Path, p.Workspace.Dir()) {
+		places = append(places, v.Path)
+		if p.Workspace != nil && pathrule.Contains(v.Path, p.Workspace.Dir()) {
 			at.field("path").addf("%s covers the workspace, whose changes would be missing from the patch: choose another place", message.Quote(v.Path))
 		}
 	}
@@ -86,7 +87,7 @@ func (d decision) checkOverlaps(p *plan.Plan) {
 	}
 }
 
-// checkFiles refuses what is malformed whoever asks.
+// checkFiles refuses malformed values, with no regard to any profile.
 func (s Spec) checkFiles(at report) {
 	if s.Workspace != nil {
 		s.Workspace.parse(at.field("workspace"))
@@ -113,8 +114,8 @@ func (s WorkspaceSpec) parse(at report) plan.Workspace {
 	if s.Path != "" {
 		w.Path = parseDirectory(at.field("path"), s.Path)
 	}
-	switch sources := slices.DeleteFunc([]string{w.Git, w.Path, w.Local}, func(s string) bool { return s == "" }); {
-	case len(sources) != 1:
+	switch {
+	case countTrue(w.Git != "", w.Path != "", w.Local != "") != 1:
 		at.addf("set one of git (a repository's URL), path (a directory in the image) and local (a directory to copy)")
 	case w.Git == "" && w.Ref != "":
 		at.field("ref").addf("a ref goes with git alone")
@@ -157,11 +158,7 @@ func (d decision) allowFetch(e *plan.Egress) {
 	if rule.Host == (plan.Destination{}) || e.Observe {
 		return
 	}
-	var allowed []plan.Destination
-	for _, g := range e.Allow {
-		allowed = append(allowed, g.To)
-	}
-	if !rule.Host.Within(allowed) {
+	if !rule.Host.Within(destinationsOf(e.Allow)) {
 		e.Allow, e.Rules = append(e.Allow, plan.Grant{To: rule.Host, From: plan.FromWorkspace}), append(e.Rules, rule)
 	}
 }

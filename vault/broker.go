@@ -15,6 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -67,7 +69,7 @@ type Broker struct {
 type entry struct {
 	read func(context.Context) (Secret, error)
 
-	lock    lock // held across a read, so that concurrent callers share it
+	lock    *semaphore.Weighted // held across a read, so that concurrent callers share it
 	secret  Secret
 	err     error
 	expires time.Time
@@ -79,17 +81,17 @@ type entry struct {
 // context bounds only the opening. The caller must Close the broker.
 //
 // A failure of Vault that may pass is retried for [StartTimeout], with one token for
-// all the attempts. Waiting, if it is not nil, hears of the first such failure.
+// all the attempts. Waiting, if it is not nil, is called with the first such failure.
 //
-// Report hears of every token that the broker gets or revokes, one at a time.
+// Report is called for every token that the broker gets or revokes, one at a time.
 func Open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error)) (*Broker, error) {
 	return open(ctx, config, role, credentials, report, waiting, StartTimeout)
 }
 
-func open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error), patience time.Duration) (*Broker, error) {
+func open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error), timeout time.Duration) (*Broker, error) {
 	b := &Broker{entries: map[string]*entry{}}
 	inVault := slices.IndexFunc(credentials, func(c plan.Credential) bool { return c.Vault != nil })
-	err := retry(ctx, patience, waiting, func() error {
+	err := retry(ctx, timeout, waiting, func() error {
 		if inVault >= 0 && b.session == nil {
 			session, err := openSession(ctx, config, role, report)
 			if err != nil {
@@ -111,7 +113,7 @@ func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) err
 	var refused error
 	for _, c := range credentials {
 		if b.entries[c.Name] == nil {
-			b.entries[c.Name] = &entry{read: b.source(c), lock: newLock()}
+			b.entries[c.Name] = &entry{read: b.source(c), lock: semaphore.NewWeighted(1)}
 		}
 		_, err := b.Secret(ctx, c.Name)
 		if isOutage(err) {
@@ -128,7 +130,8 @@ func (b *Broker) source(c plan.Credential) func(context.Context) (Secret, error)
 	case c.Vault != nil:
 		where := *c.Vault
 		var err error
-		if where.Path, err = b.session.expand(where.Path); err != nil {
+		where.Path, err = b.session.expand(where.Path)
+		if err != nil {
 			return func(context.Context) (Secret, error) { return Secret{}, err }
 		}
 		if where.Dynamic != "" {
@@ -160,17 +163,17 @@ func (b *Broker) Secret(ctx context.Context, name string) (Secret, error) {
 }
 
 func (e *entry) get(ctx context.Context, accessor func() string) (Secret, error) {
-	if err := e.lock.acquire(ctx); err != nil {
+	if err := e.lock.Acquire(ctx, 1); err != nil {
 		return Secret{}, err
 	}
-	defer e.lock.release()
+	defer e.lock.Release(1)
 	asked, token := time.Now(), accessor()
 	if asked.Before(e.expires) && token == e.token { // a lease ends with its token
 		return e.secret, e.err
 	}
 	secret, err := e.read(ctx)
 	if ctx.Err() != nil {
-		return Secret{}, ctx.Err() // says nothing about the source, so it is not kept
+		return Secret{}, ctx.Err() // not cached, since it says nothing about the source
 	}
 	e.secret, e.err, e.expires, e.token = secret, err, asked.Add(secretLifetime), token
 	if err != nil {
@@ -198,19 +201,3 @@ func (b *Broker) Close(ctx context.Context) error {
 	}
 	return b.session.close(ctx)
 }
-
-// A lock is a mutex whose waiters can give up.
-type lock chan struct{}
-
-func newLock() lock { return make(lock, 1) }
-
-func (l lock) acquire(ctx context.Context) error {
-	select {
-	case l <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (l lock) release() { <-l }

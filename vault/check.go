@@ -45,7 +45,10 @@ func Check(ctx context.Context, config Config) error {
 // The server's own complaint is often lost, since it resets the connection. It changes the client.
 func needsTLS(ctx context.Context, client *api.Client) bool {
 	rest, plain := strings.CutPrefix(client.Address(), "http://")
-	if !plain || client.SetAddress("https://"+rest) != nil {
+	if !plain {
+		return false
+	}
+	if err := client.SetAddress("https://" + rest); err != nil {
 		return false
 	}
 	_, err := client.Sys().HealthWithContext(ctx)

@@ -105,16 +105,16 @@ func useCallersToken(client *api.Client) error {
 	return errors.New("it is kept in Vault, and there is no token: set VAULT_TOKEN, or run `vault login`")
 }
 
-// A refusal is an error status from Vault, with text that is safe to show.
-type refusal struct {
+// A responseError is an error status from Vault, with text that is safe to show.
+type responseError struct {
 	status int
 	text   string
 }
 
-func (r refusal) Error() string { return fmt.Sprintf("Vault answered %d: %s", r.status, r.text) }
+func (r responseError) Error() string { return fmt.Sprintf("Vault answered %d: %s", r.status, r.text) }
 
 func hasStatus(err error, status int) bool {
-	r, ok := errors.AsType[refusal](err)
+	r, ok := errors.AsType[responseError](err)
 	return ok && r.status == status
 }
 

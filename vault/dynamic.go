@@ -22,9 +22,9 @@ type dynamicSecret struct {
 	plan.VaultSecret
 	session *session
 
-	secret Secret
-	unfit  error // why what was issued is no secret; issuing more would not help
-	lease  lease
+	secret   Secret
+	unusable error // why the issued secret cannot be used; another would be no better
+	lease    lease
 }
 
 type lease struct {
@@ -40,7 +40,7 @@ func (d *dynamicSecret) read(ctx context.Context) (Secret, error) {
 		err = d.issue(ctx)
 	}
 	if err == nil {
-		err = d.unfit
+		err = d.unusable
 	}
 	if err != nil {
 		return Secret{}, fmt.Errorf("%s %s: %w", d.Dynamic, d.Path, err)
@@ -54,9 +54,9 @@ func (d *dynamicSecret) extend(ctx context.Context) (bool, error) {
 		return false, nil
 	}
 	enough := d.lease.duration/3 + secretLifetime
-	left, err := d.ask(ctx, "lookup")
+	left, err := d.callLease(ctx, "lookup")
 	if err == nil && left < enough && d.lease.renewable {
-		left, err = d.ask(ctx, "renew")
+		left, err = d.callLease(ctx, "renew")
 	}
 	if hasStatus(err, http.StatusBadRequest) { // it has expired, or was revoked
 		return false, nil
@@ -64,8 +64,8 @@ func (d *dynamicSecret) extend(ctx context.Context) (bool, error) {
 	return left >= enough, err
 }
 
-// ask looks up or renews the lease, and returns how long it has left.
-func (d *dynamicSecret) ask(ctx context.Context, action string) (time.Duration, error) {
+// callLease looks up or renews the lease, and returns how long it has left.
+func (d *dynamicSecret) callLease(ctx context.Context, action string) (time.Duration, error) {
 	reply, err := d.session.call(ctx, func(vault *api.Logical) (*api.Secret, error) {
 		return vault.WriteWithContext(ctx, "sys/leases/"+action, map[string]any{"lease_id": d.lease.id})
 	})
@@ -86,7 +86,7 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 	var accessor string
 	reply, err := d.session.call(ctx, func(vault *api.Logical) (*api.Secret, error) {
 		accessor = orEmpty(d.session.accessor.Load())
-		ctx := issuing(ctx)
+		ctx := withIssuing(ctx)
 		if d.session.identity == nil {
 			d.session.disconnect() // net/http repeats a GET that fails on a connection that it reused
 		}
@@ -114,9 +114,9 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 		return errors.New("it comes with no lease, so it could not be revoked: for a KV engine, remove dynamic from the vault block")
 	}
 	d.lease = lease{reply.LeaseID, time.Duration(reply.LeaseDuration) * time.Second, reply.Renewable, accessor}
-	d.secret, d.unfit = pick(reply.Data, d.Fields)
+	d.secret, d.unusable = secretFromFields(reply.Data, d.Fields)
 	if d.lease.duration < minLease {
-		d.unfit = fmt.Errorf("its lease of %s is shorter than the minimum of %s: raise the engine's TTL", d.lease.duration, minLease)
+		d.unusable = fmt.Errorf("its lease of %s is shorter than the minimum of %s: raise the engine's TTL", d.lease.duration, minLease)
 	}
 	return nil
 }

@@ -54,7 +54,7 @@ func (f *kvSecret) fetch(ctx context.Context) (Secret, error) {
 	if data == nil {
 		return Secret{}, errors.New("there is no such secret in Vault, or it has been deleted")
 	}
-	return pick(data, f.Fields)
+	return secretFromFields(data, f.Fields)
 }
 
 // locate finds the secret's mount as `vault kv get` does. Any token with access

@@ -33,7 +33,7 @@ func isOutage(err error) bool {
 
 // statusError returns the error for a status, which a proxy may have given in Vault's place.
 func statusError(status int, text string, fromVault bool) error {
-	err := refusal{status, text}
+	err := responseError{status, text}
 	switch {
 	case status == http.StatusTooManyRequests, status == http.StatusPreconditionFailed:
 		return outage{error: err}
@@ -44,8 +44,8 @@ func statusError(status int, text string, fromVault bool) error {
 }
 
 // connectionError returns the error for a connection that failed with cause, which text
-// describes. Wrong TLS settings do not pass. A name that does not resolve may: service
-// discovery has no address for the active node during an election.
+// describes. Wrong TLS settings are permanent. A name that does not resolve is an outage:
+// service discovery has no address for the active node during an election.
 func connectionError(cause error, text string) error {
 	err := fmt.Errorf("cannot reach Vault: %s", text)
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](cause)
@@ -62,10 +62,10 @@ func connectionError(cause error, text string) error {
 }
 
 // retry repeats attempt until it succeeds, fails with anything but an outage, or has
-// been tried for patience. It tells waiting, if that is not nil, of the first outage.
-func retry(ctx context.Context, patience time.Duration, waiting func(error), attempt func() error) error {
+// been tried for timeout. It calls waiting, unless that is nil, with the first outage.
+func retry(ctx context.Context, timeout time.Duration, waiting func(error), attempt func() error) error {
 	pauses := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(200*time.Millisecond), backoff.WithMaxInterval(3*time.Second), backoff.WithMaxElapsedTime(patience))
+		backoff.WithInitialInterval(200*time.Millisecond), backoff.WithMaxInterval(3*time.Second), backoff.WithMaxElapsedTime(timeout))
 	err := backoff.RetryNotify(func() error {
 		err := attempt()
 		if err != nil && !isOutage(err) {
@@ -79,16 +79,16 @@ func retry(ctx context.Context, patience time.Duration, waiting func(error), att
 		}
 	})
 	if isOutage(err) {
-		return fmt.Errorf("waited %s for Vault: %w", patience, err)
+		return fmt.Errorf("waited %s for Vault: %w", timeout, err)
 	}
 	return err
 }
 
 type issuingKey struct{}
 
-// issuing returns the context for a request that makes a token or a lease. Such a request
+// withIssuing returns the context for a request that makes a token or a lease. Such a request
 // is never abandoned, nor repeated by the client: either could make one that we never hear of.
-func issuing(ctx context.Context) context.Context {
+func withIssuing(ctx context.Context) context.Context {
 	return context.WithValue(context.WithoutCancel(ctx), issuingKey{}, true)
 }
 

@@ -63,7 +63,7 @@ func testStartOutlastsFaults(t *testing.T, s *server) {
 		"no leader":    answer(http.StatusInternalServerError, `{"errors": ["local node not active but active cluster node not found"]}`),
 		"no backend":   answer(http.StatusBadGateway, "<html>"),
 		"rate limit":   answer(http.StatusTooManyRequests, `{"errors": ["rate limit quota exceeded"]}`),
-		"stale":        answer(http.StatusPreconditionFailed, `{"errors": ["required index state not present"]}`),
+		"stale":        answer(http.StatusPreconditionFailed, `{"errors": ["required index state not postLogin"]}`),
 		"disconnected": hangUp,
 		"cut short": func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 			w.Header().Set("Content-Length", "100")

@@ -22,7 +22,11 @@ type token struct {
 func (s *session) retire(ctx context.Context) {
 	old := token{s.client.Token(), orEmpty(s.accessor.Load()), time.Now().Add(max(s.longest, maxTokenTTL))}
 	s.retired = slices.DeleteFunc(s.retired, func(t token) bool { return time.Now().After(t.expires) })
-	if old.value != "" && (len(s.leases) > 0 || s.revoke(ctx, old) != nil) {
+	keep := old.value != ""
+	if keep && len(s.leases) == 0 {
+		keep = s.revoke(ctx, old) != nil
+	}
+	if keep {
 		s.retired = append(s.retired, old)
 	}
 	s.client.ClearToken()
@@ -44,17 +48,17 @@ func (s *session) revoke(ctx context.Context, t token) error {
 
 func (s *session) close(ctx context.Context) error {
 	s.stop()
-	what, err := "token, which is", s.lock.acquire(ctx)
+	what, revoke := "token, which is", s.revokeTokens
+	if s.identity == nil {
+		what, revoke = "leases, which are", s.revokeLeases
+	}
+	err := s.lock.Acquire(ctx, 1)
 	if err == nil {
-		defer s.lock.release()
+		defer s.lock.Release(1)
 		defer s.disconnect()
-		s.keeper.Wait()
+		s.refresher.Wait()
 		s.closed = true
-		if s.identity != nil {
-			err = s.revokeTokens(ctx)
-		} else {
-			what, err = "leases, which are", s.revokeLeases(ctx)
-		}
+		err = revoke(ctx)
 	}
 	if err != nil {
 		return fmt.Errorf("revoke the task's Vault %s left to expire: %w", what, err)

@@ -64,11 +64,12 @@ func newSecret(origin, value string) (Secret, error) {
 	return Secret{&value}, nil
 }
 
-// pick makes a secret of some fields of what Vault returned. A third field may be
-// missing, as AWS's session token is from a lasting key.
-func pick(data map[string]any, fields []string) (Secret, error) {
+// secretFromFields makes a secret of some fields of what Vault returned. A third field may be
+// missing, as AWS's session token is for a long-lived key.
+func secretFromFields(data map[string]any, fields []string) (Secret, error) {
 	if len(fields) == 0 {
-		if fields = slices.Collect(maps.Keys(data)); len(fields) != 1 {
+		fields = slices.Collect(maps.Keys(data))
+		if len(fields) != 1 {
 			return Secret{}, fmt.Errorf("it has %d fields: name one with field in the vault block", len(fields))
 		}
 	}

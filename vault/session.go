@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/vault/api"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -39,11 +40,11 @@ type session struct {
 	report      func(TokenEvent)
 	accessor    atomic.Pointer[string]
 	stop        context.CancelFunc
-	keeper      sync.WaitGroup
+	refresher   sync.WaitGroup
 
 	// lock is held for each exchange with Vault, so that a token is never
 	// replaced and revoked under a read.
-	lock    lock
+	lock    *semaphore.Weighted
 	client  *api.Client
 	ttl     time.Duration  // what a renewal should give
 	granted time.Duration  // what the last login or renewal gave
@@ -65,7 +66,7 @@ func openSession(ctx context.Context, config Config, role string, report func(To
 		role:     role,
 		report:   report,
 		stop:     func() {},
-		lock:     newLock(),
+		lock:     semaphore.NewWeighted(1),
 		client:   client,
 	}
 	if s.identity == nil {
@@ -77,7 +78,7 @@ func openSession(ctx context.Context, config Config, role string, report func(To
 	}
 	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
 	first := s.granted / 2
-	s.keeper.Go(func() { s.keep(ctx, first) })
+	s.refresher.Go(func() { s.keepAlive(ctx, first) })
 	return s, nil
 }
 
@@ -109,11 +110,11 @@ func (s *session) authenticate(ctx context.Context) (*api.SecretAuth, error) {
 	if err != nil {
 		return nil, err
 	}
-	auth, err := s.present(ctx, jwt)
+	auth, err := s.postLogin(ctx, jwt)
 	if hasStatus(err, http.StatusBadRequest) && sleep(ctx, rereadPause) == nil {
 		// A file cut short within the signature passes for a JWT.
 		if again, _ := s.identity.jwt(ctx); again != "" && again != jwt {
-			auth, err = s.present(ctx, again)
+			auth, err = s.postLogin(ctx, again)
 		}
 	}
 	switch {
@@ -128,11 +129,11 @@ func (s *session) authenticate(ctx context.Context) (*api.SecretAuth, error) {
 	return auth, nil
 }
 
-func (s *session) present(ctx context.Context, jwt string) (*api.SecretAuth, error) {
+func (s *session) postLogin(ctx context.Context, jwt string) (*api.SecretAuth, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	reply, err := s.client.Logical().WriteWithContext(issuing(ctx),
+	reply, err := s.client.Logical().WriteWithContext(withIssuing(ctx),
 		path.Join("auth", s.mount, "login"), map[string]any{"role": s.role, "jwt": jwt})
 	if err != nil {
 		return nil, sanitize(err, jwt, s.client.Token())
@@ -156,10 +157,13 @@ func (s *session) renew(ctx context.Context) error {
 	return nil
 }
 
-// keep refreshes the token until ctx ends. Its failures go unreported: if one
+// keepAlive refreshes the token until ctx ends. Its failures go unreported: if one
 // lasts until the token expires, the next read meets it too and says so.
-func (s *session) keep(ctx context.Context, wait time.Duration) {
-	for sleep(ctx, wait) == nil && s.lock.acquire(ctx) == nil {
+func (s *session) keepAlive(ctx context.Context, wait time.Duration) {
+	for sleep(ctx, wait) == nil {
+		if err := s.lock.Acquire(ctx, 1); err != nil {
+			return
+		}
 		err := s.renew(ctx)
 		// Near its maximum lifetime, a token is renewed for less than was asked.
 		if err != nil || s.granted < s.ttl*3/4 {
@@ -169,7 +173,7 @@ func (s *session) keep(ctx context.Context, wait time.Duration) {
 		if err != nil {
 			wait = min(s.ttl/2, retryPause)
 		}
-		s.lock.release()
+		s.lock.Release(1)
 	}
 }
 
@@ -184,16 +188,20 @@ func (s *session) read(ctx context.Context, path string) (map[string]any, error)
 
 // call makes a request with a token that works, and notes any lease in the reply.
 func (s *session) call(ctx context.Context, request func(*api.Logical) (*api.Secret, error)) (*api.Secret, error) {
-	if err := s.lock.acquire(ctx); err != nil {
+	if err := s.lock.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	defer s.lock.release()
+	defer s.lock.Release(1)
 	if s.closed {
 		return nil, errClosed
 	}
 	reply, err := request(s.client.Logical())
 	// The token may have expired while Vault was sealed or out of reach.
-	if s.identity != nil && hasStatus(sanitize(err), http.StatusForbidden) && hasStatus(s.renew(ctx), http.StatusForbidden) {
+	expired := false
+	if s.identity != nil && hasStatus(sanitize(err), http.StatusForbidden) {
+		expired = hasStatus(s.renew(ctx), http.StatusForbidden)
+	}
+	if expired {
 		if err := s.login(ctx); err != nil {
 			return nil, err
 		}
@@ -210,8 +218,8 @@ func (s *session) call(ctx context.Context, request func(*api.Logical) (*api.Sec
 
 // expand fills a path in from the identity, which Vault has verified by now.
 func (s *session) expand(path string) (string, error) {
-	_ = s.lock.acquire(context.Background())
-	defer s.lock.release()
+	_ = s.lock.Acquire(context.Background(), 1)
+	defer s.lock.Release(1)
 	segments := strings.Split(path, "/")
 	for i, segment := range segments {
 		claim, ok := markedClaims[segment]

@@ -28,7 +28,7 @@ type Cluster struct {
 	Nodes []netip.Prefix
 }
 
-// A Setup is all that Vault needs for a Paddock policy, but the secrets.
+// A Setup is all that Vault needs for a Paddock policy, except the secrets.
 type Setup struct {
 	client *api.Client // nil if there is no Vault to ask
 	mount  string
@@ -52,10 +52,11 @@ func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []plan.
 	s := &Setup{mount: config.mount()}
 	if config.address() != "" {
 		var err error
-		if s.client, err = newClient(config); err != nil {
+		s.client, err = newClient(config)
+		if err != nil {
 			return nil, err
 		}
-		if useCallersToken(s.client) != nil {
+		if err := useCallersToken(s.client); err != nil {
 			return nil, errors.New("VAULT_ADDR is set, and there is no token: set VAULT_TOKEN, or run `vault login`")
 		}
 	}
@@ -92,7 +93,7 @@ func roleData(role plan.VaultRole, policyName string, nodes []netip.Prefix) map[
 		"bound_audiences":   []string{"paddock"},
 		"bound_claims_type": "glob",
 		"bound_claims":      map[string]any{"nomad_namespace": role.Namespaces},
-		// Policies read the claims of the user's latest login, so the user must determine them.
+		// Vault's policies see the claims of a user's latest login, so all logins of one user must have the same.
 		"user_claim":              "sub",
 		"claim_mappings":          mappings,
 		"token_bound_cidrs":       nodes,
@@ -172,7 +173,8 @@ func (s *Setup) enable(ctx context.Context) (string, error) {
 	sys := s.client.Sys()
 	mounts, err := sys.ListAuthWithContext(ctx)
 	if err == nil && mounts[s.mount+"/"] == nil {
-		if err = sys.EnableAuthWithOptionsWithContext(ctx, s.mount, &api.EnableAuthOptions{Type: "jwt"}); err == nil {
+		err = sys.EnableAuthWithOptionsWithContext(ctx, s.mount, &api.EnableAuthOptions{Type: "jwt"})
+		if err == nil {
 			mounts, err = sys.ListAuthWithContext(ctx)
 		}
 	}

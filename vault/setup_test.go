@@ -50,7 +50,7 @@ func TestPick(t *testing.T) {
 		{map[string]any{"id": "a:b", "key": "c"}, aws, `"id" has a colon`},
 		{map[string]any{"id": "a"}, aws, `it has no field "key"`},
 	} {
-		if secret, err := pick(c.data, c.fields); secret.Reveal() != c.want {
+		if secret, err := secretFromFields(c.data, c.fields); secret.Reveal() != c.want {
 			wantError(t, err, c.want)
 		}
 	}

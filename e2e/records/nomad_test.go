@@ -232,7 +232,7 @@ func TestNode(t *testing.T) {
 	reviewer("audit", "verify", id+"/agent").want(1, "tampered", `the record of task "other"`)
 
 	t.Log("metrics are served")
-	awaitMetric(t, fmt.Sprintf(`paddock_tasks_ended_total{namespace="team",isolation="%s",outcome="exited"} 3`, plan.Namespace))
+	awaitMetric(t, fmt.Sprintf(`paddock_tasks_ended_total{isolation="%s",namespace="team",outcome="exited"} 3`, plan.Namespace))
 	wantText(t, metrics(), `paddock_egress_decisions_total{namespace="team",verdict="deny"} 2`)
 
 	t.Log("records outlive their allocation, and uploads a refusal and the plugin")

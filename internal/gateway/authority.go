@@ -8,13 +8,11 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"io"
 	"net"
 	"sync"
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -33,10 +31,12 @@ type authority struct {
 
 func newAuthority() (a *authority, err error) {
 	a = &authority{leaves: map[plan.Host]*tls.Certificate{}}
-	if a.key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader); err != nil {
+	a.key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
 		return nil, err
 	}
-	if a.leafKey, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader); err != nil {
+	a.leafKey, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
 		return nil, err
 	}
 	// Strict verifiers want a key usage, basic constraints and key identifiers.
@@ -92,12 +92,7 @@ func (a *authority) leaf(host plan.Host) (*tls.Certificate, error) {
 
 // fetchRoots gets the CAs that upstreams are verified against.
 func (g *gateway) fetchRoots(ctx context.Context) (*x509.CertPool, error) {
-	_, stream, err := proto.OpRoots.Open(ctx, g.supervisor, wire.None{})
-	if err != nil {
-		return nil, err
-	}
-	defer stream.Close()
-	pem, err := io.ReadAll(stream.Reader(wire.Stdout))
+	pem, err := fetch(ctx, g.supervisor, proto.OpRoots)
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var longAgo = time.Unix(1, 0)
+var pastDeadline = time.Unix(1, 0)
 
 // A socket is a TCP connection.
 type socket interface {
@@ -49,7 +49,8 @@ func (p *peeker) Read(b []byte) (int, error) {
 		return p.Conn.Read(b)
 	}
 	n := copy(b, p.ahead)
-	if p.ahead = p.ahead[n:]; len(p.ahead) == 0 {
+	p.ahead = p.ahead[n:]
+	if len(p.ahead) == 0 {
 		p.ahead = nil
 	}
 	return n, nil
@@ -63,10 +64,10 @@ func (p *peeker) CloseWrite() error {
 	return errors.ErrUnsupported
 }
 
-// A meter is told of bytes before they are sent, and may forbid it.
+// A meter is called with the number of bytes about to be sent. An error stops them.
 type meter func(n int) error
 
-// A meteredConn puts its writes to a meter.
+// A meteredConn calls a meter before each write.
 type meteredConn struct {
 	*peeker
 	spend meter
@@ -113,14 +114,14 @@ func pump(dst, src socket, first []byte, spend meter) error {
 	}
 }
 
-// burst is never written. Its length bounds what one splice holds in its pipe.
-var burst [256 << 10]byte
+// peekBuffer is never written. Its length bounds what one splice holds in its pipe.
+var peekBuffer [256 << 10]byte
 
 // awaitBytes waits until a read would not block, and says how much it would get.
 func awaitBytes(conn syscall.RawConn) (n int, err error) {
 	waitErr := conn.Read(func(fd uintptr) bool {
 		// On TCP these flags count bytes without copying or consuming them: tcp(7).
-		n, _, err = unix.Recvfrom(int(fd), burst[:], unix.MSG_PEEK|unix.MSG_TRUNC)
+		n, _, err = unix.Recvfrom(int(fd), peekBuffer[:], unix.MSG_PEEK|unix.MSG_TRUNC)
 		return !errors.Is(err, unix.EAGAIN)
 	})
 	if waitErr != nil {

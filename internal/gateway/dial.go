@@ -19,8 +19,8 @@ import (
 const (
 	// dialTimeout covers connecting, and a proxy's answer.
 	dialTimeout = 30 * time.Second
-	// headStart is how long one address is tried alone (RFC 8305, section 5).
-	headStart = 250 * time.Millisecond
+	// attemptDelay is how long one address is tried alone (RFC 8305, section 5).
+	attemptDelay = 250 * time.Millisecond
 	// maxProxyReply bounds a proxy's answer to CONNECT.
 	maxProxyReply = 16 << 10
 )
@@ -28,8 +28,8 @@ const (
 // An upstream is a connection to a target. Its writes count against the budget.
 type upstream struct {
 	meteredConn
-	socket socket
-	tally  *tally
+	socket  socket
+	counter *byteCounter
 }
 
 // dial connects to a target if the supervisor agrees.
@@ -40,11 +40,11 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 			return nil, err
 		}
 	}
-	if err := g.dials.take(ctx); err != nil {
+	if err := g.dials.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	defer g.dials.release()
-	// The call keeps its slot even if the workload hangs up, and a route is always accounted for.
+	defer g.dials.Release(1)
+	// The call is not cancelled if the workload hangs up, since every route must be reported as closed.
 	route, permit, err := proto.OpDial.Open(context.WithoutCancel(ctx), g.supervisor, target)
 	if err != nil {
 		return nil, err
@@ -54,35 +54,35 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 		return nil, route.Refusal
 	}
 
-	tally := g.startTally(ctx, target)
+	counter := g.startCounter(ctx, target)
 	dialCtx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	conn, err := dialFirst(dialCtx, route.Addrs)
 	if err != nil {
-		tally.end(err.Error())
+		counter.end(err.Error())
 		return nil, err
 	}
-	up := &upstream{meteredConn{&peeker{Conn: conn}, tally.sending(spend)}, conn, tally}
+	up := &upstream{meteredConn{&peeker{Conn: conn}, counter.sending(spend)}, conn, counter}
 	if route.Proxy != nil {
 		if err := tunnel(dialCtx, route.Proxy, up.peeker, target); err != nil {
 			_ = conn.Close()
-			tally.end("the operator's proxy opened no tunnel")
+			counter.end("the operator's proxy opened no tunnel")
 			return nil, fmt.Errorf("the operator's proxy: %w", err)
 		}
 	}
 	return up, nil
 }
 
-// spend counts bytes for an upstream. Once some did not fit, nothing more does.
+// spend counts bytes against the task's budget. After one denial, every later call is denied.
 func (g *gateway) spend(ctx context.Context, target proto.Target, n int) error {
-	if refusal := g.overspent(g.sent.Add(int64(n))); refusal != "" {
+	if refusal := g.checkBytesBudget(g.sent.Add(int64(n))); refusal != "" {
 		return g.deny(ctx, target, plan.DenyBytesBudget, "%s", refusal)
 	}
 	return nil
 }
 
-// overspent is empty if a total of bytes sent is within the budget.
-func (g *gateway) overspent(sent int64) proto.Refusal {
+// checkBytesBudget returns "" if sent is within the budget.
+func (g *gateway) checkBytesBudget(sent int64) proto.Refusal {
 	if budget := g.plan.Egress.Budget.BytesSent; plan.Size(sent) > budget {
 		return proto.Refusal(fmt.Sprintf("the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget))
 	}
@@ -90,7 +90,7 @@ func (g *gateway) overspent(sent int64) proto.Refusal {
 }
 
 // dialFirst returns the first connection to be made. Each address is tried when
-// the one before has failed or had its head start.
+// the one before has failed or has run for attemptDelay.
 func dialFirst(ctx context.Context, addrs []netip.AddrPort) (socket, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -115,7 +115,7 @@ func dialFirst(ctx context.Context, addrs []netip.AddrPort) (socket, error) {
 		var slow <-chan time.Time
 		if next < len(addrs) {
 			go try(addrs[next])
-			slow = time.After(headStart)
+			slow = time.After(attemptDelay)
 		}
 		select {
 		case conn := <-made:
@@ -150,7 +150,7 @@ func tunnel(ctx context.Context, p *proto.Proxy, conn *peeker, target proto.Targ
 			return fmt.Errorf("no answer to CONNECT: %w", err)
 		}
 	}
-	// The proxy has seen its password, so none of its words are repeated.
+	// The proxy's answer could repeat its password, so errors do not quote it.
 	reply, err := http.ReadResponse(bufio.NewReader(bytes.NewReader(conn.ahead)), req)
 	if err != nil {
 		return errors.New("its answer to CONNECT is not HTTP")

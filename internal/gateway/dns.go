@@ -25,7 +25,7 @@ const (
 	queryTimeout = 30 * time.Second
 )
 
-// A nameTable gives each name an address of its own, for good. The address
+// A nameTable gives each name a permanent address of its own. The address
 // grants nothing: it only lets the gateway know which name a connection is for.
 type nameTable struct {
 	reportFull sync.Once
@@ -66,7 +66,7 @@ func (t *nameTable) host(addr netip.Addr) (host plan.Host, ok bool) {
 	return t.hosts[i], true
 }
 
-// answer returns the reply to a DNS message, or nil if it deserves none. It
+// answer returns the reply to a DNS message, or nil if it is not a valid query. It
 // calls full with each name that found no room.
 func (t *nameTable) answer(packet []byte, full func(plan.Host)) []byte {
 	var query dns.Msg
@@ -125,7 +125,7 @@ func (g *gateway) serveDatagrams(ctx context.Context, conn net.PacketConn) error
 			return err
 		}
 		if err != nil {
-			continue // about one datagram, not the socket
+			continue // the error concerns only this datagram
 		}
 		if reply := g.answer(ctx, buf[:n]); reply != nil {
 			_, _ = conn.WriteTo(reply, from) // the client asks again

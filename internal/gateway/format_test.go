@@ -14,13 +14,13 @@ import (
 )
 
 // The key in the fixture was made for it, and nothing trusts it.
-func TestALegacyOfVersion1Opens(t *testing.T) {
-	stored, err := os.ReadFile("testdata/legacy-1.json")
+func TestStateOfVersion1Opens(t *testing.T) {
+	stored, err := os.ReadFile("testdata/state-1.json")
 	if err != nil {
 		t.Fatal(err)
 	}
-	open := func(legacy string) (*authority, []plan.Host, error) {
-		return inherit(t.Context(), fuzztest.Peer(t, "1{}\n4"+legacy+"4", string(proto.OpLoadState)))
+	open := func(state string) (*authority, []plan.Host, error) {
+		return loadState(t.Context(), fuzztest.Peer(t, "1{}\n4"+state+"4", string(proto.OpLoadState)))
 	}
 	ca, hosts, err := open(string(stored))
 	if err != nil || !slices.Equal(hosts, []plan.Host{"first.test", "second.test"}) || !ca.key.PublicKey.Equal(ca.cert.PublicKey) {

@@ -28,11 +28,11 @@ const halfCloseTimeout = time.Minute
 
 // An exchange is one request on its way to the upstream, and the reply.
 type exchange struct {
-	*site
+	*httpSession
 	grant proto.Grant
-	// guarded says that the upstream knows a secret. It may repeat it to any
-	// request, and not only to one that carried it.
-	guarded bool
+	// scrub is set if the upstream knows a secret, which it may repeat in the reply to
+	// any request, even one that did not carry it.
+	scrub bool
 
 	// What was read of the request to judge it.
 	head    []byte
@@ -46,33 +46,35 @@ type exchange struct {
 }
 
 // forward sends r upstream and streams the reply back.
-func (s *site) forward(w http.ResponseWriter, r *http.Request) {
-	x := &exchange{site: s, release: func() {}}
+func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
+	x := &exchange{httpSession: s, release: func() {}}
 	r = r.WithContext(r.Context()) // the server still needs the original body
 	if s.intercepted {
 		err := x.authorize(r)
 		defer x.release()
 		if err != nil {
-			if _, refused := errors.AsType[proto.Refusal](err); !refused || !x.push.reject(w, r, "paddock: "+err.Error()) {
-				s.explain(w, err)
+			if statusOf(err) == http.StatusForbidden && x.push.wantsStatus() {
+				x.push.reject(w, r, "paddock: "+err.Error())
+			} else {
+				s.writeError(w, err)
 			}
 			return
 		}
 		defer x.finish()
 	} else if r.ProtoMajor == 1 {
-		ctx, cancel := linger(r.Context(), halfCloseTimeout)
+		ctx, cancel := cancelLater(r.Context(), halfCloseTimeout)
 		defer cancel()
 		r = r.WithContext(ctx)
 	}
 	fail := func(w http.ResponseWriter, _ *http.Request, err error) {
 		// The transport closes a connection whose write was refused, and may report only that.
-		if refusal := s.overspent(s.sent.Load()); refusal != "" && errors.Is(err, net.ErrClosed) {
+		if refusal := s.checkBytesBudget(s.sent.Load()); refusal != "" && errors.Is(err, net.ErrClosed) {
 			err = refusal
 		}
-		if r.Context().Err() == nil { // or else the workload left without a reply
-			x.settle(statusOf(err))
+		if r.Context().Err() == nil { // otherwise the workload has left, and gets no status
+			x.finishUnmetered(statusOf(err))
 		}
-		s.explain(w, err)
+		s.writeError(w, err)
 	}
 	transport, err := s.transportFor(r)
 	if err != nil {
@@ -85,16 +87,16 @@ func (s *site) forward(w http.ResponseWriter, r *http.Request) {
 		reply.uploading.Store(true)
 		r.Body = uploadBody{r.Body, &reply.uploading}
 	}
-	proxy := &httputil.ReverseProxy{Rewrite: x.rewrite, Transport: transport, BufferPool: &copyBuffers, ErrorHandler: fail, ErrorLog: quiet}
+	proxy := &httputil.ReverseProxy{Rewrite: x.rewrite, Transport: transport, BufferPool: &copyBuffers, ErrorHandler: fail, ErrorLog: discardLog}
 	proxy.ModifyResponse = func(res *http.Response) error {
-		if x.guarded {
+		if x.scrub {
 			if err := scrubResponse(res, &x.secrets); err != nil {
-				x.withheld(res)
+				x.reportWithheld(res)
 				return err
 			}
 		}
 		proxy.FlushInterval = flushInterval(res.ContentLength)
-		x.answered(res)
+		x.reportReply(res)
 		if x.intercepted && x.secure && x.target.Host == plan.GitHubAPI {
 			x.restoreGitHubNames(res, transport)
 		}
@@ -116,7 +118,7 @@ func flushInterval(length int64) time.Duration {
 }
 
 // rewrite addresses the request to the target, adds its credential, and undoes
-// what ReverseProxy changes on behalf of proxies that are meant to be seen.
+// ReverseProxy's changes to the forwarding headers, since the gateway is transparent.
 func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	out := r.Out
 	out.URL.Scheme, out.URL.Host, out.URL.User = "http", x.target.String(), nil
@@ -134,7 +136,7 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 		out.Header.Del("Connection")
 		out.Header.Del("Upgrade")
 	}
-	if x.guarded {
+	if x.scrub {
 		askForPlainReply(out.Header)
 	}
 	maps.Copy(out.Header, x.grant.Header)
@@ -152,8 +154,8 @@ func upgradeOf(h http.Header) string {
 	return upgrade
 }
 
-// linger returns a context that ends some time after ctx.
-func linger(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
+// cancelLater returns a context that ends some time after ctx.
+func cancelLater(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
 	later, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, func() {
 		select {
@@ -165,8 +167,8 @@ func linger(ctx context.Context, d time.Duration) (context.Context, context.Canc
 	return later, func() { stop(); cancel() }
 }
 
-// A replyWriter has the last word on each header that goes to the workload,
-// those of informational replies included.
+// A replyWriter makes the final changes to every header that goes to the workload,
+// including those of informational replies.
 type replyWriter struct {
 	http.ResponseWriter
 	exchange  *exchange
@@ -179,7 +181,7 @@ func (w *replyWriter) WriteHeader(status int) {
 	if status >= http.StatusOK {
 		for _, name := range []string{"Content-Type", "Date"} {
 			if _, ok := h[name]; !ok {
-				h[name] = nil // or the server makes one up
+				h[name] = nil // stops net/http from adding its own
 			}
 		}
 		if w.uploading.Load() {
@@ -192,7 +194,7 @@ func (w *replyWriter) WriteHeader(status int) {
 }
 
 func (w *replyWriter) scrubHeader() {
-	if w.exchange.guarded {
+	if w.exchange.scrub {
 		w.exchange.secrets.scrubber().header(w.Header())
 	}
 }

@@ -52,7 +52,8 @@ func FuzzGRPCFraming(f *testing.F) {
 		var messages grpcMessages
 		at := min(int(cut), len(stream))
 		messages.advance(stream[:at])
-		if got := messages.advance(stream[at:]); got != between {
+		messages.advance(stream[at:])
+		if got := messages.atBoundary(); got != between {
 			t.Errorf("it ends between messages: %t, want %t", got, between)
 		}
 	})

@@ -6,9 +6,9 @@
 // supervisor (package egress) decides again on every connection and intercepted
 // request, resolves names, hands out secrets and writes the record.
 //
-// A connection takes one of three paths. It is passed through (pass.go),
-// intercepted or turned away (terminate.go). On each, HTTP that the gateway can
-// read goes to one server (http.go), which judges every request.
+// A connection takes one of three paths. It is passed through (passthrough.go),
+// intercepted or rejected (intercept.go). On each, HTTP that the gateway can read
+// goes to one server (server.go), which judges every request (http.go).
 package gateway
 
 import (
@@ -52,12 +52,12 @@ type gateway struct {
 	roots      func() (*x509.CertPool, error)
 	names      nameTable
 	secrets    secretSet
-	held       *semaphore.Weighted // bytes of requests' bodies
-	web        *handoff
+	bodyMemory *semaphore.Weighted // bytes of requests' bodies
+	httpConns  *connListener
 	traffic    *traffic
 	sent       atomic.Int64 // bytes, to all upstreams
 
-	connections, requests, dials, reports slots
+	connections, requests, dials, reports *semaphore.Weighted
 }
 
 // Serve runs a gateway until ctx or the connection to the supervisor ends, which
@@ -73,7 +73,7 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	ca, hosts, err := inherit(ctx, client)
+	ca, hosts, err := loadState(ctx, client)
 	if err != nil {
 		return fmt.Errorf("create the sandbox's CA: %w", err)
 	}
@@ -85,13 +85,13 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 		supervisor:  client,
 		plan:        plan.Plan{Egress: rules.Egress, Credentials: rules.Credentials},
 		ca:          ca,
-		held:        semaphore.NewWeighted(maxHeld),
-		web:         newHandoff(tcp.Addr()),
+		bodyMemory:  semaphore.NewWeighted(maxHeld),
+		httpConns:   newConnListener(tcp.Addr()),
 		traffic:     newTraffic(),
-		connections: make(slots, maxConnections),
-		requests:    make(slots, maxRequests),
-		dials:       make(slots, maxCalls),
-		reports:     make(slots, maxCalls),
+		connections: semaphore.NewWeighted(maxConnections),
+		requests:    semaphore.NewWeighted(maxRequests),
+		dials:       semaphore.NewWeighted(maxCalls),
+		reports:     semaphore.NewWeighted(maxCalls),
 	}
 	for _, host := range hosts {
 		g.names.addr(host)
@@ -100,10 +100,10 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	server := g.newServer(ctx)
 	defer server.Close()
 
-	go g.settle(ctx)
-	go g.bequeath(ctx)
+	go g.serveFlush(ctx)
+	go g.serveStateSaves(ctx)
 	failed := make(chan error, 3)
-	go func() { failed <- server.Serve(g.web) }()
+	go func() { failed <- server.Serve(g.httpConns) }()
 	go func() { failed <- g.serveDatagrams(ctx, dns) }()
 	go func() { failed <- g.accept(ctx, tcp) }()
 	select {
@@ -117,37 +117,37 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	return nil
 }
 
-// accept outlasts every error but the listener's closing. The usual one is a
-// lack of descriptors, which passes as connections end.
+// accept runs until the listener is closed. It retries after any other error, which is
+// usually a lack of descriptors and passes as connections end.
 func (g *gateway) accept(ctx context.Context, tcp net.Listener) error {
-	starved := false
+	reported := false
 	for {
 		conn, err := tcp.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return err
 		}
 		if err != nil {
-			if !starved {
+			if !reported {
 				_ = g.deny(ctx, proto.Target{}, plan.DenyGatewayLimit, "new connections wait until others are closed: %v", err)
 			}
-			starved = true
+			reported = true
 			time.Sleep(acceptPause)
 			continue
 		}
-		starved = false
+		reported = false
 
 		client, ok := conn.(socket)
 		if !ok {
 			_ = conn.Close()
 			return fmt.Errorf("the listener gave a %T, not a TCP connection", conn)
 		}
-		if !g.connections.tryTake() {
+		if !g.connections.TryAcquire(1) {
 			_ = g.deny(ctx, g.target(client), plan.DenyGatewayLimit, "the sandbox has %d connections open, which is the limit; close some first", maxConnections)
 			reset(client)
 			continue
 		}
 		go func() {
-			defer g.connections.release()
+			defer g.connections.Release(1)
 			g.serveConn(ctx, client)
 		}()
 	}
@@ -169,7 +169,7 @@ func (g *gateway) serveConn(ctx context.Context, client socket) {
 	// A target that the plan denies is asked for too: the supervisor records it.
 	upstream, err := g.dial(ctx, s.target)
 	if err != nil {
-		s.turnAway(ctx, err)
+		s.reject(ctx, err)
 		return
 	}
 	s.passThrough(ctx, upstream)
@@ -197,39 +197,26 @@ func (g *gateway) target(conn net.Conn) proto.Target {
 	return proto.Target{Host: host, Port: dest.Port()}
 }
 
-// spells reports whether name, which an upstream will read, is a spelling of host.
-// It must be ASCII: what IDNA maps to host may be sent on as another name.
-func spells(name string, host plan.Host) bool {
+// isSpellingOf reports whether name, which an upstream will read, is a spelling of host.
+// It must be ASCII, since an upstream may not map other characters as IDNA does.
+func isSpellingOf(name string, host plan.Host) bool {
 	parsed, err := plan.ParseHost(name)
 	return err == nil && parsed == host && !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
-// deny records a refusal and then returns it.
+// fetch returns the bytes that follow the supervisor's response to op.
+func fetch(ctx context.Context, supervisor *wire.Client, op wire.Op[wire.None, wire.None]) ([]byte, error) {
+	_, stream, err := op.Open(ctx, supervisor, wire.None{})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	return io.ReadAll(stream.Reader(wire.Stdout))
+}
+
+// deny records a denial and then returns it.
 func (g *gateway) deny(ctx context.Context, target proto.Target, code plan.DenialCode, format string, args ...any) error {
 	refusal := proto.Refusal(fmt.Sprintf(format, args...))
 	report(ctx, g, proto.OpDeny, proto.Denial{Target: target, Code: code, Reason: refusal})
 	return refusal
 }
-
-// slots is a semaphore.
-type slots chan struct{}
-
-func (s slots) take(ctx context.Context) error {
-	select {
-	case s <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-func (s slots) tryTake() bool {
-	select {
-	case s <- struct{}{}:
-		return true
-	default:
-		return false
-	}
-}
-
-func (s slots) release() { <-s }

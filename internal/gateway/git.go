@@ -68,12 +68,14 @@ func isObjectID(s string) bool {
 	return (len(s) == 40 || len(s) == 64) && strings.Trim(s, "0123456789abcdef") == ""
 }
 
+// wantsStatus reports whether p is a push whose client reads a status for each ref.
+func (p *push) wantsStatus() bool {
+	return p != nil && slices.ContainsFunc(p.capabilities, func(c string) bool { return strings.HasPrefix(c, "report-status") })
+}
+
 // reject refuses each ref as a server would, since git shows nothing of an HTTP
-// error's body at this point. It reports whether the client can be told that way.
-func (p *push) reject(w http.ResponseWriter, r *http.Request, why string) bool {
-	if p == nil || !slices.ContainsFunc(p.capabilities, func(c string) bool { return strings.HasPrefix(c, "report-status") }) {
-		return false
-	}
+// error's body at this point.
+func (p *push) reject(w http.ResponseWriter, r *http.Request, why string) {
 	_, _ = io.Copy(io.Discard, r.Body) // git reads nothing until it has sent its pack
 	w.Header().Set("Content-Type", "application/x-git-receive-pack-result")
 	banded := slices.Contains(p.capabilities, "side-band-64k")
@@ -91,7 +93,6 @@ func (p *push) reject(w http.ResponseWriter, r *http.Request, why string) bool {
 	if banded {
 		_, _ = io.WriteString(w, flushPacket)
 	}
-	return true
 }
 
 func packet(data string) string { return fmt.Sprintf("%04x%s", 4+len(data), data) }

@@ -6,8 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"log"
 	"net"
 	"net/http"
 	"net/url"
@@ -19,106 +17,47 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-const (
-	// maxHeader bounds the header of a request or a reply.
-	maxHeader = 64 << 10
-	// maxStreams is how many requests one HTTP/2 connection may have in progress.
-	maxStreams = 100
-	// streamWindow and connWindow bound what HTTP/2 buffers for a slow reader.
-	streamWindow = 256 << 10
-	connWindow   = 1 << 20
-)
-
-// quiet discards what net/http logs. It would quote the workload and upstreams.
-var quiet = log.New(io.Discard, "", 0)
-
-type siteKey struct{}
-
-// newServer returns the HTTP server for all connections. It gets them with TLS
-// removed, and tells HTTP/2 by its preface. Nothing limits how long a request or
-// an idle connection may last.
-func (g *gateway) newServer(ctx context.Context) *http.Server {
-	var protocols http.Protocols
-	protocols.SetHTTP1(true)
-	protocols.SetUnencryptedHTTP2(true)
-	return &http.Server{
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			r.Context().Value(siteKey{}).(*site).ServeHTTP(w, r)
-		}),
-		BaseContext: func(net.Listener) context.Context { return ctx },
-		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return context.WithValue(ctx, siteKey{}, conn.(*servedConn).site)
-		},
-		Protocols:                    &protocols,
-		HTTP2:                        http2Config(),
-		MaxHeaderBytes:               maxHeader,
-		DisableGeneralOptionsHandler: true,
-		ErrorLog:                     quiet,
-	}
-}
-
-func http2Config() *http.HTTP2Config {
-	return &http.HTTP2Config{
-		MaxConcurrentStreams:          maxStreams,
-		MaxReadFrameSize:              16 << 10,
-		MaxReceiveBufferPerStream:     streamWindow,
-		MaxReceiveBufferPerConnection: connWindow,
-	}
-}
-
-// serveHTTP has site answer the requests on conn, and returns when it is closed.
-func (g *gateway) serveHTTP(ctx context.Context, conn *peeker, site *site) {
-	ctx, closed := context.WithCancel(ctx)
-	defer closed()
-	site.life = ctx
-	select {
-	case g.web.conns <- &servedConn{conn, site, closed}:
-		<-ctx.Done()
-	case <-ctx.Done():
-	}
-}
-
-// A site is a target as the HTTP requests on one connection see it.
-type site struct {
+// An httpSession serves the HTTP requests of one connection from the workload.
+type httpSession struct {
 	*session
-	closed      error // if set, the answer to every request
+	rejection   error // if set, the answer to every request
 	intercepted bool  // the supervisor is asked about each request
 	secure      bool  // the workload spoke TLS, and so will the gateway
 
-	life context.Context // ends with the workload's connection
+	connCtx context.Context // ends with the workload's connection
 
 	mu        sync.Mutex
-	spare     *upstream // dialled before the protocol was known, and not used yet
+	idle      *upstream // dialled before the protocol was known, and not used yet
 	transport *http.Transport
 }
 
-func (s *site) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if s.closed != nil {
-		w.Header().Set("Connection", "close") // the next attempt may fare better
-		s.explain(w, s.closed)
+func (s *httpSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if s.rejection != nil {
+		w.Header().Set("Connection", "close") // a new connection is judged again
+		s.writeError(w, s.rejection)
 		return
 	}
 	if err := s.checkRequest(r); err != nil {
-		s.explain(w, err)
+		s.writeError(w, err)
 		return
 	}
-	if !s.requests.tryTake() {
-		s.explain(w, s.deny(r.Context(), s.target, plan.DenyGatewayLimit, "the sandbox has %d requests in progress, which is the limit; wait for some to end", maxRequests))
+	if !s.requests.TryAcquire(1) {
+		s.writeError(w, s.deny(r.Context(), s.target, plan.DenyGatewayLimit, "the sandbox has %d requests in progress, which is the limit; wait for some to end", maxRequests))
 		return
 	}
-	defer s.requests.release()
+	defer s.requests.Release(1)
 	s.forward(w, r)
 }
 
 // checkRequest returns a refusal if r could reach anything but the target, or
 // turn the connection into one whose requests the gateway cannot judge.
-func (s *site) checkRequest(r *http.Request) error {
+func (s *httpSession) checkRequest(r *http.Request) error {
 	authority := url.URL{Host: r.Host}
 	name, port := authority.Hostname(), authority.Port()
 	switch upgrade := upgradeOf(r.Header); {
 	case r.Method == http.MethodConnect:
 		return s.deny(r.Context(), s.target, plan.DenyProtocol, "CONNECT would open a tunnel to another host; connect to %.255q itself, with no proxy setting", r.Host)
-	case r.Host != "" && (!spells(name, s.target.Host) || port != "" && port != strconv.Itoa(int(s.target.Port))):
+	case r.Host != "" && (!isSpellingOf(name, s.target.Host) || port != "" && port != strconv.Itoa(int(s.target.Port))):
 		return s.deny(r.Context(), s.target, plan.DenyHostMismatch, "the request is for %.255q, but the connection is to %s; connect to that host itself", r.Host, s.target)
 	case r.URL.Opaque != "":
 		return s.deny(r.Context(), s.target, plan.DenyProtocol, "the request has no path; send one that starts with /")
@@ -128,8 +67,8 @@ func (s *site) checkRequest(r *http.Request) error {
 	return nil
 }
 
-// explain answers a request with the reason that it was refused or failed.
-func (s *site) explain(w http.ResponseWriter, err error) {
+// writeError answers a request with the reason that it was refused or failed.
+func (s *httpSession) writeError(w http.ResponseWriter, err error) {
 	status, verb := statusOf(err), "could not reach"
 	if later, ok := errors.AsType[throttled](err); ok {
 		status = http.StatusTooManyRequests
@@ -160,9 +99,9 @@ func statusOf(err error) int {
 	return http.StatusBadGateway
 }
 
-// transportFor returns the site's transport. It offers the upstream HTTP/2 if the
-// workload speaks that, which it does for all its requests here or none.
-func (s *site) transportFor(r *http.Request) (*http.Transport, error) {
+// transportFor returns the session's transport, which offers the upstream HTTP/2 if the
+// workload speaks that. All requests on one connection have the same version.
+func (s *httpSession) transportFor(r *http.Request) (*http.Transport, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.transport != nil {
@@ -195,68 +134,28 @@ func (s *site) transportFor(r *http.Request) (*http.Transport, error) {
 }
 
 // connect returns a connection to the target that ends with the workload's.
-func (s *site) connect(context.Context, string, string) (net.Conn, error) {
+func (s *httpSession) connect(context.Context, string, string) (net.Conn, error) {
 	s.mu.Lock()
-	up := s.spare
-	s.spare = nil
+	up := s.idle
+	s.idle = nil
 	s.mu.Unlock()
 	if up == nil {
 		var err error
-		if up, err = s.dial(s.life, s.target); err != nil {
+		up, err = s.dial(s.connCtx, s.target)
+		if err != nil {
 			return nil, err
 		}
 	}
-	return &ownedConn{up, context.AfterFunc(s.life, func() { _ = up.Close() })}, nil
+	return &ownedConn{up, context.AfterFunc(s.connCtx, func() { _ = up.Close() })}, nil
 }
 
 // An ownedConn is closed when its owner ends, unless it was closed before.
 type ownedConn struct {
 	*upstream
-	disown func() bool
+	stopWatching func() bool
 }
 
 func (c *ownedConn) Close() error {
-	c.disown()
+	c.stopWatching()
 	return c.upstream.Close()
-}
-
-// A servedConn is a connection in the hands of the HTTP server.
-type servedConn struct {
-	*peeker
-	site   *site
-	closed func()
-}
-
-func (c *servedConn) Close() error {
-	defer c.closed()
-	return c.peeker.Close()
-}
-
-// A handoff is a listener for connections that are already open.
-type handoff struct {
-	addr  net.Addr
-	conns chan net.Conn
-	done  chan struct{}
-	end   func()
-}
-
-func newHandoff(addr net.Addr) *handoff {
-	done := make(chan struct{})
-	return &handoff{addr, make(chan net.Conn), done, sync.OnceFunc(func() { close(done) })}
-}
-
-func (h *handoff) Accept() (net.Conn, error) {
-	select {
-	case conn := <-h.conns:
-		return conn, nil
-	case <-h.done:
-		return nil, net.ErrClosed
-	}
-}
-
-func (h *handoff) Addr() net.Addr { return h.addr }
-
-func (h *handoff) Close() error {
-	h.end()
-	return nil
 }

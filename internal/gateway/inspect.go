@@ -17,12 +17,12 @@ const (
 	maxPreview = 16 << 10
 	// maxSigned bounds a body that must be held for its hash.
 	maxSigned = 4 << 20
-	// maxHeld is for all the bodies that are held at one time. Others wait their turn.
+	// maxHeld is for all the bodies that are held at one time. Other requests wait.
 	maxHeld = maxSigned + 1<<20
 )
 
 // inspect adds to req what the supervisor needs to know for this credential.
-func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Request) (err error) {
+func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Request) error {
 	if c.MaxTokens > 0 && upgradeOf(r.Header) != "" {
 		return x.deny(r.Context(), x.target, plan.DenyUninspectable, "credential %q has max_tokens, and tokens cannot be counted on a WebSocket; use HTTP requests", c.Name)
 	}
@@ -32,15 +32,18 @@ func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Reques
 		req.Query = r.URL.RawQuery
 	}
 	if injection.AWS {
-		if req.AWS, err = x.describeForAWS(r); err != nil {
+		aws, err := x.describeForAWS(r)
+		if err != nil {
 			return err
 		}
+		req.AWS = aws
 	}
 	if c.ChecksPush(req.Path) {
-		if x.push, err = x.readPush(r); err != nil {
+		push, err := x.readPush(r)
+		if err != nil {
 			return err
 		}
-		req.Push = &proto.Push{Refs: x.push.refs}
+		x.push, req.Push = push, &proto.Push{Refs: push.refs}
 	}
 	if marked {
 		head, err := x.peek(r, maxPreview)
@@ -52,8 +55,8 @@ func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Reques
 	return nil
 }
 
-// peek returns r's body if that is within limit, and otherwise some more than limit
-// of it. The upstream still gets it all. Only a request's first call reads, so the
+// peek returns r's body, or its first limit+1 bytes if it is longer than limit.
+// The upstream still gets it all. Only a request's first call reads, so the
 // one with the largest limit must come first.
 func (x *exchange) peek(r *http.Request, limit int64) ([]byte, error) {
 	if x.head != nil || r.ContentLength == 0 {
@@ -62,10 +65,10 @@ func (x *exchange) peek(r *http.Request, limit int64) ([]byte, error) {
 	if r.ContentLength > 0 {
 		limit = min(limit, r.ContentLength)
 	}
-	if err := x.held.Acquire(r.Context(), limit+1); err != nil {
+	if err := x.bodyMemory.Acquire(r.Context(), limit+1); err != nil {
 		return nil, err
 	}
-	x.release = sync.OnceFunc(func() { x.held.Release(limit + 1) })
+	x.release = sync.OnceFunc(func() { x.bodyMemory.Release(limit + 1) })
 
 	head := make([]byte, limit+1)
 	n := 0
@@ -83,7 +86,7 @@ func (x *exchange) peek(r *http.Request, limit int64) ([]byte, error) {
 	return x.head, nil
 }
 
-// A heldBody lets go of its start once that is sent, since a reply may take minutes.
+// A heldBody frees its buffered start as soon as that is sent, since a reply may take minutes.
 type heldBody struct {
 	head []byte
 	io.ReadCloser
@@ -95,15 +98,16 @@ func (b *heldBody) Read(p []byte) (int, error) {
 		return b.ReadCloser.Read(p)
 	}
 	n := copy(p, b.head)
-	if b.head = b.head[n:]; len(b.head) == 0 {
+	b.head = b.head[n:]
+	if len(b.head) == 0 {
 		b.head = nil
 		b.sent()
 	}
 	return n, nil
 }
 
-// describeForAWS reads the signature that the workload's SDK made with the
-// placeholder, for what it covers.
+// describeForAWS finds out what the supervisor must sign, from the signature that the
+// workload's SDK made with the placeholder.
 func (x *exchange) describeForAWS(r *http.Request) (*proto.AWSRequest, error) {
 	parts := map[string]string{}
 	fields, ok := strings.CutPrefix(r.Header.Get("Authorization"), "AWS4-HMAC-SHA256 ")
@@ -119,7 +123,8 @@ func (x *exchange) describeForAWS(r *http.Request) (*proto.AWSRequest, error) {
 	aws := &proto.AWSRequest{Region: scope[2], Service: scope[3], Header: http.Header{}, PayloadHash: r.Header.Get("X-Amz-Content-Sha256")}
 	askForPlainReply(r.Header) // now, since what it changes may be signed
 	for name := range strings.SplitSeq(parts["SignedHeaders"], ";") {
-		if name = http.CanonicalHeaderKey(name); r.Header[name] != nil {
+		name = http.CanonicalHeaderKey(name)
+		if r.Header[name] != nil {
 			aws.Header[name] = r.Header[name]
 		}
 	}

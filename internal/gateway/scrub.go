@@ -91,12 +91,12 @@ func askForPlainReply(h http.Header) {
 	}
 }
 
-// scrubResponse makes res free of secrets, but for the trailers still to come. It
+// scrubResponse makes res free of secrets, except for the trailers still to come. It
 // fails if res is encoded in a way that could hide one.
 func scrubResponse(res *http.Response, secrets *secretSet) error {
 	secrets.scrubber().header(res.Header)
 	secrets.scrubber().header(res.Trailer)
-	res.Status = "" // the upstream's own words
+	res.Status = "" // its text is the upstream's, and could hold a secret
 	for _, name := range []string{"Sec-WebSocket-Extensions", "Grpc-Encoding", "Connect-Content-Encoding"} {
 		if coding := codingOf(res.Header, name); coding != "" {
 			return errUnscrubbable(name, coding)

@@ -15,7 +15,7 @@ type window struct {
 }
 
 // push adds a piece and returns the bytes that are now safe, which are valid
-// until the next push. Undecided says how many at the end are not.
+// until the next push. Undecided says how many bytes at the end must be held back.
 func (w *window) push(piece []byte, undecided func(scrubber, []byte) int) []byte {
 	w.buf = append(append(w.buf[:0], w.held...), piece...)
 	s := w.secrets.scrubber()
@@ -29,7 +29,7 @@ func (w *window) push(piece []byte, undecided func(scrubber, []byte) int) []byte
 func atEnd(scrubber, []byte) int { return 0 }
 
 // possibleStart returns the length of the longest end of data that starts a
-// secret. No less can be held back, so this suits live streams.
+// secret. That is the least that must be held back, which suits live streams.
 func (s scrubber) possibleStart(data []byte) int {
 	longest := 0
 	for _, secret := range s {
@@ -71,13 +71,17 @@ func (b *scrubbedBody) Read(p []byte) (int, error) {
 		var n int
 		n, b.err = b.source.Read(p)
 		undecided := b.undecided
-		if errors.Is(b.err, io.EOF) || b.messages != nil && b.messages.advance(p[:n]) {
+		if b.messages != nil {
+			b.messages.advance(p[:n])
+		}
+		if errors.Is(b.err, io.EOF) || b.messages != nil && b.messages.atBoundary() {
 			undecided = atEnd
 		}
 		b.safe = b.window.push(p[:n], undecided)
 	}
 	n := copy(p, b.safe)
-	if b.safe = b.safe[n:]; len(b.safe) > 0 {
+	b.safe = b.safe[n:]
+	if len(b.safe) > 0 {
 		return n, nil
 	}
 	return n, b.err
@@ -90,8 +94,10 @@ type grpcMessages struct {
 	left   int64
 }
 
-// advance reports whether the stream is between messages after piece.
-func (m *grpcMessages) advance(piece []byte) bool {
+// atBoundary reports whether the stream is between messages.
+func (m *grpcMessages) atBoundary() bool { return m.left == 0 && len(m.prefix) == 0 }
+
+func (m *grpcMessages) advance(piece []byte) {
 	for len(piece) > 0 {
 		if m.left > 0 {
 			n := min(m.left, int64(len(piece)))
@@ -103,5 +109,4 @@ func (m *grpcMessages) advance(piece []byte) bool {
 			m.left, m.prefix = int64(binary.BigEndian.Uint32(m.prefix[1:])), m.prefix[:0]
 		}
 	}
-	return m.left == 0 && len(m.prefix) == 0
 }

@@ -61,7 +61,7 @@ func classify(opening []byte) protocol {
 	case len(method) > 0 && rest == nil:
 		return protoOther // one endless word
 	}
-	return protoHTTP // or else padding would hide a request
+	return protoHTTP // otherwise padding could hide a request
 }
 
 // namesHTTP reports whether the lower-case words after a method make a request

@@ -16,16 +16,16 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// traffic is what a gateway has yet to report, or need not report again.
+// traffic holds the names that have been reported, and the connections that have not.
 type traffic struct {
 	mu     sync.Mutex
 	seed   maphash.Seed
 	lookup map[uint64]bool // hashes, as the names could take megabytes
-	open   map[*tally]bool
+	open   map[*byteCounter]bool
 }
 
 func newTraffic() *traffic {
-	return &traffic{seed: maphash.MakeSeed(), lookup: map[uint64]bool{}, open: map[*tally]bool{}}
+	return &traffic{seed: maphash.MakeSeed(), lookup: map[uint64]bool{}, open: map[*byteCounter]bool{}}
 }
 
 // reportLookup has a query recorded, of whatever type, if its name is new.
@@ -52,23 +52,22 @@ func (g *gateway) reportLookup(ctx context.Context, packet []byte) {
 
 // report returns when the supervisor has recorded something, or has gone.
 func report[T any](ctx context.Context, g *gateway, op wire.Op[T, wire.None], what T) {
-	ctx = context.WithoutCancel(ctx) // hanging up keeps nothing off the record
-	if g.reports.take(ctx) == nil {
-		defer g.reports.release()
-		_, _ = op.Call(ctx, g.supervisor, what)
-	}
+	ctx = context.WithoutCancel(ctx) // a workload must not avoid the record by hanging up
+	_ = g.reports.Acquire(ctx, 1)    // ctx never ends
+	defer g.reports.Release(1)
+	_, _ = op.Call(ctx, g.supervisor, what)
 }
 
-// A tally counts one connection's bytes.
-type tally struct {
+// A byteCounter counts one connection's bytes.
+type byteCounter struct {
 	sent, received atomic.Int64
 	// end reports them. Later calls only wait for the first.
 	end func(remark string)
 }
 
-func (g *gateway) startTally(ctx context.Context, target proto.Target) *tally {
+func (g *gateway) startCounter(ctx context.Context, target proto.Target) *byteCounter {
 	var (
-		t     tally
+		t     byteCounter
 		once  sync.Once
 		began = time.Now()
 	)
@@ -87,7 +86,7 @@ func (g *gateway) startTally(ctx context.Context, target proto.Target) *tally {
 }
 
 // sending returns a meter that counts what budget lets through.
-func (t *tally) sending(budget meter) meter {
+func (t *byteCounter) sending(budget meter) meter {
 	return func(n int) error {
 		err := budget(n)
 		if err == nil {
@@ -98,24 +97,24 @@ func (t *tally) sending(budget meter) meter {
 }
 
 // receive is a meter for bytes that are spliced, and so never read.
-func (t *tally) receive(n int) error {
+func (t *byteCounter) receive(n int) error {
 	t.received.Add(int64(n))
 	return nil
 }
 
 func (u *upstream) Read(p []byte) (int, error) {
 	n, err := u.meteredConn.Read(p)
-	u.tally.received.Add(int64(n))
+	u.counter.received.Add(int64(n))
 	return n, err
 }
 
 func (u *upstream) Close() error {
-	defer u.tally.end("")
+	defer u.counter.end("")
 	return u.meteredConn.Close()
 }
 
-// settle serves [gateway.OpFlush].
-func (g *gateway) settle(ctx context.Context) {
+// serveFlush waits for the sandbox to end, and then reports the connections that are still open.
+func (g *gateway) serveFlush(ctx context.Context) {
 	_, stream, err := proto.OpFlush.Open(ctx, g.supervisor, wire.None{})
 	if err != nil {
 		return

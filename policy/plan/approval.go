@@ -33,8 +33,8 @@ func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval,
 	return Approval{}, false
 }
 
-// marks errs the other way from permits: it is enough that some server might take
-// the request for a marked one.
+// marks reports whether any server might take the request for a marked one. In doubt it
+// says yes, where permits says no.
 func (a Approval) marks(method, path string) bool {
 	rule := a.Requests
 	if len(rule.Methods) > 0 && !slices.Contains(rule.Methods, strings.ToUpper(strings.TrimSpace(method))) {
@@ -43,14 +43,14 @@ func (a Approval) marks(method, path string) bool {
 	if len(rule.Paths) == 0 || CheckPath(path) != nil {
 		return true
 	}
-	loosely := func(r reading, path string) []string {
+	loosely := func(r pathSplitter, path string) []string {
 		segments := r.segments(path)
 		for i, segment := range segments {
 			segments[i] = strings.ToLower(strings.TrimRight(segment, ". "))
 		}
 		return slices.DeleteFunc(segments, func(s string) bool { return s == "" })
 	}
-	for _, r := range readings {
+	for _, r := range pathSplitters {
 		segments := loosely(r, path)
 		if slices.ContainsFunc(rule.Paths, func(p string) bool { return glob.MatchSegments(loosely(r, p), segments) }) {
 			return true

@@ -62,11 +62,13 @@ func parseEntry(entry string) (d Destination, err error) {
 		host, ports, hasPorts = SplitPorts(entry[:i])
 	}
 	if isURL && !hasPorts {
-		if ports, hasPorts = schemePorts[strings.ToLower(scheme)]; !hasPorts {
+		ports, hasPorts = schemePorts[strings.ToLower(scheme)]
+		if !hasPorts {
 			return d, fmt.Errorf("that scheme has no known port: write %s", message.Quote(host+":PORT"))
 		}
 	}
-	if d, err = parseHostPattern(host); err != nil || !hasPorts {
+	d, err = parseHostPattern(host)
+	if err != nil || !hasPorts {
 		return d, err
 	}
 	d.ports, err = parsePorts(ports)
@@ -110,14 +112,12 @@ func parseHostPattern(s string) (Destination, error) {
 	if err != nil {
 		return Destination{}, err
 	}
-	addr, isAddr := host.Addr()
-	switch {
-	case isAddr && wildcard:
+	if _, isAddr := host.Addr(); isAddr && wildcard {
 		return Destination{}, errors.New(`write a range of addresses as a CIDR, such as "10.1.0.0/16"`)
-	case isAddr:
-		return Destination{prefix: netip.PrefixFrom(addr, addr.BitLen())}, nil
 	}
-	return Destination{name: host, wildcard: wildcard}, nil
+	d := DestinationOf(host)
+	d.wildcard = wildcard
+	return d, nil
 }
 
 // ParsePrefix reads a CIDR range, or one address.

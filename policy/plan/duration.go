@@ -45,7 +45,8 @@ func ParseDuration(s string) (time.Duration, error) {
 			return 0, fmt.Errorf("%s is too long a duration", message.Quote(s))
 		}
 		total += time.Duration(n)
-		if rest = rest[len(m[0]):]; rest == "" {
+		rest = rest[len(m[0]):]
+		if rest == "" {
 			return total, nil
 		}
 	}

@@ -125,7 +125,8 @@ func (e Egress) allowFix(endpoint Endpoint) string {
 		target := DestinationOf(endpoint.Host)
 		bothWebPorts := target.Within(e.Profile.Ceiling)
 		target.ports = portRange{endpoint.Port, endpoint.Port}
-		if permitted = target.Within(e.Profile.Ceiling); permitted && !bothWebPorts {
+		permitted = target.Within(e.Profile.Ceiling)
+		if permitted && !bothWebPorts {
 			entry = endpoint.String()
 		}
 	}

@@ -27,9 +27,9 @@ type GitHub struct {
 	GraphQL      bool     `json:"graphql,omitempty"`
 }
 
-// discussions are the parts of a repository's API that take POST and PATCH and
+// nonBranchPaths are the parts of a repository's API that take POST and PATCH and
 // move no branch. Contents, refs and merges would get around PushBranches.
-var discussions = []string{
+var nonBranchPaths = []string{
 	"/pulls", "/pulls/*", "/pulls/*/comments/**", "/pulls/*/reviews/**", "/pulls/*/requested_reviewers",
 	"/pulls/comments/*", "/issues/**", "/releases",
 }
@@ -56,7 +56,7 @@ func (g GitHub) rules() []Rule {
 			continue
 		}
 		writes.Methods = []string{"POST", "PATCH"}
-		for _, part := range discussions {
+		for _, part := range nonBranchPaths {
 			writes.Paths = append(writes.Paths, "/repos/"+repo+part)
 		}
 	}

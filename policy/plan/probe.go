@@ -55,7 +55,8 @@ func ParseProbe(s string) (Probe, error) {
 		return fail("it needs a port from 1 to 65535")
 	}
 	p.To.Port = uint16(port)
-	if p.To.Host, err = parseHost(u.Hostname()); err != nil {
+	p.To.Host, err = parseHost(u.Hostname())
+	if err != nil {
 		return fail(err)
 	}
 	return p, nil
@@ -71,7 +72,7 @@ func (p Probe) String() string {
 	return fmt.Sprintf("%s http://%s%s", p.Method, strings.TrimSuffix(p.To.String(), ":80"), p.Path)
 }
 
-// Try puts a probe to the checks that a sandbox's traffic goes through, as far as
+// Try judges a probe by the checks that a sandbox's traffic goes through, as far as
 // they can be made with no network: no name is resolved and no budget is spent.
 func (p Plan) Try(probe Probe) Verdict {
 	to := probe.To

@@ -37,15 +37,15 @@ func ruleFor(endpoint Endpoint, method, path string) string {
 	return fmt.Sprintf("a rule with host = %q, methods = [%s] and paths = [%s]", endpoint.Entry(), message.Quote(method), message.Quote(cmp.Or(path, "/")))
 }
 
-// A reading is one way in which servers split a path into segments. They differ
+// A pathSplitter is one way in which servers split a path into segments. They differ
 // over %2F and over ;parameters, and we cannot know which kind is upstream, so
-// a path must be permitted under every reading.
-type reading struct{ splitsEncodedSlash, dropsParameters bool }
+// a path must be permitted however it is split.
+type pathSplitter struct{ splitsEncodedSlash, dropsParameters bool }
 
-var readings = []reading{{false, false}, {false, true}, {true, false}, {true, true}}
+var pathSplitters = []pathSplitter{{false, false}, {false, true}, {true, false}, {true, true}}
 
 // segments splits and decodes a path that has passed CheckPath's test of its escapes.
-func (r reading) segments(path string) []string {
+func (r pathSplitter) segments(path string) []string {
 	var out []string
 	for raw := range strings.SplitSeq(strings.TrimPrefix(path, "/"), "/") {
 		decoded, _ := url.PathUnescape(raw)
@@ -83,7 +83,7 @@ func CheckPath(path string) error {
 	case strings.ContainsAny(decoded, "?#"):
 		return errors.New("the path has a ? or #, and rules do not see queries or fragments")
 	}
-	segments := reading{splitsEncodedSlash: true, dropsParameters: true}.segments(path)
+	segments := pathSplitter{splitsEncodedSlash: true, dropsParameters: true}.segments(path)
 	for i, segment := range segments {
 		switch {
 		case segment == "" && i < len(segments)-1:
@@ -115,7 +115,7 @@ func permits(rules []Rule, method, path string) (bool, error) {
 	if err := CheckPath(path); err != nil {
 		return false, err
 	}
-	for _, r := range readings {
+	for _, r := range pathSplitters {
 		segments := r.segments(path)
 		if !slices.ContainsFunc(patterns, func(p string) bool { return glob.MatchSegments(r.segments(p), segments) }) {
 			return false, nil

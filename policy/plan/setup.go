@@ -23,8 +23,8 @@ func (p Plan) OwnEnv() map[string]string {
 	return env
 }
 
-// ForSetup returns the plan of the sandbox that runs the set-up command. It has nothing
-// of one task in particular, so that its result serves all whose plans give the same.
+// ForSetup returns the plan of the sandbox that runs the set-up command. It leaves out
+// what is particular to one task, so that tasks with the same set-up can share its result.
 func (p Plan) ForSetup() Plan {
 	p.Entrypoint, p.Command = []string{""}, p.Storage.Setup
 	p.Storage.Setup, p.Storage.Volumes, p.Verifier, p.Artifacts = nil, nil, nil, nil

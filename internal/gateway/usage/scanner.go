@@ -59,7 +59,8 @@ func (s *scanner) readString(p []byte) []byte {
 		return nil
 	}
 	s.keep(p[:i])
-	if s.escaped = p[i] == '\\'; !s.escaped {
+	s.escaped = p[i] == '\\'
+	if !s.escaped {
 		s.inString = false
 		s.flush()
 	}
@@ -81,7 +82,8 @@ func (s *scanner) step(c byte) {
 		s.wantKey = c == '{'
 	case '}', ']':
 		s.flush()
-		if s.depth--; s.depth < maxDepth {
+		s.depth--
+		if s.depth < maxDepth {
 			s.path = s.path[:s.open[s.depth].path]
 		}
 		if s.depth == 0 {

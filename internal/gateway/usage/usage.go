@@ -13,7 +13,7 @@ import (
 // bytesPerToken is the providers' rule of thumb for English and for code.
 const bytesPerToken = 4
 
-// A Meter is written the body of one reply.
+// A Meter counts the tokens of one reply, whose body is written to it.
 type Meter struct {
 	scanner scanner
 	model   string

@@ -1,9 +1,9 @@
 // Package export has the sinks that take a node's records elsewhere: S3-compatible
 // storage, an OpenTelemetry collector, and Prometheus.
 //
-// Every sandbox starts this binary twice, so the protocols are spoken with as few
-// libraries as will do. Secrets come from files, read at each use, so that none is
-// in Nomad's configuration and each can be rotated.
+// It avoids the S3 and OpenTelemetry SDKs, since every sandbox runs this binary and would
+// pay for their initialisation. Secrets are read from files at each use, so that they
+// stay out of Nomad's configuration and can be rotated.
 package export
 
 import (
@@ -57,14 +57,14 @@ func (e *endpoint) httpClient() (*http.Client, error) {
 	}
 	roots, err := x509.SystemCertPool()
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("load the system's CAs: %w", err)
 	}
 	roots.AppendCertsFromPEM(extra)
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.TLSClientConfig, transport.ResponseHeaderTimeout = &tls.Config{RootCAs: roots}, 30*time.Second
 	e.client = &http.Client{
 		Transport: transport, Timeout: 10 * time.Minute,
-		// Following one would turn the request into a GET, and its success into ours.
+		// A redirect would turn the upload into a GET, whose success would look like a delivery.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
 	return e.client, nil
@@ -88,11 +88,12 @@ func (e *endpoint) send(req *http.Request, explain func(body []byte) string) (st
 	return reply.StatusCode, err
 }
 
-// settingLines returns the lines of a file, trimmed, less blank ones and comments.
+// settingLines returns the lines of a file, trimmed, without blank lines and comments.
 func settingLines(path string) (lines []string, err error) {
 	data, err := os.ReadFile(path)
 	for line := range strings.Lines(string(bom.Decode(data))) {
-		if line = strings.TrimSpace(line); line != "" && line[0] != '#' && line[0] != ';' {
+		line = strings.TrimSpace(line)
+		if line != "" && line[0] != '#' && line[0] != ';' {
 			lines = append(lines, line)
 		}
 	}

@@ -1,7 +1,6 @@
 package export
 
 import (
-	"bytes"
 	"crypto/md5"
 	"encoding/base64"
 	"errors"
@@ -183,11 +182,11 @@ func TestPrometheusReadsTheMetrics(t *testing.T) {
 		record.Event{Type: record.TypeLost, Count: 7},
 	), new(record.Cursor)
 	must(0, errors.Join(m.Deliver(t.Context(), e, at, false), m.Deliver(t.Context(), e, at, true)))
-	var text bytes.Buffer
-	must(0, m.Write(&text, 2, retention.Stats{Pending: map[string]int{"s3": 4}}))
+	scrape := httptest.NewRecorder()
+	m.Serve(scrape, httptest.NewRequest(http.MethodGet, "/metrics", nil), 2, retention.Stats{Pending: map[string]int{"s3": 4}})
 
 	parser := expfmt.NewTextParser(model.LegacyValidation)
-	families := must(parser.TextToMetricFamilies(&text))
+	families := must(parser.TextToMetricFamilies(scrape.Body))
 	for name, want := range map[string]float64{
 		"sandboxes": 2, "records_pending": 4, "audit_events_total": 6, "audit_events_lost_total": 7, "egress_decisions_total": 1,
 		"egress_bytes_total": 3e12 + 10, "credential_requests_total": 1, "limits_reached_total": 1, "tasks_ended_total": 1, "start_seconds": 1,
@@ -200,7 +199,7 @@ func TestPrometheusReadsTheMetrics(t *testing.T) {
 			t.Errorf("%s is %g, want %g", name, got, want)
 		}
 	}
-	if got := families["paddock_credential_requests_total"].GetMetric()[0].GetLabel()[1].GetValue(); got != "a\"b\\\n" {
+	if got := families["paddock_credential_requests_total"].GetMetric()[0].GetLabel()[0].GetValue(); got != "a\"b\\\n" {
 		t.Errorf("a label came back as %q", got)
 	}
 }

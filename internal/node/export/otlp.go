@@ -68,8 +68,8 @@ func (o *OTLP) Deliver(ctx context.Context, e retention.Entry, at *record.Cursor
 		})
 		if len(batch) > 0 {
 			status, err := o.post(ctx, e, batch)
-			// These two are about the batch, which would be refused for ever. The
-			// operator can mend the rest.
+			// With these two statuses the batch would be refused every time, so it is
+			// skipped. The operator can fix any other failure.
 			if err == nil || status == http.StatusBadRequest || status == http.StatusRequestEntityTooLarge {
 				*at = next
 			}
@@ -105,7 +105,7 @@ func (o *OTLP) post(ctx context.Context, e retention.Entry, batch []*logs.LogRec
 		return 0, fmt.Errorf("records.otlp.headers_file: %w", err)
 	}
 	req.Header.Set("Content-Type", "application/x-protobuf")
-	// The reply is left out, for it may repeat the headers.
+	// The error omits the reply, which may repeat the headers.
 	return o.server.send(req, func([]byte) string { return "from the collector" })
 }
 
@@ -117,7 +117,8 @@ func (o *OTLP) headers() (http.Header, error) {
 	lines, err := settingLines(o.config.HeadersFile)
 	for i, line := range lines {
 		name, value, ok := strings.Cut(line, ":")
-		if name = strings.TrimSpace(name); !ok || !httpguts.ValidHeaderFieldName(name) {
+		name = strings.TrimSpace(name)
+		if !ok || !httpguts.ValidHeaderFieldName(name) {
 			return nil, fmt.Errorf(`header %d is not of the form "Name: value"`, i+1)
 		}
 		header.Add(name, strings.TrimSpace(value))
@@ -125,7 +126,7 @@ func (o *OTLP) headers() (http.Header, error) {
 	return header, err
 }
 
-// logRecord takes its attributes from the line, and so has every field there is.
+// logRecord takes its attributes from the line, so that new fields need no code here.
 func logRecord(e record.Event, line []byte) *logs.LogRecord {
 	var fields map[string]any
 	decoder := json.NewDecoder(bytes.NewReader(line))

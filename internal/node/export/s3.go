@@ -52,7 +52,7 @@ func NewS3(config S3Config, extraRoots func() ([]byte, error)) (*S3, error) {
 // Name implements [retention.Sink].
 func (*S3) Name() string { return "s3" }
 
-// Deliver uploads result.json last, so that it marks a record that is all there.
+// Deliver uploads result.json last, so that a record with a result is complete.
 func (s *S3) Deliver(ctx context.Context, e retention.Entry, _ *record.Cursor, final bool) error {
 	if !final {
 		return nil
@@ -63,19 +63,18 @@ func (s *S3) Deliver(ctx context.Context, e retention.Entry, _ *record.Cursor, f
 	}
 	for _, name := range record.PartsOf(e.Dir) {
 		err := s.put(ctx, credentials, filepath.Join(e.Dir, name), path.Join(e.Namespace, e.Alloc, e.ID, name))
-		if err != nil && !errors.Is(err, errAbsent) {
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-var errAbsent = errors.New("the record has no such file")
-
+// put uploads a file, unless it does not exist.
 func (s *S3) put(ctx context.Context, credentials aws.Credentials, from, key string) error {
 	file, err := os.Open(from)
 	if errors.Is(err, fs.ErrNotExist) {
-		return errAbsent
+		return nil
 	} else if err != nil {
 		return err
 	}
@@ -93,13 +92,13 @@ func (s *S3) put(ctx context.Context, credentials aws.Credentials, from, key str
 	if err != nil {
 		return err
 	}
-	if size > 0 { // or else it would be sent in chunks, which S3 refuses
+	if size > 0 { // an empty body would be sent in chunks, which S3 refuses
 		req.Body, req.ContentLength = io.NopCloser(io.NewSectionReader(file, 0, size)), size
 	}
 	digest := hex.EncodeToString(hash.Sum(nil))
 	req.Header.Set("X-Amz-Content-Sha256", digest)
 	// A bucket with Object Lock refuses an upload that has no checksum, and the signature's
-	// hash does not count. Of the checksums, MD5 is the one that all of S3's imitators know.
+	// hash does not count. Of the checksums, MD5 is the one that every S3-compatible store knows.
 	req.Header.Set("Content-MD5", base64.StdEncoding.EncodeToString(checksum.Sum(nil)))
 	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
 	if err := signer.SignHTTP(ctx, credentials, req, digest, "s3", cmp.Or(s.config.Region, "us-east-1"), time.Now()); err != nil {

@@ -23,7 +23,7 @@ const (
 // an audit event returns only when the event is recorded, so the record is never
 // behind what the workload has seen.
 const (
-	// OpHello comes once, before all but OpLoadState.
+	// OpHello is called once, before every other operation except OpLoadState.
 	OpHello wire.Op[Hello, Rules] = "hello"
 	// OpRoots follows its response with Stdout frames that hold the PEM
 	// certificates against which upstreams are verified.
@@ -35,7 +35,7 @@ const (
 	// by another, unless the gateway withdraws by closing the stream. After a grant the
 	// gateway sends Reports, and the supervisor answers each with a wire.None.
 	OpRequest wire.Op[Request, Grant] = "request"
-	// OpDeny reports a refusal that the gateway decided on by itself.
+	// OpDeny reports a denial that the gateway decided on by itself.
 	OpDeny wire.Op[Denial, wire.None] = "deny"
 )
 
@@ -129,15 +129,15 @@ type Report struct {
 	More bool `json:",omitempty"`
 }
 
-// A Denial is a refusal to be recorded. Its target is zero if there was none.
+// A Denial is one that the gateway decided on. Its target is zero if there was none.
 type Denial struct {
 	Target Target `json:",omitzero"`
 	Code   plan.DenialCode
 	Reason Refusal
 }
 
-// A Refusal says why something is not allowed, and what would permit it.
-// Any other error is a failure to do something that is allowed.
+// A Refusal is the text of a denial, which the workload is shown: why something is not
+// allowed, and what would permit it. Any other error is a failure to do something allowed.
 type Refusal string
 
 func (r Refusal) Error() string { return string(r) }

@@ -9,7 +9,7 @@ import (
 // MaxNames is how many names a sandbox may look up in its life.
 const MaxNames = 8192
 
-// The operations by which a gateway accounts for traffic that it had no need to ask about.
+// The operations by which a gateway reports traffic that needs no decision.
 const (
 	// OpLookup reports the first query for a name, before that is answered.
 	OpLookup wire.Op[Lookup, wire.None] = "lookup"
@@ -27,7 +27,7 @@ const MaxLookups = MaxNames
 // A Lookup is a DNS question.
 type Lookup struct{ Name, Type string }
 
-// Closed is the account of one connection to an upstream.
+// Closed describes one connection to an upstream.
 type Closed struct {
 	Target Target
 	// Sent and Received are bytes of TCP payload, TLS included.

@@ -25,7 +25,8 @@ func (e Event) Summary() string {
 			text += fmt.Sprintf("  (pid %d, uid %d)", e.PID, *e.UID)
 		}
 	case TypeExit, TypeFile, TypeSocket, TypeSyscall:
-		if text = e.deed(endpoint); e.PID != 0 { // a caller outside has none
+		text = e.describeCall(endpoint)
+		if e.PID != 0 { // zero for an operation from outside the sandbox
 			text += fmt.Sprintf("  (pid %d)", e.PID)
 		}
 	case TypeCounts:
@@ -50,8 +51,14 @@ func (e Event) Summary() string {
 				text += " (estimated)"
 			}
 		}
-	case TypeDNS, TypeClose, TypeUsage:
-		text = e.measurement()
+	case TypeDNS:
+		text = e.Query + " " + e.Host
+	case TypeClose:
+		text = fmt.Sprintf("%s, sent %s and received %s in %s", endpoint, FormatBytes(e.Sent), FormatBytes(e.Received), FormatDuration(e.Duration))
+	case TypeUsage:
+		if u := e.Usage; u != nil {
+			text = fmt.Sprintf("CPU %s, memory %s, output %s", FormatDuration(u.CPU), FormatBytes(u.Memory), FormatBytes(u.Output))
+		}
 	case TypeApproval:
 		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
 	case TypeCredential:
@@ -94,8 +101,8 @@ func (e Event) Command() string {
 	return command
 }
 
-// deed describes an exit or a system call.
-func (e Event) deed(endpoint string) string {
+// describeCall describes an exit or a system call.
+func (e Event) describeCall(endpoint string) string {
 	if e.ExitCode != nil {
 		return fmt.Sprintf("status %d", *e.ExitCode)
 	}

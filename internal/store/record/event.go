@@ -1,6 +1,8 @@
 package record
 
 import (
+	"net"
+	"strconv"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
@@ -150,4 +152,12 @@ type Event struct {
 	Code   plan.DenialCode `json:"code,omitempty"`
 	Reason string          `json:"reason,omitempty"`
 	Prev   string          `json:"prev"`
+}
+
+// Endpoint returns the host and port of an event.
+func (e Event) Endpoint() string { return net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port))) }
+
+// IsAlarming reports whether a reviewer should not miss the event.
+func (e Event) IsAlarming() bool {
+	return e.Verdict == Deny || e.Type == TypeLimit || e.Type == TypeLost || e.Type == TypeTripwire
 }

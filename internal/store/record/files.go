@@ -20,7 +20,7 @@ const (
 	VerifierOutput = "verifier.log"
 )
 
-// Files lists what the result vouches for, besides the log.
+// Files lists the files whose hashes the result holds, besides the log.
 func (r Result) Files() (files []summary.File) {
 	if r.Workspace != nil && r.Workspace.Patch != nil {
 		files = append(files, *r.Workspace.Patch)
@@ -32,13 +32,13 @@ func (r Result) Files() (files []summary.File) {
 	return files
 }
 
-// A Digest describes what is written to it.
+// A Digest is a writer that computes the size and hash of a file.
 type Digest struct {
 	file summary.File
 	hash hash.Hash
 }
 
-// NewDigest starts on the file with that path in a record.
+// NewDigest returns a digest for the file with that path in a record.
 func NewDigest(path string) *Digest { return &Digest{summary.File{Path: path}, sha256.New()} }
 
 func (d *Digest) Write(p []byte) (int, error) {
@@ -52,7 +52,7 @@ func (d *Digest) File() summary.File {
 	return d.file
 }
 
-// CopyFile writes the file's content to w, and then fails with a [Flaw] if that was not as described.
+// CopyFile writes the file's content to w, and then fails with a [Flaw] if its size or hash is not f's.
 func CopyFile(w io.Writer, from Files, f summary.File) error {
 	if !fs.ValidPath(f.Path) {
 		return flawf("%q is not a file in the record", f.Path)

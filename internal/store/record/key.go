@@ -31,12 +31,13 @@ func (k Key) Public() PublicKey { return PublicKey(k.private.Public().(ed25519.P
 func LoadKey(path string) (Key, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = createKey(path); err == nil {
-			data, err = os.ReadFile(path)
+		if err := createKey(path); err != nil {
+			return Key{}, fmt.Errorf("create the node's key: %w", err)
 		}
+		data, err = os.ReadFile(path)
 	}
 	if err != nil {
-		return Key{}, fmt.Errorf("the node's key: %w", err)
+		return Key{}, fmt.Errorf("read the node's key: %w", err)
 	}
 	if block, _ := pem.Decode(data); block != nil {
 		parsed, _ := x509.ParsePKCS8PrivateKey(block.Bytes)
@@ -59,14 +60,14 @@ func createKey(path string) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	draft := path + "." + rand.Text()
-	err = atomicfile.Write(draft, 0o600, func(w io.Writer) error { return pem.Encode(w, &pem.Block{Type: "PRIVATE KEY", Bytes: der}) })
+	temp := path + "." + rand.Text()
+	err = atomicfile.Write(temp, 0o600, func(w io.Writer) error { return pem.Encode(w, &pem.Block{Type: "PRIVATE KEY", Bytes: der}) })
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft)
+	defer os.Remove(temp)
 	// Unlike a rename, a link leaves the winner of a race in place.
-	if err := os.Link(draft, path); !errors.Is(err, fs.ErrExist) {
+	if err := os.Link(temp, path); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return nil

@@ -16,14 +16,14 @@ import (
 	"time"
 )
 
-// A share is a part of the log's room. Each type of event draws on one, so that a
+// A quota is a part of the log's space. Each type of event counts against one, so that a
 // flood of some cannot crowd out the others. What does not fit is counted.
-type share struct {
+type quota struct {
 	name string
 	size int64
 }
 
-func shareOf(e Event) share {
+func quotaFor(e Event) quota {
 	kind := e.Type
 	if kind == TypeLost && e.Of != "" {
 		kind = e.Of
@@ -32,15 +32,15 @@ func shareOf(e Event) share {
 	}
 	switch kind {
 	case TypeExec, TypeExit, TypeCounts:
-		return share{"processes", 32 << 20}
+		return quota{"processes", 32 << 20}
 	case TypeFile, TypeSocket, TypeSyscall:
-		return share{"system calls", 48 << 20}
+		return quota{"system calls", 48 << 20}
 	case TypeNet, TypeDNS, TypeClose:
-		return share{"connections", 32 << 20}
+		return quota{"connections", 32 << 20}
 	case TypeHTTP: // not approvals, which are few and must survive a flood of requests
-		return share{"requests", 32 << 20}
+		return quota{"requests", 32 << 20}
 	}
-	return share{"the sandbox's life", 16 << 20}
+	return quota{"the sandbox's life", 16 << 20}
 }
 
 // A Log appends to an audit log. It is safe for concurrent use.
@@ -49,7 +49,7 @@ type Log struct {
 	file    *os.File // nil once the log has ended
 	size    int64
 	chain   chain
-	used    map[share]int64
+	used    map[quota]int64
 	dropped map[Type]uint64
 
 	overflowed chan struct{}
@@ -68,13 +68,13 @@ func (c chain) next(line []byte) chain {
 }
 
 // OpenLog opens the audit log of the record at dir. It continues one whose writer
-// died, less any half-written line.
+// died, and drops any half-written line.
 func OpenLog(dir string) (*Log, error) {
 	file, err := os.OpenFile(filepath.Join(dir, AuditFile), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("open the audit log: %w", err)
 	}
-	l := &Log{file: file, used: map[share]int64{}, dropped: map[Type]uint64{}, overflowed: make(chan struct{})}
+	l := &Log{file: file, used: map[quota]int64{}, dropped: map[Type]uint64{}, overflowed: make(chan struct{})}
 	l.overflow = sync.OnceFunc(func() { close(l.overflowed) })
 	for line, err := range lines(file) {
 		if err != nil {
@@ -97,16 +97,21 @@ func (l *Log) Add(e Event) {
 		kind, count = e.Of, e.Count
 		l.overflow()
 	}
-	room, before := shareOf(e), l.size
-	if l.used[room] >= room.size || l.write(e) != nil {
+	q, before := quotaFor(e), l.size
+	written := l.used[q] < q.size
+	if written {
+		written = l.write(e) == nil
+	}
+	if !written {
 		// A guest could claim a loss so great that the count wraps around.
 		l.dropped[kind] += min(count, math.MaxUint64-l.dropped[kind])
 		l.overflow()
 		return
 	}
-	if l.used[room] += l.size - before; l.used[room] >= room.size {
-		// This is said now, for a log whose writer does not live to give the count.
-		reason := fmt.Sprintf("the log's %d MiB for %s are full, so more such events are only counted", room.size>>20, room.name)
+	l.used[q] += l.size - before
+	if l.used[q] >= q.size {
+		// Say so now, in case the writer dies before it can record the count.
+		reason := fmt.Sprintf("the log's %d MiB for %s are full, so more such events are only counted", q.size>>20, q.name)
 		_ = l.write(Event{Type: TypeLimit, Source: Host, Limit: "audit", Reason: reason})
 	}
 }
@@ -134,7 +139,7 @@ func (l *Log) write(e Event) error {
 func (l *Log) End(r *Result) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	err := awaitRoom(func() error {
+	err := retryWhileDiskFull(func() error {
 		for _, kind := range slices.Sorted(maps.Keys(l.dropped)) {
 			if err := l.write(Event{Type: TypeLost, Source: Host, Of: kind, Count: l.dropped[kind], Reason: "the log or its disk was full"}); err != nil {
 				return err
@@ -143,7 +148,9 @@ func (l *Log) End(r *Result) error {
 		}
 		return l.write(Event{Type: TypeEnd, Source: Host, Outcome: r.Outcome, ExitCode: &r.ExitCode, Reason: r.Message})
 	})
-	err = errors.Join(err, l.file.Truncate(l.size), l.file.Sync(), l.file.Close())
+	err = errors.Join(err, l.file.Truncate(l.size))
+	err = errors.Join(err, l.file.Sync())
+	err = errors.Join(err, l.file.Close())
 	l.file, r.AuditHead = nil, l.chain.head
 	if err != nil {
 		return fmt.Errorf("end the audit log: %w", err)

@@ -13,7 +13,7 @@ import (
 	"syscall"
 )
 
-// maxLine is more than the largest event that a guest can send comes to.
+// maxLine is longer than the line for the largest event that a guest can send.
 const maxLine = 8 << 20
 
 // Files are the files of one record, wherever they are.
@@ -110,7 +110,8 @@ func (c *Cursor) Advance(files Files, visit func(e Event, line []byte) error) er
 			return fmt.Errorf("read %s: %w", AuditFile, err)
 		}
 		var e Event
-		switch err := json.Unmarshal(line, &e); {
+		err = json.Unmarshal(line, &e)
+		switch {
 		case err != nil:
 			return c.flaw("this is not an event: %v", err)
 		case e.Seq != c.Seq+1:
@@ -127,7 +128,7 @@ func (c *Cursor) Advance(files Files, visit func(e Event, line []byte) error) er
 	return nil
 }
 
-// flaw is about the next line.
+// flaw returns a [Flaw] that points at the next line.
 func (c *Cursor) flaw(format string, args ...any) error {
 	return flawf("%s:%d: %s", AuditFile, c.Seq+1, fmt.Sprintf(format, args...))
 }

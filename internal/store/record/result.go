@@ -7,7 +7,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"time"
@@ -102,6 +101,15 @@ type Result struct {
 	SealedLate bool `json:"sealed_late,omitempty"`
 }
 
+// A Snapshot identifies what a sandbox started from.
+type Snapshot struct {
+	ID     string `json:"id"`
+	Name   string `json:"name"`
+	Digest string `json:"digest"`
+	// Memory says that a machine was restored, and not started afresh on the files.
+	Memory bool `json:"memory,omitempty"`
+}
+
 // Note adds a remark to the result's message.
 func (r *Result) Note(remark string) {
 	if r.Message != "" {
@@ -147,10 +155,7 @@ func (r Result) encode() ([]byte, error) {
 }
 
 func storeResult(dir string, data []byte) error {
-	return atomicfile.Write(filepath.Join(dir, ResultFile), 0o600, func(w io.Writer) error {
-		_, err := w.Write(data)
-		return err
-	})
+	return atomicfile.WriteFile(filepath.Join(dir, ResultFile), data, 0o600)
 }
 
 // ReadResult returns the result in the record at dir. The error is

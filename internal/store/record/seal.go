@@ -2,19 +2,13 @@ package record
 
 import (
 	"crypto/ed25519"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
-	"io/fs"
 	"path/filepath"
-	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 )
 
-// A seal is the content of seal.json. It signs the very bytes of result.json, which
-// name the hash of the log's last line, and so every line, and that of each other file.
+// A seal is the content of seal.json. It signs the exact bytes of result.json. Those hold
+// the hash of each other file and of the log's last line, which covers every earlier line.
 type seal struct {
 	Key       PublicKey `json:"key"`
 	Signature []byte    `json:"signature"`
@@ -30,188 +24,10 @@ func Seal(dir string, r Result, key Key) error {
 	if err != nil {
 		return err
 	}
-	return awaitRoom(func() error {
+	return retryWhileDiskFull(func() error {
 		if err := atomicfile.WriteJSON(filepath.Join(dir, SealFile), seal{key.Public(), ed25519.Sign(key.private, signed(data))}); err != nil {
 			return err
 		}
 		return storeResult(dir, data)
 	})
-}
-
-// A Condition says how far a record can be believed.
-type Condition string
-
-// The conditions.
-const (
-	// Intact is a record that is as it was when it was sealed.
-	Intact Condition = "intact"
-	// Unsealed is an unbroken log and no more. A sandbox that is running or has
-	// crashed leaves one, but so does anybody who removes the seal and the result.
-	Unsealed Condition = "unsealed"
-	// Tampered is a record that no sandbox can have left, crashed or not.
-	Tampered Condition = "tampered"
-)
-
-// A Finding is what an inspection says of a record.
-type Finding struct {
-	Condition Condition
-	// Reason says why the record is not intact.
-	Reason string
-	// Events counts the lines up to the first flaw.
-	Events uint64
-	// Result is nil if there is none that can be read. Believe it only if the
-	// record is intact.
-	Result *Result
-	// Key made the seal of an intact record, and Trusted says that it was expected.
-	Key     PublicKey
-	Trusted bool
-}
-
-// Inspect checks a record, and calls visit for each event up to the first flaw in
-// its log. The seal must be by one of the trusted keys, if any are given; without
-// them a record that was rewritten whole cannot be told from a true one. An error
-// means that the record could not be read.
-func Inspect(files Files, trusted []PublicKey, visit func(Event)) (Finding, error) {
-	// The result is written last and read first, for a sandbox may end meanwhile.
-	result, resultErr := readFile(files, ResultFile)
-	sealed, sealErr := readFile(files, SealFile)
-	var (
-		end  Cursor
-		last Event
-	)
-	logErr := end.Advance(files, func(e Event, _ []byte) error {
-		last = e
-		visit(e)
-		return nil
-	})
-	if isMissing(resultErr) && sealErr == nil { // it has ended meanwhile
-		result, resultErr = readFile(files, ResultFile)
-	}
-	for _, err := range []error{resultErr, sealErr, logErr} {
-		if _, isFlaw := errors.AsType[Flaw](err); err != nil && !isFlaw && !isMissing(err) {
-			return Finding{}, err
-		}
-	}
-
-	f := Finding{Condition: Intact, Events: end.Seq}
-	if isMissing(resultErr) && isMissing(sealErr) {
-		if isMissing(logErr) {
-			return Finding{}, fmt.Errorf("this is not a record: it has neither %s nor %s", AuditFile, ResultFile)
-		} else if logErr == nil {
-			f.Condition, f.Reason = Unsealed, whyUnsealed(last)
-			return f, nil
-		}
-	}
-	var decodeErr error
-	if r, err := decodeResult(result); err == nil {
-		f.Result = &r
-	} else {
-		decodeErr = err
-	}
-
-	flaw := firstFlaw(map[string]error{AuditFile: logErr, ResultFile: resultErr, SealFile: sealErr})
-	if flaw == nil {
-		f.Key, flaw = checkSeal(sealed, result, trusted)
-	}
-	if flaw == nil && decodeErr != nil {
-		return Finding{}, decodeErr // truly sealed, by a later Paddock
-	}
-	if flaw == nil {
-		flaw = checkEnd(end, last, *f.Result)
-	}
-	if flaw == nil {
-		flaw = checkFiles(files, *f.Result)
-		if _, isFlaw := errors.AsType[Flaw](flaw); flaw != nil && !isFlaw {
-			return Finding{}, flaw
-		}
-	}
-	if flaw != nil {
-		f.Condition, f.Reason = Tampered, flaw.Error()
-	}
-	f.Trusted = flaw == nil && len(trusted) > 0
-	return f, nil
-}
-
-func checkFiles(files Files, r Result) error {
-	for _, f := range r.Files() {
-		if err := CopyFile(io.Discard, files, f); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func isMissing(err error) bool { return errors.Is(err, fs.ErrNotExist) }
-
-func whyUnsealed(last Event) string {
-	if last.Type == TypeEnd {
-		return "the log has its end but no seal or result: they were removed, unless the supervisor died just before it wrote them"
-	}
-	return "the chain is unbroken, but has no end: the sandbox is still running or has crashed, unless the seal, the result and the last lines were all removed"
-}
-
-func firstFlaw(byFile map[string]error) error {
-	for _, name := range Parts() {
-		if err := byFile[name]; isMissing(err) {
-			return flawf("%s is missing from a record that has ended", name)
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func checkSeal(sealed, result []byte, trusted []PublicKey) (PublicKey, error) {
-	var s seal
-	switch err := json.Unmarshal(sealed, &s); {
-	case err != nil:
-		return s.Key, flawf("%s is not a seal: %v", SealFile, err)
-	case !ed25519.Verify(s.Key[:], signed(result), s.Signature):
-		return s.Key, flawf("the signature in %s is not for this %s, so one of the two was changed", SealFile, ResultFile)
-	case len(trusted) > 0 && !slices.Contains(trusted, s.Key):
-		return s.Key, flawf("it was sealed by %s, which is not the expected key", s.Key)
-	}
-	return s.Key, nil
-}
-
-func checkEnd(end Cursor, last Event, r Result) error {
-	switch {
-	case end.cutOff:
-		return end.flaw("the line is cut off")
-	case end.Head == r.AuditHead && last.Type == TypeEnd:
-		return nil
-	case end.Head == r.AuditHead:
-		return flawf("the log was sealed without its end; its disk may have been full")
-	case last.Type != TypeEnd:
-		return flawf("the log stops at event %d, which is not its end: lines were cut off or added", end.Seq)
-	}
-	return flawf("the log's last line is not the one that was sealed: it was changed, or the chain was rewritten")
-}
-
-// Verify returns the number of events in the record at dir, or an error unless it
-// is intact under the key that it names.
-func Verify(dir string) (events uint64, err error) {
-	f, err := Inspect(Dir(dir), nil, func(Event) {})
-	if err == nil && f.Condition != Intact {
-		err = fmt.Errorf("%s is %s: %s", dir, f.Condition, f.Reason)
-	}
-	return f.Events, err
-}
-
-// String says what was found, and what that leaves open.
-func (f Finding) String() string {
-	if f.Condition != Intact {
-		return fmt.Sprintf("%s: %s", f.Condition, f.Reason)
-	}
-	text := fmt.Sprintf("intact: %d events, sealed by %s", f.Events, f.Key)
-	if files := len(f.Result.Files()); files > 0 {
-		text += fmt.Sprintf(", with the %d other files that the result lists", files)
-	}
-	if f.Result.SealedLate {
-		text += "\nThe supervisor died, and the log was ended and sealed later. Its last events may be missing, and a change made in between would not show."
-	}
-	if !f.Trusted {
-		text += "\nThat key was not checked. Give the node's with --key, to rule out a record that was rewritten whole."
-	}
-	return text
 }

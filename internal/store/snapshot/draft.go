@@ -35,23 +35,24 @@ func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, erro
 	if err := ref.check(); err != nil {
 		return nil, err
 	}
-	held, err := s.hold(ctx)
+	lock, err := s.lockStore(ctx)
 	if err != nil {
 		return nil, err
 	}
-	defer flock.Release(held)
+	defer flock.Release(lock)
 
 	d := &Draft{store: s}
 	d.Manifest = Manifest{Version: Version, ID: newID(), Ref: ref, Source: source}
 	d.dir = s.path(dataDir, d.ID)
-	if err := s.admit(d); err != nil {
+	if err := s.makeRoom(d); err != nil {
 		return nil, err
 	}
 	if err := os.Mkdir(d.dir, 0o700); err != nil {
 		return nil, err
 	}
-	if d.lease, err = flock.TryOpen(d.dir, flock.Shared); err == nil {
-		err = d.furnish()
+	d.lease, err = flock.TryOpen(d.dir, flock.Shared)
+	if err == nil {
+		err = d.linkImage()
 	}
 	if err != nil {
 		d.Close()
@@ -60,21 +61,21 @@ func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, erro
 	return d, nil
 }
 
-// furnish gives the draft its own names for its image's files, which then outlive the
-// cache of images and any parent.
-func (d *Draft) furnish() error {
+// linkImage links the image's files into the draft, so that they outlive the image cache
+// and any parent snapshot.
+func (d *Draft) linkImage() error {
 	err := errors.Join(os.Mkdir(d.MachineDir(), 0o755), os.Mkdir(filepath.Join(d.dir, layersDir), 0o700))
 	for _, path := range d.Image.Files() {
-		err = errors.Join(err, share(path, filepath.Join(d.dir, layersDir, filepath.Base(path))))
+		err = errors.Join(err, linkOrCopy(path, filepath.Join(d.dir, layersDir, filepath.Base(path))))
 	}
 	d.Image = relocate(d.Image, d.dir)
 	return err
 }
 
-// share links a file, or copies it if it is on another filesystem.
-func share(from, to string) error {
+// linkOrCopy links a file, or copies it if it is on another filesystem.
+func linkOrCopy(from, to string) error {
 	if err := os.Link(from, to); errors.Is(err, fs.ErrExist) {
-		return nil // names come from contents
+		return nil // files are named by their content
 	} else if !errors.Is(err, syscall.EXDEV) {
 		return err
 	}
@@ -105,22 +106,22 @@ func (d *Draft) Commit(ctx context.Context) error {
 	if d.Disk == nil && (d.Kind() == Named || !d.HasMemory()) {
 		return fmt.Errorf("%s has no disk", d.Ref)
 	}
-	// These two are soon made again, and are wanted in a hurry.
+	// These two kinds are cheap to make again and must be quick to save, so they are not synced.
 	if kind := d.Kind(); kind == Fork || kind == Boot {
 		d.HostBoot = hostBoot()
 	}
 	d.CreatedAt = time.Now().UTC()
 	d.Digest = d.digest()
-	if err := d.settle(); err != nil {
+	if err := d.writeManifest(); err != nil {
 		return fmt.Errorf("save %s: %w", d.Ref, err)
 	}
 
-	held, err := d.store.hold(ctx)
+	lock, err := d.store.lockStore(ctx)
 	if err != nil {
 		return err
 	}
-	defer flock.Release(held)
-	if err := d.store.admit(d); err != nil {
+	defer flock.Release(lock)
+	if err := d.store.makeRoom(d); err != nil {
 		return err
 	}
 	name := d.store.namePath(d.Ref)
@@ -134,8 +135,8 @@ func (d *Draft) Commit(ctx context.Context) error {
 	return d.sync(filepath.Dir(name))
 }
 
-// settle makes the files durable, and only then writes the manifest.
-func (d *Draft) settle() error {
+// writeManifest makes the files durable, and only then writes the manifest.
+func (d *Draft) writeManifest() error {
 	err := filepath.WalkDir(d.dir, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil {
 			return err
@@ -153,10 +154,16 @@ func (d *Draft) settle() error {
 		return err
 	}
 	path := filepath.Join(d.dir, manifestFile)
-	if err := errors.Join(os.WriteFile(path+".new", data, 0o444), d.sync(path+".new")); err != nil {
+	if err := os.WriteFile(path+".new", data, 0o444); err != nil {
 		return err
 	}
-	return errors.Join(os.Rename(path+".new", path), d.sync(d.dir), d.sync(filepath.Dir(d.dir)))
+	if err := d.sync(path + ".new"); err != nil {
+		return err
+	}
+	if err := os.Rename(path+".new", path); err != nil {
+		return err
+	}
+	return errors.Join(d.sync(d.dir), d.sync(filepath.Dir(d.dir)))
 }
 
 func (d *Draft) sync(path string) error {
@@ -167,7 +174,8 @@ func (d *Draft) sync(path string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(f.Sync(), f.Close())
+	defer f.Close()
+	return f.Sync()
 }
 
 // Close ends the lease, and discards a draft that was not committed.

@@ -31,17 +31,17 @@ type Entry struct {
 	Problem string `json:"problem,omitempty"`
 
 	named bool
-	newer bool // of a later release, which alone can tell whether it is wanted
+	newer bool // written by a later release, so this one never removes it
 }
 
 // List returns the snapshots of all namespaces, the least recently used first.
 func (s *Store) List() ([]*Entry, error) {
-	entries, err := s.survey()
+	entries, err := s.scan()
 	return slices.DeleteFunc(entries, func(e *Entry) bool { return !e.named }), err
 }
 
-// survey is like List, but includes drafts and what has lost its name.
-func (s *Store) survey() ([]*Entry, error) {
+// scan is like List, but includes drafts and what has lost its name.
+func (s *Store) scan() ([]*Entry, error) {
 	dirs, err := os.ReadDir(s.path(dataDir))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
@@ -80,7 +80,8 @@ func (s *Store) names() (map[string]Ref, error) {
 		if err == nil && entry.Type() == fs.ModeSymlink {
 			ref := Ref{filepath.Dir(name), entry.Name()}
 			var id string
-			if id, err = os.Readlink(s.namePath(ref)); err == nil {
+			id, err = os.Readlink(s.namePath(ref))
+			if err == nil {
 				names[id] = ref
 			}
 		}
@@ -120,52 +121,57 @@ func (s *Store) measure(entries []*Entry) {
 			continue
 		}
 		// A draft has no namespace yet, so its share would be in no quota.
-		payers := slices.DeleteFunc(slices.Clone(f.owners), func(e *Entry) bool { return e.Namespace == "" })
-		if len(payers) == 0 {
-			payers = f.owners
+		charged := slices.DeleteFunc(slices.Clone(f.owners), func(e *Entry) bool { return e.Namespace == "" })
+		if len(charged) == 0 {
+			charged = f.owners
 		}
-		for _, e := range payers {
-			e.Size += plan.Size(f.stat.Blocks * 512 / int64(len(payers)))
+		for _, e := range charged {
+			e.Size += plan.Size(f.stat.Blocks * 512 / int64(len(charged)))
 		}
 	}
 }
 
-// discard removes a snapshot unless it is leased. The caller holds the store.
+// discard removes a snapshot unless it is leased. The caller holds the store's lock.
 func (s *Store) discard(e *Entry) bool {
 	dir := s.path(dataDir, e.ID)
-	sole, err := flock.TryOpen(dir, flock.Exclusive)
+	lock, err := flock.TryOpen(dir, flock.Exclusive)
 	if err != nil {
 		return false
 	}
-	defer flock.Release(sole)
-	if e.named && os.Remove(s.namePath(e.Ref)) != nil {
-		return false
+	defer flock.Release(lock)
+	if e.named {
+		if err := os.Remove(s.namePath(e.Ref)); err != nil {
+			return false
+		}
 	}
 	// The manifest goes first, so that what a crash leaves does not look whole.
-	return os.RemoveAll(filepath.Join(dir, manifestFile)) == nil && os.RemoveAll(dir) == nil
+	if err := os.RemoveAll(filepath.Join(dir, manifestFile)); err != nil {
+		return false
+	}
+	return os.RemoveAll(dir) == nil
 }
 
 func (e *Entry) cached() bool { return e.named && e.Kind() != Named }
 
-// spare reports whether the entry may go to make room.
-func (e *Entry) spare() bool {
+// evictable reports whether the entry may go to make room.
+func (e *Entry) evictable() bool {
 	return e.cached() && !e.newer && (e.Kind() != Fork || time.Since(e.CreatedAt) > forkGrace)
 }
 
-// A census is the store's entries, as they are removed by one who holds it.
-type census struct {
+// An inventory tracks the store's entries while the holder of its lock removes some.
+type inventory struct {
 	store   *Store
 	entries []*Entry
 	removed Collected
 }
 
-// takeCensus removes the garbage, and returns what is left.
-func (s *Store) takeCensus() (*census, error) {
-	entries, err := s.survey()
+// takeInventory removes the garbage, and returns what is left.
+func (s *Store) takeInventory() (*inventory, error) {
+	entries, err := s.scan()
 	if err != nil {
 		return nil, err
 	}
-	c := &census{store: s, entries: entries}
+	c := &inventory{store: s, entries: entries}
 	c.evict(func(e *Entry) bool { return !e.named })
 	names, err := s.names()
 	for id, ref := range names {
@@ -178,9 +184,12 @@ func (s *Store) takeCensus() (*census, error) {
 
 // evict removes the entries that are not leased and should go, asking about the least
 // recently used first.
-func (c *census) evict(should func(*Entry) bool) {
+func (c *inventory) evict(should func(*Entry) bool) {
 	for _, e := range slices.Clone(c.entries) {
-		if !e.newer && should(e) && c.store.discard(e) {
+		if e.newer || !should(e) {
+			continue
+		}
+		if removed := c.store.discard(e); removed {
 			c.entries = slices.DeleteFunc(c.entries, func(other *Entry) bool { return other == e })
 			c.removed.Snapshots++
 			c.removed.Size += e.Size
@@ -188,7 +197,7 @@ func (c *census) evict(should func(*Entry) bool) {
 	}
 }
 
-func (c *census) total(counts func(*Entry) bool) (n int, size plan.Size) {
+func (c *inventory) total(counts func(*Entry) bool) (n int, size plan.Size) {
 	for _, e := range c.entries {
 		if counts(e) {
 			n, size = n+1, size+e.Size
@@ -198,17 +207,17 @@ func (c *census) total(counts func(*Entry) bool) (n int, size plan.Size) {
 }
 
 // trim brings the cache entries within the store's limit, with room for extra.
-func (c *census) trim(extra plan.Size) {
+func (c *inventory) trim(extra plan.Size) {
 	c.evict(func(e *Entry) bool {
 		_, size := c.total((*Entry).cached)
-		return e.spare() && c.store.CacheLimit > 0 && size+extra > c.store.CacheLimit
+		return e.evictable() && c.store.CacheLimit > 0 && size+extra > c.store.CacheLimit
 	})
 }
 
-// admit makes room for a draft as it now is, or says why there is none. The caller
-// holds the store.
-func (s *Store) admit(d *Draft) error {
-	c, err := s.takeCensus()
+// makeRoom makes room for a draft as it now is, or says why there is none. The caller
+// holds the store's lock.
+func (s *Store) makeRoom(d *Draft) error {
+	c, err := s.takeInventory()
 	if err != nil {
 		return err
 	}
@@ -224,7 +233,7 @@ func (s *Store) admit(d *Draft) error {
 			return err
 		}
 	}
-	c.evict(func(e *Entry) bool { return e.spare() && s.free() < headroom })
+	c.evict(func(e *Entry) bool { return e.evictable() && s.free() < headroom })
 	if free := s.free(); free < headroom {
 		return wire.NoSpace.Errorf("no space for %s: the state directory has %s free, and %s must stay so; run `paddock gc`", d.Ref, free, headroom)
 	}
@@ -232,9 +241,9 @@ func (s *Store) admit(d *Draft) error {
 }
 
 // fitQuota evicts the namespace's own cache entries, if that lets the draft in.
-func (c *census) fitQuota(d *Draft, own plan.Size) error {
+func (c *inventory) fitQuota(d *Draft, own plan.Size) error {
 	quota := d.Plan.Storage.Quota
-	fellow := func(e *Entry) bool { return e.Namespace == d.Namespace && e.ID != d.ID }
+	sameNamespace := func(e *Entry) bool { return e.Namespace == d.Namespace && e.ID != d.ID }
 	check := func(counts func(*Entry) bool) error {
 		switch n, size := c.total(counts); {
 		case n >= quota.Snapshots:
@@ -246,17 +255,17 @@ func (c *census) fitQuota(d *Draft, own plan.Size) error {
 		}
 		return nil
 	}
-	if err := check(func(e *Entry) bool { return fellow(e) && !e.spare() }); err != nil {
+	if err := check(func(e *Entry) bool { return sameNamespace(e) && !e.evictable() }); err != nil {
 		return err
 	}
-	c.evict(func(e *Entry) bool { return fellow(e) && e.spare() && check(fellow) != nil })
-	return check(fellow)
+	c.evict(func(e *Entry) bool { return sameNamespace(e) && e.evictable() && check(sameNamespace) != nil })
+	return check(sameNamespace)
 }
 
 func (s *Store) free() plan.Size {
 	var stat syscall.Statfs_t
 	if syscall.Statfs(s.dir, &stat) != nil {
-		return headroom // a write will tell
+		return headroom // assume that there is space; a write will fail if not
 	}
 	return plan.Size(stat.Bavail) * plan.Size(stat.Bsize)
 }
@@ -274,12 +283,12 @@ func (s *Store) Collect(ctx context.Context, unusedFor time.Duration) (Collected
 	if _, err := os.Stat(s.dir); errors.Is(err, fs.ErrNotExist) {
 		return Collected{}, nil
 	}
-	held, err := s.hold(ctx)
+	lock, err := s.lockStore(ctx)
 	if err != nil {
 		return Collected{}, err
 	}
-	defer flock.Release(held)
-	c, err := s.takeCensus()
+	defer flock.Release(lock)
+	c, err := s.takeInventory()
 	if err != nil {
 		return Collected{}, fmt.Errorf("collect snapshots: %w", err)
 	}

@@ -19,7 +19,7 @@ import (
 const (
 	dataDir  = "data"
 	namesDir = "names"
-	turnsDir = "turns"
+	locksDir = "turns"
 
 	manifestFile = "manifest.json"
 	layersDir    = "layers"
@@ -41,8 +41,8 @@ func (s *Store) path(elem ...string) string { return filepath.Join(s.dir, filepa
 
 func (s *Store) namePath(ref Ref) string { return s.path(namesDir, ref.Namespace, ref.Name) }
 
-// hold gives the caller the sole right to add and remove snapshots.
-func (s *Store) hold(ctx context.Context) (*os.File, error) {
+// lockStore gives the caller the sole right to add and remove snapshots.
+func (s *Store) lockStore(ctx context.Context) (*os.File, error) {
 	if err := os.MkdirAll(s.path(dataDir), 0o700); err != nil {
 		return nil, err
 	}
@@ -54,17 +54,17 @@ func (s *Store) Open(ctx context.Context, ref Ref) (*Snapshot, error) {
 	if err := ref.check(); err != nil {
 		return nil, err
 	}
+	var snap *Snapshot
 	id, err := os.Readlink(s.namePath(ref))
 	if err == nil {
-		var snap *Snapshot
-		if snap, err = s.lease(ctx, id); err == nil {
-			return snap, nil
-		}
+		snap, err = s.lease(ctx, id)
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%s %w", ref, ErrNotFound)
+	} else if err != nil {
+		return nil, fmt.Errorf("%s: %w", ref, err)
 	}
-	return nil, fmt.Errorf("%s: %w", ref, err)
+	return snap, nil
 }
 
 // Use takes another lease on a snapshot, even one that has lost its name since.
@@ -77,17 +77,18 @@ func (s *Store) Use(ctx context.Context, from Origin) (*Snapshot, error) {
 }
 
 func (s *Store) lease(ctx context.Context, id string) (*Snapshot, error) {
-	snap := &Snapshot{dir: s.path(dataDir, filepath.Base(id))}
-	var err error
-	if snap.lease, err = flock.Open(ctx, snap.dir, flock.Shared); err != nil {
+	dir := s.path(dataDir, filepath.Base(id))
+	lease, err := flock.Open(ctx, dir, flock.Shared)
+	if err != nil {
 		return nil, err
 	}
-	if snap.Manifest, err = readManifest(snap.dir); err != nil {
-		snap.Close()
+	manifest, err := readManifest(dir)
+	if err != nil {
+		flock.Release(lease)
 		return nil, err
 	}
-	_ = os.Chtimes(snap.dir, time.Time{}, time.Now()) // at worst it is evicted early
-	return snap, nil
+	_ = os.Chtimes(dir, time.Time{}, time.Now()) // at worst it is evicted early
+	return &Snapshot{Manifest: manifest, dir: dir, lease: lease}, nil
 }
 
 // readManifest fails with fs.ErrNotExist for a snapshot that is not, or no longer, whole.
@@ -96,7 +97,8 @@ func readManifest(dir string) (m Manifest, err error) {
 	if err != nil {
 		return m, err
 	}
-	switch err = versioned.Decode(data, Version, &m); {
+	err = versioned.Decode(data, Version, &m)
+	switch {
 	case errors.Is(err, versioned.ErrNewer):
 		return m, err
 	case m.HostBoot != "" && m.HostBoot != hostBoot():
@@ -126,11 +128,11 @@ func (s *Store) Remove(ctx context.Context, ref Ref) error {
 	if err := ref.check(); err != nil {
 		return err
 	}
-	held, err := s.hold(ctx)
+	lock, err := s.lockStore(ctx)
 	if err != nil {
 		return err
 	}
-	defer flock.Release(held)
+	defer flock.Release(lock)
 	id, err := os.Readlink(s.namePath(ref))
 	if err != nil {
 		return fmt.Errorf("%s %w", ref, ErrNotFound)
@@ -142,20 +144,23 @@ func (s *Store) Remove(ctx context.Context, ref Ref) error {
 	return nil
 }
 
-// TryLock is like Lock, but fails at once if somebody has the turn.
-func (s *Store) TryLock(ctx context.Context, ref Ref) (end func(), err error) {
+// TryLock is like Lock, but fails at once if somebody holds the lock.
+func (s *Store) TryLock(ctx context.Context, ref Ref) (unlock func(), err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	return s.Lock(ctx, ref, func() { cancel(flock.ErrBusy) })
 }
 
-// Lock waits until nobody else on the node has the turn for ref, so that what many
-// want at once is made once. Waiting, unless it is nil, is called while somebody has.
-func (s *Store) Lock(ctx context.Context, ref Ref, waiting func()) (end func(), err error) {
-	if err := errors.Join(ref.check(), os.MkdirAll(s.path(turnsDir), 0o700)); err != nil {
+// Lock takes the node's lock on a name, so that a snapshot that many want at once is made
+// only once. It calls waiting, unless that is nil, while somebody else holds the lock.
+func (s *Store) Lock(ctx context.Context, ref Ref, waiting func()) (unlock func(), err error) {
+	if err := ref.check(); err != nil {
 		return nil, err
 	}
-	path := s.path(turnsDir, ref.Namespace+":"+ref.Name)
+	if err := os.MkdirAll(s.path(locksDir), 0o700); err != nil {
+		return nil, err
+	}
+	path := s.path(locksDir, ref.Namespace+":"+ref.Name)
 	for {
 		f, err := os.Create(path)
 		if err != nil {
@@ -167,7 +172,7 @@ func (s *Store) Lock(ctx context.Context, ref Ref, waiting func()) (end func(), 
 		}
 		if flock.StillAt(f, path) {
 			return func() {
-				_ = os.Remove(path) // or the next to have the turn does
+				_ = os.Remove(path) // if this fails, the next holder removes it
 				flock.Release(f)
 			}, nil
 		}

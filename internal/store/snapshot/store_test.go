@@ -125,7 +125,7 @@ func TestKilledWriterLeavesNothing(t *testing.T) {
 		d, err := draft(t, NewStore(dir), "a", roomy)
 		must(t, err)
 		if d.Digest = d.digest(); os.Getenv(stepVariable) == "manifest" {
-			must(t, d.settle())
+			must(t, d.writeManifest())
 		}
 		must(t, syscall.Kill(os.Getpid(), syscall.SIGKILL))
 	}

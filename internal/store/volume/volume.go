@@ -61,8 +61,8 @@ type Formatter func(ctx context.Context, path string, size plan.Size) error
 // NewStore returns the store in dir, which is made when it is first needed.
 func NewStore(dir string) *Store { return &Store{dir} }
 
-// hold gives the caller the sole right to lock, add and remove volumes.
-func (s *Store) hold(ctx context.Context) (*os.File, error) {
+// lockStore gives the caller the sole right to lock, add and remove volumes.
+func (s *Store) lockStore(ctx context.Context) (*os.File, error) {
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -70,7 +70,10 @@ func (s *Store) hold(ctx context.Context) (*os.File, error) {
 }
 
 func (s *Store) locate(namespace, name string) (string, error) {
-	return filepath.Join(s.dir, namespace, name), cmp.Or(plan.CheckName(namespace), plan.CheckName(name))
+	if err := plan.CheckName(namespace); err != nil {
+		return "", err
+	}
+	return filepath.Join(s.dir, namespace, name), plan.CheckName(name)
 }
 
 func read(dir string) (info Info, err error) {
@@ -101,11 +104,11 @@ func (s *Store) Acquire(ctx context.Context, p plan.Plan, wanted plan.NamedVolum
 	if err != nil {
 		return nil, err
 	}
-	held, err := s.hold(ctx)
+	storeLock, err := s.lockStore(ctx)
 	if err != nil {
 		return nil, err
 	}
-	defer flock.Release(held)
+	defer flock.Release(storeLock)
 
 	info, err := read(dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -125,8 +128,11 @@ func (s *Store) Acquire(ctx context.Context, p plan.Plan, wanted plan.NamedVolum
 		return nil, err
 	}
 	info.UsedAt, info.Sandbox, info.WrittenByVM = time.Now().UTC(), sandbox, vm
-	// No crash may leave a VM's writes without the mark.
-	if err := errors.Join(atomicfile.WriteJSON(filepath.Join(dir, infoFile), info), lock.Sync()); err != nil {
+	err = atomicfile.WriteJSON(filepath.Join(dir, infoFile), info)
+	if err == nil {
+		err = lock.Sync() // WrittenByVM must be durable before a VM writes
+	}
+	if err != nil {
 		flock.Release(lock)
 		return nil, fmt.Errorf("%s: %w", info, err)
 	}
@@ -141,7 +147,7 @@ func lockIdle(dir string, info Info) (*os.File, error) {
 	return lock, err
 }
 
-// create makes a volume's disk, which is not a volume until it is described.
+// create makes a volume's disk. The volume exists only once its description is written.
 func (s *Store) create(ctx context.Context, dir string, storage plan.Storage, wanted plan.NamedVolume, format Formatter) (Info, error) {
 	info := Info{
 		Version: Version, Namespace: storage.Namespace, Name: wanted.Name, CreatedAt: time.Now().UTC(),
@@ -159,7 +165,11 @@ func (s *Store) create(ctx context.Context, dir string, storage plan.Storage, wa
 		return info, fmt.Errorf("no room for %s: the namespace's would take %s on this node, and its profile's storage.max_volume_space is %s; "+
 			"ask for less, or remove some", info, total, storage.Quota.VolumeSpace)
 	}
-	if err = errors.Join(os.RemoveAll(dir), os.MkdirAll(dir, 0o700)); err == nil {
+	err = os.RemoveAll(dir)
+	if err == nil {
+		err = os.MkdirAll(dir, 0o700)
+	}
+	if err == nil {
 		err = format(ctx, filepath.Join(dir, diskFile), info.Size)
 	}
 	if err != nil {
@@ -171,11 +181,11 @@ func (s *Store) create(ctx context.Context, dir string, storage plan.Storage, wa
 // List returns the volumes of all namespaces, by name. It goes on past those that it
 // cannot read.
 func (s *Store) List(ctx context.Context) ([]Info, error) {
-	held, err := s.hold(ctx) // or looking at a lock could get in a sandbox's way
+	storeLock, err := s.lockStore(ctx) // so that testing a volume's lock cannot make an Acquire fail
 	if err != nil {
 		return nil, err
 	}
-	defer flock.Release(held)
+	defer flock.Release(storeLock)
 	return s.list("*")
 }
 
@@ -192,7 +202,8 @@ func (s *Store) list(namespaces string) (volumes []Info, failed error) {
 			continue
 		}
 		lock, err := lockIdle(dir, info)
-		if info.InUse = errors.Is(err, ErrInUse); err == nil {
+		info.InUse = errors.Is(err, ErrInUse)
+		if err == nil {
 			flock.Release(lock)
 		}
 		volumes = append(volumes, info)
@@ -206,11 +217,11 @@ func (s *Store) Remove(ctx context.Context, namespace, name string) error {
 	if err != nil {
 		return err
 	}
-	held, err := s.hold(ctx)
+	storeLock, err := s.lockStore(ctx)
 	if err != nil {
 		return err
 	}
-	defer flock.Release(held)
+	defer flock.Release(storeLock)
 
 	info, _ := read(dir) // one that is damaged can be removed too
 	info.Namespace, info.Name = namespace, name
@@ -221,5 +232,9 @@ func (s *Store) Remove(ctx context.Context, namespace, name string) error {
 		return err
 	}
 	defer flock.Release(lock)
-	return errors.Join(os.RemoveAll(filepath.Join(dir, infoFile)), os.RemoveAll(dir))
+	// The description goes first, so that what a crash leaves is not a volume.
+	if err := os.RemoveAll(filepath.Join(dir, infoFile)); err != nil {
+		return err
+	}
+	return os.RemoveAll(dir)
 }

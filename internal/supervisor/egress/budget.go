@@ -13,21 +13,21 @@ import (
 // A budget is what a task has used of one credential.
 type budget struct {
 	plan.Credential
-	pace *rate.Limiter
+	limiter *rate.Limiter
 
 	mu               sync.Mutex
 	requests, tokens int
 }
 
 func newBudget(c plan.Credential) *budget {
-	b := &budget{Credential: c, pace: rate.NewLimiter(rate.Inf, 0)}
+	b := &budget{Credential: c, limiter: rate.NewLimiter(rate.Inf, 0)}
 	if n := c.MaxRequestsPerMinute; n > 0 {
-		b.pace = rate.NewLimiter(rate.Limit(float64(n)/60), n)
+		b.limiter = rate.NewLimiter(rate.Limit(float64(n)/60), n)
 	}
 	return b
 }
 
-// take counts a request, or returns a refusal. One that is then not sent is given back.
+// take counts a request, or returns a denial. The caller refunds one that it does not send.
 func (b *budget) take() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -37,8 +37,8 @@ func (b *budget) take() error {
 	if b.MaxRequests > 0 && b.requests >= b.MaxRequests {
 		return denyf(plan.DenyRequestBudget, "the task has used all %d requests of credential %q; the operator can raise max_requests in that credential's block", b.MaxRequests, b.Name)
 	}
-	if !b.pace.Allow() {
-		wait := time.Duration((1-b.pace.Tokens())/float64(b.pace.Limit())*float64(time.Second)).Truncate(time.Second) + time.Second
+	if !b.limiter.Allow() {
+		wait := time.Duration((1-b.limiter.Tokens())/float64(b.limiter.Limit())*float64(time.Second)).Truncate(time.Second) + time.Second
 		reason := fmt.Sprintf("credential %q permits %d requests a minute; try again in %s, or have the operator raise max_requests_per_minute",
 			b.Name, b.MaxRequestsPerMinute, wait)
 		return denial{code: plan.DenyRequestRate, reason: reason, retryAfter: wait}
@@ -47,7 +47,7 @@ func (b *budget) take() error {
 	return nil
 }
 
-func (b *budget) giveBack() {
+func (b *budget) refund() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.requests--

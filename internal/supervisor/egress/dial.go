@@ -13,25 +13,17 @@ import (
 
 // serveDial decides on one connection, and records that before it answers.
 func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *wire.Stream) error {
-	var verdict plan.Verdict
-	var route gateway.Route
 	event, err := netEvent(target)
+	var route gateway.Route
 	if err == nil {
-		verdict = s.Plan.Egress.Connect(target.Host, target.Port)
-		err = enforce(verdict)
-	}
-	if err == nil {
-		err = s.spendConnection()
-	}
-	if err == nil {
-		route, err = s.route(ctx, target)
+		route, event.Reason, err = s.decideDial(ctx, target)
 	}
 
 	if d, ok := errors.AsType[denial](err); ok {
 		s.recordDenial(ctx, event, d)
 		return stream.Send(gateway.Route{Refusal: gateway.Refusal(d.reason)})
 	}
-	event.Verdict, event.Reason = record.Allow, verdict.Reason
+	event.Verdict = record.Allow
 	if err != nil {
 		event.Reason += ", but " + err.Error()
 	}
@@ -55,6 +47,20 @@ func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *w
 	return nil
 }
 
+// decideDial returns the route to a target, and why the plan allows it. An error other
+// than a denial means that the target is allowed and cannot be reached.
+func (s *server) decideDial(ctx context.Context, target gateway.Target) (route gateway.Route, reason string, err error) {
+	verdict := s.Plan.Egress.Connect(target.Host, target.Port)
+	if err := enforce(verdict); err != nil {
+		return route, "", err
+	}
+	if err := s.spendConnection(); err != nil {
+		return route, "", err
+	}
+	route, err = s.route(ctx, target)
+	return route, verdict.Reason, err
+}
+
 // spendConnection counts a connection, unless that would break a budget.
 func (s *server) spendConnection() error {
 	s.mu.Lock()
@@ -63,7 +69,7 @@ func (s *server) spendConnection() error {
 	if s.connections >= budget.Connections {
 		return denyf(plan.DenyConnectionBudget, "the task has made its budget of %d connections; raise max_connections in the egress block", budget.Connections)
 	}
-	if !s.pace.Allow() {
+	if !s.limiter.Allow() {
 		return denyf(plan.DenyConnectionRate, "the task is over its budget of %d new connections a second; slow down, or raise max_connections_per_second in the egress block", budget.ConnectionsPerSecond)
 	}
 	s.connections++

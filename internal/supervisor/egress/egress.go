@@ -28,7 +28,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Config describes one sandbox's way out. Its functions are called concurrently,
+// Config describes one sandbox's egress. Its functions are called concurrently,
 // and may still be called just after serving has ended.
 type Config struct {
 	Plan plan.Plan
@@ -55,18 +55,18 @@ type Config struct {
 	Task      string
 	// Record adds an event to the audit log. It does not block for long.
 	Record func(record.Event)
-	// Traffic is told of each connection. It may be nil if nobody will settle it.
+	// Traffic counts the open connections. It may be nil if the caller will not flush it.
 	Traffic *Traffic
-	// GatewayState passes on what the workload may have cached. It may be nil.
+	// GatewayState loads and saves the gateway's CA and names. It may be nil.
 	GatewayState *GatewayState
 
-	resolver *net.Resolver // nil but in tests
+	resolver *net.Resolver // set only by tests
 }
 
 type server struct {
 	Config
 	proxy     *proxy
-	pace      *rate.Limiter // of new connections
+	limiter   *rate.Limiter // of new connections
 	denials   *rate.Limiter
 	budgets   map[string]*budget // by credential
 	rootsSent atomic.Bool
@@ -81,7 +81,7 @@ func (cfg Config) Check() error {
 	return err
 }
 
-// ErrGatewayEnded is the error of Serve when the gateway hangs up without a word.
+// ErrGatewayEnded is the error of Serve when the gateway hangs up before its hello.
 var ErrGatewayEnded = errors.New("the gateway ended before it was ready")
 
 // Serve answers a gateway in the background until ctx or the connection ends, and
@@ -148,7 +148,7 @@ func newServer(cfg Config) (*server, error) {
 	return &server{
 		Config:  cfg,
 		proxy:   proxy,
-		pace:    rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		limiter: rate.NewLimiter(rate.Limit(perSecond), perSecond),
 		denials: rate.NewLimiter(denialsPerSecond, denialBurst),
 		budgets: budgets,
 	}, nil

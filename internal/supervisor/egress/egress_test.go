@@ -108,7 +108,7 @@ func TestVet(t *testing.T) {
 		"169.254.169.254:80": "link-local",
 	} {
 		addr := netip.MustParseAddrPort(endpoint)
-		if err := s.vet(gateway.Target{Host: "a.test", Port: addr.Port()}, addr.Addr(), own); !strings.Contains(fmt.Sprint(err), want) {
+		if err := s.checkAddress(gateway.Target{Host: "a.test", Port: addr.Port()}, addr.Addr(), own); !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("%s: got %v, want %s", endpoint, err, want)
 		}
 	}

@@ -97,6 +97,9 @@ func newSandbox(t testing.TB, o options) (*sandbox, Config) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			s.events = append(s.events, e)
+			if isDenial(e) != slices.Contains(plan.DenialCodes(), e.Code) {
+				t.Errorf("every denial, and nothing else, must have a code: %+v", e)
+			}
 		},
 		Permit: func(addr netip.AddrPort) (func(), error) {
 			s.mu.Lock()

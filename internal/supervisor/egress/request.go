@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
@@ -15,7 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// A call is one intercepted request, from the gateway's asking to its last report.
+// A call is one intercepted request, from the gateway's question to its last report.
 type call struct {
 	*server
 	gateway.Request
@@ -29,14 +30,14 @@ type call struct {
 // recorded, whatever the gateway does or fails to do next.
 func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
 	c := &call{server: s, Request: req, stream: stream, reports: make(chan gateway.Report)}
-	wanted, withdraw := context.WithCancel(ctx)
+	requestCtx, withdraw := context.WithCancel(ctx)
 	defer withdraw()
 	go func() {
 		defer withdraw()
-		c.listen(wanted)
+		c.receiveReports(requestCtx)
 	}()
 
-	grant, err := c.decide(wanted)
+	grant, err := c.decide(requestCtx)
 	if d, ok := errors.AsType[denial](err); ok {
 		s.recordDenial(ctx, c.event, d)
 		return stream.Send(gateway.Grant{Refusal: gateway.Refusal(d.reason), RetryAfter: d.retryAfter})
@@ -47,8 +48,8 @@ func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *
 		s.record(c.event)
 		return err
 	}
-	if stream.Send(grant) == nil {
-		c.follow()
+	if err := stream.Send(grant); err == nil {
+		c.applyReports()
 	}
 	if c.event.Status < 100 || c.event.Status > 999 {
 		c.event.Status, c.event.Reason = 0, "no reply was reported"
@@ -57,11 +58,11 @@ func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *
 	return stream.Send(wire.None{})
 }
 
-func (c *call) listen(ctx context.Context) {
+func (c *call) receiveReports(ctx context.Context) {
 	defer close(c.reports)
 	for {
 		var report gateway.Report
-		if c.stream.Receive(&report) != nil {
+		if err := c.stream.Receive(&report); err != nil {
 			return
 		}
 		select {
@@ -72,8 +73,8 @@ func (c *call) listen(ctx context.Context) {
 	}
 }
 
-// follow takes the gateway's reports, and answers all but the last.
-func (c *call) follow() {
+// applyReports takes the gateway's reports, and answers all but the last.
+func (c *call) applyReports() {
 	charged := 0
 	for report := range c.reports {
 		c.event.Status = report.Status
@@ -82,7 +83,10 @@ func (c *call) follow() {
 			c.budget.charge(report.Usage.Tokens() - charged)
 			charged = max(charged, report.Usage.Tokens())
 		}
-		if !report.More || c.stream.Send(wire.None{}) != nil {
+		if !report.More {
+			return
+		}
+		if err := c.stream.Send(wire.None{}); err != nil {
 			return
 		}
 	}
@@ -108,11 +112,11 @@ func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
 	}
 	if !c.TLS || c.asksForEcho() {
 		// It gets no secret, but could carry a key of the workload's own to any path.
-		return grant, c.judge(credential)
+		return grant, c.checkScope(credential)
 	}
 
 	c.event.Credential = credential.Name
-	if err := c.judge(credential); err != nil {
+	if err := c.checkScope(credential); err != nil {
 		return grant, err
 	}
 	// Nobody is asked to approve what the budget would refuse.
@@ -120,19 +124,22 @@ func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
 	if err := c.budget.take(); err != nil {
 		return grant, err
 	}
-	if err = c.awaitApproval(ctx, credential); err == nil {
-		grant, err = c.lend(ctx, credential)
+	if err := c.awaitApproval(ctx, credential); err != nil {
+		c.budget.refund()
+		return grant, err
 	}
+	grant, err = c.injectSecret(ctx, credential)
 	if err != nil {
-		c.budget.giveBack()
+		c.budget.refund()
+		return grant, fmt.Errorf("credential %q is not available: %w", credential.Name, err)
 	}
-	return grant, err
+	return grant, nil
 }
 
 var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
 
 // decideLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
-// apply to it, so it is lent no secret: the gateway uses that of the redirected request.
+// apply to it, so it gets no secret: the gateway uses that of the redirected request.
 func (c *call) decideLookup(credential plan.Credential, bound bool) error {
 	if c.Target.Host != plan.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
 		return denyf(plan.DenyGatewayFault, "the gateway may look up only the names of GitHub's repositories")
@@ -144,18 +151,15 @@ func (c *call) decideLookup(credential plan.Credential, bound bool) error {
 	return c.budgets[credential.Name].take()
 }
 
+// asksForEcho reports whether the upstream would send the request back. TRACK is IIS's TRACE.
 func (c *call) asksForEcho() bool {
-	for _, method := range c.Methods() {
-		// TRACK is IIS's name for TRACE.
-		if strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK") {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(c.Methods(), func(m string) bool {
+		return strings.EqualFold(m, http.MethodTrace) || strings.EqualFold(m, "TRACK")
+	})
 }
 
-// judge returns a refusal unless the credential is for this request, under each of its methods.
-func (c *call) judge(credential plan.Credential) error {
+// checkScope returns a denial unless the credential is for this request, under each of its methods.
+func (c *call) checkScope(credential plan.Credential) error {
 	for _, method := range c.Methods() {
 		if err := enforce(credential.Request(c.Target, method, c.Path)); err != nil {
 			return err
@@ -175,7 +179,7 @@ func (c *call) judge(credential plan.Credential) error {
 	return nil
 }
 
-// awaitApproval returns a refusal if the request needs approval and does not get it.
+// awaitApproval returns a denial if the request needs approval and does not get it.
 func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) error {
 	rule, marked := credential.ApprovalFor(c.Methods(), c.Path)
 	if !marked {
@@ -209,15 +213,12 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	return nil
 }
 
-// lend fetches a credential for one request.
-func (c *call) lend(ctx context.Context, credential plan.Credential) (grant gateway.Grant, err error) {
+// injectSecret fetches a credential's secret, and says how the request must carry it.
+func (c *call) injectSecret(ctx context.Context, credential plan.Credential) (gateway.Grant, error) {
 	secret, err := c.Secret(ctx, credential.Name)
-	if err == nil {
-		injection, _ := credential.InjectionFor(c.Target)
-		grant, err = inject(ctx, injection, secret, c.Request)
-	}
 	if err != nil {
-		return grant, fmt.Errorf("credential %q is not available: %w", credential.Name, err)
+		return gateway.Grant{}, err
 	}
-	return grant, nil
+	injection, _ := credential.InjectionFor(c.Target)
+	return inject(ctx, injection, secret, c.Request)
 }

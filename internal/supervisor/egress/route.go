@@ -1,7 +1,6 @@
 package egress
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,20 +36,15 @@ func (s *server) route(ctx context.Context, target gateway.Target) (gateway.Rout
 	if err != nil {
 		return gateway.Route{}, err
 	}
-	var refused error
-	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-		err := s.vet(target, addr, own)
-		refused = cmp.Or(refused, err)
-		return err != nil
-	})
-	if len(addrs) == 0 {
-		return gateway.Route{}, refused
+	allowed := slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return s.checkAddress(target, addr, own) != nil })
+	if len(allowed) == 0 {
+		return gateway.Route{}, s.checkAddress(target, addrs[0], own)
 	}
-	return gateway.Route{Addrs: dialOrder(addrs, target.Port)}, nil
+	return gateway.Route{Addrs: dialOrder(allowed, target.Port)}, nil
 }
 
-// routeByProxy leaves the choice of address to the proxy, so all that the host
-// knows of must pass. A name that only the proxy can resolve is the proxy's to vet.
+// routeByProxy leaves the choice of address to the proxy, so every address that the
+// host finds must pass. A name that only the proxy can resolve is the proxy's to check.
 func (s *server) routeByProxy(ctx context.Context, target gateway.Target) (gateway.Route, error) {
 	own, err := s.ownAddrs()
 	if err != nil {
@@ -60,7 +54,7 @@ func (s *server) routeByProxy(ctx context.Context, target gateway.Target) (gatew
 	defer cancel()
 	known, _ := s.resolve(lookupCtx, target.Host)
 	for _, addr := range known {
-		if err := s.vet(target, addr, own); err != nil {
+		if err := s.checkAddress(target, addr, own); err != nil {
 			return gateway.Route{}, err
 		}
 	}
@@ -91,26 +85,26 @@ func (s *server) resolve(ctx context.Context, host plan.Host) ([]netip.Addr, err
 		return nil, fmt.Errorf("the host's resolver failed to look up %s", host)
 	}
 	for i, addr := range addrs {
-		addrs[i] = plain(addr)
+		addrs[i] = canonical(addr)
 	}
 	return addrs, nil
 }
 
-// plain gives an address its one spelling.
-func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
+// canonical removes an address's IPv4 mapping and its zone.
+func canonical(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 
-// vet returns a refusal unless target may be dialled at addr.
-func (s *server) vet(target gateway.Target, addr netip.Addr, own []netip.Addr) error {
+// checkAddress returns a denial unless target may be dialled at addr.
+func (s *server) checkAddress(target gateway.Target, addr netip.Addr, own []netip.Addr) error {
 	// Linux connects the unspecified address to loopback. And a service that is
 	// known by one local address may well listen on all.
 	isLocal := func(a netip.Addr) bool {
 		return !a.IsValid() || a.IsUnspecified() || a.IsLoopback() || slices.Contains(own, a)
 	}
 	// A cluster's other agents, whose addresses nobody tells us, use the same ports.
-	nearby := !plan.Egress{}.Address(target.Host, addr, false).Allow
+	nonPublic := !plan.Egress{}.Address(target.Host, addr, false).Allow
 	for _, f := range s.Forbidden {
-		forbidden := plain(f.Addr())
-		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nearby) {
+		forbidden := canonical(f.Addr())
+		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nonPublic) {
 			return denyf(plan.DenyClusterAddress, "%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
 		}
 	}
@@ -124,12 +118,13 @@ func (s *server) ownAddrs() (own []netip.Addr, err error) {
 		for _, addr := range addrs {
 			if network, ok := addr.(*net.IPNet); ok {
 				ip, _ := netip.AddrFromSlice(network.IP)
-				own = append(own, plain(ip))
+				own = append(own, canonical(ip))
 			}
 		}
 		return err
 	}
-	if err = collect(); err == nil && s.Network != nil {
+	err = collect()
+	if err == nil && s.Network != nil {
 		err = thread.InNetwork(s.Network, collect)
 	}
 	if err != nil {
@@ -138,7 +133,7 @@ func (s *server) ownAddrs() (own []netip.Addr, err error) {
 	return own, nil
 }
 
-// dialOrder alternates address families, starting with the resolver's favourite,
+// dialOrder alternates address families, starting with the resolver's first,
 // so that a broken one costs a single attempt (RFC 8305, section 4).
 func dialOrder(addrs []netip.Addr, port uint16) []netip.AddrPort {
 	var first, second, order []netip.AddrPort

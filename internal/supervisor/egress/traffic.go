@@ -14,65 +14,65 @@ import (
 // maxName is the longest DNS name, with every byte escaped.
 const maxName = 4 * 255
 
-// A Traffic keeps account of a sandbox's lookups and open connections. The numbers
-// of bytes are the gateway's word, but it can report no more ends than it was
-// allowed connections.
+// Traffic counts a sandbox's lookups and open connections. Byte counts are taken on the
+// gateway's word, but it cannot report more closed connections than it was allowed to open.
 type Traffic struct {
-	lookups atomic.Int64
-	ending  chan struct{}
-	settled chan struct{}
-	settle  func()
+	lookups     atomic.Int64
+	ending      chan struct{}
+	flushed     chan struct{}
+	markFlushed func()
 
 	mu   sync.Mutex
 	open map[gateway.Target]int
 }
 
-// NewTraffic returns a traffic for one call of [Serve].
+// NewTraffic returns the counts for one call of [Serve].
 func NewTraffic() *Traffic {
-	l := &Traffic{ending: make(chan struct{}), settled: make(chan struct{}), open: map[gateway.Target]int{}}
-	l.settle = sync.OnceFunc(func() { close(l.settled) })
-	return l
+	t := &Traffic{ending: make(chan struct{}), flushed: make(chan struct{}), open: map[gateway.Target]int{}}
+	t.markFlushed = sync.OnceFunc(func() { close(t.flushed) })
+	return t
 }
 
 // Flush has the gateway report the connections that are still open, and returns
 // how many it had not reported when it was done or ctx ended. Call it once.
-func (l *Traffic) Flush(ctx context.Context) (unreported int) {
-	if l.count() > 0 {
-		close(l.ending)
+func (t *Traffic) Flush(ctx context.Context) (unreported int) {
+	if t.count() > 0 {
+		close(t.ending)
 		select {
-		case <-l.settled:
+		case <-t.flushed:
 		case <-ctx.Done():
 		}
 	}
-	return l.count()
+	return t.count()
 }
 
 // Busy reports whether any connection is open.
-func (l *Traffic) Busy() bool { return l.count() > 0 }
+func (t *Traffic) Busy() bool { return t.count() > 0 }
 
-func (l *Traffic) count() (n int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, open := range l.open {
+func (t *Traffic) count() (n int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, open := range t.open {
 		n += open
 	}
 	return n
 }
 
-func (l *Traffic) opened(target gateway.Target) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.open[target]++
+func (t *Traffic) opened(target gateway.Target) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.open[target]++
 }
 
 func (s *server) handleTraffic(mux wire.Mux) {
 	gateway.OpLookup.Handle(mux, s.serveLookup)
 	gateway.OpClosed.Handle(mux, s.serveClosed)
-	gateway.OpFlush.HandleStream(mux, s.serveSettle)
+	gateway.OpFlush.HandleStream(mux, s.serveFlush)
 }
 
 func (s *server) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, error) {
-	switch n := s.Traffic.lookups.Add(1); {
+	n := s.Traffic.lookups.Add(1)
+	switch {
 	case n <= gateway.MaxLookups:
 		s.record(record.Event{Type: record.TypeDNS, Host: printable(l.Name, maxName), Query: printable(l.Type, maxMethod)})
 	case n == gateway.MaxLookups+1:
@@ -82,14 +82,15 @@ func (s *server) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, er
 }
 
 func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, error) {
-	l := s.Traffic
-	l.mu.Lock()
-	defer l.mu.Unlock() // so that what Flush no longer counts is in the log
-	if l.open[c.Target] == 0 {
+	t := s.Traffic
+	t.mu.Lock()
+	defer t.mu.Unlock() // held until the event is recorded, so that Flush cannot return before that
+	if t.open[c.Target] == 0 {
 		return wire.None{}, fmt.Errorf("no connection to %.255q is open", c.Target)
 	}
-	if l.open[c.Target]--; l.open[c.Target] == 0 {
-		delete(l.open, c.Target)
+	t.open[c.Target]--
+	if t.open[c.Target] == 0 {
+		delete(t.open, c.Target)
 	}
 	s.record(record.Event{
 		Type: record.TypeClose, Host: string(c.Target.Host), Port: c.Target.Port,
@@ -98,8 +99,8 @@ func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, er
 	return wire.None{}, nil
 }
 
-func (s *server) serveSettle(ctx context.Context, _ wire.None, stream *wire.Stream) error {
-	defer s.Traffic.settle()
+func (s *server) serveFlush(ctx context.Context, _ wire.None, stream *wire.Stream) error {
+	defer s.Traffic.markFlushed()
 	select {
 	case <-s.Traffic.ending:
 	case <-ctx.Done():

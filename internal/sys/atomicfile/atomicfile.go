@@ -15,20 +15,33 @@ import (
 
 // Write replaces the file at path with what fill writes, and syncs it first.
 func Write(path string, mode fs.FileMode, fill func(io.Writer) error) error {
-	f, err := os.CreateTemp(filepath.Dir(path), draftPrefix(path))
+	f, err := os.CreateTemp(filepath.Dir(path), tempPrefix(path))
 	if err != nil {
 		return err
 	}
-	if err = fill(f); err == nil {
-		err = errors.Join(f.Chmod(mode), f.Sync())
+	err = fill(f)
+	if err == nil {
+		err = f.Chmod(mode)
 	}
-	if err = errors.Join(err, f.Close()); err == nil {
+	if err == nil {
+		err = f.Sync()
+	}
+	err = errors.Join(err, f.Close())
+	if err == nil {
 		err = os.Rename(f.Name(), path)
 	}
 	if err != nil {
 		_ = os.Remove(f.Name())
 	}
 	return err
+}
+
+// WriteFile replaces the file at path with data.
+func WriteFile(path string, data []byte, mode fs.FileMode) error {
+	return Write(path, mode, func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	})
 }
 
 // WriteJSON replaces the file at path with v, indented and private to its owner.
@@ -41,13 +54,13 @@ func WriteJSON(path string, v any) error {
 	})
 }
 
-// Sweep removes what killed writers of path have left. A draft that has not changed for
-// a minute is taken for that.
+// Sweep removes the temporary files that killed writers of path have left. It takes one
+// that has not changed for a minute to be abandoned.
 func Sweep(path string) (err error) {
 	dir := filepath.Dir(path)
 	entries, _ := os.ReadDir(dir) // there may be none yet
 	for _, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), draftPrefix(path)) {
+		if !strings.HasPrefix(entry.Name(), tempPrefix(path)) {
 			continue
 		}
 		if info, infoErr := entry.Info(); infoErr == nil && time.Since(info.ModTime()) > time.Minute {
@@ -57,4 +70,4 @@ func Sweep(path string) (err error) {
 	return err
 }
 
-func draftPrefix(path string) string { return "." + filepath.Base(path) + "." }
+func tempPrefix(path string) string { return "." + filepath.Base(path) + "." }

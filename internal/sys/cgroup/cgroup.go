@@ -45,10 +45,11 @@ func (g Group) dir(controller string) string {
 
 // Create makes the group and any missing ancestors.
 func (g Group) Create() error {
-	// The last sandbox to end removes the ancestors, perhaps under our feet.
+	// The last sandbox to end removes the ancestors, perhaps during this call.
 	var err error
 	for range 100 {
-		if err = g.create(); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENODEV) {
+		err = g.create()
+		if !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENODEV) {
 			break
 		}
 	}
@@ -63,12 +64,13 @@ func (g Group) create() error {
 		return nil
 	}
 	err := g.createInParent()
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = g.parent().create(); err == nil {
-			err = g.createInParent()
-		}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
-	return err
+	if err := g.parent().create(); err != nil {
+		return err
+	}
+	return g.createInParent()
 }
 
 func (g Group) createInParent() error {
@@ -85,12 +87,12 @@ func (g Group) createInParent() error {
 	if g.isV2() {
 		return nil
 	}
-	return g.inheritCPUSet()
+	return g.copyParentCPUSet()
 }
 
-// inheritCPUSet does for version 1 what version 2 does by itself. Until then no
-// process can join.
-func (g Group) inheritCPUSet() error {
+// copyParentCPUSet gives a version 1 group its parent's CPUs and memory nodes. No
+// process can join a group that has none.
+func (g Group) copyParentCPUSet() error {
 	for _, name := range []string{"cpuset.cpus", "cpuset.mems"} {
 		if own, err := readString(g.dir("cpuset"), name); err != nil {
 			return err
@@ -124,8 +126,8 @@ func (g Group) ID() (uint64, error) {
 }
 
 // EnterThread moves the calling thread, which must be locked, into the group's
-// version 1 trees. A child that it then starts with CgroupFD is born in the whole
-// group. Moving a process instead would wait out an RCU grace period.
+// version 1 trees. A child that it then starts with CgroupFD starts in the group in
+// every tree. Moving a process instead would wait out an RCU grace period.
 func (g Group) EnterThread() error {
 	for _, tree := range g.v1Trees() {
 		if err := write(g.in(tree), "tasks", "0"); err != nil {
@@ -146,8 +148,8 @@ func (g Group) OpenJoinFiles() ([]*os.File, error) {
 		}
 		file, err := os.OpenFile(filepath.Join(g.in(tree), name), os.O_WRONLY, 0)
 		if err != nil {
-			for _, file := range files {
-				_ = file.Close()
+			for _, opened := range files {
+				_ = opened.Close()
 			}
 			return nil, err
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -24,19 +25,19 @@ type hierarchy struct {
 }
 
 var host = sync.OnceValues(func() (*hierarchy, error) {
-	if is(mountPoint, unix.CGROUP2_SUPER_MAGIC) {
+	if isFilesystem(mountPoint, unix.CGROUP2_SUPER_MAGIC) {
 		return &hierarchy{unified: mountPoint}, nil
 	}
 	h := &hierarchy{unified: mountPoint + "/unified", v1: map[string]string{}}
 	for _, controller := range []string{"cpu", "cpuacct", "cpuset", "memory", "pids"} {
 		// Controllers that share a tree are links to it.
 		dir, err := filepath.EvalSymlinks(filepath.Join(mountPoint, controller))
-		if err != nil || !is(dir, unix.CGROUP_SUPER_MAGIC) {
+		if err != nil || !isFilesystem(dir, unix.CGROUP_SUPER_MAGIC) {
 			return nil, fmt.Errorf("the %s cgroup controller is not mounted under %s", controller, mountPoint)
 		}
 		h.v1[controller] = dir
 	}
-	if is(h.unified, unix.CGROUP2_SUPER_MAGIC) {
+	if isFilesystem(h.unified, unix.CGROUP2_SUPER_MAGIC) {
 		return h, nil
 	}
 	var err error
@@ -44,7 +45,7 @@ var host = sync.OnceValues(func() (*hierarchy, error) {
 	return h, err
 })
 
-func is(path string, magic int64) bool {
+func isFilesystem(path string, magic int64) bool {
 	var fs unix.Statfs_t
 	return unix.Statfs(path, &fs) == nil && fs.Type == magic
 }
@@ -71,12 +72,7 @@ func (h *hierarchy) isV2() bool { return len(h.v1) == 0 }
 
 // v1Trees lists the distinct version 1 trees.
 func (h *hierarchy) v1Trees() []string {
-	var trees []string
-	for _, tree := range h.v1 {
-		trees = append(trees, tree)
-	}
-	slices.Sort(trees)
-	return slices.Compact(trees)
+	return slices.Compact(slices.Sorted(maps.Values(h.v1)))
 }
 
 func (h *hierarchy) trees() []string { return append(h.v1Trees(), h.unified) }

@@ -23,9 +23,11 @@ func (g Group) LimitCPU(cores float64) error {
 		return write(dir, "cpu.max", quota+" "+period)
 	case cores == 0:
 		return write(dir, "cpu.cfs_quota_us", "-1")
-	default:
-		return errors.Join(write(dir, "cpu.cfs_period_us", period), write(dir, "cpu.cfs_quota_us", quota))
 	}
+	if err := write(dir, "cpu.cfs_period_us", period); err != nil {
+		return err
+	}
+	return write(dir, "cpu.cfs_quota_us", quota)
 }
 
 // Pin confines the group to a list of CPUs such as "0,2-3". The group must
@@ -42,11 +44,11 @@ func (g Group) LimitMemory(bytes int64) error {
 	if g.isV2() {
 		return errors.Join(write(dir, "memory.max", limit), ignoreMissing(write(dir, "memory.swap.max", "0")))
 	}
-	return errors.Join(
-		write(dir, "memory.limit_in_bytes", limit),
-		ignoreMissing(write(dir, "memory.memsw.limit_in_bytes", limit)),
-		write(dir, "memory.swappiness", "0"),
-	)
+	// The limit with swap may not be below the one without, so it is lowered second.
+	if err := write(dir, "memory.limit_in_bytes", limit); err != nil {
+		return err
+	}
+	return errors.Join(ignoreMissing(write(dir, "memory.memsw.limit_in_bytes", limit)), write(dir, "memory.swappiness", "0"))
 }
 
 // LimitPids caps the number of processes and threads in the group.

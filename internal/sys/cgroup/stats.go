@@ -73,8 +73,9 @@ func (r *reader) field(dir, name, key string) uint64 {
 	if r.err != nil {
 		return 0
 	}
-	var text string
-	if text, r.err = readString(dir, name); r.err != nil {
+	text, err := readString(dir, name)
+	if err != nil {
+		r.err = err
 		return 0
 	}
 	for line := range strings.Lines(text) {

@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// A Mode says whom a lock admits.
+// A Mode says whether others may hold the lock too.
 type Mode int
 
 // The modes.
@@ -19,7 +19,7 @@ const (
 	Exclusive Mode = syscall.LOCK_EX
 )
 
-// ErrBusy is the error of a lock that somebody else is in the way of.
+// ErrBusy is the error when somebody else holds a conflicting lock.
 var ErrBusy error = syscall.EWOULDBLOCK
 
 // poll is how often a lock is tried, since a blocking flock cannot be cancelled.
@@ -76,7 +76,7 @@ func Release(f *os.File) {
 	f.Close()
 }
 
-// StillAt reports whether path names f, which it may not once a lock has been waited for.
+// StillAt reports whether path still names f. It may have been replaced during a wait.
 func StillAt(f *os.File, path string) bool {
 	opened, err1 := f.Stat()
 	named, err2 := os.Stat(path)

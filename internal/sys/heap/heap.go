@@ -1,4 +1,4 @@
-// Package heap keeps down the memory of the processes of which a host has hundreds.
+// Package heap tunes the garbage collector for the processes that every sandbox has.
 package heap
 
 import (
@@ -9,7 +9,7 @@ import (
 // startTime is how long a process is taken to be starting. Many sandboxes end first.
 const startTime = 2 * time.Second
 
-// RelaxGC spares a start most of its garbage collection.
+// RelaxGC collects garbage less often while the process starts, which makes that faster.
 func RelaxGC() {
 	usual := debug.SetGCPercent(400)
 	time.AfterFunc(startTime, func() { debug.SetGCPercent(usual) })

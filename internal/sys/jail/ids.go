@@ -34,7 +34,7 @@ type IDs struct {
 func LeaseIDs() (*IDs, error) {
 	lease, err := os.OpenFile(leaseFile, os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("lease user IDs: %w", err)
 	}
 	for block := range blocks {
 		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(block), Len: 1}
@@ -62,8 +62,8 @@ func idMap(first int) []syscall.SysProcIDMap {
 // IDMapping returns a user namespace with the mapping of a jail whose ID is first,
 // for making id-mapped mounts.
 func IDMapping(first int) (*os.File, error) {
-	// Only a new process can have a new user namespace. What it does is of no
-	// account, since its namespace can be opened until it has been waited for.
+	// Only a new process can have a new user namespace. What it runs does not
+	// matter, since its namespace can be opened until it has been waited for.
 	holder, err := os.StartProcess("/proc/self/exe", []string{"paddock", "version"}, &os.ProcAttr{
 		Env: []string{},
 		Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER, UidMappings: idMap(first), GidMappings: idMap(first)},

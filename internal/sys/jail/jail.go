@@ -1,5 +1,5 @@
 // Package jail starts the host's untrusted helpers: the gateway, the VMMs and
-// the agent of a namespace sandbox. Each is born in its cgroup, under an ID of its
+// the agent of a namespace sandbox. Each starts in its cgroup, under an ID of its
 // own, in new namespaces, with a root that holds only what it was given.
 package jail
 
@@ -39,12 +39,12 @@ type Jail struct {
 	// If it is nil, the process gets an empty one.
 	EnterNetwork func() error
 
-	// Program is the host's path to it. A dynamic one brings the host's libraries.
+	// Program is a path on the host. If it is dynamically linked, the jail gets the host's libraries.
 	Program   string
 	Args, Env []string
 	// Files become descriptors 3 and up.
 	Files []*os.File
-	// Console adds one more, which leads where standard output and error do.
+	// Console adds one more descriptor, for the same pipe as standard output and error.
 	Console bool
 	// Stdin is /dev/null if it is nil.
 	Stdin *os.File
@@ -103,7 +103,7 @@ func (j Jail) Start() (*Process, error) {
 		ExtraFiles:  j.Files,
 		SysProcAttr: j.attributes(group),
 	}
-	// One thread walks into the jail, starts the process there, and is discarded.
+	// One thread enters the jail, starts the process there, and is discarded.
 	err = thread.Do(func() (err error) {
 		if err := j.Group.EnterThread(); err != nil {
 			return err
@@ -113,7 +113,8 @@ func (j Jail) Start() (*Process, error) {
 				return err
 			}
 		}
-		if p.cmd.Path, err = j.enterRoot(); err != nil {
+		p.cmd.Path, err = j.enterRoot()
+		if err != nil {
 			return err
 		}
 		if !j.UserNamespace {
@@ -201,12 +202,14 @@ func addProgram(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if info, err := os.Stat(path); err != nil {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
 		return "", err
-	} else if unix.Access(path, unix.X_OK) != nil && info.Mode()&0o001 != 0 {
-		return "", fmt.Errorf("%s is on a filesystem that is mounted noexec", path)
-	} else if info.Mode()&0o001 == 0 {
+	case info.Mode()&0o001 == 0:
 		return "", fmt.Errorf("%s runs under an ID of its own, so it must be executable by all: chmod a+rx it", path)
+	case unix.Access(path, unix.X_OK) != nil:
+		return "", fmt.Errorf("%s is on a filesystem that is mounted noexec", path)
 	}
 	f, err := elf.Open(path)
 	if err != nil {

@@ -33,12 +33,12 @@ func (p *Process) Kill() { _ = p.cmd.Process.Kill() }
 func (p *Process) Done() <-chan struct{} { return p.done }
 
 // ExitReason waits for the process to end, and says how it did. The text includes
-// the process's last words, which may be hostile.
+// the end of the process's output, which may be hostile.
 func (p *Process) ExitReason() string {
 	<-p.done
 	reason := p.name + ": " + p.cmd.ProcessState.String()
-	if words := p.output.gist(); words != "" {
-		reason += ": " + words
+	if output := p.output.excerpt(); output != "" {
+		reason += ": " + output
 	}
 	return reason
 }
@@ -53,9 +53,9 @@ func (t *tail) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// gist returns the few lines most likely to explain a death: the first complaint,
+// excerpt returns the few lines most likely to explain an exit: the first error,
 // since a stack trace follows it, or else the last lines.
-func (t *tail) gist() string {
+func (t *tail) excerpt() string {
 	const maxLines, maxLength = 3, 500
 	lines := strings.FieldsFunc(string(bytes.TrimSpace(t.buf)), func(r rune) bool { return r == '\n' || r == '\r' })
 	first := slices.IndexFunc(lines, func(line string) bool {
@@ -68,6 +68,6 @@ func (t *tail) gist() string {
 		})
 		lines = slices.Concat(causes[:min(len(causes), maxLines-1)], lines[first:first+1])
 	}
-	gist := strings.Join(lines[max(0, len(lines)-maxLines):], "; ")
-	return gist[:min(len(gist), maxLength)]
+	excerpt := strings.Join(lines[max(0, len(lines)-maxLines):], "; ")
+	return excerpt[:min(len(excerpt), maxLength)]
 }

@@ -6,7 +6,7 @@ import (
 	"testing"
 )
 
-func TestGistFindsTheCause(t *testing.T) {
+func TestExcerptFindsTheCause(t *testing.T) {
 	for output, want := range map[string]string{
 		"":                 "",
 		"1\r\n2\r\n3\r\n4": "2; 3; 4",
@@ -16,7 +16,7 @@ func TestGistFindsTheCause(t *testing.T) {
 	} {
 		var kept tail
 		_, _ = io.WriteString(&kept, output)
-		if got := kept.gist(); got != want {
+		if got := kept.excerpt(); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -107,10 +108,8 @@ func Root(target string, layers []string, scratch string, owner int) error {
 		return err
 	}
 
-	lower := make([]string, len(layers))
-	for i, layer := range layers {
-		lower[len(layers)-1-i] = layer
-	}
+	lower := slices.Clone(layers)
+	slices.Reverse(lower)
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", strings.Join(lower, ":"), upper, work)
 	return New("overlay", "overlay", target, unix.MS_NODEV|unix.MS_NOATIME, options)
 }
@@ -132,8 +131,8 @@ func Volume(device, target string, readOnly bool) error {
 	return New("ext4", device, target, flags, "noinit_itable")
 }
 
-// ShiftOwners covers the mount at dir with one on which files belong to the IDs
-// that their owners have in the user namespace mapping.
+// ShiftOwners covers the mount at dir with an id-mapped one, on which each file's owner
+// is translated as the user namespace mapping translates it.
 func ShiftOwners(dir string, mapping *os.File) error {
 	tree, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err == nil {

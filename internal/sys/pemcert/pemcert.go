@@ -26,7 +26,7 @@ func System() []byte {
 		switch {
 		case err != nil:
 		case isPlain(bundle):
-			return bundle // decoding it is slow enough to show in a start
+			return bundle // decoding it would slow down a sandbox's start
 		default:
 			return Only(bundle)
 		}
@@ -44,14 +44,10 @@ func isPlain(file []byte) bool {
 // Only returns the certificates of a PEM file, without any key that is among them.
 func Only(file []byte) []byte {
 	var certificates []byte
-	rest := bom.Trim(file)
-	for {
-		var block *pem.Block
-		if block, rest = pem.Decode(rest); block == nil {
-			return certificates
-		}
+	for block, rest := pem.Decode(bom.Trim(file)); block != nil; block, rest = pem.Decode(rest) {
 		if block.Type == "CERTIFICATE" {
 			certificates = append(certificates, pem.EncodeToMemory(&pem.Block{Type: block.Type, Bytes: block.Bytes})...)
 		}
 	}
+	return certificates
 }

@@ -37,7 +37,8 @@ func Lines(s string) string {
 func Command(argv []string) string {
 	words := make([]string, len(argv))
 	for i, arg := range argv {
-		if words[i] = arg; arg == "" || strings.ContainsAny(arg, ` "`) || String(arg) != arg {
+		words[i] = arg
+		if arg == "" || strings.ContainsAny(arg, ` "`) || String(arg) != arg {
 			words[i] = strconv.Quote(arg)
 		}
 	}

@@ -18,7 +18,7 @@ const (
 	offsetArg0   = 16
 )
 
-// newest is the last call that the filters were written with in mind. Later ones
+// newest is the latest system call that the filters take into account. Later ones
 // fail as they would on an older kernel, which programs are ready for.
 const newest = unix.SYS_MSEAL
 
@@ -86,7 +86,7 @@ func (f Filter) Errno(call uint32, arg0 uint64) unix.Errno {
 }
 
 // Install applies the filter to every thread of this process and to all that it
-// starts, for good. The caller needs CAP_SYS_ADMIN or no_new_privs.
+// starts. It cannot be undone. The caller needs CAP_SYS_ADMIN or no_new_privs.
 func (f Filter) Install() error {
 	return f.install(unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH)
 }

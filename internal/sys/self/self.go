@@ -28,7 +28,7 @@ func installed() (path string, current bool) {
 func Command(args ...string) *exec.Cmd {
 	path, current := installed()
 	cmd := &exec.Cmd{Path: path, Args: append([]string{path}, args...)}
-	if !current { // only then, for ps would call every process "exe"
+	if !current { // only as a last resort, since ps then shows the process as "exe"
 		cmd.Path = running
 	}
 	return cmd
@@ -40,6 +40,6 @@ func Identity() (string, error) {
 	if err := syscall.Stat(running, &stat); err != nil {
 		return "", &fs.PathError{Op: "stat", Path: running, Err: err}
 	}
-	// Inodes are reused, and packages fix the time of modification, but not that of change.
+	// Inode numbers are reused and packages set the modification time, so use the change time.
 	return fmt.Sprintf("%x-%x-%x", stat.Ino, stat.Size, stat.Ctim.Nano()), nil
 }

@@ -14,12 +14,14 @@ import (
 // Listen creates a socket at path. Closing the listener leaves the file there.
 func Listen(path string) (listener *net.UnixListener, err error) {
 	err = withShortName(path, func(addr *net.UnixAddr) error {
-		if listener, err = net.ListenUnix("unix", addr); err == nil {
-			listener.SetUnlinkOnClose(false)
-		}
+		listener, err = net.ListenUnix("unix", addr)
 		return err
 	})
-	return listener, err
+	if err != nil {
+		return nil, err
+	}
+	listener.SetUnlinkOnClose(false)
+	return listener, nil
 }
 
 // ListenFile is Listen for a socket that another process will accept on.

@@ -1,6 +1,6 @@
 // Package redact takes what looks like a secret out of text that is about to be
-// recorded. It goes by shape and by name, so it is a net for accidents: brokered
-// credentials never come near it, and a workload that wants a secret of its own in
+// recorded. It goes by shape and by name, so it only catches accidents: brokered
+// credentials never reach it, and a workload that wants a secret of its own in
 // the record can always spell it another way.
 //
 // What it removes never spans white space or a shell's punctuation unless it was

@@ -39,8 +39,7 @@ func (d decision) volumes() (volumes []plan.Volume) {
 	for at, m := range each(d.at.field("volume_mount"), d.req.Mounts) {
 		at = at.about(m.Destination)
 		v := plan.Volume{Destination: path.Clean(m.Destination), Writable: !m.ReadOnly}
-		if !path.IsAbs(v.Destination) || v.Destination == "/" || message.Printable(v.Destination) != v.Destination ||
-			slices.ContainsFunc(pathrule.KernelDirs, func(dir string) bool { return pathrule.Contains(dir, v.Destination) }) {
+		if pathrule.CheckDirectory(v.Destination) != nil {
 			at.addf(`%s cannot hold a volume: write an absolute path outside %s, such as "/data"`, message.Quote(m.Destination), message.List(pathrule.KernelDirs))
 		}
 

@@ -11,12 +11,12 @@ import (
 )
 
 const (
-	// grace is how long a client that may be waiting for a greeting gets to show
+	// sniffTimeout is how long a client that may be waiting for a greeting gets to show
 	// that it speaks HTTP or TLS, and so can be told why it is refused.
-	grace = time.Second
-	// patience is how long a client that must speak next may take. Emulated guests
+	sniffTimeout = time.Second
+	// firstBytesTimeout is how long a client that must speak next may take. Emulated guests
 	// load their certificates between connecting and saying hello.
-	patience = 30 * time.Second
+	firstBytesTimeout = 30 * time.Second
 )
 
 var (
@@ -29,17 +29,17 @@ var (
 // dialled until one of them is allowed.
 func (s *session) intercept(ctx context.Context) {
 	// Clients of such a target speak first, on whatever port.
-	proto := await(s.client, patience)
+	proto := detectProtocol(s.client, firstBytesTimeout)
 	if proto == protoTLS {
 		// A hello without a name is fine here: the gateway sends its own.
 		if name, err := peekServerName(s.client); err != nil || name != "" {
 			if err := s.checkHello(ctx); err != nil {
-				s.turnAway(ctx, err)
+				s.reject(ctx, err)
 				return
 			}
 		}
 	}
-	conn, err := s.unwrap(ctx, proto, patience)
+	conn, err := s.unwrap(ctx, proto, firstBytesTimeout)
 	if err != nil {
 		if !errors.Is(err, errUnused) {
 			_ = s.deny(ctx, s.target, plan.DenyProtocol, "this host is intercepted for a credential or a rule, so it takes only HTTP, or HTTPS from a client that trusts the sandbox's CA: %v", err)
@@ -47,28 +47,28 @@ func (s *session) intercept(ctx context.Context) {
 		reset(s.socket)
 		return
 	}
-	s.serveHTTP(ctx, conn, &site{session: s, intercepted: true, secure: proto == protoTLS})
+	s.serveHTTP(ctx, conn, &httpSession{session: s, intercepted: true, secure: proto == protoTLS})
 }
 
-// turnAway tells an HTTP or HTTPS client the cause, and resets any other.
-func (s *session) turnAway(ctx context.Context, cause error) {
-	wait := grace
+// reject tells an HTTP or HTTPS client the cause, and resets any other.
+func (s *session) reject(ctx context.Context, cause error) {
+	wait := sniffTimeout
 	if s.target.Port == 80 || s.target.Port == 443 {
-		wait = patience
+		wait = firstBytesTimeout
 	}
-	conn, err := s.unwrap(ctx, await(s.client, wait), wait)
+	conn, err := s.unwrap(ctx, detectProtocol(s.client, wait), wait)
 	if err != nil {
 		reset(s.socket)
 		return
 	}
-	s.serveHTTP(ctx, conn, &site{session: s, closed: cause})
+	s.serveHTTP(ctx, conn, &httpSession{session: s, rejection: cause})
 }
 
-// await returns the protocol of conn, which is undecided if it kept silent.
-func await(conn *peeker, wait time.Duration) protocol {
+// detectProtocol returns the protocol of conn, which is undecided if it kept silent.
+func detectProtocol(conn *peeker, wait time.Duration) protocol {
 	_ = conn.SetReadDeadline(time.Now().Add(wait))
 	proto, err := sniff(conn, nil)
-	_ = conn.SetReadDeadline(time.Now().Add(patience))
+	_ = conn.SetReadDeadline(time.Now().Add(firstBytesTimeout))
 	if len(conn.ahead) == 0 && !errors.Is(err, os.ErrDeadlineExceeded) {
 		return protoNone
 	}
@@ -88,10 +88,10 @@ func (s *session) unwrap(ctx context.Context, proto protocol, wait time.Duration
 			return nil, err
 		}
 		if secure.ConnectionState().NegotiatedProtocol != "" {
-			wait = patience
+			wait = firstBytesTimeout
 		}
 		conn = &peeker{Conn: secure}
-		proto = await(conn, wait)
+		proto = detectProtocol(conn, wait)
 	}
 	if proto == protoNone {
 		return nil, errUnused

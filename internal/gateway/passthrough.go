@@ -21,7 +21,7 @@ func (s *session) passThrough(ctx context.Context, up *upstream) {
 	down := s.startDownload(up)
 
 	// A message of some other protocol may look like the start of a request line,
-	// and wait for an answer. Less than a line asks nothing of a web server.
+	// and wait for an answer. Forwarding it is safe: a web server acts only on a whole line.
 	forwarded := 0
 	proto, err := sniff(s.client, func() error {
 		if forwarded == len(s.client.ahead) {
@@ -43,28 +43,37 @@ func (s *session) passThrough(ctx context.Context, up *upstream) {
 		untouched := down.cancel()
 		reset(up.socket)
 		if untouched && proto == protoTLS {
-			s.turnAway(ctx, err)
+			s.reject(ctx, err)
 		} else {
 			reset(s.socket)
 		}
 	case proto != protoHTTP:
-		down.release()
-		if pump(up.socket, s.socket, s.client.ahead[forwarded:], up.spend) != nil {
+		down.commit()
+		if err := pump(up.socket, s.socket, s.client.ahead[forwarded:], up.spend); err != nil {
 			// The upstream may have said why it stopped listening, and gets a
 			// moment for that to arrive.
 			_ = up.SetReadDeadline(time.Now().Add(time.Second))
 			_ = up.socket.SetLinger(0)
 		}
 		<-down.done
-	case !down.cancel():
+	default:
+		s.takeOverHTTP(ctx, down, forwarded > 0)
+	}
+}
+
+// takeOverHTTP gives a connection that has turned out to be HTTP to the HTTP server.
+func (s *session) takeOverHTTP(ctx context.Context, down *download, forwarded bool) {
+	up, untouched := down.up, down.cancel()
+	switch {
+	case !untouched:
 		_ = s.deny(ctx, s.target, plan.DenyProtocol, "HTTP was sent after the server had spoken or hung up; send it on a new connection")
 		reset(up.socket)
 		reset(s.socket)
-	case forwarded > 0:
+	case forwarded:
 		reset(up.socket) // it has half a line
-		s.serveHTTP(ctx, s.client, &site{session: s})
+		s.serveHTTP(ctx, s.client, &httpSession{session: s})
 	default:
-		s.serveHTTP(ctx, s.client, &site{session: s, spare: up})
+		s.serveHTTP(ctx, s.client, &httpSession{session: s, idle: up})
 	}
 }
 
@@ -82,23 +91,23 @@ func (s *session) checkHello(ctx context.Context) error {
 		}
 		return s.deny(ctx, s.target, plan.DenyHostMismatch, "the TLS hello has no server name; send %s as the server name (SNI)", s.target.Host)
 	}
-	if !spells(name, s.target.Host) {
+	if !isSpellingOf(name, s.target.Host) {
 		return s.deny(ctx, s.target, plan.DenyHostMismatch, "the TLS hello is for %.255q, but the connection is to %s; connect to that name itself", name, s.target.Host)
 	}
 	return nil
 }
 
-// A download copies from an upstream to the workload. It can be called off until
+// A download copies from an upstream to the workload. It can be cancelled until
 // the upstream has spoken.
 type download struct {
-	up       *upstream
-	claimed  atomic.Bool // by the first byte or by cancel, whichever came first
-	released chan struct{}
-	done     chan struct{}
+	up      *upstream
+	claimed atomic.Bool // by the first byte or by cancel, whichever came first
+	decided chan struct{}
+	done    chan struct{}
 }
 
 func (s *session) startDownload(up *upstream) *download {
-	d := &download{up: up, released: make(chan struct{}), done: make(chan struct{})}
+	d := &download{up: up, decided: make(chan struct{}), done: make(chan struct{})}
 	go func() {
 		defer close(d.done)
 		var err error
@@ -106,12 +115,15 @@ func (s *session) startDownload(up *upstream) *download {
 			err = up.peek()
 		}
 		if startsHTTP2(up.ahead) {
-			<-d.released // its client does not wait for it, and may yet be taken over
+			<-d.decided // an HTTP/2 client does not wait for this, and may yet go to the HTTP server
 		}
 		if !d.claimed.CompareAndSwap(false, true) {
 			return
 		}
-		if err != nil && !errors.Is(err, io.EOF) || pump(s.socket, up.socket, up.ahead, up.tally.receive) != nil {
+		if err == nil || errors.Is(err, io.EOF) {
+			err = pump(s.socket, up.socket, up.ahead, up.counter.receive)
+		}
+		if err != nil {
 			reset(s.socket)
 			reset(up.socket)
 		}
@@ -119,16 +131,16 @@ func (s *session) startDownload(up *upstream) *download {
 	return d
 }
 
-// release says that the download will not be called off.
-func (d *download) release() { close(d.released) }
+// commit says that the download will not be cancelled.
+func (d *download) commit() { close(d.decided) }
 
 // cancel reports whether it stopped the download before the workload got
 // anything. If so, the upstream is as it was.
 func (d *download) cancel() bool {
 	inTime := d.claimed.CompareAndSwap(false, true)
-	d.release()
+	close(d.decided)
 	if inTime {
-		_ = d.up.SetReadDeadline(longAgo)
+		_ = d.up.SetReadDeadline(pastDeadline)
 		<-d.done
 		_ = d.up.SetReadDeadline(time.Time{})
 	}

@@ -46,8 +46,8 @@ func TestAFloodLeavesRoomForTheHost(t *testing.T) {
 func TestAGuestCannotReachTheHostsShares(t *testing.T) {
 	// A guest's report of skipped probes names no type of event.
 	skipped, tripwire := Event{Type: TypeLost, Source: Guest}, Event{Type: TypeTripwire, Source: Host}
-	if shareOf(skipped) == shareOf(tripwire) {
-		t.Errorf("a guest can fill the share for %s", shareOf(tripwire).name)
+	if quotaFor(skipped) == quotaFor(tripwire) {
+		t.Errorf("a guest can fill the quota for %s", quotaFor(tripwire).name)
 	}
 }
 
@@ -55,7 +55,7 @@ func TestDenialsDoNotHideTheUseOfCredentials(t *testing.T) {
 	dir := t.TempDir()
 	log := must(OpenLog(dir))
 	denial := Event{Type: TypeNet, Source: Host, Verdict: Deny, Host: strings.Repeat("x", 1<<20)}
-	for size := int64(0); size <= shareOf(denial).size; size += 1 << 20 {
+	for size := int64(0); size <= quotaFor(denial).size; size += 1 << 20 {
 		log.Add(denial)
 	}
 	log.Add(Event{Type: TypeApproval, Source: Host, Verdict: Allow})
@@ -71,7 +71,7 @@ func TestDenialsDoNotHideTheUseOfCredentials(t *testing.T) {
 }
 
 func TestRequestsDoNotHideAnApproval(t *testing.T) {
-	if approval := shareOf(Event{Type: TypeApproval, Source: Host}); approval == shareOf(Event{Type: TypeHTTP, Source: Host}) {
-		t.Errorf("a workload can fill the share for %s before it asks", approval.name)
+	if approval := quotaFor(Event{Type: TypeApproval, Source: Host}); approval == quotaFor(Event{Type: TypeHTTP, Source: Host}) {
+		t.Errorf("a workload can fill the quota for %s before it asks", approval.name)
 	}
 }
