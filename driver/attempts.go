@@ -8,13 +8,11 @@ import (
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 )
 
-// dropEarlier destroys the sandboxes of a task's earlier attempts. Nomad runs one at a
+// destroyEarlierAttempts destroys the sandboxes of a task's earlier attempts. Nomad runs one at a
 // time, so it has forgotten them: an agent that ends before it has stored a handle starts
 // the task again under a new ID. It never waited for them, so their commands never ran.
-func (n *nodeSettings) dropEarlier(ctx context.Context, task *pb.TaskConfig, logs *logs) error {
-	for _, box := range n.sandboxesWhere(func(labels map[string]string) bool {
-		return labels[labelAlloc] == task.GetAllocId() && labels[labelTask] == task.GetName()
-	}) {
+func (n *nodeSettings) destroyEarlierAttempts(ctx context.Context, task *pb.TaskConfig, logs *logs) error {
+	for _, box := range n.SandboxesOf(task.GetAllocId(), task.GetName()) {
 		if err := logs.open(ctx); err != nil { // or they would end with this sandbox
 			return err
 		}
@@ -25,12 +23,12 @@ func (n *nodeSettings) dropEarlier(ctx context.Context, task *pb.TaskConfig, log
 	return nil
 }
 
-// starts has the starts of one task take turns. A plugin that outlives its agent may
+// startLocks serialises the starts of each task. A plugin that outlives its agent may
 // still be at the last agent's when the next one asks.
-type starts struct{ byTask sync.Map }
+type startLocks struct{ byTask sync.Map }
 
-// await calls beforeWaiting if it is not this start's turn at once.
-func (s *starts) await(task *pb.TaskConfig, beforeWaiting func()) (done func()) {
+// lock calls beforeWaiting if another start holds the task's lock.
+func (s *startLocks) lock(task *pb.TaskConfig, beforeWaiting func()) (unlock func()) {
 	key, ours := [2]string{task.GetAllocId(), task.GetName()}, make(chan struct{})
 	for {
 		theirs, busy := s.byTask.LoadOrStore(key, ours)

@@ -74,7 +74,7 @@ type driver struct {
 	node    atomic.Pointer[nodeSettings] // set before any call about a task
 	agent   agentPorts
 	quota   node.Quota
-	starts  starts
+	starts  startLocks
 	workers workers
 	events  chan *pb.TaskEvent
 }

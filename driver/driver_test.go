@@ -2,6 +2,7 @@ package driver
 
 import (
 	"context"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -10,9 +11,13 @@ import (
 	"testing"
 
 	"github.com/hashicorp/go-hclog"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
@@ -60,7 +65,7 @@ func TestTaskWhoseSandboxIsGone(t *testing.T) {
 		t.Errorf("with no record it ends as %v", exit)
 	}
 
-	dir, err := d.node.Load().reserveRecord(task)
+	dir, err := d.node.Load().Records.Reserve(retention.Entry{ID: sandboxID(task.Id), Alloc: task.AllocId, AllocDir: task.AllocDir, Task: task.Name})
 	must(t, err)
 	must(t, os.Mkdir(dir, 0o700))
 	must(t, record.WriteResult(dir, record.Result{Version: record.Version, Outcome: record.Exited, ExitCode: 7}))
@@ -102,20 +107,22 @@ func TestLogsGoOnlyToAFIFOOfTheAllocation(t *testing.T) {
 	}
 }
 
-func TestSweepKeepsWhatIsNotNomadsOrStillIs(t *testing.T) {
-	d, err := configured(t, object{"state_dir": t.TempDir()})
-	must(t, err)
-	node := d.node.Load()
-	for alloc, dir := range map[string]string{"collected": filepath.Join(t.TempDir(), "gone"), "live": t.TempDir()} {
-		_, err := node.reserveRecord(&pb.TaskConfig{Id: alloc, AllocId: alloc, AllocDir: dir})
-		must(t, err)
-	}
-	must(t, os.Mkdir(filepath.Join(node.Host.StateDir, "records", "other"), 0o700))
-
-	must(t, node.sweep(t.Context()))
-	for name, want := range map[string]bool{"collected": true, "live": false, "other": false} {
-		if got := gone(filepath.Join(node.Host.StateDir, "records", name)); got != want {
-			t.Errorf("the records in %s are gone: %t", name, got)
+func TestAFailedStartCarriesItsCode(t *testing.T) {
+	for _, c := range []struct {
+		err   error
+		code  wire.Code
+		retry bool
+	}{
+		{errors.New("plain"), "", false},
+		{wire.NoRoom.Errorf("full"), wire.NoRoom, true},
+		{wire.NotFound.Errorf("no snapshot"), wire.NotFound, false},
+		{&sandbox.StartError{Result: record.Result{ExitCode: record.ExitNotFound, Message: "no such command"}}, wire.NoCommand, false},
+		{recoverable{sandbox.ErrEnded}, wire.Ended, true},
+	} {
+		sent := status.Convert(startStatus(c.err))
+		retry := sent.Details()[0].(*pb.RecoverableError).GetRecoverable()
+		if got := wire.DecodeError(sent.Message()); got.Code != c.code || got.Message != c.err.Error() || retry != c.retry {
+			t.Errorf("%q arrives as %#v, and is tried again: %t", c.err, got, retry)
 		}
 	}
 }

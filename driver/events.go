@@ -12,7 +12,7 @@ import (
 )
 
 // eventBacklog is how many events wait for Nomad before new ones are dropped.
-// They are a courtesy; the audit log is the record.
+// The audit log has everything regardless.
 const eventBacklog = 1024
 
 // TaskEvents never ends by itself: Nomad would call again without a pause.

@@ -108,7 +108,7 @@ func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty boo
 		return nil, errors.New("no command to run")
 	}
 	if w, ok := d.workers.find(taskID); ok {
-		return &pb.ExitResult{}, w.serve(ctx, argv, stdio.Stdin, stdio.Stdout)
+		return &pb.ExitResult{}, w.Serve(ctx, argv[0], stdio.Stdin, stdio.Stdout)
 	}
 	node := d.node.Load()
 	box, err := node.open(taskID)
@@ -116,9 +116,9 @@ func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty boo
 		return nil, err
 	}
 	if argv[0] == control.Command && stdio.Stdin != nil {
-		return &pb.ExitResult{}, node.relay(ctx, box, stdio.Stdin, stdio.Stdout)
+		return &pb.ExitResult{}, node.Relay(ctx, box, stdio.Stdin, stdio.Stdout)
 	}
-	if err := node.permit(box, policy.Exec); err != nil {
+	if err := node.Permit(box.Labels(), policy.Exec); err != nil {
 		return nil, err
 	}
 	exit, err := box.Exec(ctx, argv, tty, stdio)

@@ -2,7 +2,6 @@ package driver
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -15,13 +14,14 @@ import (
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/internal/node/health"
+	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
-	// choreInterval is how often the driver looks at the host again, and sweeps.
-	choreInterval = 30 * time.Second
+	// checkInterval is how often the driver looks at the host again.
+	checkInterval = 30 * time.Second
 	// policyInterval is how often it looks for an edit of the policy to report.
 	// Requests do not wait for that.
 	policyInterval = time.Second
@@ -31,17 +31,10 @@ const (
 )
 
 // Fingerprint reports the node's health promptly, then whenever it changes. Only
-// the plugin process that stays gets this call, so the sweeping starts here too.
+// the plugin process that stays gets this call, so the node's background work starts here too.
 func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_FingerprintServer) error {
-	node, ctx := d.node.Load(), stream.Context()
-	go node.records.serve(ctx, d.log)
-	go d.collect(ctx, node)
-	go every(ctx, choreInterval, func() {
-		d.agent.endpoints() // while the agent is there to be seen
-		if err := node.sweep(ctx); err != nil {
-			d.log.Warn("could not remove what collected allocations left", "error", err)
-		}
-	})
+	node := d.node.Load()
+	go node.Run(stream.Context())
 	d.reportHealth(node, stream)
 	return nil
 }
@@ -51,43 +44,35 @@ func (d *driver) reportHealth(node *nodeSettings, stream pb.Driver_FingerprintSe
 		ctx     = stream.Context()
 		began   = time.Now()
 		last    *pb.FingerprintResponse
-		known   policyStatus
+		known   service.PolicyStatus
 		checked time.Time // zero if a check is due
 	)
 	for tick := time.Tick(policyInterval); ctx.Err() == nil; {
-		status := node.policyStatus()
-		if status != known && status.log != "" {
-			d.log.Error("the policy's files cannot be used", "error", status.log, "policy_in_force", status.hash)
+		status := node.PolicyStatus()
+		if status != known && status.Detail != "" {
+			d.log.Error("the policy's files cannot be used", "error", status.Detail, "policy_in_force", status.Hash)
 		}
-		if status != known || last == nil || time.Since(checked) >= choreInterval {
+		if status != known || last == nil || time.Since(checked) >= checkInterval {
 			known, checked = status, time.Now()
-			isolations := node.health.Check(ctx, node.permittedIsolations())
+			d.agent.endpoints() // learns the agent's ports while the agent is alive
+			isolations := node.Health.Check(ctx, node.PermittedIsolations())
 			hold := last == nil && time.Since(began) < firstReportWait && slices.ContainsFunc(isolations, health.Status.Pending)
-			if now := node.fingerprint(status, isolations); !hold && !proto.Equal(now, last) && stream.Send(now) == nil {
-				last = now
+			if now := node.fingerprint(status, isolations); !hold && !proto.Equal(now, last) {
+				if err := stream.Send(now); err == nil {
+					last = now
+				}
 			}
 		}
 		select {
 		case <-ctx.Done():
 		case <-tick:
-		case <-node.health.Ended():
+		case <-node.Health.Ended():
 			checked = time.Time{}
 		}
 	}
 }
 
-// every calls f now and at each interval, until ctx ends.
-func every(ctx context.Context, interval time.Duration, f func()) {
-	for tick := time.Tick(interval); ctx.Err() == nil; {
-		f()
-		select {
-		case <-ctx.Done():
-		case <-tick:
-		}
-	}
-}
-
-func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Status) *pb.FingerprintResponse {
+func (n *nodeSettings) fingerprint(rules service.PolicyStatus, isolations []health.Status) *pb.FingerprintResponse {
 	attributes := map[string]*pb.Attribute{}
 	set := func(key, value string) {
 		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}
@@ -112,7 +97,7 @@ func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Statu
 		missing = append(missing, fmt.Sprintf("Waiting for a first sandbox to run under: %s.", strings.Join(probing, ", ")))
 	}
 	set("version", version.Version)
-	set("policy_hash", rules.hash)
+	set("policy_hash", rules.Hash)
 	key, keyErr := n.Host.Key()
 	if keyErr == nil {
 		set("record_key", key.Public().String())
@@ -120,7 +105,7 @@ func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Statu
 
 	state, description := pb.FingerprintResponse_UNHEALTHY, strings.Join(missing, " ")
 	switch {
-	case !rules.usable:
+	case !rules.Usable:
 		description = ""
 	case os.Geteuid() != 0:
 		description = "Paddock needs the Nomad client to run as root."
@@ -142,14 +127,14 @@ func (n *nodeSettings) fingerprint(rules policyStatus, isolations []health.Statu
 	}
 	set("isolations", cmp.Or(strings.Join(ready, ","), "none"))
 	set("probing", cmp.Or(strings.Join(probing, ","), "none"))
-	description = strings.TrimSpace(rules.health + " " + description)
+	description = strings.TrimSpace(rules.Summary + " " + description)
 	return &pb.FingerprintResponse{Attributes: attributes, Health: state, HealthDescription: oneLine(description)}
 }
 
 // summarize shortens the cause of a failed probe, which the log has whole.
 func summarize(err error) string {
-	if trial, ok := errors.AsType[*doctor.TrialError](err); ok {
-		return fmt.Sprintf("a trial sandbox failed: %.300s. %s. The Nomad client's log has the details", trial.Cause, trial.Fix)
+	if probe, ok := errors.AsType[*doctor.ProbeError](err); ok {
+		return fmt.Sprintf("a trial sandbox failed: %.300s. %s. The Nomad client's log has the details", probe.Cause, probe.Fix)
 	}
 	return err.Error()
 }

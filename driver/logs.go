@@ -14,8 +14,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
-// logReaderPatience is how long Nomad's log collector gets to open its end.
-const logReaderPatience = time.Minute
+// logReaderTimeout is how long Nomad's log collector gets to open its end.
+const logReaderTimeout = time.Minute
 
 // logs are an attempt's standard output and error. Nomad reads each only until its last
 // writer has gone, so a plugin that dies with them open spoils them for the attempt.
@@ -27,7 +27,7 @@ type logs struct {
 	err   error
 }
 
-// open only repeats its answer the second time.
+// open opens both logs. Later calls return what the first did.
 func (l *logs) open(ctx context.Context) error {
 	if !l.tried {
 		l.tried, l.err = true, l.openBoth(ctx)
@@ -41,13 +41,16 @@ func (l *logs) openBoth(ctx context.Context) (err error) {
 	} else if err != nil {
 		return err
 	}
-	if l.Stdout, err = openLog(ctx, l.task.GetAllocDir(), l.task.GetStdoutPath()); err == nil {
-		l.Stderr, err = openLog(ctx, l.task.GetAllocDir(), l.task.GetStderrPath())
+	l.Stdout, err = openLog(ctx, l.task.GetAllocDir(), l.task.GetStdoutPath())
+	if err != nil {
+		return err
 	}
+	l.Stderr, err = openLog(ctx, l.task.GetAllocDir(), l.task.GetStderrPath())
 	return err
 }
 
-// mark leaves word for the next plugin, in a directory that no task sees.
+// mark creates a file, where no task sees it, that tells the next plugin that these logs
+// were opened. The error is fs.ErrExist if an earlier plugin has done so.
 func (l *logs) mark() error {
 	root, err := os.OpenRoot(l.task.GetAllocDir())
 	if err != nil {
@@ -81,7 +84,7 @@ func openLog(ctx context.Context, allocDir, path string) (*os.File, error) {
 		return nil, err
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, logReaderPatience)
+	ctx, cancel := context.WithTimeout(ctx, logReaderTimeout)
 	defer cancel()
 	for {
 		// A blocking open could not be given up if no reader ever came.

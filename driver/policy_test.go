@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -25,17 +24,17 @@ func nodeWithPolicy(t *testing.T, text string) *nodeSettings {
 
 func TestPolicyThatWasNeverGoodIsReportedAndNotQuoted(t *testing.T) {
 	n := nodeWithPolicy(t, "\nprofile \"p\" { namespaces = [\"classified name\"] }")
-	status := n.policyStatus()
+	status := n.PolicyStatus()
 	health := n.fingerprint(status, nil)
 	if health.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(health.GetHealthDescription(), "line 2 of /") {
 		t.Errorf("the fingerprint is %v", health)
 	}
 	_, err := n.translate(t.Context(), testTask(t))
-	if _, retry := errors.AsType[recoverable](err); !retry {
+	if !isRecoverable(err) {
 		t.Fatalf("a task gets %v", err)
 	}
-	if shown := health.String() + err.Error(); strings.Contains(shown, "classified") || !strings.Contains(status.log, "classified") {
-		t.Errorf("authors see %q, and the log has %q", shown, status.log)
+	if shown := health.String() + err.Error(); strings.Contains(shown, "classified") || !strings.Contains(status.Detail, "classified") {
+		t.Errorf("authors see %q, and the log has %q", shown, status.Detail)
 	}
 }
 

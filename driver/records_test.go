@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
@@ -30,7 +31,7 @@ func TestDamagedKeyMakesTheNodeUnhealthy(t *testing.T) {
 	must(t, os.WriteFile(filepath.Join(state, "node.key"), nil, 0o600))
 	d, err := configured(t, object{"state_dir": state})
 	must(t, err)
-	got := d.node.Load().fingerprint(policyStatus{usable: true}, nil)
+	got := d.node.Load().fingerprint(service.PolicyStatus{Usable: true}, nil)
 	if got.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(got.GetHealthDescription(), "node.key") {
 		t.Errorf("the fingerprint is %v", got)
 	}

@@ -3,66 +3,85 @@ package driver
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
 )
 
-// handleVersion is the format of a task's handle, which only names the task.
-const handleVersion = 1
+// progressInterval spaces out progress events, since Nomad keeps only a task's last ten.
+const progressInterval = 30 * time.Second
 
-// StartTask returns once the task's sandbox is ready, and leaves WaitTask to start the
+// StartTask returns once the task's sandbox is ready, and leaves WaitTask to release the
 // command. Nomad has stored the handle by then, so whatever dies meanwhile, it never
 // repeats or disowns a command that ran. After an error Nomad calls nothing more, so
 // nothing but a record may be left.
 func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.StartTaskResponse, error) {
-	node, task := d.node.Load(), req.GetTask()
-	// Nomad stores the handle unencrypted, so it gets no environment.
-	brief := &pb.TaskConfig{Id: task.GetId(), Name: task.GetName(), AllocId: task.GetAllocId()}
-	started := &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: brief}}
-	if isWorker, err := d.startWorker(ctx, task); err != nil {
-		return nil, startStatus(err)
-	} else if isWorker {
-		return started, nil
+	n, task := d.node.Load(), req.GetTask()
+	// A task whose request cannot be read fails in startSandbox, which opens its logs.
+	request, err := n.request(task)
+	if err == nil && request.Spec.Worker != nil {
+		err = d.startWorker(ctx, task, request)
+	} else {
+		err = d.startSandbox(ctx, n, task)
 	}
-	logs := &logs{task: task}
-	defer logs.close()
-	// If the start before this one fails, it closes its logs, which must not be the last.
-	defer d.starts.await(task, func() { _ = logs.open(ctx) })()
-	// If a plugin dies during this call, its successor gets the same call again.
-	box, err := node.open(task.GetId())
-	if err == nil {
-		err = resume(context.WithoutCancel(ctx), box)
-	} else if errors.Is(err, fs.ErrNotExist) {
-		box, err = d.start(ctx, node, task, logs)
-		_ = logs.open(ctx) // Nomad lingers for seconds over logs that were never opened
-	}
-	node.records.Publish(ctx, sandboxID(task.GetId()))
 	if err != nil {
 		return nil, startStatus(err)
 	}
-	go d.relayNotices(brief, box)
-	return started, nil
+	return &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: namesOf(task)}}, nil
 }
 
-// resume sees through a start that another plugin process began.
-func resume(ctx context.Context, box *sandbox.Sandbox) error {
+// namesOf returns only what identifies a task. Nomad stores a handle unencrypted, so that
+// must not have the environment.
+func namesOf(task *pb.TaskConfig) *pb.TaskConfig {
+	return &pb.TaskConfig{Id: task.GetId(), Name: task.GetName(), AllocId: task.GetAllocId()}
+}
+
+func (d *driver) startSandbox(ctx context.Context, n *nodeSettings, task *pb.TaskConfig) error {
+	logs := &logs{task: task}
+	defer logs.close()
+	// If an earlier start fails, it closes its logs. Nomad stops reading unless ours are open.
+	unlock := d.starts.lock(task, func() { _ = logs.open(ctx) })
+	defer unlock()
+	// If a plugin dies during this call, its successor gets the same call again.
+	box, err := n.open(task.GetId())
+	if err == nil {
+		err = resumeStart(context.WithoutCancel(ctx), box)
+	} else if errors.Is(err, fs.ErrNotExist) {
+		box, err = d.newSandbox(ctx, n, task, logs)
+		_ = logs.open(ctx) // Nomad waits for seconds on logs that were never opened
+	}
+	n.Records.Publish(ctx, sandboxID(task.GetId()))
+	if err != nil {
+		return err
+	}
+	go d.relayNotices(namesOf(task), box)
+	return nil
+}
+
+// resumeStart completes a start that another plugin process began.
+func resumeStart(ctx context.Context, box *sandbox.Sandbox) error {
 	if err := box.Ready(ctx); err != nil {
 		return recoverable{errors.Join(err, box.Destroy(ctx))}
 	}
 	return nil
 }
 
-func (d *driver) start(ctx context.Context, node *nodeSettings, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
-	if err := node.dropEarlier(ctx, task, logs); err != nil {
+// newSandbox has no deadline: a slow registry is no fault, and the store gives up on a silent one.
+func (d *driver) newSandbox(ctx context.Context, n *nodeSettings, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
+	if err := n.destroyEarlierAttempts(ctx, task, logs); err != nil {
 		return nil, recoverable{err}
 	}
-	config, err := node.translate(ctx, task)
+	config, err := n.translate(ctx, task)
 	if err != nil {
 		return nil, err
 	}
@@ -71,19 +90,47 @@ func (d *driver) start(ctx context.Context, node *nodeSettings, task *pb.TaskCon
 			return nil, recoverable{err}
 		}
 	}
-	return d.launch(ctx, node, task, config, logs)
+	var last image.Progress
+	prepared := false
+	box, err := n.StartTask(ctx, config, node.Options{
+		Progress: func(p image.Progress) {
+			if p.Stage != last.Stage || p.Elapsed-last.Elapsed >= progressInterval {
+				last = p
+				d.announce(task, p.String())
+			}
+		},
+		Say:         func(line string) { d.announce(task, line) },
+		SetupOutput: logs.Stderr,
+		BeforeSpawn: func(config *sandbox.Config) (sandbox.Stdio, error) {
+			prepared = true
+			if err := logs.open(ctx); err != nil {
+				return sandbox.Stdio{}, recoverable{err}
+			}
+			d.announce(task, fmt.Sprintf("Starting a %s sandbox; its record is %s", config.Plan.Isolation, config.RecordDir))
+			return logs.Stdio, nil
+		},
+	})
+	if err != nil && !prepared && image.Unavailable(err) {
+		return nil, recoverable{err}
+	}
+	return box, err
 }
 
-// A recoverable error may pass, so the task's restart policy applies. Any other
-// fails the task.
+// recoverable marks an error that may pass.
 type recoverable struct{ error }
 
 func (r recoverable) Unwrap() error { return r.error }
 
+// isRecoverable reports whether the task's restart policy applies to a failed start. Any
+// other error fails the task.
+func isRecoverable(err error) bool {
+	_, marked := errors.AsType[recoverable](err)
+	return marked || errors.Is(err, wire.NoRoom) || errors.Is(err, service.ErrNoPolicy)
+}
+
 // startStatus puts the error's code in its text, which is all that Nomad shows its callers.
 func startStatus(err error) error {
-	_, retry := errors.AsType[recoverable](err)
-	s, detailErr := status.New(codes.FailedPrecondition, oneLine(wire.EncodeError(err))).WithDetails(&pb.RecoverableError{Recoverable: retry})
+	s, detailErr := status.New(codes.FailedPrecondition, oneLine(wire.EncodeError(err))).WithDetails(&pb.RecoverableError{Recoverable: isRecoverable(err)})
 	if detailErr != nil {
 		return errors.Join(err, detailErr)
 	}

@@ -26,28 +26,24 @@ func (d *driver) RecoverTask(_ context.Context, req *pb.RecoverTaskRequest) (*pb
 	return &pb.RecoverTaskResponse{}, nil
 }
 
+// WaitTask releases the task's command, since Nomad calls it only once it has stored the handle.
 func (d *driver) WaitTask(ctx context.Context, req *pb.WaitTaskRequest) (*pb.WaitTaskResponse, error) {
 	if w, ok := d.workers.find(req.GetTaskId()); ok {
-		return w.await(ctx)
+		return d.waitWorker(ctx, req.GetTaskId(), w)
 	}
-	node := d.node.Load()
-	var result record.Result
-	box, err := node.open(req.GetTaskId())
-	if err == nil {
-		err = box.Release(ctx) // Nomad waits only once it has stored the handle
+	n := d.node.Load()
+	if box, err := n.open(req.GetTaskId()); err == nil { // Wait reports on one that is gone
+		if err := box.Release(ctx); err != nil {
+			return nil, err
+		}
 	}
-	if err == nil {
-		result, err = box.Wait(ctx)
-	}
-	if errors.Is(err, fs.ErrNotExist) { // destroyed, perhaps on another waiter's word, or lost
-		result = node.recordedResult(req.GetTaskId())
-	} else if err != nil {
+	result, err := n.Wait(ctx, sandboxID(req.GetTaskId()))
+	if err != nil {
 		return nil, err
 	}
-	node.records.Publish(ctx, sandboxID(req.GetTaskId()))
 	exit := exitOf(result)
 	if exit.Err == "" && result.Message != "" { // a success that ran into a limit on its way
-		d.announce(&pb.TaskConfig{Id: req.GetTaskId(), AllocId: result.Labels[labelAlloc], Name: result.Labels[labelTask]}, result.Message)
+		d.announce(taskOf(req.GetTaskId(), result.Labels), result.Message)
 	}
 	return exit, nil
 }
@@ -76,27 +72,28 @@ func (d *driver) StopTask(ctx context.Context, req *pb.StopTaskRequest) (*pb.Sto
 	var sig syscall.Signal // the image's choice
 	if name := req.GetSignal(); name != "" {
 		var err error
-		if sig, err = process.ParseSignal(name); err != nil {
+		sig, err = process.ParseSignal(name)
+		if err != nil {
 			d.log.Warn("stopping with the default signal", "task", req.GetTaskId(), "error", err)
 		}
 	}
-	return &pb.StopTaskResponse{}, d.unlessGone(req.GetTaskId(), func(box *sandbox.Sandbox) error {
+	return &pb.StopTaskResponse{}, d.endTask(req.GetTaskId(), func(box *sandbox.Sandbox) error {
 		return box.Stop(ctx, sig, req.GetTimeout().AsDuration())
 	})
 }
 
 func (d *driver) DestroyTask(ctx context.Context, req *pb.DestroyTaskRequest) (*pb.DestroyTaskResponse, error) {
 	defer d.workers.byTask.Delete(req.GetTaskId())
-	return &pb.DestroyTaskResponse{}, d.unlessGone(req.GetTaskId(), func(box *sandbox.Sandbox) error {
+	return &pb.DestroyTaskResponse{}, d.endTask(req.GetTaskId(), func(box *sandbox.Sandbox) error {
 		return box.Destroy(ctx)
 	})
 }
 
-// unlessGone ends a task's sandbox. One that is gone is no error, on which Nomad
-// would retry for minutes.
-func (d *driver) unlessGone(taskID string, end func(*sandbox.Sandbox) error) error {
+// endTask stops a worker, or calls end on a task's sandbox. A sandbox that is gone is not
+// an error, because Nomad would retry for minutes.
+func (d *driver) endTask(taskID string, end func(*sandbox.Sandbox) error) error {
 	if w, ok := d.workers.find(taskID); ok {
-		w.stop()
+		w.Stop()
 		return nil
 	}
 	box, err := d.node.Load().open(taskID)

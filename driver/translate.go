@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
@@ -37,7 +39,7 @@ func (n *nodeSettings) translate(ctx context.Context, task *pb.TaskConfig) (sand
 // configure is translate for a request that is the task's, or one of its trials'.
 func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
 	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
-	login := n.vault
+	login := n.Vault
 	login.Identity = identityOf(task)
 	if err := screenTask(task, login.Identity); err != nil {
 		return sandbox.Config{}, err
@@ -55,14 +57,16 @@ func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, reque
 	}
 
 	return sandbox.Config{
-		ID: sandboxID(task.GetId()),
+		ID:       sandboxID(task.GetId()),
+		Role:     sandbox.Task,
+		Lifetime: sandbox.Detached,
 		Labels: map[string]string{
-			labelNamespace: task.GetNamespace(),
-			labelJob:       task.GetJobId(),
-			labelProfile:   p.Profile,
-			labelAlloc:     task.GetAllocId(),
-			labelAllocDir:  task.GetAllocDir(),
-			labelTask:      task.GetName(),
+			service.LabelNamespace: task.GetNamespace(),
+			service.LabelJob:       task.GetJobId(),
+			node.LabelProfile:      p.Profile,
+			service.LabelAlloc:     task.GetAllocId(),
+			service.LabelAllocDir:  task.GetAllocDir(),
+			service.LabelTask:      task.GetName(),
 		},
 		Plan: p,
 		Copies: []sandbox.Copy{
@@ -75,8 +79,6 @@ func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, reque
 		Ports:      ports,
 		CPUSet:     task.GetResources().GetLinux().GetCpusetCpus(),
 		SharedCPUs: sharedCPUs(task),
-		Role:       sandbox.Task,
-		Lifetime:   sandbox.Detached,
 	}, nil
 }
 

@@ -7,11 +7,12 @@ import (
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-var testNode = &nodeSettings{coreMHz: 2000, Node: node.Local(sandbox.Host{}, "")}
+var testNode = &nodeSettings{coreMHz: 2000, Service: &service.Service{Node: node.Local(sandbox.Host{}, "")}}
 
 func testTask(t *testing.T) *pb.TaskConfig {
 	return &pb.TaskConfig{

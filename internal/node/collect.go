@@ -82,8 +82,9 @@ func Collect(ctx context.Context, h sandbox.Host) (Collected, error) {
 	layers, layersErr := images.Prune(ctx, unusedFor, inUse...)
 
 	c := Collected{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
-	err := errors.Join(snapshotsErr, layersErr, collectBoot(h, &c, unusedFor, limits.Boot), collectKept(h, &c, unusedFor))
-	return c, err
+	bootErr := collectBoot(h, &c, unusedFor, limits.Boot)
+	keptErr := collectKept(h, &c, unusedFor)
+	return c, errors.Join(snapshotsErr, layersErr, bootErr, keptErr)
 }
 
 // collectBoot goes by the kernel's access times, which may lag by a day. A file that goes
@@ -117,16 +118,16 @@ func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit pl
 		if idle := time.Since(it.usedAt); idle <= startingFor || idle <= unusedFor && total <= limit {
 			continue
 		}
-		if sole, lockErr := flock.TryOpen(it.path, flock.Exclusive); lockErr == nil {
+		if lock, lockErr := flock.TryOpen(it.path, flock.Exclusive); lockErr == nil {
 			err = errors.Join(err, os.RemoveAll(it.path))
-			flock.Release(sole)
+			flock.Release(lock)
 			c.BootFiles, c.Size, total = c.BootFiles+1, c.Size+it.size, total-it.size
 		}
 	}
 	return err
 }
 
-// lastRead is zero for a directory, which looking at reads.
+// lastRead is zero for a directory, because listing one changes its access time.
 func lastRead(info fs.FileInfo, stat *syscall.Stat_t) int64 {
 	if info.IsDir() {
 		return 0

@@ -31,11 +31,11 @@ func setUp(ctx context.Context, host sandbox.Host, task sandbox.Config, o Option
 	if snap, err := store.Open(ctx, ref); err == nil {
 		return snap, nil
 	}
-	end, err := store.Lock(ctx, ref, sync.OnceFunc(func() { o.say("Waiting for another task's run of the same set-up") }))
+	unlock, err := store.Lock(ctx, ref, sync.OnceFunc(func() { o.say("Waiting for another task's run of the same set-up") }))
 	if err != nil {
 		return nil, err
 	}
-	defer end()
+	defer unlock()
 	if snap, err := store.Open(ctx, ref); err == nil {
 		return snap, nil
 	}
@@ -44,8 +44,9 @@ func setUp(ctx context.Context, host sandbox.Host, task sandbox.Config, o Option
 	}
 
 	if o.SetupRecord != nil {
-		if config.RecordDir, err = o.SetupRecord(config.ID); err != nil {
-			return nil, err
+		config.RecordDir, err = o.SetupRecord(config.ID)
+		if err != nil {
+			return nil, fmt.Errorf("reserve the set-up's record: %w", err)
 		}
 	}
 	o.say("Running the set-up, whose result this node keeps as %s", ref.Name)

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/files/tartree"
 )
 
 const maxCopyDepth = 128
@@ -22,8 +24,8 @@ const maxCopyDepth = 128
 // A Source is a file or directory of the host that is open to be copied into a sandbox.
 type Source struct {
 	*os.File
-	mayBeFile, timeless bool
-	skip                func(name string, isDir bool) bool
+	mayBeFile, omitTimes bool
+	skip                 func(name string, isDir bool) bool
 }
 
 // Open opens From. The error is fs.ErrNotExist if there is nothing to copy.
@@ -31,7 +33,7 @@ func (c Copy) Open() (s Source, err error) {
 	if c.Within != "" {
 		s.File, err = c.OpenWithin()
 	} else {
-		s.File, err = openBeneath(unix.AT_FDCWD, c.From)
+		s.File, err = pin(unix.AT_FDCWD, c.From)
 	}
 	return s, err
 }
@@ -44,10 +46,10 @@ func (c Config) OpenSource(name string) (s Source, err error) {
 		s.File, err = os.OpenFile(name, flags, 0)
 		return s, err
 	}
-	// The policy has judged the first name, so no link may lead out of that: a task's
-	// secrets are next to it.
+	// The policy has judged the path's first element, so no link may lead out of that
+	// directory: a task's secrets are next to it.
 	first, rest, _ := strings.Cut(name, "/")
-	top, err := openBeneath(unix.AT_FDCWD, filepath.Join(c.FilesDir, first))
+	top, err := pin(unix.AT_FDCWD, filepath.Join(c.FilesDir, first))
 	if err != nil {
 		return s, err
 	}
@@ -60,7 +62,7 @@ func (c Config) OpenSource(name string) (s Source, err error) {
 		return s, nil
 	}
 	defer top.Close()
-	root, err := os.OpenRoot(pathOf(top))
+	root, err := os.OpenRoot(tartree.Path(top))
 	if err == nil {
 		defer root.Close()
 		s.File, err = root.OpenFile(rest, flags, 0)
@@ -71,14 +73,14 @@ func (c Config) OpenSource(name string) (s Source, err error) {
 	return s, err
 }
 
-// pathOf names an open file, wherever it now is.
-func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }
-
 // Archive writes the source as a tar archive whose first entry is ".". It fails if the
 // files come to more than room.
 func (s Source) Archive(w io.Writer, room int64) error {
 	a := archiver{tar.NewWriter(w), s, room}
-	return cmp.Or(a.add(s.File, "."), a.Close())
+	if err := a.add(s.File, "."); err != nil {
+		return err
+	}
+	return a.Close()
 }
 
 // DigestFiles writes to a hash the names, modes and content of the plan's local workspace
@@ -89,7 +91,7 @@ func (c Config) DigestFiles(hash io.Writer) error {
 			return err
 		}
 		defer s.Close()
-		s.timeless = true
+		s.omitTimes = true
 		return s.Archive(hash, int64(c.Plan.Limits.Disk))
 	}
 	var err error
@@ -110,8 +112,8 @@ type archiver struct {
 	room   int64
 }
 
-// openBeneath pins a file, or a link, without opening it.
-func openBeneath(dir int, name string) (*os.File, error) {
+// pin pins a file, or a link, without opening it.
+func pin(dir int, name string) (*os.File, error) {
 	fd, err := unix.Openat(dir, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: name, Err: err}
@@ -126,7 +128,7 @@ func (a *archiver) add(pinned *os.File, name string) error {
 		return err
 	}
 	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
-	if a.source.timeless {
+	if a.source.omitTimes {
 		header.ModTime = time.Time{}
 	}
 	switch {
@@ -139,24 +141,24 @@ func (a *archiver) add(pinned *os.File, name string) error {
 	case info.Mode().IsRegular():
 		header.Typeflag, header.Size = tar.TypeReg, info.Size()
 	case info.Mode()&fs.ModeSymlink != 0:
-		target := make([]byte, unix.PathMax)
-		n, err := unix.Readlinkat(int(pinned.Fd()), "", target)
+		target, err := tartree.Readlink(pinned)
 		if err != nil {
 			return &fs.PathError{Op: "readlink", Path: name, Err: err}
 		}
-		header.Typeflag, header.Linkname = tar.TypeSymlink, string(target[:n])
+		header.Typeflag, header.Linkname = tar.TypeSymlink, target
 		return a.WriteHeader(header)
 	default:
 		return nil
 	}
-	if a.room -= header.Size; a.room < 0 {
+	a.room -= header.Size
+	if a.room < 0 {
 		return errors.New("the files do not fit in the disk limit")
 	}
 	if err := a.WriteHeader(header); err != nil {
 		return err
 	}
 
-	file, err := os.Open(pathOf(pinned))
+	file, err := os.Open(tartree.Path(pinned))
 	if err != nil {
 		return err
 	}
@@ -180,15 +182,20 @@ func (a *archiver) addEntries(dir *os.File, name string) error {
 	}
 	slices.Sort(entries)
 	for _, entry := range entries {
-		pinned, err := openBeneath(int(dir.Fd()), entry)
+		pinned, err := pin(int(dir.Fd()), entry)
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {
 			return err
 		}
-		if err := errors.Join(a.add(pinned, path.Join(name, entry)), pinned.Close()); err != nil {
+		err = a.add(pinned, path.Join(name, entry))
+		_ = pinned.Close() // it was never read
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
+
+// Skips reports whether a name below the source stays behind when that is copied.
+func (s Source) Skips(name string, isDir bool) bool { return s.skip != nil && s.skip(name, isDir) }

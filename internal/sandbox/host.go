@@ -1,5 +1,5 @@
-// Package sandbox starts sandboxes and finds them again. Each is run by a detached
-// supervisor, so a caller holds nothing that it cannot lose: all there is to know
+// Package sandbox spawns sandboxes, finds them again and recovers those that were lost. Each
+// is run by a supervisor process, so a caller may die at any moment: all there is to know
 // is in the sandbox's [Dir], and no process is ever identified by its number.
 package sandbox
 
@@ -34,7 +34,7 @@ type Host struct {
 
 	Kernel          string `json:"kernel,omitempty"`
 	CloudHypervisor string `json:"cloud_hypervisor,omitempty"`
-	// AlwaysBoot turns off the templates from which VMs are restored instead of booted.
+	// AlwaysBoot turns off the boot cache, from which VMs are restored instead of booted.
 	AlwaysBoot bool `json:"always_boot,omitempty"`
 
 	Caches Caches `json:"caches,omitzero"`
@@ -93,8 +93,9 @@ func (h Host) Images() (*image.Store, error) {
 	if extra == nil {
 		return store, err
 	}
-	if store.RootCAs, err = x509.SystemCertPool(); err != nil {
-		return nil, err
+	store.RootCAs, err = x509.SystemCertPool()
+	if err != nil {
+		return nil, fmt.Errorf("read the system's certificates: %w", err)
 	}
 	store.RootCAs.AppendCertsFromPEM(extra)
 	return store, nil
@@ -131,9 +132,9 @@ func (h Host) Open(id string) (*Sandbox, error) {
 
 // List returns the sandboxes that have not been destroyed. It goes on past those
 // that it cannot read.
-func (h Host) List() ([]*Sandbox, error) { return h.listBut(func(Dir) bool { return false }) }
+func (h Host) List() ([]*Sandbox, error) { return h.listExcept(func(Dir) bool { return false }) }
 
-func (h Host) listBut(skip func(Dir) bool) (sandboxes []*Sandbox, err error) {
+func (h Host) listExcept(skip func(Dir) bool) (sandboxes []*Sandbox, err error) {
 	entries, err := os.ReadDir(h.path("sandboxes"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil

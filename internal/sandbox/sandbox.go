@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -11,12 +10,12 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // ErrEnded is the error of operations that need a running sandbox.
@@ -27,12 +26,12 @@ var ErrEnded = wire.Ended.Errorf("the sandbox has ended")
 type Sandbox struct {
 	dir   Dir
 	state State
-	// result spares callers of Wait from a concurrent Destroy.
+	// result is kept so that Wait can return it after a concurrent Destroy.
 	result atomic.Pointer[record.Result]
 
 	// These are set only in the process that started the sandbox.
-	tether *os.File
-	reaped chan struct{}
+	starterLock *os.File      // on the state file of an attached sandbox
+	reaped      chan struct{} // closed when the supervisor's process has been waited for
 }
 
 // ID returns the sandbox's ID.
@@ -47,23 +46,14 @@ func (s *Sandbox) State() State { return s.state }
 // Alive reports whether it is starting or running, or still being cleaned up.
 func (s *Sandbox) Alive() bool { return s.dir.isOwned() }
 
-func (d Dir) isOwned() bool {
-	dir, err := os.Open(string(d))
-	if err != nil {
-		return false
-	}
-	defer dir.Close()
-	// Shared, so that two who ask do not take each other for the supervisor.
-	return errors.Is(syscall.Flock(int(dir.Fd()), syscall.LOCK_SH|syscall.LOCK_NB), syscall.EWOULDBLOCK)
-}
-
 // RecordDir returns the directory of its record.
 func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
 
+// call makes one request of the supervisor. The error is ErrEnded if that has gone.
 func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Request, Response], req Request) (resp Response, err error) {
 	err = s.Connect(func(client *wire.Client) error {
 		resp, err = op.Call(ctx, client, req)
-		if _, answered := errors.AsType[wire.RemoteError](err); err != nil && !answered && ctx.Err() == nil {
+		if err != nil && !wire.IsRemote(err) && ctx.Err() == nil {
 			return ErrEnded // nothing else breaks a local connection
 		}
 		return err
@@ -80,7 +70,7 @@ func (s *Sandbox) Ready(ctx context.Context) error { return s.await(ctx, control
 
 func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]) error {
 	_, err := call(ctx, s, stage, wire.None{})
-	if _, refused := errors.AsType[wire.RemoteError](err); !refused && !errors.Is(err, ErrEnded) {
+	if !wire.IsRemote(err) && !errors.Is(err, ErrEnded) {
 		return err
 	}
 	result, err := s.Wait(ctx)
@@ -113,68 +103,14 @@ func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
 	if err != nil && !errors.Is(err, ErrEnded) {
 		return record.Result{}, err
 	}
-	result, err := s.settle(ctx)
+	result, err := s.finalResult(ctx)
 	if known := s.result.Load(); known != nil {
 		return *known, nil
 	}
 	if s.state.Lifetime == Unattended && errors.Is(err, fs.ErrNotExist) {
-		return record.ReadResult(s.state.RecordDir) // it has removed the rest
+		return record.ReadResult(s.state.RecordDir) // the supervisor removed all but the record
 	}
 	return result, err
-}
-
-// settle waits for the supervisor to be gone, and does what it left undone.
-func (s *Sandbox) settle(ctx context.Context) (record.Result, error) {
-	owner, err := lock(ctx, string(s.dir))
-	if err != nil {
-		return record.Result{}, err
-	}
-	defer owner.Close()
-	if s.reaped != nil {
-		<-s.reaped
-	}
-	result, err := record.ReadResult(string(s.dir))
-	if errors.Is(err, fs.ErrNotExist) {
-		if _, err = s.dir.ReadState(); err == nil { // or else it was destroyed while we waited
-			result = s.bury(ctx)
-		}
-	}
-	if err == nil {
-		s.result.Store(&result)
-	}
-	return result, err
-}
-
-// bury cleans up after a supervisor that died, and gives the sandbox a result.
-func (s *Sandbox) bury(ctx context.Context) record.Result {
-	result := s.state.NewResult()
-	if s.dir.readEpitaph(&result) {
-		result.Note("the sandbox's supervisor could store no more of the result than the outcome")
-	} else {
-		result.Outcome, result.ExitCode = record.Lost, record.ExitFailure
-		result.Note("the sandbox's supervisor ended before the command did")
-	}
-	if log, _ := os.ReadFile(s.dir.logPath()); len(log) > 0 {
-		lastWords, _, _ := bytes.Cut(log, []byte("\n"))
-		result.Note(string(lastWords))
-	}
-	if err := errors.Join(s.dir.CleanUp(ctx, s.state), ebpf.SweepAudits()); err != nil {
-		result.Note(err.Error())
-	}
-	// What can be read or stored is a bonus by now; the caller has the result either way.
-	_, _ = record.Read(s.state.RecordDir, func(e record.Event) {
-		if e.Type == record.TypeStart {
-			result.StartedAt = e.Time
-		}
-	})
-	if sealed, err := record.ReadResult(s.state.RecordDir); err == nil {
-		return sealed // it died between its last two steps
-	}
-	result.SealedLate = true
-	result.Note("the record was ended and sealed afterwards")
-	log, _ := record.OpenLog(s.state.RecordDir)
-	_ = s.dir.Seal(s.state, log, &result)
-	return result
 }
 
 // Stop sends the command a signal, kills the sandbox if it is still there after
@@ -207,9 +143,10 @@ func (s *Sandbox) Usage(ctx context.Context) (summary.Usage, error) {
 func (s *Sandbox) Exec(ctx context.Context, argv []string, tty bool, stdio process.IO) (exit process.Exit, err error) {
 	err = s.Connect(func(client *wire.Client) error {
 		_, stream, err := control.Exec.Open(ctx, client, control.ExecRequest{Argv: argv, TTY: tty})
-		if err == nil {
-			exit, err = process.Attach(ctx, stream, stdio)
+		if err != nil {
+			return err
 		}
+		exit, err = process.Attach(ctx, stream, stdio)
 		return err
 	})
 	return exit, err
@@ -231,6 +168,27 @@ func (s *Sandbox) Destroy(ctx context.Context) error {
 	if err := s.dir.CleanUp(ctx, s.state); err != nil {
 		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
 	}
-	_ = s.tether.Close() // nil unless we started it
+	_ = s.starterLock.Close() // nil unless we started it
 	return s.dir.Remove()
+}
+
+// Dial returns a new connection to the supervisor, which speaks package control.
+func (s *Sandbox) Dial() (*wire.Client, error) {
+	conn, err := unixsock.Dial(s.dir.controlPath())
+	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrEnded
+	} else if err != nil {
+		return nil, err
+	}
+	return wire.NewClient(conn), nil
+}
+
+// Connect runs use on a connection from Dial, and closes that.
+func (s *Sandbox) Connect(use func(*wire.Client) error) error {
+	client, err := s.Dial()
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	return use(client)
 }

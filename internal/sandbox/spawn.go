@@ -11,8 +11,10 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/self"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
@@ -39,6 +41,17 @@ type StartError struct{ Result record.Result }
 
 func (e *StartError) Error() string { return e.Result.Message }
 
+// Unwrap returns a code if the fault is the command's, and not Paddock's.
+func (e *StartError) Unwrap() error {
+	switch e.Result.ExitCode {
+	case record.ExitNotFound:
+		return wire.NoCommand
+	case record.ExitCannotExecute:
+		return wire.CannotRun
+	}
+	return nil
+}
+
 // Spawn starts the supervisor of a config that is complete, and returns once the sandbox is
 // [Sandbox.Ready]. If it fails, nothing is left but the record. The error is fs.ErrExist
 // if the ID is taken.
@@ -55,17 +68,18 @@ func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	}
 	// The supervisor inherits this lock, so the directory is never without an owner.
 	owner, err := dir.create()
-	if err != nil && !errors.Is(err, syscall.EWOULDBLOCK) {
+	if err != nil && !errors.Is(err, flock.ErrBusy) {
 		return nil, fmt.Errorf("state directory: %w", err)
 	}
-	if _, statErr := os.Stat(dir.statePath()); err != nil || statErr == nil {
-		_ = owner.Close()
-		return nil, fmt.Errorf("sandbox %s: %w", config.ID, fs.ErrExist)
+	if err != nil || dir.hasState() {
+		_ = owner.Close() // nil if another has the lock
+		return nil, wire.Exists.Errorf("sandbox %s: %w", config.ID, fs.ErrExist)
 	}
 
 	s := &Sandbox{dir: dir, state: State{Version: stateVersion, Host: h, CreatedAt: time.Now().UTC(), Config: config}}
 	if err := s.create(owner, stdio); err != nil {
-		_ = errors.Join(os.RemoveAll(string(dir)), s.tether.Close(), owner.Close())
+		_ = os.RemoveAll(string(dir)) // while it is still locked
+		_, _ = s.starterLock.Close(), owner.Close()
 		return nil, err
 	}
 	_ = owner.Close()
@@ -87,21 +101,19 @@ func (s *Sandbox) create(owner *os.File, stdio Stdio) error {
 	_ = os.Remove(s.dir.controlPath()) // an earlier starter may have died just after making it
 	listener, err := unixsock.ListenFile(s.dir.controlPath())
 	if err != nil {
-		return err
+		return fmt.Errorf("make the control socket: %w", err)
 	}
 	defer listener.Close()
 	if err := s.store(); err != nil {
 		return err
 	}
-	return s.spawn(owner, listener, stdio)
+	return s.startSupervisor(owner, listener, stdio)
 }
 
 // store prepares the record and writes the state.
 func (s *Sandbox) store() (err error) {
-	if s.state.RecordDir == "" {
-		s.state.RecordDir = string(s.dir)
-	}
-	if s.state.RecordDir, err = filepath.Abs(s.state.RecordDir); err != nil {
+	s.state.RecordDir, err = filepath.Abs(cmp.Or(s.state.RecordDir, string(s.dir)))
+	if err != nil {
 		return err
 	}
 	if _, err := s.state.Host.Key(); err != nil {
@@ -116,14 +128,15 @@ func (s *Sandbox) store() (err error) {
 		return fmt.Errorf("store the sandbox's state: %w", err)
 	}
 	if s.state.Lifetime == Attached {
-		if s.tether, err = tryLock(draft); err != nil {
+		s.starterLock, err = tryLock(draft)
+		if err != nil {
 			return err
 		}
 	}
 	return os.Rename(draft, s.dir.statePath())
 }
 
-func (s *Sandbox) spawn(owner, listener *os.File, stdio Stdio) error {
+func (s *Sandbox) startSupervisor(owner, listener *os.File, stdio Stdio) error {
 	log, err := os.Create(s.dir.logPath())
 	if err != nil {
 		return err
@@ -145,7 +158,7 @@ func (s *Sandbox) spawn(owner, listener *os.File, stdio Stdio) error {
 	}
 	s.reaped = make(chan struct{})
 	go func() {
-		_ = cmd.Wait() // the result says how it went, or its absence does
+		_ = cmd.Wait() // the stored result says how it ended
 		close(s.reaped)
 	}()
 	return nil

@@ -16,7 +16,7 @@ type Caches struct {
 	// UnusedFor is how long anything stays that is not used.
 	UnusedFor time.Duration `json:"unused_for_ns,omitempty"`
 	Images    plan.Size     `json:"images,omitempty"`
-	// Snapshots is for set-ups, booted guests and fork points. Named ones have quotas instead.
+	// Snapshots is for set-ups, the boot cache and fork points. Named ones have quotas instead.
 	Snapshots plan.Size `json:"snapshots,omitempty"`
 	// Boot is for kernels, initramfs files and guest agents.
 	Boot plan.Size `json:"boot,omitempty"`

@@ -3,37 +3,71 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 )
 
-// Sweep destroys the sandboxes that were not detached and whose starter has gone, and
-// unattended ones that have ended. Either is left only if its supervisor was killed.
-// It returns how many there were.
+// Sweep destroys attached sandboxes whose starter has gone, and unattended ones that have
+// ended. Either is left only if its supervisor was killed. It returns how many there were.
 func (h Host) Sweep(ctx context.Context) (swept int, err error) {
-	return h.sweep(ctx, h.List)
+	return h.sweep(ctx, func(Dir) bool { return false })
 }
 
-// SweepQuickly passes over those whose supervisor is still there, and so takes little
-// longer on a full host.
+// SweepQuickly is like Sweep, but skips the sandboxes whose supervisor is alive, and so
+// takes little longer on a full host.
 func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
-	// Trying the lock of a directory that has no state yet could keep its maker from it.
-	skip := func(d Dir) bool { return !d.hasState() || d.isOwned() }
-	return h.sweep(ctx, func() ([]*Sandbox, error) { return h.listBut(skip) })
+	// Testing the lock of a directory that has no state yet could make its starter fail to get it.
+	return h.sweep(ctx, func(d Dir) bool { return !d.hasState() || d.isOwned() })
 }
 
-func (h Host) sweep(ctx context.Context, list func() ([]*Sandbox, error)) (swept int, err error) {
-	sandboxes, err := list()
+func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err error) {
+	sandboxes, err := h.listExcept(skip)
+	errs := []error{err}
 	for _, s := range sandboxes {
-		if s.state.Lifetime == Unattended && !s.Alive() {
-			err = errors.Join(err, s.Destroy(ctx))
-			swept++
-		}
-		if s.state.Lifetime != Attached {
-			continue
-		}
-		if tether, lockErr := tryLock(s.dir.statePath()); lockErr == nil {
-			err = errors.Join(err, s.Destroy(ctx), tether.Close())
-			swept++
+		switch s.state.Lifetime {
+		case Unattended:
+			if !s.Alive() {
+				errs = append(errs, s.Destroy(ctx))
+				swept++
+			}
+		case Attached:
+			// Holding the starter's lock keeps other sweeps from the same sandbox.
+			if lock, err := tryLock(s.dir.statePath()); err == nil {
+				errs = append(errs, s.Destroy(ctx))
+				flock.Release(lock)
+				swept++
+			}
 		}
 	}
-	return swept, errors.Join(err, h.sweepDebris())
+	// A process that dies as it makes or removes a directory leaves that without a state.
+	entries, _ := os.ReadDir(h.path("sandboxes"))
+	for _, entry := range entries {
+		if dir := Dir(h.path("sandboxes", entry.Name())); !dir.hasState() {
+			errs = append(errs, dir.removeIfAbandoned())
+		}
+	}
+	return swept, errors.Join(errs...)
+}
+
+// removeIfAbandoned removes a directory that has neither a state nor an owner.
+func (d Dir) removeIfAbandoned() error {
+	parentLock, err := blockOnLock(filepath.Dir(string(d)), unix.LOCK_EX)
+	if err != nil {
+		return fmt.Errorf("sweep %s: %w", d, err)
+	}
+	defer parentLock.Close()
+	owner, err := tryLock(string(d))
+	if err != nil {
+		return nil // it is in use, or gone
+	}
+	defer owner.Close()
+	if d.hasState() {
+		return nil
+	}
+	return d.Remove()
 }

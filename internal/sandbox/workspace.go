@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/files/tartree"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 )
 
@@ -22,7 +23,7 @@ func (c Config) openWorkspace(history bool) (Source, error) {
 		return source, err
 	}
 	source.mayBeFile = false
-	dir, err := os.Readlink(pathOf(source.File))
+	dir, err := os.Readlink(tartree.Path(source.File))
 	if err == nil {
 		top := dir
 		if c.FilesDir == "" {
@@ -36,8 +37,8 @@ func (c Config) openWorkspace(history bool) (Source, error) {
 	return source, err
 }
 
-// exclusions returns the test for what stays behind of dir, by the rules in top and below.
-// What it opens is closed when the test is collected.
+// exclusions returns a function that reports whether a name in dir is left out, by the
+// ignore files in top and below. The garbage collector closes what it opens.
 func (c Config) exclusions(top, dir string, history bool) (func(name string, isDir bool) bool, error) {
 	root, err := os.OpenRoot(top)
 	if err != nil {

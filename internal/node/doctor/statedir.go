@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Below leastFree not even the trial sandbox fits, and below littleFree few real ones do.
+// Below leastFree not even the probe's sandbox fits, and below littleFree few real ones do.
 const leastFree, littleFree = 64 * plan.MiB, 4 * plan.GiB
 
 // examineStateDir makes the state directory if need be, and says whether sandboxes can live there.

@@ -26,7 +26,7 @@ import (
 const firstRetry, longestRetry = 20 * time.Second, 10 * time.Minute
 
 // A Status is what is known of one isolation. With neither a version nor an error, its
-// first probe is running or waiting for its turn.
+// first probe is running or queued.
 type Status struct {
 	Isolation plan.Isolation
 	// Version is that of the VMM or the host's kernel. It is set once a sandbox has run.
@@ -70,7 +70,7 @@ func NewMonitor(host sandbox.Host, failed func(plan.Isolation, error)) *Monitor 
 		dir:     filepath.Join(host.StateDir, "probes"),
 		inspect: func(name plan.Isolation) (string, string, error) { return inspect(host, name) },
 		try: func(ctx context.Context, name plan.Isolation) error {
-			_, err := doctor.Try(ctx, host, name)
+			_, err := doctor.Probe(ctx, host, name)
 			if err != nil && ctx.Err() == nil {
 				failed(name, err)
 			}
@@ -128,7 +128,7 @@ func (m *Monitor) Check(ctx context.Context, isolations []plan.Isolation) []Stat
 			}
 		}
 	}
-	// Retries come last, or an isolation that hangs could keep the others from their turns.
+	// Retries come last, or an isolation that hangs could keep the others waiting for ever.
 	if due := slices.Concat(untried, retries); len(due) > 0 && !m.probing {
 		m.probing = true
 		go m.run(ctx, due[0])

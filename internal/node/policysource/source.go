@@ -16,8 +16,8 @@ const (
 	// quiet is how long files must have been left alone before they are read. Half
 	// of an edit can be a valid policy, and a looser one than the whole.
 	quiet = 250 * time.Millisecond
-	// patience is how many times a caller waits for an edit to end.
-	patience = 8
+	// maxWaits is how many times a caller waits for an edit to end.
+	maxWaits = 8
 )
 
 // A Source gives the policy that is in force. It is safe for concurrent use.
@@ -54,7 +54,7 @@ func (s *Source) Current() (*policy.Policy, error) {
 }
 
 func (s *Source) refresh() error {
-	for range patience {
+	for range maxWaits {
 		before := stamps(s.path)
 		if slices.Equal(before, s.seen) {
 			return s.err
@@ -68,13 +68,13 @@ func (s *Source) refresh() error {
 			s.seen = nil
 			return err
 		}
-		s.seen, s.err = before, s.adopt(files)
+		s.seen, s.err = before, s.load(files)
 		return s.err
 	}
 	return fmt.Errorf("read policy: %s keeps changing", s.path)
 }
 
-func (s *Source) adopt(files []policy.File) error {
+func (s *Source) load(files []policy.File) error {
 	p, err := policy.ParseFiles(files...)
 	if err != nil {
 		return err

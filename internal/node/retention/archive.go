@@ -66,21 +66,21 @@ type Config struct {
 
 // An Archive is safe for concurrent use, by one process at a time.
 type Archive struct {
-	config   Config
-	couriers []*courier // the first is the publisher's
-	load     func()
+	config    Config
+	exporters []*exporter // the first is the publisher's
+	load      func()
 
 	mu      sync.Mutex
-	entries map[string]Entry    // by ID
-	kept    map[string]leftover // those whose allocation is gone
+	entries map[string]Entry      // by ID
+	kept    map[string]keptRecord // those whose allocation is gone
 	dropped int
 }
 
 // New has no effect on the host.
 func New(config Config) *Archive {
-	a := &Archive{config: config, entries: map[string]Entry{}, kept: map[string]leftover{}}
+	a := &Archive{config: config, entries: map[string]Entry{}, kept: map[string]keptRecord{}}
 	for _, sink := range append([]Sink{publisher{}}, config.Sinks...) {
-		a.couriers = append(a.couriers, newCourier(sink, a.isFinal, config.Log))
+		a.exporters = append(a.exporters, newExporter(sink, a.isFinal, config.Log))
 	}
 	a.load = sync.OnceFunc(a.readEntries)
 	return a
@@ -89,7 +89,7 @@ func New(config Config) *Archive {
 func (a *Archive) readEntries() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.sweepUnentered()
+	a.removeDrafts()
 	names, _ := fs.Glob(os.DirFS(a.config.Dir), "*/*.json") // the pattern is valid
 	for _, name := range names {
 		var e Entry
@@ -109,8 +109,8 @@ func (a *Archive) readEntries() {
 // track is called with the lock held.
 func (a *Archive) track(e Entry) {
 	a.entries[e.ID] = e
-	for _, c := range a.couriers {
-		c.add(e)
+	for _, x := range a.exporters {
+		x.add(e)
 	}
 }
 
@@ -159,18 +159,18 @@ func (a *Archive) all() []Entry {
 // Run delivers records until ctx ends. No sink waits for another.
 func (a *Archive) Run(ctx context.Context) {
 	a.load()
-	var couriers sync.WaitGroup
-	for _, c := range a.couriers {
-		couriers.Go(func() { c.run(ctx) })
+	var exporters sync.WaitGroup
+	for _, x := range a.exporters {
+		exporters.Go(func() { x.run(ctx) })
 	}
-	couriers.Wait()
+	exporters.Wait()
 }
 
 // Publish brings the allocation's copy of a record up to date now, so that whoever
 // hears of the task's start or end next can fetch it. A failure is left to Run.
 func (a *Archive) Publish(ctx context.Context, id string) {
 	a.load()
-	a.couriers[0].deliver(ctx, id)
+	a.exporters[0].deliver(ctx, id)
 }
 
 // isFinal reports whether a record will never change again.
@@ -194,8 +194,8 @@ func (a *Archive) Stats() Stats {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	s := Stats{Pending: map[string]int{}, Failures: map[string]int{}, Dropped: a.dropped}
-	for _, c := range a.couriers {
-		s.Pending[c.sink.Name()], s.Failures[c.sink.Name()] = len(c.ids()), int(c.failures.Load())
+	for _, x := range a.exporters {
+		s.Pending[x.sink.Name()], s.Failures[x.sink.Name()] = len(x.ids()), int(x.failures.Load())
 	}
 	for _, l := range a.kept {
 		s.KeptBytes += l.size

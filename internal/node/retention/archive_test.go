@@ -163,7 +163,7 @@ func TestRetention(t *testing.T) {
 					must(t, os.Chtimes(filepath.Join(k.Dir, part), time.Time{}, time.Now().Add(-time.Duration(id[0]-'0')*day)))
 				}
 				if id != "8-undelivered" {
-					a.couriers[1].deliver(t.Context(), id)
+					a.exporters[1].deliver(t.Context(), id)
 				}
 				if id != "9-live" {
 					must(t, os.RemoveAll(k.AllocDir))

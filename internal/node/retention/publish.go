@@ -32,7 +32,8 @@ func (publisher) Deliver(_ context.Context, e Entry, _ *record.Cursor, final boo
 		return err
 	}
 	for _, name := range []string{record.PublicDir, e.Task, strconv.Itoa(e.Attempt)} {
-		if dir, err = descend(dir, name); err != nil {
+		dir, err = descend(dir, name)
+		if err != nil {
 			return fmt.Errorf("copy the record to the allocation: %w", err)
 		}
 	}
@@ -65,12 +66,12 @@ func place(top *os.Root, from record.Dir, name string) error {
 	return replace(dir, from, name)
 }
 
-// descend trades a directory for a private one inside it, which it makes if need be.
+// descend closes parent and returns a private directory inside it, which it makes if need be.
 func descend(parent *os.Root, name string) (*os.Root, error) {
 	return descendTo(parent, name, 0o700, func(info fs.FileInfo) bool { return info.IsDir() && isPrivate(info) })
 }
 
-func descendTo(parent *os.Root, name string, mode fs.FileMode, willDo func(fs.FileInfo) bool) (*os.Root, error) {
+func descendTo(parent *os.Root, name string, mode fs.FileMode, accept func(fs.FileInfo) bool) (*os.Root, error) {
 	defer parent.Close()
 	if err := parent.Mkdir(name, mode); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
@@ -79,7 +80,7 @@ func descendTo(parent *os.Root, name string, mode fs.FileMode, willDo func(fs.Fi
 	named, err := parent.Lstat(name)
 	if err != nil {
 		return nil, err
-	} else if !willDo(named) {
+	} else if !accept(named) {
 		return nil, inTheWay
 	}
 	dir, err := parent.OpenRoot(name)
@@ -137,7 +138,8 @@ func replace(dir *os.Root, from record.Dir, name string) error {
 		return err
 	}
 	_, err = io.Copy(to, content)
-	if err := errors.Join(err, to.Sync(), to.Close()); err != nil {
+	syncErr := to.Sync()
+	if err := errors.Join(err, syncErr, to.Close()); err != nil {
 		return err
 	}
 	return dir.Rename(draft, path.Base(name))

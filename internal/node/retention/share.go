@@ -51,7 +51,8 @@ func shareFile(alloc *os.Root, name string, f summary.File, from record.Dir) err
 	if err != nil {
 		return err
 	}
-	return errors.Join(record.CopyFile(to, from, f), to.Close())
+	err = record.CopyFile(to, from, f)
+	return errors.Join(err, to.Close())
 }
 
 // moveShared goes by descriptors, since a task could swap any part of SharedDir for a link.

@@ -15,16 +15,16 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
 )
 
-// A leftover is a record that has outlived its allocation.
-type leftover struct {
+// A keptRecord is a record that has outlived its allocation.
+type keptRecord struct {
 	Entry
 	ended time.Time
 	size  int64
 }
 
-func measure(e Entry) leftover {
-	l := leftover{Entry: e}
-	// What cannot be read counts for nothing, and a record that was never made is ancient.
+func measure(e Entry) keptRecord {
+	l := keptRecord{Entry: e}
+	// What cannot be read counts for nothing, and a record that was never made counts as the oldest.
 	_ = filepath.WalkDir(e.Dir, func(_ string, d fs.DirEntry, err error) error {
 		if err != nil {
 			return nil
@@ -43,17 +43,17 @@ func measure(e Entry) leftover {
 // Sweep removes the records that are no longer wanted. One is wanted for as long as
 // its allocation's directory exists. After that it stays until it is KeepFor old and
 // every sink has it, unless MaxSize needs the room: then the oldest go first, and
-// those that a sink still lacks go last. A later release's record is left for that to deliver.
+// those that a sink still lacks go last. A later release's record is left alone.
 func (a *Archive) Sweep(now time.Time) error {
-	leftovers := a.leftovers()
+	kept := a.keptRecords()
 	var total int64
-	for _, l := range leftovers {
+	for _, l := range kept {
 		total += l.size
 	}
 	var errs []error
 	for _, evenIfPending := range []bool{false, true} {
-		leftovers = slices.DeleteFunc(leftovers, func(l leftover) bool {
-			pending := slices.ContainsFunc(a.couriers[1:], func(c *courier) bool { return c.get(l.ID) != nil })
+		kept = slices.DeleteFunc(kept, func(l keptRecord) bool {
+			pending := slices.ContainsFunc(a.exporters[1:], func(x *exporter) bool { return x.get(l.ID) != nil })
 			expired := !pending && now.Sub(l.ended) >= a.config.KeepFor
 			if !expired && (total <= a.config.MaxSize || pending && !evenIfPending) {
 				return false
@@ -66,8 +66,8 @@ func (a *Archive) Sweep(now time.Time) error {
 	return errors.Join(errs...)
 }
 
-// sweepUnentered removes what an earlier plugin left that was killed in Reserve. No entry leads to that.
-func (a *Archive) sweepUnentered() {
+// removeDrafts removes what a plugin left that was killed in Reserve, before it stored the entry.
+func (a *Archive) removeDrafts() {
 	drafts, _ := fs.Glob(os.DirFS(a.config.Dir), "*/.*.json.*") // the pattern is valid
 	for _, name := range drafts {
 		_ = os.Remove(filepath.Join(a.config.Dir, name))
@@ -78,8 +78,8 @@ func (a *Archive) sweepUnentered() {
 	}
 }
 
-// leftovers returns them all, oldest first.
-func (a *Archive) leftovers() []leftover {
+// keptRecords returns them all, oldest first.
+func (a *Archive) keptRecords() []keptRecord {
 	for _, e := range a.all() {
 		a.mu.Lock()
 		_, known := a.kept[e.ID]
@@ -93,7 +93,7 @@ func (a *Archive) leftovers() []leftover {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return slices.SortedFunc(maps.Values(a.kept), func(x, y leftover) int { return x.ended.Compare(y.ended) })
+	return slices.SortedFunc(maps.Values(a.kept), func(x, y keptRecord) int { return x.ended.Compare(y.ended) })
 }
 
 func isNewer(e Entry) bool {
@@ -103,8 +103,8 @@ func isNewer(e Entry) bool {
 
 // remove deletes the entry last, so that a removal that was cut short is taken up again.
 func (a *Archive) remove(e Entry, pending bool) error {
-	for _, c := range a.couriers {
-		c.forget(e.ID)
+	for _, x := range a.exporters {
+		x.forget(e.ID)
 	}
 	parent := filepath.Dir(e.Dir)
 	files, _ := os.ReadDir(parent) // the operator may have removed it

@@ -18,7 +18,7 @@ const (
 	Busy    Cause = "busy"    // nothing was tried, for lack of room
 )
 
-// An Error is why a trial has no record, though its worker is well.
+// An Error is why a trial has no record, though its worker can go on.
 type Error struct {
 	Cause   Cause  `json:"cause"`
 	Message string `json:"message"`

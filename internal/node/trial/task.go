@@ -66,9 +66,11 @@ func (t Task) Apply(req policy.Request) (_ policy.Request, err error) {
 	limits.Pids = cmp.Or(t.Limits.Pids, limits.Pids)
 	spec.Limits, req.CPUs = &limits, cmp.Or(t.Limits.CPUs, req.CPUs)
 	if t.Limits.Memory != "" {
-		if req.Memory, err = plan.ParseSize(t.Limits.Memory); err != nil {
+		req.Memory, err = plan.ParseSize(t.Limits.Memory)
+		if err != nil {
 			return req, fmt.Errorf("limits.memory: %w", err)
-		} else if req.Memory == 0 { // which the policy would take for its default
+		}
+		if req.Memory == 0 { // which the policy would take for its default
 			return req, errors.New("limits.memory must be more than zero")
 		}
 	}
@@ -86,7 +88,7 @@ type Trial struct {
 	Seed   uint32 `json:"seed"`
 }
 
-// Within returns the trial's request if that takes no more CPU and memory than its
+// Within returns the trial's request, provided that it takes no more CPU and memory than its
 // worker's, which is what Nomad has set aside.
 func (t Trial) Within(worker policy.Request) (policy.Request, error) {
 	worker.Env = merged(worker.Env, t.Env)

@@ -1,4 +1,3 @@
-// Package worker runs the trials of a batch, each in a sandbox that nothing else has used.
 package worker
 
 import (

@@ -1,7 +1,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -21,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// setupKey names the result of a set-up by all that it can depend on, but for the network.
+// setupKey is a hash of everything that the result of a set-up can depend on, except the network.
 func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, diskOnly bool) (string, error) {
 	p := config.Plan
 	// An edit of the policy that matters shows elsewhere in the plan, and these limits only
@@ -47,14 +46,17 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
 		}
 	}
-	if err := cmp.Or(config.DigestFiles(sum), hashCommit(sum, config)); err != nil {
+	if err := config.DigestFiles(sum); err != nil {
 		return "", err
+	}
+	if err := hashCommit(sum, config); err != nil {
+		return "", fmt.Errorf("read the workspace's commit: %w", err)
 	}
 	return fmt.Sprintf("%x", sum.Sum(nil)[:16]), nil
 }
 
-// hashCommit writes the commit of a local workspace, since the task's record names that
-// of the set-up's copy, and its patch is applied there.
+// hashCommit writes the commit of a local workspace. It matters even if the files are the
+// same, because the task's patch is made against the commit that the set-up had.
 func hashCommit(w io.Writer, config sandbox.Config) error {
 	if config.Plan.Workspace == nil || config.Plan.Workspace.Local == "" {
 		return nil
@@ -75,7 +77,7 @@ func hashCommit(w io.Writer, config sandbox.Config) error {
 
 // machineStamp changes when an upgrade leaves saved memory of no use.
 func machineStamp(host sandbox.Host, isolation plan.Isolation) string {
-	// If either fails, so does the set-up, and says why.
+	// If either fails, the set-up will fail too, with the reason.
 	stamp, _ := IsolationVersion(host, isolation)
 	guest, _ := kernel.Find(host.Kernel)
 	for _, path := range []string{"/proc/self/exe", guest.Image} {
@@ -104,7 +106,8 @@ func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room plan.Size) 
 	defer root.Close()
 	return tartree.Walk(ctx, root, func(name string, f *os.File, info fs.FileInfo) error {
 		if info.Mode().IsRegular() {
-			if room -= plan.Size(info.Size()); room < 0 {
+			room -= plan.Size(info.Size())
+			if room < 0 {
 				return errors.New("they do not fit in the disk limit")
 			}
 		}

@@ -1,4 +1,4 @@
-package driver
+package worker
 
 import (
 	"cmp"
@@ -9,45 +9,43 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
-	trials "github.com/paddock-sandbox/paddock/internal/node/worker"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// run serves [trial.Run]. The trial ends if its caller hangs up, or the worker ends.
-func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrPort, s *wire.Stream) error {
+// serveTrial serves [trial.Run]. The trial ends if its caller hangs up, or the worker ends.
+func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func() []netip.AddrPort, s *wire.Stream) error {
+	callers := w.callers.Add(1)
 	defer w.callers.Add(-1)
-	if w.callers.Add(1) > 2 { // each that waits holds its trial in the plugin's memory
+	if callers > 2 { // each that waits holds its trial in the plugin's memory
 		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, errors.New("the worker has a trial, and another is waiting"))})
 	}
 	w.busy.Lock() // a trial whose caller has gone may still be on its way out
 	defer w.busy.Unlock()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(w.life, cancel)()
+	defer context.AfterFunc(w.running, cancel)()
 	defer context.AfterFunc(ctx, func() { _ = s.Close() })()
-	if err := cmp.Or(context.Cause(w.life), ctx.Err()); err != nil {
+	if err := cmp.Or(context.Cause(w.running), ctx.Err()); err != nil {
 		return err
 	}
 
-	node := w.driver.node.Load()
-	config, refusal := w.decide(ctx, node, t)
+	svc := w.service()
+	config, refusal := w.decide(ctx, t)
 	if refusal != nil {
 		return s.Send(trial.Reply{Error: refusal})
 	}
 	config.ID = sandbox.NewID("trial")
-	starter := node.Node
-	starter.Forbidden = func() []netip.AddrPort { return forbidden }
-	release, err := node.Reserve(config)
+	unreserve, err := svc.Reserve(config)
 	if err != nil {
 		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, err)})
 	}
-	defer release()
+	defer unreserve()
 	// What a dead plugin leaves here goes with the allocation.
-	scratch, err := os.MkdirTemp(w.task.GetAllocDir(), ".paddock-trial-")
+	scratch, err := os.MkdirTemp(w.labels[service.LabelAllocDir], ".paddock-trial-")
 	if err != nil {
 		return err
 	}
@@ -65,16 +63,18 @@ func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrP
 	}
 	// To the archive the scratch directory is the trial's allocation. In the real one its patch
 	// and artifacts would reach the next trial, and its record would be outside records.max_size.
-	if config.RecordDir, err = node.records.Reserve(retention.Entry{
-		ID: config.ID, Namespace: w.task.GetNamespace(), Job: w.task.GetJobId(),
-		Alloc: w.task.GetAllocId(), AllocDir: scratch, Task: w.task.GetName(),
-	}); err != nil {
-		return err
+	entry := service.RecordEntry(config.ID, w.labels)
+	entry.AllocDir = scratch
+	config.RecordDir, err = svc.Records.Reserve(entry)
+	if err != nil {
+		return fmt.Errorf("reserve the trial's record: %w", err)
 	}
-	defer node.records.Publish(context.WithoutCancel(ctx), config.ID) // so that nothing writes there as it is removed
-	failure := trials.RunTrial(ctx, starter, t, config, scratch)
+	defer svc.Records.Publish(context.WithoutCancel(ctx), config.ID) // so that nothing writes there as it is removed
+	n := svc.Node
+	n.Forbidden = forbidden
+	failure := RunTrial(ctx, n, t, config, scratch)
 	if ctx.Err() != nil {
-		return ctx.Err() // and whatever became of the trial was not its own doing
+		return ctx.Err() // the trial was cut short, so its result says nothing of the task
 	}
 	if err := s.Send(trial.Reply{Error: failure}); err != nil || failure != nil {
 		return err
@@ -86,13 +86,16 @@ func (w *worker) run(ctx context.Context, t trial.Trial, forbidden []netip.AddrP
 	}.Send(s)
 }
 
-// decide puts a trial to the policy, as though it were the worker's own task.
-func (w *worker) decide(ctx context.Context, node *nodeSettings, t trial.Trial) (sandbox.Config, *trial.Error) {
-	request, err := t.Within(w.request)
-	if err := cmp.Or(w.permit(policy.Control, policy.Exec), err); err != nil {
+// decide puts a trial to the policy as it is now.
+func (w *Worker) decide(ctx context.Context, t trial.Trial) (sandbox.Config, *trial.Error) {
+	if err := w.service().Permit(w.labels, policy.Control, policy.Exec); err != nil {
 		return sandbox.Config{}, trial.Because(trial.Refused, err)
 	}
-	config, err := node.configure(ctx, w.task, request)
+	request, err := t.Within(w.request)
+	if err != nil {
+		return sandbox.Config{}, trial.Because(trial.Refused, err)
+	}
+	config, err := w.configure(ctx, request)
 	if _, refused := errors.AsType[policy.Problems](err); refused {
 		return config, trial.Because(trial.Refused, err)
 	} else if err != nil {

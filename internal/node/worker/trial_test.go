@@ -1,4 +1,4 @@
-package driver
+package worker
 
 import (
 	"context"
@@ -10,9 +10,9 @@ import (
 )
 
 func TestTrialsDoNotPileUpAtAWorker(t *testing.T) {
-	w, mux := &worker{}, wire.Mux{}
+	w, mux := &Worker{}, wire.Mux{}
 	w.callers.Store(2) // one runs, and one waits
-	trial.Run.HandleStream(mux, func(ctx context.Context, t trial.Trial, s *wire.Stream) error { return w.run(ctx, t, nil, s) })
+	trial.Run.HandleStream(mux, func(ctx context.Context, t trial.Trial, s *wire.Stream) error { return w.serveTrial(ctx, t, nil, s) })
 	ours, theirs := net.Pipe()
 	go mux.Serve(t.Context(), theirs)
 	client := wire.NewClient(ours)

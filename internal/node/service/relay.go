@@ -1,4 +1,4 @@
-package driver
+package service
 
 import (
 	"context"
@@ -11,12 +11,12 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// relay serves the control stream to a remote caller, until either it or the
+// Relay serves the control stream to a remote caller, until either it or the
 // supervisor hangs up. The policy judges each operation, and one that is not
 // listed here is refused.
-func (n *nodeSettings) relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, to io.Writer) error {
-	mayControl := func() error { return n.permit(box, policy.Control) }
-	mayExec := func() error { return n.permit(box, policy.Control, policy.Exec) }
+func (s *Service) Relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, to io.Writer) error {
+	mayControl := func() error { return s.Permit(box.Labels(), policy.Control) }
+	mayExec := func() error { return s.Permit(box.Labels(), policy.Control, policy.Exec) }
 	if err := mayControl(); err != nil {
 		return err
 	}
@@ -42,13 +42,13 @@ func (n *nodeSettings) relay(ctx context.Context, box *sandbox.Sandbox, from io.
 		interact.Forward(mux, supervisor, mayExec)
 		control.Diff.Op().Forward(mux, supervisor, mayExec)
 		control.Verify.Op().Forward(mux, supervisor, mayExec)
-		serveStream(ctx, mux, from, to, supervisor.Done())
+		ServeStream(ctx, mux, from, to, supervisor.Done())
 		return nil
 	})
 }
 
-// serveStream answers calls on an exec stream until it ends, or done is closed.
-func serveStream(ctx context.Context, mux wire.Mux, from io.Reader, to io.Writer, done <-chan struct{}) {
+// ServeStream answers calls on an exec stream until it ends, or done is closed.
+func ServeStream(ctx context.Context, mux wire.Mux, from io.Reader, to io.Writer, done <-chan struct{}) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	// Closing must interrupt a read, which the caller's own stream cannot do.

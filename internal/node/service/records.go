@@ -1,4 +1,4 @@
-package driver
+package service
 
 import (
 	"cmp"
@@ -13,7 +13,6 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node/export"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -29,8 +28,8 @@ type recordsConfig struct {
 	OTLP           *export.OTLPConfig `hcl:"otlp,block"`
 }
 
-// records is all that a node does with its tasks' records.
-type records struct {
+// Records is the node's archive of records, with the sinks that the operator configured.
+type Records struct {
 	*retention.Archive
 	host           sandbox.Host
 	metrics        *export.Metrics // nil without an address
@@ -38,8 +37,8 @@ type records struct {
 }
 
 // newRecords checks the configuration, and has no effect on the host.
-func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *records, err error) {
-	r := &records{host: host, metricsAddress: c.MetricsAddress}
+func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *Records, err error) {
+	r := &Records{host: host, metricsAddress: c.MetricsAddress}
 	config := retention.Config{Dir: filepath.Join(host.StateDir, "records"), Log: log, HasSandbox: func(id string) bool {
 		_, err := host.Open(id)
 		return !errors.Is(err, fs.ErrNotExist)
@@ -80,23 +79,8 @@ func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *record
 	return r, nil
 }
 
-func checkAbsolute(setting, path string) error {
-	if path != "" && !filepath.IsAbs(path) {
-		return fmt.Errorf("%s must be an absolute path, not %q", setting, path)
-	}
-	return nil
-}
-
-// reserveRecord returns where a task's record belongs.
-func (n *nodeSettings) reserveRecord(task *pb.TaskConfig) (string, error) {
-	return n.records.Reserve(retention.Entry{
-		ID: sandboxID(task.GetId()), Namespace: task.GetNamespace(), Job: task.GetJobId(),
-		Alloc: task.GetAllocId(), AllocDir: task.GetAllocDir(), Task: task.GetName(),
-	})
-}
-
 // serve delivers records and answers for metrics until ctx ends.
-func (r *records) serve(ctx context.Context, log hclog.Logger) {
+func (r *Records) serve(ctx context.Context, log hclog.Logger) {
 	if r.metrics != nil {
 		// A port that is taken is no reason to run no tasks.
 		go every(ctx, 5*time.Second, func() {
@@ -108,7 +92,7 @@ func (r *records) serve(ctx context.Context, log hclog.Logger) {
 	r.Run(ctx)
 }
 
-func (r *records) serveMetrics(ctx context.Context) error {
+func (r *Records) serveMetrics(ctx context.Context) error {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, req *http.Request) {
 		boxes, _ := r.host.List() // as many as can be read

@@ -29,8 +29,8 @@ type Sink interface {
 	// Name is a word that stays the same from one release to the next.
 	Name() string
 	// Deliver is called when a record has grown, and again after each failure. It
-	// may keep its place in the log in at, which is stored even if it fails. Final
-	// says that the record will not change, and then success is the end. If the
+	// may advance the cursor at, which is stored even if it fails. Final says that
+	// the record will not change, so no call follows a success. If the
 	// plugin dies, the latest call may be repeated.
 	Deliver(ctx context.Context, e Entry, at *record.Cursor, final bool) error
 }
@@ -41,8 +41,8 @@ type progress struct {
 	Done bool          `json:"done"`
 }
 
-// A parcel is a record that a sink lacks some of.
-type parcel struct {
+// A delivery is a record that a sink lacks some of.
+type delivery struct {
 	Entry
 
 	mu sync.Mutex // held during a delivery
@@ -52,55 +52,55 @@ type parcel struct {
 	retry   time.Time
 }
 
-// A courier takes records to one sink.
-type courier struct {
+// An exporter delivers records to one sink.
+type exporter struct {
 	sink     Sink
 	isFinal  func(Entry) bool
 	log      hclog.Logger
 	failures atomic.Int64
 
 	mu      sync.Mutex
-	pending map[string]*parcel // by ID
+	pending map[string]*delivery // by ID
 }
 
-func newCourier(sink Sink, isFinal func(Entry) bool, log hclog.Logger) *courier {
-	return &courier{sink: sink, isFinal: isFinal, log: log, pending: map[string]*parcel{}}
+func newExporter(sink Sink, isFinal func(Entry) bool, log hclog.Logger) *exporter {
+	return &exporter{sink: sink, isFinal: isFinal, log: log, pending: map[string]*delivery{}}
 }
 
-func (c *courier) bookmark(e Entry) string { return e.Dir + "." + c.sink.Name() }
+func (x *exporter) bookmark(e Entry) string { return e.Dir + "." + x.sink.Name() }
 
-func (c *courier) add(e Entry) {
-	p := &parcel{Entry: e, seen: -1}
-	_ = readJSON(c.bookmark(e), &p.progress) // without it, delivery starts over
+func (x *exporter) add(e Entry) {
+	p := &delivery{Entry: e, seen: -1}
+	_ = readJSON(x.bookmark(e), &p.progress) // without it, delivery starts over
 	if !p.Done {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.pending[e.ID] = p
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		x.pending[e.ID] = p
 	}
 }
 
-func (c *courier) get(id string) *parcel {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.pending[id]
+func (x *exporter) get(id string) *delivery {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.pending[id]
 }
 
-func (c *courier) ids() []string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return slices.Collect(maps.Keys(c.pending))
+func (x *exporter) ids() []string {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return slices.Collect(maps.Keys(x.pending))
 }
 
-func (c *courier) forget(id string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.pending, id)
+func (x *exporter) forget(id string) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	delete(x.pending, id)
 }
 
-func (c *courier) run(ctx context.Context) {
+func (x *exporter) run(ctx context.Context) {
 	for tick := time.Tick(pollInterval); ctx.Err() == nil; {
-		for _, id := range c.ids() {
-			c.deliver(ctx, id)
+		for _, id := range x.ids() {
+			x.deliver(ctx, id)
 		}
 		select {
 		case <-ctx.Done():
@@ -110,8 +110,8 @@ func (c *courier) run(ctx context.Context) {
 }
 
 // deliver gives the sink what is new of one record, unless it is too soon after a failure.
-func (c *courier) deliver(ctx context.Context, id string) {
-	p := c.get(id)
+func (x *exporter) deliver(ctx context.Context, id string) {
+	p := x.get(id)
 	if p == nil || ctx.Err() != nil {
 		return
 	}
@@ -120,22 +120,22 @@ func (c *courier) deliver(ctx context.Context, id string) {
 	if p.Done || time.Now().Before(p.retry) {
 		return
 	}
-	final := c.isFinal(p.Entry)
+	final := x.isFinal(p.Entry)
 	log, err := os.Stat(filepath.Join(p.Dir, record.AuditFile))
 	if err != nil && final {
-		c.forget(id) // no sandbox was ever made
+		x.forget(id) // no sandbox was ever made
 	}
 	if err != nil || !final && log.Size() == p.seen {
 		return
 	}
 
 	before := p.progress
-	err = c.sink.Deliver(ctx, p.Entry, &p.At, final)
+	err = x.sink.Deliver(ctx, p.Entry, &p.At, final)
 	if err != nil && ctx.Err() == nil {
-		c.failures.Add(1)
-		c.log.Warn("could not deliver a record", "sink", c.sink.Name(), "record", p.Dir, "error", err)
+		x.failures.Add(1)
+		x.log.Warn("could not deliver a record", "sink", x.sink.Name(), "record", p.Dir, "error", err)
 	}
-	if _, hopeless := errors.AsType[record.Flaw](err); err == nil || hopeless {
+	if _, permanent := errors.AsType[record.Flaw](err); err == nil || permanent {
 		p.Done, p.seen, p.backoff = final, log.Size(), 0
 	} else {
 		p.backoff = min(max(2*p.backoff, pollInterval), maxBackoff)
@@ -143,9 +143,9 @@ func (c *courier) deliver(ctx context.Context, id string) {
 	}
 	if p.progress != before {
 		data, _ := json.Marshal(p.progress)
-		_ = os.WriteFile(c.bookmark(p.Entry), data, 0o600) // at worst something is delivered twice
+		_ = os.WriteFile(x.bookmark(p.Entry), data, 0o600) // at worst something is delivered twice
 	}
 	if p.Done {
-		c.forget(id)
+		x.forget(id)
 	}
 }

@@ -14,12 +14,12 @@ import (
 // file can set the policy.
 func NewDurable(path, backup string) *Source { return &Source{path: path, backup: backup} }
 
-// backupVersion is the format of a snapshot.
+// backupVersion is the format of a backupFile.
 const backupVersion = 1
 
-// A snapshot is a good policy as it was written, so that the release that restores
+// A backupFile is a good policy as it was written, so that the release that restores
 // it checks it again.
-type snapshot struct {
+type backupFile struct {
 	Version int           `json:"version"`
 	Path    string        `json:"path"`
 	Files   []policy.File `json:"files"`
@@ -30,16 +30,20 @@ func (s *Source) save(files []policy.File) {
 	if s.backup == "" {
 		return
 	}
-	if os.MkdirAll(filepath.Dir(s.backup), 0o700) != nil || atomicfile.WriteJSON(s.backup, snapshot{backupVersion, s.path, files}) != nil {
+	_ = os.MkdirAll(filepath.Dir(s.backup), 0o700) // if this fails, so does the write
+	if err := atomicfile.WriteJSON(s.backup, backupFile{backupVersion, s.path, files}); err != nil {
 		_ = os.Remove(s.backup)
 	}
 }
 
 // restore returns the backup of this very path, or nil.
 func (s *Source) restore() *policy.Policy {
-	var last snapshot
+	var last backupFile
 	data, err := os.ReadFile(s.backup)
-	if err != nil || versioned.DecodeOptional(data, backupVersion, &last) != nil || last.Path != s.path {
+	if err != nil {
+		return nil
+	}
+	if err := versioned.DecodeOptional(data, backupVersion, &last); err != nil || last.Path != s.path {
 		return nil
 	}
 	p, _ := policy.ParseFiles(last.Files...)

@@ -1,0 +1,86 @@
+package service
+
+import (
+	"cmp"
+	"fmt"
+	"path/filepath"
+
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+// A Config is the body of the Nomad agent's `plugin "paddock" { config { ... } }`.
+type Config struct {
+	Policy          string            `hcl:"policy,optional"`
+	StateDir        string            `hcl:"state_dir,optional"`
+	UpstreamCA      string            `hcl:"upstream_ca,optional"`
+	UpstreamProxy   string            `hcl:"upstream_proxy,optional"`
+	NoProxy         []string          `hcl:"no_proxy,optional"`
+	RegistryMirrors []string          `hcl:"registry_mirrors,optional"`
+	Kernel          string            `hcl:"kernel,optional"`
+	CloudHypervisor string            `hcl:"cloud_hypervisor,optional"`
+	AlwaysBoot      bool              `hcl:"always_boot,optional"`
+	Vault           *vaultConfig      `hcl:"vault,block"`
+	Records         *recordsConfig    `hcl:"records,block"`
+	Cache           *node.CacheConfig `hcl:"cache,block"`
+}
+
+type vaultConfig struct {
+	Address   string `hcl:"address,optional"`
+	Mount     string `hcl:"mount,optional"`
+	Namespace string `hcl:"namespace,optional"`
+	CACert    string `hcl:"ca_cert,optional"`
+
+	ClientCert    string `hcl:"client_cert,optional"`
+	ClientKey     string `hcl:"client_key,optional"`
+	TLSServerName string `hcl:"tls_server_name,optional"`
+}
+
+// host checks the settings, and returns those that concern the machine.
+func (c Config) host() (sandbox.Host, error) {
+	v := c.vault()
+	for setting, path := range map[string]string{
+		"policy": c.Policy, "state_dir": c.StateDir, "upstream_ca": c.UpstreamCA,
+		"kernel": c.Kernel, "cloud_hypervisor": c.CloudHypervisor, "vault.ca_cert": v.CACert,
+		"vault.client_cert": v.ClientCert, "vault.client_key": v.ClientKey,
+	} {
+		if err := checkAbsolute(setting, path); err != nil {
+			return sandbox.Host{}, err
+		}
+	}
+	if _, err := image.ParseMirrors(c.RegistryMirrors...); err != nil {
+		return sandbox.Host{}, fmt.Errorf("registry_mirrors: %w", err)
+	}
+	caches, err := cmp.Or(c.Cache, new(node.CacheConfig)).Parse()
+	if err != nil {
+		return sandbox.Host{}, fmt.Errorf("cache: %w", err)
+	}
+	return sandbox.Host{
+		StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
+		UpstreamCA:      c.UpstreamCA,
+		UpstreamProxy:   c.UpstreamProxy,
+		NoProxy:         c.NoProxy,
+		RegistryMirrors: c.RegistryMirrors,
+		Kernel:          c.Kernel,
+		CloudHypervisor: c.CloudHypervisor,
+		AlwaysBoot:      c.AlwaysBoot,
+		Caches:          caches,
+	}, nil
+}
+
+func (c Config) vault() vault.Config {
+	v := cmp.Or(c.Vault, new(vaultConfig))
+	return vault.Config{
+		Address: v.Address, Mount: v.Mount, Namespace: v.Namespace,
+		CACert: v.CACert, ClientCert: v.ClientCert, ClientKey: v.ClientKey, TLSServerName: v.TLSServerName,
+	}
+}
+
+func checkAbsolute(setting, path string) error {
+	if path != "" && !filepath.IsAbs(path) {
+		return fmt.Errorf("%s must be an absolute path, not %q", setting, path)
+	}
+	return nil
+}

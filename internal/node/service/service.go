@@ -1,0 +1,108 @@
+// Package service is what a node of a Nomad cluster does besides starting sandboxes. It
+// follows the policy, probes isolations, keeps and exports records, relays remote callers
+// and removes what tasks leave. It knows nothing of Nomad's plugin protocol.
+package service
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/health"
+	"github.com/paddock-sandbox/paddock/internal/node/policysource"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+const (
+	sweepInterval   = 30 * time.Second
+	collectInterval = 10 * time.Minute
+)
+
+// A Service is a node as the operator configured it. It is safe for concurrent use.
+type Service struct {
+	node.Node
+	Health  *health.Monitor
+	Records *Records
+	// Vault lacks an identity, which each task brings.
+	Vault vault.Config
+
+	source *policysource.Source
+	log    hclog.Logger
+}
+
+// New checks the configuration, and has no effect on the host.
+func New(c Config, log hclog.Logger) (*Service, error) {
+	host, err := c.host()
+	if err != nil {
+		return nil, err
+	}
+	records, err := newRecords(*cmp.Or(c.Records, new(recordsConfig)), host, log)
+	if err != nil {
+		return nil, err
+	}
+	s := &Service{
+		Health: health.NewMonitor(host, func(isolation plan.Isolation, err error) {
+			log.Error("a trial sandbox failed", "isolation", isolation, "error", err)
+		}),
+		Records: records,
+		Vault:   c.vault(),
+		source:  policysource.NewDurable(c.Policy, filepath.Join(host.StateDir, policyBackup)),
+		log:     log,
+	}
+	s.Node = node.Node{Host: host, Policy: s.currentPolicy}
+	return s, nil
+}
+
+// Run delivers records, trims the caches and sweeps, until ctx ends.
+func (s *Service) Run(ctx context.Context) {
+	go every(ctx, collectInterval, func() {
+		if _, err := node.Collect(ctx, s.Host); err != nil && ctx.Err() == nil {
+			s.log.Warn("could not trim the caches", "error", err)
+		}
+	})
+	go every(ctx, sweepInterval, func() {
+		if err := s.sweep(ctx); err != nil {
+			s.log.Warn("could not remove what collected allocations left", "error", err)
+		}
+	})
+	s.Records.serve(ctx, s.log)
+}
+
+// sweep removes the sandboxes of allocations that Nomad has collected, and those of
+// their records that are not to be kept. A driver is never told that recovery is
+// over, so the allocation's directory is the only safe sign that nobody will ask for them.
+func (s *Service) sweep(ctx context.Context) error {
+	var errs []error
+	for _, box := range s.sandboxes() {
+		if _, err := os.Stat(box.Labels()[LabelAllocDir]); errors.Is(err, fs.ErrNotExist) {
+			errs = append(errs, box.Destroy(ctx))
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	_, trialsErr := s.Host.Sweep(ctx) // those that died with their node
+	recordsErr := s.Records.Sweep(time.Now())
+	draftsErr := atomicfile.Sweep(filepath.Join(s.Host.StateDir, policyBackup))
+	return errors.Join(trialsErr, recordsErr, draftsErr)
+}
+
+// every calls f now and at each interval, until ctx ends.
+func every(ctx context.Context, interval time.Duration, f func()) {
+	for tick := time.Tick(interval); ctx.Err() == nil; {
+		f()
+		select {
+		case <-ctx.Done():
+		case <-tick:
+		}
+	}
+}

@@ -1,0 +1,137 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+)
+
+// The names, in a sandbox's directory, of what its machine keeps there.
+const (
+	// DiskFile is the disk that takes the workload's writes.
+	DiskFile = "disk"
+	// SuspendedDir is the VM that is paused to disk.
+	SuspendedDir = "suspended"
+)
+
+// A Dir is a sandbox's directory. Its supervisor holds a lock on it for as long as
+// it lives, and the starter of an attached sandbox holds one on its state file.
+type Dir string
+
+func (d Dir) join(name string) string { return filepath.Join(string(d), name) }
+
+func (d Dir) statePath() string   { return d.join("sandbox.json") }
+func (d Dir) controlPath() string { return d.join("control.sock") }
+func (d Dir) logPath() string     { return d.join("supervisor.log") }
+
+// NoticesPath returns the file of lines that are worth a task event each.
+func (d Dir) NoticesPath() string { return d.join("notices") }
+
+// ReadState returns the sandbox's state.
+func (d Dir) ReadState() (State, error) {
+	data, err := os.ReadFile(d.statePath())
+	if err != nil {
+		return State{}, err
+	}
+	var s State
+	if err := versioned.Decode(data, stateVersion, &s); err != nil {
+		return State{}, fmt.Errorf("read %s: %w", d.statePath(), err)
+	}
+	return s, nil
+}
+
+// AwaitOrphaning blocks until the starter of an attached sandbox has gone.
+func (d Dir) AwaitOrphaning() error {
+	f, err := blockOnLock(d.statePath(), unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	return f.Close()
+}
+
+// CleanUp kills what is left of a sandbox, and frees its cgroup and its disk.
+func (d Dir) CleanUp(ctx context.Context, s State) error {
+	group, err := s.Cgroup()
+	if err == nil {
+		err = group.Remove(ctx)
+	}
+	return errors.Join(err, os.RemoveAll(d.join(DiskFile)), os.RemoveAll(d.join(SuspendedDir)))
+}
+
+// Seal ends the log, if there is one, and stores the result. That goes in the record, signed,
+// and then in d, where it shows that the sandbox ended in good order.
+func (d Dir) Seal(s State, log *record.Log, r *record.Result) error {
+	r.EndedAt = time.Now().UTC()
+	var logErr error
+	if log != nil {
+		logErr = log.End(r)
+	}
+	key, sealErr := s.Host.Key()
+	if sealErr == nil {
+		sealErr = record.Seal(s.RecordDir, *r, key)
+	}
+	if err := errors.Join(logErr, sealErr); err != nil {
+		r.Note("the record is incomplete: " + err.Error())
+	} else if s.RecordDir == string(d) {
+		return nil
+	}
+	if s.Lifetime == Unattended && sealErr == nil {
+		return d.Remove()
+	}
+	if err := record.WriteResult(string(d), *r); err != nil {
+		return errors.Join(err, d.writeOutcome(*r))
+	}
+	return nil
+}
+
+// Remove deletes the directory. The state goes first, so that nobody takes what
+// remains for a sandbox that was lost.
+func (d Dir) Remove() error {
+	if err := os.RemoveAll(d.statePath()); err != nil {
+		return err
+	}
+	return os.RemoveAll(string(d))
+}
+
+// create makes the directory if need be, and locks it. Between those two steps it
+// would look abandoned, so it holds off sweeps with a shared lock on the parent.
+func (d Dir) create() (owner *os.File, err error) {
+	parent := filepath.Dir(string(d))
+	if err := os.MkdirAll(parent, 0o700); err != nil {
+		return nil, err
+	}
+	parentLock, err := blockOnLock(parent, unix.LOCK_SH)
+	if err != nil {
+		return nil, err
+	}
+	defer parentLock.Close()
+	if err := os.MkdirAll(string(d), 0o700); err != nil {
+		return nil, err
+	}
+	return tryLock(string(d))
+}
+
+func (d Dir) hasState() bool {
+	_, err := os.Stat(d.statePath())
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// isOwned reports whether a starter or a supervisor holds the directory's lock.
+func (d Dir) isOwned() bool {
+	// Shared, so that two who ask do not take each other for the supervisor.
+	lock, err := flock.TryOpen(string(d), flock.Shared)
+	if err == nil {
+		flock.Release(lock)
+	}
+	return errors.Is(err, flock.ErrBusy)
+}

@@ -1,0 +1,69 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/paddock-sandbox/paddock/ebpf"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+)
+
+// finalResult waits for the supervisor to be gone and returns the result that it stored,
+// or else recovers from its death. The error is fs.ErrNotExist if the sandbox was destroyed.
+func (s *Sandbox) finalResult(ctx context.Context) (record.Result, error) {
+	owner, err := pollLock(ctx, string(s.dir))
+	if err != nil {
+		return record.Result{}, err
+	}
+	defer owner.Close()
+	if s.reaped != nil {
+		<-s.reaped
+	}
+	result, err := record.ReadResult(string(s.dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		if _, err := s.dir.ReadState(); err != nil {
+			return record.Result{}, err
+		}
+		result = s.recoverLost(ctx)
+	} else if err != nil {
+		return record.Result{}, err
+	}
+	s.result.Store(&result)
+	return result, nil
+}
+
+// recoverLost cleans up after a supervisor that died, and gives the sandbox a result.
+func (s *Sandbox) recoverLost(ctx context.Context) record.Result {
+	result := s.state.NewResult()
+	if s.dir.readOutcome(&result) {
+		result.Note("the sandbox's supervisor could store no more of the result than the outcome")
+	} else {
+		result.Outcome, result.ExitCode = record.Lost, record.ExitFailure
+		result.Note("the sandbox's supervisor ended before the command did")
+	}
+	if log, _ := os.ReadFile(s.dir.logPath()); len(log) > 0 {
+		firstLine, _, _ := bytes.Cut(log, []byte("\n"))
+		result.Note(string(firstLine))
+	}
+	cleanUpErr := s.dir.CleanUp(ctx, s.state)
+	if err := errors.Join(cleanUpErr, ebpf.SweepAudits()); err != nil {
+		result.Note(err.Error())
+	}
+	// Errors from here on are ignored, since the caller gets the result either way.
+	_, _ = record.Read(s.state.RecordDir, func(e record.Event) {
+		if e.Type == record.TypeStart {
+			result.StartedAt = e.Time
+		}
+	})
+	if sealed, err := record.ReadResult(s.state.RecordDir); err == nil {
+		return sealed // the supervisor died just after it sealed the record
+	}
+	result.SealedLate = true
+	result.Note("the record was ended and sealed afterwards")
+	log, _ := record.OpenLog(s.state.RecordDir)
+	_ = s.dir.Seal(s.state, log, &result)
+	return result
+}
