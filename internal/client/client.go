@@ -83,6 +83,12 @@ type Backend interface {
 	Record(ctx context.Context, box Info) (*Record, error)
 }
 
+// A SnapshotStore is a backend whose snapshots can be reached without a sandbox.
+type SnapshotStore interface {
+	Snapshots(namespace string) ([]control.SnapshotSummary, error)
+	RemoveSnapshot(ctx context.Context, namespace, name string) error
+}
+
 // A Client reaches the sandboxes of one backend. It is safe for concurrent use.
 type Client struct {
 	backend Backend
@@ -96,6 +102,13 @@ func New(backend Backend) *Client {
 
 // Close ends the client's connections, and leaves its sandboxes running.
 func (c *Client) Close() { c.conns.closeAll() }
+
+// SnapshotStore returns this machine's snapshots, or nil on Nomad, where each node has its
+// own: see [Sandbox.Snapshots].
+func (c *Client) SnapshotStore() SnapshotStore {
+	store, _ := c.backend.(SnapshotStore)
+	return store
+}
 
 // Sandbox returns a handle on a sandbox, without checking that it exists.
 func (c *Client) Sandbox(info Info) *Sandbox { return &Sandbox{info, c} }

@@ -88,7 +88,7 @@ func Parse(filename string, text []byte) (keys Keys, err error) {
 		}
 		key, err := parseKey(fields[0], fields[1:])
 		if err == nil {
-			err = keys.admit(key)
+			err = keys.checkNew(key)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("%s:%d: %w", filename, i+1, err)
@@ -141,7 +141,7 @@ func parseKey(secret string, settings []string) (*Key, error) {
 	return key, nil
 }
 
-func (keys Keys) admit(key *Key) error {
+func (keys Keys) checkNew(key *Key) error {
 	if len(keys) == maxKeys {
 		return fmt.Errorf("there are more keys than the limit of %d", maxKeys)
 	}

@@ -66,9 +66,6 @@ names an image. Sandboxes outlive the server, and the next one finds them.`,
 
 func (o *serveOptions) config(flags *pflag.FlagSet, argv []string) (config e2b.Config, err error) {
 	config = e2b.Config{Domain: o.domain, Log: newLog()}
-	if !o.nomad {
-		config.Snapshots = o.host.Snapshots()
-	}
 	if config.Keys, err = o.listen.keys(); err != nil {
 		return config, err
 	}

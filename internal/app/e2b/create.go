@@ -4,30 +4,28 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// maxTerms leaves room among a sandbox's labels for the others.
-const maxTerms = 60 * plan.KiB
+// maxOptions leaves room among a sandbox's labels for the others.
+const maxOptions = 60 * plan.KiB
 
 type createRequest struct {
 	TemplateID string            `json:"templateID"`
-	Timeout    *seconds          `json:"timeout"`
+	Timeout    seconds           `json:"timeout"`
 	Metadata   map[string]string `json:"metadata"`
 	EnvVars    map[string]string `json:"envVars"`
 	AutoPause  bool              `json:"autoPause"`
-	narrowing
+	restrictions
 
-	// Access is always secured, a pause always keeps memory, and a request always wakes.
+	// Access is always secured, a pause always keeps memory, and a request always resumes.
 	Secure          bool  `json:"secure"`
 	AutoPauseMemory *bool `json:"autoPauseMemory"`
 	AutoResume      struct {
@@ -36,7 +34,7 @@ type createRequest struct {
 }
 
 func (s *Server) create(c *call) error {
-	var req createRequest
+	req := createRequest{Timeout: defaultTimeout}
 	if err := decode(c.body, &req); err != nil {
 		return err
 	}
@@ -46,172 +44,67 @@ func (s *Server) create(c *call) error {
 	if err := policy.CheckEnv(req.EnvVars); err != nil {
 		return err
 	}
-	t := &tenancy{owner: c.key.Name, terms: terms{
-		Template: cmp.Or(req.TemplateID, BaseTemplate), Narrowing: req.narrowing, Metadata: req.Metadata, Env: req.EnvVars,
-		AutoPause: req.AutoPause, Repeat: c.Header.Get("Idempotency-Key"), Request: digest(c.body),
-	}}
-	if plan.Size(len(t.labels()[labelTerms])) > maxTerms {
-		return invalid("metadata and envVars together take more than the limit of %s: pass large input in a file", maxTerms)
+	opts := options{
+		Template: cmp.Or(req.TemplateID, BaseTemplate), Restrictions: req.restrictions, Metadata: req.Metadata, Env: req.EnvVars,
+		AutoPause: req.AutoPause, IdempotencyKey: c.Header.Get("Idempotency-Key"), RequestDigest: digest(c.body),
 	}
-	spec, err := s.specFor(c.key, t.terms)
+	if plan.Size(len(opts.encode())) > maxOptions {
+		return invalid("metadata and envVars together take more than the limit of %s: pass large input in a file", maxOptions)
+	}
+	spec, err := s.specFor(c.key, opts)
 	if err != nil {
 		return err
 	}
-	t, err = s.once(c.key, t, func() error { return s.provide(c.Context(), c.key, spec, t, req.Timeout) })
+	box, err := s.createOnce(c.key, opts, func() (*sandbox, error) { return s.takeOrStart(c.Context(), c.key, spec, opts, req.Timeout) })
+	if errors.Is(err, wire.NotFound) && snapshotIDSyntax.MatchString(opts.Template) {
+		return errNoSnapshot
+	}
 	if err != nil {
 		return err
 	}
-	return c.reply(http.StatusCreated, s.access(c.key, t))
+	return c.reply(http.StatusCreated, s.access(c.key, box))
 }
 
-// once calls provide, unless the request repeats one whose sandbox is starting or running.
-func (s *Server) once(key *apikey.Key, t *tenancy, provide func() error) (*tenancy, error) {
-	if t.Repeat == "" {
-		return t, provide()
+// createOnce calls create, unless the request repeats one whose sandbox is starting or running.
+func (s *Server) createOnce(key *apikey.Key, opts options, create func() (*sandbox, error)) (*sandbox, error) {
+	if opts.IdempotencyKey == "" {
+		return create()
 	}
-	first, err, _ := s.repeats.Do(key.Name+" "+t.Repeat, func() (any, error) {
-		for _, other := range s.roster.of(key) {
-			if other.Repeat == t.Repeat {
-				return other, nil
+	result, err, _ := s.creates.Do(key.Name+" "+opts.IdempotencyKey, func() (any, error) {
+		for _, box := range s.index.ownedBy(key) {
+			if box.IdempotencyKey == opts.IdempotencyKey {
+				return box, nil
 			}
 		}
-		return t, provide()
+		return create()
 	})
-	if err == nil && first.(*tenancy).Request != t.Request {
-		err = refuse(http.StatusConflict, "that Idempotency-Key came before with another request")
+	if err != nil {
+		return nil, err
 	}
-	return first.(*tenancy), err
+	box := result.(*sandbox)
+	if box.RequestDigest != opts.RequestDigest {
+		return nil, errorf(http.StatusConflict, "that Idempotency-Key came before with another request")
+	}
+	return box, nil
 }
 
-// provide finds or starts a sandbox, and completes t with it.
-func (s *Server) provide(ctx context.Context, key *apikey.Key, spec client.Spec, t *tenancy, timeout *seconds) (err error) {
-	ttl, err := timeout.duration()
-	if err != nil {
-		return err
-	}
+// takeOrStart assigns a spare to a key, or else a new sandbox, within the key's quota.
+func (s *Server) takeOrStart(ctx context.Context, key *apikey.Key, spec client.Spec, opts options, timeout seconds) (box *sandbox, err error) {
 	if err := s.reserve(ctx, key, 1); err != nil {
-		return err
+		return nil, err
 	}
-	defer func() { s.settle(key, t, err) }()
+	defer func() { s.endReservation(key, box) }()
 
-	pool := s.poolFor(s.recipeOf(spec.Request))
-	for {
-		box, ok := pool.take(func(s spare) bool { return !timeout.exceeds(time.Until(s.deadline)) })
-		if !ok {
-			break
+	pool := s.pools[s.poolID(spec.Request)]
+	for ctx.Err() == nil {
+		handle := pool.take(func(s spare) bool { return !timeout.exceeds(time.Until(s.deadline)) })
+		if handle == nil {
+			return s.startOwned(ctx, key, spec, opts, timeout)
 		}
-		if err := s.claim(ctx, box, t, ttl); err == nil {
-			return nil
+		if box, err := assign(ctx, handle, key, opts, timeout); err == nil {
+			return box, nil
 		}
-		go s.discard(ctx, box)
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
+		go s.discardSpare(ctx, handle)
 	}
-	return s.startFor(ctx, key, spec, func(box *client.Sandbox) error { return s.claimNew(ctx, box, t, timeout) })
+	return nil, context.Cause(ctx)
 }
-
-// settle ends a reservation, which err says the fate of.
-func (s *Server) settle(key *apikey.Key, t *tenancy, err error) {
-	if err != nil {
-		s.roster.settle(key, nil)
-		return
-	}
-	s.roster.settle(key, t)
-	s.Log.Info("created", "sandbox", t.id(), "key", key.Name, "template", t.Template)
-}
-
-// startFor is start in a key's turn. No pool, here or at another server, takes its sandbox.
-func (s *Server) startFor(ctx context.Context, key *apikey.Key, spec client.Spec, use func(*client.Sandbox) error) error {
-	starts := s.accounts[key.Name].starts
-	select {
-	case starts <- struct{}{}:
-		defer func() { <-starts }()
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-	return s.start(ctx, spec, bespoke, use)
-}
-
-// start starts a sandbox that is nobody's, and removes it if use fails.
-func (s *Server) start(ctx context.Context, spec client.Spec, recipe string, use func(*client.Sandbox) error) error {
-	if !s.open.TryRLock() {
-		return refuse(http.StatusServiceUnavailable, "the server is shutting down")
-	}
-	defer s.open.RUnlock()
-	spec.Name, spec.Labels = client.NewName(), map[string]string{labelRecipe: recipe}
-	s.starting.Store(spec.Name, nil) // which keeps surveys from it
-	defer s.starting.Delete(spec.Name)
-
-	box, err := s.Client.Start(ctx, spec)
-	if err != nil {
-		return err
-	}
-	if err = use(box); err != nil && !errors.Is(err, wire.Conflict) {
-		s.remove(ctx, box)
-	}
-	if hasEnded(err) {
-		return errors.New("the sandbox ended as soon as it started: a template's command must keep running")
-	}
-	return err
-}
-
-// claimNew is claim for a sandbox whose plan has not been seen yet.
-func (s *Server) claimNew(ctx context.Context, box *client.Sandbox, t *tenancy, timeout *seconds) error {
-	d, err := box.Describe(ctx)
-	if err != nil {
-		return err
-	}
-	if timeout.exceeds(d.Plan.Limits.Timeout) {
-		return errTooLong(d.Plan.Limits.Timeout)
-	}
-	ttl, err := timeout.duration()
-	if err != nil {
-		return err
-	}
-	return s.claim(ctx, box, t, ttl)
-}
-
-// claim makes a sandbox that is nobody's into t. It is seen through even if the caller
-// has gone, so that it is known whose the sandbox is.
-func (s *Server) claim(ctx context.Context, box *client.Sandbox, t *tenancy, ttl time.Duration) error {
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
-	defer cancel()
-	t.box, t.Since = box, time.Now().UTC()
-	_, err := box.Amend(ctx, control.Amendment{
-		If: unowned, Labels: t.labels(), Expiry: &control.Expiry{After: ttl, Pause: t.AutoPause},
-	})
-	if err != nil {
-		return fmt.Errorf("claim the sandbox: %w", err)
-	}
-	return nil
-}
-
-// seconds is a time to live.
-type seconds int32
-
-// usualTimeout is what the SDKs send when their caller gives none.
-const usualTimeout seconds = 300
-
-func (s *seconds) duration() (time.Duration, error) {
-	if s == nil {
-		s = new(usualTimeout)
-	} else if *s < 0 {
-		return 0, invalid("timeout cannot be negative")
-	}
-	return max(time.Duration(*s)*time.Second, time.Millisecond), nil
-}
-
-// exceeds reports whether the caller chose to ask for more than limit.
-func (s *seconds) exceeds(limit time.Duration) bool {
-	return s != nil && *s != usualTimeout && time.Duration(*s)*time.Second > limit
-}
-
-func errTooLong(left time.Duration) error {
-	return invalid("timeout can be at most %d seconds, which is what the template's limits.timeout leaves; the operator can raise that", int(left.Seconds()))
-}
-
-func isFalse(setting *bool) bool { return setting != nil && !*setting }

@@ -15,7 +15,7 @@ func FuzzCreateRequest(f *testing.F) {
 	f.Add([]byte(`{"cpuCount": 1e99, "autoResume": {"other": 1}}`))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		err := decode(body, new(createRequest))
-		if refused, ok := errors.AsType[*refusal](err); err != nil && (!ok || refused.Code != http.StatusBadRequest) {
+		if refused, ok := errors.AsType[*apiError](err); err != nil && (!ok || refused.Status != http.StatusBadRequest) {
 			t.Errorf("the caller is not blamed for %v", err)
 		}
 		if rest, ok := strings.CutPrefix(string(body), "{"); ok && !strings.Contains(rest, "unheard") && !strings.Contains(rest, `\u`) {
@@ -30,7 +30,7 @@ func FuzzSnapshotID(f *testing.F) {
 	f.Add("e2b.owner.source.base.my-name.nonce:3f2a-91c0")
 	f.Add("e2b.owner.source.base..nonce")
 	f.Fuzz(func(t *testing.T, id string) {
-		if s, ok := parseSaved(id); ok && (s.id() != id || strings.ContainsAny(s.stored(), "/:\n")) {
+		if s, ok := parseSnapshotID(id); ok && (s.id() != id || strings.ContainsAny(s.storeName(), "/:\n")) {
 			t.Errorf("it is read as %+v", s)
 		}
 	})

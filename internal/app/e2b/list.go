@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // maxPage is the most items in one answer, and the default.
@@ -29,17 +31,17 @@ func (s *Server) list(c *call) error {
 	if slices.ContainsFunc(states, func(state string) bool { return state != "running" && state != "paused" }) {
 		return invalid("state takes running, paused or both")
 	}
-	if err := s.survey(c.Context(), c.key.Namespace); err != nil {
+	if err := s.reconcile(c.Context(), c.key.Namespace); err != nil {
 		return err
 	}
 
-	found := slices.DeleteFunc(s.roster.of(c.key), func(t *tenancy) bool { return !wanted(t) })
+	found := slices.DeleteFunc(s.index.ownedBy(c.key), func(box *sandbox) bool { return !wanted(box) })
 	details, errs := make([]detail, len(found)), make([]error, len(found))
-	inquire(c.Context(), found, func(ctx context.Context, i int, t *tenancy) {
-		if d, err := s.detail(ctx, t); err == nil {
+	forEach(c.Context(), found, func(ctx context.Context, i int, box *sandbox) {
+		if d, err := s.detail(ctx, box); err == nil {
 			details[i] = d
-		} else if !hasEnded(err) {
-			errs[i] = refuse(http.StatusServiceUnavailable, "sandbox %s does not answer: %v", t.id(), err)
+		} else if !errors.Is(err, wire.Ended) {
+			errs[i] = errorf(http.StatusServiceUnavailable, "sandbox %s does not answer: %v", box.Name, err)
 		}
 	})
 	if err := errors.Join(errs...); err != nil {
@@ -60,23 +62,25 @@ func onlyParameters(query url.Values, known ...string) error {
 	return nil
 }
 
-func filterOf(query url.Values) (func(*tenancy) bool, error) {
+func filterOf(query url.Values) (func(*sandbox) bool, error) {
 	metadata, err := url.ParseQuery(query.Get("metadata"))
 	if err != nil {
 		return nil, invalid("metadata is not a URL's query: %v", err)
 	}
 	var after time.Time
-	if text := query.Get("startedAfter"); text != "" && after.UnmarshalText([]byte(text)) != nil {
-		return nil, invalid("startedAfter is not a time such as 2030-01-31T12:00:00Z")
+	if text := query.Get("startedAfter"); text != "" {
+		if err := after.UnmarshalText([]byte(text)); err != nil {
+			return nil, invalid("startedAfter is not a time such as 2030-01-31T12:00:00Z")
+		}
 	}
 	template := query.Get("template")
-	return func(t *tenancy) bool {
+	return func(box *sandbox) bool {
 		for name := range metadata {
-			if value, ok := t.Metadata[unescape(name)]; !ok || value != unescape(metadata.Get(name)) {
+			if value, ok := box.Metadata[unescape(name)]; !ok || value != unescape(metadata.Get(name)) {
 				return false
 			}
 		}
-		return t.Since.After(after) && (template == "" || template == t.Template)
+		return box.AssignedAt.After(after) && (template == "" || template == box.Template)
 	}, nil
 }
 
@@ -108,7 +112,8 @@ func replyPage[T any](c *call, items []T, identify func(T) (time.Time, string)) 
 	if token := query.Get("nextToken"); token != "" {
 		items = slices.DeleteFunc(items, func(item T) bool { return direction*cmp.Compare(place(item), token) <= 0 })
 	}
-	if limit = min(limit, maxPage); len(items) > limit {
+	limit = min(limit, maxPage)
+	if len(items) > limit {
 		items = items[:limit]
 		c.w.Header().Set("X-Next-Token", place(items[limit-1]))
 	}

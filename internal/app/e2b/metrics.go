@@ -2,7 +2,6 @@ package e2b
 
 import (
 	"cmp"
-	"errors"
 	"math"
 	"net/http"
 	"slices"
@@ -27,18 +26,18 @@ type metric struct {
 }
 
 // metrics answers with the record's samples, and one of now.
-func (s *Server) metrics(c *call, t *tenancy) error {
+func (s *Server) metrics(c *call, box *sandbox) error {
 	ctx, query := c.Context(), c.URL.Query()
 	from, fromErr := strconv.ParseInt(cmp.Or(query.Get("start"), "0"), 10, 64)
 	to, toErr := strconv.ParseInt(cmp.Or(query.Get("end"), strconv.Itoa(math.MaxInt64)), 10, 64)
-	if errors.Join(fromErr, toErr) != nil {
+	if fromErr != nil || toErr != nil {
 		return invalid("start and end take seconds since 1970")
 	}
-	d, err := t.box.Describe(ctx)
+	d, err := box.Describe(ctx)
 	if err != nil {
 		return err
 	}
-	files, err := t.box.Record(ctx)
+	files, err := box.Record(ctx)
 	if err != nil {
 		return err
 	}
@@ -52,13 +51,13 @@ func (s *Server) metrics(c *call, t *tenancy) error {
 	if err != nil {
 		return err
 	}
-	now, err := t.box.Usage(ctx)
+	now, err := box.Usage(ctx)
 	if err != nil {
 		return err
 	}
 	metrics := metricsOf(append(samples, record.Event{Time: time.Now().UTC(), Usage: &now}), d.Plan.Limits)
 	return c.reply(http.StatusOK, slices.DeleteFunc(metrics, func(m metric) bool {
-		return m.Timestamp.Before(t.Since) || m.TimestampUnix < from || m.TimestampUnix > to
+		return m.Timestamp.Before(box.AssignedAt) || m.TimestampUnix < from || m.TimestampUnix > to
 	}))
 }
 

@@ -15,8 +15,8 @@ import (
 // BaseTemplate is the one that the SDKs ask for by default.
 const BaseTemplate = "base"
 
-// A narrowing is the part of a request that takes something from its template.
-type narrowing struct {
+// restrictions are the fields of a request that ask for less than its template gives.
+type restrictions struct {
 	CPUs     int32   `json:"cpuCount,omitempty"`
 	MemoryMB int32   `json:"memoryMB,omitempty"`
 	Internet *bool   `json:"allow_internet_access,omitempty"` // true is whatever the template allows
@@ -34,13 +34,14 @@ func (n *network) UnmarshalJSON(data []byte) error {
 	return decode(data, (*plain)(n))
 }
 
-// specFor returns the sandbox that terms ask for.
-func (s *Server) specFor(key *apikey.Key, t terms) (spec client.Spec, err error) {
-	name := t.Template
+// specFor returns the sandbox thaopts options ask for.
+func (s *Server) specFor(key *apikey.Key, opts options) (spec client.Spec, err error) {
+	name := opts.Template
 	snap, isSnapshot, err := findSnapshot(key, name)
 	if err != nil {
 		return spec, err
-	} else if isSnapshot {
+	}
+	if isSnapshot {
 		name = snap.template
 	}
 
@@ -54,10 +55,10 @@ func (s *Server) specFor(key *apikey.Key, t terms) (spec client.Spec, err error)
 		return spec, s.errNoTemplate(key, name)
 	}
 	if isSnapshot {
-		spec.Node, spec.Spec = snap.node, fromSnapshot(spec.Spec, snap.stored())
+		spec.Node, spec.Spec = snap.node, fromSnapshot(spec.Spec, snap.storeName())
 	}
 	spec.Namespace = key.Namespace
-	return spec, t.Narrowing.apply(&spec.Request)
+	return spec, opts.Restrictions.apply(&spec.Request)
 }
 
 // isImage wants a tag, a digest or a path, so that a mistyped template pulls nothing.
@@ -79,7 +80,7 @@ func (s *Server) errNoTemplate(key *apikey.Key, name string) error {
 			names = append(names, t.Name)
 		}
 	}
-	return refuse(http.StatusNotFound, "there is no template %.100q: give an image with its tag, such as python:3.13-slim, or one of the operator's templates (%s)",
+	return errorf(http.StatusNotFound, "there is no template %.100q: give an image with its tag, such as python:3.13-slim, or one of the operator's templates (%s)",
 		name, cmp.Or(strings.Join(names, ", "), "there are none"))
 }
 
@@ -93,28 +94,31 @@ func (s *Server) findTemplate(c *call) error {
 
 func isEverything(entry string) bool { return entry == "0.0.0.0/0" || entry == "::/0" }
 
-func (n narrowing) apply(r *policy.Request) (err error) {
-	if n.Network.Public {
+func (only restrictions) apply(r *policy.Request) (err error) {
+	if only.Network.Public {
 		return invalid("allowPublicTraffic is not supported: a request to a port always needs the sandbox's traffic access token")
 	}
-	if n.CPUs != 0 {
+	if only.CPUs != 0 {
 		most := cmp.Or(r.CPUs, client.DefaultCPUs)
-		if r.CPUs = float64(n.CPUs); r.CPUs < 0 || r.CPUs > most {
+		r.CPUs = float64(only.CPUs)
+		if r.CPUs < 0 || r.CPUs > most {
 			return invalid("cpuCount can only lower the template's, which is %v", most)
 		}
 	}
-	if n.MemoryMB != 0 {
+	if only.MemoryMB != 0 {
 		most := cmp.Or(r.Memory, client.DefaultMemory)
-		if r.Memory = plan.Size(n.MemoryMB) * plan.MiB; r.Memory < 0 || r.Memory > most {
+		r.Memory = plan.Size(only.MemoryMB) * plan.MiB
+		if r.Memory < 0 || r.Memory > most {
 			return invalid("memoryMB can only lower the template's, which is %s", most)
 		}
 	}
-	if isFalse(n.Internet) || len(n.Network.AllowOut) > 0 || slices.ContainsFunc(n.Network.DenyOut, isEverything) {
-		if r.Spec, err = r.Spec.NarrowEgress(n.Network.AllowOut); err != nil {
+	if isFalse(only.Internet) || len(only.Network.AllowOut) > 0 || slices.ContainsFunc(only.Network.DenyOut, isEverything) {
+		r.Spec, err = r.Spec.NarrowEgress(only.Network.AllowOut)
+		if err != nil {
 			return err
 		}
 	}
-	if deny := slices.DeleteFunc(slices.Clone(n.Network.DenyOut), isEverything); len(deny) > 0 {
+	if deny := slices.DeleteFunc(slices.Clone(only.Network.DenyOut), isEverything); len(deny) > 0 {
 		r.Spec = r.Spec.DenyEgress(deny)
 	}
 	return nil

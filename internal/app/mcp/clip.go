@@ -12,15 +12,15 @@ import (
 // maxOutput is how many of a sandbox's bytes one result may carry.
 const maxOutput = 32 << 10
 
-// A clip keeps the start and the end of what is written to it, which is where a long
+// A clipBuffer keeps the start and the end of what is written to it, which is where a long
 // log says what was tried and how it went. It is safe for concurrent use.
-type clip struct {
+type clipBuffer struct {
 	mu         sync.Mutex
 	head, tail []byte
 	total      int64
 }
 
-func (c *clip) Write(p []byte) (int, error) {
+func (c *clipBuffer) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.total += int64(len(p))
@@ -32,7 +32,7 @@ func (c *clip) Write(p []byte) (int, error) {
 }
 
 // take returns what was kept as text, and empties the clip.
-func (c *clip) take() string {
+func (c *clipBuffer) take() string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var gap string
@@ -41,15 +41,15 @@ func (c *clip) take() string {
 	}
 	kept := string(c.head) + gap + string(c.tail)
 	c.head, c.tail, c.total = nil, nil, 0
-	return plain(kept)
+	return plainText(kept)
 }
 
 // styling matches the sequences with which programs colour text and move the cursor.
 var styling = regexp.MustCompile(`\x1b\[[0-9;?]*[a-zA-Z]`)
 
-// plain returns s without styling, and with a question mark for each byte that is not
+// plainText returns s without styling, and with a question mark for each byte that is not
 // UTF-8 and each control character that does not lay text out.
-func plain(s string) string {
+func plainText(s string) string {
 	return strings.Map(func(r rune) rune {
 		if r == utf8.RuneError || unicode.IsControl(r) && !strings.ContainsRune("\n\t\r", r) {
 			return '?'

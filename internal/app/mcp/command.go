@@ -12,9 +12,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 )
 
-// bestShell runs its first argument. Models write for bash, which small images lack. One
+// shellScript runs its first argument. Models write for bash, which small images lack. One
 // pipe for both outputs keeps them in order.
-const bestShell = `exec "$(command -v bash || echo sh)" -c "$1" 2>&1`
+const shellScript = `exec "$(command -v bash || echo sh)" -c "$1" 2>&1`
 
 type commandArgs struct {
 	Command    string            `json:"command"              jsonschema:"the shell command"`
@@ -25,7 +25,7 @@ type commandArgs struct {
 }
 
 func (c call) runCommand(ctx context.Context, args commandArgs) (*mcp.CallToolResult, error) {
-	command := interact.Command{Argv: []string{"sh", "-c", bestShell, "sh", args.Command}, Dir: args.Dir, Env: args.Env}
+	command := interact.Command{Argv: []string{"sh", "-c", shellScript, "sh", args.Command}, Dir: args.Dir, Env: args.Env}
 	if args.Background {
 		started, err := c.guest.Start(ctx, command)
 		if err != nil {
@@ -37,8 +37,8 @@ func (c call) runCommand(ctx context.Context, args commandArgs) (*mcp.CallToolRe
 
 	ctx, cancel := args.limit(ctx, 0)
 	defer cancel()
-	var output clip
-	exit, err := c.guest.Run(ctx, command, process.IO{Stdout: &output, Stderr: &output})
+	var output clipBuffer
+	exit, err := c.box.Exec(ctx, command, process.IO{Stdout: &output, Stderr: &output})
 	switch {
 	case errors.Is(err, errTimeout):
 		return failure(annotate(output.take(), "killed after %s: raise timeout_seconds, or use background", args.timeout())), nil

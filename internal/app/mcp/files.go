@@ -46,22 +46,22 @@ func (c call) readFile(ctx context.Context, args readArgs) (*mcp.CallToolResult,
 		return &mcp.CallToolResult{Content: []mcp.Content{&mcp.ImageContent{MIMEType: kind, Data: append(data, rest...)}}}, err
 	}
 
-	// Remarks are blocks of their own, so that the first is the file's content exactly.
+	// Notes are blocks of their own, so that the first is the file's content exactly.
 	page := firstPage(data)
 	result := success(string(page))
-	remark := func(format string, args ...any) {
+	addNote := func(format string, args ...any) {
 		result.Content = append(result.Content, &mcp.TextContent{Text: annotate("", format, args...)})
 	}
 	if len(page) == 0 {
 		result.Content = nil
-		remark("nothing to read: the file has %d bytes", info.Size)
+		addNote("nothing to read: the file has %d bytes", info.Size)
 	} else if !utf8.Valid(page) || bytes.IndexByte(page, 0) >= 0 {
 		page = page[:min(len(page), base64.StdEncoding.DecodedLen(maxOutput))]
 		result = success(base64.StdEncoding.EncodeToString(page))
-		remark("that is base64, since the file is not UTF-8 text")
+		addNote("that is base64, since the file is not UTF-8 text")
 	}
 	if len(page) < len(data) {
-		remark("the file has %d bytes: go on with offset %d", info.Size, args.Offset+int64(len(page)))
+		addNote("the file has %d bytes: go on with offset %d", info.Size, args.Offset+int64(len(page)))
 	}
 	return result, nil
 }
@@ -84,7 +84,8 @@ type writeArgs struct {
 func (c call) writeFile(ctx context.Context, args writeArgs) (_ *mcp.CallToolResult, err error) {
 	content := []byte(args.Content)
 	if args.Base64 {
-		if content, err = base64.StdEncoding.DecodeString(args.Content); err != nil {
+		content, err = base64.StdEncoding.DecodeString(args.Content)
+		if err != nil {
 			return nil, fmt.Errorf("nothing was written: %w", err)
 		}
 	}
@@ -105,7 +106,7 @@ func (c call) listFiles(ctx context.Context, args listArgs) (*mcp.CallToolResult
 	if err != nil {
 		return nil, err
 	}
-	var listing clip
+	var listing clipBuffer
 	for _, f := range files {
 		name := f.Path
 		if f.Target != "" {

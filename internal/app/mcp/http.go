@@ -24,7 +24,7 @@ const keyField = "key"
 func (s *Server) Handler(keys apikey.Keys, idle time.Duration) http.Handler {
 	sessions := mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return s.mcp }, &mcp.StreamableHTTPOptions{
 		SessionTimeout: idle, MaxRequestBodyBytes: maxRequest,
-		// A page that rebinds a name to this address has no key, and a proxy passes on its own Host.
+		// DNS rebinding gains nothing without a key, and the check would refuse a reverse proxy's Host.
 		DisableLocalhostProtection: true,
 	})
 	authenticate := auth.RequireBearerToken(func(_ context.Context, secret string, _ *http.Request) (*auth.TokenInfo, error) {

@@ -14,7 +14,7 @@ func TestClipKeepsBothEnds(t *testing.T) {
 		head + "gap" + tail: head + "\n[3 bytes are left out here]\n" + tail,
 	} {
 		for _, size := range []int{1, 1000, len(input)} {
-			var c clip
+			var c clipBuffer
 			for chunk := range slices.Chunk([]byte(input), size) {
 				_, _ = c.Write(chunk)
 			}
@@ -28,7 +28,7 @@ func TestClipKeepsBothEnds(t *testing.T) {
 func TestMarkerIsFoundHoweverItIsSplit(t *testing.T) {
 	const input = "MAR outputMARKER1"
 	for size := 1; size <= len(input); size++ {
-		c := cells{marker: []byte("MARKER"), ends: make(chan bool, 1)}
+		c := cellWriter{marker: []byte("MARKER"), ends: make(chan bool, 1)}
 		for chunk := range slices.Chunk([]byte(input), size) {
 			_, _ = c.Write(chunk)
 		}

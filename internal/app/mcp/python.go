@@ -26,7 +26,7 @@ const interruptGrace = 15 * time.Second
 
 // python is a session's interpreter, which runs one piece of code at a time.
 type python struct {
-	turn    chan struct{} // holds a token while current is in use
+	lock    chan struct{} // holds a token while current is in use
 	current *interpreter
 }
 
@@ -38,8 +38,8 @@ type pythonArgs struct {
 func (c call) runPython(ctx context.Context, args pythonArgs) (*mcp.CallToolResult, error) {
 	p := &c.python
 	select {
-	case p.turn <- struct{}{}:
-		defer func() { <-p.turn }()
+	case p.lock <- struct{}{}:
+		defer func() { <-p.lock }()
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
@@ -48,7 +48,7 @@ func (c call) runPython(ctx context.Context, args pythonArgs) (*mcp.CallToolResu
 		p.current, preface = nil, "[this is a new interpreter: the variables of earlier calls are gone]\n"
 	}
 	if p.current == nil {
-		p.current = startInterpreter(c.life, c.guest)
+		p.current = startInterpreter(c.ctx, c.guest)
 	}
 
 	ctx, cancel := args.limit(ctx, interruptGrace)
@@ -74,7 +74,7 @@ var errExited = errors.New("the interpreter exited")
 // An interpreter is a running interpreter.py.
 type interpreter struct {
 	input  io.Writer
-	output cells
+	output cellWriter
 	kill   context.CancelFunc
 
 	ended chan struct{} // closed when these are set
@@ -85,14 +85,14 @@ type interpreter struct {
 func startInterpreter(ctx context.Context, guest interact.Client) *interpreter {
 	stdin, input := io.Pipe()
 	marker := rand.Text()
-	i := &interpreter{input: input, output: cells{marker: []byte(marker), ends: make(chan bool, 1)}, ended: make(chan struct{})}
+	i := &interpreter{input: input, output: cellWriter{marker: []byte(marker), ends: make(chan bool, 1)}, ended: make(chan struct{})}
 	ctx, i.kill = context.WithCancel(ctx)
 	go func() {
 		defer close(i.ended)
 		defer stdin.Close()
 		defer i.kill()
 		command := interact.Command{Argv: []string{"python3", "-u", "-c", interpreterSource, marker}}
-		i.exit, i.err = guest.Run(ctx, command, process.IO{Stdin: stdin, Stdout: &i.output, Stderr: &i.output.clip})
+		i.exit, i.err = guest.Run(ctx, command, process.IO{Stdin: stdin, Stdout: &i.output, Stderr: &i.output.clipBuffer})
 		i.output.flush()
 	}()
 	return i
@@ -125,33 +125,33 @@ func (i *interpreter) run(ctx context.Context, code string, limit time.Duration)
 	}
 }
 
-// cells clips an interpreter's output, less the markers that end each piece of code.
-type cells struct {
-	clip
-	marker []byte
-	ends   chan bool // whether the code raised
-	held   []byte    // may turn out to be a marker
+// A cellWriter clips an interpreter's output, less the markers that end each piece of code.
+type cellWriter struct {
+	clipBuffer
+	marker  []byte
+	ends    chan bool // whether the code raised
+	pending []byte    // may turn out to be a marker
 }
 
-func (c *cells) Write(p []byte) (int, error) {
-	c.held = append(c.held, p...)
+func (c *cellWriter) Write(p []byte) (int, error) {
+	c.pending = append(c.pending, p...)
 	for {
-		before, after, found := bytes.Cut(c.held, c.marker)
+		before, after, found := bytes.Cut(c.pending, c.marker)
 		if !found || len(after) == 0 {
 			break
 		}
-		_, _ = c.clip.Write(before)
+		_, _ = c.clipBuffer.Write(before)
 		select {
 		case c.ends <- after[0] != '0':
 		default: // nobody asked
 		}
-		c.held = after[1:]
+		c.pending = after[1:]
 	}
-	sure := max(0, len(c.held)-len(c.marker))
-	_, _ = c.clip.Write(c.held[:sure])
-	c.held = c.held[sure:]
+	safe := max(0, len(c.pending)-len(c.marker))
+	_, _ = c.clipBuffer.Write(c.pending[:safe])
+	c.pending = c.pending[safe:]
 	return len(p), nil
 }
 
 // flush follows the last Write.
-func (c *cells) flush() { _, _ = c.clip.Write(c.held) }
+func (c *cellWriter) flush() { _, _ = c.clipBuffer.Write(c.pending) }

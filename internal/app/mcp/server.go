@@ -33,8 +33,8 @@ type Config struct {
 	Client *client.Client
 	// Request is for every sandbox. An API key may replace its namespace.
 	Request policy.Request
-	// Decide foretells a sandbox's plan. If it is nil, as where only a node knows, the
-	// sandbox starts as soon as the tools are listed, since they state its rules.
+	// Decide returns the plan that a sandbox would get. If it is nil, as on Nomad, the sandbox
+	// starts as soon as the tools are listed, since their descriptions include its rules.
 	Decide func(context.Context, policy.Request) (plan.Plan, error)
 	// MaxCalls is how many tool calls a session may make, if it is positive.
 	MaxCalls int
@@ -107,15 +107,17 @@ func (s *Server) intercept(next mcp.MethodHandler) mcp.MethodHandler {
 		}
 		ctx, cancel := context.WithCancelCause(context.WithValue(ctx, sessionKey{}, session))
 		defer cancel(nil)
-		defer context.AfterFunc(session.life, func() { cancel(errSessionEnded) })()
+		defer context.AfterFunc(session.ctx, func() { cancel(errSessionEnded) })()
 
-		if method == "tools/call" && s.MaxCalls > 0 && session.calls.Add(1) > int64(s.MaxCalls) {
-			return failure(fmt.Sprintf("Refused: this session has made the %d tool calls that --max-calls permits, "+
-				"and no further call will work. Stop, and tell the user how far you got.", s.MaxCalls)), nil
+		if method == "tools/call" && s.MaxCalls > 0 {
+			if calls := session.calls.Add(1); calls > int64(s.MaxCalls) {
+				return failure(fmt.Sprintf("Refused: this session has made the %d tool calls that --max-calls permits, "+
+					"and no further call will work. Stop, and tell the user how far you got.", s.MaxCalls)), nil
+			}
 		}
 		result, err := next(ctx, method, req)
 		if list, ok := result.(*mcp.ListToolsResult); ok && err == nil {
-			err = session.stateRules(ctx, list)
+			err = session.describeRules(ctx, list)
 		}
 		return result, err
 	}
@@ -127,7 +129,8 @@ func (s *Server) sessionOf(req mcp.Request) (*session, error) {
 	defer s.mu.Unlock()
 	if known := s.sessions[conn]; known != nil {
 		return known, nil
-	} else if s.sessions == nil {
+	}
+	if s.sessions == nil {
 		return nil, errors.New("the server is shutting down")
 	}
 	key := keyOf(req)
@@ -144,7 +147,7 @@ func (s *Server) sessionOf(req mcp.Request) (*session, error) {
 		defer s.mu.Unlock()
 		delete(s.sessions, conn)
 	}()
-	s.open.Go(session.keep)
+	s.open.Go(session.manageSandbox)
 	return session, nil
 }
 

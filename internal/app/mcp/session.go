@@ -17,19 +17,18 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
 )
 
 const (
-	// lease is how long a sandbox outlives a server that was killed.
-	lease = 2 * time.Minute
+	// sandboxTTL is how long a sandbox outlives a server that was killed.
+	sandboxTTL = 2 * time.Minute
 	// stopGrace is for a main command that the operator gave.
 	stopGrace = 5 * time.Second
-	// patience bounds all work but a start, and what a caller gives a time limit of its own.
-	patience = 5 * time.Minute
+	// callTimeout bounds each piece of work other than a start. A tool's own timeout is added to it.
+	callTimeout = 5 * time.Minute
 )
 
 var errSessionEnded = errors.New("the session has ended")
@@ -38,24 +37,24 @@ var errSessionEnded = errors.New("the session has ended")
 type session struct {
 	server *Server
 	key    *apikey.Key     // nil over standard input and output
-	life   context.Context //nolint:containedctx // the session outlasts each request
+	ctx    context.Context //nolint:containedctx // the session outlasts each request
 	end    context.CancelCauseFunc
 	calls  atomic.Int64
 
-	// wanted asks keep for the sandbox, and takes the answer.
-	wanted chan chan<- error
-	box    *client.Sandbox // set before the first answer that is nil
+	// startRequests asks manageSandbox to start the sandbox if need be, and to send back how that went.
+	startRequests chan chan<- error
+	box           *client.Sandbox // set once a start has succeeded
 
 	python python
 
 	mu        sync.Mutex
-	explained control.LogPosition // refusals before this have been reported
+	reported  control.LogPosition // denials before this have been reported
 	snapshots []string
 }
 
 func newSession(server *Server, key *apikey.Key) *session {
-	s := &session{server: server, key: key, wanted: make(chan chan<- error), python: python{turn: make(chan struct{}, 1)}}
-	s.life, s.end = context.WithCancelCause(context.Background())
+	s := &session{server: server, key: key, startRequests: make(chan chan<- error), python: python{lock: make(chan struct{}, 1)}}
+	s.ctx, s.end = context.WithCancelCause(context.Background())
 	return s
 }
 
@@ -67,24 +66,26 @@ func (s *session) request() policy.Request {
 	return request
 }
 
-// keep owns the sandbox. It starts it when it is wanted, renews its lease, and stops
+// manageSandbox owns the sandbox. It starts it when it is wanted, extends its expiry, and stops
 // it when the session ends. A caller that gives up does not interrupt the start.
-func (s *session) keep() {
+func (s *session) manageSandbox() {
 	var renewals <-chan time.Time // nil until the sandbox has started
 	for {
 		select {
-		case answer := <-s.wanted:
-			var err error
-			if renewals == nil {
-				if err = s.start(); err == nil {
-					renewals = time.Tick(lease / 6)
-				}
+		case answer := <-s.startRequests:
+			if s.box != nil {
+				answer <- nil
+				continue
+			}
+			err := s.start()
+			if err == nil {
+				renewals = time.Tick(sandboxTTL / 6)
 			}
 			answer <- err
 		case <-renewals:
 			s.renew()
-		case <-s.life.Done():
-			if renewals != nil {
+		case <-s.ctx.Done():
+			if s.box != nil {
 				s.stop()
 			}
 			return
@@ -92,62 +93,67 @@ func (s *session) keep() {
 	}
 }
 
-func (s *session) start() (err error) {
+func (s *session) start() error {
 	if err := s.server.quotas.take(s.key); err != nil {
 		return err
 	}
 	spec := client.Spec{Name: "mcp-" + client.NewName()[:12], Request: s.request()}
-	if s.box, err = s.server.Client.Start(s.life, spec); err != nil {
+	box, err := s.server.Client.Start(s.ctx, spec)
+	if err != nil {
 		s.server.quotas.release(s.key)
 		return fmt.Errorf("the sandbox did not start: %w", err)
 	}
+	s.box = box
 	s.renew()
 	s.server.Started(s.box)
 	return nil
 }
 
 func (s *session) stop() {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.ctx), callTimeout)
 	defer cancel()
 	err := s.box.Stop(ctx, stopGrace)
 	s.server.quotas.release(s.key)
 	s.server.Ended(s.box, err)
 }
 
-// renew does its best: there are more tries before the lease runs out.
+// renew extends the expiry. A failure is ignored, since more tries follow before it is due.
 func (s *session) renew() {
-	ctx, cancel := context.WithTimeout(s.life, lease/6)
+	ctx, cancel := context.WithTimeout(s.ctx, sandboxTTL/6)
 	defer cancel()
-	_, _ = s.box.Amend(ctx, control.Amendment{Expiry: &control.Expiry{After: lease}})
+	_, _ = s.box.Amend(ctx, control.Amendment{Expiry: &control.Expiry{After: sandboxTTL}})
 }
 
-// connect returns a connection to the sandbox's supervisor, and starts that if need be.
-func (s *session) connect(ctx context.Context) (interact.Client, error) {
+// awaitGuest returns the sandbox's guest, and starts the sandbox if need be.
+func (s *session) awaitGuest(ctx context.Context) (interact.Client, error) {
 	answer := make(chan error, 1)
-	for wanted := s.wanted; ; wanted = nil {
-		select {
-		case wanted <- answer:
-		case err := <-answer:
-			if err != nil {
-				return interact.Client{}, err
-			}
-			guest, err := s.box.Guest(ctx)
-			if errors.Is(err, wire.Ended) {
-				err = s.obituary(ctx)
-			}
-			return guest, err
-		case <-ctx.Done():
-			return interact.Client{}, context.Cause(ctx)
-		}
+	select {
+	case s.startRequests <- answer:
+	case <-ctx.Done():
+		return interact.Client{}, context.Cause(ctx)
 	}
+	select {
+	case err := <-answer:
+		if err != nil {
+			return interact.Client{}, err
+		}
+	case <-ctx.Done():
+		return interact.Client{}, context.Cause(ctx)
+	}
+	guest, err := s.box.Guest(ctx)
+	if errors.Is(err, wire.Ended) {
+		return guest, s.endedError(ctx)
+	}
+	return guest, err
 }
 
-// obituary says why the sandbox has ended. No other takes its place, or its limits would be none.
-func (s *session) obituary(ctx context.Context) error {
+// endedError says why the sandbox has ended. The session gets no other, since that
+// would reset its limits.
+func (s *session) endedError(ctx context.Context) error {
 	why := "its record does not say why"
 	if files, err := s.box.Record(ctx); err == nil {
-		if finding, err := record.Inspect(files, nil, func(record.Event) {}); err == nil && finding.Result != nil {
-			why = strings.TrimSuffix(string(finding.Result.Outcome)+": "+finding.Result.Message, ": ")
+		if result, err := files.Result(); err == nil {
+			why = strings.TrimSuffix(string(result.Outcome)+": "+result.Message, ": ")
 		}
 	}
 	return fmt.Errorf("%w (%s). No further call will work: only a new session gets a new sandbox", client.ErrEnded, why)
@@ -157,15 +163,15 @@ func (s *session) plan(ctx context.Context) (plan.Plan, error) {
 	if decide := s.server.Decide; decide != nil {
 		return decide(ctx, s.request())
 	}
-	if _, err := s.connect(ctx); err != nil {
+	if _, err := s.awaitGuest(ctx); err != nil {
 		return plan.Plan{}, err
 	}
 	description, err := s.box.Describe(ctx)
 	return description.Plan, err
 }
 
-// stateRules adds the sandbox's rules to the descriptions of the tools that run code.
-func (s *session) stateRules(ctx context.Context, list *mcp.ListToolsResult) error {
+// describeRules adds the sandbox's rules to the descriptions of the tools that run code.
+func (s *session) describeRules(ctx context.Context, list *mcp.ListToolsResult) error {
 	p, err := s.plan(ctx)
 	if err != nil {
 		return err
@@ -189,20 +195,21 @@ func (s *session) stateRules(ctx context.Context, list *mcp.ListToolsResult) err
 	return nil
 }
 
-// refusals reports what the sandbox has been refused since it was last asked. The words
+// newDenials reports what the sandbox has been denied since it was last asked. The words
 // are the supervisor's, so a program that hides the reason does not hide it from the model.
-func (s *session) refusals(ctx context.Context) string {
+func (s *session) newDenials(ctx context.Context) string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	refused, err := s.box.Denials(ctx, s.explained)
+	denials, err := s.box.Denials(ctx, s.reported)
 	if err != nil {
 		return ""
 	}
-	if s.explained = refused.Next; len(refused.Lines) == 0 {
+	s.reported = denials.Next
+	if len(denials.Lines) == 0 {
 		return ""
 	}
-	if refused.More > 0 {
-		refused.Lines = append(refused.Lines, fmt.Sprintf("and %d more", refused.More))
+	if denials.More > 0 {
+		denials.Lines = append(denials.Lines, fmt.Sprintf("and %d more", denials.More))
 	}
-	return "Paddock refused the following. Only the sandbox's owner can change its rules.\n- " + strings.Join(refused.Lines, "\n- ")
+	return "Paddock refused the following. Only the sandbox's owner can change its rules.\n- " + strings.Join(denials.Lines, "\n- ")
 }

@@ -42,11 +42,12 @@ func (c call) reset(ctx context.Context, _ wire.None) (*mcp.CallToolResult, erro
 }
 
 func (c call) diff(ctx context.Context, _ wire.None) (*mcp.CallToolResult, error) {
-	var patch clip
+	var patch clipBuffer
 	changes, err := c.box.Diff(ctx, &patch)
 	if err != nil {
 		return nil, err
-	} else if changes.Error != "" {
+	}
+	if changes.Error != "" {
 		return nil, errors.New(changes.Error)
 	}
 	return success(annotate(patch.take(), "files changed in %s: %d", changes.Dir, changes.Changed)), nil

@@ -24,25 +24,25 @@ const (
 
 func addTools(s *mcp.Server) {
 	bounded := fmt.Sprintf(" Of more than %d KiB of output, only the start and the end are returned.", maxOutput>>10)
-	looks := &mcp.ToolAnnotations{ReadOnlyHint: true, OpenWorldHint: new(false)}
+	readOnly := &mcp.ToolAnnotations{ReadOnlyHint: true, OpenWorldHint: new(false)}
 	changes := &mcp.ToolAnnotations{OpenWorldHint: new(false)}
 
 	add(s, call.runCommand, commandTool, nil, "Run a shell command in the sandbox, with bash if there is one, and return its output "+
 		"and exit status. Each call has a new shell with no terminal and no input. Start servers with background."+bounded)
 	add(s, call.runPython, pythonTool, nil, "Run Python in the sandbox, and return what it prints and the value of a last expression. "+
 		"Variables and imports are kept between calls. To see a plot, save it and use read_file."+bounded)
-	add(s, call.readFile, "read_file", looks, fmt.Sprintf("Read a file in the sandbox, %d KiB at a time. An image of up to %d MiB "+
+	add(s, call.readFile, "read_file", readOnly, fmt.Sprintf("Read a file in the sandbox, %d KiB at a time. An image of up to %d MiB "+
 		"is returned as an image, and other binary content as base64.", maxOutput>>10, maxImage>>20))
 	add(s, call.writeFile, "write_file", changes, "Create or overwrite a file in the sandbox, and make its directory.")
-	add(s, call.listFiles, "list_files", looks, "List a directory in the sandbox, with each file's mode and size."+bounded)
-	add(s, call.waitFor, "wait_for", looks, "Wait until a port in the sandbox accepts connections (give port), a line appears in a file "+
+	add(s, call.listFiles, "list_files", readOnly, "List a directory in the sandbox, with each file's mode and size."+bounded)
+	add(s, call.waitFor, "wait_for", readOnly, "Wait until a port in the sandbox accepts connections (give port), a line appears in a file "+
 		"(give path and pattern) or in a background command's output (give pid and pattern), or that command ends (give pid). "+
 		"With pid, the command's latest output is returned even if the wait times out.")
 	add(s, call.snapshot, "snapshot", &mcp.ToolAnnotations{DestructiveHint: new(false), OpenWorldHint: new(false)},
 		fmt.Sprintf("Save the sandbox as it is now, and return a name from which the user can start others. A session can make %d.", maxSnapshots))
 	add(s, call.reset, "reset", changes, "Discard all changes: return the sandbox to how it started. "+
 		"Python's variables are lost. Time and budgets that were used stay used.")
-	add(s, call.diff, "get_diff", looks, "Return the changes to the sandbox's workspace so far, as a git patch."+bounded)
+	add(s, call.diff, "get_diff", readOnly, "Return the changes to the sandbox's workspace so far, as a git patch."+bounded)
 }
 
 // A call is one use of a tool, in a sandbox that is running.
@@ -61,11 +61,11 @@ func add[In any](server *mcp.Server, run func(call, context.Context, In) (*mcp.C
 	}
 	mcp.AddTool(server, tool, func(ctx context.Context, _ *mcp.CallToolRequest, in In) (*mcp.CallToolResult, any, error) {
 		s := ctx.Value(sessionKey{}).(*session)
-		guest, err := s.connect(ctx)
+		guest, err := s.awaitGuest(ctx)
 		if err != nil {
 			return nil, nil, err
 		}
-		limit := patience
+		limit := callTimeout
 		if timed, ok := any(in).(interface{ timeout() time.Duration }); ok {
 			limit += timed.timeout()
 		}
@@ -74,12 +74,13 @@ func add[In any](server *mcp.Server, run func(call, context.Context, In) (*mcp.C
 
 		result, err := run(call{s, guest}, bounded, in)
 		if err != nil && s.box.HasEnded(ctx) {
-			return nil, nil, s.obituary(ctx)
-		} else if err != nil {
-			result = failure(plain(err.Error()))
+			return nil, nil, s.endedError(ctx)
 		}
-		if refused := s.refusals(ctx); refused != "" {
-			result.Content = append(result.Content, &mcp.TextContent{Text: refused})
+		if err != nil {
+			result = failure(plainText(err.Error()))
+		}
+		if denials := s.newDenials(ctx); denials != "" {
+			result.Content = append(result.Content, &mcp.TextContent{Text: denials})
 		}
 		return result, nil, nil
 	})

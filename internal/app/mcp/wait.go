@@ -38,15 +38,15 @@ func (c call) waitFor(ctx context.Context, args waitArgs) (*mcp.CallToolResult, 
 	ctx, cancel := args.limit(ctx, 0)
 	defer cancel()
 
-	var output clip
+	var output clipBuffer
 	var outcome string
 	switch port, pid, path, line := args.Port != 0, args.PID != 0, args.Path != "", args.Pattern != ""; {
 	case port && !pid && !path && !line:
 		outcome, err = c.awaitPort(ctx, args.Port)
 	case path && line && !port && !pid:
-		outcome, err = c.awaitLine(ctx, args.Path, &finder{pattern: pattern})
+		outcome, err = c.awaitLine(ctx, args.Path, &lineMatcher{pattern: pattern})
 	case pid && line && !port && !path:
-		outcome, err = c.awaitProcess(ctx, args.PID, io.MultiWriter(&output, &finder{pattern: pattern}))
+		outcome, err = c.awaitProcess(ctx, args.PID, io.MultiWriter(&output, &lineMatcher{pattern: pattern}))
 		if err == nil {
 			return failure(annotate(output.take(), "no line matched, and %s", outcome)), nil
 		}
@@ -57,7 +57,7 @@ func (c call) waitFor(ctx context.Context, args waitArgs) (*mcp.CallToolResult, 
 	}
 
 	if line, found := errors.AsType[foundLine](err); found {
-		outcome, err = "found the line: "+plain(string(line)), nil
+		outcome, err = "found the line: "+plainText(string(line)), nil
 	}
 	if errors.Is(err, errTimeout) {
 		return failure(annotate(output.take(), "after %s, %s", args.timeout(), outcome)), nil
@@ -74,7 +74,7 @@ func (c call) awaitPort(ctx context.Context, port uint16) (string, error) {
 			return fmt.Sprintf("port %d accepts connections", port), conn.Close()
 		}
 		if errors.Is(err, wire.NotListening) {
-			err = pause(ctx)
+			err = sleep(ctx)
 		}
 		if err != nil {
 			return fmt.Sprintf("nothing listens on port %d of localhost", port), err
@@ -82,21 +82,23 @@ func (c call) awaitPort(ctx context.Context, port uint16) (string, error) {
 	}
 }
 
-func (c call) awaitLine(ctx context.Context, path string, lines *finder) (string, error) {
+func (c call) awaitLine(ctx context.Context, path string, lines *lineMatcher) (string, error) {
 	state := "the file does not exist"
-	for offset := int64(0); ; {
+	var offset int64
+	for {
 		file, info, err := c.guest.Read(ctx, interact.Path{Path: path}, offset)
 		if err == nil {
 			var n int64
 			n, err = io.Copy(lines, file)
 			_ = file.Close()
-			if state = "no line of the file matches"; n == 0 && info.Size < offset { // it was truncated
+			state = "no line of the file matches"
+			if n == 0 && info.Size < offset { // it was truncated
 				offset, lines.line = 0, nil
 			}
 			offset += n
 		}
 		if err == nil || errors.Is(err, wire.NotFound) {
-			err = pause(ctx)
+			err = sleep(ctx)
 		}
 		if err != nil {
 			return state, err
@@ -117,7 +119,7 @@ func (c call) awaitProcess(ctx context.Context, pid int, output io.Writer) (stri
 	return "the command ended with " + describeExit(exit), nil
 }
 
-func pause(ctx context.Context) error {
+func sleep(ctx context.Context) error {
 	select {
 	case <-time.After(pollInterval):
 		return nil
@@ -131,14 +133,14 @@ type foundLine string
 
 func (l foundLine) Error() string { return string(l) }
 
-// A finder searches the lines that are written to it. It does not wait for a line's end,
+// A lineMatcher searches the lines that are written to it. It does not wait for a line's end,
 // since a prompt has none.
-type finder struct {
+type lineMatcher struct {
 	pattern *regexp.Regexp
 	line    []byte
 }
 
-func (f *finder) Write(p []byte) (int, error) {
+func (f *lineMatcher) Write(p []byte) (int, error) {
 	for piece := range bytes.Lines(p) {
 		f.line = append(f.line, piece[:min(len(piece), maxLine-len(f.line))]...)
 		if line := styling.ReplaceAll(bytes.TrimRight(f.line, "\r\n"), nil); f.pattern.Match(line) {

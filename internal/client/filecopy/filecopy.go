@@ -115,7 +115,8 @@ func (c Copier) Out(ctx context.Context, source, dest string) error {
 		if info.Mode.Type() != fs.ModeSymlink {
 			return fmt.Errorf("%.200s is neither a regular file nor a directory", source)
 		}
-		if source = info.Target; !filepath.IsAbs(source) {
+		source = info.Target
+		if !filepath.IsAbs(source) {
 			source = filepath.Join(filepath.Dir(info.Path), source)
 		}
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -158,4 +159,14 @@ func (b backend) Record(_ context.Context, s client.Info) (*client.Record, error
 	}
 	dir, err := b.latestRecord(s.ID)
 	return client.RecordIn(dir), err
+}
+
+var _ client.SnapshotStore = backend{}
+
+func (b backend) Snapshots(namespace string) ([]control.SnapshotSummary, error) {
+	return b.host.ListSnapshots(namespace)
+}
+
+func (b backend) RemoveSnapshot(ctx context.Context, namespace, name string) error {
+	return b.host.Snapshots().Remove(ctx, snapshot.Ref{Namespace: namespace, Name: name})
 }

@@ -77,7 +77,8 @@ func (c *Changes) Add(change Change) {
 		change.Path = change.Path[:maxPath] + "..."
 	}
 	place := len(c.Files)
-	if c.Changed++; change.Flag != "" {
+	c.Changed++
+	if change.Flag != "" {
 		place = min(place, c.Flagged)
 		c.Flagged++
 	}

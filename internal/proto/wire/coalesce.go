@@ -13,7 +13,7 @@ const closeTimeout = time.Second
 
 // Coalesce returns conn with its writes gathered, so that many small calls in progress
 // share few system calls. A write returns before it is sent, so this is no use to a
-// process that may exit after its last word.
+// process that may exit right after its last write.
 func Coalesce(conn io.ReadWriteCloser) io.ReadWriteCloser {
 	c := &coalescer{ReadWriteCloser: conn}
 	c.buffer = bufio.NewWriter(conn)

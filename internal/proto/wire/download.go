@@ -22,7 +22,8 @@ func (d Download[Request, Summary]) Call(ctx context.Context, c *Client, req Req
 	defer stream.Close()
 	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
 	content := stream.Reader(Stdout)
-	if err = read(content); err == nil {
+	err = read(content)
+	if err == nil {
 		_, err = io.Copy(io.Discard, content)
 	}
 	if err == nil {
@@ -44,7 +45,7 @@ func (d Download[Request, Summary]) Handle(m Mux, handle func(context.Context, R
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		go func() {
-			_, _, _ = s.ReadFrame() // the caller has nothing more to say
+			_, _, _ = s.ReadFrame() // the caller sends nothing more, so this waits for it to hang up
 			cancel()
 			_ = s.Close()
 		}()

@@ -58,7 +58,7 @@ func NewClient(conn io.ReadWriteCloser) *Client {
 		panic(err) // only an invalid configuration fails
 	}
 	go func() {
-		// A server has no business opening streams, and each would pin a buffer.
+		// Hang up on a server that opens a stream, since each would hold a buffer.
 		_, _ = session.Accept()
 		_ = session.Close()
 	}()
@@ -124,7 +124,8 @@ func (c *Client) exchange(ctx context.Context, op string, req, resp any) (*Strea
 	}
 	stream := &Stream{conn: conn}
 	stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
-	if err = stream.Send(op); err == nil {
+	err = stream.Send(op)
+	if err == nil {
 		err = stream.Send(req)
 	}
 	if err == nil {
@@ -197,16 +198,20 @@ func (m Mux) Serve(ctx context.Context, conn io.ReadWriteCloser) {
 
 func (m Mux) serveStream(ctx context.Context, s *Stream) {
 	defer s.Close()
-	_ = s.conn.SetReadDeadline(time.Now().Add(requestTimeout))
-
-	var op string
-	err := s.Receive(&op)
-	if handle, ok := m[op]; ok {
-		err = handle(ctx, s)
-	} else if err == nil {
-		err = Unsupported.Errorf("unknown operation %s", op)
-	}
-	if err != nil {
+	if err := m.dispatch(ctx, s); err != nil {
 		_ = s.WriteFrame(Failure, []byte(EncodeError(err)))
 	}
+}
+
+func (m Mux) dispatch(ctx context.Context, s *Stream) error {
+	_ = s.conn.SetReadDeadline(time.Now().Add(requestTimeout))
+	var op string
+	if err := s.Receive(&op); err != nil {
+		return err
+	}
+	handle, ok := m[op]
+	if !ok {
+		return Unsupported.Errorf("unknown operation %s", op)
+	}
+	return handle(ctx, s)
 }

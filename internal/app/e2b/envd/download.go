@@ -25,7 +25,7 @@ func (h Handler) download(w http.ResponseWriter, r *http.Request) {
 		WriteError(w, r, http.StatusBadRequest, "the query names no path")
 		return
 	}
-	content, info, err := h.Sandbox.Read(r.Context(), file, 0)
+	content, info, err := h.Guest.Read(r.Context(), file, 0)
 	if err != nil {
 		fail(w, r, err)
 		return
@@ -45,7 +45,8 @@ func (h Handler) download(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	// No length is promised: a log grows, and the files of /proc claim to be empty.
-	if n, err := io.Copy(w, content); err != nil && n == 0 {
+	n, err := io.Copy(w, content)
+	if err != nil && n == 0 {
 		fail(w, r, err)
 	} else if err != nil {
 		panic(http.ErrAbortHandler) // or half a file would look like all of it
@@ -54,7 +55,7 @@ func (h Handler) download(w http.ResponseWriter, r *http.Request) {
 
 func (h Handler) opener(ctx context.Context, file interact.Path) func(int64) (io.ReadCloser, error) {
 	return func(offset int64) (io.ReadCloser, error) {
-		content, _, err := h.Sandbox.Read(ctx, file, offset)
+		content, _, err := h.Guest.Read(ctx, file, offset)
 		return content, err
 	}
 }
@@ -74,7 +75,8 @@ func (s *seeker) Seek(offset int64, whence int) (int64, error) {
 
 func (s *seeker) Read(p []byte) (n int, err error) {
 	if s.content == nil {
-		if s.content, err = s.open(s.offset); err != nil {
+		s.content, err = s.open(s.offset)
+		if err != nil {
 			return 0, err
 		}
 	}

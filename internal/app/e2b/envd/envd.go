@@ -21,7 +21,7 @@ const (
 // A Handler serves one sandbox, to anybody: authenticate requests first. It bounds
 // what it holds in memory, but uploads and streams last as long as their callers like.
 type Handler struct {
-	Sandbox interact.Client
+	Guest interact.Client
 	// Env is given to every command, unless that sets the same names.
 	Env map[string]string
 }

@@ -36,23 +36,23 @@ func entryResponse(f interact.FileInfo, err error) (*pb.EntryResponse, error) {
 }
 
 func (c call) stat(ctx context.Context, req *pb.PathRequest) (*pb.EntryResponse, error) {
-	return entryResponse(c.Sandbox.Stat(ctx, c.path(req.GetPath())))
+	return entryResponse(c.Guest.Stat(ctx, c.path(req.GetPath())))
 }
 
 func (c call) makeDir(ctx context.Context, req *pb.PathRequest) (*pb.EntryResponse, error) {
-	return entryResponse(c.Sandbox.Mkdir(ctx, c.path(req.GetPath())))
+	return entryResponse(c.Guest.Mkdir(ctx, c.path(req.GetPath())))
 }
 
 func (c call) move(ctx context.Context, req *pb.MoveRequest) (*pb.EntryResponse, error) {
-	return entryResponse(c.Sandbox.Move(ctx, c.path(req.GetSource()), req.GetDestination()))
+	return entryResponse(c.Guest.Move(ctx, c.path(req.GetSource()), req.GetDestination()))
 }
 
 func (c call) remove(ctx context.Context, req *pb.PathRequest) (*emptypb.Empty, error) {
-	return &emptypb.Empty{}, c.Sandbox.Remove(ctx, c.path(req.GetPath()))
+	return &emptypb.Empty{}, c.Guest.Remove(ctx, c.path(req.GetPath()))
 }
 
 func (c call) listDir(ctx context.Context, req *pb.ListDirRequest) (*pb.ListDirResponse, error) {
-	files, err := c.Sandbox.List(ctx, c.path(req.GetPath()), int(req.GetDepth()))
+	files, err := c.Guest.List(ctx, c.path(req.GetPath()), int(req.GetDepth()))
 	resp := &pb.ListDirResponse{Entries: make([]*pb.Entry, len(files))}
 	for i, f := range files {
 		resp.Entries[i] = entryOf(f)
@@ -81,7 +81,7 @@ func (c call) watchRequest(req *pb.WatchRequest) interact.WatchRequest {
 }
 
 func (c call) watchDir(ctx context.Context, req *pb.WatchRequest, out *sender[pb.WatchResponse]) error {
-	watcher, err := c.Sandbox.Watch(ctx, c.watchRequest(req))
+	watcher, err := c.Guest.Watch(ctx, c.watchRequest(req))
 	if err != nil {
 		return err
 	}
@@ -104,12 +104,12 @@ func (c call) watchDir(ctx context.Context, req *pb.WatchRequest, out *sender[pb
 }
 
 func (c call) createWatcher(ctx context.Context, req *pb.WatchRequest) (*pb.Watcher, error) {
-	id, err := c.Sandbox.KeepWatching(ctx, c.watchRequest(req))
+	id, err := c.Guest.KeepWatching(ctx, c.watchRequest(req))
 	return &pb.Watcher{WatcherId: id}, err
 }
 
 func (c call) getWatcherEvents(ctx context.Context, req *pb.Watcher) (*pb.Changes, error) {
-	changes, err := c.Sandbox.Changes(ctx, req.GetWatcherId())
+	changes, err := c.Guest.Changes(ctx, req.GetWatcherId())
 	resp := &pb.Changes{Events: make([]*pb.Change, len(changes))}
 	for i, change := range changes {
 		resp.Events[i] = changeOf(change)
@@ -118,5 +118,5 @@ func (c call) getWatcherEvents(ctx context.Context, req *pb.Watcher) (*pb.Change
 }
 
 func (c call) removeWatcher(ctx context.Context, req *pb.Watcher) (*emptypb.Empty, error) {
-	return &emptypb.Empty{}, c.Sandbox.Unwatch(ctx, req.GetWatcherId())
+	return &emptypb.Empty{}, c.Guest.Unwatch(ctx, req.GetWatcherId())
 }

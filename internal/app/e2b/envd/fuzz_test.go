@@ -42,7 +42,7 @@ func FuzzHandler(f *testing.F) {
 			}
 		}()
 		w := httptest.NewRecorder()
-		Handler{Sandbox: interact.NewClient(guest)}.ServeHTTP(w, r)
+		Handler{Guest: interact.NewClient(guest)}.ServeHTTP(w, r)
 		if r.URL.Path == filesPath && strings.HasPrefix(frames, "2") && w.Code < http.StatusBadRequest {
 			t.Errorf("a refusal became status %d", w.Code)
 		}

@@ -18,9 +18,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// grace keeps a command's death from arriving before its caller's own timeout, which is
+// timeoutGrace lets a caller's own timeout fire before its command is killed, since that is
 // the error that the caller expects.
-const grace = 250 * time.Millisecond
+const timeoutGrace = 250 * time.Millisecond
 
 func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.ProcessResponse]) error {
 	config := req.GetProcess()
@@ -40,15 +40,16 @@ func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.Pr
 		}
 		command.Terminal = &size
 	}
-	// As at E2B, the timeout of the call is the command's too, though the caller leaves.
+	// As at E2B, the timeout of the call is the command's too, even if the caller disconnects.
 	if deadline, ok := ctx.Deadline(); ok {
-		command.Timeout = max(time.Until(deadline), 0) + grace
+		command.Timeout = max(time.Until(deadline), 0) + timeoutGrace
 	}
 
-	p, err := c.Sandbox.Start(ctx, command)
+	p, err := c.Guest.Start(ctx, command)
 	if errors.Is(err, wire.NoCommand) && config.GetCmd() == "/bin/bash" {
 		return fmt.Errorf("%w: the SDKs run commands with bash, so use an image that has it", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	return c.follow(p, out)
@@ -56,7 +57,7 @@ func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.Pr
 
 // connect replays all the output that is kept, since a new handle has seen none of it.
 func (c call) connect(ctx context.Context, req *pb.ProcessRequest, out *sender[pb.ProcessResponse]) error {
-	p, err := c.Sandbox.Attach(ctx, selector(req.GetProcess()), 0)
+	p, err := c.Guest.Attach(ctx, selector(req.GetProcess()), 0)
 	if err != nil {
 		return err
 	}
@@ -121,7 +122,7 @@ func sizeOf(terminal *pb.Terminal) (process.Size, error) {
 }
 
 func (c call) list(ctx context.Context, _ *emptypb.Empty) (*pb.ProcessList, error) {
-	all, err := c.Sandbox.Processes(ctx)
+	all, err := c.Guest.Processes(ctx)
 	list := new(pb.ProcessList)
 	for _, p := range all {
 		if p.Exit != nil || len(p.Argv) == 0 {
@@ -139,7 +140,7 @@ func (c call) list(ctx context.Context, _ *emptypb.Empty) (*pb.ProcessList, erro
 func (c call) update(ctx context.Context, req *pb.UpdateRequest) (*emptypb.Empty, error) {
 	size, err := sizeOf(req.GetPty())
 	if err == nil && req.Pty != nil {
-		err = c.Sandbox.Resize(ctx, selector(req.GetProcess()), size)
+		err = c.Guest.Resize(ctx, selector(req.GetProcess()), size)
 	}
 	return &emptypb.Empty{}, err
 }
@@ -149,7 +150,7 @@ func (c call) input(ctx context.Context, to *pb.Selector, input *pb.Input) error
 	if data == nil {
 		data = input.GetPty()
 	}
-	return c.Sandbox.Input(ctx, selector(to), data)
+	return c.Guest.Input(ctx, selector(to), data)
 }
 
 func (c call) sendInput(ctx context.Context, req *pb.InputRequest) (*emptypb.Empty, error) {
@@ -178,9 +179,9 @@ func (c call) sendSignal(ctx context.Context, req *pb.SignalRequest) (*emptypb.E
 	if err != nil {
 		return nil, wire.Invalid.Errorf("there is no signal %d", req.GetSignal())
 	}
-	return &emptypb.Empty{}, c.Sandbox.Signal(ctx, selector(req.GetProcess()), signal)
+	return &emptypb.Empty{}, c.Guest.Signal(ctx, selector(req.GetProcess()), signal)
 }
 
 func (c call) closeStdin(ctx context.Context, req *pb.ProcessRequest) (*emptypb.Empty, error) {
-	return &emptypb.Empty{}, c.Sandbox.CloseStdin(ctx, selector(req.GetProcess()))
+	return &emptypb.Empty{}, c.Guest.CloseStdin(ctx, selector(req.GetProcess()))
 }

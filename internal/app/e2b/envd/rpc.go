@@ -24,7 +24,7 @@ var options = connect.WithHandlerOptions(
 	connect.WithCodec(strictJSON("json")),
 	connect.WithCodec(strictJSON("json; charset=utf-8")),
 	connect.WithReadMaxBytes(maxMessage),
-	connect.WithCompressMinBytes(maxMessage), // not worth a node's time
+	connect.WithCompressMinBytes(maxMessage), // so never: it is not worth the CPU
 )
 
 // strictJSON refuses the fields that it does not know, where Connect's own codec would
@@ -94,7 +94,8 @@ func (s *sender[Response]) keepAlive(request http.Header, ping *Response) (stop 
 	stopped := make(chan struct{})
 	var pinger sync.WaitGroup
 	pinger.Go(func() {
-		for tick := time.Tick(interval); ; {
+		tick := time.Tick(interval)
+		for {
 			select {
 			case <-tick:
 				_ = s.send(ping) // the request's context ends too

@@ -24,8 +24,8 @@ const (
 	maxDrain = 64 << 20
 )
 
-// written describes a file that was uploaded.
-type written struct {
+// uploadedFile describes a file that was uploaded.
+type uploadedFile struct {
 	Name string `json:"name"`
 	Path string `json:"path"`
 	Type string `json:"type"`
@@ -41,7 +41,7 @@ func (h Handler) upload(w http.ResponseWriter, r *http.Request) {
 	writeJSON(w, http.StatusOK, files)
 }
 
-func (h Handler) receive(r *http.Request) (files []written, err error) {
+func (h Handler) receive(r *http.Request) (files []uploadedFile, err error) {
 	for name := range r.Header {
 		if strings.HasPrefix(name, "X-Metadata-") {
 			return nil, wire.Invalid.Errorf("Paddock does not support metadata on files")
@@ -51,7 +51,8 @@ func (h Handler) receive(r *http.Request) (files []written, err error) {
 	switch encoding := strings.ToLower(r.Header.Get("Content-Encoding")); encoding {
 	case "", "identity":
 	case "gzip":
-		if body, err = gzip.NewReader(body); err != nil {
+		body, err = gzip.NewReader(body)
+		if err != nil {
 			return nil, badUpload(err)
 		}
 	default:
@@ -63,15 +64,15 @@ func (h Handler) receive(r *http.Request) (files []written, err error) {
 		return h.writeParts(r.Context(), fileOf(r), multipart.NewReader(body, params["boundary"]))
 	case "application/octet-stream":
 		file, err := h.write(r.Context(), fileOf(r), body)
-		return []written{file}, err
+		return []uploadedFile{file}, err
 	default:
 		return nil, wire.Invalid.Errorf("the content type %.40q is not supported: use multipart/form-data or application/octet-stream", kind)
 	}
 }
 
 // writeParts writes each part under its own name, or the only one at the query's path.
-func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *multipart.Reader) ([]written, error) {
-	var files []written
+func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *multipart.Reader) ([]uploadedFile, error) {
+	var files []uploadedFile
 	for {
 		part, err := parts.NextRawPart()
 		switch {
@@ -96,18 +97,18 @@ func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *mul
 	}
 }
 
-func (h Handler) write(ctx context.Context, to interact.Path, content io.Reader) (written, error) {
+func (h Handler) write(ctx context.Context, to interact.Path, content io.Reader) (uploadedFile, error) {
 	if to.Path == "" {
-		return written{}, wire.Invalid.Errorf("the upload names no path")
+		return uploadedFile{}, wire.Invalid.Errorf("the upload names no path")
 	}
-	info, err := h.Sandbox.Write(ctx, to, uploaded{content})
-	return written{Name: path.Base(info.Path), Path: info.Path, Type: "file"}, err
+	info, err := h.Guest.Write(ctx, to, uploadReader{content})
+	return uploadedFile{Name: path.Base(info.Path), Path: info.Path, Type: "file"}, err
 }
 
-// uploaded blames the caller for what cannot be read.
-type uploaded struct{ from io.Reader }
+// An uploadReader reports a failure to read an upload as the caller's mistake.
+type uploadReader struct{ from io.Reader }
 
-func (u uploaded) Read(p []byte) (int, error) {
+func (u uploadReader) Read(p []byte) (int, error) {
 	n, err := u.from.Read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = badUpload(err)

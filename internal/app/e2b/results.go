@@ -13,28 +13,28 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// These routes are Paddock's own.
+// The routes in this file are Paddock's own, and hand back what a sandbox did.
 
 // maxVerifierOutput is how much of the end of a verifier's output an answer holds.
 const maxVerifierOutput = 64 << 10
 
 // patch answers with the workspace's changes: so far, or as the record has them.
 func (s *Server) patch(c *call) error {
-	t, err := s.find(c.Context(), c.key, c.PathValue("id"))
+	box, err := s.find(c.Context(), c.key, c.PathValue("id"))
 	if err == nil {
-		err = s.livePatch(c, t)
+		err = s.livePatch(c, box)
 	}
-	if err != nil && explain(err) == errNotFound {
+	if err != nil && toAPIError(err) == errNotFound {
 		return s.recordFile(c, record.PatchFile)
 	}
 	return err
 }
 
-func (s *Server) livePatch(c *call, t *tenancy) error {
+func (s *Server) livePatch(c *call, box *sandbox) error {
 	return c.download(func(w io.Writer) error {
-		changes, err := t.box.Diff(c.Context(), w)
+		changes, err := box.Diff(c.Context(), w)
 		if err == nil && changes.Error != "" {
-			return refuse(http.StatusConflict, "no patch can be made: %s", changes.Error)
+			return errorf(http.StatusConflict, "no patch can be made: %s", changes.Error)
 		}
 		return err
 	})
@@ -45,26 +45,26 @@ func (s *Server) livePatch(c *call, t *tenancy) error {
 func (c *call) download(write func(io.Writer) error) error {
 	c.w.Header().Set("Content-Type", "application/octet-stream")
 	c.w.Header().Set("X-Content-Type-Options", "nosniff")
-	w := &watchedWriter{Writer: c.w}
+	w := &trackingWriter{Writer: c.w}
 	err := write(w)
-	if err != nil && w.used {
+	if err != nil && w.wrote {
 		panic(http.ErrAbortHandler)
 	}
 	return err
 }
 
-type watchedWriter struct {
+type trackingWriter struct {
 	io.Writer
-	used bool
+	wrote bool
 }
 
-func (w *watchedWriter) Write(p []byte) (int, error) {
-	w.used = true
+func (w *trackingWriter) Write(p []byte) (int, error) {
+	w.wrote = true
 	return w.Writer.Write(p)
 }
 
 // verify runs the template's verifier, or the request's, on the changes so far.
-func (s *Server) verify(c *call, t *tenancy) error {
+func (s *Server) verify(c *call, box *sandbox) error {
 	var req struct {
 		Command string            `json:"command"`
 		Args    []string          `json:"args"`
@@ -81,7 +81,7 @@ func (s *Server) verify(c *call, t *tenancy) error {
 		return invalid("args, files and timeout need a command; send none of them to run the template's verifier")
 	}
 	var output tail
-	verdict, err := t.box.Verify(c.Context(), verifier, &output)
+	verdict, err := box.Verify(c.Context(), verifier, &output)
 	if err != nil {
 		return err
 	}
@@ -94,9 +94,9 @@ func (s *Server) verify(c *call, t *tenancy) error {
 // A tail keeps the end of what is written to it.
 type tail []byte
 
-func (t *tail) Write(p []byte) (int, error) {
-	*t = append(*t, p...)
-	*t = (*t)[max(0, len(*t)-maxVerifierOutput):]
+func (box *tail) Write(p []byte) (int, error) {
+	*box = append(*box, p...)
+	*box = (*box)[max(0, len(*box)-maxVerifierOutput):]
 	return len(p), nil
 }
 
@@ -110,7 +110,8 @@ func (s *Server) recordFile(c *call, name string) error {
 	box, _, err := s.Client.Named(c.Context(), c.key.Namespace, c.PathValue("id"))
 	if err != nil {
 		return err
-	} else if box.Labels[labelRecipe] == "" {
+	}
+	if box.Labels[labelPool] == "" {
 		return errNotFound
 	}
 	files, err := box.Record(c.Context())
@@ -122,15 +123,16 @@ func (s *Server) recordFile(c *call, name string) error {
 	case errors.Is(err, fs.ErrNotExist):
 		if _, err := s.find(c.Context(), c.key, box.Name); err != nil {
 			return err
-		} else if name != record.AuditFile {
-			return refuse(http.StatusConflict, "until the sandbox ends, its record has only %s", record.AuditFile)
+		}
+		if name != record.AuditFile {
+			return errorf(http.StatusConflict, "until the sandbox ends, its record has only %s", record.AuditFile)
 		}
 	case err != nil:
 		return err
 	case result.Labels[labelOwner] != c.key.Name:
 		return errNotFound
 	case !slices.Contains(record.Parts(), name) && !slices.ContainsFunc(result.Files(), func(f summary.File) bool { return f.Path == name }):
-		return refuse(http.StatusNotFound, "the record has no file %.200q", name)
+		return errorf(http.StatusNotFound, "the record has no file %.200q", name)
 	}
 	file, err := files.Open(name, 0)
 	if err != nil {

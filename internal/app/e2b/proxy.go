@@ -45,20 +45,20 @@ func targetOf(r *http.Request) (target, bool) {
 	return target{port: envdPort}, r.URL.Path == "/files"
 }
 
-// pass hands a request to its sandbox, which wakes if it is paused.
-func (s *Server) pass(w http.ResponseWriter, r *http.Request, to target) {
-	err := s.reach(w, r, to)
+// serveTarget hands a request to its sandbox, which resumes if it is paused.
+func (s *Server) serveTarget(w http.ResponseWriter, r *http.Request, to target) {
+	err := s.forward(w, r, to)
 	if err == nil {
 		return
 	}
-	failure := *explain(err)
-	if failure.Code == http.StatusNotFound {
-		failure.Code = http.StatusBadGateway // which is how the SDKs tell a sandbox from a file
+	failure := *toAPIError(err)
+	if failure.Status == http.StatusNotFound {
+		failure.Status = http.StatusBadGateway // which is how the SDKs tell a sandbox from a file
 	}
-	envd.WriteError(w, r, failure.Code, failure.Message)
+	envd.WriteError(w, r, failure.Status, failure.Message)
 }
 
-func (s *Server) reach(w http.ResponseWriter, r *http.Request, to target) error {
+func (s *Server) forward(w http.ResponseWriter, r *http.Request, to target) error {
 	port, err := strconv.ParseUint(to.port, 10, 16)
 	if err != nil || port == 0 {
 		return invalid("%s takes a number from 1 to 65535", headerPort)
@@ -66,47 +66,48 @@ func (s *Server) reach(w http.ResponseWriter, r *http.Request, to target) error 
 	key, id, err := s.authenticate(r, to.id, port == envd.Port)
 	if err != nil {
 		return err
-	} else if !key.Allow() {
+	}
+	if !key.Allow() {
 		return errTooFast
 	}
-	t, err := s.find(r.Context(), key, id)
+	box, err := s.find(r.Context(), key, id)
 	if err != nil {
 		return err
 	}
-	sandbox, err := t.box.Guest(r.Context())
+	guest, err := box.Guest(r.Context())
 	if err != nil {
 		return err
 	}
 	if port == envd.Port {
-		envd.Handler{Sandbox: sandbox, Env: t.Env}.ServeHTTP(w, r)
+		envd.Handler{Guest: guest, Env: box.Env}.ServeHTTP(w, r)
 	} else {
-		s.proxy(sandbox, uint16(port)).ServeHTTP(w, r)
+		s.portProxy(guest, uint16(port)).ServeHTTP(w, r)
 	}
 	return nil
 }
 
-// authenticate finds the key that a request's token or signature comes from. Anybody can
-// have it try every key, so no try takes longer for a long request.
+// authenticate finds the key that a request's token or signature comes from, and the
+// sandbox's ID. Anybody can make it try every key, so the cost of one try must not grow with the request.
 func (s *Server) authenticate(r *http.Request, id string, forEnvd bool) (*apikey.Key, string, error) {
 	access, traffic, signed := []byte(r.Header.Get(headerAccessToken)), []byte(r.Header.Get(headerTrafficToken)), envd.Signed(r)
-	opens := func(key *apikey.Key, id string) bool {
+	accepts := func(key *apikey.Key, id string) bool {
 		token := accessToken(key, id)
 		return hmac.Equal(access, []byte(token)) || forEnvd && signed(token) || !forEnvd && hmac.Equal(traffic, []byte(trafficToken(key, id)))
 	}
 	switch {
 	case len(id) == client.NameLength:
 		for _, key := range s.Keys {
-			if opens(key, id) {
+			if accepts(key, id) {
 				return key, id, nil
 			}
 		}
-	case id != "":
-	case !s.strangers.Allow(): // every sandbox must be tried
-		return nil, "", refuse(http.StatusTooManyRequests, "the server takes only %v requests a second for files of no named sandbox", s.strangers.Limit())
+	case id != "": // no sandbox has such an ID
+	case !s.signedURLs.Allow(): // every sandbox must be tried
+		return nil, "", errorf(http.StatusTooManyRequests, "the server takes only %v requests a second for files of no named sandbox", s.signedURLs.Limit())
 	default:
-		for _, t := range s.roster.where(func(t *tenancy) bool { return s.accounts[t.owner] != nil }) {
-			if key := s.accounts[t.owner].key; opens(key, t.id()) {
-				return key, t.id(), nil
+		for _, box := range s.index.filter(func(box *sandbox) bool { return s.accounts[box.owner] != nil }) {
+			if key := s.accounts[box.owner].key; accepts(key, box.Name) {
+				return key, box.Name, nil
 			}
 		}
 	}
@@ -115,13 +116,13 @@ func (s *Server) authenticate(r *http.Request, id string, forEnvd bool) (*apikey
 
 func errNoToken(forEnvd bool) error {
 	if forEnvd {
-		return refuse(http.StatusUnauthorized, "this needs the sandbox's access token in %s, or for a file a signature that has not expired", headerAccessToken)
+		return errorf(http.StatusUnauthorized, "this needs the sandbox's access token in %s, or for a file a signature that has not expired", headerAccessToken)
 	}
-	return refuse(http.StatusUnauthorized, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
+	return errorf(http.StatusUnauthorized, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
 }
 
-// proxy serves one request, or WebSocket, from a port in a sandbox.
-func (s *Server) proxy(sandbox interact.Client, port uint16) http.Handler {
+// portProxy serves one request, or WebSocket, from a port in a sandbox.
+func (s *Server) portProxy(guest interact.Client, port uint16) http.Handler {
 	return &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host = "http", "sandbox"
@@ -135,7 +136,7 @@ func (s *Server) proxy(sandbox interact.Client, port uint16) http.Handler {
 		},
 		Transport: &http.Transport{
 			DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-				conn, err := sandbox.Dial(ctx, port)
+				conn, err := guest.Dial(ctx, port)
 				if err != nil {
 					return nil, err
 				}
