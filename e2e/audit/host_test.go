@@ -133,7 +133,9 @@ func TestTripwireOnDial(t *testing.T) {
 
 	impersonate(t, run, "gateway", dial(81))
 	expectTripwire(t, run, "the gateway tried to use the network without a permit")
-	if !slices.ContainsFunc(run.Events(record.TypeNet), func(e record.Event) bool { return e.Port == 81 && e.Verdict == record.Deny }) {
+	if !slices.ContainsFunc(run.Events(record.TypeNet), func(e record.Event) bool {
+		return e.Port == 81 && e.Verdict == record.Deny && e.Code == plan.DenyFirewall
+	}) {
 		t.Error("the log does not say where it dialled")
 	}
 

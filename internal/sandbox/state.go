@@ -75,6 +75,6 @@ func (s State) Cgroup() (cgroup.Group, error) { return cgroup.At("paddock/" + s.
 func (s State) NewResult() record.Result {
 	return record.Result{
 		Version: record.Version, ID: s.ID, Labels: s.Labels,
-		Plan: s.Plan, ImageDigest: s.Image.Digest, CreatedAt: s.CreatedAt, Snapshot: (*record.Snapshot)(s.From),
+		Plan: s.Plan, ImageDigest: s.Image.Digest, CreatedAt: s.CreatedAt, Snapshot: s.From,
 	}
 }

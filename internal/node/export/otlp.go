@@ -101,7 +101,8 @@ func (o *OTLP) post(ctx context.Context, e retention.Entry, batch []*logs.LogRec
 	if err != nil {
 		return 0, err
 	}
-	if req.Header, err = o.headers(); err != nil {
+	req.Header, err = o.headers()
+	if err != nil {
 		return 0, fmt.Errorf("records.otlp.headers_file: %w", err)
 	}
 	req.Header.Set("Content-Type", "application/x-protobuf")

@@ -23,6 +23,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -100,14 +101,8 @@ type Source struct {
 // HasMemory reports whether the snapshot has running processes.
 func (m *Manifest) HasMemory() bool { return m.Shape != "" }
 
-// An Origin is the snapshot that a sandbox starts from.
-type Origin struct {
-	ID     string `json:"id"`
-	Name   string `json:"name"`
-	Digest string `json:"digest"`
-	// Memory says that the machine is restored, and not started afresh on the files.
-	Memory bool `json:"memory,omitempty"`
-}
+// An Origin is the snapshot that a sandbox starts from, as its record names it.
+type Origin = record.Snapshot
 
 // A Snapshot is a lease: until it is closed, or its process ends, its files stay.
 type Snapshot struct {

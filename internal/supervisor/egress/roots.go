@@ -2,7 +2,6 @@ package egress
 
 import (
 	"context"
-	"errors"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
@@ -10,7 +9,7 @@ import (
 
 func (s *server) serveRoots(_ context.Context, _ wire.None, stream *wire.Stream) error {
 	if s.rootsSent.Swap(true) {
-		return errors.New("the roots were already sent") // they are large, so a gateway gets them once
+		return wire.Conflict.Errorf("the roots were already sent") // they are large, so a gateway gets them once
 	}
 	return sendBytes(stream, append(pemcert.System(), pemcert.Only(s.UpstreamCA)...))
 }

@@ -86,7 +86,7 @@ func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, er
 	t.mu.Lock()
 	defer t.mu.Unlock() // held until the event is recorded, so that Flush cannot return before that
 	if t.open[c.Target] == 0 {
-		return wire.None{}, fmt.Errorf("no connection to %.255q is open", c.Target)
+		return wire.None{}, wire.NotFound.Errorf("no connection to %.255q is open", c.Target)
 	}
 	t.open[c.Target]--
 	if t.open[c.Target] == 0 {
