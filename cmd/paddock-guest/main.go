@@ -10,8 +10,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/guest"
 )
 
-// A launcher changes its thread and then replaces the process, whose number is the
-// main thread's.
+// A launcher drops the privileges of one thread, and then calls execve on it. That must be
+// the main thread, whose ID is the process's.
 func init() { runtime.LockOSThread() }
 
 func main() {

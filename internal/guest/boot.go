@@ -17,7 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
-// boot turns a bare initramfs into a system, and returns the way to the supervisor.
+// boot turns a bare initramfs into a system, and returns how to connect to the supervisor.
 func boot(transport string) (link.Dialer, error) {
 	if os.Getpid() != 1 {
 		return nil, errors.New("only a VM's first process may boot it")
@@ -47,17 +47,21 @@ func boot(transport string) (link.Dialer, error) {
 		return nil, err
 	}
 	f, err := os.OpenFile(port, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
 	return func() (io.ReadWriteCloser, error) {
-		time.Sleep(time.Millisecond) // the port comes back by itself, and reads as empty until then
+		time.Sleep(time.Millisecond) // after a restore, the port reads as empty until it has reconnected
 		return f, nil
-	}, err
+	}, nil
 }
 
 // dialHost tries more than once, since a VMM that has just been restored resets
 // connections, new ones included.
 func dialHost() (conn io.ReadWriteCloser, err error) {
 	for range 100 {
-		if conn, err = vsock.Dial(vsock.Host, agent.VsockPort, nil); err == nil {
+		conn, err = vsock.Dial(vsock.Host, agent.VsockPort, nil)
+		if err == nil {
 			break
 		}
 		time.Sleep(10 * time.Millisecond)
@@ -65,8 +69,8 @@ func dialHost() (conn io.ReadWriteCloser, err error) {
 	return conn, err
 }
 
-// leaveInitramfs moves to a second mount of the same files, because nothing can
-// pivot away from the kernel's first.
+// leaveInitramfs makes a bind mount of the initramfs the root, because pivot_root does not
+// work on the initramfs itself.
 func leaveInitramfs() error {
 	const stage = "/stage"
 	if err := mount.Bind("/", stage, 0); err != nil {
@@ -97,14 +101,14 @@ func loadModules() error {
 			return fmt.Errorf("load %s: %w", path, err)
 		}
 	}
-	return os.RemoveAll("/modules") // the initramfs is memory
+	return os.RemoveAll("/modules") // to free their memory
 }
 
 // findDevice waits for a sysfs attribute that matches pattern to hold the value
 // want, and returns the node of its device.
 func findDevice(pattern, want string) (string, error) {
-	const patience = time.Minute
-	for start := time.Now(); time.Since(start) < patience; time.Sleep(5 * time.Millisecond) {
+	const timeout = time.Minute
+	for start := time.Now(); time.Since(start) < timeout; time.Sleep(5 * time.Millisecond) {
 		attributes, err := filepath.Glob(pattern)
 		if err != nil {
 			return "", err

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -21,7 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// batchSize is how many bytes of names go in one message. Escapes may make six of each.
+// batchSize is how many bytes of names go in one message. JSON may need six bytes for each.
 const batchSize = 128 << 10
 
 // names are those of the image's users and groups.
@@ -45,23 +44,23 @@ func readNames() *names {
 }
 
 // lstat describes a file, or a link.
-func (v *visitor) lstat(path string) (interact.FileInfo, error) {
+func (c *caller) lstat(path string) (interact.FileInfo, error) {
 	stat, err := os.Lstat(path)
 	if err != nil {
 		return interact.FileInfo{}, err
 	}
-	return v.describe(path, stat), nil
+	return c.describe(path, stat), nil
 }
 
-func (v *visitor) describe(path string, stat fs.FileInfo) interact.FileInfo {
-	if v.names == nil {
-		v.names = readNames()
+func (c *caller) describe(path string, stat fs.FileInfo) interact.FileInfo {
+	if c.names == nil {
+		c.names = readNames()
 	}
 	ids := stat.Sys().(*syscall.Stat_t)
 	info := interact.FileInfo{
 		Path: path, Mode: stat.Mode(), Size: stat.Size(), Modified: stat.ModTime().UTC(),
-		Owner: cmp.Or(v.names.users[ids.Uid], strconv.Itoa(int(ids.Uid))),
-		Group: cmp.Or(v.names.groups[ids.Gid], strconv.Itoa(int(ids.Gid))),
+		Owner: cmp.Or(c.names.users[ids.Uid], strconv.Itoa(int(ids.Uid))),
+		Group: cmp.Or(c.names.groups[ids.Gid], strconv.Itoa(int(ids.Gid))),
 	}
 	if year := info.Modified.Year(); year < 1 || year > 9999 { // which JSON cannot hold
 		info.Modified = time.Time{}
@@ -75,53 +74,56 @@ func (v *visitor) describe(path string, stat fs.FileInfo) interact.FileInfo {
 	return info
 }
 
-// weight is about how long a description is.
-func weight(f interact.FileInfo) int {
+// encodedSize estimates the length of a description in a message.
+func encodedSize(f interact.FileInfo) int {
 	return len(f.Path) + len(f.Target) + len(f.Owner) + len(f.Group) + 32
 }
 
-func (h *host) stat(ctx context.Context, p interact.Path) (info interact.FileInfo, err error) {
-	err = h.visit(ctx, p, func(v *visitor, path string) error {
-		info, err = v.lstat(path)
-		return err
-	})
-	return info, err
-}
-
-func (h *host) mkdir(ctx context.Context, p interact.Path) (info interact.FileInfo, err error) {
-	err = h.visit(ctx, p, func(v *visitor, path string) error {
-		if stat, err := os.Stat(path); err == nil && stat.IsDir() {
-			return wire.Exists.Errorf("the directory %s exists", path)
-		}
-		if err = os.MkdirAll(path, 0o755); err == nil {
-			info, err = v.lstat(path)
-		}
-		return err
-	})
-	return info, err
-}
-
-func (h *host) move(ctx context.Context, req interact.MoveRequest) (info interact.FileInfo, err error) {
-	err = h.visit(ctx, req.Path, func(v *visitor, from string) error {
-		to := v.resolve(req.To)
-		if _, err := os.Lstat(from); err != nil {
+// describeAfter runs change, as withPath does, and describes the file whose path that returns.
+func (h *interactServer) describeAfter(ctx context.Context, p interact.Path, change func(c *caller, path string) (string, error)) (info interact.FileInfo, err error) {
+	err = h.withPath(ctx, p, func(c *caller, path string) error {
+		path, err := change(c, path)
+		if err != nil {
 			return err
+		}
+		info, err = c.lstat(path)
+		return err
+	})
+	return info, err
+}
+
+func (h *interactServer) stat(ctx context.Context, p interact.Path) (interact.FileInfo, error) {
+	return h.describeAfter(ctx, p, func(_ *caller, path string) (string, error) { return path, nil })
+}
+
+func (h *interactServer) mkdir(ctx context.Context, p interact.Path) (interact.FileInfo, error) {
+	return h.describeAfter(ctx, p, func(_ *caller, path string) (string, error) {
+		if stat, err := os.Stat(path); err == nil && stat.IsDir() {
+			return "", wire.Exists.Errorf("the directory %s exists", path)
+		}
+		return path, os.MkdirAll(path, 0o755)
+	})
+}
+
+func (h *interactServer) move(ctx context.Context, req interact.MoveRequest) (interact.FileInfo, error) {
+	return h.describeAfter(ctx, req.Path, func(c *caller, from string) (string, error) {
+		to := c.resolve(req.To)
+		if _, err := os.Lstat(from); err != nil {
+			return "", err
 		}
 		if err := os.MkdirAll(filepath.Dir(to), 0o755); err != nil {
-			return err
+			return "", err
 		}
-		if err = os.Rename(from, to); errors.Is(err, unix.EXDEV) {
-			return wire.Invalid.Errorf("%s cannot be renamed to %s, which is on another filesystem: run mv", from, to)
-		} else if err == nil {
-			info, err = v.lstat(to)
+		err := os.Rename(from, to)
+		if errors.Is(err, unix.EXDEV) {
+			return "", wire.Invalid.Errorf("%s cannot be renamed to %s, which is on another filesystem: run mv", from, to)
 		}
-		return err
+		return to, err
 	})
-	return info, err
 }
 
-func (h *host) remove(ctx context.Context, p interact.Path) (wire.None, error) {
-	return wire.None{}, h.visit(ctx, p, func(_ *visitor, path string) error {
+func (h *interactServer) remove(ctx context.Context, p interact.Path) (wire.None, error) {
+	return wire.None{}, h.withPath(ctx, p, func(_ *caller, path string) error {
 		if p.Path == "" || path == "/" {
 			return wire.Invalid.Errorf("name what to remove: an empty path and the root directory are refused")
 		}
@@ -133,8 +135,8 @@ func (h *host) remove(ctx context.Context, p interact.Path) (wire.None, error) {
 	})
 }
 
-func (h *host) list(ctx context.Context, req interact.ListRequest, s *wire.Stream) error {
-	return h.visit(whileListening(ctx, s), req.Path, func(v *visitor, dir string) error {
+func (h *interactServer) list(ctx context.Context, req interact.ListRequest, s *wire.Stream) error {
+	return h.withPath(untilHangUp(ctx, s), req.Path, func(c *caller, dir string) error {
 		names, err := readDir(dir, interact.MaxEntries)
 		if err != nil {
 			return err
@@ -142,23 +144,25 @@ func (h *host) list(ctx context.Context, req interact.ListRequest, s *wire.Strea
 		if err := s.Send(wire.None{}); err != nil {
 			return err
 		}
-		l := lister{visitor: v, to: s}
+		l := lister{caller: c, to: s}
 		if err := l.add(dir, names, req.Depth); err != nil {
 			return err
 		}
 		if len(l.batch) > 0 {
-			err = l.flush()
+			if err := l.flush(); err != nil {
+				return err
+			}
 		}
-		return errors.Join(err, l.flush())
+		return l.flush() // an empty batch ends the listing
 	})
 }
 
 // A lister sends descriptions in batches. The caller hangs up when it has too many.
 type lister struct {
-	*visitor
-	to     *wire.Stream
-	batch  []interact.FileInfo
-	weight int
+	*caller
+	to    *wire.Stream
+	batch []interact.FileInfo
+	size  int
 }
 
 func (l *lister) add(dir string, names []string, depth int) error {
@@ -170,7 +174,8 @@ func (l *lister) add(dir string, names []string, depth int) error {
 			return err
 		}
 		l.batch = append(l.batch, info)
-		if l.weight += weight(info); l.weight > batchSize {
+		l.size += encodedSize(info)
+		if l.size > batchSize {
 			if err := l.flush(); err != nil {
 				return err
 			}
@@ -191,56 +196,6 @@ func (l *lister) add(dir string, names []string, depth int) error {
 
 func (l *lister) flush() error {
 	err := l.to.Send(l.batch)
-	l.batch, l.weight = l.batch[:0], 0
+	l.batch, l.size = l.batch[:0], 0
 	return err
-}
-
-// readDir returns the sorted names in a directory that has no more than limit.
-func readDir(path string, limit int) ([]string, error) {
-	dir, err := openFile(path, unix.O_RDONLY|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	names, err := dir.Readdirnames(limit + 1)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
-	} else if len(names) > limit {
-		return nil, wire.Limit.Errorf("%s has more than %d files", path, limit)
-	}
-	slices.Sort(names)
-	return names, nil
-}
-
-// openFile never waits, and follows none of the links of /proc that lead to what a
-// process has open, since that may be from outside.
-func openFile(path string, flags int, mode fs.FileMode) (*os.File, error) {
-	how := &unix.OpenHow{
-		Flags: uint64(flags | unix.O_CLOEXEC | unix.O_NONBLOCK | unix.O_NOCTTY), Mode: uint64(mode), Resolve: unix.RESOLVE_NO_MAGICLINKS,
-	}
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, how)
-	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
-	}
-	return os.NewFile(uintptr(fd), path), nil
-}
-
-// openRegular opens no pipe or device, which might never end.
-func openRegular(path string, flags int, mode fs.FileMode) (*os.File, fs.FileInfo, error) {
-	f, err := openFile(path, flags, mode)
-	if err != nil {
-		return nil, nil, err
-	}
-	stat, err := f.Stat()
-	switch {
-	case err != nil:
-	case stat.IsDir():
-		err = &fs.PathError{Op: "open", Path: path, Err: unix.EISDIR}
-	case !stat.Mode().IsRegular():
-		err = wire.Invalid.Errorf("%s is not a regular file", path)
-	default:
-		return f, stat, nil
-	}
-	_ = f.Close()
-	return nil, nil, err
 }

@@ -1,20 +1,20 @@
 package guest
 
 import (
-	"archive/tar"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// The functions in this file run inside the workload's namespaces, on files that
-// may be anything at all.
+// The functions in this file run inside.
 
 // readFile reads a regular file of modest size.
 func readFile(path string) ([]byte, error) {
@@ -41,75 +41,63 @@ func replaceFile(path string, content []byte) error {
 	if err != nil {
 		return err
 	}
-	_, err = f.Write(content)
-	if err = errors.Join(err, f.Chmod(0o644), f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
+	defer os.Remove(f.Name()) // unless it has been renamed
+	defer f.Close()
+	if _, err := f.Write(content); err != nil {
+		return err
 	}
+	if err := f.Chmod(0o644); err != nil {
+		return err
+	}
+	return os.Rename(f.Name(), path)
+}
+
+// readDir returns the sorted names in a directory that has no more than limit.
+func readDir(path string, limit int) ([]string, error) {
+	dir, err := openFile(path, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
-		_ = os.Remove(f.Name())
+		return nil, err
 	}
-	return err
+	defer dir.Close()
+	names, err := dir.Readdirnames(limit + 1)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	} else if len(names) > limit {
+		return nil, wire.Limit.Errorf("%s has more than %d files", path, limit)
+	}
+	slices.Sort(names)
+	return names, nil
 }
 
-// unpack fills dir from the archive on s.
-func (w *workload) unpack(dir string, s *wire.Stream) error {
-	if err := s.Send(wire.None{}); err != nil {
-		return err
+// openFile never blocks. It refuses the links in /proc to what a process has open, since
+// that may be a file from outside the workload.
+func openFile(path string, flags int, mode fs.FileMode) (*os.File, error) {
+	how := &unix.OpenHow{
+		Flags: uint64(flags | unix.O_CLOEXEC | unix.O_NONBLOCK | unix.O_NOCTTY), Mode: uint64(mode), Resolve: unix.RESOLVE_NO_MAGICLINKS,
 	}
-	input := s.Reader(wire.Stdin)
-	err := w.inside(func() error {
-		archive := tar.NewReader(input)
-		for {
-			header, err := archive.Next()
-			if errors.Is(err, io.EOF) {
-				return nil
-			} else if err != nil {
-				return err
-			}
-			if err := w.extract(filepath.Join(dir, header.Name), header, archive); err != nil {
-				return err
-			}
-		}
-	})
-	// The supervisor listens only once it has sent everything.
-	_, _ = io.Copy(io.Discard, input)
-	if errors.Is(err, unix.ENOSPC) {
-		return errors.New("the files do not fit in the disk limit")
-	} else if err != nil {
-		return err
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, how)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	return s.Send(wire.None{})
+	return os.NewFile(uintptr(fd), path), nil
 }
 
-func (w *workload) extract(path string, header *tar.Header, content io.Reader) (err error) {
-	if header.Typeflag != tar.TypeDir {
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.RemoveAll(path)); err != nil {
-			return err
-		}
+// openRegular refuses pipes and devices, whose content might never end.
+func openRegular(path string, flags int, mode fs.FileMode) (*os.File, fs.FileInfo, error) {
+	f, err := openFile(path, flags, mode)
+	if err != nil {
+		return nil, nil, err
 	}
-	switch header.Typeflag {
-	case tar.TypeSymlink:
-		return errors.Join(os.Symlink(header.Linkname, path), os.Lchown(path, w.user.UID, w.user.GID))
-	case tar.TypeDir:
-		err = os.MkdirAll(path, 0o755)
+	stat, err := f.Stat()
+	switch {
+	case err != nil:
+	case stat.IsDir():
+		err = &fs.PathError{Op: "open", Path: path, Err: unix.EISDIR}
+	case !stat.Mode().IsRegular():
+		err = wire.Invalid.Errorf("%s is not a regular file", path)
 	default:
-		err = writeNew(path, content)
+		return f, stat, nil
 	}
-	if err != nil {
-		return err
-	}
-	return errors.Join(
-		os.Chown(path, w.user.UID, w.user.GID),
-		os.Chmod(path, header.FileInfo().Mode().Perm()),
-		os.Chtimes(path, header.ModTime, header.ModTime),
-	)
-}
-
-func writeNew(path string, content io.Reader) error {
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(f, content)
-	return errors.Join(err, f.Close())
+	_ = f.Close()
+	return nil, nil, err
 }

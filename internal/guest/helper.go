@@ -3,6 +3,7 @@ package guest
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"slices"
@@ -11,20 +12,20 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
-// A helper is this program started again as a keeper or a launcher. It reads its
-// orders from descriptor 3, and answers with a failure or by closing that.
+// A helper is this program started again, as init or as a launcher. It reads its
+// configuration from descriptor 3, and then sends a helperError or closes that.
 type helper struct {
 	*os.Process
-	line *os.File
+	conn *os.File
 }
 
-// A failure is why a helper could not carry out its orders.
-type failure struct {
+// A helperError says why a helper failed.
+type helperError struct {
 	Message  string
 	ExitCode int // as a shell would report it, or zero if it is not the command's fault
 }
 
-func (f *failure) Error() string { return f.Message }
+func (f *helperError) Error() string { return f.Message }
 
 // startHelper starts a helper from the calling thread. Files are its standard
 // three, and then its descriptors from 4 on.
@@ -47,42 +48,50 @@ func startHelper(role string, files []*os.File, attr *syscall.SysProcAttr) (*hel
 	return &helper{process, ours}, nil
 }
 
-// order waits until the helper has carried out its orders, or failed and died.
-func (h *helper) order(orders any) error {
-	defer h.line.Close()
-	text, err := json.Marshal(orders)
-	if err == nil {
-		_, err = h.line.Write(text)
-	}
-	if err == nil {
-		answer := new(failure)
-		if err = json.NewDecoder(h.line).Decode(answer); errors.Is(err, io.EOF) {
-			return nil
-		} else if err == nil {
-			err = answer
+// configure sends a helper its configuration, and waits until it has applied that.
+// A helper that fails is killed.
+func (h *helper) configure(config any) (err error) {
+	defer h.conn.Close()
+	defer func() {
+		if err != nil {
+			_ = h.Kill()
+			_, _ = h.Wait()
 		}
+	}()
+	text, err := json.Marshal(config)
+	if err != nil {
+		return err
 	}
-	_ = h.Kill()
-	_, _ = h.Wait()
-	return err
+	if _, err := h.conn.Write(text); err != nil {
+		return fmt.Errorf("configure a helper process: %w", err)
+	}
+	failure := new(helperError)
+	err = json.NewDecoder(h.conn).Decode(failure)
+	if errors.Is(err, io.EOF) {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("read a helper process's answer: %w", err)
+	}
+	return failure
 }
 
-// obey is the helper's side of order. It reports whether do succeeded.
-func obey[Orders any](do func(Orders) error) bool {
-	line := inherited(1)[0]
-	defer line.Close()
+// runHelper is the helper's side of configure. It reports whether apply succeeded.
+func runHelper[Config any](apply func(Config) error) bool {
+	conn := extraFiles(1)[0]
+	defer conn.Close()
 
-	var orders Orders
-	err := json.NewDecoder(line).Decode(&orders)
+	var config Config
+	err := json.NewDecoder(conn).Decode(&config)
 	if err == nil {
-		err = do(orders)
+		err = apply(config)
 	}
-	if err != nil {
-		answer, ok := errors.AsType[*failure](err)
-		if !ok {
-			answer = &failure{Message: err.Error()}
-		}
-		_ = json.NewEncoder(line).Encode(answer)
+	if err == nil {
+		return true
 	}
-	return err == nil
+	failure, ok := errors.AsType[*helperError](err)
+	if !ok {
+		failure = &helperError{Message: err.Error()}
+	}
+	_ = json.NewEncoder(conn).Encode(failure)
+	return false
 }

@@ -1,7 +1,6 @@
 package guest
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -24,40 +23,20 @@ const (
 	notFound      = 127
 )
 
-// capabilities are the most that a workload's root has: enough to install
-// packages and change users. CAP_SYS_BOOT only ends its own pid namespace.
-const capabilities uint64 = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID |
-	1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID | 1<<unix.CAP_SETPCAP | 1<<unix.CAP_SETFCAP |
-	1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_SYS_BOOT |
-	1<<unix.CAP_AUDIT_WRITE
-
-// launchCapabilities are what the launcher needs for its last two steps.
-//
-// CAP_SYS_ADMIN installs a seccomp filter without no_new_privs, which would break sudo and
-// file capabilities. CAP_SYS_NICE moves the launcher's other threads into the workload's
-// cgroup: they still have every capability, and the cpuset controller of Linux 6.1 does
-// not let a less privileged thread move them without it.
-const launchCapabilities uint64 = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_SYS_NICE
-
-type launchOrders struct {
-	Argv    []string
-	Env     map[string]string
-	WorkDir string
-	User    account
-	Seccomp seccomp.Profile
-	Doors   int // how many descriptors, from 4 on, lead to the workload's cgroup
+// A launchConfig tells a launcher what to execute, and how.
+type launchConfig struct {
+	Argv        []string
+	Env         map[string]string
+	WorkDir     string
+	User        account
+	Seccomp     seccomp.Profile
+	CgroupFiles int // how many descriptors, from 4 on, it writes to in order to join the workload's cgroup
 	// DryRun has the launcher exit once it has found the command.
 	DryRun bool
 }
 
-// launch is the life of a launcher. It returns only if it has not become the command.
-func launch() error {
-	obey(become)
-	return nil
-}
-
-// become replaces this process with the command. It runs on the main thread.
-func become(orders launchOrders) error {
+// execCommand replaces this process with the command. It runs on the main thread.
+func execCommand(config launchConfig) error {
 	if err := unix.CloseRange(3, ^uint(0), unix.CLOSE_RANGE_CLOEXEC); err != nil {
 		return fmt.Errorf("mark descriptors close-on-exec: %w", err)
 	}
@@ -66,49 +45,49 @@ func become(orders launchOrders) error {
 	}
 	for fd := range 3 {
 		// Lets any user open /dev/stdout.
-		if err := unix.Fchown(fd, orders.User.UID, -1); errors.Is(err, unix.EINVAL) {
-			return fmt.Errorf("user %d: a namespace sandbox has only the IDs up to 65535", orders.User.UID)
+		if err := unix.Fchown(fd, config.User.UID, -1); errors.Is(err, unix.EINVAL) {
+			return fmt.Errorf("user %d: a namespace sandbox has only the IDs up to 65535", config.User.UID)
 		} else if err != nil {
-			return fmt.Errorf("hand standard input and output to user %d: %w", orders.User.UID, err)
+			return fmt.Errorf("hand standard input and output to user %d: %w", config.User.UID, err)
 		}
 	}
-	if !orders.Seccomp.Privileged {
+	if !config.Seccomp.Privileged {
 		if err := limitCapabilities(); err != nil {
 			return fmt.Errorf("limit capabilities: %w", err)
 		}
 	}
-	if err := changeUser(orders.User); err != nil {
-		return fmt.Errorf("become user %d: %w", orders.User.UID, err)
+	if err := changeUser(config.User); err != nil {
+		return fmt.Errorf("become user %d: %w", config.User.UID, err)
 	}
-	if err := unix.Chdir(orders.WorkDir); err != nil {
-		return fmt.Errorf("working directory %s: %w", orders.WorkDir, err)
+	if err := unix.Chdir(config.WorkDir); err != nil {
+		return fmt.Errorf("working directory %s: %w", config.WorkDir, err)
 	}
-	path, err := findCommand(orders.Argv[0], orders.Env["PATH"])
+	path, err := findCommand(config.Argv[0], config.Env["PATH"])
 	if err != nil {
 		return err
 	}
-	if orders.DryRun {
+	if config.DryRun {
 		return checkExecutable(path)
 	}
-	env := environ(orders.Env)
+	env := environ(config.Env)
 
 	if err := raiseLaunchCapabilities(); err != nil {
 		return fmt.Errorf("raise the launcher's capabilities: %w", err)
 	}
 	// This comes late because the filter may refuse any of the calls above.
-	if err := orders.Seccomp.Filter().InstallOnThread(); err != nil {
+	if err := config.Seccomp.Filter().InstallOnThread(); err != nil {
 		return err
 	}
 
 	// This comes last because our own threads may be more than the cgroup allows.
 	// Raw calls give the runtime no cause to start another.
-	for door := range orders.Doors {
+	for i := range config.CgroupFiles {
 		self := byte('0')
-		if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(4+door), uintptr(unsafe.Pointer(&self)), 1); errno != 0 {
+		if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(4+i), uintptr(unsafe.Pointer(&self)), 1); errno != 0 {
 			return fmt.Errorf("enter the workload's cgroup: %w", errno)
 		}
 	}
-	return explainExec(path, syscall.Exec(path, orders.Argv, env))
+	return explainExec(path, syscall.Exec(path, config.Argv, env))
 }
 
 func setResourceLimits() error {
@@ -122,55 +101,8 @@ func setResourceLimits() error {
 	return errors.Join(syscall.Setrlimit(unix.RLIMIT_NOFILE, &files), syscall.Setrlimit(unix.RLIMIT_CORE, &syscall.Rlimit{}))
 }
 
-// limitCapabilities bounds what this thread has after execve, and what it uses until
-// then. Like the two functions below it changes no other, since they do not survive.
-func limitCapabilities() error {
-	for c := uintptr(0); ; c++ {
-		if capabilities>>c&1 == 1 {
-			continue
-		}
-		if err := unix.Prctl(unix.PR_CAPBSET_DROP, c, 0, 0, 0); errors.Is(err, unix.EINVAL) {
-			break // past the kernel's last
-		} else if err != nil {
-			return err
-		}
-	}
-	sets := [2]unix.CapUserData{{Effective: uint32(capabilities), Permitted: uint32(capabilities | launchCapabilities)}}
-	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
-}
-
-// raiseLaunchCapabilities makes launchCapabilities effective. Execve derives capabilities
-// afresh from the bounding set and the user, so the command does not inherit them.
-func raiseLaunchCapabilities() error {
-	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	var sets [2]unix.CapUserData
-	if err := unix.Capget(&header, &sets[0]); err != nil {
-		return err
-	}
-	sets[0].Effective |= uint32(launchCapabilities)
-	return unix.Capset(&header, &sets[0])
-}
-
-// changeUser leaves a user other than root no effective capability.
-func changeUser(user account) error {
-	if err := unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0); err != nil {
-		return err
-	}
-	if err := unix.Setgroups(user.Groups); err != nil {
-		return err
-	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETGID, uintptr(user.GID), 0, 0); errno != 0 {
-		return errno
-	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETUID, uintptr(user.UID), 0, 0); errno != 0 {
-		return errno
-	}
-	// A change of user resets this, and the other threads are still privileged.
-	return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
-}
-
-// findCommand searches as a shell does. A file that cannot be executed is better
-// than none, as it makes for a better error.
+// findCommand searches as a shell does. If it finds only a file that cannot be
+// executed, it returns that, so that the error can say what is wrong with it.
 func findCommand(name, searchPath string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
@@ -189,16 +121,18 @@ func findCommand(name, searchPath string) (string, error) {
 	if unusable != "" {
 		return unusable, nil
 	}
-	return "", &failure{fmt.Sprintf("command %s: not found in the image's PATH, %s", name, searchPath), notFound}
+	return "", &helperError{fmt.Sprintf("command %s: not found in the image's PATH, %s", name, searchPath), notFound}
 }
 
-// checkExecutable foresees the commonest reasons for execve to fail.
+// checkExecutable checks for the commonest reasons for execve to fail.
 func checkExecutable(path string) error {
-	err := unix.Access(path, unix.X_OK)
-	if info, statErr := os.Stat(path); err == nil && statErr == nil && !info.IsDir() {
-		return nil
+	if err := unix.Access(path, unix.X_OK); err != nil {
+		return explainExec(path, err)
 	}
-	return explainExec(path, cmp.Or[error](err, unix.EACCES))
+	if info, err := os.Stat(path); err != nil || info.IsDir() {
+		return explainExec(path, unix.EACCES)
+	}
+	return nil
 }
 
 func explainExec(path string, err error) error {
@@ -217,5 +151,5 @@ func explainExec(path string, err error) error {
 	case errors.Is(err, unix.ENOEXEC):
 		reason += ": it is not a program for this architecture, and has no #! line"
 	}
-	return &failure{fmt.Sprintf("command %s: %s", path, reason), code}
+	return &helperError{fmt.Sprintf("command %s: %s", path, reason), code}
 }

@@ -1,11 +1,9 @@
 package guest
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"encoding/pem"
-	"errors"
 	"io"
 	"maps"
 	"os"
@@ -19,7 +17,7 @@ import (
 )
 
 // sendLayer serves agent.Layer.
-func (a *server) sendLayer(ctx context.Context, req agent.LayerRequest, s *wire.Stream) error {
+func (srv *server) sendLayer(ctx context.Context, req agent.LayerRequest, s *wire.Stream) error {
 	if err := s.Send(wire.None{}); err != nil {
 		return err
 	}
@@ -28,57 +26,53 @@ func (a *server) sendLayer(ctx context.Context, req agent.LayerRequest, s *wire.
 		return err
 	}
 	diff := overlay.Diff{Upper: agent.UpperDir, Merged: agent.RootDir, Replaced: strings.Split(string(list), "\x00")}
-	if a.vm != nil {
-		if diff.Replaced, err = overlay.Replaced(ctx, diff.Upper); err != nil {
+	if srv.vm != nil {
+		diff.Replaced, err = overlay.Replaced(ctx, diff.Upper)
+		if err != nil {
 			return err
 		}
 	}
-	ours, err := a.current().findOwnFiles(req.Omit)
+	added, err := srv.current().findAddedFiles(req.Omit)
 	if err != nil {
 		return err
 	}
-	diff.Omit, diff.Contents = ours.has, ours.cleaned
+	diff.Omit, diff.Contents = added.has, added.cleaned
 
-	frames := s.Writer(wire.Stdout)
-	buffer := bufio.NewWriterSize(frames, 128<<10)
-	if err := diff.WriteLayer(ctx, buffer); err != nil {
-		return err
-	}
-	return errors.Join(buffer.Flush(), frames.Close())
+	return sendOutput(s, func(w io.Writer) error { return diff.WriteLayer(ctx, w) })
 }
 
-// ownFiles is what Paddock has added to one sandbox, and no other should inherit.
-type ownFiles struct {
+// addedFiles are what Paddock has added to this sandbox. A snapshot leaves them out.
+type addedFiles struct {
 	paths []string
-	// cleaned is the bundles of authorities as they are without the sandbox's.
+	// cleaned holds each bundle of authorities with the sandbox's own removed.
 	cleaned map[string][]byte
 }
 
-func (o ownFiles) has(file string) bool {
-	// As leaveAnchors names them, and as update-ca-certificates then links to them.
+func (o addedFiles) has(file string) bool {
+	// As writeAnchors names them, and as update-ca-certificates then links to them.
 	anchor, _ := path.Match("paddock-[0-9]*.[cp][re][tm]", path.Base(file))
 	return anchor && (strings.HasPrefix(file, "/etc/") || path.Dir(file) == debianAnchorDir) || slices.Contains(o.paths, file)
 }
 
-func (w *workload) findOwnFiles(more []string) (ownFiles, error) {
+func (w *workload) findAddedFiles(more []string) (addedFiles, error) {
 	w.mu.Lock()
 	env := w.env
 	w.mu.Unlock()
 
-	ours := ownFiles{cleaned: map[string][]byte{}}
+	added := addedFiles{cleaned: map[string][]byte{}}
 	err := w.inside(func() error {
-		ours.paths = existing(slices.Concat(more, slices.Collect(maps.Keys(networkFiles())), []string{path.Dir(extraFile)})...)
+		added.paths = existing(slices.Concat(more, slices.Collect(maps.Keys(networkFiles())), []string{path.Dir(extraFile)})...)
 		extra, _ := readFile(extraFile) // the workload may have removed it
-		ours.sortBundles(findBundles(env), extra)
-		ours.sortKeystores(findKeystores(env))
+		added.classifyBundles(findBundles(env), extra)
+		added.classifyKeystores(findKeystores(env))
 		return nil
 	})
-	return ours, err
+	return added, err
 }
 
-// sortBundles leaves out a system bundle that only Paddock has touched, and takes its
+// classifyBundles leaves out a system bundle that only Paddock has touched, and takes its
 // authorities out of the others.
-func (o *ownFiles) sortBundles(paths []string, extra []byte) {
+func (o *addedFiles) classifyBundles(paths []string, extra []byte) {
 	whole, _ := readFile(bundleFile)
 	system := existing(systemBundle)
 	for _, file := range paths {
@@ -102,9 +96,9 @@ func (o *ownFiles) sortBundles(paths []string, extra []byte) {
 	}
 }
 
-// sortKeystores leaves out the keystores that nothing has changed since trust wrote
-// them, which it did between writing extraFile and the first anchor.
-func (o *ownFiles) sortKeystores(paths []string) {
+// classifyKeystores leaves out the keystores that trust was the last to change. It knows
+// them by their times, which fall between those of extraFile and the first anchor.
+func (o *addedFiles) classifyKeystores(paths []string) {
 	first, err1 := os.Stat(extraFile)
 	last, err2 := os.Stat(debianAnchorDir + "/paddock-1.crt")
 	if err1 != nil || err2 != nil {

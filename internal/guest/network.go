@@ -32,7 +32,7 @@ func writeNetworkFiles() error {
 	return nil
 }
 
-// configureNetwork is a courtesy to the workload. Nothing here confines it.
+// configureNetwork gives the workload its address and route. The host is what confines it.
 func configureNetwork() error {
 	for name, value := range map[string]string{
 		// As under Docker, any user may serve on any port.
@@ -66,8 +66,8 @@ func configureNetwork() error {
 		return err
 	}
 
-	// The far end of the link takes every address for its own, and would answer a
-	// ping to any. Failing here tells the truth, and at once.
+	// The gateway's end of the link would answer a ping to any address, reachable or not.
+	// So every ping fails here, at once.
 	noPing := netlink.NewRule()
 	noPing.Family, noPing.IPProto, noPing.Type = unix.AF_INET, unix.IPPROTO_ICMP, unix.FR_ACT_UNREACHABLE
 	return netlink.RuleAdd(noPing)

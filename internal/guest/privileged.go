@@ -1,7 +1,6 @@
 package guest
 
 import (
-	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -10,35 +9,43 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
-// mountWholeGuest is for a privileged workload what mountProc, mountSys and mountDev
-// are for another. It hides nothing.
-func mountWholeGuest(sharedMemory int64) error {
-	return errors.Join(
-		mount.New("proc", "proc", "proc", mount.DataOnly, ""),
-		mount.New("sysfs", "sysfs", "sys", mount.DataOnly, ""),
-		mount.New("cgroup2", "cgroup2", "sys/fs/cgroup", mount.DataOnly, ""),
-		mount.New("devtmpfs", "devtmpfs", "dev", unix.MS_NOSUID, ""),
-		os.Remove("dev/ptmx"),
-		completeDev(sharedMemory),
-	)
+// mountPrivileged mounts /proc, /sys and /dev with nothing hidden.
+func mountPrivileged(sharedMemory int64) error {
+	for _, m := range []struct {
+		kind, dir string
+		flags     uintptr
+	}{
+		{"proc", "proc", mount.DataOnly},
+		{"sysfs", "sys", mount.DataOnly},
+		{"cgroup2", "sys/fs/cgroup", mount.DataOnly},
+		{"devtmpfs", "dev", unix.MS_NOSUID},
+	} {
+		if err := mount.New(m.kind, m.kind, m.dir, m.flags, ""); err != nil {
+			return err
+		}
+	}
+	if err := os.Remove("dev/ptmx"); err != nil {
+		return err
+	}
+	return mountDevExtras(sharedMemory)
 }
 
 // mountDockerData gives Docker Engine a directory of the scratch disk, since it cannot
 // stack its overlays on ours. An image that brings data of its own keeps that, and
-// Docker then copies layers instead. This runs inside, where links lead nowhere else.
-func mountDockerData(data int) error {
-	const dir = "/var/lib/docker"
-	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
-		return nil
-	}
-	return attach(data, dir)
-}
-
-// provideDockerData calls mountDockerData with a mount that it takes from outside.
-func (w *workload) provideDockerData() error {
+// Docker then copies layers instead.
+func (w *workload) mountDockerData() error {
+	const target = "/var/lib/docker"
 	dir := mount.Scratch(agent.RootDir) + "/docker"
 	if err := os.Mkdir(dir, 0o710); err != nil {
 		return err
 	}
-	return w.show(dir, mountDockerData)
+	var entries []os.DirEntry
+	err := w.inside(func() error {
+		entries, _ = os.ReadDir(target) // it is usually missing
+		return nil
+	})
+	if err != nil || len(entries) > 0 {
+		return err
+	}
+	return w.bindMount(dir, target)
 }

@@ -11,74 +11,100 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// processes are those that were started from outside.
-type processes struct {
+// A processTable holds the commands that were started with interact.Start.
+type processTable struct {
 	mu       sync.Mutex
-	all      []*started // oldest first
-	starting []string   // the tags of those that have a place, and no process yet
+	all      []*listedCommand // oldest first
+	starting []string         // the tags of those that have a place, and no process yet
 }
 
-func (h *host) start(ctx context.Context, c interact.Command, s *wire.Stream) error {
-	if err := h.processes.reserve(c.Tag); err != nil {
+// A listedCommand is an entry of a processTable.
+type listedCommand struct {
+	*command
+	info interact.ProcessInfo // what does not change
+}
+
+func (p *listedCommand) describe() interact.ProcessInfo {
+	info := p.info
+	if p.hasEnded() {
+		info.Exit = &p.exit
+	}
+	info.Output = p.output.size()
+	return info
+}
+
+func (h *interactServer) start(ctx context.Context, req interact.Command, s *wire.Stream) error {
+	if err := h.processes.reserve(req.Tag); err != nil {
 		return err
 	}
-	p, err := h.workload().startFor(c)
-	h.processes.fill(c.Tag, p)
+	p, err := h.workload().startListed(req)
+	h.processes.fill(req.Tag, p)
 	if err != nil {
 		return err
 	}
-	reader := p.output.join(0)
-	go p.run(c.Timeout)
-	if c.Tied {
-		defer func() { _ = p.kill(syscall.SIGKILL) }() // it has usually ended
+	kill := func() { _ = p.kill(syscall.SIGKILL) } // it may have ended
+	reader := p.output.addReader(0)
+	go func() {
+		if req.Timeout > 0 {
+			timer := time.AfterFunc(req.Timeout, kill)
+			defer timer.Stop()
+		}
+		p.wait(nil)
+		p.streams.discard()
+	}()
+	if req.Tied {
+		defer kill()
 	}
-	return p.serve(ctx, s, p.describe(), reader, c.Tied)
+	return p.serve(ctx, s, p.describe(), reader, req.Tied)
 }
 
-// startFor starts a caller's command.
-func (w *workload) startFor(c interact.Command) (*started, error) {
-	orders := w.orders(c.Argv)
-	err := w.as(c.User, func(v *visitor) error {
-		if v.UID != w.user.UID {
-			orders.Env["HOME"] = v.Home
+// startListed starts a command as the user that a caller asks for.
+func (w *workload) startListed(req interact.Command) (*listedCommand, error) {
+	config := w.launchConfig(req.Argv)
+	err := w.asUser(req.User, func(c *caller) error {
+		otherUser := c.UID != w.user.UID
+		if otherUser {
+			config.Env["HOME"] = c.Home
 		}
-		if name := readNames().users[uint32(v.UID)]; name != "" && (v.UID != w.user.UID || orders.Env["USER"] == "") {
-			orders.Env["USER"], orders.Env["LOGNAME"] = name, name
+		if name := readNames().users[uint32(c.UID)]; name != "" && (otherUser || config.Env["USER"] == "") {
+			config.Env["USER"], config.Env["LOGNAME"] = name, name
 		}
-		orders.User, orders.WorkDir = v.account, v.resolve(c.Dir)
+		config.User, config.WorkDir = c.account, c.resolve(req.Dir)
 		return nil
 	})
 	if err != nil {
 		return nil, err
 	}
-	maps.Copy(orders.Env, c.Env)
+	maps.Copy(config.Env, req.Env)
 
-	command, streams, err := w.start(orders, c.Terminal)
-	if f, ok := errors.AsType[*failure](err); ok {
-		return nil, f.code().Errorf("%s", f.Message)
+	c, err := w.start(config, req.Terminal)
+	if failure, ok := errors.AsType[*helperError](err); ok {
+		return nil, failure.code().Wrap(failure)
 	} else if err != nil {
 		return nil, err
 	}
-	if !c.Stdin && !streams.isTerminal() {
-		_ = streams.stdin.Close()
-	}
-	p := &started{command: command, streams: streams, output: newReplay(), typing: make(chan struct{}, 1), ended: make(chan struct{})}
-	p.info = interact.ProcessInfo{Tag: c.Tag, Env: abridgeEnv(c.Env), Dir: orders.WorkDir, Terminal: streams.isTerminal()}
-	p.info.Argv, _ = interact.Abridge(c.Argv, listed)
-	if p.info.PID, err = innerPID(command); err != nil {
-		_ = command.Kill()
-		go p.run(0)
+	c.pid, err = innerPID(c.process)
+	if err != nil {
+		_ = c.process.Kill()
+		c.wait(nil)
+		c.streams.close()
 		return nil, err
 	}
-	return p, nil
+	if !req.Stdin && req.Terminal == nil {
+		c.streams.endInput()
+	}
+	info := interact.ProcessInfo{PID: c.pid, Tag: req.Tag, Env: abridgeEnv(req.Env), Dir: config.WorkDir, Terminal: req.Terminal != nil}
+	info.Argv, _ = interact.Abridge(req.Argv, maxListed)
+	return &listedCommand{c, info}, nil
 }
 
-func (f *failure) code() wire.Code {
+func (f *helperError) code() wire.Code {
 	switch f.ExitCode {
 	case notFound:
 		return wire.NoCommand
@@ -88,12 +114,12 @@ func (f *failure) code() wire.Code {
 	return wire.Invalid
 }
 
-// listed is how much is kept of a command line, and again of an environment. A list of
+// maxListed is how much is kept of a command line, and again of an environment. A list of
 // all processes must fit in a frame.
-const listed = 1 << 10
+const maxListed = 1 << 10
 
 func abridgeEnv(env map[string]string) map[string]string {
-	short, room := map[string]string{}, listed
+	short, room := map[string]string{}, maxListed
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if size := len(name) + len(env[name]) + 1; size <= room {
 			short[name] = env[name]
@@ -109,7 +135,7 @@ func innerPID(child *os.Process) (int, error) {
 	var status []byte
 	var readErr error
 	err := child.WithHandle(func(pidfd uintptr) { status, readErr = os.ReadFile(fmt.Sprint("/proc/self/fdinfo/", pidfd)) })
-	if err = errors.Join(err, readErr); err != nil {
+	if err := errors.Join(err, readErr); err != nil {
 		return 0, fmt.Errorf("find the number of the process: %w", err)
 	}
 	_, numbers, _ := strings.Cut(string(status), "\nNSpid:")
@@ -118,42 +144,42 @@ func innerPID(child *os.Process) (int, error) {
 }
 
 // reserve makes room for a process. Call fill next.
-func (ps *processes) reserve(tag string) error {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	hasTag := func(p *started) bool { return p.info.Tag == tag && !p.hasEnded() }
-	if tag != "" && (slices.Contains(ps.starting, tag) || slices.ContainsFunc(ps.all, hasTag)) {
+func (t *processTable) reserve(tag string) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	hasTag := func(p *listedCommand) bool { return p.info.Tag == tag && !p.hasEnded() }
+	if tag != "" && (slices.Contains(t.starting, tag) || slices.ContainsFunc(t.all, hasTag)) {
 		return wire.Exists.Errorf("a running process has the tag %q", tag)
 	}
-	if len(ps.all)+len(ps.starting) >= interact.MaxProcesses {
-		oldest := slices.IndexFunc(ps.all, (*started).hasEnded)
+	if len(t.all)+len(t.starting) >= interact.MaxProcesses {
+		oldest := slices.IndexFunc(t.all, (*listedCommand).hasEnded)
 		if oldest < 0 {
 			return wire.Limit.Errorf("the sandbox already runs %d commands, which is the limit: wait for one or kill it", interact.MaxProcesses)
 		}
-		ps.all = slices.Delete(ps.all, oldest, oldest+1)
+		t.all = slices.Delete(t.all, oldest, oldest+1)
 	}
-	ps.starting = append(ps.starting, tag)
+	t.starting = append(t.starting, tag)
 	return nil
 }
 
 // fill puts a process in the place that was reserved, or frees that if p is nil.
-func (ps *processes) fill(tag string, p *started) {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	place := slices.Index(ps.starting, tag)
-	ps.starting = slices.Delete(ps.starting, place, place+1)
+func (t *processTable) fill(tag string, p *listedCommand) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	place := slices.Index(t.starting, tag)
+	t.starting = slices.Delete(t.starting, place, place+1)
 	if p != nil {
-		ps.all = append(ps.all, p)
+		t.all = append(t.all, p)
 	}
 }
 
-func (ps *processes) find(which interact.Selector) (*started, error) {
+func (t *processTable) find(which interact.Selector) (*listedCommand, error) {
 	if which == (interact.Selector{}) {
 		return nil, wire.Invalid.Errorf("name a process by its PID or its tag")
 	}
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	for _, p := range slices.Backward(ps.all) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, p := range slices.Backward(t.all) {
 		if p.info.PID == which.PID || which.PID == 0 && p.info.Tag == which.Tag {
 			return p, nil
 		}
@@ -164,51 +190,50 @@ func (ps *processes) find(which interact.Selector) (*started, error) {
 	return nil, wire.NotFound.Errorf("no process that was started from outside has the PID %d", which.PID)
 }
 
-func (ps *processes) attach(ctx context.Context, req interact.AttachRequest, s *wire.Stream) error {
-	p, err := ps.find(req.Selector)
+func (t *processTable) attach(ctx context.Context, req interact.AttachRequest, s *wire.Stream) error {
+	p, err := t.find(req.Selector)
 	if err != nil {
 		return err
 	}
-	reader := p.output.join(req.From)
+	reader := p.output.addReader(req.From)
 	return p.serve(ctx, s, interact.Attached{ProcessInfo: p.describe(), Missed: max(0, reader.at-req.From)}, reader, false)
 }
 
-func (ps *processes) list(context.Context, wire.None) ([]interact.ProcessInfo, error) {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	list := make([]interact.ProcessInfo, len(ps.all))
-	for i, p := range ps.all {
+func (t *processTable) list(context.Context, wire.None) ([]interact.ProcessInfo, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	list := make([]interact.ProcessInfo, len(t.all))
+	for i, p := range t.all {
 		list[i] = p.describe()
 	}
 	return list, nil
 }
 
-func (ps *processes) input(ctx context.Context, req interact.InputRequest) (wire.None, error) {
-	p, err := ps.find(req.Selector)
-	if err == nil {
-		err = p.write(ctx, req.Data, req.Close)
+func (t *processTable) input(ctx context.Context, req interact.InputRequest) (wire.None, error) {
+	p, err := t.find(req.Selector)
+	if err != nil {
+		return wire.None{}, err
 	}
-	return wire.None{}, err
+	return wire.None{}, p.write(ctx, req.Data, req.Close)
 }
 
-func (ps *processes) signal(_ context.Context, req interact.SignalRequest) (wire.None, error) {
-	p, err := ps.find(req.Selector)
-	if err == nil {
-		err = p.kill(req.Signal)
+func (t *processTable) signal(_ context.Context, req interact.SignalRequest) (wire.None, error) {
+	p, err := t.find(req.Selector)
+	if err != nil {
+		return wire.None{}, err
 	}
-	return wire.None{}, err
+	return wire.None{}, p.kill(req.Signal)
 }
 
-func (ps *processes) resize(_ context.Context, req interact.ResizeRequest) (wire.None, error) {
-	p, err := ps.find(req.Selector)
+func (t *processTable) resize(_ context.Context, req interact.ResizeRequest) (wire.None, error) {
+	p, err := t.find(req.Selector)
 	switch {
 	case err != nil:
+		return wire.None{}, err
 	case p.hasEnded():
-		err = p.errEnded()
+		return wire.None{}, p.errEnded()
 	case !p.info.Terminal:
-		err = wire.Invalid.Errorf("process %d has no terminal", p.info.PID)
-	default:
-		err = p.streams.setSize(req.Size)
+		return wire.None{}, wire.Invalid.Errorf("process %d has no terminal", p.pid)
 	}
-	return wire.None{}, err
+	return wire.None{}, p.streams.setSize(req.Size)
 }

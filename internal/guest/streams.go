@@ -18,18 +18,23 @@ import (
 
 // streams are a command's standard input, output and error: three pipes, or one terminal.
 type streams struct {
-	theirs                [3]*os.File
-	stdin, stdout, stderr *os.File // ours; a terminal has no stderr
+	child                 [3]*os.File
+	stdin, stdout, stderr *os.File // the agent's ends; a terminal has no stderr
 }
 
 func (s *streams) isTerminal() bool { return s.stdin == s.stdout }
 
-func openPipes() (*streams, error) {
+// openStreams opens a terminal of the given size, or pipes if that is nil. The result must
+// be closed even after an error.
+func openStreams(terminal *process.Size) (*streams, error) {
+	if terminal != nil {
+		return openTerminal(*terminal)
+	}
 	var s streams
 	var errs [3]error
-	s.theirs[0], s.stdin, errs[0] = os.Pipe()
-	s.stdout, s.theirs[1], errs[1] = os.Pipe()
-	s.stderr, s.theirs[2], errs[2] = os.Pipe()
+	s.child[0], s.stdin, errs[0] = os.Pipe()
+	s.stdout, s.child[1], errs[1] = os.Pipe()
+	s.stderr, s.child[2], errs[2] = os.Pipe()
 	return &s, errors.Join(errs[:]...)
 }
 
@@ -40,7 +45,7 @@ func openTerminal(size process.Size) (*streams, error) {
 		return nil, err
 	}
 	s := &streams{stdin: master, stdout: master}
-	return s, control(master, func(fd int) error {
+	return s, withFD(master, func(fd int) error {
 		if err := unix.IoctlSetPointerInt(fd, unix.TIOCSPTLCK, 0); err != nil {
 			return err
 		}
@@ -50,13 +55,13 @@ func openTerminal(size process.Size) (*streams, error) {
 			return fmt.Errorf("open terminal: %w", errno)
 		}
 		terminal := os.NewFile(peer, "terminal")
-		s.theirs = [3]*os.File{terminal, terminal, terminal}
+		s.child = [3]*os.File{terminal, terminal, terminal}
 		return s.setSize(process.Size{Rows: cmp.Or(size.Rows, 24), Cols: cmp.Or(size.Cols, 80)})
 	})
 }
 
-// control calls f with a file's descriptor. Fd would turn off its deadlines.
-func control(file *os.File, f func(fd int) error) error {
+// withFD calls f with a file's descriptor. File.Fd would turn off its deadlines.
+func withFD(file *os.File, f func(fd int) error) error {
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return err
@@ -66,8 +71,8 @@ func control(file *os.File, f func(fd int) error) error {
 	return errors.Join(err, result)
 }
 
-func (s *streams) closeTheirs() {
-	for _, f := range s.theirs {
+func (s *streams) closeChild() {
+	for _, f := range s.child {
 		_ = f.Close()
 	}
 }
@@ -76,15 +81,15 @@ func (s *streams) close() {
 	if s == nil {
 		return
 	}
-	s.closeTheirs()
+	s.closeChild()
 	for _, f := range []*os.File{s.stdin, s.stdout, s.stderr} {
 		_ = f.Close()
 	}
 }
 
-// abandon is close for a command that may have left others running. They can write
-// on to their pipes, where they would otherwise die of SIGPIPE.
-func (s *streams) abandon() {
+// discard is close for a command that may have left other processes running. It reads and
+// drops their output, so that they do not die of SIGPIPE.
+func (s *streams) discard() {
 	_ = s.stdin.Close() // which hangs up a terminal
 	if s.isTerminal() {
 		return
@@ -98,34 +103,19 @@ func (s *streams) abandon() {
 	}
 }
 
-// connect relays between the streams and stdio. Call drain once the command has
-// exited; it returns when all that the command wrote has been passed on.
-func (s *streams) connect(ctx context.Context, stdio process.IO) (drain func()) {
-	go s.feed(stdio.Stdin)
-	if s.isTerminal() {
-		go s.resize(ctx, stdio.Resize)
-	}
-	return s.collect(stdio.Stdout, stdio.Stderr)
-}
-
-// collect is the part of connect that relays output.
-func (s *streams) collect(stdout, stderr io.Writer) (drain func()) {
-	var pumps sync.WaitGroup
-	pumps.Go(func() { pump(stdout, s.stdout) })
+// copyOutput relays the output in the background. Call drain once the command has exited.
+// It returns when all that the command wrote has been passed on.
+func (s *streams) copyOutput(stdout, stderr io.Writer) (drain func()) {
+	var copies sync.WaitGroup
+	copies.Go(func() { copyUntilDeadline(stdout, s.stdout) })
 	if !s.isTerminal() {
-		pumps.Go(func() { pump(stderr, s.stderr) })
+		copies.Go(func() { copyUntilDeadline(stderr, s.stderr) })
 	}
 	return func() {
 		_ = s.stdout.SetReadDeadline(time.Now())
 		_ = s.stderr.SetReadDeadline(time.Now())
-		pumps.Wait()
+		copies.Wait()
 	}
-}
-
-func (s *streams) feed(input io.Reader) {
-	_, _ = io.Copy(s.stdin, input)
-	s.endInput()
-	_, _ = io.Copy(io.Discard, input) // what the command would not take
 }
 
 func (s *streams) endInput() {
@@ -138,7 +128,7 @@ func (s *streams) endInput() {
 }
 
 func (s *streams) setSize(size process.Size) error {
-	return control(s.stdin, func(fd int) error {
+	return withFD(s.stdin, func(fd int) error {
 		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
 	})
 }
@@ -154,14 +144,14 @@ func (s *streams) resize(ctx context.Context, sizes <-chan process.Size) {
 	}
 }
 
-// pump copies until the end of output. A process left in the background can put
-// that off for ever, so a deadline means: take what is there now, and stop.
-func pump(to io.Writer, from *os.File) {
+// copyUntilDeadline copies until the end of output, which a background process can delay
+// for ever. At the file's read deadline, it copies what is already there and stops.
+func copyUntilDeadline(to io.Writer, from *os.File) {
 	const maxPipeSize = 1 << 20
 	if _, err := io.Copy(to, from); !errors.Is(err, os.ErrDeadlineExceeded) {
 		return
 	}
-	_ = control(from, func(fd int) error {
+	_ = withFD(from, func(fd int) error {
 		buf := make([]byte, 32<<10)
 		for left := maxPipeSize; left > 0; {
 			n, err := syscall.Read(fd, buf)

@@ -43,15 +43,15 @@ func imageRoots() []byte {
 	return nil
 }
 
-func (a *server) serveTrust(_ context.Context, extra []byte, s *wire.Stream) error {
+func (srv *server) serveTrust(_ context.Context, extra []byte, s *wire.Stream) error {
 	if err := s.Send(wire.None{}); err != nil {
 		return err
 	}
 	fallback, err := io.ReadAll(s.Reader(wire.Stdin))
-	if err == nil {
-		err = a.current().trust(extra, fallback)
-	}
 	if err != nil {
+		return err
+	}
+	if err := srv.current().trust(extra, fallback); err != nil {
 		return err
 	}
 	return s.Send(wire.None{})
@@ -83,8 +83,8 @@ func (w *workload) trust(extra, fallback []byte) error {
 		if err := extend(findKeystores(env), extra, addToKeystore); err != nil {
 			return err
 		}
-		fillDefaults(bundle)
-		leaveAnchors(extra)
+		writeDefaultBundles(bundle)
+		writeAnchors(extra)
 		return nil
 	})
 }
@@ -122,23 +122,22 @@ func addToKeystore(store, extra []byte) []byte {
 	return store
 }
 
-// fillDefaults serves programs that run with no environment, by giving them a
-// bundle where they look and the image has none. An image in which these places
-// cannot be written does without.
-func fillDefaults(bundle []byte) {
+// writeDefaultBundles puts a bundle at the default paths where the image has none, for
+// programs that run with no environment. Paths that cannot be written are skipped.
+func writeDefaultBundles(bundle []byte) {
 	if _, err := os.Stat(systemBundle); err != nil {
 		_ = replaceFile(systemBundle, bundle)
 	}
 	for _, path := range openSSLBundles {
-		if os.MkdirAll(filepath.Dir(path), 0o755) == nil {
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err == nil {
 			_ = os.Symlink(systemBundle, path)
 		}
 	}
 }
 
-// leaveAnchors keeps the authorities trusted when the workload installs a package
-// that rebuilds the stores. As with fillDefaults, an odd image does without.
-func leaveAnchors(extra []byte) {
+// writeAnchors keeps the authorities trusted when the workload installs a package
+// that rebuilds the stores. Paths that cannot be written are skipped.
+func writeAnchors(extra []byte) {
 	dirs := append(existing(otherAnchorDirs...), debianAnchorDir)
 	n := 0
 	for block, rest := pem.Decode(extra); block != nil; block, rest = pem.Decode(rest) {

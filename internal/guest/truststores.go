@@ -35,8 +35,8 @@ func findBundles(env map[string]string) []string {
 	}
 	for _, prefix := range existing(append(prefixes(env), env["VIRTUAL_ENV"])...) {
 		paths = append(paths, prefix+"/ssl/cacert.pem")
-		for _, site := range glob(prefix + "/lib/python3*/*-packages") {
-			paths = append(paths, site+"/certifi/cacert.pem", site+"/pip/_vendor/certifi/cacert.pem")
+		for _, packages := range glob(prefix + "/lib/python3*/*-packages") {
+			paths = append(paths, packages+"/certifi/cacert.pem", packages+"/pip/_vendor/certifi/cacert.pem")
 		}
 	}
 	return existing(paths...)

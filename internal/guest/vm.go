@@ -21,38 +21,67 @@ import (
 type vm struct {
 	group cgroup.Group
 	audit *ebpf.Audit // nil if it is off
-	// inherited are the hits of the sandboxes that this one is a clone of.
-	inherited cgroup.Hits
+	// earlierHits are those of the sandboxes that this one is a clone of.
+	earlierHits cgroup.Hits
 }
 
 const diskSerials = "/sys/block/*/serial"
 
-func (v *vm) prepare(req agent.PrepareRequest) (err error) {
+// prepare mounts the root filesystem, starts the audit, and returns the files by which a
+// process joins the workload's cgroup.
+func (v *vm) prepare(req agent.PrepareRequest) (cgroupFiles []*os.File, err error) {
 	if err := mountRoot(req.Layers); err != nil {
-		return err
+		return nil, err
 	}
-
-	if v.group, err = cgroup.At("workload"); err != nil {
-		return err
+	v.group, err = cgroup.At("workload")
+	if err != nil {
+		return nil, err
 	}
 	if err := v.group.Create(); err != nil {
-		return err
+		return nil, err
 	}
 	if req.Audit {
-		if v.audit, err = ebpf.AuditGuest(req.FullAudit, req.AuditTypes); err != nil {
-			return err
+		v.audit, err = ebpf.AuditGuest(req.FullAudit, req.AuditTypes)
+		if err != nil {
+			return nil, err
 		}
 		debug.FreeOSMemory() // or the workload would have that much less
 	}
-	return nil
+	return v.group.OpenJoinFiles()
 }
 
-func (v *vm) setup(req agent.SetupRequest) error {
-	memory, err := spareMemory()
+// setup sets a task's limits. A clone keeps the memory limit that it has.
+func (v *vm) setup(pids int, isClone bool) error {
+	if err := v.group.LimitPids(pids); err != nil {
+		return err
+	}
+	if isClone {
+		return v.resetAccounting()
+	}
+	memory, err := availableMemory()
 	if err != nil {
 		return err
 	}
-	return errors.Join(v.group.LimitMemory(memory), v.group.LimitPids(req.Pids))
+	return v.group.LimitMemory(memory)
+}
+
+// resetAccounting keeps what happened before a snapshot out of a clone's record.
+func (v *vm) resetAccounting() (err error) {
+	if v.audit != nil {
+		v.audit, err = v.audit.Renew()
+		if err != nil {
+			return err
+		}
+	}
+	v.earlierHits, err = v.group.Hits()
+	return err
+}
+
+func (v *vm) freeze(ctx context.Context, frozen bool) (wire.None, error) {
+	if frozen {
+		return wire.None{}, v.group.Freeze(ctx)
+	}
+	return wire.None{}, v.group.Thaw()
 }
 
 func mountRoot(layers int) error {
@@ -74,9 +103,9 @@ func mountRoot(layers int) error {
 	return mount.Root(agent.RootDir, dirs, scratch, 0)
 }
 
-// spareMemory returns how much the workload may use so that it, and not the agent,
-// is what runs out.
-func spareMemory() (int64, error) {
+// availableMemory returns the workload's memory limit. It leaves a reserve, so that the
+// workload runs out of memory before the agent does.
+func availableMemory() (int64, error) {
 	const reserve = 12 << 20
 	info, err := os.ReadFile("/proc/meminfo")
 	if err != nil {
@@ -102,9 +131,9 @@ func (v *vm) streamAudit(_ context.Context, _ wire.None, s *wire.Stream) error {
 
 func (v *vm) finish() (cgroup.Hits, error) {
 	hits, err := v.group.Hits()
-	hits, err = hits.Since(v.inherited), errors.Join(err, settleVolumes())
+	err = errors.Join(err, remountVolumesReadOnly())
 	if v.audit != nil {
 		err = errors.Join(err, v.audit.Flush())
 	}
-	return hits, err
+	return hits.Since(v.earlierHits), err
 }

@@ -3,6 +3,7 @@ package guest
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -12,18 +13,18 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
-func (a *server) mountVolumes(volumes []agent.Volume) error {
+func (srv *server) mountVolumes(volumes []agent.Volume) error {
 	for i, volume := range volumes {
-		if err := a.mountVolume(i, volume); err != nil {
+		if err := srv.mountVolume(i, volume); err != nil {
 			return fmt.Errorf("mount the volume at %s: %w", volume.Target, err)
 		}
 	}
 	return nil
 }
 
-func (a *server) mountVolume(n int, volume agent.Volume) error {
-	w, dir := a.current(), agent.VolumeDir(n)
-	if a.vm != nil {
+func (srv *server) mountVolume(n int, volume agent.Volume) error {
+	w, dir := srv.current(), agent.VolumeDir(n)
+	if srv.vm != nil {
 		device, err := findDevice(diskSerials, agent.VolumeDisk(n))
 		if err != nil {
 			return err
@@ -40,29 +41,26 @@ func (a *server) mountVolume(n int, volume agent.Volume) error {
 			}
 		}
 	}
-	return w.show(dir, func(tree int) error { return attach(tree, volume.Target) })
+	return w.bindMount(dir, volume.Target)
 }
 
-// show calls place, inside, with a mount of one of the agent's directories.
-func (w *workload) show(dir string, place func(tree int) error) error {
+// bindMount mounts one of the agent's directories at a path of the workload's.
+func (w *workload) bindMount(dir, target string) error {
 	tree, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
-		return err
+		return &fs.PathError{Op: "open_tree", Path: dir, Err: err}
 	}
 	defer unix.Close(tree)
-	return w.inside(func() error { return place(tree) })
+	return w.inside(func() error {
+		if err := os.MkdirAll(target, 0o755); err != nil {
+			return err
+		}
+		return unix.MoveMount(tree, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+	})
 }
 
-// attach mounts tree on dir. It runs inside, where links lead nowhere else.
-func attach(tree int, dir string) error {
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	return unix.MoveMount(tree, "", unix.AT_FDCWD, dir, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
-}
-
-// settleVolumes leaves a VM's volumes whole on their disks, with nothing to recover.
-func settleVolumes() (err error) {
+// remountVolumesReadOnly flushes a VM's volumes, and leaves no journal to replay.
+func remountVolumesReadOnly() (err error) {
 	for n := 0; ; n++ {
 		dir := agent.VolumeDir(n)
 		if _, statErr := os.Stat(dir); statErr != nil {

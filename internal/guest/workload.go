@@ -2,6 +2,7 @@ package guest
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -16,82 +17,83 @@ import (
 
 // A workload is the set of namespaces in which a task's commands run.
 type workload struct {
-	keeper *helper
-	pidfd  int // the keeper's
+	init  *helper
+	pidfd int // init's
 	// ended is closed when the last process has gone. Before that, shutDown is set
 	// if the workload itself caused it.
 	ended    chan struct{}
 	shutDown bool
 
-	doors   []*os.File
-	user    account
-	workDir string
-	seccomp seccomp.Profile
-	// nursery runs functions on the thread that all launchers are born of, so that
-	// they share one Landlock domain and can debug one another.
-	nursery chan func()
+	cgroupFiles []*os.File
+	user        account
+	workDir     string
+	seccomp     seccomp.Profile
+	// launchThread runs functions on the one thread that starts all launchers. Commands
+	// thus share a Landlock domain, and can debug one another.
+	launchThread chan func()
 
 	mu   sync.Mutex
 	env  map[string]string
 	main *os.Process
 }
 
-func newWorkload(orders keeperOrders, doors []*os.File, landlock bool) (*workload, error) {
-	w := &workload{ended: make(chan struct{}), nursery: make(chan func()), doors: doors}
-	if err := w.startKeeper(orders); err != nil {
+func newWorkload(config initConfig, cgroupFiles []*os.File, landlock bool) (*workload, error) {
+	w := &workload{ended: make(chan struct{}), launchThread: make(chan func()), cgroupFiles: cgroupFiles}
+	if err := w.startInit(config); err != nil {
 		return nil, fmt.Errorf("create the workload's namespaces: %w", err)
 	}
 	if err := w.inside(writeNetworkFiles); err != nil {
 		return nil, err
 	}
-	if orders.Privileged {
-		if err := w.provideDockerData(); err != nil {
+	if config.Privileged {
+		if err := w.mountDockerData(); err != nil {
 			return nil, fmt.Errorf("mount a directory for Docker: %w", err)
 		}
 	}
-	return w, w.startNursery(landlock)
+	return w, w.startLaunchThread(landlock)
 }
 
-func (w *workload) startKeeper(orders keeperOrders) (err error) {
+func (w *workload) startInit(config initConfig) (err error) {
 	attr := &syscall.SysProcAttr{Cloneflags: workloadNamespaces, Setsid: true, PidFD: &w.pidfd}
-	if w.keeper, err = startHelper(keeperRole, []*os.File{nil, nil, nil}, attr); err != nil {
+	w.init, err = startHelper(initRole, []*os.File{nil, nil, nil}, attr)
+	if err != nil {
 		return err
 	}
-	if err := w.keeper.order(orders); err != nil {
+	if err := w.init.configure(config); err != nil {
 		return err
 	}
 	go func() {
 		// The first process of a namespace is the last to go.
-		state, err := w.keeper.Wait()
+		state, err := w.init.Wait()
 		w.shutDown = err != nil || exitOf(state).Signal != int(syscall.SIGKILL)
 		close(w.ended)
 	}()
 	return nil
 }
 
-// moveIn adapts the image to its first task. It runs inside.
-func (w *workload) moveIn(req agent.SetupRequest) error {
-	w.seccomp = req.Seccomp
-	if err := w.assign(req); err != nil {
+// setTask decides how commands are run from now on. It runs inside.
+func (w *workload) setTask(req agent.SetupRequest, isClone bool) error {
+	user, err := lookUpAccount(req.User)
+	if err != nil {
 		return err
 	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.main = nil
+	w.user = user
+	w.workDir = cmp.Or(req.WorkDir, "/")
+	w.env = withDefaults(req.Env, map[string]string{"PATH": defaultPath, "HOME": user.Home, "HOSTNAME": hostname})
+	if isClone {
+		return nil
+	}
+	w.seccomp = req.Seccomp
 	if req.ImageWorkDir == "" {
 		return nil
 	}
 	return os.MkdirAll(req.ImageWorkDir, 0o755)
 }
 
-// assign settles how commands are run from now on. It runs inside.
-func (w *workload) assign(req agent.SetupRequest) (err error) {
-	if w.user, err = lookUpAccount(req.User); err != nil {
-		return err
-	}
-	w.workDir = cmp.Or(req.WorkDir, "/")
-	w.env = withDefaults(req.Env, map[string]string{"PATH": defaultPath, "HOME": w.user.Home, "HOSTNAME": hostname})
-	return nil
-}
-
-func (w *workload) startNursery(landlock bool) error {
+func (w *workload) startLaunchThread(landlock bool) error {
 	self, err := os.Open("/proc/self/exe")
 	if err != nil {
 		return err
@@ -108,7 +110,7 @@ func (w *workload) startNursery(landlock bool) error {
 		if err != nil {
 			return
 		}
-		for f := range w.nursery {
+		for f := range w.launchThread {
 			f()
 		}
 	})
@@ -128,11 +130,10 @@ func (w *workload) inside(f func() error) error {
 
 // enter moves the calling thread into some of the workload's namespaces.
 func (w *workload) enter(namespaces int) error {
-	err := unix.Unshare(unix.CLONE_FS)
-	if err == nil {
-		err = unix.Setns(w.pidfd, namespaces)
+	if err := unix.Unshare(unix.CLONE_FS); err != nil {
+		return fmt.Errorf("give a thread its own root: %w", err)
 	}
-	if err != nil {
+	if err := unix.Setns(w.pidfd, namespaces); err != nil {
 		return fmt.Errorf("enter the workload's namespaces: %w", err)
 	}
 	return nil
@@ -140,16 +141,18 @@ func (w *workload) enter(namespaces int) error {
 
 // end kills all of the workload, and waits until it has gone.
 func (w *workload) end() {
-	_ = w.keeper.Kill() // it may have gone already
+	_ = w.init.Kill() // it may have gone already
 	<-w.ended
 }
 
-// wasShutDown reports whether the workload has ended by its own doing.
-func (w *workload) wasShutDown() bool {
+// shutdownError returns an error if the workload has ended by its own doing.
+func (w *workload) shutdownError() error {
 	select {
 	case <-w.ended:
-		return w.shutDown
+		if w.shutDown {
+			return errors.New("the workload rebooted or shut down its sandbox")
+		}
 	default:
-		return false
 	}
+	return nil
 }

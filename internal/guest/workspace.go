@@ -3,12 +3,8 @@ package guest
 import (
 	"bufio"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -22,34 +18,17 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
-// The baseline is kept in the root filesystem, so that snapshots have it, and under a
-// mount, so that the workload does not.
-const (
-	baselineDir  = "/.paddock"
-	baselineFile = "baseline.tar"
-	baselineNote = "baseline.json"
-	// baselineVersion is the format of those two.
-	baselineVersion = 1
-)
-
-type storedBaseline struct {
-	Version int
-	agent.Baseline
-}
-
 // serveWorkspace adds the operations on workspaces and artifacts.
-func (a *server) serveWorkspace(mux wire.Mux) {
+func (srv *server) serveWorkspace(mux wire.Mux) {
 	agent.FindBaseline.Handle(mux, findBaseline)
 	agent.OpenWorkspace.Handle(mux, func(_ context.Context, req agent.OpenRequest) (string, error) {
-		return a.current().openWorkspace(req)
+		return srv.current().openWorkspace(req)
 	})
 	agent.SaveBaseline.Handle(mux, saveBaseline)
-	agent.Replay.Handle(mux, func(_ context.Context, dir string) (wire.None, error) {
-		return wire.None{}, a.current().replayEvidence(dir)
-	})
-	agent.Enter.Handle(mux, func(_ context.Context, dir string) (string, error) { return a.current().enterWorkDir(dir) })
-	agent.Protect.Handle(mux, func(_ context.Context, req agent.ProtectRequest) (wire.None, error) {
-		return wire.None{}, a.current().inside(func() error { return protect(req) })
+	handleAction(mux, agent.Replay, func(dir string) error { return srv.current().replayEvidence(dir) })
+	agent.Enter.Handle(mux, func(_ context.Context, dir string) (string, error) { return srv.current().enterWorkDir(dir) })
+	handleAction(mux, agent.Protect, func(req agent.ProtectRequest) error {
+		return srv.current().inside(func() error { return protect(req) })
 	})
 
 	agent.Diff.Handle(mux, func(_ context.Context, dir string, w *bufio.Writer) (wire.None, error) {
@@ -58,7 +37,7 @@ func (a *server) serveWorkspace(mux wire.Mux) {
 		})
 	})
 	agent.ReadBaseline.Handle(mux, func(_ context.Context, _ wire.None, w *bufio.Writer) (wire.None, error) {
-		return wire.None{}, withStored(baselineDir, func(_ workspace.Tree, stored *os.File) error { return wire.CopyTo(w)(stored) })
+		return wire.None{}, withBaselineFile(baselineDir, func(_ workspace.Tree, stored *os.File) error { return wire.CopyTo(w)(stored) })
 	})
 	agent.Gather.Handle(mux, func(_ context.Context, req agent.GatherRequest, w *bufio.Writer) (omitted workspace.Omissions, err error) {
 		open := withTree
@@ -104,72 +83,6 @@ func withDir(dir string, use func(workspace.Tree) error) error {
 	})
 }
 
-func withStored(dir string, use func(workspace.Tree, *os.File) error) error {
-	return withDir(dir, func(store workspace.Tree) error {
-		stored, err := store.OpenFile(baselineFile, os.O_RDONLY|unix.O_NONBLOCK, 0)
-		if err != nil {
-			return err
-		}
-		defer stored.Close()
-		return use(store, stored)
-	})
-}
-
-func withBaseline(dir string, use func(workspace.Tree, workspace.Baseline) error) error {
-	return withStored(dir, func(store workspace.Tree, stored *os.File) error {
-		baseline, err := workspace.Load(stored)
-		if err != nil {
-			return fmt.Errorf("read the baseline: %w", err)
-		}
-		return use(store, baseline)
-	})
-}
-
-func findBaseline(context.Context, wire.None) (agent.Baseline, error) {
-	var stored storedBaseline
-	err := withTree(baselineDir, func(store workspace.Tree) error {
-		if note := store.ReadSmall(baselineNote); len(note) > 0 && (json.Unmarshal(note, &stored) != nil || stored.Version != baselineVersion) {
-			return fmt.Errorf("%s in the image or snapshot is not a baseline of format %d", baselineDir, baselineVersion)
-		}
-		return nil
-	})
-	return stored.Baseline, err
-}
-
-func saveBaseline(_ context.Context, b agent.Baseline) (agent.Baseline, error) {
-	err := withDir("/", func(root workspace.Tree) error { return root.MakeDirs(baselineDir[1:]) })
-	if err != nil {
-		return b, err
-	}
-	err = withDir(baselineDir, func(store workspace.Tree) error {
-		if err := errors.Join(store.RemoveAll(baselineNote), store.RemoveAll(baselineFile)); err != nil {
-			return err
-		}
-		file, err := store.OpenFile(baselineFile, os.O_WRONLY|os.O_CREATE, 0o600)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		hash := sha256.New()
-		buffer := bufio.NewWriterSize(io.MultiWriter(file, hash), 64<<10)
-		err = withDir(b.Dir, func(t workspace.Tree) error {
-			b.Commit = t.Commit()
-			return t.Save(buffer)
-		})
-		if err := errors.Join(err, buffer.Flush()); err != nil {
-			return err
-		}
-		b.SHA256 = hex.EncodeToString(hash.Sum(nil))
-		b.Size, _ = file.Seek(0, io.SeekCurrent)                    // which cannot fail
-		note, _ := json.Marshal(storedBaseline{baselineVersion, b}) // nor can this
-		return store.WriteFile(baselineNote, note, 0o600)
-	})
-	if errors.Is(err, unix.ENOSPC) {
-		err = errors.New("the workspace and a copy of it do not fit in the disk limit")
-	}
-	return b, err
-}
-
 func (w *workload) openWorkspace(req agent.OpenRequest) (dir string, err error) {
 	w.setWorkDir("/")
 	err = w.inside(func() error {
@@ -179,7 +92,8 @@ func (w *workload) openWorkspace(req agent.OpenRequest) (dir string, err error) 
 		if err := errors.Join(os.MkdirAll(req.Dir, 0o755), os.RemoveAll(agent.EvidenceDir)); err != nil {
 			return err
 		}
-		if dir, err = filepath.EvalSymlinks(req.Dir); dir == "/" {
+		dir, err = filepath.EvalSymlinks(req.Dir)
+		if dir == "/" {
 			return fmt.Errorf("%s is the root directory", req.Dir)
 		}
 		return err
@@ -189,26 +103,29 @@ func (w *workload) openWorkspace(req agent.OpenRequest) (dir string, err error) 
 	}
 	return dir, withDir(dir, func(t workspace.Tree) error {
 		if req.Clear {
-			if err := errors.Join(t.Revert(nil), t.RemoveAll(".git")); err != nil {
+			if err := t.Revert(nil); err != nil {
+				return err
+			}
+			if err := t.RemoveAll(".git"); err != nil {
 				return err
 			}
 		}
-		return w.own(t)
+		return w.chownTree(t)
 	})
 }
 
-// own gives a tree to the workload's user. It spares what is theirs already, since a
+// chownTree gives a tree to the workload's user. It skips what is theirs already, since a
 // change of owner copies a file out of the image.
-func (w *workload) own(t workspace.Tree) error {
-	give := func(name string, _ fs.DirEntry) (bool, error) {
+func (w *workload) chownTree(t workspace.Tree) error {
+	chown := func(name string, _ fs.DirEntry) (bool, error) {
 		info, err := t.Lstat(name)
 		if err == nil && int(info.Sys().(*syscall.Stat_t).Uid) != w.user.UID {
 			err = t.Lchown(name, w.user.UID, w.user.GID)
 		}
 		return true, err
 	}
-	_, err := give(".", nil)
-	return errors.Join(err, t.Walk(give))
+	_, err := chown(".", nil)
+	return errors.Join(err, t.Walk(chown))
 }
 
 func (w *workload) replayEvidence(dir string) error {
@@ -222,7 +139,10 @@ func (w *workload) replayEvidence(dir string) error {
 			if err := t.Replay(baseline, changes); err != nil {
 				return err
 			}
-			return errors.Join(withTree(filepath.Join(agent.EvidenceDir, agent.EvidenceFiles), t.Overlay), w.own(t))
+			if err := withTree(filepath.Join(agent.EvidenceDir, agent.EvidenceFiles), t.Overlay); err != nil {
+				return err
+			}
+			return w.chownTree(t)
 		})
 	})
 	return errors.Join(err, os.RemoveAll(agent.RootDir+agent.EvidenceDir))
@@ -231,11 +151,12 @@ func (w *workload) replayEvidence(dir string) error {
 func (w *workload) enterWorkDir(dir string) (resolved string, err error) {
 	w.setWorkDir(dir)
 	err = w.inside(func() error {
-		if resolved, err = filepath.EvalSymlinks(dir); err != nil {
+		resolved, err = filepath.EvalSymlinks(dir)
+		if err != nil {
 			resolved = dir // the command will fail, and say why
 		}
 		// In a clone of a running sandbox it is hidden already.
-		if _, err := os.Lstat(filepath.Join(baselineDir, baselineNote)); err == nil {
+		if _, err := os.Lstat(filepath.Join(baselineDir, baselineInfoFile)); err == nil {
 			return hide(baselineDir)
 		}
 		return nil
@@ -249,13 +170,13 @@ func (w *workload) setWorkDir(dir string) {
 	w.workDir = dir
 }
 
-// protect runs inside.
+// protect serves agent.Protect. It runs inside.
 func protect(req agent.ProtectRequest) error {
 	if req.ReadOnly {
 		return mount.Bind(req.Path, req.Path, unix.MOUNT_ATTR_RDONLY)
 	}
 	// Only a clone of a running sandbox has anything to undo.
-	if errors.Is(unix.Access(req.Path, unix.W_OK), unix.EROFS) {
+	if err := unix.Access(req.Path, unix.W_OK); errors.Is(err, unix.EROFS) {
 		return unix.Unmount(req.Path, unix.MNT_DETACH)
 	}
 	return nil

@@ -15,30 +15,30 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
-// workloadNamespaces are those that part the workload from the agent.
+// workloadNamespaces are those that separate the workload from the agent.
 const workloadNamespaces = unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
 
-type keeperOrders struct {
+type initConfig struct {
 	SharedMemory int64
 	Privileged   bool
 }
 
-// keep is the life of a keeper.
-func keep() error {
-	// Ignoring SIGCHLD has the kernel reap orphans for us. The three that we do
-	// hear are how reboot, halt and poweroff ask the first process to shut down.
+// runInit sets up the workload's namespaces, and waits to be killed or asked to shut down.
+func runInit() {
+	// With SIGCHLD ignored, the kernel reaps orphans for us. The three signals that we
+	// handle are how reboot, halt and poweroff ask the first process to shut down.
 	signal.Ignore()
 	shutdown := make(chan os.Signal, 1)
 	signal.Notify(shutdown, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2)
 
-	if obey(furnish) {
+	ready := runHelper(setUpNamespaces)
+	if ready {
 		<-shutdown
 	}
-	return nil
 }
 
-// furnish gives the workload's namespaces their root filesystem and name.
-func furnish(orders keeperOrders) error {
+// setUpNamespaces gives the workload's namespaces their root filesystem and name.
+func setUpNamespaces(config initConfig) error {
 	if err := mount.Detach(); err != nil {
 		return err
 	}
@@ -57,19 +57,22 @@ func furnish(orders keeperOrders) error {
 			}
 		}
 	}
-	var err error
-	if orders.Privileged {
-		err = mountWholeGuest(orders.SharedMemory)
-	} else {
-		err = errors.Join(mountProc(), mountSys(), mountDev(orders.SharedMemory))
+	mountAll := mountUnprivileged
+	if config.Privileged {
+		mountAll = mountPrivileged
 	}
-	if err != nil {
+	if err := mountAll(config.SharedMemory); err != nil {
 		return err
 	}
 	if err := unix.Sethostname([]byte(hostname)); err != nil {
 		return fmt.Errorf("set host name: %w", err)
 	}
 	return mount.Pivot(".")
+}
+
+// mountUnprivileged mounts /proc, /sys and /dev, with their dangerous parts hidden or read-only.
+func mountUnprivileged(sharedMemory int64) error {
+	return errors.Join(mountProc(), mountSys(), mountDev(sharedMemory))
 }
 
 func mountProc() error {
@@ -116,7 +119,7 @@ func mountDev(sharedMemory int64) error {
 	if err := mount.New("tmpfs", "tmpfs", "dev", mount.DataOnly, "mode=755,size=1m,nr_inodes=1k"); err != nil {
 		return err
 	}
-	err := completeDev(sharedMemory)
+	err := mountDevExtras(sharedMemory)
 	for _, device := range agent.Devices() {
 		// Read-only protects the node's mode and owner. The device still takes writes.
 		err = errors.Join(err, mount.Bind(device, "."+device, unix.MOUNT_ATTR_RDONLY))
@@ -124,8 +127,8 @@ func mountDev(sharedMemory int64) error {
 	return err
 }
 
-// completeDev adds what is not a device node.
-func completeDev(sharedMemory int64) error {
+// mountDevExtras adds the parts of /dev that are not device nodes.
+func mountDevExtras(sharedMemory int64) error {
 	err := errors.Join(
 		mount.New("devpts", "devpts", "dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
 		mount.New("tmpfs", "shm", "dev/shm", mount.DataOnly, fmt.Sprintf("mode=1777,size=%d", sharedMemory)),

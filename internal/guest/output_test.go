@@ -14,18 +14,18 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-func TestReplayGivesAReaderEverythingAndALatecomerTheEnd(t *testing.T) {
+func TestAReaderGetsAllOutputAndALaterOneTheEnd(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for range 100 {
-		r := newReplay()
-		early, done := r.join(0), make(chan error)
+		r := newOutputBuffer()
+		early, done := r.addReader(0), make(chan error)
 		var got, want [2]bytes.Buffer
 		go func() { done <- r.copyTo(t.Context(), early, process.IO{Stdout: &got[0], Stderr: &got[1]}) }()
 
 		var all []byte
 		for i := range random.IntN(50) {
 			data, stream := bytes.Repeat([]byte{byte(i)}, 1+random.IntN(1<<random.IntN(16))), random.IntN(2)
-			_, _ = replayWriter{r, stream == 1}.Write(data)
+			_, _ = outputWriter{r, stream == 1}.Write(data)
 			want[stream].Write(data)
 			all = append(all, data...)
 		}
@@ -35,21 +35,21 @@ func TestReplayGivesAReaderEverythingAndALatecomerTheEnd(t *testing.T) {
 		}
 
 		var end bytes.Buffer
-		err := r.copyTo(t.Context(), r.join(0), process.IO{Stdout: &end, Stderr: &end})
+		err := r.copyTo(t.Context(), r.addReader(0), process.IO{Stdout: &end, Stderr: &end})
 		if err != nil || !bytes.HasSuffix(all, end.Bytes()) || end.Len() < min(len(all), interact.MaxReplay) || end.Len() > 2*interact.MaxReplay {
 			t.Fatalf("%d of %d bytes were replayed (%v)", end.Len(), len(all), err)
 		}
 	}
 }
 
-func TestReplayWaitsForAStalledReaderUntilAnotherComes(t *testing.T) {
+func TestOutputWaitsForAStalledReaderUntilAnotherComes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const chunks, size = 100, 8 << 10
-		r := newReplay()
-		stalled := r.join(0)
+		r := newOutputBuffer()
+		stalled := r.addReader(0)
 		go func() {
 			for range chunks {
-				_, _ = replayWriter{replay: r}.Write(make([]byte, size))
+				_, _ = outputWriter{outputBuffer: r}.Write(make([]byte, size))
 			}
 			r.close()
 		}()
@@ -60,7 +60,7 @@ func TestReplayWaitsForAStalledReaderUntilAnotherComes(t *testing.T) {
 
 		var got bytes.Buffer
 		began := time.Now()
-		if err := r.copyTo(t.Context(), r.join(0), process.IO{Stdout: &got}); err != nil || got.Len() != chunks*size || time.Since(began) != maxLag {
+		if err := r.copyTo(t.Context(), r.addReader(0), process.IO{Stdout: &got}); err != nil || got.Len() != chunks*size || time.Since(began) != maxLag {
 			t.Errorf("the second reader got %d bytes in %s (%v)", got.Len(), time.Since(began), err)
 		}
 		if err := r.copyTo(t.Context(), stalled, process.IO{Stdout: io.Discard}); !errors.Is(err, wire.Limit) {

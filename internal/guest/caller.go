@@ -1,0 +1,72 @@
+package guest
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+)
+
+// A caller is the user of the workload as whom an operation is done.
+type caller struct {
+	account
+	workDir string
+	names   *names // loaded when first needed
+}
+
+// lookUpCaller finds the user that an operation names. It runs inside. Only a task that
+// runs as root may name another, since any other user was chosen to confine the task.
+func (w *workload) lookUpCaller(user string) (*caller, error) {
+	c := &caller{account: w.user, workDir: w.workDir}
+	if user != "" {
+		asked, err := lookUpAccount(user)
+		switch {
+		case err != nil:
+			return nil, wire.UnknownUser.Errorf("%v", err)
+		case w.user.UID == 0:
+			c.account = asked
+		case asked.UID != w.user.UID || !slices.Contains(w.user.Groups, asked.GID):
+			return nil, wire.Permission.Errorf(
+				"user %q is refused: the task runs as user %d, and only a task that runs as root can act as another", user, w.user.UID)
+		}
+	}
+	if c.workDir == "/" {
+		if home, err := os.Stat(c.Home); err == nil && home.IsDir() {
+			c.workDir = c.Home
+		}
+	}
+	return c, nil
+}
+
+// resolve makes a path absolute.
+func (c *caller) resolve(path string) string {
+	switch {
+	case path == "~" || strings.HasPrefix(path, "~/"):
+		return filepath.Join(c.Home, path[1:])
+	case filepath.IsAbs(path):
+		return filepath.Clean(path)
+	}
+	return filepath.Join(c.workDir, path)
+}
+
+// asUser runs f inside, with no more rights than a command of that user has. So the kernel
+// decides what f may do, wherever links lead. The agent is not in the /proc that f sees,
+// and init cannot be reached without CAP_SYS_PTRACE.
+func (w *workload) asUser(user string, f func(*caller) error) error {
+	return w.inside(func() error {
+		if err := limitCapabilities(); err != nil { // first, as /etc/passwd may be a link too
+			return fmt.Errorf("limit capabilities: %w", err)
+		}
+		c, err := w.lookUpCaller(user)
+		if err != nil {
+			return err
+		}
+		if err := changeUser(c.account); err != nil {
+			return wire.UnknownUser.Errorf("become user %d: %v", c.UID, err)
+		}
+		return f(c)
+	})
+}
