@@ -44,7 +44,10 @@ type node struct {
 	releases, jobs   int64  // how many so far
 }
 
-func startNode(t *testing.T) *node {
+func startNode(t *testing.T) *node { return startNodeFrom(t, testbed.Paddock(t)) }
+
+// startNodeFrom starts a node whose first release is the given program.
+func startNodeFrom(t *testing.T, first string) *node {
 	n := &node{built: testbed.Paddock(t)}
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
@@ -52,7 +55,7 @@ func startNode(t *testing.T) *node {
 	must(t, err)
 	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
 	n.installed = filepath.Join(dir, "paddock")
-	n.install(t)
+	n.installFrom(t, first)
 
 	t.Setenv("PADDOCK_BIN", n.installed)
 	n.Cluster, err = cluster.Start(t.Context(), map[string]string{"tests.hcl": nodePolicy})
@@ -72,10 +75,12 @@ func startNode(t *testing.T) *node {
 
 // install renames the next release over the plugin, as a package manager does. Each is
 // the built program with one more byte at its end.
-func (n *node) install(t *testing.T) {
+func (n *node) install(t *testing.T) { n.installFrom(t, n.built) }
+
+func (n *node) installFrom(t *testing.T, program string) {
 	t.Helper()
 	n.releases++
-	built, err := os.Open(n.built)
+	built, err := os.Open(program)
 	must(t, err)
 	defer built.Close()
 	// A child that was forked meanwhile would hold the file open for writing, and so busy.

@@ -1,6 +1,7 @@
 //go:build e2e
 
-// Package upgrade_test replaces the plugin's file under the tasks of a real Nomad.
+// Package upgrade_test replaces the plugin's file under the tasks of a real Nomad, and opens
+// what an earlier release stored.
 package upgrade_test
 
 import (
