@@ -68,20 +68,24 @@ func fetch(remote *git.Remote, ref string) (name plumbing.ReferenceName, fetched
 	}
 	const detached = "refs/remotes/origin/HEAD"
 	if plumbing.IsHash(ref) {
-		if err = shallow(ref, detached); errors.Is(err, git.ErrExactSHA1NotSupported) {
+		err := shallow(ref, detached)
+		if errors.Is(err, git.ErrExactSHA1NotSupported) {
 			err = remote.Fetch(&git.FetchOptions{Tags: git.AllTags})
 		}
 		return "", ref, err
 	}
 
-	if name, err = find(remote, cmp.Or(ref, "HEAD")); err != nil {
+	name, err = find(remote, cmp.Or(ref, "HEAD"))
+	if err != nil {
 		return "", "", err
 	}
-	switch fetched = detached; {
+	switch {
 	case name.IsBranch():
 		fetched = plumbing.NewRemoteReferenceName(git.DefaultRemoteName, name.Short()).String()
 	case name.IsTag():
 		fetched = name.String()
+	default:
+		fetched = detached
 	}
 	return name, fetched, shallow(name.String(), fetched)
 }

@@ -82,21 +82,21 @@ func (u upgrade) testRecord(t *testing.T) {
 		git -c user.name=Test -c user.email=test@example.test commit -qm first`, repo).Want(0)
 	u.old.run(t, "run", u.flags("--workspace", repo, "--record", dir, "--", "sh", "-c", "echo after >notes")...).Want(0)
 
-	u.current.run(t, "audit verify", dir).Want(0)
-	u.current.run(t, "audit show", dir).Want(0, "echo after")
+	run(t, u.current.program, "audit", "verify", dir).Want(0)
+	run(t, u.current.program, "audit", "show", dir).Want(0, "echo after")
 	u.wantReport(t, dir, "echo after")
-	u.current.run(t, "apply", "--repo", repo, "--branch", "fix", dir).Want(0)
+	run(t, u.current.program, "apply", "--repo", repo, "--branch", "fix", dir).Want(0)
 	run(t, "git", "-C", repo, "show", "fix:notes").Want(0, "after\n")
 
 	// The control: the same check fails on a record that has been changed.
 	run(t, "sed", "-i", "s/echo after/echo other/", filepath.Join(dir, "audit.jsonl")).Want(0)
-	u.current.run(t, "audit verify", dir).Want(1)
+	run(t, u.current.program, "audit", "verify", dir).Want(1)
 }
 
 func (u upgrade) wantReport(t *testing.T, dir, phrase string) {
 	t.Helper()
 	page := filepath.Join(t.TempDir(), "report.html")
-	u.current.run(t, "report", "--output", page, dir).Want(0)
+	run(t, u.current.program, "report", "--output", page, dir).Want(0)
 	html, err := os.ReadFile(page)
 	must(t, err)
 	must(t, lacking(string(html), phrase))
@@ -137,7 +137,7 @@ func (u upgrade) testMemorySnapshot(t *testing.T) {
 	recordDir := filepath.Join(dir, "record")
 	u.current.run(t, "run", "--snapshot", "again", "--record", recordDir, "--input", filepath.Join(dir, "in")+":/input",
 		"--", "sh", "-c", askServer+"; cat /copied /input").Want(0, "count 43\ncopied\ncopied\n")
-	u.current.run(t, "audit show", "--source", "guest", "--type", "exec", recordDir).Want(0, "cat /answer")
+	run(t, u.current.program, "audit", "show", "--source", "guest", "--type", "exec", recordDir).Want(0, "cat /answer")
 }
 
 func (u upgrade) testVolume(t *testing.T) {
@@ -189,7 +189,7 @@ func (u upgrade) testNomadTask(t *testing.T) {
 	awaited.wantCounting(t, 1)
 	awaited.do(t, "exec", "echo", "still here").Want(0, "still here\n")
 	dir := awaited.end(t, "exit 7", record.Exited, 7)
-	cli{u.current.program, n.Nomad.StateDir}.run(t, "audit verify", dir).Want(0)
+	run(t, u.current.program, "audit", "verify", dir).Want(0)
 
 	must(t, stopped.Job.Stop())
 	e, err := stopped.Wait(t.Context())
@@ -199,5 +199,5 @@ func (u upgrade) testNomadTask(t *testing.T) {
 	if e.Result.ExitCode != 143 || e.Restarts != 0 {
 		t.Errorf("the stopped task has the outcome %s with status %d, and is %s", e.Result.Outcome, e.Result.ExitCode, e.State)
 	}
-	n.paddock(t, "report", "--output", filepath.Join(t.TempDir(), "report.html"), stopped.Alloc.ID).Want(0)
+	u.wantReport(t, e.Record, "143")
 }

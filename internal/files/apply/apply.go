@@ -63,7 +63,8 @@ func (p Patch) Apply(ctx context.Context, o Options) error {
 		return err
 	}
 	if o.Worktree != "" {
-		if o.Worktree, err = filepath.Abs(o.Worktree); err != nil {
+		o.Worktree, err = filepath.Abs(o.Worktree)
+		if err != nil {
 			return err
 		}
 		if entries, _ := os.ReadDir(o.Worktree); len(entries) > 0 {
@@ -74,9 +75,10 @@ func (p Patch) Apply(ctx context.Context, o Options) error {
 	if err != nil {
 		return err
 	}
-	if _, err = r.git(nil, "branch", "--no-track", "--", o.Branch, commit); err == nil && o.Worktree != "" {
-		_, err = r.git(nil, "worktree", "add", "--quiet", "--", o.Worktree, o.Branch)
+	if _, err := r.git(nil, "branch", "--no-track", "--", o.Branch, commit); err != nil || o.Worktree == "" {
+		return err
 	}
+	_, err = r.git(nil, "worktree", "add", "--quiet", "--", o.Worktree, o.Branch)
 	return err
 }
 
@@ -132,7 +134,7 @@ func (p Patch) build(r repo, base, prefix string, o Options) (string, error) {
 		if e, found := r.uncommitted(name, h, before[name]); found {
 			uncommitted[name], before[name] = e, e
 		}
-		// Git would keep the mode that the file has, for which nobody was asked.
+		// Git would keep the file executable, and the patch has not flagged it as such.
 		if before[name].mode == "100755" && h.Old == patch.Regular && h.New == patch.Regular {
 			return "", fmt.Errorf("the patch does not fit, and nothing was changed: %q is executable, and the patch says that it is not", name)
 		}
@@ -144,7 +146,8 @@ func (p Patch) build(r repo, base, prefix string, o Options) (string, error) {
 		if err := r.update(uncommitted); err != nil {
 			return "", err
 		}
-		if base, err = r.commit(base, "Uncommitted changes that the sandbox started from\n"); err != nil {
+		base, err = r.commit(base, "Uncommitted changes that the sandbox started from\n")
+		if err != nil {
 			return "", err
 		}
 	}
@@ -162,9 +165,9 @@ func (p Patch) build(r repo, base, prefix string, o Options) (string, error) {
 	return r.commit(base, o.Message)
 }
 
-// uncommitted finds a file in the work tree, if that and not the base is what the sandbox
-// was given. Content is taken only if the patch names it by its hash: otherwise a patch could
-// have any file committed, such as one that was withheld.
+// uncommitted returns the work tree's version of a file, if the sandbox started from that
+// and not from the committed one. The patch must name the content by its hash. Otherwise it
+// could get any file committed, such as one that was withheld from the sandbox.
 func (r repo) uncommitted(name string, h patch.Header, committed entry) (e entry, found bool) {
 	e.mode = fmt.Sprintf("%o", h.Old)
 	if committed == (entry{e.mode, h.OldID}) || h.OldID == "" {
@@ -181,7 +184,8 @@ func (r repo) uncommitted(name string, h patch.Header, committed entry) (e entry
 			return nil
 		}
 		id, err := v.ID()
-		if found = err == nil && id == h.OldID && v.Mode == h.Old; found {
+		found = err == nil && id == h.OldID && v.Mode == h.Old
+		if found {
 			e.id, err = r.git(v.Reader(), "hash-object", "-w", "--stdin")
 		}
 		return err

@@ -38,9 +38,11 @@ func openRepo(ctx context.Context, dir string) (r repo, prefix string, err error
 		}
 		r.env = append(r.env, "HOME="+home, "XDG_CONFIG_HOME=")
 	}
-	if prefix, err = r.git(nil, "rev-parse", "--show-prefix"); err == nil {
-		r.dir, err = r.git(nil, "rev-parse", "--show-toplevel")
+	prefix, err = r.git(nil, "rev-parse", "--show-prefix")
+	if err != nil {
+		return r, "", err
 	}
+	r.dir, err = r.git(nil, "rev-parse", "--show-toplevel")
 	return r, prefix, err
 }
 
@@ -48,12 +50,12 @@ func openRepo(ctx context.Context, dir string) (r repo, prefix string, err error
 func (r repo) git(stdin io.Reader, args ...string) (string, error) {
 	safe := []string{"-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "submodule.recurse=false", "-c", "core.splitIndex=false"}
 	cmd := exec.CommandContext(r.ctx, "git", slices.Concat(safe, args)...)
-	var complaint bytes.Buffer
-	cmd.Dir, cmd.Env, cmd.Stdin, cmd.Stderr = r.dir, r.env, stdin, &complaint
+	var stderr bytes.Buffer
+	cmd.Dir, cmd.Env, cmd.Stdin, cmd.Stderr = r.dir, r.env, stdin, &stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: r.owner}
 	out, err := cmd.Output()
-	if err != nil && complaint.Len() > 0 {
-		return "", fmt.Errorf("git %s: %.2000s", args[0], bytes.TrimSpace(complaint.Bytes()))
+	if err != nil && stderr.Len() > 0 {
+		return "", fmt.Errorf("git %s: %.2000s", args[0], bytes.TrimSpace(stderr.Bytes()))
 	} else if err != nil {
 		return "", fmt.Errorf("git %s: %w", args[0], err)
 	}

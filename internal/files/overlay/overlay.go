@@ -27,9 +27,9 @@ const (
 	opaqueMarker   = ".wh..wh..opq"
 )
 
-// Replaced returns the topmost directories that owe nothing to the same path in lower
-// layers, because they were made afresh or renamed. Only the host's or the guest's real
-// root can tell: to that of a user namespace, there seem to be none.
+// Replaced returns the topmost directories that hide the same path in lower layers,
+// because they were made afresh or renamed. It needs the host's or the guest's real root:
+// in a user namespace the attributes are invisible, and it finds none.
 func Replaced(ctx context.Context, upper string) (dirs []string, err error) {
 	root, err := os.Open(upper)
 	if err != nil {

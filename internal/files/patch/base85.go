@@ -27,7 +27,9 @@ type lineEncoder struct {
 func (e *lineEncoder) Write(p []byte) (written int, err error) {
 	for written < len(p) && err == nil {
 		n := copy(e.pending[e.n:], p[written:])
-		if written, e.n = written+n, e.n+n; e.n == len(e.pending) {
+		written += n
+		e.n += n
+		if e.n == len(e.pending) {
 			err = e.flush()
 		}
 	}
@@ -65,12 +67,16 @@ type lineDecoder struct {
 
 func (d *lineDecoder) Read(p []byte) (int, error) {
 	if len(d.rest) == 0 && !d.done {
-		var err error
-		if line := d.r.take(); line == "\n" {
+		line := d.r.nextLine()
+		if line == "\n" {
 			d.done = true
-		} else if d.rest, err = decodeLine(line); err != nil {
+			return 0, io.EOF
+		}
+		data, err := decodeLine(line)
+		if err != nil {
 			return 0, err
 		}
+		d.rest = data
 	}
 	if d.done {
 		return 0, io.EOF
@@ -93,7 +99,8 @@ func decodeLine(line string) ([]byte, error) {
 		var v int64
 		for i := range 5 {
 			digit := strings.IndexByte(digits, text[i])
-			if v = v*85 + int64(digit); digit < 0 || v > math.MaxUint32 {
+			v = v*85 + int64(digit)
+			if digit < 0 || v > math.MaxUint32 {
 				return nil, errBinary
 			}
 		}

@@ -37,7 +37,7 @@ func NewReader(r io.Reader) *Reader {
 		return 0, nil, nil
 	})
 	p := &Reader{scanner: scanner}
-	p.take()
+	p.nextLine()
 	return p
 }
 
@@ -45,33 +45,38 @@ func NewReader(r io.Reader) *Reader {
 func (r *Reader) Each(visit func(Header) error) error {
 	for r.line != "" {
 		if err := r.readHeader(); err != nil {
-			return r.locate(err)
+			return r.withLine(err)
 		}
 		if err := visit(r.header); err != nil {
 			return err
 		}
 		if r.unread {
 			if err := r.readBody(io.Discard, nil); err != nil {
-				return r.locate(err)
+				return r.withLine(err)
 			}
 		}
 	}
-	return r.locate(nil)
+	return r.withLine(nil)
 }
 
 // Apply writes the new content of the current file, given the old.
 func (r *Reader) Apply(w io.Writer, old io.Reader) error {
-	return r.locate(r.readBody(w, bufio.NewReader(old)))
+	return r.withLine(r.readBody(w, bufio.NewReader(old)))
 }
 
-func (r *Reader) locate(err error) error {
-	if err = cmp.Or(r.scanner.Err(), err); err != nil {
+// withLine adds the line number to an error. A failure to read takes precedence.
+func (r *Reader) withLine(err error) error {
+	if r.scanner.Err() != nil {
+		err = r.scanner.Err()
+	}
+	if err != nil {
 		return fmt.Errorf("line %d of the patch: %w", r.number, err)
 	}
 	return nil
 }
 
-func (r *Reader) take() (line string) {
+// nextLine returns the next line, and reads the one after it.
+func (r *Reader) nextLine() (line string) {
 	line, r.line = r.line, ""
 	if line != "" || r.number == 0 {
 		if r.scanner.Scan() {
@@ -86,7 +91,7 @@ func (r *Reader) take() (line string) {
 // the outcome. So git cannot read it in another way.
 func (r *Reader) readHeader() error {
 	var h Header
-	text := r.take()
+	text := r.nextLine()
 	names, ok := strings.CutPrefix(text, "diff --git ")
 	if !ok {
 		return errors.New("expected the start of a change")
@@ -100,7 +105,7 @@ func (r *Reader) readHeader() error {
 	field := func(prefix, format string, into ...any) {
 		if rest, ok := strings.CutPrefix(r.line, prefix); ok {
 			_, _ = fmt.Sscanf(rest, format, into...)
-			text += r.take()
+			text += r.nextLine()
 		}
 	}
 	var unchanged Mode
@@ -130,10 +135,12 @@ func (r *Reader) readBody(w io.Writer, old *bufio.Reader) error {
 	before, after := r.header.names()
 	switch r.line {
 	case binaryMark:
-		r.take()
+		r.nextLine()
 		return r.readBinary(w, old != nil)
 	case before:
-		if r.take(); r.take() != after || !strings.HasPrefix(r.line, "@@ ") {
+		r.nextLine()
+		second := r.nextLine()
+		if second != after || !strings.HasPrefix(r.line, "@@ ") {
 			return errors.New("the names of a change are malformed")
 		}
 		for done := 0; strings.HasPrefix(r.line, "@@ "); {
@@ -151,7 +158,7 @@ func (r *Reader) readBody(w io.Writer, old *bufio.Reader) error {
 
 func (r *Reader) readBinary(w io.Writer, inflate bool) error {
 	const maxBinary = 1<<31 - 1 // git holds them all in memory, however well they compress
-	line := r.take()
+	line := r.nextLine()
 	size, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(line, "literal "), "\n"), 10, 64)
 	if err != nil || line != fmt.Sprintf("literal %d\n", size) || size < 0 {
 		return errBinary
@@ -173,39 +180,40 @@ func (r *Reader) readBinary(w io.Writer, inflate bool) error {
 	return err
 }
 
-// readHunk keeps done at the number of old lines that have been dealt with.
+// readHunk applies one hunk. Done counts the lines of old that have been read.
 func (r *Reader) readHunk(w io.Writer, old *bufio.Reader, done *int) error {
 	const format = "@@ -%d,%d +%d,%d @@\n"
 	var oldStart, oldLeft, newStart, newLeft int
-	line := r.take()
+	line := r.nextLine()
 	if _, err := fmt.Sscanf(line, format, &oldStart, &oldLeft, &newStart, &newLeft); err != nil || line != fmt.Sprintf(format, oldStart, oldLeft, newStart, newLeft) {
 		return errors.New("the header of a hunk is malformed")
 	}
-	misfit := fmt.Errorf("the change does not fit %.200q", r.header.Path)
+	mismatch := fmt.Errorf("the change does not fit %.200q", r.header.Path)
 	for ; old != nil && *done < oldStart-1; *done++ {
 		kept, err := old.ReadString('\n')
 		if err != nil {
-			return misfit
+			return mismatch
 		}
 		if _, err := io.WriteString(w, kept); err != nil {
 			return err
 		}
 	}
 	for oldLeft != 0 || newLeft != 0 {
-		line := r.take()
+		line := r.nextLine()
 		if strings.IndexAny(line, " -+") != 0 || oldLeft < 0 || newLeft < 0 {
 			return errors.New("a hunk is not as long as it says")
 		}
 		kind, text := line[0], line[1:]
 		if r.line == noNewline {
-			r.take()
+			r.nextLine()
 			text = strings.TrimSuffix(text, "\n")
 		}
 		if kind != '+' {
-			oldLeft, *done = oldLeft-1, *done+1
+			oldLeft--
+			*done++
 			if old != nil {
 				if had, _ := old.ReadString('\n'); had != text {
-					return misfit
+					return mismatch
 				}
 			}
 		}

@@ -11,7 +11,7 @@ import (
 	"github.com/rogpeppe/go-internal/diff"
 )
 
-// A larger file is written as binary, which takes no memory to speak of.
+// A larger file is written as binary, which is streamed and so takes little memory.
 const (
 	maxText  = 2 << 20
 	maxLines = 100_000
@@ -26,10 +26,12 @@ const (
 // a file, or the reverse, takes two changes.
 func Write(w io.Writer, path string, before, after Version) (err error) {
 	h := Header{Path: path, Old: before.Mode, New: after.Mode}
-	if h.OldID, err = before.ID(); err != nil {
+	h.OldID, err = before.ID()
+	if err != nil {
 		return err
 	}
-	if h.NewID, err = after.ID(); err != nil {
+	h.NewID, err = after.ID()
+	if err != nil {
 		return err
 	}
 	if _, err := io.WriteString(w, h.String()); err != nil || h.OldID == h.NewID || before.Size+after.Size == 0 {
@@ -47,7 +49,7 @@ func Write(w io.Writer, path string, before, after Version) (err error) {
 	return writeBinary(w, after)
 }
 
-// ID returns the name of the blob that git would make. It protects nothing.
+// ID returns the name of the blob that git would make. It is not relied on for security.
 func (v Version) ID() (string, error) {
 	if v.Mode == Absent {
 		return strings.Repeat("0", 2*sha1.Size), nil

@@ -32,14 +32,15 @@ type Visitor func(name string, f *os.File, info fs.FileInfo) error
 // link, and leaves the directories on which something is mounted empty.
 func Walk(ctx context.Context, root *os.File, visit Visitor) error {
 	var entries int
-	var home uint64
+	var rootMount uint64
 	var walk func(name string, f *os.File) error
 	walk = func(name string, f *os.File) error {
-		if entries++; entries > MaxEntries || strings.Count(name, "/") > MaxDepth {
+		entries++
+		if entries > MaxEntries || strings.Count(name, "/") > MaxDepth {
 			return fmt.Errorf("the directory exceeds the limit of %d entries or %d levels", MaxEntries, MaxDepth)
 		}
 		info, err := f.Stat()
-		if err = errors.Join(err, ctx.Err()); err != nil {
+		if err := errors.Join(err, ctx.Err()); err != nil {
 			return err
 		}
 		if err := visit(name, f, info); errors.Is(err, fs.SkipDir) {
@@ -52,8 +53,8 @@ func Walk(ctx context.Context, root *os.File, visit Visitor) error {
 			return &fs.PathError{Op: "statx", Path: name, Err: err}
 		}
 		if f == root {
-			home = st.Mnt_id
-		} else if st.Mnt_id != home {
+			rootMount = st.Mnt_id
+		} else if st.Mnt_id != rootMount {
 			return nil
 		}
 		children, err := Names(f)
@@ -176,11 +177,13 @@ func (w *Writer) Header(name string, f *os.File, info fs.FileInfo) (*tar.Header,
 	}
 	h.Name, h.Format, h.AccessTime, h.ChangeTime = name, tar.FormatPAX, time.Time{}, time.Time{}
 	if h.Typeflag == tar.TypeSymlink {
-		if h.Linkname, err = Readlink(f); err != nil {
+		h.Linkname, err = Readlink(f)
+		if err != nil {
 			return nil, err
 		}
 	}
-	if h.PAXRecords, err = w.xattrs(Path(f)); err != nil {
+	h.PAXRecords, err = w.xattrs(Path(f))
+	if err != nil {
 		return nil, fmt.Errorf("read extended attributes: %w", err)
 	}
 	return h, nil

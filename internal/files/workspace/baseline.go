@@ -3,7 +3,6 @@ package workspace
 import (
 	"archive/tar"
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -69,7 +68,7 @@ func (t Tree) compare(baseline Baseline, visit func(name string, before, after p
 	if err != nil {
 		return err
 	}
-	// What is not listed may still open, through a link that took a directory's place.
+	// Deletions go by the listing, since a deleted file may still open through a link that took a directory's place.
 	listed := map[string]bool{}
 	for _, name := range names {
 		listed[name] = true
@@ -86,7 +85,11 @@ func (t Tree) compare(baseline Baseline, visit func(name string, before, after p
 		err := t.Use(name, func(after patch.Version) error {
 			before := baseline[name]
 			if before.Mode != patch.Absent && after.Mode != patch.Absent && (before.Mode == patch.Link) != (after.Mode == patch.Link) {
-				return errors.Join(visit(name, before, patch.Version{}), visit(name, patch.Version{}, after))
+				// A change of type is a deletion and then an addition.
+				if err := visit(name, before, patch.Version{}); err != nil {
+					return err
+				}
+				return visit(name, patch.Version{}, after)
 			}
 			if c.same(before, after) {
 				return nil
@@ -102,7 +105,7 @@ func (t Tree) compare(baseline Baseline, visit func(name string, before, after p
 
 type comparer struct{ a, b [32 << 10]byte }
 
-// same takes what cannot be read for different, and so leaves the error to its next reader.
+// same treats a file that cannot be read as different. Whoever reads it next gets the error.
 func (c *comparer) same(a, b patch.Version) bool {
 	if a.Mode != b.Mode || a.Size != b.Size {
 		return false

@@ -22,7 +22,7 @@ type File struct {
 	SHA256 string
 }
 
-// Extract stores what a hostile guest made of [Selection.Gather] in an empty tree, as
+// Extract stores the archive of [Selection.Gather], which may be hostile, in an empty tree, as
 // private regular files. It stops at the first entry that is anything else or breaks the
 // selection, and returns the files that it has completed even then.
 func (s Selection) Extract(r io.Reader, into Tree) (files []File, err error) {
@@ -31,7 +31,8 @@ func (s Selection) Extract(r io.Reader, into Tree) (files []File, err error) {
 		if header.Typeflag != tar.TypeReg {
 			return fmt.Errorf("%.200q is not a regular file", header.Name)
 		}
-		if refusal := s.take(header.Name, header.Size); refusal != "" {
+		refusal := s.reserve(header.Name, header.Size)
+		if refusal != "" {
 			return fmt.Errorf("%.200q %s", header.Name, refusal)
 		}
 		name := strings.TrimPrefix(header.Name, "/")
@@ -62,7 +63,8 @@ func (t Tree) create(name string, content io.Reader) (sum string, err error) {
 	}
 	hash := sha256.New()
 	_, err = io.Copy(io.MultiWriter(file, hash), content)
-	if err = errors.Join(err, file.Close()); err != nil {
+	err = errors.Join(err, file.Close())
+	if err != nil {
 		_ = t.Remove(name)
 	}
 	return hex.EncodeToString(hash.Sum(nil)), err

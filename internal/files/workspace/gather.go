@@ -16,8 +16,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 )
 
-// A Selection says which regular files leave a sandbox. The guest goes by it, and the
-// host holds the guest to it.
+// A Selection says which regular files leave a sandbox. The guest applies it, and the
+// host checks what arrives against it.
 type Selection struct {
 	// Globs have * and ** and no other syntax. One that matches a directory takes all
 	// that is below it. A file is named as its glob is: absolutely, or from the working
@@ -30,8 +30,8 @@ type Selection struct {
 
 var onlyStars = strings.NewReplacer(`\`, `\\`, `?`, `\?`, `[`, `\[`, `]`, `\]`, `{`, `\{`, `}`, `\}`)
 
-// reaches reports whether a file is selected, or a directory may have one that is.
-func (s Selection) reaches(name string, isDir bool) bool {
+// selects reports whether a file is selected, or a directory may have one that is.
+func (s Selection) selects(name string, isDir bool) bool {
 	return slices.ContainsFunc(s.Globs, func(glob string) bool {
 		segments := strings.Split(onlyStars.Replace(path.Join(glob, "**")), "/")
 		if isDir {
@@ -49,19 +49,20 @@ func IsPlain(name string) bool {
 		!strings.ContainsFunc(name, func(r rune) bool { return unicode.IsControl(r) || r == utf8.RuneError })
 }
 
-// take counts a file against the bounds, or says why it cannot leave.
-func (s *Selection) take(name string, size int64) (refusal string) {
+// reserve counts a file against the bounds, or says why it cannot leave.
+func (s *Selection) reserve(name string, size int64) (refusal string) {
 	switch {
 	case !IsPlain(name):
 		return "has no plain name"
-	case !s.reaches(name, false):
+	case !s.selects(name, false):
 		return "was not asked for"
 	case s.Files == 0:
 		return "is over the limit on the number of files"
 	case size > s.Bytes:
 		return "is over the limit on their size"
 	}
-	s.Files, s.Bytes = s.Files-1, s.Bytes-size
+	s.Files--
+	s.Bytes -= size
 	return ""
 }
 
@@ -74,7 +75,8 @@ type Omissions struct {
 }
 
 func (o *Omissions) add(name, refusal string, regular bool) {
-	if o.Count++; o.First == "" || regular && !o.Lossy {
+	o.Count++
+	if o.First == "" || regular && !o.Lossy {
 		o.First = fmt.Sprintf("%.200q %s", name, refusal)
 	}
 	o.Lossy = o.Lossy || regular
@@ -86,18 +88,20 @@ func (s Selection) Gather(w io.Writer, dir, root Tree) (omitted Omissions, err e
 	archive := tar.NewWriter(w)
 	gather := func(t Tree, prefix string) error {
 		return t.Walk(func(name string, entry fs.DirEntry) (bool, error) {
-			if reached := s.reaches(prefix+name, entry.IsDir()); !reached || entry.IsDir() {
-				return reached, nil
+			if selected := s.selects(prefix+name, entry.IsDir()); !selected || entry.IsDir() {
+				return selected, nil
 			}
 			return false, t.Use(name, func(v patch.Version) error {
 				if v.Mode == patch.Absent || v.Mode == patch.Link {
 					omitted.add(prefix+name, "is not a regular file", false)
-				} else if refusal := s.take(prefix+name, v.Size); refusal != "" {
-					omitted.add(prefix+name, refusal, true)
-				} else {
-					return writeEntry(archive, prefix+name, int64(v.Mode&0o777), v)
+					return nil
 				}
-				return nil
+				refusal := s.reserve(prefix+name, v.Size)
+				if refusal != "" {
+					omitted.add(prefix+name, refusal, true)
+					return nil
+				}
+				return writeEntry(archive, prefix+name, int64(v.Mode&0o777), v)
 			})
 		})
 	}

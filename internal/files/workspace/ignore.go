@@ -10,7 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/bom"
 )
 
-// An Ignore answers for the ignore files of one name in a tree, as gitignore(5) says.
+// An Ignore applies the ignore files of one name in a tree, as gitignore(5) says.
 type Ignore struct {
 	tree  Tree
 	file  string
@@ -66,8 +66,8 @@ func (i *Ignore) matches(name string, isDir bool) bool {
 	return false
 }
 
-// notGit turns what is syntax to doublestar alone into text, and git's classes into ranges.
-var notGit = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, `{`, `\{`, `}`, `\}`,
+// toDoublestar escapes braces, which are plain text to git, and turns git's classes into ranges.
+var toDoublestar = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, `{`, `\{`, `}`, `\}`,
 	"[:digit:]", "0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9")
 
 func parseRules(text []byte) (rules []rule) {
@@ -86,7 +86,8 @@ func parseRules(text []byte) (rules []rule) {
 		if strings.HasSuffix(glob, "/**") {
 			glob += "/*" // what is inside, and not the directory itself
 		}
-		if r.glob = notGit.Replace(glob); doublestar.ValidatePattern(r.glob) {
+		r.glob = toDoublestar.Replace(glob)
+		if doublestar.ValidatePattern(r.glob) {
 			rules = append(rules, r)
 		}
 	}

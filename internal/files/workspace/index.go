@@ -7,7 +7,7 @@ import (
 )
 
 // Tracked returns what git's index lists, and whether that could be read in full. The
-// format is that of gitformat-index(5). Git's own readers trust the file, and this cannot.
+// format is that of gitformat-index(5). The file may be hostile, which libraries do not expect.
 func (t Tree) Tracked() (tracked Set, complete bool) {
 	const headerSize = 12
 	tracked = Set{}
@@ -25,7 +25,8 @@ func (t Tree) Tracked() (tracked Set, complete bool) {
 		if name == "" {
 			continue // a split index has it elsewhere
 		}
-		if room -= len(name); room < 0 || len(tracked) > 2*MaxFiles || !isInside(name) {
+		room -= len(name)
+		if room < 0 || len(tracked) > 2*MaxFiles || !isInside(name) {
 			return tracked, false
 		}
 		tracked.Add(name)
@@ -51,7 +52,8 @@ func (r *indexReader) next() bool {
 	}
 	if r.version == 4 { // it says how much to drop of the last name, in two bytes at most
 		drop := int(r.rest[start])
-		if start++; drop >= 0x80 {
+		start++
+		if drop >= 0x80 {
 			drop = (drop-0x80+1)<<7 + int(r.rest[start])
 			start++
 		}

@@ -17,17 +17,23 @@ import (
 func (t Tree) Revert(baseline Baseline) error {
 	var differing []string
 	err := t.compare(baseline, func(name string, _, after patch.Version) error {
-		if differing = append(differing, name); after.Mode == patch.Absent {
+		differing = append(differing, name)
+		if after.Mode == patch.Absent {
 			return nil
 		}
 		return t.delete(name)
 	})
+	if err != nil {
+		return err
+	}
 	for _, name := range differing {
-		if v, ok := baseline[name]; ok && err == nil {
-			err = t.restore(name, v)
+		if v, ok := baseline[name]; ok {
+			if err := t.restore(name, v); err != nil {
+				return err
+			}
 		}
 	}
-	return err
+	return nil
 }
 
 // Replay makes the tree the baseline plus a patch.
@@ -53,8 +59,10 @@ func (t Tree) delete(name string) error {
 	if err := t.Remove(name); err != nil {
 		return err
 	}
-	for dir := path.Dir(name); dir != "." && t.Remove(dir) == nil; {
-		dir = path.Dir(dir)
+	for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
+		if err := t.Remove(dir); err != nil {
+			break // it is not empty
+		}
 	}
 	return nil
 }
@@ -70,12 +78,18 @@ func (t Tree) MakeDirs(name string) error {
 	if info, err := t.Lstat(name); err == nil && info.IsDir() {
 		return nil
 	}
-	return errors.Join(t.RemoveAll(name), t.Mkdir(name, 0o755))
+	if err := t.RemoveAll(name); err != nil {
+		return err
+	}
+	return t.Mkdir(name, 0o755)
 }
 
 // put replaces whatever has that name.
 func (t Tree) put(name string, mode patch.Mode, fill func(io.Writer) error) error {
-	if err := errors.Join(t.MakeDirs(path.Dir(name)), t.RemoveAll(name)); err != nil {
+	if err := t.MakeDirs(path.Dir(name)); err != nil {
+		return err
+	}
+	if err := t.RemoveAll(name); err != nil {
 		return err
 	}
 	if mode == patch.Link {
@@ -89,8 +103,15 @@ func (t Tree) put(name string, mode patch.Mode, fill func(io.Writer) error) erro
 	if err != nil {
 		return err
 	}
+	defer file.Close()
 	buffer := bufio.NewWriter(file)
-	return errors.Join(fill(buffer), buffer.Flush(), file.Close())
+	if err := fill(buffer); err != nil {
+		return err
+	}
+	if err := buffer.Flush(); err != nil {
+		return err
+	}
+	return file.Close()
 }
 
 type linkTarget struct{ text strings.Builder }

@@ -70,7 +70,8 @@ func addToPKCS12(store []byte, alias string, certificate []byte) ([]byte, error)
 	if err != nil {
 		return nil, err
 	}
-	if file.AuthSafe.Content, err = asn1.Marshal(append(safes, asn1.RawValue{FullBytes: safe})); err != nil {
+	file.AuthSafe.Content, err = asn1.Marshal(append(safes, asn1.RawValue{FullBytes: safe}))
+	if err != nil {
 		return nil, err
 	}
 	return asn1.Marshal(file)

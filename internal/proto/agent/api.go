@@ -28,13 +28,13 @@ const (
 	// OverSerial: in a VM. The channel is the virtio port named SerialPort.
 	OverSerial = "virtio-serial"
 	// InNamespace: on the host. The channel is descriptor 3, the second argument
-	// counts the doors to the workload's cgroup that follow it, and the root
+	// counts the descriptors after it, which join the workload's cgroup, and the root
 	// filesystem is mounted on RootDir.
 	InNamespace = "namespace"
 )
 
 // DoNothing is a first argument that makes the agent a program that only succeeds,
-// with which to try a sandbox out.
+// for a probe to run.
 const DoNothing = "true"
 
 // Where the agent finds things.
@@ -53,28 +53,30 @@ func Devices() []string {
 	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
 }
 
-// The operations, in the order of a sandbox's life.
+// The operations, in the order in which a supervisor calls them.
 const (
 	// Hello does nothing, and so shows that the agent is up.
 	Hello wire.Op[wire.None, wire.None] = "hello"
 	// Prepare makes the workload's namespaces, and does all else that is the same for
 	// every task of one shape. It comes once, and not at all to a VM that was restored.
 	Prepare wire.Op[PrepareRequest, wire.None] = "prepare"
-	// Setup fits those namespaces to a task. It comes before the rest, and once from
+	// Setup gives those namespaces their task. It comes before the rest, and once from
 	// each supervisor.
 	Setup wire.Op[SetupRequest, SetupResponse] = "setup"
 	// Trust adds PEM certificates to the image's authorities. Its response is followed by
 	// Stdin frames with others to stand in for the image's, and then by a second response.
 	Trust wire.Op[[]byte, wire.None] = "trust"
 	// Unpack goes on with a tar archive in Stdin frames, and ends with a None
-	// once the files are in place and belong to the workload's user.
+	// once the files are in place and belong to the workload's user. Unlike
+	// interact.Unpack it writes as root, and replaces whatever is in the way.
 	Unpack wire.Op[UnpackRequest, wire.None] = "unpack"
 	// WriteFile replaces a file.
 	WriteFile wire.Op[File, wire.None] = "write-file"
 	// Audit, in a VM only, goes on with an ebpf.Batch at least every
 	// ebpf.Heartbeat, until Finish.
 	Audit wire.Op[wire.None, wire.None] = "audit"
-	// Run starts a command, and goes on as package process describes.
+	// Run starts a command exactly as the task's own, and goes on as package process
+	// describes. Unlike with interact.Start, callers cannot list or attach to the command.
 	Run wire.Op[RunRequest, RunResponse] = "run"
 	// Signal signals the main command.
 	Signal wire.Op[syscall.Signal, wire.None] = "signal"
@@ -92,13 +94,14 @@ type PrepareRequest struct {
 
 	Layers           int
 	Audit, FullAudit bool
-	// AuditTypes spares the guest finding them among all its kernel's. It may be nil.
+	// AuditTypes are the kernel types that the audit needs. If they are nil, the guest
+	// finds them itself, which is slower.
 	AuditTypes []byte
 }
 
 // SetupRequest holds what all of a workload's commands have in common.
 type SetupRequest struct {
-	// Pids is for a VM; under namespace isolation the host sees to it.
+	// Pids is for a VM; under namespace isolation the host sets the limit.
 	Pids    int
 	Seccomp seccomp.Profile
 

@@ -70,7 +70,8 @@ func DialLoopback(ctx context.Context, port uint16) (*net.TCPConn, error) {
 	if !errors.Is(err, syscall.ECONNREFUSED) {
 		return conn, err
 	}
-	if conn, err = dial(netip.IPv6Loopback()); err != nil {
+	conn, err = dial(netip.IPv6Loopback())
+	if err != nil {
 		return nil, wire.NotListening.Errorf("nothing in the sandbox listens on port %d of localhost", port)
 	}
 	return conn, nil

@@ -1,7 +1,6 @@
 package interact
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"io/fs"
@@ -67,7 +66,10 @@ func (m MoveRequest) check() error {
 	if m.Path.Path == "" || m.To == "" {
 		return wire.Invalid.Errorf("a move needs two paths")
 	}
-	return cmp.Or(m.Path.check(), Path{Path: m.To}.check())
+	if err := m.Path.check(); err != nil {
+		return err
+	}
+	return Path{Path: m.To}.check()
 }
 
 // A ListRequest lists a directory, and those in it down to a depth of at least 1.
@@ -167,11 +169,12 @@ func (c Client) upload(ctx context.Context, op wire.Op[Path, wire.None], p Path,
 		_ = s.Close()
 	}()
 	frames := s.Writer(wire.Stdin)
-	if _, err = io.Copy(frames, content); err == nil {
+	_, err = io.Copy(frames, content)
+	if err == nil {
 		err = frames.Close()
 	}
 	if err != nil && len(answer) == 0 {
-		return FileInfo{}, s.explain(err)
+		return FileInfo{}, s.cause(err)
 	}
 	err = <-answer
 	return info, err

@@ -104,7 +104,7 @@ type stream struct {
 }
 
 func open[Request, Response any](ctx context.Context, c Client, op wire.Op[Request, Response], req Request) (Response, *stream, error) {
-	if err := Check(req); err != nil { // as the supervisor would, if it fitted in a frame
+	if err := Check(req); err != nil { // a request too large for a frame would get a worse error
 		var none Response
 		return none, nil, err
 	}
@@ -120,8 +120,8 @@ func (s *stream) Close() error {
 	return s.Stream.Close()
 }
 
-// explain returns the cause of an error that the stream gave.
-func (s *stream) explain(err error) error {
+// cause replaces a stream's error with the reason why its context ended, if it has.
+func (s *stream) cause(err error) error {
 	if err != nil && s.ctx.Err() != nil {
 		return context.Cause(s.ctx)
 	}
@@ -133,7 +133,7 @@ func (s *stream) receive(v any) error {
 	if err == io.EOF { //nolint:errorlint // never wrapped
 		err = io.ErrUnexpectedEOF
 	}
-	return s.explain(err)
+	return s.cause(err)
 }
 
 // A download is the Stdout frames of a stream.
@@ -147,5 +147,5 @@ func (s *stream) download() *download { return &download{s, s, s.Reader(wire.Std
 
 func (d *download) Read(p []byte) (int, error) {
 	n, err := d.frames.Read(p)
-	return n, d.s.explain(err)
+	return n, d.s.cause(err)
 }

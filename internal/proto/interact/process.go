@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// MaxProcesses is how many started processes a sandbox runs at once. It remembers
-	// those that have ended for as long as it has the room.
+	// MaxProcesses is how many started processes a sandbox runs at once. Those that have
+	// ended stay listed until their places are needed.
 	MaxProcesses = 64
 	// MaxReplay is how many bytes of each process's latest output are kept, at least.
 	MaxReplay = 64 << 10
@@ -39,8 +39,8 @@ type Command struct {
 	Tag string `json:"tag,omitempty"`
 	// Timeout, if positive, is how long it may run before it is killed.
 	Timeout time.Duration `json:"timeout_ns,omitempty"`
-	// Tied makes it its starter's: its input ends with the starter's, and it is killed
-	// when the starter lets go.
+	// Tied closes its input at the end of its starter's, and kills it when its starter
+	// hangs up.
 	Tied bool `json:"tied,omitempty"`
 }
 
@@ -65,7 +65,8 @@ func (c Command) check() error {
 	}
 	total := 0
 	for _, text := range texts {
-		switch total += len(text) + 1; {
+		total += len(text) + 1
+		switch {
 		case len(text) >= maxText:
 			return wire.Invalid.Errorf("an argument or variable is longer than the limit of 128 KiB: pass large input in a file")
 		case total > maxTotal:
@@ -83,7 +84,8 @@ func Abridge(argv []string, size int) (short []string, cut bool) {
 		if len(arg) >= size {
 			return append(short, strings.Clone(arg[:size])), true
 		}
-		short, size = append(short, arg), size-len(arg)-1
+		short = append(short, arg)
+		size -= len(arg) + 1
 	}
 	return short, false
 }
@@ -153,10 +155,10 @@ type Process struct {
 func (p *Process) Wait(stdio process.IO) (process.Exit, error) {
 	defer p.s.Close()
 	exit, err := process.Attach(p.s.ctx, p.s.Stream, stdio)
-	return exit, p.s.explain(err)
+	return exit, p.s.cause(err)
 }
 
-// Close lets go of the process, which goes on unless it is tied.
+// Close detaches from the process, which goes on unless it is tied.
 func (p *Process) Close() error { return p.s.Close() }
 
 // Start starts a process, and attaches to it.

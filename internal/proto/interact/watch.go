@@ -12,8 +12,8 @@ type WatchRequest struct {
 	Recursive bool `json:"recursive,omitempty"`
 	// Describe adds a FileInfo to the changes of files that still exist.
 	Describe bool `json:"describe,omitempty"`
-	// Keep has the watcher outlive its caller. One that nobody has asked for a minute
-	// gives way to a new one if there is no room.
+	// Keep has the watcher outlive its caller. If there is no room for a new watcher,
+	// one that nobody has read for a minute is removed.
 	Keep bool `json:"keep,omitempty"`
 }
 

@@ -32,7 +32,7 @@ func FuzzHostileGuest(f *testing.F) {
 		}
 
 		host := NewHost(recording{iotest.HalfReader(bytes.NewReader(sent))})
-		host.asked.Store(asked)
+		host.parking.Store(asked)
 		host.resumed <- struct{}{}
 		if got, _ := io.ReadAll(host); !bytes.Equal(got, want) {
 			t.Errorf("read %q, want %q", got, want)

@@ -1,7 +1,7 @@
 // Package link is the byte stream between a supervisor and the agent in a VM. It can
 // be parked: brought to a point at which no byte is on its way in either direction.
 // A VM that is saved then can go on over another connection, in another VMM, with
-// nothing lost or heard twice. Or it can be told that it is a clone, and start afresh.
+// nothing lost or repeated. Or it can be told that it is a clone, and start a new stream.
 //
 // Bytes travel in frames, each after its length. An empty frame from the host asks to
 // park, and one from the guest agrees. The host ends the parking with a single byte.
@@ -21,24 +21,24 @@ const headerSize = 4
 
 // The bytes that end a parking.
 const (
-	carryOn byte = iota + 1
-	startAfresh
+	resumeSame byte = iota + 1
+	resumeAsClone
 )
 
 // An end is what the two ends have in common. It has one reader.
 type end struct {
-	// pen is held to write, and for as long as the link is parked.
-	pen    chan struct{}
-	closed chan struct{}
-	once   sync.Once
-	unread uint32 // of the current frame
+	// writeLock is held to write, and for as long as the link is parked.
+	writeLock chan struct{}
+	closed    chan struct{}
+	once      sync.Once
+	unread    uint32 // of the current frame
 
 	mu   sync.Mutex
 	conn io.ReadWriteCloser
 }
 
 func newEnd(conn io.ReadWriteCloser) *end {
-	return &end{pen: make(chan struct{}, 1), closed: make(chan struct{}), conn: conn}
+	return &end{writeLock: make(chan struct{}, 1), closed: make(chan struct{}), conn: conn}
 }
 
 func (e *end) current() io.ReadWriteCloser {
@@ -56,11 +56,11 @@ func (e *end) replace(conn io.ReadWriteCloser) {
 	}
 }
 
-func (e *end) shut() { e.once.Do(func() { close(e.closed) }) }
+func (e *end) markClosed() { e.once.Do(func() { close(e.closed) }) }
 
-func (e *end) takePen() error {
+func (e *end) lockWrites() error {
 	select {
-	case e.pen <- struct{}{}:
+	case e.writeLock <- struct{}{}:
 		return nil
 	case <-e.closed:
 		return net.ErrClosed
@@ -78,24 +78,25 @@ func (e *end) Write(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
-	if err := e.takePen(); err != nil {
+	if err := e.lockWrites(); err != nil {
 		return 0, err
 	}
-	defer func() { <-e.pen }()
+	defer func() { <-e.writeLock }()
 	if err := e.writeFrame(p); err != nil {
 		return 0, err
 	}
 	return len(p), nil
 }
 
-// read calls park at each empty frame, and goes on if that succeeds.
+// read calls park at each empty frame, and reads on if that succeeds.
 func (e *end) read(p []byte, park func() error) (int, error) {
 	for e.unread == 0 {
 		var header [headerSize]byte
 		if _, err := io.ReadFull(e.current(), header[:]); err != nil {
 			return 0, err
 		}
-		if e.unread = binary.BigEndian.Uint32(header[:]); e.unread == 0 {
+		e.unread = binary.BigEndian.Uint32(header[:])
+		if e.unread == 0 {
 			if err := park(); err != nil {
 				return 0, err
 			}
@@ -109,7 +110,7 @@ func (e *end) read(p []byte, park func() error) (int, error) {
 // A Host is the supervisor's end. Something must be reading it.
 type Host struct {
 	*end
-	asked           atomic.Bool
+	parking         atomic.Bool
 	parked, resumed chan struct{}
 }
 
@@ -120,7 +121,7 @@ func NewHost(conn io.ReadWriteCloser) *Host {
 
 // Adopt is NewHost for a guest that was saved while it was parked by another host.
 func Adopt(conn io.ReadWriteCloser) (*Host, error) {
-	if _, err := conn.Write([]byte{startAfresh}); err != nil {
+	if _, err := conn.Write([]byte{resumeAsClone}); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return NewHost(conn), nil
@@ -128,7 +129,8 @@ func Adopt(conn io.ReadWriteCloser) (*Host, error) {
 
 func (h *Host) Read(p []byte) (int, error) {
 	return h.read(p, func() error {
-		if !h.asked.Swap(false) {
+		expected := h.parking.Swap(false)
+		if !expected {
 			return errors.New("the guest parked its link unasked")
 		}
 		h.parked <- struct{}{}
@@ -145,20 +147,26 @@ func (h *Host) Read(p []byte) (int, error) {
 // the link is of no more use.
 func (h *Host) Park(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { _ = h.Close() })()
-	err := h.takePen()
-	if err == nil {
-		h.asked.Store(true)
-		err = h.writeFrame(nil)
+	if err := h.park(); err != nil {
+		return errors.Join(context.Cause(ctx), err)
 	}
-	if err == nil {
-		select {
-		case <-h.parked:
-			return nil
-		case <-h.closed:
-			err = net.ErrClosed
-		}
+	return nil
+}
+
+func (h *Host) park() error {
+	if err := h.lockWrites(); err != nil {
+		return err
 	}
-	return errors.Join(context.Cause(ctx), err)
+	h.parking.Store(true)
+	if err := h.writeFrame(nil); err != nil {
+		return err
+	}
+	select {
+	case <-h.parked:
+		return nil
+	case <-h.closed:
+		return net.ErrClosed
+	}
 }
 
 // Resume ends a parking, over a new connection unless that is nil.
@@ -166,17 +174,17 @@ func (h *Host) Resume(conn io.ReadWriteCloser) error {
 	if conn != nil {
 		h.replace(conn)
 	}
-	if _, err := h.current().Write([]byte{carryOn}); err != nil {
+	if _, err := h.current().Write([]byte{resumeSame}); err != nil {
 		return err
 	}
 	h.resumed <- struct{}{}
-	<-h.pen
+	<-h.writeLock
 	return nil
 }
 
 // Close ends the link, parked or not.
 func (h *Host) Close() error {
-	h.shut()
+	h.markClosed()
 	return h.current().Close()
 }
 
@@ -203,15 +211,15 @@ func NewGuest(dial Dialer, cloned func(next *Guest)) (*Guest, error) {
 func (g *Guest) Read(p []byte) (int, error) { return g.read(p, g.park) }
 
 func (g *Guest) park() error {
-	if err := g.takePen(); err != nil {
+	if err := g.lockWrites(); err != nil {
 		return err
 	}
 	if err := g.writeFrame(nil); err != nil {
 		return err
 	}
-	var order [1]byte
+	var reply [1]byte
 	for {
-		if _, err := io.ReadFull(g.current(), order[:]); err == nil {
+		if _, err := io.ReadFull(g.current(), reply[:]); err == nil {
 			break
 		}
 		conn, err := g.dial() // we are in a new VMM
@@ -220,17 +228,17 @@ func (g *Guest) park() error {
 		}
 		g.replace(conn)
 	}
-	if order[0] == carryOn {
-		<-g.pen
+	if reply[0] == resumeSame {
+		<-g.writeLock
 		return nil
 	}
 	g.cloned(&Guest{newEnd(g.current()), g.dial, g.cloned})
-	g.shut()
+	g.markClosed()
 	return io.EOF
 }
 
 // Close leaves the connection open, since the next link may have it.
 func (g *Guest) Close() error {
-	g.shut()
+	g.markClosed()
 	return nil
 }

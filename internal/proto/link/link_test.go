@@ -18,19 +18,19 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// A rig is a guest that echoes, as do its clones.
-type rig struct{ calls chan io.ReadWriteCloser }
+// A fakeVMM is a guest that echoes, as do its clones.
+type fakeVMM struct{ calls chan io.ReadWriteCloser }
 
-// plug returns the host's end of the guest's next connection.
-func (r rig) plug() net.Conn {
+// connect returns the host's end of the guest's next connection.
+func (r fakeVMM) connect() net.Conn {
 	host, guest := net.Pipe()
 	r.calls <- guest
 	return host
 }
 
-func newRig(t *testing.T) (rig, net.Conn) {
-	r := rig{make(chan io.ReadWriteCloser, 1)}
-	conn := r.plug()
+func newFakeVMM(t *testing.T) (fakeVMM, net.Conn) {
+	r := fakeVMM{make(chan io.ReadWriteCloser, 1)}
+	conn := r.connect()
 	guest, err := NewGuest(func() (io.ReadWriteCloser, error) { return <-r.calls, nil }, echo)
 	must(t, err)
 	echo(guest)
@@ -59,7 +59,7 @@ func echo(g *Guest) {
 }
 
 func TestParkingLosesAndRepeatsNothing(t *testing.T) {
-	r, conn := newRig(t)
+	r, conn := newFakeVMM(t)
 	host := NewHost(conn)
 	defer host.Close()
 	sent := make([]byte, 1<<20)
@@ -82,7 +82,7 @@ func TestParkingLosesAndRepeatsNothing(t *testing.T) {
 		if round%2 == 0 {
 			must(t, host.Resume(nil))
 		} else {
-			must(t, host.Resume(r.plug()))
+			must(t, host.Resume(r.connect()))
 		}
 	}
 	if !bytes.Equal(<-echoed, sent) {
@@ -91,13 +91,13 @@ func TestParkingLosesAndRepeatsNothing(t *testing.T) {
 }
 
 func TestACloneStartsAfresh(t *testing.T) {
-	r, conn := newRig(t)
+	r, conn := newFakeVMM(t)
 	original := NewHost(conn)
 	go func() { _, _ = io.Copy(io.Discard, original) }()
 	_, err := original.Write(make([]byte, 1<<16))
 	must(t, errors.Join(err, original.Park(t.Context()), original.Close()))
 
-	clone, err := Adopt(r.plug())
+	clone, err := Adopt(r.connect())
 	must(t, err)
 	defer clone.Close()
 	_, err = clone.Write([]byte("hello"))

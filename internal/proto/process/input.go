@@ -8,25 +8,25 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// Input is sent against credit, which comes back as an empty Stdin frame for each
-// chunk that the command has taken. The serving side can therefore always read on,
+// Input has flow control: the serving side acknowledges each chunk that the command has
+// taken with an empty Stdin frame. That side can therefore always read on,
 // and notices a resize or a hang-up even if the command reads nothing.
 const (
 	chunkSize      = 32 << 10
 	chunksInFlight = 8
 )
 
-// sendInput takes a place in unpaid for each chunk of stdin that it sends.
-func sendInput(ctx context.Context, s *wire.Stream, stdin io.Reader, unpaid chan<- struct{}) {
+// sendInput adds a value to inFlight for each chunk that it sends, and so waits while that is full.
+func sendInput(ctx context.Context, s *wire.Stream, stdin io.Reader, inFlight chan<- struct{}) {
 	for chunk := make([]byte, chunkSize); stdin != nil; {
 		n, readErr := stdin.Read(chunk)
 		if n > 0 {
 			select {
-			case unpaid <- struct{}{}:
+			case inFlight <- struct{}{}:
 			case <-ctx.Done():
 				return
 			}
-			if s.WriteFrame(wire.Stdin, chunk[:n]) != nil {
+			if err := s.WriteFrame(wire.Stdin, chunk[:n]); err != nil {
 				return
 			}
 		}
@@ -41,7 +41,10 @@ func sendSizes(ctx context.Context, s *wire.Stream, sizes <-chan Size) {
 	for {
 		select {
 		case size, ok := <-sizes:
-			if !ok || s.Send(size) != nil {
+			if !ok {
+				return
+			}
+			if err := s.Send(size); err != nil {
 				return
 			}
 		case <-ctx.Done():
@@ -52,7 +55,7 @@ func sendSizes(ctx context.Context, s *wire.Stream, sizes <-chan Size) {
 
 // receiveInput returns when the stream ends.
 func receiveInput(s *wire.Stream, stdin io.WriteCloser, resize chan Size) {
-	chunks := make(chan []byte, chunksInFlight+1) // and the end
+	chunks := make(chan []byte, chunksInFlight+1) // the last is for the end of input
 	defer close(chunks)
 	go func() {
 		defer stdin.Close()
@@ -68,13 +71,16 @@ func receiveInput(s *wire.Stream, stdin io.WriteCloser, resize chan Size) {
 
 	for {
 		kind, payload, err := s.ReadFrame()
-		var size Size
 		switch {
 		case err != nil:
 			return
 		case kind == wire.Stdin:
 			chunks <- append([]byte{}, payload...)
-		case kind == wire.Message && json.Unmarshal(payload, &size) == nil:
+		case kind == wire.Message:
+			var size Size
+			if err := json.Unmarshal(payload, &size); err != nil {
+				continue
+			}
 			select {
 			case <-resize: // only the latest size matters
 			default:

@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// IO is a command's end of a conversation. Any field may be nil.
+// IO is a command's input and output. Any field may be nil.
 type IO struct {
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
@@ -36,7 +36,7 @@ type Exit struct {
 // Killed returns the Exit of a command that the given signal ended.
 func Killed(signal int) Exit { return Exit{Code: 128 + signal, Signal: signal} }
 
-func (e Exit) possible() bool {
+func (e Exit) valid() bool {
 	if e.Signal != 0 {
 		return e.Signal > 0 && e.Signal <= lastSignal && e == Killed(e.Signal)
 	}
@@ -51,18 +51,18 @@ func Attach(ctx context.Context, s *wire.Stream, stdio IO) (Exit, error) {
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = s.Close() })
 
-	unpaid := make(chan struct{}, chunksInFlight)
-	go sendInput(ctx, s, stdio.Stdin, unpaid)
+	inFlight := make(chan struct{}, chunksInFlight)
+	go sendInput(ctx, s, stdio.Stdin, inFlight)
 	go sendSizes(ctx, s, stdio.Resize)
 
-	exit, err := receiveOutput(s, stdio, unpaid)
+	exit, err := receiveOutput(s, stdio, inFlight)
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return exit, err
 }
 
-func receiveOutput(s *wire.Stream, stdio IO, unpaid <-chan struct{}) (Exit, error) {
+func receiveOutput(s *wire.Stream, stdio IO, inFlight <-chan struct{}) (Exit, error) {
 	outputs := map[wire.Kind]io.Writer{wire.Stdout: stdio.Stdout, wire.Stderr: stdio.Stderr}
 	for {
 		kind, payload, err := s.ReadFrame()
@@ -74,13 +74,13 @@ func receiveOutput(s *wire.Stream, stdio IO, unpaid <-chan struct{}) (Exit, erro
 		switch kind {
 		case wire.Message:
 			var exit Exit
-			if err := json.Unmarshal(payload, &exit); err != nil || !exit.possible() {
+			if err := json.Unmarshal(payload, &exit); err != nil || !exit.valid() {
 				return Exit{}, errors.New("the command's exit status is malformed")
 			}
 			return exit, nil
 		case wire.Stdin:
 			select {
-			case <-unpaid:
+			case <-inFlight:
 			default:
 				return Exit{}, errors.New("the command took input that it was not sent")
 			}

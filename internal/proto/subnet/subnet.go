@@ -6,7 +6,7 @@ package subnet
 import "net/netip"
 
 var (
-	// Link holds the two ends of the sandbox's only cable.
+	// Link holds the two ends of the sandbox's only network link.
 	Link = netip.MustParsePrefix("198.18.0.0/30")
 	// Gateway is the workload's router and name server.
 	Gateway = netip.MustParseAddr("198.18.0.1")

@@ -25,11 +25,11 @@ func (p *pull) fromArchive(ctx context.Context, file string) (Image, error) {
 		return Image{}, err
 	}
 	defer f.Close()
-	k := key("docker-archive", stamp(info))
-	if img, ok := p.recall(k); ok {
+	k := key("docker-archive", fileIdentity(info))
+	if img, ok := p.loadImage(k); ok {
 		return img, nil
 	}
-	j, err := p.begin(ctx, k, nil)
+	j, err := p.lockJob(ctx, k, nil)
 	if err != nil {
 		return Image{}, err
 	}
@@ -37,7 +37,7 @@ func (p *pull) fromArchive(ctx context.Context, file string) (Image, error) {
 	return p.cached(ctx, k, func() (Image, error) {
 		magic := make([]byte, 4)
 		if _, err := f.ReadAt(magic, 0); err == nil && (isGzip(magic) || isZstd(magic)) {
-			plain, err := j.scratch()
+			plain, err := scratchFile(j.dir)
 			if err != nil {
 				return Image{}, err
 			}
@@ -51,7 +51,7 @@ func (p *pull) fromArchive(ctx context.Context, file string) (Image, error) {
 		if err != nil {
 			return Image{}, fmt.Errorf("not a Docker archive: %w", err)
 		}
-		return p.fromMembers(ctx, a, stamp(info))
+		return p.fromMembers(ctx, a, fileIdentity(info))
 	})
 }
 
@@ -61,7 +61,7 @@ func expand(ctx context.Context, dst io.WriterAt, src io.Reader) error {
 		return err
 	}
 	defer r.Close()
-	_, err = io.Copy(io.NewOffsetWriter(dst, 0), newTally(ctx, r, nil))
+	_, err = io.Copy(io.NewOffsetWriter(dst, 0), newDigestReader(ctx, r, nil))
 	return err
 }
 

@@ -60,8 +60,8 @@ func group(blobs []*blob) [][]*blob {
 // filesystem returns the path of the filesystem that has the effect of blobs.
 //
 // Any image can claim the digests of a layer that somebody else pulled in private. So
-// a cached filesystem is given out only on a receipt, which shows that the same origin
-// once delivered the very bytes. Without one they are fetched and hashed again.
+// a cached filesystem is used only if there is a receipt, a file which shows that the same
+// origin once delivered these bytes. Without one they are fetched and hashed again.
 func (p *pull) filesystem(ctx context.Context, blobs []*blob) (string, error) {
 	var contents, claims []string
 	for _, b := range blobs {
@@ -73,10 +73,10 @@ func (p *pull) filesystem(ctx context.Context, blobs []*blob) (string, error) {
 	download := func(b *blob) string { return p.path(workDir, claim, key(b.digest.String())) }
 
 	// The job is named by the claim, so a slow origin holds up nobody who uses another.
-	j, err := p.begin(ctx, claim, func() {
+	j, err := p.lockJob(ctx, claim, func() {
 		for _, b := range blobs {
 			if info, err := os.Stat(download(b)); err == nil {
-				p.meter.reach(b, info.Size())
+				p.meter.advance(b, info.Size())
 			}
 		}
 	})
@@ -85,7 +85,7 @@ func (p *pull) filesystem(ctx context.Context, blobs []*blob) (string, error) {
 	}
 	defer j.end()
 
-	if use(receipt, path, outlinePath(path)) {
+	if touch(receipt, path, outlinePath(path)) {
 		for _, b := range blobs {
 			if b.confirm != nil {
 				if err := b.confirm(ctx); err != nil {
@@ -117,7 +117,7 @@ func (p *pull) filesystem(ctx context.Context, blobs []*blob) (string, error) {
 
 // convert stores the filesystem that fill builds, under the name that it returns.
 func (p *pull) convert(ctx context.Context, j *job, fill func(*layer.Builder) (string, error)) (string, error) {
-	scratch, err := j.scratch()
+	scratch, err := scratchFile(j.dir)
 	if err != nil {
 		return "", err
 	}
@@ -128,7 +128,7 @@ func (p *pull) convert(ctx context.Context, j *job, fill func(*layer.Builder) (s
 		return "", err
 	}
 	path := p.path(layersDir, name+layerSuffix)
-	if use(path, outlinePath(path)) {
+	if touch(path, outlinePath(path)) {
 		return path, nil
 	}
 	if err := j.publish(path, func(f *os.File) error { return layer.Write(ctx, f, builder.Root(), scratch) }); err != nil {
@@ -159,13 +159,13 @@ func (p *pull) stack(ctx context.Context, paths []string) ([]string, error) {
 		return stack, nil
 	}
 	name := key("repairs", key(names...))
-	j, err := p.begin(ctx, name, nil)
+	j, err := p.lockJob(ctx, name, nil)
 	if err != nil {
 		return nil, err
 	}
 	defer j.end()
 	path := p.path(layersDir, name+layerSuffix)
-	if !use(path) {
+	if !touch(path) {
 		err = j.publish(path, func(f *os.File) error { return layer.Write(ctx, f, repairs, nil) })
 	}
 	return append(stack, path), err

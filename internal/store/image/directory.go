@@ -39,18 +39,18 @@ func (p *pull) fromDirectory(ctx context.Context, path string) (Image, error) {
 	whole, fingerprint := &blob{}, sha256.New()
 	err = tartree.Walk(ctx, root, func(name string, _ *os.File, info fs.FileInfo) error {
 		whole.size += info.Size()
-		_, err := fmt.Fprintf(fingerprint, "%q %s\n", name, stamp(info))
+		_, err := fmt.Fprintf(fingerprint, "%q %s\n", name, fileIdentity(info))
 		return err
 	})
 	if err != nil {
 		return Image{}, err
 	}
 	k := key("dir", string(fingerprint.Sum(nil)))
-	if img, ok := p.recall(k); ok {
+	if img, ok := p.loadImage(k); ok {
 		return img, nil
 	}
 	p.meter.start([]*blob{whole})
-	j, err := p.begin(ctx, k, nil)
+	j, err := p.lockJob(ctx, k, nil)
 	if err != nil {
 		return Image{}, err
 	}
@@ -62,7 +62,7 @@ func (p *pull) fromDirectory(ctx context.Context, path string) (Image, error) {
 			r, w := io.Pipe()
 			defer r.Close()
 			go func() { w.CloseWithError(tartree.Archive(ctx, w, root)) }()
-			archive := newTally(ctx, r, func(n int64) { p.meter.reach(whole, n) })
+			archive := newDigestReader(ctx, r, func(n int64) { p.meter.advance(whole, n) })
 			err := builder.Add(archive)
 			img.Digest = archive.sum().String()
 			return key(img.Digest), err

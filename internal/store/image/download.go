@@ -25,13 +25,15 @@ func (r *registry) download(ctx context.Context, b *blob, path string) (io.ReadC
 	}
 	var furthest int64
 	for failures := 0; ; {
-		if err = r.resume(ctx, b, f); err == nil {
+		err = r.resume(ctx, b, f)
+		if err == nil {
 			break
 		}
 		if reached, _ := f.Seek(0, io.SeekEnd); reached > furthest {
 			furthest, failures = reached, 0
 		}
-		if failures++; failures == maxAttempts || !Unavailable(err) || errors.Is(err, errThrottled) {
+		failures++
+		if failures == maxAttempts || !Unavailable(err) || errors.Is(err, errThrottled) {
 			break
 		}
 		select {
@@ -64,11 +66,12 @@ func (r *registry) resume(ctx context.Context, b *blob, f *os.File) error {
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusPartialContent { // the registry sends it all again
-		if have, err = f.Seek(0, io.SeekStart); err != nil {
+		have, err = f.Seek(0, io.SeekStart)
+		if err != nil {
 			return err
 		}
 	}
-	body := newTally(ctx, resp.Body, func(n int64) { r.pull.meter.reach(b, have+n) })
+	body := newDigestReader(ctx, resp.Body, func(n int64) { r.pull.meter.advance(b, have+n) })
 	n, err := io.CopyN(f, body, b.size-have)
 	if err != nil {
 		return fmt.Errorf("download ended after %d of %d bytes: %w", have+n, b.size, err)

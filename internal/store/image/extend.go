@@ -45,14 +45,11 @@ func (img Image) Relocate(move func(path string) string) Image {
 // The result has at most one layer more than MaxLayers: when it would have more than
 // that, all its changes are merged into one.
 func (img Image) Extend(ctx context.Context, dir string, archive io.Reader, limit int64) (Image, error) {
-	scratch, err := os.CreateTemp(dir, "scratch")
+	scratch, err := scratchFile(dir)
 	if err != nil {
 		return Image{}, err
 	}
 	defer scratch.Close()
-	if err := os.Remove(scratch.Name()); err != nil {
-		return Image{}, err
-	}
 	builder := layer.NewBuilder(scratch)
 
 	below, merged := len(img.Layers), []string{"change"}
@@ -63,7 +60,8 @@ func (img Image) Extend(ctx context.Context, dir string, archive io.Reader, limi
 			if err := c.addTo(ctx, builder); err != nil {
 				return Image{}, err
 			}
-			img.Changes[i].Below, merged = below, append(merged, c.DiffID)
+			img.Changes[i].Below = below
+			merged = append(merged, c.DiffID)
 		}
 	}
 	builder.Allow(limit)
@@ -79,10 +77,15 @@ func (img Image) Extend(ctx context.Context, dir string, archive io.Reader, limi
 	if err != nil {
 		return Image{}, err
 	}
-	if err := errors.Join(layer.Write(ctx, f, builder.Root(), scratch), f.Chmod(0o444), f.Close()); err != nil {
+	defer f.Close()
+	if err := layer.Write(ctx, f, builder.Root(), scratch); err != nil {
 		return Image{}, err
 	}
-	img.Layers, img.Changes = append(img.Layers[:below:below], path), append(img.Changes, change)
+	if err := f.Chmod(0o444); err != nil {
+		return Image{}, err
+	}
+	img.Layers = append(img.Layers[:below:below], path)
+	img.Changes = append(img.Changes, change)
 	return img, os.Rename(f.Name(), path)
 }
 
@@ -97,11 +100,13 @@ func receive(ctx context.Context, dir string, builder *layer.Builder, archive io
 	if err != nil {
 		return Change{}, err
 	}
-	plain := newTally(ctx, io.TeeReader(archive, compressor), nil)
-	if err = builder.Add(plain); err == nil {
+	plain := newDigestReader(ctx, io.TeeReader(archive, compressor), nil)
+	err = builder.Add(plain)
+	if err == nil {
 		_, err = io.Copy(io.Discard, plain) // its sender may yet report a failure
 	}
-	if err = errors.Join(err, compressor.Close()); err != nil {
+	err = errors.Join(err, compressor.Close())
+	if err != nil {
 		return Change{}, printableError{err}
 	}
 	change := Change{Archive: filepath.Join(dir, plain.sum().Hex+archiveSuffix), DiffID: plain.sum().String()}
@@ -130,7 +135,7 @@ func (c Change) addTo(ctx context.Context, builder *layer.Builder) error {
 		return err
 	}
 	defer archive.Close()
-	return builder.Add(newTally(ctx, archive, nil))
+	return builder.Add(newDigestReader(ctx, archive, nil))
 }
 
 // A stackedReader closes its source with itself.
@@ -149,7 +154,8 @@ type boundedReader struct {
 
 func (b *boundedReader) Read(p []byte) (int, error) {
 	n, err := b.r.Read(p)
-	if b.left -= int64(n); b.left < 0 {
+	b.left -= int64(n)
+	if b.left < 0 {
 		return 0, layer.ErrAllowance
 	}
 	return n, err

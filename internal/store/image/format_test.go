@@ -12,7 +12,7 @@ import (
 func TestACacheOfThisFormatOpens(t *testing.T) {
 	s := NewStore(t.TempDir())
 	check(t, os.CopyFS(s.dir, os.DirFS("testdata/cache-"+format)))
-	img, ok := s.recall("52b14521c8218115e83e217510e8a4dab51095e92ad1e280fde7bbd930b17774")
+	img, ok := s.loadImage("52b14521c8218115e83e217510e8a4dab51095e92ad1e280fde7bbd930b17774")
 	if !ok || len(img.Layers) != 1 || img.Config.Cmd[0] != "/bin/sh" || len(img.Config.Env) != 1 || img.Layers[0] != s.path(layersDir, key(img.Digest)+layerSuffix) {
 		t.Fatalf("the image is %+v", img)
 	}

@@ -6,7 +6,7 @@
 //	layers/    the filesystems and their outlines, named by content that was hashed here
 //	receipts/  empty files, each recording that a source has delivered a layer's bytes
 //	images/    the result of each pull, by source and digest, what each tag last named,
-//	           and notes of registries' handshakes and of the pauses that they ask for
+//	           and hints about registries' handshakes and the pauses that they ask for
 //	work/      a locked directory for each job in progress
 //
 // Everything outside work/ appears whole or not at all, and can be made again.
@@ -125,11 +125,11 @@ func (p *pull) run(ctx context.Context, ref string) (Image, error) {
 			return Image{}, err
 		}
 	}
-	held, err := p.hold(ctx, flock.Shared)
+	lock, err := p.lockStore(ctx, flock.Shared)
 	if err != nil {
 		return Image{}, err
 	}
-	defer held.Close()
+	defer lock.Close()
 	defer p.sweep()
 
 	switch scheme, rest, _ := strings.Cut(ref, ":"); scheme {

@@ -10,8 +10,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 )
 
-// hold locks the whole store: pulls share it, and Prune has it alone.
-func (s *Store) hold(ctx context.Context, mode flock.Mode) (*os.File, error) {
+// lockStore locks the whole store: pulls share it, and Prune has it alone.
+func (s *Store) lockStore(ctx context.Context, mode flock.Mode) (*os.File, error) {
 	return flock.Open(ctx, s.dir, mode)
 }
 
@@ -22,38 +22,42 @@ func (s *Store) hold(ctx context.Context, mode flock.Mode) (*os.File, error) {
 // it. So whoever takes over from a cancelled or killed holder finds what that one had
 // downloaded, and nothing stays when nobody does.
 type job struct {
-	dir      string
-	interest *os.File // the directory, locked shared
-	turn     *os.File // a file in it, locked exclusively
+	dir     string
+	dirLock *os.File // the directory, locked shared
+	jobLock *os.File // a file in it, locked exclusively
 }
 
-// join keeps the directory of the job named k until leave is called, and takes no turn.
-func (s *Store) join(ctx context.Context, k string) (*job, error) {
+// joinJob keeps the directory of the job named k until leave is called, without locking the job.
+func (s *Store) joinJob(ctx context.Context, k string) (*job, error) {
 	j := &job{dir: s.path(workDir, k)}
 	for {
 		err := os.Mkdir(j.dir, 0o700)
 		if err != nil && !errors.Is(err, fs.ErrExist) {
 			return nil, err
 		}
-		if j.interest, err = flock.Open(ctx, j.dir, flock.Shared); err == nil {
-			if flock.StillAt(j.interest, j.dir) {
-				return j, nil
-			}
-			j.interest.Close() // the last to leave removed it meanwhile
-		} else if !errors.Is(err, fs.ErrNotExist) {
+		// The last process to leave may remove the directory at any point until it is locked.
+		j.dirLock, err = flock.Open(ctx, j.dir, flock.Shared)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
 			return nil, err
 		}
+		if flock.StillAt(j.dirLock, j.dir) {
+			return j, nil
+		}
+		j.dirLock.Close()
 	}
 }
 
-// begin waits for the job named k.
-func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, error) {
-	j, err := s.join(ctx, k)
+// lockJob waits until it has the job named k to itself. It calls waiting, if not nil, meanwhile.
+func (s *Store) lockJob(ctx context.Context, k string, waiting func()) (*job, error) {
+	j, err := s.joinJob(ctx, k)
 	if err != nil {
 		return nil, err
 	}
-	if j.turn, err = os.Create(filepath.Join(j.dir, "turn")); err == nil {
-		err = flock.Wait(ctx, j.turn, flock.Exclusive, waiting)
+	j.jobLock, err = os.Create(filepath.Join(j.dir, "turn"))
+	if err == nil {
+		err = flock.Wait(ctx, j.jobLock, flock.Exclusive, waiting)
 	}
 	if err != nil {
 		j.end()
@@ -63,22 +67,23 @@ func (s *Store) begin(ctx context.Context, k string, waiting func()) (*job, erro
 }
 
 func (j *job) end() {
-	j.turn.Close()
+	j.jobLock.Close()
 	j.leave()
 }
 
 func (j *job) leave() {
-	flock.Release(j.interest)
+	flock.Release(j.dirLock)
 	removeIfIdle(j.dir)
 }
 
-// scratch returns an empty file that has no name, and so goes when it is closed.
-func (j *job) scratch() (*os.File, error) {
-	f, err := os.CreateTemp(j.dir, "scratch")
-	if err == nil {
-		_ = os.Remove(f.Name()) // or it goes with the directory
+// scratchFile returns an empty file in dir that has no name, and so goes when it is closed.
+func scratchFile(dir string) (*os.File, error) {
+	f, err := os.CreateTemp(dir, "scratch")
+	if err != nil {
+		return nil, err
 	}
-	return f, err
+	_ = os.Remove(f.Name()) // or it goes with the directory
+	return f, nil
 }
 
 // publish puts a read-only file at path, whole or not at all.
@@ -87,17 +92,18 @@ func (j *job) publish(path string, fill func(*os.File) error) error {
 	if err != nil {
 		return err
 	}
+	defer os.Remove(f.Name()) // unless it has been renamed
 	defer f.Close()
-	if err = fill(f); err == nil {
-		err = errors.Join(f.Chmod(0o444), f.Sync())
+	if err := fill(f); err != nil {
+		return err
 	}
-	if err == nil {
-		err = os.Rename(f.Name(), path)
+	if err := f.Chmod(0o444); err != nil {
+		return err
 	}
-	if err != nil {
-		_ = os.Remove(f.Name())
+	if err := f.Sync(); err != nil {
+		return err
 	}
-	return err
+	return os.Rename(f.Name(), path)
 }
 
 // sweep removes the directories of jobs whose processes were killed.
@@ -116,7 +122,7 @@ func removeIfIdle(dir string) {
 		return
 	}
 	defer f.Close()
-	if flock.Try(f, flock.Exclusive) == nil && flock.StillAt(f, dir) {
+	if err := flock.Try(f, flock.Exclusive); err == nil && flock.StillAt(f, dir) {
 		_ = os.RemoveAll(dir)
 	}
 }

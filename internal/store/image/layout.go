@@ -38,7 +38,7 @@ func (p *pull) fromLayout(ctx context.Context, ref string) (Image, error) {
 	if err != nil {
 		return Image{}, fmt.Errorf("manifest %s: %w", digest, err)
 	}
-	return p.cached(ctx, key("oci", stamp(info), digest.String()), func() (Image, error) {
+	return p.cached(ctx, key("oci", fileIdentity(info), digest.String()), func() (Image, error) {
 		return p.fromRepository(ctx, l, digest)
 	})
 }
@@ -100,7 +100,7 @@ func (l layout) layer(d v1.Descriptor) (*blob, error) {
 	}
 	f.Close()
 	return &blob{
-		origin: stamp(info), digest: d.Digest, size: info.Size(),
+		origin: fileIdentity(info), digest: d.Digest, size: info.Size(),
 		open: func(ctx context.Context, _ string) (io.ReadCloser, error) { return l.manifest(ctx, d.Digest) },
 	}, nil
 }
@@ -122,8 +122,8 @@ func openRegular(open func(string, int, fs.FileMode) (*os.File, error), name str
 	return f, info, nil
 }
 
-// stamp identifies a local file as it is now. Its owner cannot set ctime back.
-func stamp(info fs.FileInfo) string {
+// fileIdentity identifies a local file as it is now. Its owner cannot set ctime back.
+func fileIdentity(info fs.FileInfo) string {
 	st := info.Sys().(*syscall.Stat_t)
 	return fmt.Sprint(st.Dev, st.Ino, st.Size, st.Mode, st.Uid, st.Gid, st.Mtim.Nano(), st.Ctim.Nano())
 }

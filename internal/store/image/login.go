@@ -11,9 +11,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-// handshakeLife is how long a handshake is used again. The token specification gives
+// handshakeTTL is how long a handshake is used again. The token specification gives
 // every token at least a minute.
-const handshakeLife = 30 * time.Second
+const handshakeTTL = 30 * time.Second
 
 // A handshake is what a look-up learns before it can ask for a tag.
 type handshake struct {
@@ -34,9 +34,9 @@ type connection struct {
 // makes the look-up all that a start asks, the handshake is kept for the next ones.
 func (r *registry) connectForLookUp(ctx context.Context) (connection, error) {
 	var h handshake
-	found := r.pull.readNote(r.handshakeNote, &h)
+	found := r.pull.readHint(r.handshakeKey, &h)
 	age := time.Since(h.At)
-	reused := found && h.Challenge != nil && age >= 0 && age < handshakeLife
+	reused := found && h.Challenge != nil && age >= 0 && age < handshakeTTL
 	if !reused {
 		challenge, err := transport.Ping(ctx, r.repo.Registry, r.base)
 		if err != nil {
@@ -60,7 +60,7 @@ func (r *registry) connectForLookUp(ctx context.Context) (connection, error) {
 		h.Token = token
 	}
 	if r.cached && !reused {
-		r.pull.writeNote(r.handshakeNote, h)
+		r.pull.writeHint(r.handshakeKey, h)
 	}
 
 	t, err := transport.FromToken(r.repo.Registry, r.auth, r.base, h.Challenge, &transport.Token{Token: token})

@@ -87,7 +87,8 @@ func resolve(ctx context.Context, repo repository, digest v1.Hash) (manifest, er
 		case m.SchemaVersion != 2:
 			return m, fmt.Errorf("manifest schema %d is not supported; push the image again with a current tool", m.SchemaVersion)
 		case m.Config.Digest == v1.Hash{}:
-			if digest, err = choosePlatform(m.Manifests); err != nil {
+			digest, err = choosePlatform(m.Manifests)
+			if err != nil {
 				return m, err
 			}
 		case !m.Config.MediaType.IsConfig() && m.Config.MediaType != "application/octet-stream":

@@ -69,8 +69,8 @@ func (m *meter) start(blobs []*blob) {
 	m.send(Pulling)
 }
 
-// reach notes that the first n bytes of b are here.
-func (m *meter) reach(b *blob, n int64) {
+// advance notes that the first n bytes of b are here.
+func (m *meter) advance(b *blob, n int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if gain := min(n, b.size) - m.read[b]; gain > 0 {
@@ -87,11 +87,11 @@ func (m *meter) done(b *blob) {
 	m.mu.Lock()
 	m.now.Layers++
 	m.mu.Unlock()
-	m.reach(b, b.size)
+	m.advance(b, b.size)
 }
 
-// tell reports a stage that has a reason.
-func (m *meter) tell(stage Stage, reason error) {
+// reportReason reports a stage that has a reason.
+func (m *meter) reportReason(stage Stage, reason error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if stage == Offline {

@@ -32,10 +32,10 @@ type registry struct {
 
 	auth          authn.Authenticator
 	login         authn.AuthConfig // what auth holds
-	sockets       *http.Transport
+	httpTransport *http.Transport
 	base          http.RoundTripper // adds no login
-	answers       sharedAnswers
-	handshakeNote string
+	responses     responseCache
+	handshakeKey  string
 
 	mu        sync.Mutex
 	downloads connection
@@ -58,30 +58,31 @@ func (p *pull) openRegistry(ctx context.Context, repo name.Repository, identifie
 	}
 	local := isLoopback(repo.RegistryStr())
 	if local {
-		if repo.Registry, err = name.NewRegistry(repo.RegistryStr(), name.Insecure); err != nil {
+		repo.Registry, err = name.NewRegistry(repo.RegistryStr(), name.Insecure)
+		if err != nil {
 			return nil, err
 		}
 	}
-	shared, err := p.join(ctx, p.keyIn(repo, fmt.Sprintf("answers for %s to %q", identifier, *login)))
+	shared, err := p.joinJob(ctx, p.keyIn(repo, fmt.Sprintf("answers for %s to %q", identifier, *login)))
 	if err != nil {
 		return nil, err
 	}
 
-	sockets := p.transport()
-	paced := throttle{next: guard{next: sockets, local: local, stall: p.stall}, pull: p, note: p.keyIn(repo, "pause for "+login.Username)}
+	httpTransport := p.transport()
+	throttled := throttle{next: safeTransport{next: httpTransport, local: local, stall: p.stall}, pull: p, pauseKey: p.keyIn(repo, "pause for "+login.Username)}
 	if !cached { // A start that has an image to fall back on does not wait.
-		paced.patience = maxWait
+		throttled.maxWait = maxWait
 	}
 	return &registry{
 		pull: p, repo: repo, cached: cached, auth: auth, login: *login,
-		sockets: sockets, base: transport.NewRetry(transport.NewUserAgent(paced, "paddock")),
-		answers: sharedAnswers{shared, p.began}, handshakeNote: p.keyIn(repo, "handshake for "+login.Username),
+		httpTransport: httpTransport, base: transport.NewRetry(transport.NewUserAgent(throttled, "paddock")),
+		responses: responseCache{shared, p.began}, handshakeKey: p.keyIn(repo, "handshake for "+login.Username),
 	}, nil
 }
 
 func (r *registry) close() {
-	r.sockets.CloseIdleConnections()
-	r.answers.job.leave()
+	r.httpTransport.CloseIdleConnections()
+	r.responses.job.leave()
 }
 
 // request asks for a path under the repository, from a byte on.
@@ -118,7 +119,7 @@ func (r *registry) send(ctx context.Context, c connection, method, path string, 
 
 // get returns a manifest or a configuration, by a path that has its digest.
 func (r *registry) get(ctx context.Context, path string) (io.ReadCloser, error) {
-	body, err := r.answers.ask(ctx, "GET "+path, false, func() ([]byte, error) {
+	body, err := r.responses.fetch(ctx, "GET "+path, false, func() ([]byte, error) {
 		resp, err := r.request(ctx, http.MethodGet, path, 0)
 		if err != nil {
 			return nil, err
@@ -134,10 +135,10 @@ func (r *registry) lookUp(ctx context.Context, ref name.Reference) (v1.Hash, err
 	if _, pinned := ref.(name.Digest); pinned {
 		return v1.NewHash(ref.Identifier())
 	}
-	text, err := r.answers.ask(ctx, "tag", true, func() ([]byte, error) {
+	text, err := r.responses.fetch(ctx, "tag", true, func() ([]byte, error) {
 		digest, err := r.requestDigest(ctx, "manifests/"+ref.Identifier())
 		if err != nil {
-			_ = os.Remove(r.pull.path(imagesDir, r.handshakeNote)) // it may be the cause
+			_ = os.Remove(r.pull.path(imagesDir, r.handshakeKey)) // it may be the cause
 			return nil, err
 		}
 		return []byte(digest.String()), nil
@@ -194,12 +195,12 @@ func (r *registry) layer(d v1.Descriptor) (*blob, error) {
 			return nil, markOutage(err)
 		}
 		// The download has shown that the repository has the layer, so other pulls need not ask.
-		_, _ = r.answers.ask(ctx, question, false, func() ([]byte, error) { return nil, nil })
+		_, _ = r.responses.fetch(ctx, question, false, func() ([]byte, error) { return nil, nil })
 		return body, nil
 	}
 	// A registry that has the bytes is trusted to say which of its repositories do.
 	b.confirm = func(ctx context.Context) error {
-		_, err := r.answers.ask(ctx, question, false, func() ([]byte, error) {
+		_, err := r.responses.fetch(ctx, question, false, func() ([]byte, error) {
 			resp, err := r.request(ctx, http.MethodHead, "blobs/"+d.Digest.String(), 0)
 			if err != nil {
 				return nil, err

@@ -290,7 +290,7 @@ func TestGuard(t *testing.T) {
 		{"http://localhost.registry.test", false, "plain HTTP"},
 		{"http://127.0.0.1:4646", false, "on this host"},
 	} {
-		resp, err := guard{noNetwork, c.local, time.Minute}.RoundTrip(httptest.NewRequest(http.MethodGet, c.url, nil))
+		resp, err := safeTransport{noNetwork, c.local, time.Minute}.RoundTrip(httptest.NewRequest(http.MethodGet, c.url, nil))
 		if c.want != "" {
 			wantError(t, err, c.want)
 			continue

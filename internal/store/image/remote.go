@@ -37,7 +37,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	repo := ref.Context()
 	_, pinned := ref.(name.Digest)
 	if pinned {
-		if img, ok := p.recall(p.keyIn(repo, ref.Identifier())); ok {
+		if img, ok := p.loadImage(p.keyIn(repo, ref.Identifier())); ok {
 			return img, nil
 		}
 	}
@@ -50,7 +50,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	var last Image
 	lastFrom := -1
 	for i, s := range sources {
-		if img, ok := p.recall(s.key); ok {
+		if img, ok := p.loadImage(s.key); ok {
 			last, lastFrom = img, i
 		}
 	}
@@ -64,18 +64,18 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 		case err == nil && (pinned || i == lastFrom && img.Digest == last.Digest):
 			return img, nil
 		case err == nil:
-			return img, p.rememberTag(ctx, img, s, sources)
+			return img, p.storeTag(ctx, img, s, sources)
 		case isDenial(err):
 			_ = os.Remove(p.path(imagesDir, s.key)) // so that a later outage does not undo the denial
 		}
 		failures[i] = p.explain(err, repo, s.repo)
 		if i < len(sources)-1 {
 			failures[i] = fmt.Errorf("mirror %s: %w", s.repo.RegistryStr(), failures[i])
-			p.meter.tell(Notice, fmt.Errorf("passing over %w", failures[i]))
+			p.meter.reportReason(Notice, fmt.Errorf("passing over %w", failures[i]))
 		}
 	}
 	if lastFrom >= 0 && isOutage(failures[lastFrom]) {
-		p.meter.tell(Offline, failures[lastFrom])
+		p.meter.reportReason(Offline, failures[lastFrom])
 		return last, nil
 	}
 	slices.Reverse(failures) // the registry's own answer first
@@ -105,18 +105,18 @@ func (p *pull) fromSource(ctx context.Context, ref name.Reference, repo name.Rep
 	return p.cached(ctx, p.keyIn(ref.Context(), digest.String()), func() (Image, error) { return p.fromRepository(ctx, r, digest) })
 }
 
-// rememberTag stores what a tag names at one source, and forgets what it named at the others.
-func (p *pull) rememberTag(ctx context.Context, img Image, at source, all []source) error {
+// storeTag stores what a tag names at one source, and forgets what it named at the others.
+func (p *pull) storeTag(ctx context.Context, img Image, at source, all []source) error {
 	for _, other := range all {
 		if other.key != at.key {
 			_ = os.Remove(p.path(imagesDir, other.key)) // most have none
 		}
 	}
-	return p.remember(ctx, at.key, img)
+	return p.storeImage(ctx, at.key, img)
 }
 
-// An outageError is a registry's failure to answer. The type tells it from a like error
-// with another cause, such as a layer that was cut short before it was pushed.
+// An outageError is a registry's failure to answer. The type distinguishes it from the
+// same error with another cause, such as a layer that was cut short before it was pushed.
 type outageError struct{ error }
 
 func (e outageError) Unwrap() error { return e.error }

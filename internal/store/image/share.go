@@ -12,24 +12,24 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 )
 
-// sharedAnswers lets concurrent pulls of one reference with one login, in any process,
+// responseCache lets concurrent pulls of one reference with one login, in any process,
 // ask the registry each question once. The answers are files in a job's directory, so
 // they go with the last of those pulls.
-type sharedAnswers struct {
+type responseCache struct {
 	job   *job
 	began time.Time // when this pull did
 }
 
-// An answer is a registry's reply, or its failure to give one. A refusal is not shared.
-type answer struct {
+// A response is a registry's reply, or its failure to give one. A refusal is not shared.
+type response struct {
 	Asked, Ended time.Time
 	Body         []byte
 	Outage       string
 }
 
-// ask returns the answer to a question, and calls request unless another pull has done
+// fetch returns the answer to a question, and calls request unless another pull has done
 // so. An answer that may change is taken only if it was requested after this pull began.
-func (s sharedAnswers) ask(ctx context.Context, question string, mayChange bool, request func() ([]byte, error)) ([]byte, error) {
+func (s responseCache) fetch(ctx context.Context, question string, mayChange bool, request func() ([]byte, error)) ([]byte, error) {
 	f, err := os.OpenFile(filepath.Join(s.job.dir, key(question)), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("share the registry's answer: %w", err)
@@ -38,8 +38,8 @@ func (s sharedAnswers) ask(ctx context.Context, question string, mayChange bool,
 	if err := flock.Wait(ctx, f, flock.Exclusive, nil); err != nil {
 		return nil, err
 	}
-	var a answer
-	if json.NewDecoder(f).Decode(&a) == nil {
+	var a response
+	if err := json.NewDecoder(f).Decode(&a); err == nil {
 		switch {
 		case a.Outage != "" && s.duringPull(a.Ended):
 			return nil, outageError{errors.New(a.Outage)}
@@ -48,9 +48,10 @@ func (s sharedAnswers) ask(ctx context.Context, question string, mayChange bool,
 		}
 	}
 
-	a = answer{Asked: time.Now()}
+	a = response{Asked: time.Now()}
 	a.Body, err = request()
-	a.Ended, err = time.Now(), markOutage(err)
+	a.Ended = time.Now()
+	err = markOutage(err)
 	if err != nil {
 		a.Outage = err.Error()
 	}
@@ -63,19 +64,19 @@ func (s sharedAnswers) ask(ctx context.Context, question string, mayChange bool,
 	return a.Body, err
 }
 
-func (s sharedAnswers) duringPull(t time.Time) bool {
+func (s responseCache) duringPull(t time.Time) bool {
 	return t.After(s.began) && !t.After(time.Now())
 }
 
-// readNote decodes into v what writeNote stored under k, and reports whether it could.
-func (s *Store) readNote(k string, v any) bool {
+// readHint decodes into v what writeHint stored under k, and reports whether it could.
+func (s *Store) readHint(k string, v any) bool {
 	data, err := os.ReadFile(s.path(imagesDir, k))
 	return err == nil && json.Unmarshal(data, v) == nil
 }
 
-// writeNote stores something about a registry for later pulls. A note only saves requests,
+// writeHint stores something about a registry for later pulls. A hint only saves requests,
 // so a failure to write it is ignored, as is one that is read half written.
-func (s *Store) writeNote(k string, v any) {
+func (s *Store) writeHint(k string, v any) {
 	data, _ := json.Marshal(v)
 	_ = os.WriteFile(s.path(imagesDir, k), data, 0o600)
 }

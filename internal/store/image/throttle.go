@@ -21,8 +21,8 @@ var errThrottled = errors.New("the registry asks for a pause")
 type throttle struct {
 	next     http.RoundTripper
 	pull     *pull
-	note     string        // the key of the pause in force
-	patience time.Duration // how long a request may wait
+	pauseKey string        // the key of the pause in force
+	maxWait  time.Duration // how long a request may wait
 }
 
 // A pause is a time in which a registry wants no requests.
@@ -33,17 +33,17 @@ type pause struct {
 
 func (t throttle) RoundTrip(req *http.Request) (*http.Response, error) {
 	var current pause
-	if !t.pull.readNote(t.note, &current) || time.Until(current.Until) > maxRetryAfter { // as when the clock was set back
+	if !t.pull.readHint(t.pauseKey, &current) || time.Until(current.Until) > maxRetryAfter { // as when the clock was set back
 		current = pause{}
 	}
-	deadline := time.Now().Add(t.patience)
+	deadline := time.Now().Add(t.maxWait)
 	for {
 		if wait := time.Until(current.Until); wait > 0 {
 			reason := fmt.Errorf("%w of %s (%d %s)", errThrottled, wait.Round(time.Second), current.Status, http.StatusText(current.Status))
-			if wait > t.patience || current.Until.After(deadline.Add(time.Second)) {
+			if wait > t.maxWait || current.Until.After(deadline.Add(time.Second)) {
 				return nil, reason
 			}
-			t.pull.meter.tell(Notice, fmt.Errorf("waiting, since %w", reason))
+			t.pull.meter.reportReason(Notice, fmt.Errorf("waiting, since %w", reason))
 			select {
 			case <-req.Context().Done():
 				return nil, req.Context().Err()
@@ -60,10 +60,11 @@ func (t throttle) RoundTrip(req *http.Request) (*http.Response, error) {
 		}
 		resp.Body.Close()
 		current = pause{resp.StatusCode, time.Now().Add(wait)}
-		t.pull.writeNote(t.note, current)
+		t.pull.writeHint(t.pauseKey, current)
 		if req.GetBody != nil { // a request for a token may be a POST
 			req = req.Clone(req.Context())
-			if req.Body, err = req.GetBody(); err != nil {
+			req.Body, err = req.GetBody()
+			if err != nil {
 				return nil, err
 			}
 		}

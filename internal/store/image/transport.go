@@ -31,16 +31,16 @@ func isLoopback(host string) bool {
 	return host == "localhost" || err == nil && addr.IsLoopback()
 }
 
-// A guard stands under every request of a pull, those for tokens and after redirects
-// too. It keeps plain HTTP on this host and remote registries off it, and ends a
-// request that has stalled.
-type guard struct {
+// A safeTransport carries every request of a pull, including those for tokens and after
+// redirects. It allows plain HTTP only on loopback, keeps a remote registry from redirecting
+// to loopback, and ends a request that has stalled.
+type safeTransport struct {
 	next  http.RoundTripper
 	local bool // the registry is on loopback
 	stall time.Duration
 }
 
-func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
+func (g safeTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	switch loopback := isLoopback(req.URL.Host); {
 	case loopback && !g.local:
 		return nil, fmt.Errorf("refused to follow a remote registry to %s on this host", req.URL.Host)

@@ -32,14 +32,15 @@ func (p *pull) unpack(ctx context.Context, builder *layer.Builder, b *blob, down
 		return err
 	}
 	defer source.Close()
-	raw := newTally(ctx, source, func(n int64) { p.meter.reach(b, n) })
+	raw := newDigestReader(ctx, source, func(n int64) { p.meter.advance(b, n) })
 	archive, err := decompress(raw)
 	if err != nil {
 		return err
 	}
 	defer archive.Close()
-	plain := newTally(ctx, archive, nil)
-	if err = builder.Add(plain); err == nil {
+	plain := newDigestReader(ctx, archive, nil)
+	err = builder.Add(plain)
+	if err == nil {
 		_, err = io.Copy(io.Discard, plain) // the digest covers what follows the last entry
 	}
 	if ctx.Err() != nil {
@@ -82,9 +83,9 @@ func isZstd(magic []byte) bool {
 	return string(magic) == "\x28\xb5\x2f\xfd" || len(magic) == 4 && magic[0]>>4 == 5 && string(magic[1:]) == "\x2a\x4d\x18"
 }
 
-// A tally hashes and counts what is read through it. It fails when its context ends,
+// A digestReader hashes and counts what is read through it. It fails when its context ends,
 // and past maxStream bytes.
-type tally struct {
+type digestReader struct {
 	ctx   context.Context
 	r     io.Reader
 	hash  hash.Hash
@@ -92,17 +93,18 @@ type tally struct {
 	count func(total int64) // may be nil
 }
 
-func newTally(ctx context.Context, r io.Reader, count func(total int64)) *tally {
-	return &tally{ctx: ctx, r: r, hash: sha256.New(), count: count}
+func newDigestReader(ctx context.Context, r io.Reader, count func(total int64)) *digestReader {
+	return &digestReader{ctx: ctx, r: r, hash: sha256.New(), count: count}
 }
 
-func (t *tally) Read(p []byte) (int, error) {
+func (t *digestReader) Read(p []byte) (int, error) {
 	if err := t.ctx.Err(); err != nil {
 		return 0, err
 	}
 	n, err := t.r.Read(p)
 	t.hash.Write(p[:n])
-	if t.n += int64(n); t.n > maxStream {
+	t.n += int64(n)
+	if t.n > maxStream {
 		return 0, fmt.Errorf("the archive exceeds the limit of %d GiB", maxStream>>30)
 	}
 	if t.count != nil {
@@ -111,6 +113,6 @@ func (t *tally) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (t *tally) sum() v1.Hash {
+func (t *digestReader) sum() v1.Hash {
 	return v1.Hash{Algorithm: "sha256", Hex: hex.EncodeToString(t.hash.Sum(nil))}
 }

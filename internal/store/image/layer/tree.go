@@ -18,7 +18,7 @@ type Node struct {
 
 	Implied  bool // the directory has no entry of its own, so lower layers decide its Attrs
 	Opaque   bool // the directory hides the contents of those below
-	Replaces bool // the directory is Opaque, and owes its Attrs to none below
+	Replaces bool // the directory is Opaque, and takes no Attrs from below
 
 	inherited    bool // Merge took the Attrs from below
 	link         string
@@ -50,7 +50,7 @@ func (n *Node) isDir() bool { return n != nil && n.Type == tar.TypeDir }
 func (n *Node) replace() { n.Opaque, n.Replaces = true, true }
 
 // Merge returns the one layer that has the effect of upper over lower. Either may be
-// nil. It takes both trees apart.
+// nil. It modifies both trees, and reuses their nodes.
 func Merge(lower, upper *Node) *Node {
 	switch {
 	case upper == nil:

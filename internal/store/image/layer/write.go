@@ -50,7 +50,7 @@ func Write(ctx context.Context, dst *os.File, root *Node, contents io.ReaderAt) 
 	return nil
 }
 
-// An emitter writes a tree as the tidy archive that tar2ext4 can be trusted with.
+// An emitter writes a tree as a well-formed archive, which is all that tar2ext4 handles safely.
 type emitter struct {
 	tar      *tar.Writer
 	contents io.ReaderAt

@@ -30,7 +30,8 @@ func xattrs(records map[string]string, typ byte) (map[string]string, error) {
 		case name == "system.posix_acl_access" && typ != tar.TypeSymlink,
 			name == "system.posix_acl_default" && typ == tar.TypeDir:
 			var err error
-			if value, err = diskACL([]byte(value)); err != nil {
+			value, err = diskACL([]byte(value))
+			if err != nil {
 				return nil, fmt.Errorf("%s: %w", name, err)
 			}
 		case space == "security", space == "trusted":
