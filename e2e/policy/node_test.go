@@ -3,6 +3,7 @@
 package policy_test
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -118,6 +119,9 @@ func TestEachExecAndControlRequestMeetsTheCurrentPolicy(t *testing.T) {
 	wantText(t, shell(), "inside")
 	wantText(t, approvals(c), "control is not permitted")
 	_, err = client.DialTask(ctx, nomad.Client, task.Alloc, task.Name)
+	if !errors.Is(err, wire.Denied) {
+		t.Errorf("%v lacks the code of a denial", err)
+	}
 	wantText(t, err, "control is not permitted")
 }
 

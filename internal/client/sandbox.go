@@ -39,8 +39,8 @@ func (s *Sandbox) Usage(ctx context.Context) (summary.Usage, error) {
 
 // Denials returns what the sandbox was denied, and which limits it reached, after a place
 // in its audit log.
-func (s *Sandbox) Denials(ctx context.Context, after control.LogPosition) (control.Refused, error) {
-	return call(ctx, s, control.Refusals, after)
+func (s *Sandbox) Denials(ctx context.Context, after control.LogPosition) (control.DenialReport, error) {
+	return call(ctx, s, control.Denials, after)
 }
 
 // Pause stops the workload until it is resumed or used. ToDisk also frees a VM's memory.

@@ -83,7 +83,7 @@ func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]
 // Release lets the held command of a detached sandbox start. It can be repeated, and does
 // nothing to a sandbox that has ended.
 func (s *Sandbox) Release(ctx context.Context) error {
-	if _, err := call(ctx, s, control.Claim, wire.None{}); err != nil && !errors.Is(err, ErrEnded) {
+	if _, err := call(ctx, s, control.Release, wire.None{}); err != nil && !errors.Is(err, ErrEnded) {
 		return fmt.Errorf("release the command of sandbox %s: %w", s.ID(), err)
 	}
 	return nil

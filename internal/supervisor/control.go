@@ -56,7 +56,7 @@ func (s *supervisor) handleLifecycle(mux wire.Mux) {
 	l := s.lifecycle
 	handleAction(mux, control.Ready, func(ctx context.Context, _ wire.None) error { return s.state.awaitReady(ctx) })
 	handleAction(mux, control.Started, func(ctx context.Context, _ wire.None) error { return s.state.awaitStart(ctx) })
-	handleAction(mux, control.Claim, func(context.Context, wire.None) error {
+	handleAction(mux, control.Release, func(context.Context, wire.None) error {
 		s.state.release()
 		return nil
 	})
@@ -82,7 +82,7 @@ func (s *supervisor) handleRecord(mux wire.Mux) {
 	})
 	control.Usage.Handle(mux, func(context.Context, wire.None) (summary.Usage, error) { return s.usage() })
 	handleAction(mux, control.AwaitNotice, s.notices.await)
-	control.Refusals.Handle(mux, func(ctx context.Context, from control.LogPosition) (control.Refused, error) {
+	control.Denials.Handle(mux, func(ctx context.Context, from control.LogPosition) (control.DenialReport, error) {
 		return readDenials(ctx, record.Dir(s.config.RecordDir), from)
 	})
 	control.Approvals.Handle(mux, func(context.Context, wire.None) ([]control.ApprovalRequest, error) {
@@ -104,9 +104,9 @@ func (s *supervisor) describe() control.Description {
 }
 
 // readDenials summarises the denials and limits in an audit log, from a position on.
-func readDenials(ctx context.Context, dir record.Dir, from control.LogPosition) (control.Refused, error) {
+func readDenials(ctx context.Context, dir record.Dir, from control.LogPosition) (control.DenialReport, error) {
 	const maxLines = 8
-	var r control.Refused
+	var r control.DenialReport
 	cursor := record.Cursor{Offset: from.Offset, Seq: from.Seq, Head: from.Head}
 	err := cursor.Advance(dir, func(e record.Event, _ []byte) error {
 		if e.Verdict != record.Deny && e.Type != record.TypeLimit {

@@ -33,6 +33,7 @@ func newServer(t *testing.T, node *memnode.Node) *Server {
 		switch script {
 		case "sleep":
 			<-ctx.Done()
+			return process.Exit{}, ctx.Err()
 		case "false":
 			return process.Exit{Code: 1}, err
 		}

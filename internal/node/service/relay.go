@@ -34,7 +34,7 @@ func (s *Service) Relay(ctx context.Context, box *sandbox.Sandbox, from io.Reade
 		control.ListSnapshots.Forward(mux, supervisor, mayControl)
 		control.RemoveSnapshot.Forward(mux, supervisor, mayExec)
 		control.Exec.Forward(mux, supervisor, mayExec)
-		control.Refusals.Forward(mux, supervisor, mayExec)
+		control.Denials.Forward(mux, supervisor, mayExec)
 		control.Pause.Forward(mux, supervisor, mayControl)
 		control.Resume.Forward(mux, supervisor, mayControl)
 		control.Reset.Forward(mux, supervisor, mayControl)

@@ -12,7 +12,7 @@ import (
 
 // An ApprovalRequest is all that an approver is shown, and all that a decision is about.
 type ApprovalRequest struct {
-	// Nonce tells it from any other that asks the same, so a decision works once.
+	// Nonce makes identical requests differ, so that a decision works only once.
 	Nonce string `json:"nonce"`
 	// Task says who asks, in the supervisor's words.
 	Task       string    `json:"task"`

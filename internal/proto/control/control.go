@@ -20,11 +20,11 @@ const Command = "paddock:control"
 const (
 	// Started answers once the command runs, and fails if it never will.
 	Started wire.Op[wire.None, wire.None] = "started"
-	// Ready answers as Started does, or sooner if the command waits only for a Claim.
+	// Ready answers as Started does, or sooner if the command waits only for Release.
 	Ready wire.Op[wire.None, wire.None] = "ready"
-	// Claim tells a detached supervisor that somebody is waiting for its result. Until
-	// then it does not start the command.
-	Claim wire.Op[wire.None, wire.None] = "claim"
+	// Release lets a held command start. A detached supervisor holds its command until
+	// somebody is waiting for the result.
+	Release wire.Op[wire.None, wire.None] = "claim"
 	// Stop answers at once; the sandbox ends within the grace period.
 	Stop   wire.Op[StopRequest, wire.None]    = "stop"
 	Signal wire.Op[syscall.Signal, wire.None] = "signal"

@@ -34,8 +34,8 @@ func types() map[string]reflect.Type {
 		"exit frame":    reflect.TypeFor[process.Exit](),
 	}
 	for _, operation := range []map[string]reflect.Type{
-		op(control.Started), op(control.Ready), op(control.Claim), op(control.Stop), op(control.Signal), op(control.Usage), op(control.AwaitNotice),
-		op(control.Exec), op(control.Approvals), op(control.Decide), op(control.Describe), op(control.Amend), op(control.Refusals),
+		op(control.Started), op(control.Ready), op(control.Release), op(control.Stop), op(control.Signal), op(control.Usage), op(control.AwaitNotice),
+		op(control.Exec), op(control.Approvals), op(control.Decide), op(control.Describe), op(control.Amend), op(control.Denials),
 		op(control.Pause), op(control.Resume), op(control.Reset), op(control.Snapshot), op(control.ListSnapshots), op(control.RemoveSnapshot),
 		download(control.Diff), download(control.Verify),
 		op(interact.Start), op(interact.Attach), op(interact.Processes), op(interact.Input), op(interact.Signal), op(interact.Resize),

@@ -117,8 +117,8 @@ func (s *Sandbox) serveControl() {
 	handle(s, control.RemoveSnapshot, func(name string) (wire.None, error) {
 		return wire.None{}, s.node.removeSnapshot(s.Namespace, name)
 	})
-	handle(s, control.Refusals, func(after control.LogPosition) (control.Refused, error) {
-		return control.Refused{Lines: s.denials[after.Offset:], Next: control.LogPosition{Offset: int64(len(s.denials))}}, nil
+	handle(s, control.Denials, func(after control.LogPosition) (control.DenialReport, error) {
+		return control.DenialReport{Lines: s.denials[after.Offset:], Next: control.LogPosition{Offset: int64(len(s.denials))}}, nil
 	})
 }
 

@@ -1,12 +1,10 @@
 package control
 
-import (
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-)
+import "github.com/paddock-sandbox/paddock/internal/proto/wire"
 
-// Refusals says what the sandbox was denied, and which limits it reached, after a place
+// Denials says what the sandbox was denied, and which limits it reached, after a place
 // in its audit log.
-const Refusals wire.Op[LogPosition, Refused] = "refusals"
+const Denials wire.Op[LogPosition, DenialReport] = "refusals"
 
 // A LogPosition is a place between two lines of an audit log. The zero value is the start.
 type LogPosition struct {
@@ -15,8 +13,8 @@ type LogPosition struct {
 	Head   string `json:"head"` // the hash of the line before
 }
 
-// Refused is a short account of refusals.
-type Refused struct {
+// A DenialReport is a short account of denials.
+type DenialReport struct {
 	// Lines are printable and distinct. More counts the events that did not fit.
 	Lines []string `json:"lines,omitempty"`
 	More  int      `json:"more,omitempty"`

@@ -7,8 +7,8 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// The operations by which callers keep what they know of a sandbox with its
-// supervisor, and so need no database. None wakes a paused sandbox.
+// The operations on a sandbox's labels and expiry. Callers keep their own state there, and
+// so need no database. Neither resumes a paused sandbox.
 const (
 	Describe wire.Op[wire.None, Description] = "describe"
 	// Amend makes all of its changes or none, and describes the sandbox as they left it.
@@ -47,8 +47,8 @@ type Amendment struct {
 	// name starts with "nomad." or "paddock.".
 	Labels map[string]string `json:"labels,omitempty"`
 	Expiry *Expiry           `json:"expiry,omitempty"`
-	// Hold is for a sandbox that its owner pauses: if its time comes before it wakes, it
-	// gets that time afresh when it does. One that is paused for being idle just expires.
+	// Hold is for a sandbox that its owner pauses: if its expiry passes while it is paused,
+	// that starts again when it resumes. One that is paused for being idle just expires.
 	Hold bool `json:"hold,omitempty"`
 }
 
