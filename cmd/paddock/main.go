@@ -5,13 +5,11 @@ package main
 import (
 	"os"
 
-	"github.com/paddock-sandbox/paddock/driver"
 	"github.com/paddock-sandbox/paddock/internal/app/cli"
 )
 
 func main() {
-	if driver.Launched() {
-		driver.Serve()
+	if servePlugin() {
 		return
 	}
 	os.Exit(cli.Main(os.Args[1:]))

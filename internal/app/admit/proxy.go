@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/app/httpserver"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -63,22 +64,20 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) error {
 		ErrorLog:          slog.NewLogLogger(p.config.Log.Handler(), slog.LevelWarn),
 	}
 	defer p.transport.CloseIdleConnections()
-	defer server.Close()
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go p.watchPolicy(ctx)
+	return httpserver.Serve(ctx, server, listener)
+}
 
-	// Each request reads the policy anyway. Polling it too makes the log report an edit at once.
+// watchPolicy makes the log report an edit at once, and not only at the next job.
+func (p *Proxy) watchPolicy(ctx context.Context) {
 	for tick := time.Tick(time.Second); ; {
 		p.rules()
 		select {
 		case <-tick:
-		case err := <-failed:
-			return err
 		case <-ctx.Done():
-			grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
-			_ = server.Shutdown(grace) // streams never finish
-			cancel()
-			return nil
+			return
 		}
 	}
 }

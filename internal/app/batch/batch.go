@@ -11,11 +11,25 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"sync"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 )
+
+// A Backend is where a batch's trials run: on this machine, or on a cluster.
+type Backend interface {
+	// ReadTasks reads a task file, and refuses by its line each task that is sure to be
+	// refused later. Out is the batch's directory.
+	ReadTasks(ctx context.Context, name string, r io.Reader, out string) (*Tasks, error)
+	// Open clears away what earlier runs of the batch left, and prepares for its workers.
+	Open(ctx context.Context, batchID string, tasks *Tasks) error
+	// NewWorker is for [Batch.NewWorker].
+	NewWorker(context.Context) (Worker, error)
+	// Close removes any workers that are left. Call it only after Open has succeeded.
+	Close() error
+}
 
 // A Worker runs one trial at a time.
 type Worker interface {

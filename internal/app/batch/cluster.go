@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
@@ -14,83 +15,86 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// purgeTimeout bounds the removal of a worker's job. One that stays stops by itself.
+// purgeTimeout bounds the removal of a worker's job. A worker that is not removed stops by itself.
 const purgeTimeout = 15 * time.Second
 
-// A Cluster starts workers on Nomad. Each is a job of its own, so that the batch
-// decides when one is replaced, and none is replaced for a batch that has gone.
+// A Cluster is the [Backend] that runs trials on Nomad. Each worker is a job of its own, so
+// that the batch decides when one is replaced, and none is replaced once the batch has gone.
 type Cluster struct {
-	fleet  *client.Client
+	client *client.Client
 	prefix string // of the jobs' IDs
-	// request is the batch's, which each task amends, and worker what the jobs ask for.
+	// request is the batch's, which each task amends, and worker is what the jobs ask for.
 	request, worker policy.Request
 	timeout         time.Duration
 }
 
-// NewCluster returns the cluster that the NOMAD_* variables name, cleared of the
-// workers of the batch's earlier runs. Their jobs name the image or snapshot of the
-// first task. Either side gives the other up for lost after about timeout.
-func NewCluster(ctx context.Context, batchID string, placement client.Placement, request policy.Request, first trial.Task, timeout time.Duration) (_ *Cluster, err error) {
-	request = withWorkerDefaults(request)
-	c := &Cluster{prefix: "batch-" + batchID + "-", request: request, timeout: timeout}
-	if c.worker, err = (trial.Task{Image: first.Image, Snapshot: first.Snapshot}).Apply(request); err != nil {
-		return nil, err
+// NewCluster returns the backend for a client of Nomad. Timeout is how long a worker or the
+// batch waits for the other before it stops.
+func NewCluster(c *client.Client, request policy.Request, timeout time.Duration) *Cluster {
+	request.CPUs, request.Memory = cmp.Or(request.CPUs, 1), cmp.Or(request.Memory, 512*plan.MiB)
+	return &Cluster{client: c, request: request, timeout: timeout}
+}
+
+// ReadTasks implements [Backend].
+func (c *Cluster) ReadTasks(_ context.Context, name string, r io.Reader, out string) (*Tasks, error) {
+	return ReadTasks(name, r, func(task *trial.Task) error {
+		if err := resolveSources(c.request, task, out); err != nil {
+			return err
+		}
+		return c.check(*task)
+	})
+}
+
+// Open implements [Backend]. The workers' jobs name the image or snapshot of the first task.
+func (c *Cluster) Open(ctx context.Context, batchID string, tasks *Tasks) error {
+	first, err := tasks.Get(0)
+	if err != nil {
+		return err
+	}
+	worker, err := trial.Task{Image: first.Image, Snapshot: first.Snapshot}.Apply(c.request)
+	if err != nil {
+		return err
 	}
 	// These come with each trial instead, so Nomad neither stores nor evaluates them.
-	spec := &c.worker.Spec
-	c.worker.Env, spec.Args, spec.Workspace, spec.Inputs, spec.Verifier = nil, nil, nil, nil, nil
-	spec.Command, spec.Worker = "worker", &policy.WorkerSpec{IdleTimeout: timeout.String()}
-
-	if c.fleet, err = client.Nomad(placement); err != nil {
-		return nil, err
-	}
-	return c, c.purgeAll(ctx)
+	spec := &worker.Spec
+	worker.Env, spec.Args, spec.Workspace, spec.Inputs, spec.Verifier = nil, nil, nil, nil, nil
+	spec.Command, spec.Worker = "worker", &policy.WorkerSpec{IdleTimeout: c.timeout.String()}
+	c.worker, c.prefix = worker, "batch-"+batchID+"-"
+	return c.client.PurgeJobs(ctx, c.request.Namespace, c.prefix)
 }
 
-// withWorkerDefaults returns the request with the resources of a worker.
-func withWorkerDefaults(request policy.Request) policy.Request {
-	request.CPUs, request.Memory = cmp.Or(request.CPUs, 1), cmp.Or(request.Memory, 512*plan.MiB)
-	return request
-}
-
-// NewWorker is for [Batch.NewWorker].
+// NewWorker implements [Backend].
 func (c *Cluster) NewWorker(ctx context.Context) (Worker, error) {
-	box, err := c.fleet.Start(ctx, client.Spec{Name: c.prefix + client.NewName()[:8], Request: c.worker})
+	box, err := c.client.Start(ctx, client.Spec{Name: c.prefix + client.NewName()[:8], Request: c.worker})
 	if errors.Is(err, wire.NoRoom) {
 		return nil, trial.Because(trial.Busy, err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("start a worker: %w", err)
 	}
-	w := &remoteWorker{cluster: c, box: box}
-	if w.client, err = box.Connect(ctx); err != nil {
-		c.purgeQuietly(box.Name)
+	conn, err := box.Connect(ctx)
+	if err != nil {
+		_ = c.purge(box.Name) // Close tries again, and reports
 		return nil, fmt.Errorf("reach the worker on %s: %w", box.NodeName, err)
 	}
+	w := &remoteWorker{cluster: c, box: box, conn: conn}
 	go w.renew()
 	return w, nil
 }
 
-func (c *Cluster) purgeQuietly(jobID string) {
+// purge removes the jobs whose IDs start with prefix.
+func (c *Cluster) purge(prefix string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), purgeTimeout)
 	defer cancel()
-	_ = c.fleet.PurgeJobs(ctx, c.request.Namespace, jobID) // Close tries again, and reports
+	return c.client.PurgeJobs(ctx, c.request.Namespace, prefix)
 }
 
-func (c *Cluster) purgeAll(ctx context.Context) error {
-	return c.fleet.PurgeJobs(ctx, c.request.Namespace, c.prefix)
-}
+// Close implements [Backend].
+func (c *Cluster) Close() error { return c.purge(c.prefix) }
 
-// Close removes the jobs of any workers that are left.
-func (c *Cluster) Close() error {
-	c.fleet.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), purgeTimeout)
-	defer cancel()
-	return c.purgeAll(ctx)
-}
-
-// CheckForCluster refuses what every node would refuse of a task, whatever its policy.
-func CheckForCluster(request policy.Request, task trial.Task) error {
-	asked, err := trial.Trial{Task: task}.Within(withWorkerDefaults(request))
+// check refuses a task that every node would refuse, whatever its policy.
+func (c *Cluster) check(task trial.Task) error {
+	asked, err := trial.Trial{Task: task}.Within(c.request)
 	if err != nil {
 		return err
 	}

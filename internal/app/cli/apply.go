@@ -2,10 +2,8 @@ package cli
 
 import (
 	"bufio"
-	"bytes"
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -15,7 +13,6 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/files/apply"
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -25,7 +22,7 @@ import (
 func applyCommand() *cobra.Command {
 	var (
 		o    apply.Options
-		keys keyring
+		keys keyFlag
 		yes  bool
 	)
 	cmd := &cobra.Command{
@@ -39,17 +36,15 @@ and exits 1 if they are neither taken nor skipped.
 		Example: "  paddock apply --worktree ../review 5e7f3a1c",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			files, err := openRecord(cmd.Context(), args[0])
+			found, expected, err := keys.open(cmd.Context(), args[0], false)
 			if err != nil {
 				return err
 			}
-			expected, err := keys.expected(files, cmd.Flags())
-			if err != nil && !errors.Is(err, errNoNodeKey) {
-				return err
-			} else if err != nil {
-				say(err.Error())
+			result, text, err := found.Patch(expected)
+			if err != nil {
+				return fmt.Errorf("%s: %w", args[0], err)
 			}
-			result, p, err := patchOf(files, expected)
+			p, err := apply.Parse(text)
 			if err != nil {
 				return fmt.Errorf("%s: %w", args[0], err)
 			}
@@ -69,31 +64,6 @@ and exits 1 if they are neither taken nor skipped.
 	return cmd
 }
 
-// patchOf returns the patch of an intact record.
-func patchOf(files *client.Record, keys []record.PublicKey) (r record.Result, p apply.Patch, err error) {
-	finding, err := files.Inspect(keys, func(record.Event) {})
-	if err != nil {
-		return r, p, err
-	} else if finding.Condition != record.Intact {
-		return r, p, errors.New(finding.String())
-	}
-	var text bytes.Buffer
-	switch r = *finding.Result; {
-	case r.Workspace == nil:
-		err = errors.New("there is no patch, as the task had no workspace or did not reach its end")
-	case r.Workspace.Patch == nil:
-		err = errors.New("there is no patch: " + r.Workspace.Error)
-	case r.Workspace.Patch.Size > patch.MaxSize:
-		err = errors.New("the patch is larger than any that Paddock makes")
-	default:
-		err = record.CopyFile(&text, files, *r.Workspace.Patch)
-	}
-	if err == nil {
-		p, err = apply.Parse(text.Bytes())
-	}
-	return r, p, err
-}
-
 func applyPatch(ctx context.Context, out io.Writer, r record.Result, p apply.Patch, o apply.Options, yes bool) error {
 	if len(p.Changes) == 0 {
 		say("the task changed nothing, so no branch was made")
@@ -106,8 +76,11 @@ func applyPatch(ctx context.Context, out io.Writer, r record.Result, p apply.Pat
 			fmt.Fprintf(os.Stderr, "  %-8s  %s  (%s)\n", h.Status(), printable.String(h.Path), h.Flag())
 		}
 		if !yes && !o.SkipFlagged {
-			answer := prompt("Take them? [y]es, [s]kip them, or [N]o, apply nothing: ")
-			if o.SkipFlagged = answer == "s" || answer == "skip"; !o.SkipFlagged && answer != "y" && answer != "yes" {
+			switch prompt("Take them? [y]es, [s]kip them, or [N]o, apply nothing: ") {
+			case "y", "yes":
+			case "s", "skip":
+				o.SkipFlagged = true
+			default:
 				say("nothing was applied; read the patch, and then give --yes or --skip-flagged")
 				return exitStatus(exitNo)
 			}

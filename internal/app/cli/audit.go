@@ -6,32 +6,27 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/app/report/compare"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 func auditCommand() *cobra.Command {
-	return group("audit", "Read and check records", showCommand(), verifyCommand(), diffCommand(), keyCommand())
+	return group("audit", "Read and check records", showCommand(), auditVerifyCommand(), auditDiffCommand())
 }
 
-func verifyCommand() *cobra.Command {
-	var keys keyring
+func auditVerifyCommand() *cobra.Command {
+	var keys keyFlag
 	cmd := &cobra.Command{
 		Use:   "verify RECORD",
 		Short: "Check a record's hash chain and seal; exit 0 if it is intact and 1 if not",
 		Long:  "Say whether a record is intact (status 0), or unsealed or tampered with (status 1).\n\n" + recordHelp,
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			files, err := openRecord(cmd.Context(), args[0])
+			found, expected, err := keys.open(cmd.Context(), args[0], true)
 			if err != nil {
 				return err
 			}
-			expected, err := keys.expected(files, cmd.Flags())
-			if err != nil {
-				return err
-			}
-			finding, err := files.Inspect(expected, func(record.Event) {})
+			finding, err := found.Inspect(expected, func(record.Event) {})
 			if err != nil {
 				return fmt.Errorf("%s: %w", args[0], err)
 			}
@@ -46,7 +41,7 @@ func verifyCommand() *cobra.Command {
 	return cmd
 }
 
-func diffCommand() *cobra.Command {
+func auditDiffCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "diff RECORD RECORD",
 		Short: "Show where two runs diverge; exit 0 if they do not and 1 if they do",
@@ -72,22 +67,4 @@ times, sizes, the order of events and the random names of temporary files are ig
 			return exitStatus(exitNo)
 		},
 	}
-}
-
-func keyCommand() *cobra.Command {
-	var host sandbox.Host
-	cmd := &cobra.Command{
-		Use:   "key",
-		Short: "Print the public key of this machine's seals",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			key, err := host.Key()
-			if err == nil {
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), key.Public())
-			}
-			return err
-		},
-	}
-	stateDirFlag(cmd.Flags(), &host)
-	return cmd
 }

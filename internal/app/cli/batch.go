@@ -1,26 +1,20 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"os/signal"
 	"runtime"
 	"strings"
-	"sync"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
-	"github.com/paddock-sandbox/paddock/internal/node/trial"
-	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/policy"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxTrials bounds a batch, which keeps a byte in memory for each.
@@ -69,8 +63,9 @@ func (o *batchOptions) declare(flags *pflag.FlagSet) {
 	flags.IntVar(&b.MaxTokens, "max-tokens", 0, "start no trial once all together have used `N` tokens of models")
 	flags.IntVar(&b.MaxFailures, "max-failures", 0, "start no trial once `N` have not passed")
 	flags.DurationVar(&b.Patience, "patience", 5*time.Minute, "with --nomad, stop after `DURATION` with no worker, or never if 0")
-	flags.DurationVar(&o.workerTimeout, "worker-timeout", time.Minute, "with --nomad, have a worker and this command give each other up after `DURATION` of silence")
+	flags.DurationVar(&o.workerTimeout, "worker-timeout", time.Minute, "with --nomad, wait `DURATION` for a silent worker, as a worker does for this command")
 	o.startOptions.declare(flags)
+	o.imageOptional = true
 	for _, name := range []string{"record", "publish"} {
 		_ = flags.MarkHidden(name) // it exists
 	}
@@ -102,135 +97,95 @@ func (o *batchOptions) check() error {
 	return nil
 }
 
-func (o *batchOptions) run(cmd *cobra.Command, argv []string) (err error) {
+func (o *batchOptions) run(cmd *cobra.Command, argv []string) error {
 	if err := o.check(); err != nil {
 		return err
 	}
-	sandboxes, err := o.open(cmd.Flags()) // which checks the flags
+	c, err := o.open(cmd.Flags())
 	if err != nil {
 		return err
 	}
-	o.imageOptional = true
+	defer c.Close()
 	request, err := o.toRequest(cmd.Flags(), argv)
 	if err != nil {
 		return err
 	}
-	rules, err := policy.Load(o.policyPath)
+	backend, err := o.backend(c, request)
 	if err != nil {
 		return err
 	}
-	b, local := o.batch, batch.Local{Host: o.host, Rules: rules, Request: request}
-	if b.Tasks, err = o.readTasks(cmd.Context(), cmd.InOrStdin(), local); err != nil {
+	tasks, err := o.readTasks(cmd, backend)
+	if err != nil {
 		return err
 	}
-	defer b.Tasks.Close()
-	if trials := b.Tasks.Len() * b.Repeat; trials > maxTrials {
-		return fmt.Errorf("the tasks and --repeat come to %d trials, and a batch takes at most %d", trials, maxTrials)
-	}
-
-	// Where the trials run, and who may run them, can change from one run to the next.
-	settings := map[string]any{"spec": request.Spec, "env": request.Env, "user": request.User, "cpus": request.CPUs, "memory": request.Memory, "seed": b.Seed}
-	if b.Dir, err = batch.OpenDir(o.out, settings, b.Tasks.Len()*b.Repeat); err != nil {
+	defer tasks.Close()
+	dir, err := o.openDir(request, tasks.Len()*o.batch.Repeat)
+	if err != nil {
 		return err
 	}
-	defer func() { warn(b.Dir.Close()) }()
+	defer func() { warnOfCleanup(dir.Close()) }()
 	if o.retryErrors {
-		if err := b.Dir.DropErrors(); err != nil {
+		if err := dir.DropErrors(); err != nil {
 			return err
 		}
 	}
 
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	if b.NewWorker = local.NewWorker; o.nomad {
-		first, err := b.Tasks.Get(0)
-		if err != nil {
-			return err
-		}
-		cluster, err := batch.NewCluster(ctx, b.Dir.ID, sandboxes.Placement(), request, first, o.workerTimeout)
-		if err != nil {
-			return err
-		}
-		defer func() { warn(cluster.Close()) }()
-		b.NewWorker = cluster.NewWorker
-	} else {
-		_, err := o.host.Sweep(ctx)
-		warn(err)
+	if err := backend.Open(ctx, dir.ID, tasks); err != nil {
+		return err
 	}
+	defer func() { warnOfCleanup(backend.Close()) }()
 
 	var progress batchProgress
+	b := o.batch
+	b.Tasks, b.Dir, b.NewWorker = tasks, dir, backend.NewWorker
 	b.Progress, b.Notify = progress.show, progress.say
 	counts, err := b.Run(ctx)
 	progress.clear()
 	return o.conclude(cmd.OutOrStdout(), counts, err)
 }
 
-func warn(err error) {
+func warnOfCleanup(err error) {
 	if err != nil {
 		say("while cleaning up: " + err.Error())
 	}
 }
 
-// readTasks refuses, by its line, each task that is sure to be refused later.
-func (o *batchOptions) readTasks(ctx context.Context, stdin io.Reader, local batch.Local) (*batch.Tasks, error) {
-	name, source := "standard input", stdin
-	if o.tasks != "-" {
-		file, err := os.Open(o.tasks)
-		if err != nil {
-			return nil, fmt.Errorf("--tasks: %w", err)
-		}
-		defer file.Close()
-		name, source = o.tasks, file
+func (o *batchOptions) backend(c *client.Client, request policy.Request) (batch.Backend, error) {
+	if o.nomad {
+		return batch.NewCluster(c, request, o.workerTimeout), nil
 	}
-	isolations := map[plan.Isolation]bool{}
-	tasks, err := batch.ReadTasks(name, source, func(task *trial.Task) (err error) {
-		if spec := local.Request.Spec; task.Image+task.Snapshot+spec.Image+spec.Snapshot == "" {
-			return errors.New("the task has no image: give it one, or add --image, such as --image python:3.13-slim")
-		}
-		if task.Image != "" {
-			if task.Image, err = absoluteImage(task.Image); err != nil {
-				return err
-			}
-		}
-		if err := batch.CheckSources(local.Request, *task, o.out); err != nil {
-			return err
-		} else if o.nomad {
-			return batch.CheckForCluster(local.Request, *task)
-		}
-		p, err := local.Decide(ctx, *task)
-		isolations[p.Isolation] = true
-		return err
-	})
+	host, err := o.host.open()
 	if err != nil {
 		return nil, err
 	}
-	for isolation := range isolations {
-		if err := checkIsolation(o.host, isolation); err != nil {
-			return nil, errors.Join(err, tasks.Close())
-		}
+	rules, err := policy.Load(o.policyPath)
+	if err != nil {
+		return nil, err
 	}
-	return tasks, nil
+	return host.batchBackend(rules, request), nil
 }
 
-// untilSignal ends a context at the first signal, with the status to exit with as its
-// cause. A second signal has its usual effect.
-func untilSignal(parent context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(parent)
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
-	if !signal.Ignored(syscall.SIGHUP) { // as by nohup
-		signal.Notify(signals, syscall.SIGHUP)
+func (o *batchOptions) readTasks(cmd *cobra.Command, backend batch.Backend) (*batch.Tasks, error) {
+	if o.tasks == "-" {
+		return backend.ReadTasks(cmd.Context(), "standard input", cmd.InOrStdin(), o.out)
 	}
-	var waiting sync.WaitGroup
-	waiting.Go(func() {
-		defer signal.Stop(signals)
-		select {
-		case sig := <-signals:
-			cancel(exitStatus(record.ExitSignalBase + sig.(syscall.Signal)))
-		case <-ctx.Done():
-		}
-	})
-	return ctx, func() { cancel(nil); waiting.Wait() }
+	file, err := os.Open(o.tasks)
+	if err != nil {
+		return nil, fmt.Errorf("--tasks: %w", err)
+	}
+	defer file.Close()
+	return backend.ReadTasks(cmd.Context(), o.tasks, file, o.out)
+}
+
+func (o *batchOptions) openDir(request policy.Request, trials int) (*batch.Dir, error) {
+	if trials > maxTrials {
+		return nil, fmt.Errorf("the tasks and --repeat come to %d trials, and a batch takes at most %d", trials, maxTrials)
+	}
+	// These must stay the same between runs. Where the trials run, and under which policy, may change.
+	settings := map[string]any{"spec": request.Spec, "env": request.Env, "user": request.User, "cpus": request.CPUs, "memory": request.Memory, "seed": o.batch.Seed}
+	return batch.OpenDir(o.out, settings, trials)
 }
 
 // conclude writes the summary, and returns the command's error.

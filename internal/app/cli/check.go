@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -9,8 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-sandbox/paddock/internal/app/admit"
-	"github.com/paddock-sandbox/paddock/internal/app/admit/jobspec"
+	"github.com/paddock-sandbox/paddock/internal/app/admit/dryrun"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -32,124 +30,64 @@ Exits 0 if every job is admitted, 1 if one is refused, and 2 if a file cannot be
 			if len(paths) == 0 {
 				return errors.New("name at least one job file: paddock policy check [--policy FILE] JOBFILE")
 			}
-			report := checkJobs(policyPath, paths, &jobs)
-			switch {
-			case asJSON:
-				data, err := json.Marshal(report)
-				if err != nil {
-					return err
-				}
-				fmt.Fprintf(cmd.OutOrStdout(), "%s\n", printable.JSON(data))
-			case report.Error != "":
-				say(report.Error)
-			default:
-				report.print(cmd.OutOrStdout())
+			rules, err := policy.Load(policyPath)
+			if err != nil && asJSON {
+				return printCheckReport(cmd.OutOrStdout(), checkReport{Error: err.Error(), Jobs: []dryrun.JobCheck{}}, true)
 			}
-			if report.status != 0 {
-				return report.status
+			if err != nil {
+				return err
 			}
-			return nil
+			result := checkReport{PolicyHash: rules.Hash()}
+			for _, path := range paths {
+				result.Jobs = append(result.Jobs, dryrun.CheckJob(rules, path, jobs.load))
+			}
+			return printCheckReport(cmd.OutOrStdout(), result, asJSON)
 		},
 	}
 	cmd.Flags().StringVar(&policyPath, "policy", "", "the nodes' policy `FILE` or directory")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
-	jobs.register(cmd.Flags())
+	jobs.declare(cmd.Flags())
 	return cmd
 }
 
 type checkReport struct {
 	PolicyHash string `json:"policy_hash,omitempty"`
 	// Error says why the policy cannot be read.
-	Error string     `json:"error,omitempty"`
-	Jobs  []jobCheck `json:"jobs"`
-
-	status exitStatus
+	Error string            `json:"error,omitempty"`
+	Jobs  []dryrun.JobCheck `json:"jobs"`
 }
 
-type jobCheck struct {
-	File      string       `json:"file"`
-	Verdict   string       `json:"verdict"`
-	Namespace string       `json:"namespace,omitempty"`
-	Job       string       `json:"job,omitempty"`
-	Problems  []diagnostic `json:"problems"`
-	Warnings  []diagnostic `json:"warnings"`
-
-	sandboxes int
-}
-
-// A diagnostic has no position if it is about the whole file, and only a message
-// if the file cannot be read.
-type diagnostic struct {
-	*jobspec.Position
-	admit.Finding
-}
-
-func checkJobs(policyPath string, paths []string, jobs *jobFlags) checkReport {
-	report := checkReport{Jobs: []jobCheck{}}
-	rules, err := policy.Load(policyPath)
-	if err != nil {
-		report.Error, report.status = err.Error(), exitError
-		return report
+// printCheckReport returns the command's exit status.
+func printCheckReport(out io.Writer, r checkReport, asJSON bool) error {
+	if !asJSON {
+		printJobChecks(out, r.Jobs)
+	} else if err := printJSON(out, r); err != nil {
+		return err
 	}
-	report.PolicyHash = rules.Hash()
-	for _, path := range paths {
-		check := jobCheck{File: path, Verdict: "admitted", Warnings: []diagnostic{}}
-		if file, err := jobs.load(path); err != nil {
-			check.Verdict, check.Problems, report.status = "unreadable", mistakes(err), exitError
-		} else if check.judge(rules, file); len(check.Problems) > 0 {
-			check.Verdict, report.status = "refused", max(report.status, exitNo)
-		}
-		report.Jobs = append(report.Jobs, check)
+	has := func(verdict string) bool {
+		return slices.ContainsFunc(r.Jobs, func(c dryrun.JobCheck) bool { return c.Verdict == verdict })
 	}
-	return report
+	switch {
+	case r.Error != "" || has(dryrun.Unreadable):
+		return exitStatus(exitError)
+	case has(dryrun.Refused):
+		return exitStatus(exitNo)
+	}
+	return nil
 }
 
-func (c *jobCheck) judge(rules *policy.Policy, file *jobspec.File) {
-	verdict := admit.Judge(rules, file.Job)
-	c.Namespace, c.Job, c.sandboxes = verdict.Namespace, verdict.Job, len(verdict.Tasks)
-	c.Problems, c.Warnings = locate(file, verdict.Problems), locate(file, verdict.Warnings)
-}
-
-// locate returns findings with their positions, in the order of the file.
-func locate(file *jobspec.File, findings []admit.Finding) []diagnostic {
-	all := []diagnostic{}
-	for _, f := range findings {
-		all = append(all, diagnostic{new(file.Locate(f.Path)), f})
-	}
-	slices.SortStableFunc(all, func(a, b diagnostic) int { return a.Line - b.Line })
-	return all
-}
-
-func mistakes(err error) (all []diagnostic) {
-	errs, ok := errors.AsType[jobspec.Errors](err)
-	if !ok {
-		return []diagnostic{{Finding: admit.Finding{Message: err.Error()}}}
-	}
-	for _, e := range errs {
-		all = append(all, diagnostic{&e.Position, admit.Finding{Message: e.Message}})
-	}
-	return all
-}
-
-func (r checkReport) print(out io.Writer) {
-	for _, c := range r.Jobs {
+func printJobChecks(out io.Writer, checks []dryrun.JobCheck) {
+	for _, c := range checks {
 		for _, d := range c.Problems {
-			fmt.Fprintln(out, d.text(""))
+			fmt.Fprintln(out, d.Text(""))
 		}
 		for _, d := range c.Warnings {
-			fmt.Fprintln(out, d.text("warning: "))
+			fmt.Fprintln(out, d.Text("warning: "))
 		}
 		verdict := c.Verdict
-		if len(c.Problems) == 0 && c.sandboxes == 0 {
+		if verdict == dryrun.Admitted && c.Sandboxes == 0 {
 			verdict += `, though no task has driver = "paddock"`
 		}
 		fmt.Fprintf(out, "%s: %s\n", printable.String(c.File), verdict)
 	}
-}
-
-func (d diagnostic) text(prefix string) string {
-	if d.Position == nil {
-		return printable.String(d.Message)
-	}
-	return d.Annotate(prefix + d.String())
 }

@@ -1,29 +1,29 @@
-// Package cli is the paddock command line.
+// Package cli is the paddock command line: flags and printing. The work is done by the
+// packages that it calls.
+//
+// What needs sandboxes on this machine is in the files that end in _linux.go. The rest
+// reaches it only through [localHost], and so also builds for macOS.
 package cli
 
 import (
 	"errors"
 	"fmt"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/heap"
-	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/internal/sys/version"
 )
 
-// Statuses of every command but run and exec, which must keep clear of their workloads'.
+// The exit statuses of every command but run and exec, which pass on their workload's.
 const (
 	exitNo    = 1 // the answer is no
 	exitError = 2 // there is no answer
 )
 
-// An exitStatus ends a command that has said all it has to.
+// An exitStatus is the error of a command that has printed its own message.
 type exitStatus int
 
 func (s exitStatus) Error() string { return "exit status " + strconv.Itoa(int(s)) }
@@ -41,13 +41,15 @@ func Main(args []string) int {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	run, exec := runCommand(), execCommand()
-	root.AddCommand(run, auditCommand(), reportCommand(), policyCommand(), doctorCommand(), gcCommand(), versionCommand(),
-		admitCommand(), serveCommand(), approveCommand(), denyCommand(), vaultCommand(), superviseCommand())
-	root.AddCommand(batchCommand(), nodeCommand())
-	root.AddCommand(lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), mcpCommand())
-	root.AddCommand(snapshotCommand(), volumeCommand(), forkCommand(), pauseCommand(), resumeCommand(), resetCommand())
-	root.AddCommand(applyCommand(), patchCommand(), verifierCommand())
+	run, exec, audit, snapshot := runCommand(), execCommand(), auditCommand(), snapshotCommand()
+	root.AddCommand(
+		run, lsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(), approveCommand(), denyCommand(),
+		snapshot, forkCommand(), pauseCommand(), resumeCommand(), resetCommand(),
+		diffCommand(), verifyCommand(), applyCommand(), audit, reportCommand(),
+		batchCommand(), serveCommand(), mcpCommand(),
+		policyCommand(), admitCommand(), vaultCommand(), versionCommand(),
+	)
+	addLocalCommands(root, audit, snapshot)
 	addCompletions(root)
 	root.SetArgs(withNomadSpelling(args))
 
@@ -65,9 +67,6 @@ func Main(args []string) int {
 	return exitError
 }
 
-// say writes Paddock's own words. They often quote what is not Paddock's own.
-func say(message string) { fmt.Fprintln(os.Stderr, "paddock:", printable.Lines(message)) }
-
 // group returns a command that only holds others.
 func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 	cmd := &cobra.Command{
@@ -76,17 +75,6 @@ func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 	}
 	cmd.AddCommand(commands...)
 	return cmd
-}
-
-func stateDirFlag(flags *pflag.FlagSet, host *sandbox.Host) {
-	flags.StringVar(&host.StateDir, "state-dir", sandbox.DefaultStateDir, "keep sandboxes and images in `DIR`")
-}
-
-func machineFlags(flags *pflag.FlagSet, host *sandbox.Host) {
-	stateDirFlag(flags, host)
-	flags.StringVar(&host.Kernel, "kernel", "", "boot guests from the kernel at `PATH` (default: $PADDOCK_KERNEL, or the one that comes with Paddock)")
-	flags.StringVar(&host.CloudHypervisor, "cloud-hypervisor", "", "use the Cloud Hypervisor at `PATH` (default: $PADDOCK_CLOUD_HYPERVISOR, or on PATH)")
-	flags.BoolVar(&host.AlwaysBoot, "always-boot", false, "boot every VM, instead of restoring it from a template")
 }
 
 func versionCommand() *cobra.Command {

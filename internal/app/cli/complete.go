@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -38,8 +39,8 @@ func completeSandbox(cmd *cobra.Command, args []string, typed string) ([]string,
 	return names, cobra.ShellCompDirectiveNoFileComp
 }
 
-// completePlace offers the sandboxes that match as NAME:, and otherwise leaves it to the shell's files.
-func completePlace(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+// completeCopyArg offers the sandboxes that match as NAME:, and otherwise leaves it to the shell's files.
+func completeCopyArg(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
 	if len(args) > 0 && strings.Contains(args[0], ":") {
 		return nil, cobra.ShellCompDirectiveDefault
 	}
@@ -53,20 +54,20 @@ func completePlace(cmd *cobra.Command, args []string, typed string) ([]string, c
 	return names, cobra.ShellCompDirectiveNoSpace
 }
 
-// sandboxNames goes by the flags typed so far. It has nowhere to report an error.
+// sandboxNames lists the sandboxes that the flags typed so far select. A completion cannot show errors.
 func sandboxNames(cmd *cobra.Command, prefix string) (names []string) {
-	var o fleetOptions
+	var o clientOptions
 	o.nomad, _ = cmd.Flags().GetBool("nomad")
 	o.namespace, _ = cmd.Flags().GetString("namespace")
-	o.host.StateDir, _ = cmd.Flags().GetString("state-dir")
-	f, err := o.open()
+	o.host.stateDir, _ = cmd.Flags().GetString("state-dir")
+	c, err := o.open()
 	if err != nil {
 		return nil
 	}
-	defer f.Close()
-	ctx, cancel := context.WithTimeout(cmd.Context(), askTimeout)
+	defer c.Close()
+	ctx, cancel := context.WithTimeout(cmd.Context(), 5*time.Second)
 	defer cancel()
-	boxes, _ := f.List(ctx, o.namespace)
+	boxes, _ := c.List(ctx, o.searchNamespace())
 	for _, box := range boxes {
 		// Another author chose a job's name, and some shells evaluate what they complete.
 		if strings.HasPrefix(box.Name, prefix) && plainName.MatchString(box.Name) && !slices.Contains(names, box.Name) {

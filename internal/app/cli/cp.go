@@ -14,7 +14,7 @@ import (
 
 func cpCommand() *cobra.Command {
 	var (
-		options fleetOptions
+		options clientOptions
 		maxSize string
 		copier  = filecopy.Copier{LeftOut: func(name, why string) { say(fmt.Sprintf("left out %q: %s", name, why)) }}
 	)
@@ -28,13 +28,14 @@ in the source if that ends in "/.". Links that would lead out of a copy from a s
 are left out.`,
 		Example:           "  paddock cp ./src dev:/app\n  paddock cp dev:/app/report.html .",
 		Args:              cobra.ExactArgs(2),
-		ValidArgsFunction: completePlace,
+		ValidArgsFunction: completeCopyArg,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if copier.MaxBytes, err = plan.ParseSize(maxSize); err != nil {
+			copier.MaxBytes, err = plan.ParseSize(maxSize)
+			if err != nil {
 				return fmt.Errorf("--max-size: %w", err)
 			}
-			from, source := splitPlace(args[0])
-			to, dest := splitPlace(args[1])
+			from, source := splitCopyArg(args[0])
+			to, dest := splitCopyArg(args[1])
 			if (from == "") == (to == "") {
 				return errors.New("exactly one of the source and the destination must be SANDBOX:PATH; write a file of yours with a colon as ./a:b")
 			}
@@ -47,9 +48,9 @@ are left out.`,
 				}
 				copier.Guest = guest
 				if from != "" {
-					return blameEnd(ctx, box, copier.Out(ctx, source, dest))
+					return explainEnd(ctx, box, copier.Out(ctx, source, dest))
 				}
-				return blameEnd(ctx, box, copier.In(ctx, source, dest))
+				return explainEnd(ctx, box, copier.In(ctx, source, dest))
 			})
 		},
 	}
@@ -59,8 +60,8 @@ are left out.`,
 	return cmd
 }
 
-// splitPlace returns no sandbox for a path on this machine.
-func splitPlace(arg string) (sandbox, path string) {
+// splitCopyArg splits SANDBOX:PATH. The sandbox is empty for a path on this machine.
+func splitCopyArg(arg string) (sandbox, path string) {
 	if sandbox, path, found := strings.Cut(arg, ":"); found && sandbox != "" && !strings.ContainsAny(arg[:1], "./") {
 		return sandbox, path
 	}

@@ -22,7 +22,7 @@ import (
 
 // execOptions are the flags of `paddock exec`.
 type execOptions struct {
-	fleetOptions
+	clientOptions
 	command          interact.Command
 	env              []string
 	interactive, tty bool
@@ -90,9 +90,9 @@ func (o *execOptions) run(ctx context.Context, args []string) error {
 		if err != nil {
 			return err
 		}
-		exit, err := o.converse(ctx, guest)
+		exit, err := o.attach(ctx, guest)
 		if err != nil {
-			return blameEnd(ctx, box, err)
+			return explainEnd(ctx, box, err)
 		}
 		if exit.Signal == int(syscall.SIGKILL) && box.HasEnded(ctx) {
 			say(box.Name + " has ended")
@@ -104,8 +104,8 @@ func (o *execOptions) run(ctx context.Context, args []string) error {
 	})
 }
 
-// converse runs the command, and leaves our terminal as it found it.
-func (o *execOptions) converse(ctx context.Context, guest interact.Client) (process.Exit, error) {
+// attach runs the command with our standard streams, and restores our terminal afterwards.
+func (o *execOptions) attach(ctx context.Context, guest interact.Client) (process.Exit, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stdio := process.IO{Stdout: os.Stdout, Stderr: os.Stderr}
@@ -149,22 +149,6 @@ func (o *execOptions) converse(ctx context.Context, guest interact.Client) (proc
 	return exit, err
 }
 
-// passSignal passes on the first signal, and calls kill at a second or after the grace period.
-func passSignal(ctx context.Context, kill func(), signals <-chan os.Signal, pass func(syscall.Signal) error) {
-	defer kill()
-	select {
-	case sig := <-signals:
-		go func() { _ = pass(sig.(syscall.Signal)) }() // the grace period holds whatever comes of it
-	case <-ctx.Done():
-	}
-	ctx, cancel := context.WithTimeout(ctx, stopGrace)
-	defer cancel()
-	select {
-	case <-signals:
-	case <-ctx.Done():
-	}
-}
-
 // terminalSize is zero if we have no terminal.
 func terminalSize() process.Size {
 	for _, fd := range []int{unix.Stdout, unix.Stdin} {
@@ -180,7 +164,7 @@ func terminalSizes(ctx context.Context) <-chan process.Size {
 	signal.Notify(resized, syscall.SIGWINCH)
 	go func() {
 		defer signal.Stop(resized)
-		var pending chan<- process.Size // nil unless there is news
+		var pending chan<- process.Size // nil unless the size has changed
 		for {
 			select {
 			case <-resized:
@@ -195,8 +179,8 @@ func terminalSizes(ctx context.Context) <-chan process.Size {
 	return sizes
 }
 
-// blameEnd replaces an error with the end of the sandbox, if that has ended.
-func blameEnd(ctx context.Context, box *client.Sandbox, err error) error {
+// explainEnd replaces an error with [client.ErrEnded] if the sandbox has ended.
+func explainEnd(ctx context.Context, box *client.Sandbox, err error) error {
 	if err != nil && box.HasEnded(ctx) {
 		return fmt.Errorf("%s: %w", box.Name, client.ErrEnded)
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
@@ -17,15 +16,15 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// An explainer is one run of policy explain.
-type explainer struct {
+// explainOptions are the flags of `paddock policy explain`.
+type explainOptions struct {
 	subject               dryrun.Subject
 	policyPath, task, url string
 }
 
 func explainCommand() *cobra.Command {
 	var (
-		e    explainer
+		o    explainOptions
 		jobs jobFlags
 	)
 	cmd := &cobra.Command{
@@ -39,48 +38,51 @@ Exits 0 if the job is admitted and the URL allowed, 1 if not, and 2 if a file ca
   paddock policy explain --policy policy.d --url 'POST https://api.github.com/gists' agent.nomad.hcl`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if (len(args) == 1) == (e.subject.ConfigFile != "") {
+			if (len(args) == 1) == (o.subject.ConfigFile != "") {
 				return errors.New("give either a job file or --config")
 			}
 			if len(args) == 0 {
-				e.subject.Namespace = cmp.Or(jobs.namespace, os.Getenv("NOMAD_NAMESPACE"))
-			} else if e.subject.Job, err = jobs.load(args[0]); err != nil {
+				o.subject.Namespace = cmp.Or(jobs.namespace, os.Getenv("NOMAD_NAMESPACE"))
+				return o.run(cmd.OutOrStdout())
+			}
+			o.subject.Job, err = jobs.load(args[0])
+			if err != nil {
 				return err
 			}
-			return e.run(cmd.OutOrStdout())
+			return o.run(cmd.OutOrStdout())
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&e.policyPath, "policy", "", "apply the policy at `PATH`, a file or a directory")
-	flags.StringVar(&e.url, "url", "", "judge `'[METHOD] URL'`, or a connection to HOST:PORT")
-	flags.StringVar(&e.task, "task", "", "explain only the task `NAME`")
-	flags.StringVar(&e.subject.ConfigFile, "config", "", "read the body of a task's config block from `FILE`")
-	flags.StringVar(&e.subject.JobID, "job-id", "", "choose the profile as if the job had that `ID`")
-	jobs.register(flags)
+	flags.StringVar(&o.policyPath, "policy", "", "apply the policy at `PATH`, a file or a directory")
+	flags.StringVar(&o.url, "url", "", "judge `'[METHOD] URL'`, or a connection to HOST:PORT")
+	flags.StringVar(&o.task, "task", "", "explain only the task `NAME`")
+	flags.StringVar(&o.subject.ConfigFile, "config", "", "read the body of a task's config block from `FILE`")
+	flags.StringVar(&o.subject.JobID, "job-id", "", "choose the profile as if the job had that `ID`")
+	jobs.declare(flags)
 	return cmd
 }
 
-func (e *explainer) run(out io.Writer) error {
+func (o *explainOptions) run(out io.Writer) error {
 	var probe plan.Probe
-	rules, err := policy.Load(e.policyPath)
-	if err == nil && e.url != "" {
-		probe, err = plan.ParseProbe(e.url)
+	rules, err := policy.Load(o.policyPath)
+	if err == nil && o.url != "" {
+		probe, err = plan.ParseProbe(o.url)
 	}
 	if err != nil {
 		return err
 	}
-	outcome, err := e.subject.Judge(rules)
+	verdict, err := o.subject.Judge(rules)
 	if err != nil {
 		return err
 	}
-	if len(outcome.Problems) > 0 {
+	if len(verdict.Problems) > 0 {
 		fmt.Fprintln(out, "The job is refused:")
-		for _, p := range outcome.Problems {
+		for _, p := range verdict.Problems {
 			fmt.Fprintln(out, printable.Lines(p.Annotated))
 		}
 		return exitStatus(exitNo)
 	}
-	tasks, err := outcome.Select(e.task)
+	tasks, err := verdict.Select(o.task)
 	if err != nil {
 		return err
 	}
@@ -91,8 +93,8 @@ func (e *explainer) run(out io.Writer) error {
 			fmt.Fprintln(out)
 		}
 		fmt.Fprintln(out, planHeading(task))
-		if e.url == "" {
-			if err := e.showPlan(out, rules, task); err != nil {
+		if o.url == "" {
+			if err := o.showPlan(out, rules, task); err != nil {
 				return err
 			}
 		} else if v := task.Plan.Try(probe); v.Allow {
@@ -116,18 +118,17 @@ func planHeading(task admit.Task) string {
 	return fmt.Sprintf("%s, under profile %q of policy %s", subject, task.Plan.Profile, task.Plan.PolicyHash)
 }
 
-func (e *explainer) showPlan(out io.Writer, rules *policy.Policy, task admit.Task) error {
+func (o *explainOptions) showPlan(out io.Writer, rules *policy.Policy, task admit.Task) error {
 	settings, err := rules.Explain(task.Request)
 	if err != nil {
 		return err
 	}
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "SETTING\tFROM\tVALUE")
+	rows := [][]any{{"SETTING", "FROM", "VALUE"}}
 	for _, s := range settings {
-		if s.Name == "resources.cpus" && e.subject.Job != nil && task.Request.CPUs == 0 {
+		if s.Name == "resources.cpus" && o.subject.Job != nil && task.Request.CPUs == 0 {
 			s.From, s.Value = "job", "resources.cpu, divided by the MHz of one of the node's cores"
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(s.Name), s.From, printable.String(s.Value))
+		rows = append(rows, []any{s.Name, s.From, s.Value})
 	}
-	return table.Flush()
+	return printTable(out, rows)
 }

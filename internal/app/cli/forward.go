@@ -3,14 +3,12 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -18,11 +16,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
-// maxTunnels is how many connections to one port are carried at once. More wait.
-const maxTunnels = 128
-
 func forwardCommand() *cobra.Command {
-	var options fleetOptions
+	var options clientOptions
 	cmd := &cobra.Command{
 		Use:   "forward [flags] SANDBOX [[ADDRESS:]PORT:]GUEST_PORT...",
 		Short: "Reach a sandbox's ports from this machine",
@@ -58,7 +53,7 @@ func forwardPorts(ctx context.Context, out io.Writer, box *client.Sandbox, ports
 			return fmt.Errorf("%w; to take any free port, write 0:%d", err, port)
 		}
 		defer listener.Close()
-		go tunnel{box, port}.serve(ctx, listener)
+		go box.Forward(ctx, listener, port, sayError)
 		fmt.Fprintf(out, "%s -> %s:%d\n", listener.Addr(), printable.String(box.Name), port)
 	}
 
@@ -75,7 +70,8 @@ func parseForward(text string) (local netip.AddrPort, port uint16, err error) {
 	if i := strings.LastIndexByte(text, ':'); i >= 0 {
 		outside, inside = cmp.Or(text[:i], "0"), text[i+1:]
 	}
-	if outside = strings.TrimPrefix(outside, "localhost:"); !strings.Contains(outside, ":") {
+	outside = strings.TrimPrefix(outside, "localhost:")
+	if !strings.Contains(outside, ":") {
 		outside = "127.0.0.1:" + outside
 	}
 	local, localErr := netip.ParseAddrPort(outside)
@@ -84,60 +80,4 @@ func parseForward(text string) (local netip.AddrPort, port uint16, err error) {
 		return local, 0, fmt.Errorf("%s is not GUEST_PORT, PORT:GUEST_PORT or ADDRESS:PORT:GUEST_PORT, such as 8080:80", text)
 	}
 	return local, uint16(number), nil
-}
-
-// A tunnel leads to one port of a sandbox.
-type tunnel struct {
-	box  *client.Sandbox
-	port uint16
-}
-
-// serve returns when the listener is closed.
-func (t tunnel) serve(ctx context.Context, listener *net.TCPListener) {
-	for carrying := make(chan struct{}, maxTunnels); ; {
-		conn, err := listener.AcceptTCP()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(100 * time.Millisecond) // out of descriptors, for now
-			continue
-		}
-		carrying <- struct{}{}
-		go func() {
-			if err := t.carry(ctx, conn); err != nil && ctx.Err() == nil {
-				say(err.Error())
-			}
-			<-carrying
-		}()
-	}
-}
-
-// carry closes conn. Its error is only that of connecting.
-func (t tunnel) carry(ctx context.Context, conn *net.TCPConn) error {
-	defer conn.Close()
-	inside, err := t.box.Guest(ctx)
-	if err != nil {
-		return err
-	}
-	guest, err := inside.Dial(ctx, t.port)
-	if err != nil {
-		return err
-	}
-	defer guest.Close()
-
-	// Either side may finish first and still expect the other's data. A failure ends both.
-	ended := make(chan error, 2)
-	pump := func(to io.Writer, from io.Reader, finish func() error) {
-		_, err := io.Copy(to, from)
-		if err == nil {
-			err = finish()
-		}
-		ended <- err
-	}
-	go pump(guest, conn, guest.CloseWrite)
-	go pump(conn, guest, conn.CloseWrite)
-	if <-ended == nil {
-		<-ended
-	}
-	return nil
 }

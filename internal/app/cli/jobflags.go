@@ -17,7 +17,7 @@ type jobFlags struct {
 	namespace string
 }
 
-func (j *jobFlags) register(flags *pflag.FlagSet) {
+func (j *jobFlags) declare(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&j.variables.Assignments, "var", nil, "set a job's variable: `NAME=VALUE`")
 	flags.StringArrayVar(&j.variables.Files, "var-file", nil, "read a job's variables from `FILE`")
 	flags.StringVar(&j.namespace, "namespace", "", "the namespace `NAME` of a job that names none (default: $NOMAD_NAMESPACE, or default)")

@@ -7,27 +7,25 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
+	"github.com/paddock-sandbox/paddock/internal/app/httpserver"
 )
 
 // listenOptions are the flags of commands that serve HTTP to the holders of API keys.
 type listenOptions struct {
 	addr, keyFile string
-	tls           tlsFiles
+	tls           httpserver.TLSFiles
 }
 
 func (o *listenOptions) declare(flags *pflag.FlagSet, defaultAddr string) {
 	flags.StringVar(&o.addr, "listen", defaultAddr, "listen on `ADDR`")
 	flags.StringVar(&o.keyFile, "api-key-file", "", "admit callers who have a key in `FILE`")
-	flags.StringVar(&o.tls.cert, "tls-cert", "", "serve TLS with the certificate in `FILE`")
-	flags.StringVar(&o.tls.key, "tls-key", "", "the key `FILE` for --tls-cert")
+	flags.StringVar(&o.tls.Cert, "tls-cert", "", "serve TLS with the certificate in `FILE`")
+	flags.StringVar(&o.tls.Key, "tls-key", "", "the key `FILE` for --tls-cert")
 }
 
 func (o *listenOptions) keys() (apikey.Keys, error) {
@@ -37,45 +35,32 @@ func (o *listenOptions) keys() (apikey.Keys, error) {
 	return apikey.Load(o.keyFile)
 }
 
-func newLog() *slog.Logger { return slog.New(slog.NewTextHandler(os.Stderr, nil)) }
-
 // serve answers requests until ctx ends or the program is told to.
 func (o *listenOptions) serve(ctx context.Context, handler http.Handler) error {
-	if (o.tls.cert == "") != (o.tls.key == "") {
+	if (o.tls.Cert == "") != (o.tls.Key == "") {
 		return errors.New("--tls-cert and --tls-key go together")
 	}
-	certificates, _, err := o.tls.load()
-	if err != nil {
-		return err
-	}
-	ctx, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
+	ctx, stop := untilInterrupted(ctx)
 	defer stop()
 	listener, err := net.Listen("tcp", o.addr)
 	if err != nil {
 		return err
 	}
+	defer listener.Close()
 	log := newLog()
-	if certificates != nil {
-		listener = tls.NewListener(listener, &tls.Config{Certificates: certificates, NextProtos: []string{"h2", "http/1.1"}})
+	if o.tls.Cert != "" {
+		config, err := o.tls.ServerConfig(log)
+		if err != nil {
+			return err
+		}
+		config.NextProtos = []string{"h2", "http/1.1"}
+		listener = tls.NewListener(listener, config)
 	} else if !listener.Addr().(*net.TCPAddr).IP.IsLoopback() {
 		log.Warn("without --tls-cert, keys cross the network in the clear")
 	}
-	server := &http.Server{
+	log.Info("listening", "addr", listener.Addr(), "tls", o.tls.Cert != "")
+	return httpserver.Serve(ctx, &http.Server{
 		Handler: handler, MaxHeaderBytes: 64 << 10, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 10 * time.Minute,
 		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn),
-	}
-	defer server.Close()
-	log.Info("listening", "addr", listener.Addr(), "tls", certificates != nil)
-
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
-	select {
-	case err := <-failed:
-		return err
-	case <-ctx.Done():
-		grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
-		defer cancel()
-		_ = server.Shutdown(grace) // streams never finish
-		return nil
-	}
+	}, listener)
 }

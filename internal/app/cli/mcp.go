@@ -14,7 +14,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/mcp"
 	"github.com/paddock-sandbox/paddock/internal/client"
-	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -62,13 +61,17 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 	if err := o.check(flags); err != nil {
 		return err
 	}
-	f, err := o.open(flags)
+	c, err := o.open(flags)
 	if err != nil {
 		return err
 	}
-	defer f.Close()
+	defer c.Close()
+	request, err := o.toRequest(flags, argv)
+	if err != nil {
+		return err
+	}
 	config := mcp.Config{
-		Client: f, MaxCalls: o.maxCalls,
+		Client: c, Request: request, MaxCalls: o.maxCalls,
 		Started: func(box *client.Sandbox) { say(box.Name + " has started") },
 		Ended: func(box *client.Sandbox, err error) {
 			if err != nil {
@@ -78,16 +81,13 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 			}
 		},
 	}
-	if config.Request, err = o.toRequest(flags, argv); err != nil {
-		return err
-	}
 	if !o.nomad {
 		config.Decide = o.decide
 	}
 	server := mcp.New(config)
 	defer server.Close()
-	// A client that has left takes our standard error with it, and there are sandboxes to stop.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Ignore would be inherited
+	// A client that exits closes our standard error. Survive that, to stop its sandboxes.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // children would inherit signal.Ignore
 
 	if o.listen.addr != "" {
 		keys, err := o.listen.keys()
@@ -107,9 +107,9 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 }
 
 func (o *mcpOptions) decide(ctx context.Context, request policy.Request) (plan.Plan, error) {
-	p, err := node.Local(o.host, o.policyPath).Decide(ctx, request)
+	host, err := o.host.open()
 	if err != nil {
-		return p, err
+		return plan.Plan{}, err
 	}
-	return p, checkIsolation(o.host, p.Isolation)
+	return host.decide(ctx, o.policyPath, request)
 }

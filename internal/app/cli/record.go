@@ -42,32 +42,49 @@ func readRecord(ctx context.Context, name string, visit func(record.Event)) (rec
 	return finding, nil
 }
 
-// A keyring is the value of --key.
-type keyring []string
-
-func (k *keyring) declare(flags *pflag.FlagSet) {
-	flags.StringSliceVar((*[]string)(k), "key", nil, "accept only a seal by the public `KEY`; may be repeated (default: an allocation's node's)")
+// A keyFlag is the value of --key.
+type keyFlag struct {
+	flags *pflag.FlagSet
+	texts []string
 }
 
-var errNoNodeKey = errors.New("the node's key is not known")
+func (k *keyFlag) declare(flags *pflag.FlagSet) {
+	k.flags = flags
+	flags.StringSliceVar(&k.texts, "key", nil, "accept only a seal by the public `KEY`; may be repeated (default: an allocation's node's)")
+}
 
-// expected returns the keys that may have sealed a record, or none if that is not known.
-func (k keyring) expected(files *client.Record, flags *pflag.FlagSet) ([]record.PublicKey, error) {
-	if files != nil && !flags.Changed("key") {
-		keys, err := files.NodeKeys()
-		if err != nil {
-			return nil, fmt.Errorf("%w: %w, or give --key", errNoNodeKey, err)
-		}
-		return keys, nil
-	}
-	if flags.Changed("key") && len(k) == 0 { // as from a variable that is not set
+// given returns the keys on the command line.
+func (k *keyFlag) given() ([]record.PublicKey, error) {
+	if k.flags.Changed("key") && len(k.texts) == 0 { // as from a variable that is not set
 		return nil, errors.New("--key is empty; give what `paddock audit key` prints on the node")
 	}
-	keys := make([]record.PublicKey, len(k))
-	for i, text := range k {
+	keys := make([]record.PublicKey, len(k.texts))
+	for i, text := range k.texts {
 		if err := keys[i].UnmarshalText([]byte(text)); err != nil {
 			return nil, fmt.Errorf("--key: %w", err)
 		}
 	}
 	return keys, nil
+}
+
+// open returns a record, and the keys that may have sealed it: those given, or else its Nomad
+// node's. If the node's key cannot be read, that is an error if needed, and otherwise a warning.
+func (k *keyFlag) open(ctx context.Context, name string, needed bool) (*client.Record, []record.PublicKey, error) {
+	found, err := openRecord(ctx, name)
+	if err != nil {
+		return nil, nil, err
+	}
+	if k.flags.Changed("key") {
+		keys, err := k.given()
+		return found, keys, err
+	}
+	keys, err := found.NodeKeys()
+	if err != nil {
+		err = fmt.Errorf("the node's key is not known: %w, or give --key", err)
+		if needed {
+			return nil, nil, err
+		}
+		sayError(err)
+	}
+	return found, keys, nil
 }

@@ -7,67 +7,115 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
-	htmlreport "github.com/paddock-sandbox/paddock/internal/app/report"
+	"github.com/paddock-sandbox/paddock/internal/app/batch/scoreboard"
+	"github.com/paddock-sandbox/paddock/internal/app/report"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
+// reportOptions are the flags of `paddock report`.
+type reportOptions struct {
+	keys          keyFlag
+	output, table string
+}
+
 func reportCommand() *cobra.Command {
-	var (
-		keys          keyring
-		output, table string
-	)
+	var o reportOptions
 	cmd := &cobra.Command{
 		Use:   "report RECORD|BATCH_DIR",
 		Short: "Write a record, or the results of a batch, as an HTML page",
 		Long:  "Write a page about a run. If its record was tampered with, the page says so and the\nstatus is 1.\n\n" + recordHelp,
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if _, err := batch.ReadManifest(args[0]); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
-				return reportBatch(cmd, args[0], output, table, keys)
-			} else if table != "" {
-				return fmt.Errorf("--csv is for a batch's directory, which %s is not", args[0])
+			if _, err := batch.ReadManifest(args[0]); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
+				return o.reportRecord(cmd, args[0])
 			}
-			files, err := openRecord(cmd.Context(), args[0])
-			if err != nil {
-				return err
-			}
-			expected, err := keys.expected(files, cmd.Flags())
-			if errors.Is(err, errNoNodeKey) {
-				say(err.Error()) // and the page says that the key was not checked
-			} else if err != nil {
-				return err
-			}
-			var page htmlreport.Report
-			finding, err := files.Inspect(expected, page.Add)
-			if err != nil {
-				return fmt.Errorf("%s: %w", args[0], err)
-			}
-			if err := writeOutput(cmd, output, func(w io.Writer) error { return page.Write(w, args[0], finding) }); err != nil {
-				return err
-			}
-			if finding.Condition == record.Tampered {
-				say(finding.String())
-				return exitStatus(exitNo)
-			}
-			return nil
+			return o.reportBatch(cmd, args[0])
 		},
 	}
-	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "write to `FILE`, or with - to standard output; a batch's goes in its directory")
-	cmd.Flags().StringVar(&table, "csv", "", "also write a batch's results as a table, to `FILE` or with - to standard output")
-	keys.declare(cmd.Flags())
+	cmd.Flags().StringVarP(&o.output, "output", "o", "report.html", "write to `FILE`, or with - to standard output; a batch's goes in its directory")
+	cmd.Flags().StringVar(&o.table, "csv", "", "also write a batch's results as a table, to `FILE` or with - to standard output")
+	o.keys.declare(cmd.Flags())
 	return cmd
+}
+
+func (o *reportOptions) reportRecord(cmd *cobra.Command, name string) error {
+	if o.table != "" {
+		return fmt.Errorf("--csv is for a batch's directory, which %s is not", name)
+	}
+	found, keys, err := o.keys.open(cmd.Context(), name, false) // the page says if the key was not checked
+	if err != nil {
+		return err
+	}
+	var page report.Report
+	finding, err := found.Inspect(keys, page.Add)
+	if err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	if err := writeOutput(cmd, o.output, func(w io.Writer) error { return page.Write(w, name, finding) }); err != nil {
+		return err
+	}
+	if finding.Condition == record.Tampered {
+		say(finding.String())
+		return exitStatus(exitNo)
+	}
+	return nil
+}
+
+func (o *reportOptions) reportBatch(cmd *cobra.Command, dir string) error {
+	board, err := scoreboard.Read(dir)
+	if err != nil {
+		return err
+	}
+	if strings.EqualFold(filepath.Ext(o.output), ".csv") {
+		return writeOutput(cmd, o.output, board.WriteCSV)
+	}
+	if o.table != "" {
+		if err := writeOutput(cmd, o.table, board.WriteCSV); err != nil {
+			return err
+		}
+	}
+	if !cmd.Flags().Changed("output") {
+		o.output = filepath.Join(dir, scoreboard.PageFile)
+	}
+	keys, err := o.keys.given()
+	if err != nil {
+		return err
+	}
+	problems := board.WriteTrialPages(keys)
+	for _, problem := range problems {
+		sayError(problem)
+	}
+
+	from, fromErr := filepath.Abs(filepath.Dir(o.output))
+	to, toErr := filepath.Abs(dir)
+	base, err := filepath.Rel(from, to)
+	if err := errors.Join(fromErr, toErr, err); err != nil {
+		return err
+	}
+	if err := writeOutput(cmd, o.output, func(w io.Writer) error { return board.WritePage(w, filepath.Base(to), base) }); err != nil {
+		return err
+	}
+	if len(problems) > 0 {
+		return exitStatus(exitNo)
+	}
+	return nil
 }
 
 // writeOutput fills a file that is as private as a record, or standard output if path is "-".
 func writeOutput(cmd *cobra.Command, path string, fill func(io.Writer) error) error {
 	write := func(w io.Writer) error {
 		buffer := bufio.NewWriter(w)
-		return errors.Join(fill(buffer), buffer.Flush())
+		if err := fill(buffer); err != nil {
+			return err
+		}
+		return buffer.Flush()
 	}
 	if path == "-" {
 		return write(cmd.OutOrStdout())
@@ -76,7 +124,8 @@ func writeOutput(cmd *cobra.Command, path string, fill func(io.Writer) error) er
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(write(file), file.Close()); err != nil {
+	writeErr := write(file)
+	if err := errors.Join(writeErr, file.Close()); err != nil {
 		return err
 	}
 	say("wrote " + path)

@@ -3,20 +3,18 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/app/e2b"
-	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/internal/client"
 )
 
-// serveTimeout is the timeout of a server's sandboxes where no policy could have a view.
-// Their callers give them shorter lives, and extend those.
+// serveTimeout is the timeout of a server's sandboxes when there is no policy to set one.
+// Callers give them a shorter expiry, and extend that.
 const serveTimeout = "24h"
 
 type serveOptions struct {
@@ -37,11 +35,19 @@ With --image, run's flags describe the template "base". They also apply when a c
 names an image. Sandboxes outlive the server, and the next one finds them.`,
 		Example: "  paddock serve --api-key-file keys --image python:3.13 --allow @pypi --warm 4",
 		RunE: func(cmd *cobra.Command, argv []string) error {
-			config, err := o.config(cmd.Flags(), argv)
+			keys, err := o.listen.keys()
 			if err != nil {
 				return err
 			}
-			defer config.Client.Close()
+			c, err := o.open(cmd.Flags())
+			if err != nil {
+				return err
+			}
+			defer c.Close()
+			config, err := o.config(cmd.Flags(), argv, c, keys)
+			if err != nil {
+				return err
+			}
 			server, err := e2b.New(cmd.Context(), config)
 			if err != nil {
 				return err
@@ -64,55 +70,20 @@ names an image. Sandboxes outlive the server, and the next one finds them.`,
 	return cmd
 }
 
-func (o *serveOptions) config(flags *pflag.FlagSet, argv []string) (config e2b.Config, err error) {
-	config = e2b.Config{Domain: o.domain, Log: newLog()}
-	if config.Keys, err = o.listen.keys(); err != nil {
-		return config, err
-	}
-	if config.Client, err = o.open(flags); err != nil {
-		return config, err
-	}
-	if config.Base, err = o.toRequest(flags, argv); err != nil {
-		return config, err
+func (o *serveOptions) config(flags *pflag.FlagSet, argv []string, c *client.Client, keys apikey.Keys) (e2b.Config, error) {
+	base, err := o.toRequest(flags, argv)
+	if err != nil {
+		return e2b.Config{}, err
 	}
 	if !o.nomad && o.policyPath == "" {
-		config.Base.Spec.Limits.Timeout = cmp.Or(config.Base.Spec.Limits.Timeout, serveTimeout)
+		base.Spec.Limits.Timeout = cmp.Or(base.Spec.Limits.Timeout, serveTimeout)
 	}
-	for _, key := range config.Keys {
-		key.Namespace = cmp.Or(key.Namespace, config.Base.Namespace)
+	for _, key := range keys {
+		key.Namespace = cmp.Or(key.Namespace, base.Namespace)
 	}
-	config.Templates, err = o.loadTemplates(config.Base)
-	return config, err
-}
-
-func (o *serveOptions) loadTemplates(base policy.Request) (templates []policy.Template, err error) {
-	if o.templates != "" {
-		if templates, err = policy.LoadTemplates(o.templates); err != nil {
-			return nil, err
-		}
+	templates, err := e2b.LoadTemplates(o.templates, base, o.warm)
+	if err != nil {
+		return e2b.Config{}, err
 	}
-	for i := range templates {
-		completeTemplate(&templates[i].Request, base)
-	}
-	switch hasBase := base.Spec.Image != "" || base.Spec.Snapshot != ""; {
-	case o.warm < 0 || o.warm > policy.MaxWarm:
-		return nil, fmt.Errorf("--warm takes a number from 0 to %d", policy.MaxWarm)
-	case !hasBase && o.warm > 0:
-		return nil, errors.New("--warm needs --image; a template in a file has its own warm setting")
-	case hasBase && slices.ContainsFunc(templates, func(t policy.Template) bool { return t.Name == e2b.BaseTemplate }):
-		return nil, fmt.Errorf("both %s and the flags describe the template %q: leave out --image", o.templates, e2b.BaseTemplate)
-	case hasBase:
-		templates = append(templates, policy.Template{Name: e2b.BaseTemplate, Warm: o.warm, Request: base})
-	}
-	return templates, nil
-}
-
-// completeTemplate gives a template the operator's standing, and what it leaves out of
-// the flags' isolation, CPUs, memory and timeout.
-func completeTemplate(r *policy.Request, base policy.Request) {
-	r.Operator, r.AllowPrivate, r.DefaultIsolation = base.Operator, base.AllowPrivate, base.DefaultIsolation
-	r.CPUs, r.Memory = cmp.Or(r.CPUs, base.CPUs), cmp.Or(r.Memory, base.Memory)
-	r.Spec.Isolation = cmp.Or(r.Spec.Isolation, base.Spec.Isolation)
-	r.Spec.Limits = cmp.Or(r.Spec.Limits, new(policy.LimitsSpec))
-	r.Spec.Limits.Timeout = cmp.Or(r.Spec.Limits.Timeout, base.Spec.Limits.Timeout)
+	return e2b.Config{Client: c, Keys: keys, Base: base, Templates: templates, Domain: o.domain, Log: newLog()}, nil
 }

@@ -59,11 +59,12 @@ func showCommand() *cobra.Command {
 	return cmd
 }
 
-// checkChoices brings a flag's values to their usual form, and refuses those that
+// checkChoices puts a flag's values in lower case, and refuses those that
 // would quietly match nothing.
 func checkChoices[T ~string](flag string, given []string, known ...T) error {
 	for i, value := range given {
-		if given[i] = strings.ToLower(strings.TrimSpace(value)); !slices.Contains(known, T(given[i])) {
+		given[i] = strings.ToLower(strings.TrimSpace(value))
+		if !slices.Contains(known, T(given[i])) {
 			return fmt.Errorf("--%s: %q is not one of %v", flag, value, known)
 		}
 	}
@@ -98,7 +99,8 @@ func (o showOptions) show(ctx context.Context, out *bufio.Writer, name string) e
 		if e.Seq == 1 {
 			first = e.Time
 		}
-		switch ended = e.Type == record.TypeEnd; {
+		ended = e.Type == record.TypeEnd
+		switch {
 		case !o.wants(e):
 		case o.json:
 			_, err = fmt.Fprintf(out, "%s\n", printable.JSON(bytes.TrimSpace(line)))

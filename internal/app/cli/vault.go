@@ -79,7 +79,8 @@ func describeCluster(address, caFile string, nodes []string) (cluster vault.Clus
 		if err != nil {
 			return cluster, fmt.Errorf("--nomad-ca: %w", err)
 		}
-		if cluster.JWKSCA = string(pemcert.Only(file)); cluster.JWKSCA == "" {
+		cluster.JWKSCA = string(pemcert.Only(file))
+		if cluster.JWKSCA == "" {
 			return cluster, fmt.Errorf("--nomad-ca: %s holds no PEM certificate", caFile)
 		}
 	}

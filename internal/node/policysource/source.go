@@ -6,8 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/policy"
 )
@@ -90,7 +91,7 @@ type stamp struct {
 	path    string
 	inode   uint64
 	size    int64
-	changed syscall.Timespec
+	changed unix.Timespec
 }
 
 // stamps describes path and the policy's files in it. What cannot be seen has an
@@ -99,8 +100,8 @@ func stamps(path string) []stamp {
 	paths, _ := policy.Paths(path)
 	var all []stamp
 	for _, path := range append(paths, path) {
-		var st syscall.Stat_t
-		_ = syscall.Stat(path, &st)
+		var st unix.Stat_t
+		_ = unix.Stat(path, &st)
 		all = append(all, stamp{path, st.Ino, st.Size, st.Ctim})
 	}
 	return all

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/crypto/ssh"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // An ApprovalRequest is all that an approver is shown, and all that a decision is about.
@@ -70,4 +72,9 @@ func (r ApprovalRequest) Signer(d ApprovalDecision, approvers map[string]string)
 		}
 	}
 	return "", false
+}
+
+// NotWaiting is the error for an ID that no waiting request has.
+func NotWaiting(id string) error {
+	return wire.NotFound.Errorf("no request %.64q is waiting: it may have been decided, or have run out of time", id)
 }

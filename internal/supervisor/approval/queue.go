@@ -127,10 +127,5 @@ func (q *Queue) Decide(decision control.ApprovalDecision) error {
 			return nil
 		}
 	}
-	return NotWaiting(decision.ID)
-}
-
-// NotWaiting is the error for an ID that no request in a queue has.
-func NotWaiting(id string) error {
-	return wire.NotFound.Errorf("no request %.64q is waiting: it may have been decided, or have run out of time", id)
+	return control.NotWaiting(decision.ID)
 }

@@ -3,19 +3,24 @@ package scoreboard
 import (
 	"cmp"
 	_ "embed"
+	"errors"
 	"fmt"
 	"html/template"
 	"io"
 	"maps"
 	"net/url"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/app/report"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
@@ -86,8 +91,8 @@ func (b *Board) listed() []*task {
 	return b.tasks
 }
 
-// Records returns the directories of the trials that the page links to. Each needs its PageFile.
-func (b *Board) Records() (dirs []string) {
+// records returns the directories of the trials that the page links to. Each needs its PageFile.
+func (b *Board) records() (dirs []string) {
 	for _, t := range b.listed() {
 		for _, trial := range t.Trials {
 			if filepath.IsLocal(trial.Record) {
@@ -96,6 +101,38 @@ func (b *Board) Records() (dirs []string) {
 		}
 	}
 	return dirs
+}
+
+// WriteTrialPages writes a page into the record of each trial that the batch's page links to.
+// It goes on past a record that cannot be read or was tampered with, and returns an error for each.
+func (b *Board) WriteTrialPages(keys []record.PublicKey) []error {
+	dirs := b.records()
+	errs := make([]error, len(dirs))
+	var group errgroup.Group
+	group.SetLimit(runtime.NumCPU())
+	for i, dir := range dirs {
+		group.Go(func() error {
+			if err := writeTrialPage(dir, keys); err != nil {
+				errs[i] = fmt.Errorf("%s: %w", dir, err)
+			}
+			return nil
+		})
+	}
+	_ = group.Wait()
+	return slices.DeleteFunc(errs, func(err error) bool { return err == nil })
+}
+
+func writeTrialPage(dir string, keys []record.PublicKey) error {
+	var page report.Report
+	finding, err := record.Inspect(record.Dir(dir), keys, page.Add)
+	if err != nil {
+		return err
+	}
+	err = atomicfile.Write(filepath.Join(dir, PageFile), 0o600, func(w io.Writer) error { return page.Write(w, dir, finding) })
+	if err == nil && finding.Condition == record.Tampered {
+		return errors.New(finding.String())
+	}
+	return err
 }
 
 // WritePage writes a page with no script. Base is the batch's directory, relative to the page's.

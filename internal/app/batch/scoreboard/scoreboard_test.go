@@ -76,7 +76,7 @@ func TestTextStaysText(t *testing.T) {
 			t.Errorf("the page has %q: %t", phrase, !want)
 		}
 	}
-	if got := board.Records(); len(got) != 1 {
+	if got := board.records(); len(got) != 1 {
 		t.Errorf("pages would be written in %q", got)
 	}
 

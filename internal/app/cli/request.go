@@ -2,29 +2,21 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net/netip"
 	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
 
-	"github.com/paddock-sandbox/paddock/internal/node"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // runOptions are the flags of `paddock run`.
 type runOptions struct {
-	host    sandbox.Host
+	host    hostOptions
 	request policy.Request // all but its Spec
 
 	configFile, policyPath, recordDir string
@@ -79,86 +71,82 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&o.syscalls.Deny, "deny-syscall", nil, "refuse the system call `NAME`, besides the usual ones")
 	flags.BoolVar(&o.spec.Privileged, "privileged", false, "give the command the whole of its VM, as Docker Engine needs")
 
-	flags.StringVar(&o.host.UpstreamCA, "upstream-ca", "", "also trust the authorities in the PEM `FILE`")
-	flags.StringVar(&o.host.UpstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
-	flags.StringSliceVar(&o.host.NoProxy, "no-proxy", nil, "connect to `HOST` directly, despite --upstream-proxy")
-	mirrorFlag(flags, &o.host)
-	machineFlags(flags, &o.host)
+	o.host.declareRegistry(flags)
+	flags.StringVar(&o.host.upstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
+	flags.StringSliceVar(&o.host.noProxy, "no-proxy", nil, "connect to `HOST` directly, despite --upstream-proxy")
+	o.host.declareMachine(flags)
 }
 
-func mirrorFlag(flags *pflag.FlagSet, host *sandbox.Host) {
-	flags.Func("registry-mirror", "ask a mirror first for a registry's images, as `REGISTRY=MIRROR`", func(entry string) error {
-		host.RegistryMirrors = append(host.RegistryMirrors, entry)
-		_, err := image.ParseMirrors(entry)
-		return err
-	})
-}
-
-// config turns the options into a sandbox's configuration, less its ID and image.
-func (o *runOptions) config(ctx context.Context, flags *pflag.FlagSet, argv []string) (sandbox.Config, error) {
-	request, err := o.toRequest(flags, argv)
-	if err != nil {
-		return sandbox.Config{}, err
-	}
-	config := sandbox.Config{Role: sandbox.Task, Lifetime: sandbox.Attached, RecordDir: o.recordDir}
-	if config.Plan, err = node.Local(o.host, o.policyPath).Decide(ctx, request); err != nil {
-		return sandbox.Config{}, err
-	}
-	for _, text := range o.publish {
-		port, err := parsePort(text)
-		if err != nil {
-			return sandbox.Config{}, err
-		}
-		config.Ports = append(config.Ports, port)
-	}
-	return config, nil
-}
-
+// toRequest returns the request that the flags and the config file describe.
 func (o *runOptions) toRequest(flags *pflag.FlagSet, argv []string) (req policy.Request, err error) {
 	req = o.request
 	req.Operator, req.DefaultIsolation = true, plan.Isolation(os.Getenv("PADDOCK_ISOLATION"))
 	if name := req.DefaultIsolation; name != "" && !slices.Contains(plan.Isolations(), name) {
 		return req, fmt.Errorf("PADDOCK_ISOLATION is %q; use one of %v", name, plan.Isolations())
 	}
-	if req.Spec, err = readSpec(o.configFile); err != nil {
-		return req, err
-	}
-	if len(req.Spec.Ports) > 0 {
-		return req, fmt.Errorf("%s: ports names a Nomad group's ports; use --publish", o.configFile)
-	}
-	o.override(&req.Spec)
-	if err := errors.Join(o.files.override(&req.Spec), o.storage.override(&req.Spec)); err != nil {
-		return req, err
-	}
-	if flags.Changed("entrypoint") {
-		req.Spec.Entrypoint = []string{o.entrypoint}
-	}
-	if flags.Changed("privileged") {
-		req.Spec.Privileged = o.spec.Privileged
-	}
-	if len(argv) > 0 {
-		if argv[0] == "" {
-			return req, errors.New("the command is an empty string")
-		}
-		req.Spec.Command, req.Spec.Args = argv[0], argv[1:]
-	}
-	if req.Spec.Image, err = absoluteImage(req.Spec.Image); err != nil && (req.Spec.Image != "" || !o.imageOptional && req.Spec.Snapshot == "") {
+	req.Spec, err = o.toSpec(flags, argv)
+	if err != nil {
 		return req, err
 	}
 	if o.memory != "" {
-		if req.Memory, err = plan.ParseSize(o.memory); err != nil {
+		req.Memory, err = plan.ParseSize(o.memory)
+		if err != nil {
 			return req, fmt.Errorf("--memory: %w", err)
 		}
 	}
-	// To the policy a zero is a limit left out, and would quietly become the default.
+	// The policy would take a zero for a limit that was left out, and use the default.
 	for name, zero := range map[string]bool{"cpus": req.CPUs == 0, "memory": req.Memory == 0, "pids": o.limits.Pids == 0} {
 		if zero && flags.Changed(name) {
 			return req, fmt.Errorf("--%s must be more than zero", name)
 		}
 	}
-
 	req.Env, err = parseEnv(o.env)
 	return req, err
+}
+
+func (o *runOptions) toSpec(flags *pflag.FlagSet, argv []string) (policy.Spec, error) {
+	spec, err := readSpec(o.configFile)
+	if err != nil {
+		return spec, err
+	}
+	if len(spec.Ports) > 0 {
+		return spec, fmt.Errorf("%s: ports names a Nomad group's ports; use --publish", o.configFile)
+	}
+	o.override(&spec)
+	if err := o.files.override(&spec); err != nil {
+		return spec, err
+	}
+	if err := o.storage.override(&spec); err != nil {
+		return spec, err
+	}
+	if flags.Changed("entrypoint") {
+		spec.Entrypoint = []string{o.entrypoint}
+	}
+	if flags.Changed("privileged") {
+		spec.Privileged = o.spec.Privileged
+	}
+	if len(argv) > 0 {
+		if argv[0] == "" {
+			return spec, errors.New("the command is an empty string")
+		}
+		spec.Command, spec.Args = argv[0], argv[1:]
+	}
+	if spec.Image == "" && spec.Snapshot == "" && !o.imageOptional {
+		return spec, errors.New("no image was given; add --image, such as --image python:3.13-slim")
+	}
+	spec.Image, err = policy.AbsoluteImage(spec.Image)
+	return spec, err
+}
+
+func readSpec(path string) (policy.Spec, error) {
+	if path == "" {
+		return policy.Spec{}, nil
+	}
+	src, err := policy.ReadFile(path)
+	if err != nil {
+		return policy.Spec{}, fmt.Errorf("--config: %w", err)
+	}
+	return policy.ParseSpec(path, src)
 }
 
 func parseEnv(variables []string) (map[string]string, error) {
@@ -166,9 +154,10 @@ func parseEnv(variables []string) (map[string]string, error) {
 	for _, variable := range variables {
 		name, value, ok := strings.Cut(variable, "=")
 		if !ok {
-			if value, ok = os.LookupEnv(name); !ok {
-				return nil, fmt.Errorf("--env %s: you have no such variable to pass on; write %[1]s=VALUE", name)
-			}
+			value, ok = os.LookupEnv(name)
+		}
+		if !ok {
+			return nil, fmt.Errorf("--env %s: you have no such variable to pass on; write %[1]s=VALUE", name)
 		}
 		env[name] = value
 	}
@@ -184,7 +173,7 @@ func (o *runOptions) override(spec *policy.Spec) {
 
 	spec.Egress = cmp.Or(spec.Egress, new(policy.EgressSpec))
 	replaceList(&spec.Egress.Allow, o.egress.Allow)
-	// Dropping a denial of the file's would be a dangerous surprise.
+	// Denials add to the file's, since dropping one would be dangerous.
 	spec.Egress.Deny = append(spec.Egress.Deny, o.egress.Deny...)
 	if o.observe {
 		spec.Egress.Mode = "observe"
@@ -212,53 +201,4 @@ func replaceList(list *[]string, with []string) {
 	if with != nil {
 		*list = with
 	}
-}
-
-func readSpec(path string) (policy.Spec, error) {
-	const enough = 16 << 20 // for the parser to say that it is too much
-	if path == "" {
-		return policy.Spec{}, nil
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return policy.Spec{}, fmt.Errorf("--config: %w", err)
-	}
-	defer file.Close()
-	src, err := io.ReadAll(io.LimitReader(file, enough))
-	if err != nil {
-		return policy.Spec{}, fmt.Errorf("--config: %w", err)
-	}
-	return policy.ParseSpec(path, src)
-}
-
-// absoluteImage resolves the path in a local image's reference.
-func absoluteImage(ref string) (string, error) {
-	if ref == "" {
-		return "", errors.New("no image was given; add --image, such as --image python:3.13-slim")
-	}
-	for _, scheme := range []string{"oci:", "docker-archive:", "dir:"} {
-		if path, ok := strings.CutPrefix(ref, scheme); ok && path != "" {
-			path, err := filepath.Abs(path)
-			// The store follows no link to a directory, but these are the caller's own.
-			if resolved, linkErr := filepath.EvalSymlinks(path); linkErr == nil {
-				path = resolved
-			}
-			return scheme + path, err
-		}
-	}
-	return ref, nil
-}
-
-func parsePort(text string) (sandbox.Port, error) {
-	i := max(0, strings.LastIndexByte(text, ':'))
-	outside := text[:i]
-	if !strings.Contains(outside, ":") {
-		outside = "127.0.0.1:" + outside
-	}
-	host, hostErr := netip.ParseAddrPort(outside)
-	guest, guestErr := strconv.ParseUint(strings.TrimPrefix(text[i:], ":"), 10, 16)
-	if hostErr != nil || guestErr != nil || host.Port() == 0 || guest == 0 {
-		return sandbox.Port{}, fmt.Errorf("--publish %s: write PORT:GUEST_PORT or ADDRESS:PORT:GUEST_PORT, such as 8080:80", text)
-	}
-	return sandbox.Port{Label: text, Host: host, Guest: uint16(guest)}, nil
 }

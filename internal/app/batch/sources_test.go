@@ -13,11 +13,11 @@ func TestIgnoredFilesAreNotSent(t *testing.T) {
 	dir := t.TempDir()
 	must(t, os.Mkdir(filepath.Join(dir, ".git"), 0o755))
 	must(t, os.WriteFile(filepath.Join(dir, ".gitignore"), []byte(".env"), 0o644))
-	task, parcel, err := outbound(trial.Task{Workspace: &policy.WorkspaceSpec{Local: dir}}, policy.Request{})
+	task, files, err := outbound(trial.Task{Workspace: &policy.WorkspaceSpec{Local: dir}}, policy.Request{})
 	must(t, err)
-	must(t, skipIgnored(task, parcel))
+	must(t, skipIgnored(task, files))
 	for name, want := range map[string]bool{".env": true, ".git/config": true, ".git/index": false, "main.go": false} {
-		if got := parcel[task.Workspace.Local].Skip(name, false); got != want {
+		if got := files[task.Workspace.Local].Skip(name, false); got != want {
 			t.Errorf("%s stays behind: %t", name, got)
 		}
 	}
@@ -26,6 +26,6 @@ func TestIgnoredFilesAreNotSent(t *testing.T) {
 func TestResultsCannotBeInAnInput(t *testing.T) {
 	dir := t.TempDir()
 	task := trial.Task{Inputs: []policy.InputSpec{{Source: dir, Destination: "/in"}}}
-	wantError(t, CheckSources(policy.Request{}, task, filepath.Join(dir, "new/out")), "--out is inside the input")
-	must(t, CheckSources(policy.Request{}, task, dir+"-out"))
+	wantError(t, checkSources(policy.Request{}, task, filepath.Join(dir, "new/out")), "--out is inside the input")
+	must(t, checkSources(policy.Request{}, task, dir+"-out"))
 }

@@ -1,0 +1,59 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/app/batch"
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/client/local"
+	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+const defaultStateDir = sandbox.DefaultStateDir
+
+func addLocalCommands(root, audit, snapshot *cobra.Command) {
+	root.AddCommand(nodeCommand(), doctorCommand(), gcCommand(), volumeCommand(), superviseCommand())
+	audit.AddCommand(keyCommand())
+	snapshot.AddCommand(snapshotCreateCommand(), snapshotInspectCommand(), snapshotPushCommand())
+}
+
+// host checks the flags, and returns the machine that they describe.
+func (o hostOptions) host() (sandbox.Host, error) {
+	if _, err := image.ParseMirrors(o.registryMirrors...); err != nil {
+		return sandbox.Host{}, fmt.Errorf("--registry-mirror: %w", err)
+	}
+	return sandbox.Host{
+		StateDir: o.stateDir, Kernel: o.kernel, CloudHypervisor: o.cloudHypervisor, AlwaysBoot: o.alwaysBoot,
+		UpstreamCA: o.upstreamCA, UpstreamProxy: o.upstreamProxy, NoProxy: o.noProxy, RegistryMirrors: o.registryMirrors,
+	}, nil
+}
+
+func (o hostOptions) open() (localHost, error) {
+	host, err := o.host()
+	return linuxHost{host}, err
+}
+
+type linuxHost struct{ sandbox.Host }
+
+func (h linuxHost) client(policyPath string) *client.Client {
+	return local.WithPolicy(h.Host, policyPath)
+}
+
+func (h linuxHost) forkClient(policyPath string, original client.Info) (*client.Client, error) {
+	return local.ForForks(h.StateDir, policyPath, original)
+}
+
+func (h linuxHost) decide(ctx context.Context, policyPath string, request policy.Request) (plan.Plan, error) {
+	return node.Local(h.Host, policyPath).DecideHere(ctx, request)
+}
+
+func (h linuxHost) batchBackend(rules *policy.Policy, request policy.Request) batch.Backend {
+	return batch.Local{Host: h.Host, Rules: rules, Request: request, Warn: warnOfCleanup}
+}

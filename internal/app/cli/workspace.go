@@ -1,0 +1,94 @@
+package cli
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+func diffCommand() *cobra.Command {
+	var o clientOptions
+	cmd := &cobra.Command{
+		Use:   "diff SANDBOX",
+		Short: "Print the changes so far in a running sandbox's workspace, as a patch",
+		Args:  cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return o.use(cmd.Context(), args[0], func(box *client.Sandbox) error {
+				var text bytes.Buffer // so that a failure prints no part of a patch
+				if _, err := box.Diff(cmd.Context(), &text); err != nil {
+					return err
+				}
+				_, err := text.WriteTo(asText(os.Stdout))
+				return err
+			})
+		},
+	}
+	o.declare(cmd.Flags())
+	return cmd
+}
+
+func verifyCommand() *cobra.Command {
+	var (
+		o      clientOptions
+		spec   plan.VerifierSpec
+		asJSON bool
+	)
+	cmd := &cobra.Command{
+		Use:   "verify SANDBOX [-- COMMAND [ARG]...]",
+		Short: "Judge a running sandbox's changes in a fresh one; exit 0 if they pass and 1 if not",
+		Long: `Run the sandbox's verifier, or COMMAND, in a fresh sandbox on the baseline plus the changes
+so far. What it prints goes to standard error, and the verdict to standard output.
+To check a record's seal, use "paddock audit verify".`,
+		Example: "  paddock verify --file tests/hidden my-agent -- pytest tests/hidden",
+		Args:    cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var verifier *plan.VerifierSpec
+			if len(args) > 1 {
+				inline, err := client.ReadVerifierFiles(spec.Files)
+				if err != nil {
+					return fmt.Errorf("--file %w", err)
+				}
+				verifier = &plan.VerifierSpec{Command: args[1], Args: args[2:], Timeout: spec.Timeout, Inline: inline}
+			} else if spec.Files != nil || spec.Timeout != "" {
+				return errors.New("--file and --timeout go with a command: add it after --")
+			}
+			return o.use(cmd.Context(), args[0], func(box *client.Sandbox) error {
+				verdict, err := box.Verify(cmd.Context(), verifier, asText(os.Stderr))
+				if err != nil {
+					return err
+				}
+				return printVerdict(cmd.OutOrStdout(), verdict, asJSON)
+			})
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVar(&spec.Files, "file", nil, "give COMMAND the text file or directory `SOURCE[:DESTINATION]`")
+	flags.StringVar(&spec.Timeout, "timeout", "", "limit COMMAND to `DURATION` (default: the task's timeout)")
+	flags.BoolVar(&asJSON, "json", false, "print the verdict as JSON")
+	o.declare(flags)
+	return cmd
+}
+
+func printVerdict(out io.Writer, verdict summary.Verdict, asJSON bool) (err error) {
+	if asJSON {
+		err = printJSON(out, verdict)
+	} else {
+		_, err = fmt.Fprintln(out, printable.String(verdict.String()))
+	}
+	switch {
+	case err != nil || verdict.Status == summary.Passed:
+		return err
+	case verdict.Status == summary.Failed:
+		return exitStatus(exitNo)
+	}
+	return exitStatus(exitError)
+}

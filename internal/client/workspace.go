@@ -1,0 +1,80 @@
+package client
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"unicode/utf8"
+
+	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// maxInline bounds the files of a verifier that is sent over the control stream.
+const maxInline = 512 * plan.KiB
+
+// Patch returns the record's result and patch. It fails unless the record is intact and, if
+// any keys are given, sealed by one of them.
+func (r *Record) Patch(keys []record.PublicKey) (record.Result, []byte, error) {
+	finding, err := r.Inspect(keys, func(record.Event) {})
+	if err != nil {
+		return record.Result{}, nil, err
+	}
+	if finding.Condition != record.Intact {
+		return record.Result{}, nil, errors.New(finding.String())
+	}
+	result := *finding.Result
+	switch changes := result.Workspace; {
+	case changes == nil:
+		return result, nil, errors.New("there is no patch, as the task had no workspace or did not reach its end")
+	case changes.Patch == nil:
+		return result, nil, errors.New("there is no patch: " + changes.Error)
+	case changes.Patch.Size > patch.MaxSize:
+		return result, nil, errors.New("the patch is larger than any that Paddock makes")
+	}
+	var text bytes.Buffer
+	err = record.CopyFile(&text, r, *result.Workspace.Patch)
+	return result, text.Bytes(), err
+}
+
+// ReadVerifierFiles reads the files and directories that SOURCE[:DESTINATION] entries name,
+// as the inline files of a verifier for [Sandbox.Verify].
+func ReadVerifierFiles(entries []string) (map[string]string, error) {
+	inline, room := map[string]string{}, int64(maxInline)
+	for _, entry := range entries {
+		file := policy.ParseVerifierFile(entry)
+		err := filepath.WalkDir(file.Source, func(name string, _ fs.DirEntry, err error) error {
+			if err != nil {
+				return err
+			}
+			info, err := os.Stat(name) // which follows a link
+			if err != nil || !info.Mode().IsRegular() {
+				return err
+			}
+			room -= info.Size()
+			if room < 0 {
+				return fmt.Errorf("the files are over the limit of %s: start the sandbox with --verifier-file instead", maxInline)
+			}
+			content, err := os.ReadFile(name)
+			if err != nil {
+				return err
+			}
+			if !utf8.Valid(content) {
+				return fmt.Errorf("%s is not text: start the sandbox with --verifier-file instead", name)
+			}
+			below, _ := filepath.Rel(file.Source, name) // it was found there
+			inline[path.Join(file.Destination, below)] = string(content)
+			return nil
+		})
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", entry, err)
+		}
+	}
+	return inline, nil
+}
