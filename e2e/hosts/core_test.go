@@ -65,7 +65,8 @@ func core(t *testing.T, isolation plan.Isolation, flags ...string) record.Result
 	}
 	name := strings.ToLower(strings.NewReplacer("/", "-", ".", "-").Replace(t.Name()))
 
-	r := command(`echo ready; until [ -e /tmp/stop ]; do sleep 1; done; exit 3`, "--allow", "allowed.test:80", "--user", "agent").
+	// The command waits without forking, which would end it while checkLimits uses up the pids.
+	r := command(`mkfifo /tmp/never; echo ready; until [ -e /tmp/stop ]; do read -t 1 <>/tmp/never; done; exit 3`, "--allow", "allowed.test:80", "--user", "agent").
 		Linger().Start().Await("ready")
 	checkConfinement(t, r)
 	checkEgress(t, r)
