@@ -50,8 +50,8 @@ func (d Dir) ReadState() (State, error) {
 	return s, nil
 }
 
-// AwaitOrphaning blocks until the starter of an attached sandbox has gone.
-func (d Dir) AwaitOrphaning() error {
+// AwaitStarterExit blocks until the starter of an attached sandbox has gone.
+func (d Dir) AwaitStarterExit() error {
 	f, err := blockOnLock(d.statePath(), unix.LOCK_EX)
 	if err != nil {
 		return err

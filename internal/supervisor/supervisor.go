@@ -146,7 +146,7 @@ func (s *supervisor) watchStarter() (orphaned <-chan struct{}) {
 	gone := make(chan struct{})
 	if s.config.Lifetime == sandbox.Attached {
 		go func() {
-			_ = s.dir.AwaitOrphaning()
+			_ = s.dir.AwaitStarterExit()
 			close(gone)
 			s.state.end(killed("the program that started the sandbox has gone"))
 		}()

@@ -17,12 +17,12 @@ import (
 // outbound returns a task as a remote worker needs it, and the files to send along. The task
 // gains the parts of the batch's request that the worker's job lacks, and names this
 // machine's files as the worker will receive them.
-func outbound(task trial.Task, batch policy.Request) (trial.Task, trial.Parcel, error) {
+func outbound(task trial.Task, batch policy.Request) (trial.Task, trial.Files, error) {
 	request, err := task.Apply(batch)
 	if err != nil {
 		return task, nil, err
 	}
-	files := trial.Parcel{}
+	files := trial.Files{}
 	send := func(source string) string {
 		// With its whole path, the node can tell if one source is inside another.
 		absolute, absErr := filepath.Abs(source)
@@ -61,7 +61,7 @@ func outbound(task trial.Task, batch policy.Request) (trial.Task, trial.Parcel, 
 
 // skipIgnored leaves out of an outbound task's workspace what a local sandbox would not get
 // either, such as ignored secrets and git's settings.
-func skipIgnored(task trial.Task, files trial.Parcel) error {
+func skipIgnored(task trial.Task, files trial.Files) error {
 	if task.Workspace == nil || task.Workspace.Local == "" {
 		return nil
 	}

@@ -8,8 +8,8 @@ const (
 	// Renew tells a worker that its batch is still there.
 	Renew wire.Op[wire.None, wire.None] = "worker-renew"
 	// Run answers with a Reply once the trial is accepted. The caller then sends the
-	// trial's inputs as a [Parcel]. A second Reply comes when the trial has ended, and
-	// then a parcel of its record. A Reply with an error ends the exchange.
+	// trial's inputs as [Files]. A second Reply comes when the trial has ended, and
+	// then the files of its record. A Reply with an error ends the exchange.
 	Run wire.Op[Trial, Reply] = "worker-run"
 )
 

@@ -54,7 +54,7 @@ func deliver(t *testing.T, in Inbox, send func(*wire.Stream) error) error {
 	return in.Receive(s)
 }
 
-func TestParcelArrives(t *testing.T) {
+func TestFilesArrive(t *testing.T) {
 	from, in := t.TempDir(), Inbox{Dir: t.TempDir(), Limit: plan.MiB, Links: true}
 	must(t, errors.Join(
 		os.Mkdir(filepath.Join(from, "bin"), 0o755),
@@ -62,7 +62,7 @@ func TestParcelArrives(t *testing.T) {
 		os.Chtimes(filepath.Join(from, "bin/run"), time.Time{}, time.Unix(1e9, 0)),
 		os.Symlink("bin/run", filepath.Join(from, "link")),
 	))
-	must(t, deliver(t, in, Parcel{"a/tree": {Path: from}, "one": {Path: filepath.Join(from, "link")}}.Send))
+	must(t, deliver(t, in, Files{"a/tree": {Path: from}, "one": {Path: filepath.Join(from, "link")}}.Send))
 	for _, name := range []string{"a/tree/bin/run", "a/tree/link", "one"} {
 		if info, err := os.Stat(filepath.Join(in.Dir, name)); err != nil || info.Mode() != 0o700 || info.Size() != 4 || info.ModTime().Unix() != 1e9 {
 			t.Errorf("%s is %v, %v", name, info, err)

@@ -79,7 +79,7 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 	if err := s.Send(trial.Reply{Error: failure}); err != nil || failure != nil {
 		return err
 	}
-	return trial.Parcel{
+	return trial.Files{
 		".":              {Path: config.RecordDir},
 		trial.StdoutFile: {Path: filepath.Join(scratch, trial.StdoutFile)},
 		trial.StderrFile: {Path: filepath.Join(scratch, trial.StderrFile)},

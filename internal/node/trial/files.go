@@ -18,8 +18,8 @@ import (
 // entryCost is what each file or directory counts for, so that empty ones are bounded too.
 const entryCost = 4 << 10
 
-// A Parcel is files to send over a stream, by the names that they arrive under.
-type Parcel map[string]Source
+// Files are what to send over a stream, by the names that they arrive under.
+type Files map[string]Source
 
 // A Source is a file or directory of this machine.
 type Source struct {
@@ -28,13 +28,13 @@ type Source struct {
 	Skip func(name string, isDir bool) bool
 }
 
-// Send follows a link that the parcel names, and copies those below it as links.
+// Send follows a link that is named in the map, and copies those below it as links.
 // Sockets, pipes and devices are left out.
-func (p Parcel) Send(s *wire.Stream) error {
+func (files Files) Send(s *wire.Stream) error {
 	frames := s.Writer(wire.Stdin)
 	buffer := bufio.NewWriterSize(frames, 64<<10)
 	archive := tar.NewWriter(buffer)
-	for name, from := range p {
+	for name, from := range files {
 		top, err := filepath.EvalSymlinks(from.Path)
 		if err != nil {
 			return err
@@ -56,7 +56,7 @@ func (p Parcel) Send(s *wire.Stream) error {
 	return frames.Close()
 }
 
-// An Inbox is a directory for a parcel from a sender who is not trusted. Nothing is
+// An Inbox is a directory for files from a sender who is not trusted. Nothing is
 // written outside it.
 type Inbox struct {
 	Dir   string
