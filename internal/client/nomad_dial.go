@@ -85,10 +85,10 @@ func DialTask(ctx context.Context, api *nomad.Client, alloc *nomad.Allocation, t
 	ended := make(chan error, 1)
 	go func() {
 		defer theirs.Close()
-		refusal := make(firstWrite, 1)
-		_, err := api.Allocations().Exec(stream, alloc, task, false, []string{control.Command}, theirs, theirs, refusal, nil, query(stream, alloc.Namespace))
-		if len(refusal) > 0 {
-			err = wire.DecodeError(<-refusal)
+		stderr := make(firstWrite, 1)
+		_, err := api.Allocations().Exec(stream, alloc, task, false, []string{control.Command}, theirs, theirs, stderr, nil, query(stream, alloc.Namespace))
+		if len(stderr) > 0 {
+			err = wire.DecodeError(<-stderr)
 		}
 		ended <- err
 	}()

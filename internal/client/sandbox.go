@@ -94,7 +94,7 @@ func (s *Sandbox) Diff(ctx context.Context, w io.Writer) (summary.Changes, error
 	if err != nil {
 		return summary.Changes{}, err
 	}
-	return control.ReadPatch(ctx, conn, w)
+	return control.Diff.Call(ctx, conn, wire.None{}, wire.CopyTo(w))
 }
 
 // Verify judges the workspace's changes so far in a fresh sandbox, and writes what the
@@ -104,7 +104,7 @@ func (s *Sandbox) Verify(ctx context.Context, verifier *plan.VerifierSpec, w io.
 	if err != nil {
 		return summary.Verdict{}, err
 	}
-	return control.RunVerifier(ctx, conn, control.VerifyRequest{Verifier: verifier}, w)
+	return control.Verify.Call(ctx, conn, control.VerifyRequest{Verifier: verifier}, wire.CopyTo(w))
 }
 
 // Guest returns the operations on the sandbox's processes, files and ports. They use the
