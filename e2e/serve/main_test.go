@@ -78,7 +78,7 @@ func serve(t testing.TB, flags ...string) *server {
 	testbed.Paddock(t)
 	isolation := testbed.AnyIsolation(t, local.Probe)
 	testbed.CheckLeaks(t, local.Host().StateDir)
-	return newServer(t, localclient.New(local.Host(), nil), slices.Concat([]string{
+	return newServer(t, localclient.New(local.Host(), ""), slices.Concat([]string{
 		"--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
 		"--isolation", string(isolation), "--image", image(t), "--disk", "64MiB",
 	}, flags)).start()

@@ -16,7 +16,7 @@ func TestAPoolSparesTheRecordOfWhatItOnceHeld(t *testing.T) {
 	one := serve(t, "--warm", "1", "--api-key-file", write(t, "keys", alice))
 	one.awaitLog("pool is full")
 	spare := one.awaitRunning(1)[0]
-	other := newServer(t, localclient.New(local.Host(), nil), one.args).start()
+	other := newServer(t, localclient.New(local.Host(), ""), one.args).start()
 
 	b := one.create(alice, `{}`)
 	wantIDs(t, []string{b.ID}, spare)

@@ -89,7 +89,7 @@ func TestServersShareSandboxesAndNeverASpare(t *testing.T) {
 	one := serve(t, "--warm", "1", "--api-key-file", write(t, "keys", alice+"\n"+bob))
 	one.awaitLog("pool is full")
 	spare := one.awaitRunning(1)[0]
-	other := newServer(t, localclient.New(local.Host(), nil), one.args).start()
+	other := newServer(t, localclient.New(local.Host(), ""), one.args).start()
 
 	hers, his := one.create(alice, `{}`), other.create(bob, `{}`)
 	if hers.ID != spare || his.ID == spare {

@@ -74,7 +74,7 @@ func exerciseForks(t *testing.T, f *client.Client, box *client.Sandbox, isolatio
 func TestForkPauseResumeAndReset(t *testing.T) {
 	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := local.Command(t, isolation, busybox(t), script(original, "--env", "COLOUR=green", "--allow", "web.test")...).Start().Await("up")
-		f := localclient.New(local.Host(), nil)
+		f := localclient.New(local.Host(), "")
 		defer f.Close()
 		box, err := f.Find(t.Context(), "", run.Sandbox().ID())
 		must(t, err)

@@ -34,7 +34,7 @@ Callers use their own ACL tokens. Changes to the policy apply without a restart.
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&o.policyPath, "policy", "", "the nodes' policy `FILE` or directory")
-	flags.BoolVar(&o.warnOnly, "warnOfCleanup-only", false, "let refused jobs through, with warnings")
+	flags.BoolVar(&o.warnOnly, "warn-only", false, "let refused jobs through, with warnings")
 	flags.Uint16Var(&o.rate, "rate", 200, "let one address submit or start `N` jobs a second, or any number if 0")
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:4656", "listen on `ADDR`")
 	flags.StringVar(&o.own.Cert, "tls-cert", "", "serve TLS with the certificate in `FILE`")

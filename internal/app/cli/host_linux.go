@@ -43,7 +43,7 @@ func (o hostOptions) open() (localHost, error) {
 type linuxHost struct{ sandbox.Host }
 
 func (h linuxHost) client(policyPath string) *client.Client {
-	return local.WithPolicy(h.Host, policyPath)
+	return local.New(h.Host, policyPath)
 }
 
 func (h linuxHost) forkClient(policyPath string, original client.Info) (*client.Client, error) {

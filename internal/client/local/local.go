@@ -22,7 +22,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
-	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // The labels by which a sandbox on this machine is known.
@@ -31,18 +30,29 @@ const (
 	labelNamespace = "paddock.namespace"
 )
 
-// A Preparer puts a request to the policy and returns its sandbox's configuration. The
-// backend adds the ID, the labels, the record and the image.
-type Preparer func(context.Context, policy.Request) (sandbox.Config, error)
+// New returns a client of this machine. It puts each start to the policy at policyPath,
+// which may be empty.
+func New(host sandbox.Host, policyPath string) *client.Client {
+	return client.New(backend{host, policyPath})
+}
 
-// New returns a client of this machine. Prepare may be nil if nothing is to be started.
-func New(host sandbox.Host, prepare Preparer) *client.Client {
-	return client.New(backend{host, prepare})
+// ForForks is like [New], with the host's settings that a sandbox was started with.
+func ForForks(stateDir, policyPath string, original client.Info) (*client.Client, error) {
+	box, err := sandbox.Host{StateDir: stateDir}.Open(original.ID)
+	if err != nil {
+		return nil, err
+	}
+	state := box.State()
+	if state.Plan.PolicyHash != "" && policyPath == "" {
+		return nil, fmt.Errorf("%s runs under a policy, and so must its forks: add --policy, or --nomad for an allocation", original.Name)
+	}
+	state.Host.StateDir = stateDir
+	return New(state.Host, policyPath), nil
 }
 
 type backend struct {
-	host    sandbox.Host
-	prepare Preparer
+	host       sandbox.Host
+	policyPath string
 }
 
 // id makes the host refuse a name that is taken. It depends on the state directory
@@ -56,18 +66,19 @@ func (b backend) id(namespace, name string) string {
 func (b backend) records(id string) string { return filepath.Join(b.host.KeptDir(), id) }
 
 func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, error) {
-	config, err := b.prepare(ctx, spec.Request)
+	n := node.Local(b.host, b.policyPath)
+	p, err := n.DecideHere(ctx, spec.Request)
 	if err != nil {
 		return client.Info{}, err
 	}
-	config.ID, config.Role, config.Lifetime = b.id(spec.Namespace, spec.Name), sandbox.Task, sandbox.Unattended
+	config := sandbox.Config{ID: b.id(spec.Namespace, spec.Name), Role: sandbox.Task, Lifetime: sandbox.Unattended, Plan: p}
 	config.RecordDir = filepath.Join(b.records(config.ID), time.Now().UTC().Format("20060102T150405.000000000Z"))
 	config.Labels = map[string]string{}
 	maps.Copy(config.Labels, spec.Labels)
 	config.Labels[labelName], config.Labels[labelNamespace] = spec.Name, spec.Namespace
 	b.open(ctx, config.ID) // cleans up after an earlier sandbox of this name whose supervisor died
 
-	box, err := node.Node{Host: b.host}.Start(ctx, config, node.Options{})
+	box, err := n.Start(ctx, config, node.Options{})
 	if errors.Is(err, fs.ErrExist) {
 		return client.Info{}, fmt.Errorf("%s: %w", spec.Name, client.ErrExists)
 	}

@@ -52,9 +52,6 @@ type Ref struct {
 	Name      string `json:"name"`
 }
 
-// NewForkName returns a name for a fork point that no other has.
-func NewForkName() string { return string(Fork) + newID() }
-
 func newID() string { return strings.ToLower(rand.Text()[:16]) }
 
 // Kind returns the kind that the name begins with.
