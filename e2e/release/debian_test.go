@@ -78,6 +78,7 @@ func followProduction(t *testing.T) {
 
 	follow(t, downloads, "sha256sum --check")
 	t.Log(follow(t, downloads, "paddock node init").Stdout)
+	awaitHealthy(t, nomad)
 	t.Log(follow(t, downloads, "sudo paddock doctor").Stdout)
 	sh(t, `cp "$1/jobs/policy.hcl" /etc/paddock/policy.d/; cp /etc/nomad.d/nomad.pem /etc/paddock/cert.pem; cp /etc/nomad.d/nomad.pem /etc/paddock/key.pem`, installedDoc)
 	write(t, "/etc/systemd/system/nomad.service.d/paddock.conf", block(t, "KillMode=process").Text)
@@ -148,6 +149,20 @@ func startExistingCluster(t *testing.T, downloads string) (*cluster.Nomad, *clus
 	t.Setenv("VAULT_ADDR", "https://vault.corp.example:8200")
 	t.Setenv("VAULT_TOKEN", vault.Token())
 	return &cluster.Nomad{Client: client, Paths: cluster.Paths{StateDir: sandbox.DefaultStateDir}}, vault
+}
+
+// awaitHealthy waits until the plugin has run a sandbox on Cloud Hypervisor.
+func awaitHealthy(t *testing.T, nomad *cluster.Nomad) {
+	must(t, testbed.Await(t.Context(), time.Minute, func() error {
+		node, err := nomad.Node()
+		if err != nil {
+			return err
+		}
+		if driver := node.Drivers["paddock"]; driver == nil || !driver.Healthy {
+			return fmt.Errorf("the driver is not healthy: %+v", driver)
+		}
+		return nil
+	}))
 }
 
 func checkPause(t *testing.T, counter *cluster.Task) {
