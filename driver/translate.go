@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node"
@@ -192,4 +194,26 @@ func portsOf(task *pb.TaskConfig, labels []string) (ports []sandbox.Port, err er
 		ports = append(ports, sandbox.Port{Label: port.GetLabel(), Host: listen, Guest: inner})
 	}
 	return ports, nil
+}
+
+func mountsOf(task *pb.TaskConfig) (mounts []policy.Mount) {
+	for _, m := range task.GetMounts() {
+		mounts = append(mounts, policy.Mount{HostPath: m.GetHostPath(), Destination: m.GetTaskPath(), ReadOnly: m.GetReadonly()})
+	}
+	return mounts
+}
+
+// checkVolumes tries each volume, so that a bad one is refused before anything is pulled.
+func checkVolumes(volumes []plan.Volume) error {
+	for _, v := range volumes {
+		dir, err := sandbox.VolumeCopy(v).OpenWithin()
+		switch {
+		case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+			return fmt.Errorf("volume_mount: %q is not a directory on this node", v.HostPath)
+		case err != nil:
+			return fmt.Errorf("volume_mount: %q must stay within %q, through relative links if any: %w", v.HostPath, v.Within, err)
+		}
+		dir.Close()
+	}
+	return nil
 }

@@ -31,18 +31,18 @@ var errClosed = errors.New("the task's credentials have been revoked")
 
 // Config says how to reach Vault. It holds no secret.
 type Config struct {
-	Address string `json:"address,omitempty"`
+	Address string `json:"address,omitempty" hcl:"address,optional"`
 	// Mount is the path of the JWT auth method, by default jwt-paddock.
-	Mount string `json:"mount,omitempty"`
+	Mount string `json:"mount,omitempty" hcl:"mount,optional"`
 	// Namespace is a Vault Enterprise namespace.
-	Namespace string `json:"namespace,omitempty"`
+	Namespace string `json:"namespace,omitempty" hcl:"namespace,optional"`
 	// CACert is a PEM file to trust in place of the system's roots.
-	CACert string `json:"ca_cert,omitempty"`
+	CACert string `json:"ca_cert,omitempty" hcl:"ca_cert,optional"`
 	// ClientCert and ClientKey are PEM files, for a Vault that asks for a certificate.
-	ClientCert string `json:"client_cert,omitempty"`
-	ClientKey  string `json:"client_key,omitempty"`
+	ClientCert string `json:"client_cert,omitempty" hcl:"client_cert,optional"`
+	ClientKey  string `json:"client_key,omitempty" hcl:"client_key,optional"`
 	// TLSServerName is the name in Vault's certificate, if Address has another.
-	TLSServerName string `json:"tls_server_name,omitempty"`
+	TLSServerName string `json:"tls_server_name,omitempty" hcl:"tls_server_name,optional"`
 	// Identity must be set for every Nomad task, and makes the broker ignore
 	// all VAULT_* variables. Without it the broker acts as the caller: it takes
 	// the token and any unset field from those variables, and neither renews

@@ -98,9 +98,9 @@ func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit pl
 	}
 	var items []item
 	var total plan.Size
-	entries, _ := os.ReadDir(h.Tools().CacheDir) // there may be none
+	entries, _ := os.ReadDir(h.BootDir()) // there may be none
 	for _, entry := range entries {
-		it := item{path: filepath.Join(h.Tools().CacheDir, entry.Name())}
+		it := item{path: filepath.Join(h.BootDir(), entry.Name())}
 		_ = filepath.Walk(it.path, func(_ string, info fs.FileInfo, err error) error {
 			if err == nil {
 				stat := info.Sys().(*syscall.Stat_t)

@@ -58,7 +58,7 @@ func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
 
 func TestCollectKeepsTheBootFilesOfAVM(t *testing.T) {
 	h := sandbox.Host{StateDir: t.TempDir(), Caches: sandbox.Caches{Boot: 1}}
-	dir := h.Tools().CacheDir
+	dir := h.BootDir()
 	cache(t, dir, map[string]time.Duration{"held": time.Hour, "other": time.Hour})
 	lock, err := flock.TryOpen(filepath.Join(dir, "held"), flock.Shared)
 	if err != nil {

@@ -5,6 +5,7 @@ package node
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"strings"
 
@@ -58,5 +59,32 @@ func (n Node) Decide(ctx context.Context, req policy.Request) (plan.Plan, error)
 // IsolationVersion returns the version of what an isolation runs on, or says what it lacks
 // and how to get that. It is quick, and boots nothing.
 func IsolationVersion(host sandbox.Host, isolation plan.Isolation) (string, error) {
-	return machine.Probe(context.Background(), isolation, host.Tools())
+	return machine.Probe(context.Background(), isolation, host)
+}
+
+// CheckIsolation returns an error if an isolation cannot run here, which names the strongest that can.
+func CheckIsolation(host sandbox.Host, wanted plan.Isolation) error {
+	if err := machine.CheckHost(); err != nil {
+		return err
+	}
+	_, err := machine.Check(wanted, host)
+	if err == nil {
+		return nil
+	}
+	err = fmt.Errorf("%s isolation cannot run here: %w", wanted, err)
+	for _, other := range plan.Isolations() {
+		if _, otherErr := machine.Check(other, host); otherErr == nil {
+			return fmt.Errorf("%w\nto use the strongest that can, add --isolation %s", err, other)
+		}
+	}
+	return err
+}
+
+// DecideHere is like [Node.Decide], but also refuses a plan whose isolation cannot run here.
+func (n Node) DecideHere(ctx context.Context, req policy.Request) (plan.Plan, error) {
+	p, err := n.Decide(ctx, req)
+	if err != nil {
+		return plan.Plan{}, err
+	}
+	return p, CheckIsolation(n.Host, p.Isolation)
 }

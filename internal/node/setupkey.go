@@ -11,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/files/tartree"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
@@ -38,7 +37,7 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 	}
 	copies := slices.Clone(config.Copies)
 	for _, v := range p.Volumes {
-		copies = append(copies, sandbox.Copy{From: v.HostPath, To: v.Destination, Within: v.Within})
+		copies = append(copies, sandbox.VolumeCopy(v))
 	}
 	for _, c := range copies {
 		fmt.Fprintf(sum, "copy %q\n", c.To)
@@ -91,20 +90,14 @@ func machineStamp(host sandbox.Host, isolation plan.Isolation) string {
 // hashCopy writes the names, modes and contents of a directory's files, but not their
 // times, which differ in every allocation.
 func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room plan.Size) error {
-	open := c.OpenWithin
-	if c.Within == "" {
-		open = func() (*os.File, error) {
-			return os.OpenFile(c.From, os.O_RDONLY|syscall.O_DIRECTORY|syscall.O_NOFOLLOW, 0)
-		}
-	}
-	root, err := open()
+	root, err := c.Open()
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	defer root.Close()
-	return tartree.Walk(ctx, root, func(name string, f *os.File, info fs.FileInfo) error {
+	return tartree.Walk(ctx, root.File, func(name string, f *os.File, info fs.FileInfo) error {
 		if info.Mode().IsRegular() {
 			room -= plan.Size(info.Size())
 			if room < 0 {

@@ -76,8 +76,6 @@ type Config struct {
 	From *snapshot.Origin `json:"from,omitempty"`
 	// Restore is the directory of that snapshot's memory, if the machine is restored from it.
 	Restore string `json:"restore,omitempty"`
-	// Disks is in the stored format, but always empty: the supervisor opens the named volumes.
-	Disks []Disk `json:"disks,omitempty"`
 
 	Copies []Copy `json:"copies,omitempty"`
 	// Files maps paths in the sandbox, absolute or in its working directory, to content.
@@ -105,13 +103,6 @@ type Config struct {
 	SharedCPUs string `json:"shared_cpus,omitempty"`
 }
 
-// A Disk is a file with an ext4 filesystem, for the workload to see at Target.
-type Disk struct {
-	File     string `json:"file"`
-	Target   string `json:"target"`
-	ReadOnly bool   `json:"read_only,omitempty"`
-}
-
 // A Port is a TCP port of the guest that is reachable from outside.
 type Port struct {
 	Label string         `json:"label"`
@@ -127,6 +118,11 @@ type Copy struct {
 	// Within, if set, is a directory above From whose content is not trusted. From may
 	// then be or go through a link, but not one that leads out of Within.
 	Within string `json:"within,omitempty"`
+}
+
+// VolumeCopy returns the copy that gives the workload a volume of the host.
+func VolumeCopy(v plan.Volume) Copy {
+	return Copy{From: v.HostPath, To: v.Destination, Within: v.Within}
 }
 
 // OpenWithin opens From, for a Copy that has Within.

@@ -21,7 +21,7 @@ func taskConfig() Config {
 		ID: "task", Role: Task, Lifetime: Detached, Labels: map[string]string{"nomad.job": "job", "paddock.name": "dev"},
 		Plan:      plan.Plan{Command: []string{"agent"}, Env: map[string]string{"A": "a"}},
 		RecordDir: "/record", SaveAs: &control.SnapshotRequest{Name: "saved"},
-		Image: image.Image{Layers: []string{"layer"}}, From: &snapshot.Origin{Name: "base"}, Restore: "/memory", Disks: []Disk{{File: "/disk"}},
+		Image: image.Image{Layers: []string{"layer"}}, From: &snapshot.Origin{Name: "base"}, Restore: "/memory",
 		Copies: []Copy{{From: "/local"}}, Files: map[string]string{"/etc/outside": "", "/work/inside": "", "relative": ""},
 		FilesDir: "/files", Withheld: []string{"/withheld"}, Evidence: "/earlier",
 		Vault: vault.Config{Mount: "jwt"}, Network: "/netns", Ports: []Port{{Host: endpoint}}, Forbidden: []netip.AddrPort{endpoint},
@@ -34,7 +34,7 @@ func TestEveryFieldOfADerivedConfigIsAccountedFor(t *testing.T) {
 	fates := map[string][2]string{ // in a set-up, and in a verifier
 		"ID": {replaced, replaced}, "Role": {replaced, replaced}, "Lifetime": {replaced, replaced},
 		"Labels": {replaced, dropped}, "Plan": {replaced, replaced}, "RecordDir": {replaced, replaced}, "SaveAs": {dropped, dropped},
-		"Image": {inherited, inherited}, "From": {inherited, inherited}, "Restore": {inherited, inherited}, "Disks": {dropped, dropped},
+		"Image": {inherited, inherited}, "From": {inherited, inherited}, "Restore": {inherited, inherited},
 		"Copies": {inherited, inherited}, "Files": {dropped, replaced}, "FilesDir": {inherited, inherited},
 		"Withheld": {replaced, inherited}, "Evidence": {dropped, replaced},
 		"Vault": {inherited, inherited}, "Network": {inherited, inherited}, "Ports": {dropped, dropped},

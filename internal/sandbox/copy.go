@@ -10,7 +10,6 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -33,7 +32,7 @@ func (c Copy) Open() (s Source, err error) {
 	if c.Within != "" {
 		s.File, err = c.OpenWithin()
 	} else {
-		s.File, err = pin(unix.AT_FDCWD, c.From)
+		s.File, err = pin(c.From)
 	}
 	return s, err
 }
@@ -49,7 +48,7 @@ func (c Config) OpenSource(name string) (s Source, err error) {
 	// The policy has judged the path's first element, so no link may lead out of that
 	// directory: a task's secrets are next to it.
 	first, rest, _ := strings.Cut(name, "/")
-	top, err := pin(unix.AT_FDCWD, filepath.Join(c.FilesDir, first))
+	top, err := pin(filepath.Join(c.FilesDir, first))
 	if err != nil {
 		return s, err
 	}
@@ -112,14 +111,8 @@ type archiver struct {
 	room   int64
 }
 
-// pin pins a file, or a link, without opening it.
-func pin(dir int, name string) (*os.File, error) {
-	fd, err := unix.Openat(dir, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: name, Err: err}
-	}
-	return os.NewFile(uintptr(fd), name), nil
-}
+// pin returns a descriptor of a file, or of a link, without opening it.
+func pin(name string) (*os.File, error) { return os.OpenFile(name, unix.O_PATH|unix.O_NOFOLLOW, 0) }
 
 // add archives what pinned refers to. Sockets, pipes and devices are left out.
 func (a *archiver) add(pinned *os.File, name string) error {
@@ -157,15 +150,15 @@ func (a *archiver) add(pinned *os.File, name string) error {
 	if err := a.WriteHeader(header); err != nil {
 		return err
 	}
+	if info.IsDir() {
+		return a.addEntries(pinned, name)
+	}
 
 	file, err := os.Open(tartree.Path(pinned))
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	if info.IsDir() {
-		return a.addEntries(file, name)
-	}
 	if _, err := io.CopyN(a.Writer, file, header.Size); err != nil {
 		return fmt.Errorf("read %s: %w", name, err)
 	}
@@ -176,13 +169,12 @@ func (a *archiver) addEntries(dir *os.File, name string) error {
 	if strings.Count(name, "/") >= maxCopyDepth {
 		return fmt.Errorf("directories are nested more than %d deep", maxCopyDepth)
 	}
-	entries, err := dir.Readdirnames(0)
+	entries, err := tartree.Names(dir)
 	if err != nil {
 		return err
 	}
-	slices.Sort(entries)
 	for _, entry := range entries {
-		pinned, err := pin(int(dir.Fd()), entry)
+		pinned, err := tartree.Pin(dir, entry)
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {

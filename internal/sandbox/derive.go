@@ -26,7 +26,7 @@ const (
 func (c Config) derive(role Role, id string, p plan.Plan) Config {
 	c.ID, c.Role, c.Lifetime, c.Plan = id, role, Attached, p
 	c.Labels, c.RecordDir, c.SaveAs = nil, "", nil
-	c.Disks, c.Files, c.Evidence, c.Ports = nil, nil, "", nil
+	c.Files, c.Evidence, c.Ports = nil, "", nil
 	return c
 }
 

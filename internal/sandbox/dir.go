@@ -9,8 +9,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
@@ -52,7 +50,7 @@ func (d Dir) ReadState() (State, error) {
 
 // AwaitStarterExit blocks until the starter of an attached sandbox has gone.
 func (d Dir) AwaitStarterExit() error {
-	f, err := blockOnLock(d.statePath(), unix.LOCK_EX)
+	f, err := flock.BlockOpen(d.statePath(), flock.Exclusive)
 	if err != nil {
 		return err
 	}
@@ -110,7 +108,7 @@ func (d Dir) create() (owner *os.File, err error) {
 	if err := os.MkdirAll(parent, 0o700); err != nil {
 		return nil, err
 	}
-	parentLock, err := blockOnLock(parent, unix.LOCK_SH)
+	parentLock, err := flock.BlockOpen(parent, flock.Shared)
 	if err != nil {
 		return nil, err
 	}
@@ -134,4 +132,21 @@ func (d Dir) isOwned() bool {
 		flock.Release(lock)
 	}
 	return errors.Is(err, flock.ErrBusy)
+}
+
+// tryLock locks a file or directory until the result is closed.
+func tryLock(path string) (*os.File, error) { return flock.TryOpen(path, flock.Exclusive) }
+
+// pollLock waits for a lock that is about to be freed, and so notices sooner than [flock.Open].
+func pollLock(ctx context.Context, path string) (*os.File, error) {
+	for delay := time.Millisecond; ; delay = min(2*delay, 200*time.Millisecond) {
+		if f, err := tryLock(path); !errors.Is(err, flock.ErrBusy) {
+			return f, err
+		}
+		select {
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
 }

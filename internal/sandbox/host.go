@@ -32,6 +32,7 @@ type Host struct {
 	// RegistryMirrors are entries for [image.ParseMirrors].
 	RegistryMirrors []string `json:"registry_mirrors,omitempty"`
 
+	// Kernel and CloudHypervisor are looked for in the usual places if they are empty.
 	Kernel          string `json:"kernel,omitempty"`
 	CloudHypervisor string `json:"cloud_hypervisor,omitempty"`
 	// AlwaysBoot turns off the boot cache, from which VMs are restored instead of booted.
@@ -48,19 +49,8 @@ func (h Host) path(elem ...string) string {
 	return filepath.Join(dir, filepath.Join(elem...))
 }
 
-// Tools says where a host keeps what the isolations need. An empty path is
-// looked for in the usual places.
-type Tools struct {
-	Kernel          string
-	CloudHypervisor string
-	// CacheDir holds what is derived from them.
-	CacheDir string
-}
-
-// Tools returns the settings that isolations need.
-func (h Host) Tools() Tools {
-	return Tools{Kernel: h.Kernel, CloudHypervisor: h.CloudHypervisor, CacheDir: h.path("boot")}
-}
+// BootDir returns the cache of kernels, initramfs files and embedded programs.
+func (h Host) BootDir() string { return h.path("boot") }
 
 // ImagesDir returns the directory of the store of images.
 func (h Host) ImagesDir() string { return h.path("images") }

@@ -19,6 +19,8 @@ type State struct {
 	Host      Host      `json:"host"`
 	CreatedAt time.Time `json:"created_at"`
 	Config
+	// Disks is in the stored format, but nothing sets or reads it.
+	Disks json.RawMessage `json:"disks,omitempty"`
 }
 
 // storedState is a State as sandbox.json has it.

@@ -7,8 +7,6 @@ import (
 	"os"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 )
 
@@ -56,7 +54,7 @@ func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err er
 
 // removeIfAbandoned removes a directory that has neither a state nor an owner.
 func (d Dir) removeIfAbandoned() error {
-	parentLock, err := blockOnLock(filepath.Dir(string(d)), unix.LOCK_EX)
+	parentLock, err := flock.BlockOpen(filepath.Dir(string(d)), flock.Exclusive)
 	if err != nil {
 		return fmt.Errorf("sweep %s: %w", d, err)
 	}

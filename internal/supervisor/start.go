@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
@@ -74,7 +73,7 @@ func (s *supervisor) start(serving context.Context) error {
 
 	defer heap.TrimSoon()
 	err = s.lifecycle.start(ctx, factory.Start, newBootCache(s.config, factory.Shape, s.lifecycle.logState), &guestWorkload{
-		config: c.Config, argv: argv, volumes: volumes, serving: serving, state: s.state, stdio: s.stdio,
+		config: c.Config, argv: argv, serving: serving, state: s.state, stdio: s.stdio,
 		egress: s.egress, auditor: s.auditor, transfer: s.transfer, verifier: s.verifier, snapshots: s.snapshots,
 	})
 	if err != nil {
@@ -87,8 +86,9 @@ func (s *supervisor) start(serving context.Context) error {
 	return nil
 }
 
-// openStores takes the snapshot that the sandbox starts from, and its named volumes.
-func (s *supervisor) openStores(ctx context.Context) (volumes []sandbox.Disk, err error) {
+// openStores takes the snapshot that the sandbox starts from, and its named volumes, whose
+// files it returns.
+func (s *supervisor) openStores(ctx context.Context) (volumes []string, err error) {
 	c := &s.config
 	if c.From != nil {
 		s.origin, err = c.Host.Snapshots().Use(ctx, *c.From)
@@ -102,7 +102,7 @@ func (s *supervisor) openStores(ctx context.Context) (volumes []sandbox.Disk, er
 			return nil, err
 		}
 		s.cleanUps = append(s.cleanUps, v.Close)
-		volumes = append(volumes, sandbox.Disk{File: v.Disk, Target: wanted.Path})
+		volumes = append(volumes, v.Disk)
 	}
 	return volumes, nil
 }
@@ -121,9 +121,9 @@ func (s *supervisor) startAudit(rootID int) {
 	})
 }
 
-func (s *supervisor) machineConfig(net *network.Network, volumes []sandbox.Disk, id int) machine.Config {
+func (s *supervisor) machineConfig(net *network.Network, volumes []string, id int) machine.Config {
 	return machine.Config{
-		Tools: s.config.Host.Tools(), Plan: s.config.Plan, Layers: s.config.Image.Layers, Volumes: volumes,
+		Host: s.config.Host, Plan: s.config.Plan, Layers: s.config.Image.Layers, Volumes: volumes,
 		Dir: string(s.dir), Network: net, ID: id, Group: s.cgroups.machine, Workload: s.cgroups.workload,
 		BeforeVMM: s.tripwire.ExpectVMM, WhileHalted: s.lifecycle.whileHalted,
 		// The gateway starts beside the first machine, and has to be ready here.
@@ -139,15 +139,8 @@ func (s *supervisor) machineConfig(net *network.Network, volumes []sandbox.Disk,
 }
 
 func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Network, gatewayID int) error {
-	c := &s.config
-	upstreamCA, err := c.Host.ReadUpstreamCA()
-	if err != nil {
-		return err
-	}
-	err = s.egress.Start(ctx, serving, net, egress.ServiceConfig{
-		SandboxID: c.ID, Plan: c.Plan, Vault: c.Vault, Outside: c.Network, SavedDir: c.Restore,
-		UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: c.Forbidden,
-		Dir: string(s.dir), CacheDir: c.Host.Tools().CacheDir, GatewayID: gatewayID, Gateway: s.cgroups.gateway, Machine: s.cgroups.machine,
+	err := s.egress.Start(ctx, serving, net, egress.ServiceConfig{
+		State: s.config, Dir: string(s.dir), GatewayID: gatewayID, Gateway: s.cgroups.gateway, Machine: s.cgroups.machine,
 		Log: s.log.Add, Notify: s.notices.add, ShowDenials: s.showDenials, Active: s.lifecycle.activity.touch,
 		Trip: s.tripwire.Trip, Failed: s.lose,
 		VaultDown: func(err error) {
@@ -170,7 +163,7 @@ func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Netw
 			return nil
 		})
 	}
-	for _, port := range c.Ports {
+	for _, port := range s.config.Ports {
 		if err := s.egress.Publish(serving, port.Host, port.Guest, whileRunning); err != nil {
 			return fmt.Errorf("port %s: %w", port.Label, err)
 		}

@@ -27,9 +27,8 @@ import (
 
 // A guestWorkload is the [workload] of a real sandbox, which it runs through the agent.
 type guestWorkload struct {
-	config  sandbox.Config
-	argv    []string
-	volumes []sandbox.Disk
+	config sandbox.Config
+	argv   []string
 	// serving lasts until the last machine has finished.
 	serving context.Context
 
@@ -144,12 +143,12 @@ func (w *guestWorkload) sendBriefing(ctx context.Context, guest *wire.Client) er
 }
 
 func (w *guestWorkload) mountVolumes(ctx context.Context, guest *wire.Client) error {
-	if len(w.volumes) == 0 {
-		return nil
-	}
 	var volumes []agent.Volume
-	for _, v := range w.volumes {
-		volumes = append(volumes, agent.Volume{Target: v.Target, ReadOnly: v.ReadOnly})
+	for _, v := range w.config.Plan.Storage.Volumes {
+		volumes = append(volumes, agent.Volume{Target: v.Path})
+	}
+	if volumes == nil {
+		return nil
 	}
 	_, err := agent.MountVolumes.Call(ctx, guest, volumes)
 	return err

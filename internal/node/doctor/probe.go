@@ -39,7 +39,7 @@ func Probe(ctx context.Context, host sandbox.Host, name plan.Isolation) (detail 
 	}
 	fix := "Check that the host's kernel has BTF, and that no container, lockdown or security module keeps root from eBPF, mounts or cgroups"
 	if name != plan.Namespace {
-		guest, _ := machine.GuestKernel(host.Tools()) // if it has just gone, err says so
+		guest, _ := machine.GuestKernel(host) // if it has just gone, err says so
 		fix = fmt.Sprintf("Check the guest kernel, %s, and the VMM: install them again, or use those of the paddock-kernel package and `paddock node init`", guest.Image)
 	}
 	return "", &ProbeError{err, fix}
@@ -78,7 +78,7 @@ func runProbe(ctx context.Context, host sandbox.Host, name plan.Isolation) (deta
 // probeConfig makes an image of the one program that every Paddock has at hand.
 func probeConfig(ctx context.Context, n node.Node, name plan.Isolation) (sandbox.Config, error) {
 	config := sandbox.Config{ID: sandbox.NewID("doctor"), Role: sandbox.Probe, Lifetime: sandbox.Attached}
-	program, err := embedded.Agent.Install(n.Host.Tools().CacheDir)
+	program, err := embedded.Agent.Install(n.Host.BootDir())
 	if err != nil {
 		return config, fmt.Errorf("state directory: %w", err)
 	}

@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -94,7 +93,7 @@ func inspect(host sandbox.Host, name plan.Isolation) (version, key string, err e
 	if err != nil {
 		return "", "", fmt.Errorf("identify this build: %w", err)
 	}
-	tools, err := machine.Identity(name, host.Tools())
+	tools, err := machine.Identity(name, host)
 	if err != nil {
 		return "", "", err
 	}
@@ -167,10 +166,7 @@ func (m *Monitor) passed(p probe) bool {
 func (m *Monitor) remember(p probe) error {
 	err := os.MkdirAll(m.dir, 0o700)
 	if err == nil {
-		err = atomicfile.Write(m.path(p), 0o600, func(w io.Writer) error {
-			_, err := io.WriteString(w, p.key)
-			return err
-		})
+		err = atomicfile.WriteFile(m.path(p), []byte(p.key), 0o600)
 	}
 	if err != nil {
 		return fmt.Errorf("record that a sandbox ran: %w", err)

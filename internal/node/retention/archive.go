@@ -10,7 +10,6 @@ package retention
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"maps"
@@ -80,7 +79,7 @@ type Archive struct {
 func New(config Config) *Archive {
 	a := &Archive{config: config, entries: map[string]Entry{}, kept: map[string]keptRecord{}}
 	for _, sink := range append([]Sink{publisher{}}, config.Sinks...) {
-		a.exporters = append(a.exporters, newExporter(sink, a.isFinal, config.Log))
+		a.exporters = append(a.exporters, &exporter{sink: sink, isFinal: a.isFinal, log: config.Log, pending: map[string]*delivery{}})
 	}
 	a.load = sync.OnceFunc(a.readEntries)
 	return a
@@ -197,8 +196,8 @@ func (a *Archive) Stats() Stats {
 	for _, x := range a.exporters {
 		s.Pending[x.sink.Name()], s.Failures[x.sink.Name()] = len(x.ids()), int(x.failures.Load())
 	}
-	for _, l := range a.kept {
-		s.KeptBytes += l.size
+	for _, r := range a.kept {
+		s.KeptBytes += r.size
 	}
 	return s
 }
@@ -206,12 +205,4 @@ func (a *Archive) Stats() Stats {
 func gone(path string) bool {
 	_, err := os.Stat(path)
 	return errors.Is(err, fs.ErrNotExist)
-}
-
-func readJSON(path string, v any) error {
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	return json.Unmarshal(data, v)
 }

@@ -63,19 +63,17 @@ type exporter struct {
 	pending map[string]*delivery // by ID
 }
 
-func newExporter(sink Sink, isFinal func(Entry) bool, log hclog.Logger) *exporter {
-	return &exporter{sink: sink, isFinal: isFinal, log: log, pending: map[string]*delivery{}}
-}
-
 func (x *exporter) bookmark(e Entry) string { return e.Dir + "." + x.sink.Name() }
 
 func (x *exporter) add(e Entry) {
-	p := &delivery{Entry: e, seen: -1}
-	_ = readJSON(x.bookmark(e), &p.progress) // without it, delivery starts over
-	if !p.Done {
+	d := &delivery{Entry: e, seen: -1}
+	if data, err := os.ReadFile(x.bookmark(e)); err == nil {
+		_ = json.Unmarshal(data, &d.progress) // without it, delivery starts over
+	}
+	if !d.Done {
 		x.mu.Lock()
 		defer x.mu.Unlock()
-		x.pending[e.ID] = p
+		x.pending[e.ID] = d
 	}
 }
 
@@ -111,41 +109,41 @@ func (x *exporter) run(ctx context.Context) {
 
 // deliver gives the sink what is new of one record, unless it is too soon after a failure.
 func (x *exporter) deliver(ctx context.Context, id string) {
-	p := x.get(id)
-	if p == nil || ctx.Err() != nil {
+	d := x.get(id)
+	if d == nil || ctx.Err() != nil {
 		return
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.Done || time.Now().Before(p.retry) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.Done || time.Now().Before(d.retry) {
 		return
 	}
-	final := x.isFinal(p.Entry)
-	log, err := os.Stat(filepath.Join(p.Dir, record.AuditFile))
+	final := x.isFinal(d.Entry)
+	log, err := os.Stat(filepath.Join(d.Dir, record.AuditFile))
 	if err != nil && final {
 		x.forget(id) // no sandbox was ever made
 	}
-	if err != nil || !final && log.Size() == p.seen {
+	if err != nil || !final && log.Size() == d.seen {
 		return
 	}
 
-	before := p.progress
-	err = x.sink.Deliver(ctx, p.Entry, &p.At, final)
+	before := d.progress
+	err = x.sink.Deliver(ctx, d.Entry, &d.At, final)
 	if err != nil && ctx.Err() == nil {
 		x.failures.Add(1)
-		x.log.Warn("could not deliver a record", "sink", x.sink.Name(), "record", p.Dir, "error", err)
+		x.log.Warn("could not deliver a record", "sink", x.sink.Name(), "record", d.Dir, "error", err)
 	}
 	if _, permanent := errors.AsType[record.Flaw](err); err == nil || permanent {
-		p.Done, p.seen, p.backoff = final, log.Size(), 0
+		d.Done, d.seen, d.backoff = final, log.Size(), 0
 	} else {
-		p.backoff = min(max(2*p.backoff, pollInterval), maxBackoff)
-		p.retry = time.Now().Add(p.backoff)
+		d.backoff = min(max(2*d.backoff, pollInterval), maxBackoff)
+		d.retry = time.Now().Add(d.backoff)
 	}
-	if p.progress != before {
-		data, _ := json.Marshal(p.progress)
-		_ = os.WriteFile(x.bookmark(p.Entry), data, 0o600) // at worst something is delivered twice
+	if d.progress != before {
+		data, _ := json.Marshal(d.progress)
+		_ = os.WriteFile(x.bookmark(d.Entry), data, 0o600) // at worst something is delivered twice
 	}
-	if p.Done {
+	if d.Done {
 		x.forget(id)
 	}
 }

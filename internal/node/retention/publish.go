@@ -16,26 +16,25 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-// publisher keeps those copies. No task can write there, but a job's author can
-// have Nomad do it, with a template or an artifact. So a copy is believed only for
-// its seal, is never the original's inode, and is written as root through nothing
-// that the author could have put in its place.
+// publisher copies each record to its allocation's [record.PublicDir]. No task can write
+// there, but a job's author can have Nomad do it, with a template or an artifact. So a copy
+// is believed only for its seal, is never the original's inode, and is written as root
+// through nothing that the author could have put in its place.
 type publisher struct{}
 
 func (publisher) Name() string { return "allocation" }
 
 func (publisher) Deliver(_ context.Context, e Entry, _ *record.Cursor, final bool) error {
-	dir, err := os.OpenRoot(e.AllocDir)
+	alloc, err := os.OpenRoot(e.AllocDir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // collected
 	} else if err != nil {
 		return err
 	}
-	for _, name := range []string{record.PublicDir, e.Task, strconv.Itoa(e.Attempt)} {
-		dir, err = descend(dir, name)
-		if err != nil {
-			return fmt.Errorf("copy the record to the allocation: %w", err)
-		}
+	defer alloc.Close()
+	dir, err := openDirs(alloc, []string{record.PublicDir, e.Task, strconv.Itoa(e.Attempt)}, 0o700, isPrivate)
+	if err != nil {
+		return fmt.Errorf("copy the record to the allocation: %w", err)
 	}
 	defer dir.Close()
 
@@ -47,18 +46,13 @@ func (publisher) Deliver(_ context.Context, e Entry, _ *record.Cursor, final boo
 			return err
 		}
 	}
-	return share(e)
+	return share(alloc, e)
 }
 
 // place copies a file that may be in a subdirectory of the record.
 func place(top *os.Root, from record.Dir, name string) error {
-	dir, err := top.OpenRoot(".")
-	parents := strings.Split(name, "/")
-	for _, parent := range parents[:len(parents)-1] {
-		if err == nil {
-			dir, err = descend(dir, parent)
-		}
-	}
+	names := strings.Split(name, "/")
+	dir, err := openDirs(top, names[:len(names)-1], 0o700, isPrivate)
 	if err != nil {
 		return err
 	}
@@ -66,21 +60,29 @@ func place(top *os.Root, from record.Dir, name string) error {
 	return replace(dir, from, name)
 }
 
-// descend closes parent and returns a private directory inside it, which it makes if need be.
-func descend(parent *os.Root, name string) (*os.Root, error) {
-	return descendTo(parent, name, 0o700, func(info fs.FileInfo) bool { return info.IsDir() && isPrivate(info) })
+// openDirs opens the directory that names lead to from top, and makes those that are missing.
+// It follows no link, and enters only directories that accept agrees to.
+func openDirs(top *os.Root, names []string, mode fs.FileMode, accept func(fs.FileInfo) bool) (*os.Root, error) {
+	dir, err := top.OpenRoot(".")
+	for _, name := range names {
+		if err == nil {
+			dir, err = descend(dir, name, mode, accept)
+		}
+	}
+	return dir, err
 }
 
-func descendTo(parent *os.Root, name string, mode fs.FileMode, accept func(fs.FileInfo) bool) (*os.Root, error) {
+// descend is one step of openDirs. It closes parent.
+func descend(parent *os.Root, name string, mode fs.FileMode, accept func(fs.FileInfo) bool) (*os.Root, error) {
 	defer parent.Close()
 	if err := parent.Mkdir(name, mode); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
-	inTheWay := fmt.Errorf("%s/%s was not made by Paddock; give no task, template or artifact that name", parent.Name(), name)
+	inTheWay := fmt.Errorf("%s/%s was not made by Paddock; give no task, template or artifact that name", path.Clean(parent.Name()), name)
 	named, err := parent.Lstat(name)
 	if err != nil {
 		return nil, err
-	} else if !accept(named) {
+	} else if !named.IsDir() || !accept(named) {
 		return nil, inTheWay
 	}
 	dir, err := parent.OpenRoot(name)

@@ -18,18 +18,13 @@ import (
 const SharedDir = "alloc/data/paddock"
 
 // share makes that copy. It is put together where no task can write, and then moved.
-func share(e Entry) error {
+func share(alloc *os.Root, e Entry) error {
 	result, _ := record.ReadResult(e.Dir) // without one there is nothing to share
 	result.Verifier = nil
 	files := result.Files()
 	if len(files) == 0 {
 		return nil
 	}
-	alloc, err := os.OpenRoot(e.AllocDir)
-	if err != nil {
-		return err
-	}
-	defer alloc.Close()
 	draft := path.Join(record.PublicDir, e.Task, ".shared")
 	defer alloc.RemoveAll(draft) //nolint:errcheck // it has moved, unless that failed
 	if err := alloc.RemoveAll(draft); err != nil {
@@ -62,12 +57,7 @@ func moveShared(alloc *os.Root, draft, task string) error {
 		return err
 	}
 	defer from.Close()
-	dir, err := alloc.OpenRoot(".")
-	for name := range strings.SplitSeq(SharedDir, "/") {
-		if err == nil {
-			dir, err = descendTo(dir, name, 0o755, fs.FileInfo.IsDir)
-		}
-	}
+	dir, err := openDirs(alloc, strings.Split(SharedDir, "/"), 0o755, fs.FileInfo.IsDir)
 	if err != nil {
 		return err
 	}

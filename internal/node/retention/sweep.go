@@ -23,21 +23,21 @@ type keptRecord struct {
 }
 
 func measure(e Entry) keptRecord {
-	l := keptRecord{Entry: e}
+	r := keptRecord{Entry: e}
 	// What cannot be read counts for nothing, and a record that was never made counts as the oldest.
 	_ = filepath.WalkDir(e.Dir, func(_ string, d fs.DirEntry, err error) error {
 		if err != nil {
 			return nil
 		}
 		if info, err := d.Info(); err == nil && !d.IsDir() {
-			l.size += info.Size()
-			if info.ModTime().After(l.ended) {
-				l.ended = info.ModTime()
+			r.size += info.Size()
+			if info.ModTime().After(r.ended) {
+				r.ended = info.ModTime()
 			}
 		}
 		return nil
 	})
-	return l
+	return r
 }
 
 // Sweep removes the records that are no longer wanted. One is wanted for as long as
@@ -47,19 +47,19 @@ func measure(e Entry) keptRecord {
 func (a *Archive) Sweep(now time.Time) error {
 	kept := a.keptRecords()
 	var total int64
-	for _, l := range kept {
-		total += l.size
+	for _, r := range kept {
+		total += r.size
 	}
 	var errs []error
 	for _, evenIfPending := range []bool{false, true} {
-		kept = slices.DeleteFunc(kept, func(l keptRecord) bool {
-			pending := slices.ContainsFunc(a.exporters[1:], func(x *exporter) bool { return x.get(l.ID) != nil })
-			expired := !pending && now.Sub(l.ended) >= a.config.KeepFor
+		kept = slices.DeleteFunc(kept, func(r keptRecord) bool {
+			pending := slices.ContainsFunc(a.exporters[1:], func(x *exporter) bool { return x.get(r.ID) != nil })
+			expired := !pending && now.Sub(r.ended) >= a.config.KeepFor
 			if !expired && (total <= a.config.MaxSize || pending && !evenIfPending) {
 				return false
 			}
-			total -= l.size
-			errs = append(errs, a.remove(l.Entry, pending))
+			total -= r.size
+			errs = append(errs, a.remove(r.Entry, pending))
 			return true
 		})
 	}
@@ -85,9 +85,9 @@ func (a *Archive) keptRecords() []keptRecord {
 		_, known := a.kept[e.ID]
 		a.mu.Unlock()
 		if !known && gone(e.AllocDir) && a.isFinal(e) && !isNewer(e) {
-			l := measure(e)
+			r := measure(e)
 			a.mu.Lock()
-			a.kept[e.ID] = l
+			a.kept[e.ID] = r
 			a.mu.Unlock()
 		}
 	}

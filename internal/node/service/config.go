@@ -22,20 +22,9 @@ type Config struct {
 	Kernel          string            `hcl:"kernel,optional"`
 	CloudHypervisor string            `hcl:"cloud_hypervisor,optional"`
 	AlwaysBoot      bool              `hcl:"always_boot,optional"`
-	Vault           *vaultConfig      `hcl:"vault,block"`
+	Vault           *vault.Config     `hcl:"vault,block"`
 	Records         *recordsConfig    `hcl:"records,block"`
 	Cache           *node.CacheConfig `hcl:"cache,block"`
-}
-
-type vaultConfig struct {
-	Address   string `hcl:"address,optional"`
-	Mount     string `hcl:"mount,optional"`
-	Namespace string `hcl:"namespace,optional"`
-	CACert    string `hcl:"ca_cert,optional"`
-
-	ClientCert    string `hcl:"client_cert,optional"`
-	ClientKey     string `hcl:"client_key,optional"`
-	TLSServerName string `hcl:"tls_server_name,optional"`
 }
 
 // host checks the settings, and returns those that concern the machine.
@@ -70,13 +59,7 @@ func (c Config) host() (sandbox.Host, error) {
 	}, nil
 }
 
-func (c Config) vault() vault.Config {
-	v := cmp.Or(c.Vault, new(vaultConfig))
-	return vault.Config{
-		Address: v.Address, Mount: v.Mount, Namespace: v.Namespace,
-		CACert: v.CACert, ClientCert: v.ClientCert, ClientKey: v.ClientKey, TLSServerName: v.TLSServerName,
-	}
-}
+func (c Config) vault() vault.Config { return *cmp.Or(c.Vault, new(vault.Config)) }
 
 func checkAbsolute(setting, path string) error {
 	if path != "" && !filepath.IsAbs(path) {

@@ -11,11 +11,8 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
-
 	"github.com/paddock-sandbox/paddock/internal/node/export"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -28,77 +25,56 @@ type recordsConfig struct {
 	OTLP           *export.OTLPConfig `hcl:"otlp,block"`
 }
 
-// Records is the node's archive of records, with the sinks that the operator configured.
-type Records struct {
-	*retention.Archive
-	host           sandbox.Host
-	metrics        *export.Metrics // nil without an address
-	metricsAddress string
-}
-
-// newRecords checks the configuration, and has no effect on the host.
-func newRecords(c recordsConfig, host sandbox.Host, log hclog.Logger) (_ *Records, err error) {
-	r := &Records{host: host, metricsAddress: c.MetricsAddress}
-	config := retention.Config{Dir: filepath.Join(host.StateDir, "records"), Log: log, HasSandbox: func(id string) bool {
-		_, err := host.Open(id)
+// configureRecords makes the archive and its sinks, and has no effect on the host.
+func (s *Service) configureRecords(c recordsConfig) (err error) {
+	config := retention.Config{Dir: filepath.Join(s.Host.StateDir, "records"), Log: s.log, HasSandbox: func(id string) bool {
+		_, err := s.Host.Open(id)
 		return !errors.Is(err, fs.ErrNotExist)
 	}}
 	if c.KeepFor != "" {
-		if config.KeepFor, err = plan.ParseDuration(c.KeepFor); err != nil {
-			return nil, fmt.Errorf("records.keep_for: %w", err)
+		config.KeepFor, err = plan.ParseDuration(c.KeepFor)
+		if err != nil {
+			return fmt.Errorf("records.keep_for: %w", err)
 		}
 	}
 	maxSize, err := plan.ParseSize(cmp.Or(c.MaxSize, "10GiB"))
 	if err != nil {
-		return nil, fmt.Errorf("records.max_size: %w", err)
+		return fmt.Errorf("records.max_size: %w", err)
 	}
 	config.MaxSize = int64(maxSize)
 
 	if c.S3 != nil {
-		s3, err := export.NewS3(*c.S3, host.ReadUpstreamCA)
+		s3, err := export.NewS3(*c.S3, s.Host.ReadUpstreamCA)
 		if err := cmp.Or(err, checkAbsolute("credentials_file", c.S3.CredentialsFile)); err != nil {
-			return nil, fmt.Errorf("records.s3.%w", err)
+			return fmt.Errorf("records.s3.%w", err)
 		}
 		config.Sinks = append(config.Sinks, s3)
 	}
 	if c.OTLP != nil {
-		otlp, err := export.NewOTLP(*c.OTLP, host.ReadUpstreamCA)
+		otlp, err := export.NewOTLP(*c.OTLP, s.Host.ReadUpstreamCA)
 		if err := cmp.Or(err, checkAbsolute("headers_file", c.OTLP.HeadersFile)); err != nil {
-			return nil, fmt.Errorf("records.otlp.%w", err)
+			return fmt.Errorf("records.otlp.%w", err)
 		}
 		config.Sinks = append(config.Sinks, otlp)
 	}
 	if c.MetricsAddress != "" {
 		if _, _, err := net.SplitHostPort(c.MetricsAddress); err != nil {
-			return nil, fmt.Errorf(`records.metrics_address must be like "127.0.0.1:9464": %w`, err)
+			return fmt.Errorf(`records.metrics_address must be like "127.0.0.1:9464": %w`, err)
 		}
-		r.metrics = export.NewMetrics()
-		config.Sinks = append(config.Sinks, r.metrics)
+		s.metrics, s.metricsAddress = export.NewMetrics(), c.MetricsAddress
+		config.Sinks = append(config.Sinks, s.metrics)
 	}
-	r.Archive = retention.New(config)
-	return r, nil
+	s.Records = retention.New(config)
+	return nil
 }
 
-// serve delivers records and answers for metrics until ctx ends.
-func (r *Records) serve(ctx context.Context, log hclog.Logger) {
-	if r.metrics != nil {
-		// A port that is taken is no reason to run no tasks.
-		go every(ctx, 5*time.Second, func() {
-			if err := r.serveMetrics(ctx); ctx.Err() == nil {
-				log.Warn("could not serve metrics", "error", err)
-			}
-		})
-	}
-	r.Run(ctx)
-}
-
-func (r *Records) serveMetrics(ctx context.Context) error {
+func (s *Service) serveMetrics(ctx context.Context) error {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, req *http.Request) {
-		boxes, _ := r.host.List() // as many as can be read
-		r.metrics.Serve(w, req, len(boxes), r.Stats())
+		boxes, _ := s.Host.List() // as many as can be read
+		s.metrics.Serve(w, req, len(boxes), s.Records.Stats())
 	})
-	server := &http.Server{Addr: r.metricsAddress, Handler: mux, ReadTimeout: time.Minute, WriteTimeout: time.Minute}
+	server := &http.Server{Addr: s.metricsAddress, Handler: mux, ReadTimeout: time.Minute, WriteTimeout: time.Minute}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	return server.ListenAndServe()
 }

@@ -15,8 +15,10 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/export"
 	"github.com/paddock-sandbox/paddock/internal/node/health"
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
+	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
@@ -31,12 +33,14 @@ const (
 type Service struct {
 	node.Node
 	Health  *health.Monitor
-	Records *Records
+	Records *retention.Archive
 	// Vault lacks an identity, which each task brings.
 	Vault vault.Config
 
-	source *policysource.Source
-	log    hclog.Logger
+	source         *policysource.Source
+	metrics        *export.Metrics // nil without an address
+	metricsAddress string
+	log            hclog.Logger
 }
 
 // New checks the configuration, and has no effect on the host.
@@ -45,24 +49,22 @@ func New(c Config, log hclog.Logger) (*Service, error) {
 	if err != nil {
 		return nil, err
 	}
-	records, err := newRecords(*cmp.Or(c.Records, new(recordsConfig)), host, log)
-	if err != nil {
-		return nil, err
-	}
 	s := &Service{
 		Health: health.NewMonitor(host, func(isolation plan.Isolation, err error) {
 			log.Error("a trial sandbox failed", "isolation", isolation, "error", err)
 		}),
-		Records: records,
-		Vault:   c.vault(),
-		source:  policysource.NewDurable(c.Policy, filepath.Join(host.StateDir, policyBackup)),
-		log:     log,
+		Vault:  c.vault(),
+		source: policysource.NewDurable(c.Policy, filepath.Join(host.StateDir, policyBackup)),
+		log:    log,
 	}
 	s.Node = node.Node{Host: host, Policy: s.currentPolicy}
+	if err := s.configureRecords(*cmp.Or(c.Records, new(recordsConfig))); err != nil {
+		return nil, err
+	}
 	return s, nil
 }
 
-// Run delivers records, trims the caches and sweeps, until ctx ends.
+// Run delivers records, serves metrics, trims the caches and sweeps, until ctx ends.
 func (s *Service) Run(ctx context.Context) {
 	go every(ctx, collectInterval, func() {
 		if _, err := node.Collect(ctx, s.Host); err != nil && ctx.Err() == nil {
@@ -74,7 +76,15 @@ func (s *Service) Run(ctx context.Context) {
 			s.log.Warn("could not remove what collected allocations left", "error", err)
 		}
 	})
-	s.Records.serve(ctx, s.log)
+	if s.metrics != nil {
+		// A port that is taken is no reason to run no tasks.
+		go every(ctx, 5*time.Second, func() {
+			if err := s.serveMetrics(ctx); ctx.Err() == nil {
+				s.log.Warn("could not serve metrics", "error", err)
+			}
+		})
+	}
+	s.Records.Run(ctx)
 }
 
 // sweep removes the sandboxes of allocations that Nomad has collected, and those of

@@ -1,6 +1,9 @@
 package trial
 
-import "github.com/paddock-sandbox/paddock/internal/proto/wire"
+import (
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+)
 
 // A worker's control stream has these operations, and none of a sandbox's. As with
 // those, they may be added to but never changed.
@@ -16,4 +19,36 @@ const (
 // A Reply says whether a trial goes on.
 type Reply struct {
 	Error *Error `json:"error,omitempty"`
+}
+
+// The files that a trial has beside its record.
+const (
+	StdoutFile = "stdout.log"
+	StderrFile = "stderr.log"
+)
+
+// A Cause says why a trial has no record, and so what to do about it.
+type Cause string
+
+// The causes.
+const (
+	Refused Cause = "refused" // it would be the same again
+	Fault   Cause = "fault"   // another try may work
+	Busy    Cause = "busy"    // nothing was tried, for lack of room
+)
+
+// An Error is why a trial has no record, though its worker can go on.
+type Error struct {
+	Cause   Cause  `json:"cause"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Because returns err as an [*Error].
+func Because(cause Cause, err error) *Error { return &Error{cause, err.Error()} }
+
+// IsFault reports whether a sandbox ended for a reason that says nothing of its command.
+func IsFault(r record.Result) bool {
+	return r.Outcome == record.Lost || r.Outcome == record.StartFailed && r.ExitCode == record.ExitFailure
 }

@@ -3,6 +3,7 @@ package audit
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -142,4 +143,15 @@ func result(value int64) string {
 		return "EINTR"
 	}
 	return cmp.Or(unix.ErrnoName(syscall.Errno(-value)), strconv.FormatInt(value, 10))
+}
+
+// explainDenial says why the profile's filter failed a system call with errno.
+func explainDenial(p seccomp.Profile, call uint32, errno syscall.Errno) (code plan.DenialCode, reason string) {
+	switch {
+	case errno == syscall.ENOSYS:
+		return plan.DenySyscallUnauditable, "no sandbox has this call, which the audit could not follow"
+	case slices.Contains(p.Deny, call):
+		return plan.DenySyscallListed, "the job lists it in syscalls.deny"
+	}
+	return plan.DenySyscallPrivileged, "only a privileged task may make this call"
 }

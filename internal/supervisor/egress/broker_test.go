@@ -22,7 +22,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-func (s *sandbox) post(version int, url, body string, headers ...string) reply {
+func (s *testSandbox) post(version int, url, body string, headers ...string) reply {
 	s.t.Helper()
 	req := must(http.NewRequest(http.MethodPost, url, strings.NewReader(body)))
 	for i := 0; i < len(headers); i += 2 {
@@ -113,8 +113,8 @@ func TestApproval(t *testing.T) {
 		u := serveWeb(t, "https", version, func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, must(io.Copy(io.Discard, r.Body))) })
 		s, url := start(t, withCredential(u.as("a.test"), rule, "max_requests = 1")), "https://"+u.as("a.test")+"/x?hidden"
 		next := func() control.ApprovalRequest {
-			await(t, "a request", func() bool { return len(s.desk.Waiting()) == 1 })
-			return s.desk.Waiting()[0]
+			await(t, "a request", func() bool { return len(s.queue.Waiting()) == 1 })
+			return s.queue.Waiting()[0]
 		}
 
 		ctx, leave := context.WithCancel(t.Context())
@@ -132,7 +132,7 @@ func TestApproval(t *testing.T) {
 
 		// That cost nothing of the budget.
 		go func() {
-			if shown := next(); !shown.Partial || s.desk.Decide(must(shown.Decide(true, alice))) != nil {
+			if shown := next(); !shown.Partial || s.queue.Decide(must(shown.Decide(true, alice))) != nil {
 				t.Errorf("could not approve %s, of which %d bytes are shown", shown.ID(), len(shown.Body))
 			}
 		}()
@@ -222,10 +222,10 @@ func TestTokensAreChargedHoweverTheyWereAskedFor(t *testing.T) {
 		fmt.Fprint(w, `{"usage": {"input_tokens": 70}}`)
 	})
 	url := "https://" + u.as("a.test")
-	for name, ask := range map[string]func(*sandbox){
-		"by override":   func(s *sandbox) { s.get(url, "X-HTTP-Method-Override", "POST").want(http.StatusOK) },
-		"in lower case": func(s *sandbox) { s.do(s.client(1), "post", url).want(http.StatusOK) },
-		"withheld":      func(s *sandbox) { s.post(1, url+"?br", "a long prompt").want(http.StatusBadGateway, "withheld") },
+	for name, ask := range map[string]func(*testSandbox){
+		"by override":   func(s *testSandbox) { s.get(url, "X-HTTP-Method-Override", "POST").want(http.StatusOK) },
+		"in lower case": func(s *testSandbox) { s.do(s.client(1), "post", url).want(http.StatusOK) },
+		"withheld":      func(s *testSandbox) { s.post(1, url+"?br", "a long prompt").want(http.StatusBadGateway, "withheld") },
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := start(t, withCredential(u.as("a.test"), "max_tokens = 1"))

@@ -6,7 +6,6 @@
 package egress
 
 import (
-	"cmp"
 	"context"
 	"crypto/x509"
 	"encoding/pem"
@@ -25,6 +24,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -55,9 +55,9 @@ type Config struct {
 	Task      string
 	// Record adds an event to the audit log. It does not block for long.
 	Record func(record.Event)
-	// Traffic counts the open connections. It may be nil if the caller will not flush it.
+	// Traffic counts the open connections.
 	Traffic *Traffic
-	// GatewayState loads and saves the gateway's CA and names. It may be nil.
+	// GatewayState loads and saves the gateway's CA and names.
 	GatewayState *GatewayState
 
 	resolver *net.Resolver // set only by tests
@@ -75,24 +75,13 @@ type server struct {
 	connections int
 }
 
-// Check returns the error that [Serve] would give for the configuration.
-func (cfg Config) Check() error {
-	_, err := newServer(cfg)
-	return err
-}
+// errGatewayEnded is the error of serve when the gateway hangs up before its hello.
+var errGatewayEnded = errors.New("the gateway ended before it was ready")
 
-// ErrGatewayEnded is the error of Serve when the gateway hangs up before its hello.
-var ErrGatewayEnded = errors.New("the gateway ended before it was ready")
-
-// Serve answers a gateway in the background until ctx or the connection ends, and
+// serve answers a gateway in the background until ctx or the connection ends, and
 // then closes the connection. It returns the PEM certificate of the sandbox's CA
 // as soon as the gateway has reported it.
-func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca []byte, err error) {
-	s, err := newServer(cfg)
-	if err != nil {
-		_ = gatewayConn.Close()
-		return nil, err
-	}
+func (s *server) serve(ctx context.Context, gatewayConn io.ReadWriteCloser) (ca []byte, err error) {
 	hello, ended := make(chan []byte, 1), make(chan struct{})
 	mux := wire.Mux{}
 	gateway.OpHello.Handle(mux, func(_ context.Context, h gateway.Hello) (gateway.Rules, error) {
@@ -100,14 +89,16 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 		case hello <- h.CA:
 		default:
 		}
-		return gateway.Rules{Egress: cfg.Plan.Egress, Credentials: cfg.Plan.Credentials}, nil
+		return gateway.Rules{Egress: s.Plan.Egress, Credentials: s.Plan.Credentials}, nil
 	})
 	gateway.OpRoots.HandleStream(mux, s.serveRoots)
 	gateway.OpDial.HandleStream(mux, s.serveDial)
 	gateway.OpRequest.HandleStream(mux, s.serveRequest)
 	gateway.OpDeny.Handle(mux, s.serveDeny)
-	s.handleTraffic(mux)
-	cmp.Or(cfg.GatewayState, NewGatewayState(nil)).handle(mux)
+	gateway.OpLookup.Handle(mux, s.serveLookup)
+	gateway.OpClosed.Handle(mux, s.serveClosed)
+	gateway.OpFlush.HandleStream(mux, s.serveFlush)
+	s.GatewayState.handle(mux)
 	go func() {
 		defer close(ended)
 		mux.Serve(ctx, wire.Coalesce(gatewayConn))
@@ -121,7 +112,7 @@ func Serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca 
 		}
 		return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), nil
 	case <-ended:
-		return nil, errors.Join(ErrGatewayEnded, context.Cause(ctx))
+		return nil, errors.Join(errGatewayEnded, context.Cause(ctx))
 	}
 }
 
@@ -132,9 +123,6 @@ func newServer(cfg Config) (*server, error) {
 	proxy, err := parseProxy(cfg.Proxy, cfg.NoProxy)
 	if err != nil {
 		return nil, err
-	}
-	if cfg.Traffic == nil {
-		cfg.Traffic = NewTraffic()
 	}
 	if cfg.resolver == nil {
 		// The C library would not find a name with a final dot in /etc/hosts.
@@ -152,4 +140,23 @@ func newServer(cfg Config) (*server, error) {
 		denials: rate.NewLimiter(denialsPerSecond, denialBurst),
 		budgets: budgets,
 	}, nil
+}
+
+func (s *server) serveRoots(_ context.Context, _ wire.None, stream *wire.Stream) error {
+	if s.rootsSent.Swap(true) {
+		return wire.Conflict.Errorf("the roots were already sent") // they are large, so a gateway gets them once
+	}
+	return sendBytes(stream, append(pemcert.System(), pemcert.Only(s.UpstreamCA)...))
+}
+
+// sendBytes sends an empty response, and then data in Stdout frames.
+func sendBytes(stream *wire.Stream, data []byte) error {
+	if err := stream.Send(wire.None{}); err != nil {
+		return err
+	}
+	w := stream.Writer(wire.Stdout)
+	if _, err := w.Write(data); err != nil {
+		return err
+	}
+	return w.Close()
 }

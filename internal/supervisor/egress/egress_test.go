@@ -22,14 +22,14 @@ import (
 )
 
 // impersonate plays a gateway that has been subverted.
-func impersonate(t *testing.T, o options) (*sandbox, *wire.Client) {
+func impersonate(t *testing.T, o options) (*testSandbox, *wire.Client) {
 	s, cfg := newSandbox(t, o)
 	near, far := net.Pipe()
 	client := wire.NewClient(far)
 	go func() {
 		_, _ = gateway.OpHello.Call(t.Context(), client, gateway.Hello{CA: upstreamCert().Certificate.Certificate[0]})
 	}()
-	must(Serve(t.Context(), near, cfg))
+	must(serve(t.Context(), near, cfg))
 	return s, client
 }
 
@@ -84,7 +84,7 @@ func TestServeFailsClearly(t *testing.T) {
 	} {
 		near, far := net.Pipe()
 		_ = far.Close()
-		if _, err := Serve(t.Context(), near, cfg); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := serve(t.Context(), near, cfg); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

@@ -45,7 +45,7 @@ func gitHub(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func startWithGitHub(t *testing.T, version int, settings string) *sandbox {
+func startWithGitHub(t *testing.T, version int, settings string) *testSandbox {
 	proxy, asked := serveProxy(t, serveWeb(t, "https", version, gitHub), "")
 	go func() {
 		for {

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -56,8 +57,8 @@ func withCredential(host string, settings ...string) options {
 	}`, host, strings.Join(settings, "\n"))}
 }
 
-// A sandbox is the workload's view of a gateway, and what the host saw of it.
-type sandbox struct {
+// A testSandbox is the workload's view of a gateway, and what the host saw of it.
+type testSandbox struct {
 	t        testing.TB
 	caPEM    []byte
 	roots    *x509.CertPool // the sandbox's CA and the upstreams'
@@ -65,7 +66,7 @@ type sandbox struct {
 	dnsAddr  string
 	resolver *hostResolver
 	secret   atomic.Value
-	desk     approval.Queue
+	queue    approval.Queue
 	stop     func()
 
 	mu        sync.Mutex
@@ -85,12 +86,12 @@ func (o options) plan(t testing.TB) plan.Plan {
 	return must(must(policy.Parse("policy.hcl", []byte(o.policy))).Decide(req))
 }
 
-func newSandbox(t testing.TB, o options) (*sandbox, Config) {
-	s := &sandbox{t: t, resolver: newHostResolver(t)}
+func newSandbox(t testing.TB, o options) (*testSandbox, Config) {
+	s := &testSandbox{t: t, resolver: newHostResolver(t)}
 	s.secret.Store(secret)
 	cfg := Config{
 		Plan:       o.plan(t),
-		Approvals:  &s.desk,
+		Approvals:  &s.queue,
 		UpstreamCA: upstreamCert().pem,
 		Secret:     func(context.Context, string) (string, error) { return s.secret.Load().(string), nil },
 		Record: func(e record.Event) {
@@ -119,7 +120,17 @@ func newSandbox(t testing.TB, o options) (*sandbox, Config) {
 	return s, cfg
 }
 
-func start(t testing.TB, o options) *sandbox {
+// serve answers a gateway as a [Service] would, with defaults for the state that a test leaves out.
+func serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca []byte, err error) {
+	cfg.Traffic, cfg.GatewayState = cmp.Or(cfg.Traffic, NewTraffic()), NewGatewayState(nil)
+	s, err := newServer(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return s.serve(ctx, gatewayConn)
+}
+
+func start(t testing.TB, o options) *testSandbox {
 	t.Helper()
 	s, cfg := newSandbox(t, o)
 	udp := must(net.ListenPacket("udp", "127.0.0.1:0"))
@@ -137,7 +148,7 @@ func start(t testing.TB, o options) *sandbox {
 		}
 	})
 	t.Cleanup(s.stop)
-	s.caPEM = must(Serve(ctx, near, cfg))
+	s.caPEM = must(serve(ctx, near, cfg))
 	s.roots = x509.NewCertPool()
 	s.roots.AppendCertsFromPEM(s.caPEM)
 	s.roots.AppendCertsFromPEM(upstreamCert().pem)
@@ -184,13 +195,13 @@ func (l *steering) dial(dest netip.AddrPort) (net.Conn, error) {
 	return conn, err
 }
 
-func (s *sandbox) query(name string) *dns.Msg {
+func (s *testSandbox) query(name string) *dns.Msg {
 	reply, _, err := (&dns.Client{Timeout: hang}).Exchange(new(dns.Msg).SetQuestion(dns.Fqdn(name), dns.TypeA), s.dnsAddr)
 	return must(reply, err)
 }
 
 // dialContext resolves and connects as a workload does.
-func (s *sandbox) dialContext(_ context.Context, _, hostPort string) (net.Conn, error) {
+func (s *testSandbox) dialContext(_ context.Context, _, hostPort string) (net.Conn, error) {
 	host, port, _ := net.SplitHostPort(hostPort)
 	if net.ParseIP(host) == nil {
 		host = s.query(host).Answer[0].(*dns.A).A.String()
@@ -198,7 +209,7 @@ func (s *sandbox) dialContext(_ context.Context, _, hostPort string) (net.Conn, 
 	return s.listener.dial(netip.MustParseAddrPort(net.JoinHostPort(host, port)))
 }
 
-func (s *sandbox) dial(hostPort string) *net.TCPConn {
+func (s *testSandbox) dial(hostPort string) *net.TCPConn {
 	conn := must(s.dialContext(context.Background(), "tcp", hostPort))
 	_ = conn.SetDeadline(time.Now().Add(hang))
 	s.t.Cleanup(func() { _ = conn.Close() })
@@ -206,7 +217,7 @@ func (s *sandbox) dial(hostPort string) *net.TCPConn {
 }
 
 // client speaks one version of HTTP, with TLS or without, and adds nothing.
-func (s *sandbox) client(version int) *http.Client {
+func (s *testSandbox) client(version int) *http.Client {
 	var protocols http.Protocols
 	protocols.SetHTTP1(version == 1)
 	protocols.SetHTTP2(version == 2)
@@ -235,7 +246,7 @@ type reply struct {
 }
 
 // do sends a request with headers given as names and values in turn.
-func (s *sandbox) do(c *http.Client, method, url string, headers ...string) reply {
+func (s *testSandbox) do(c *http.Client, method, url string, headers ...string) reply {
 	s.t.Helper()
 	req := must(http.NewRequest(method, url, nil))
 	for pair := range slices.Chunk(headers, 2) {
@@ -245,7 +256,7 @@ func (s *sandbox) do(c *http.Client, method, url string, headers ...string) repl
 	return s.send(c, req)
 }
 
-func (s *sandbox) send(c *http.Client, req *http.Request) reply {
+func (s *testSandbox) send(c *http.Client, req *http.Request) reply {
 	s.t.Helper()
 	res, err := c.Do(req)
 	if err != nil {
@@ -255,7 +266,7 @@ func (s *sandbox) send(c *http.Client, req *http.Request) reply {
 	return reply{res, s.t, string(must(io.ReadAll(res.Body)))}
 }
 
-func (s *sandbox) get(url string, headers ...string) reply {
+func (s *testSandbox) get(url string, headers ...string) reply {
 	s.t.Helper()
 	return s.do(s.client(1), http.MethodGet, url, headers...)
 }
@@ -268,7 +279,7 @@ func (r reply) want(status int, phrases ...string) reply {
 	return r
 }
 
-func (s *sandbox) recorded(keep func(record.Event) bool) []record.Event {
+func (s *testSandbox) recorded(keep func(record.Event) bool) []record.Event {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.DeleteFunc(slices.Clone(s.events), func(e record.Event) bool { return !keep(e) })
@@ -279,7 +290,7 @@ func isDenial(e record.Event) bool  { return e.Verdict == record.Deny }
 func isRequest(e record.Event) bool { return e.Type == record.TypeHTTP }
 
 // wantDenial checks the latest denial. It never waits: the record comes first.
-func (s *sandbox) wantDenial(host string, phrases ...string) {
+func (s *testSandbox) wantDenial(host string, phrases ...string) {
 	s.t.Helper()
 	denials := s.recorded(isDenial)
 	if len(denials) == 0 {

@@ -31,7 +31,7 @@ import (
 )
 
 // intercepted returns a sandbox whose credential is for a server, and its URL.
-func intercepted(t testing.TB, version int, handler http.HandlerFunc) (*sandbox, string) {
+func intercepted(t testing.TB, version int, handler http.HandlerFunc) (*testSandbox, string) {
 	host := serveWeb(t, "https", version, handler).as("a.test")
 	return start(t, withCredential(host)), "https://" + host
 }
@@ -259,7 +259,7 @@ func chat(_ any, stream grpc.ServerStream) error {
 }
 
 func TestGRPC(t *testing.T) {
-	run := func(t *testing.T, s *sandbox, host string, creds credentials.TransportCredentials, auth string) {
+	run := func(t *testing.T, s *testSandbox, host string, creds credentials.TransportCredentials, auth string) {
 		conn := must(grpc.NewClient("passthrough:///"+host, grpc.WithTransportCredentials(creds),
 			grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) { return s.dialContext(ctx, "tcp", addr) })))
 		defer conn.Close()

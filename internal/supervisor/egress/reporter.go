@@ -68,7 +68,7 @@ func (r *reporter) forgetDenials() {
 func (r *reporter) reportApproval(e record.Event) {
 	line := "Approval " + e.Summary()
 	if e.Verdict == "" {
-		target := r.config.SandboxID
+		target := r.config.ID
 		if id := r.config.Vault.Identity; id != nil {
 			target = text.Command([]string{"--nomad", "--task", id.Task, id.AllocID})
 		}
@@ -82,5 +82,5 @@ func (r *reporter) taskName() string {
 	if id := r.config.Vault.Identity; id != nil {
 		return fmt.Sprintf("task %q of allocation %s in namespace %s", id.Task, id.AllocID, id.Namespace)
 	}
-	return "sandbox " + r.config.SandboxID
+	return "sandbox " + r.config.ID
 }

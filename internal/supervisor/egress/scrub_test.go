@@ -176,7 +176,7 @@ func TestWebSocket(t *testing.T) {
 			_ = out.Close()
 		}
 	}
-	run := func(t *testing.T, s *sandbox, url, prefix string) {
+	run := func(t *testing.T, s *testSandbox, url, prefix string) {
 		dialer := websocket.Dialer{NetDialContext: s.dialContext, TLSClientConfig: &tls.Config{RootCAs: s.roots}, EnableCompression: true}
 		conn, res, err := dialer.Dial(url, nil)
 		equal(t, "error", err, nil)

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
@@ -20,7 +21,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -33,21 +33,9 @@ const (
 
 // A ServiceConfig describes a sandbox's egress. Its functions are called concurrently.
 type ServiceConfig struct {
-	SandboxID string
-	Plan      plan.Plan
-	Vault     vault.Config
-	// UpstreamCA, Proxy, NoProxy and Forbidden are as in [Config]. Vault is forbidden too.
-	UpstreamCA []byte
-	Proxy      string
-	NoProxy    []string
-	Forbidden  []netip.AddrPort
-	// Outside is the path of the network namespace to dial from and listen in, or "" for the caller's.
-	Outside string
-	// SavedDir is the directory of the VM that the sandbox is a clone of, or "".
-	SavedDir string
-
-	// Dir is the sandbox's directory, and CacheDir is where the gateway's program is kept.
-	Dir, CacheDir string
+	sandbox.State
+	// Dir is the sandbox's directory.
+	Dir string
 	// GatewayID is the user ID that the gateway runs as.
 	GatewayID int
 	// Gateway may dial what the supervisor has vetted, and Machine may dial nothing.
@@ -96,15 +84,19 @@ func NewService() *Service { return &Service{traffic: NewTraffic()} }
 
 // Start connects a sandbox's network to the world, until serving ends. It does not wait for
 // the gateway to be ready: [Service.Authorities] does, for as long as ctx lasts.
-func (s *Service) Start(ctx, serving context.Context, net *network.Network, c ServiceConfig) (err error) {
+func (s *Service) Start(ctx, serving context.Context, net *network.Network, c ServiceConfig) error {
 	s.config, s.network = c, net
 	s.reporter = &reporter{config: c}
-	s.gatewayState, err = loadGatewayState(c.SavedDir)
+	upstreamCA, err := c.Host.ReadUpstreamCA()
 	if err != nil {
 		return err
 	}
-	if c.Outside != "" {
-		s.outside, err = os.Open(c.Outside)
+	s.gatewayState, err = loadGatewayState(c.Restore)
+	if err != nil {
+		return err
+	}
+	if c.Network != "" {
+		s.outside, err = os.Open(c.Network)
 		if err != nil {
 			return fmt.Errorf("network namespace: %w", err)
 		}
@@ -119,12 +111,12 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 		return err
 	}
 
-	config := Config{
-		Plan: c.Plan, UpstreamCA: c.UpstreamCA, Proxy: c.Proxy, NoProxy: c.NoProxy, Forbidden: forbidden, Network: s.outside,
+	server, err := newServer(Config{
+		Plan: c.Plan, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
 		Permit: s.firewall.permit, Secret: s.secret, Approvals: &s.Approvals, Task: s.reporter.taskName(),
 		Record: s.reporter.report, Traffic: s.traffic, GatewayState: s.gatewayState,
-	}
-	if err := config.Check(); err != nil {
+	})
+	if err != nil {
 		return fmt.Errorf("start the gateway: %w", err)
 	}
 	conn, err := s.startGateway()
@@ -133,14 +125,14 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	}
 	s.authorities = sync.OnceValues(func() ([]byte, error) {
 		defer context.AfterFunc(ctx, s.gateway.Kill)()
-		ca, err := Serve(serving, conn, config)
-		if errors.Is(err, ErrGatewayEnded) {
+		ca, err := server.serve(serving, conn)
+		if errors.Is(err, errGatewayEnded) {
 			return nil, c.GatewayExited(s.gateway.ExitReason())
 		}
 		if err != nil {
 			return nil, fmt.Errorf("start the gateway: %w", err)
 		}
-		return slices.Concat(ca, c.UpstreamCA), nil
+		return slices.Concat(ca, upstreamCA), nil
 	})
 	return nil
 }
@@ -149,7 +141,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 func (s *Service) startGateway() (*os.File, error) {
 	defer s.network.TCP.Close()
 	defer s.network.DNS.Close()
-	program, err := embedded.Gateway.Install(s.config.CacheDir)
+	program, err := embedded.Gateway.Install(s.config.Host.BootDir())
 	if err != nil {
 		return nil, err
 	}
@@ -189,7 +181,7 @@ func (s *Service) Publish(ctx context.Context, addr netip.AddrPort, port uint16,
 }
 
 // HasConnections reports whether the workload has any connection open.
-func (s *Service) HasConnections() bool { return s.traffic.Busy() }
+func (s *Service) HasConnections() bool { return s.traffic.count() > 0 }
 
 // ForgetDenials empties the workload's list of denials, for a new machine.
 func (s *Service) ForgetDenials() { s.reporter.forgetDenials() }

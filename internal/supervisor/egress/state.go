@@ -16,7 +16,7 @@ type GatewayState struct {
 	requests chan func(*wire.Stream)
 }
 
-// NewGatewayState is for one call of [Serve], whose gateway starts from a saved state
+// NewGatewayState is for one gateway, which starts from a saved state
 // unless that is empty.
 func NewGatewayState(saved []byte) *GatewayState {
 	return &GatewayState{initial: saved, requests: make(chan func(*wire.Stream))}

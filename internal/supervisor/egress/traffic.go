@@ -26,7 +26,7 @@ type Traffic struct {
 	open map[gateway.Target]int
 }
 
-// NewTraffic returns the counts for one call of [Serve].
+// NewTraffic returns the counts for one gateway.
 func NewTraffic() *Traffic {
 	t := &Traffic{ending: make(chan struct{}), flushed: make(chan struct{}), open: map[gateway.Target]int{}}
 	t.markFlushed = sync.OnceFunc(func() { close(t.flushed) })
@@ -46,9 +46,6 @@ func (t *Traffic) Flush(ctx context.Context) (unreported int) {
 	return t.count()
 }
 
-// Busy reports whether any connection is open.
-func (t *Traffic) Busy() bool { return t.count() > 0 }
-
 func (t *Traffic) count() (n int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -62,12 +59,6 @@ func (t *Traffic) opened(target gateway.Target) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.open[target]++
-}
-
-func (s *server) handleTraffic(mux wire.Mux) {
-	gateway.OpLookup.Handle(mux, s.serveLookup)
-	gateway.OpClosed.Handle(mux, s.serveClosed)
-	gateway.OpFlush.HandleStream(mux, s.serveFlush)
 }
 
 func (s *server) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, error) {

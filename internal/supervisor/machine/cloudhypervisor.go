@@ -31,32 +31,22 @@ const (
 	vsockName = "vsock"
 )
 
-// cloudHypervisor runs the guest in a KVM microVM.
-type cloudHypervisor struct{}
-
-func (cloudHypervisor) check(tools sandbox.Tools) (string, error) {
+func findCloudHypervisor(host sandbox.Host) (string, error) {
 	if err := KVM(); err != nil {
 		return "", err
 	}
-	name := cmp.Or(tools.CloudHypervisor, os.Getenv("PADDOCK_CLOUD_HYPERVISOR"), "cloud-hypervisor")
+	name := cmp.Or(host.CloudHypervisor, os.Getenv("PADDOCK_CLOUD_HYPERVISOR"), "cloud-hypervisor")
 	program, err := exec.LookPath(name)
 	if err != nil {
 		return "", fmt.Errorf("%s was not found; put Cloud Hypervisor's static build on PATH, "+
 			"or name it in PADDOCK_CLOUD_HYPERVISOR (`paddock node init` installs it)", name)
 	}
 	program, err = filepath.Abs(program)
-	return program, errors.Join(err, checkVM(tools))
+	return program, errors.Join(err, checkVM(host))
 }
 
-func (ch cloudHypervisor) newFactory(ctx context.Context, c Config, program string) (*Factory, error) {
-	version, err := programVersion(ctx, program)
-	if err != nil {
-		return nil, err
-	}
-	return newVMFactory(c, ch, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
-}
-
-func (ch cloudHypervisor) launch(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error) {
+// launchCloudHypervisor is the [launchFunc] that runs the guest in a KVM microVM.
+func launchCloudHypervisor(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error) {
 	sockets := filepath.Join(v.Dir, "vsock")
 	guests, err := listenForGuest(sockets, v.ID)
 	if err != nil {
@@ -75,7 +65,7 @@ func (ch cloudHypervisor) launch(ctx context.Context, v *vmFactory, j jail.Jail,
 	if saved != "" {
 		j.Binds = append(j.Binds, jail.Bind{From: filepath.Join(saved, memoryFile), To: memoryPath})
 	}
-	c.running, err = ch.spawn(j, c.socket())
+	c.running, err = spawnCloudHypervisor(j, c.socket())
 	if err != nil {
 		return nil, nil, err
 	}
@@ -133,8 +123,8 @@ func listenForGuest(dir string, owner int) (net.Listener, error) {
 	return listener, nil
 }
 
-// spawn starts a VMM that has no VM yet, and serves its API at socket.
-func (cloudHypervisor) spawn(j jail.Jail, socket string) (*jail.Process, error) {
+// spawnCloudHypervisor starts a VMM that has no VM yet, and serves its API at socket.
+func spawnCloudHypervisor(j jail.Jail, socket string) (*jail.Process, error) {
 	if err := os.RemoveAll(socket); err != nil {
 		return nil, err
 	}

@@ -85,8 +85,8 @@ func HostKernel() (string, error) {
 }
 
 // GuestKernel returns the kernel that VMs boot, and an error if there is none or it is too old.
-func GuestKernel(tools sandbox.Tools) (kernel.Kernel, error) {
-	k, err := kernel.Find(tools.Kernel)
+func GuestKernel(host sandbox.Host) (kernel.Kernel, error) {
+	k, err := kernel.Find(host.Kernel)
 	if err != nil {
 		return k, err
 	}
@@ -94,16 +94,12 @@ func GuestKernel(tools sandbox.Tools) (kernel.Kernel, error) {
 }
 
 // Identity returns a text that changes whenever an isolation's VMM or guest kernel does.
-func Identity(name plan.Isolation, tools sandbox.Tools) (string, error) {
-	i, err := lookUp(name)
-	if err != nil {
-		return "", err
-	}
-	vmm, err := i.check(tools)
+func Identity(name plan.Isolation, host sandbox.Host) (string, error) {
+	vmm, err := Check(name, host)
 	if err != nil || vmm == "" {
 		return "", err
 	}
-	guest, err := kernel.Find(tools.Kernel)
+	guest, err := kernel.Find(host.Kernel)
 	if err != nil {
 		return "", err
 	}

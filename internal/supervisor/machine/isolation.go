@@ -16,13 +16,13 @@ import (
 
 // A Config describes a sandbox's machines.
 type Config struct {
-	sandbox.Tools
+	Host sandbox.Host
 	Plan plan.Plan
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
-	// Volumes are further disks, at most [plan.MaxVolumes]. With the 17 layers of the deepest
-	// snapshot, its own disk, the network and the agent's port, a VM fills 23 of QEMU's 24 slots.
-	Volumes []sandbox.Disk
+	// Volumes are the files of the plan's named volumes, at most [plan.MaxVolumes]. With the 17 layers
+	// of the deepest snapshot, its own disk, the network and the agent's port, a VM fills 23 of QEMU's 24 slots.
+	Volumes []string
 	// Dir is the sandbox's own directory. The machine's files go in it.
 	Dir     string
 	Network *network.Network
@@ -69,46 +69,26 @@ func (f *Factory) Start(ctx context.Context, saved string) (Machine, error) {
 	return f.start(ctx, saved)
 }
 
-// An isolation is one kind of machine.
-type isolation interface {
-	// check returns the path of the VMM, if there is one, or says what is lacking.
-	check(sandbox.Tools) (vmm string, err error)
-	newFactory(ctx context.Context, c Config, vmm string) (*Factory, error)
-}
-
-func lookUp(name plan.Isolation) (isolation, error) {
+// Check says what an isolation lacks on this host, beyond what CheckHost does, and
+// how to get that. It returns the path of the VMM, if the isolation has one.
+func Check(name plan.Isolation, host sandbox.Host) (vmm string, err error) {
 	switch name {
 	case plan.CloudHypervisor:
-		return cloudHypervisor{}, nil
+		return findCloudHypervisor(host)
 	case plan.QEMU:
-		return qemu{}, nil
+		return findQEMU(host)
 	case plan.Namespace:
-		return namespace{}, nil
+		return "", checkNamespaces()
 	}
-	return nil, fmt.Errorf("unknown isolation %q", name)
-}
-
-// Check says what an isolation lacks on this host, beyond what CheckHost does, and
-// how to get that.
-func Check(name plan.Isolation, tools sandbox.Tools) error {
-	i, err := lookUp(name)
-	if err != nil {
-		return err
-	}
-	_, err = i.check(tools)
-	return err
+	return "", fmt.Errorf("unknown isolation %q", name)
 }
 
 // Probe makes both checks, and returns the version of what an isolation runs on.
-func Probe(ctx context.Context, name plan.Isolation, tools sandbox.Tools) (version string, err error) {
-	i, err := lookUp(name)
-	if err != nil {
+func Probe(ctx context.Context, name plan.Isolation, host sandbox.Host) (version string, err error) {
+	if err := errors.Join(CheckHost(), CheckExec(host.BootDir())); err != nil {
 		return "", err
 	}
-	if err := errors.Join(CheckHost(), CheckExec(tools.CacheDir)); err != nil {
-		return "", err
-	}
-	switch vmm, err := i.check(tools); {
+	switch vmm, err := Check(name, host); {
 	case err != nil:
 		return "", err
 	case vmm == "":
@@ -133,18 +113,24 @@ func CheckHost() error {
 }
 
 // NewFactory prepares what all the machines of a sandbox have in common.
-func NewFactory(ctx context.Context, config Config) (*Factory, error) {
-	name := config.Plan.Isolation
-	if n := len(config.Volumes); n > plan.MaxVolumes {
+func NewFactory(ctx context.Context, c Config) (*Factory, error) {
+	name := c.Plan.Isolation
+	if n := len(c.Volumes); n > plan.MaxVolumes {
 		return nil, fmt.Errorf("%d named volumes are too many: a sandbox can have %d", n, plan.MaxVolumes)
 	}
-	i, err := lookUp(name)
-	if err != nil {
-		return nil, err
-	}
-	vmm, err := i.check(config.Tools)
+	program, err := Check(name, c.Host)
 	if err != nil {
 		return nil, fmt.Errorf("%s isolation cannot run here: %w", name, err)
 	}
-	return i.newFactory(ctx, config, vmm)
+	if name == plan.Namespace {
+		return newNamespaceFactory(ctx, c)
+	}
+	version, err := programVersion(ctx, program)
+	if err != nil {
+		return nil, err
+	}
+	if name == plan.QEMU {
+		return newQEMUFactory(c, program, version)
+	}
+	return newVMFactory(c, launchCloudHypervisor, program, "Cloud Hypervisor "+version, "virtio_pci", "vmw_vsock_virtio_transport")
 }

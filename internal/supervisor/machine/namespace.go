@@ -14,7 +14,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/overlay"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
@@ -23,10 +22,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
-// namespace runs the agent on the host's kernel, as root of a user namespace.
-type namespace struct{}
-
-func (namespace) check(sandbox.Tools) (string, error) {
+func checkNamespaces() error {
 	err := needDevice(loopControl, "loop")
 	if err == nil && landlockABI() < 2 {
 		err = errors.New("the kernel has Landlock turned off; add landlock to lsm= on its command line")
@@ -34,7 +30,7 @@ func (namespace) check(sandbox.Tools) (string, error) {
 	if limit, _ := os.ReadFile("/proc/sys/user/max_user_namespaces"); len(limit) == 0 || limit[0] == '0' {
 		err = errors.Join(err, errors.New("user namespaces are turned off; raise the sysctl user.max_user_namespaces"))
 	}
-	return "", err
+	return err
 }
 
 // landlockABI returns zero if the kernel has no Landlock.
@@ -46,7 +42,8 @@ func landlockABI() int {
 	return int(abi)
 }
 
-func (namespace) newFactory(ctx context.Context, c Config, _ string) (*Factory, error) {
+// newNamespaceFactory runs the agent on the host's kernel, as root of a user namespace.
+func newNamespaceFactory(ctx context.Context, c Config) (*Factory, error) {
 	// The first machine's disk is made here, while the caller starts other things.
 	if err := c.makeDisk(ctx, ""); err != nil {
 		return nil, err
@@ -149,7 +146,7 @@ func (m *namespaceMachine) DialLoopback(ctx context.Context, port uint16) (conn 
 
 // startAgent starts the agent in its jail, with conn as its connection to us.
 func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
-	program, err := embedded.Agent.Install(c.CacheDir)
+	program, err := embedded.Agent.Install(c.Host.BootDir())
 	if err != nil {
 		return nil, err
 	}
@@ -214,17 +211,14 @@ func (c Config) mountRoot(mapping *os.File) error {
 // mountVolumes mounts the volumes where the agent expects them. What is stored in them
 // has the workload's own IDs, whichever range it has on the host.
 func (c Config) mountVolumes(mapping *os.File) error {
-	for i, volume := range c.Volumes {
-		dir, mode := "."+agent.VolumeDir(i), os.O_RDONLY
-		if !volume.ReadOnly {
-			mode = writeMode(volume.File)
-		}
-		err := withLoop(volume.File, mode, func(device string) error { return mount.Volume(device, dir, volume.ReadOnly) })
+	for i, file := range c.Volumes {
+		dir := "." + agent.VolumeDir(i)
+		err := withLoop(file, writeMode(file), func(device string) error { return mount.Volume(device, dir, false) })
 		if err == nil {
 			err = mount.ShiftOwners(dir, mapping)
 		}
 		if err != nil {
-			return fmt.Errorf("mount the volume at %s: %w", volume.Target, err)
+			return fmt.Errorf("mount the volume at %s: %w", c.Plan.Storage.Volumes[i].Path, err)
 		}
 	}
 	return nil

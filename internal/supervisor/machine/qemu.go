@@ -21,25 +21,21 @@ import (
 // qemu runs the guest on QEMU's microvm machine, with KVM or emulated.
 type qemu struct{ kvm bool }
 
-func (qemu) check(tools sandbox.Tools) (string, error) {
+func findQEMU(host sandbox.Host) (string, error) {
 	program, err := exec.LookPath("qemu-system-x86_64")
 	if err != nil {
 		err = errors.New("qemu-system-x86_64 is not on PATH; install qemu-system-x86")
 	}
-	return program, errors.Join(err, checkVM(tools))
+	return program, errors.Join(err, checkVM(host))
 }
 
-func (q qemu) newFactory(ctx context.Context, c Config, program string) (*Factory, error) {
-	version, err := programVersion(ctx, program)
-	if err != nil {
-		return nil, err
-	}
+func newQEMUFactory(c Config, program, version string) (*Factory, error) {
+	q := qemu{kvm: KVM() == nil}
 	title := "QEMU " + version + ", emulated"
-	q.kvm = KVM() == nil
 	if q.kvm {
 		title = "QEMU " + version + " with KVM"
 	}
-	return newVMFactory(c, q, program, title, "virtio_mmio", "virtio_console")
+	return newVMFactory(c, q.launch, program, title, "virtio_mmio", "virtio_console")
 }
 
 func (q qemu) launch(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (_ vmm, _ io.ReadWriteCloser, err error) {

@@ -41,7 +41,7 @@ const (
 // the jail that holds its files.
 type vmFactory struct {
 	Config
-	hypervisor  hypervisor
+	launchVMM   launchFunc
 	description string
 	shape       Shape
 	cpus        int
@@ -54,12 +54,9 @@ type vmFactory struct {
 	auditTypes func() []byte
 }
 
-// A hypervisor is one of the two VMMs.
-type hypervisor interface {
-	// launch starts a VMM in j, with a guest that boots or, unless saved is empty, goes
-	// on from that directory. It returns the connection to the agent too.
-	launch(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error)
-}
+// A launchFunc starts a VMM in j, with a guest that boots or, unless saved is empty, goes
+// on from that directory. It returns the connection to the agent too.
+type launchFunc func(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.File, saved string) (vmm, io.ReadWriteCloser, error)
 
 // A vmm is a hypervisor's process, which its guest may have subverted.
 type vmm interface {
@@ -83,22 +80,22 @@ func (d disk) direct() bool { return d.writable && bypassesCache(d.hostPath) }
 
 func (d disk) path() string { return "/vm/" + d.serial }
 
-func checkVM(tools sandbox.Tools) error {
+func checkVM(host sandbox.Host) error {
 	if runtime.GOARCH != "amd64" {
 		return errors.New("VMs are supported on x86-64 only")
 	}
-	_, err := GuestKernel(tools)
+	_, err := GuestKernel(host)
 	return errors.Join(err, needDevice("/dev/net/tun", "tun"))
 }
 
 // newVMFactory prepares a guest that has the given modules besides the usual ones.
-func newVMFactory(c Config, h hypervisor, program, title string, modules ...string) (*Factory, error) {
-	k, err := kernel.Find(c.Kernel)
+func newVMFactory(c Config, launch launchFunc, program, title string, modules ...string) (*Factory, error) {
+	k, err := kernel.Find(c.Host.Kernel)
 	if err != nil {
 		return nil, err
 	}
 	v := &vmFactory{
-		Config: c, hypervisor: h, description: fmt.Sprintf("%s, guest Linux %s", title, k.Release),
+		Config: c, launchVMM: launch, description: fmt.Sprintf("%s, guest Linux %s", title, k.Release),
 		cpus:   min(int(math.Ceil(c.Plan.Limits.CPUs)), runtime.NumCPU()),
 		memory: (c.Plan.Limits.Memory - c.Plan.Isolation.MemoryOverhead(c.Plan.Limits.Memory)) &^ (2*plan.MiB - 1),
 	}
@@ -110,7 +107,7 @@ func newVMFactory(c Config, h hypervisor, program, title string, modules ...stri
 		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
 			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
 	}
-	boot, err := k.Prepare(c.CacheDir, agentProgram, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
+	boot, err := k.Prepare(c.Host.BootDir(), agentProgram, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
 	if err != nil {
 		return nil, err
 	}
@@ -128,8 +125,8 @@ func newVMFactory(c Config, h hypervisor, program, title string, modules ...stri
 		layers = append(layers, filepath.Base(layer))
 	}
 	v.disks = append(v.disks, disk{serial: agent.ScratchDisk, hostPath: c.diskPath(), writable: true})
-	for i, volume := range c.Volumes {
-		v.disks = append(v.disks, disk{serial: agent.VolumeDisk(i), hostPath: volume.File, writable: !volume.ReadOnly, persistent: true})
+	for i, file := range c.Volumes {
+		v.disks = append(v.disks, disk{serial: agent.VolumeDisk(i), hostPath: file, writable: true, persistent: true})
 	}
 
 	v.jail = jail.Jail{
@@ -202,15 +199,10 @@ func (v *vmFactory) start(ctx context.Context, saved string) (Machine, error) {
 // launch starts a VMM on the disks as they are.
 func (v *vmFactory) launch(ctx context.Context, saved string) (vmm, io.ReadWriteCloser, error) {
 	for _, d := range v.disks {
-		// A volume that is only read may be shared, and so cannot belong to this VMM.
-		// It is the directories above it that keep others out.
-		var err error
-		if d.writable {
-			err = os.Chown(d.hostPath, v.ID, v.ID)
-		} else if d.persistent {
-			err = os.Chmod(d.hostPath, 0o644)
+		if !d.writable {
+			continue
 		}
-		if err != nil {
+		if err := os.Chown(d.hostPath, v.ID, v.ID); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -224,7 +216,7 @@ func (v *vmFactory) launch(ctx context.Context, saved string) (vmm, io.ReadWrite
 	if err := v.BeforeVMM(); err != nil {
 		return nil, nil, err
 	}
-	return v.hypervisor.launch(ctx, v, j, tap, saved)
+	return v.launchVMM(ctx, v, j, tap, saved)
 }
 
 // killFailedVMM kills a VMM that failed to start, and adds its exit reason to err.

@@ -14,6 +14,7 @@ import (
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
+	"github.com/paddock-sandbox/paddock/internal/files/tartree"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
@@ -41,7 +42,7 @@ func (t *Transfer) sendVolumes(ctx context.Context, guest *wire.Client) error {
 		if v.Writable && t.config.SaveAs == nil { // a set-up is not the task, and writes nothing back
 			err = t.sendWritable(ctx, guest, v)
 		} else {
-			err = t.send(ctx, guest, v.Destination, sandbox.Copy{From: v.HostPath, Within: v.Within}.Open)
+			err = t.send(ctx, guest, v.Destination, sandbox.VolumeCopy(v).Open)
 		}
 		if err != nil {
 			return fmt.Errorf("copy files to %s: %w", v.Destination, err)
@@ -55,7 +56,7 @@ func (t *Transfer) sendWritable(ctx context.Context, guest *wire.Client, volume 
 	if err != nil {
 		return err
 	}
-	source, err := sandbox.Copy{From: v.HostPath, Within: v.Within}.Open()
+	source, err := sandbox.VolumeCopy(volume).Open()
 	if err != nil {
 		return err
 	}
@@ -73,7 +74,7 @@ func (t *Transfer) lockVolume(volume plan.Volume) (*writableVolume, error) {
 	if i := slices.IndexFunc(t.volumes, func(v *writableVolume) bool { return v.Volume == volume }); i >= 0 {
 		return t.volumes[i], nil
 	}
-	lock, err := sandbox.Copy{From: volume.HostPath, Within: volume.Within}.OpenWithin()
+	lock, err := sandbox.VolumeCopy(volume).OpenWithin()
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +88,7 @@ func (t *Transfer) lockVolume(volume plan.Volume) (*writableVolume, error) {
 }
 
 func (v *writableVolume) withRoot(use func(*os.Root) error) error {
-	root, err := os.OpenRoot(fmt.Sprintf("/proc/self/fd/%d", v.lock.Fd()))
+	root, err := os.OpenRoot(tartree.Path(v.lock))
 	if err != nil {
 		return err
 	}

@@ -57,6 +57,17 @@ func TryOpen(path string, mode Mode) (*os.File, error) {
 	return open(path, func(f *os.File) error { return Try(f, mode) })
 }
 
+// BlockOpen is like Open, but waits in the kernel, which uses no CPU time and cannot be cancelled.
+func BlockOpen(path string, mode Mode) (*os.File, error) {
+	return open(path, func(f *os.File) error {
+		for {
+			if err := syscall.Flock(int(f.Fd()), int(mode)); !errors.Is(err, syscall.EINTR) {
+				return os.NewSyscallError("flock", err)
+			}
+		}
+	})
+}
+
 func open(path string, lock func(*os.File) error) (*os.File, error) {
 	f, err := os.Open(path)
 	if err != nil {

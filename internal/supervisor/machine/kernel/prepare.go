@@ -5,12 +5,12 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"syscall"
 
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/initramfs"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 )
 
 // Boot names the two files that a VMM boots. They are world-readable and never change.
@@ -72,14 +72,11 @@ func writeOnce(path string, fill func(io.Writer) error) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
-	dir, err := os.Open(filepath.Dir(path))
+	lock, err := flock.BlockOpen(filepath.Dir(path), flock.Exclusive)
 	if err != nil {
-		return err
+		return fmt.Errorf("lock %s: %w", filepath.Dir(path), err)
 	}
-	defer dir.Close()
-	if err := syscall.Flock(int(dir.Fd()), syscall.LOCK_EX); err != nil {
-		return fmt.Errorf("lock %s: %w", dir.Name(), err)
-	}
+	defer lock.Close()
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
