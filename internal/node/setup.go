@@ -58,7 +58,7 @@ func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (s
 	config := task.ForSetup()
 	// Volumes cannot be added to a VM that is restored.
 	diskOnly := task.Plan.Storage.DiskOnly || task.Plan.Storage.Volumes != nil
-	key, err := setupKey(ctx, host, config, diskOnly)
+	key, err := setupKey(host, config, diskOnly)
 	config.SaveAs = &control.SnapshotRequest{Name: string(snapshot.Setup) + key, DiskOnly: diskOnly}
 	return config, err
 }

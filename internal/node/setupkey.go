@@ -1,16 +1,12 @@
 package node
 
 import (
-	"context"
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/files/tartree"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
@@ -20,7 +16,7 @@ import (
 )
 
 // setupKey is a hash of everything that the result of a set-up can depend on, except the network.
-func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, diskOnly bool) (string, error) {
+func setupKey(host sandbox.Host, config sandbox.Config, diskOnly bool) (string, error) {
 	p := config.Plan
 	// An edit of the policy that matters shows elsewhere in the plan, and these limits only
 	// decide whether there is a result.
@@ -34,16 +30,6 @@ func setupKey(ctx context.Context, host sandbox.Host, config sandbox.Config, dis
 	sum := sha256.New()
 	if err := json.NewEncoder(sum).Encode(facts); err != nil {
 		return "", err
-	}
-	copies := slices.Clone(config.Copies)
-	for _, v := range p.Volumes {
-		copies = append(copies, sandbox.VolumeCopy(v))
-	}
-	for _, c := range copies {
-		fmt.Fprintf(sum, "copy %q\n", c.To)
-		if err := hashCopy(ctx, sum, c, p.Limits.Disk); err != nil {
-			return "", fmt.Errorf("read the files for %s: %w", c.To, err)
-		}
 	}
 	if err := config.DigestFiles(sum); err != nil {
 		return "", err
@@ -85,45 +71,4 @@ func machineStamp(host sandbox.Host, isolation plan.Isolation) string {
 		}
 	}
 	return stamp
-}
-
-// hashCopy writes the names, modes and contents of a directory's files, but not their
-// times, which differ in every allocation.
-func hashCopy(ctx context.Context, w io.Writer, c sandbox.Copy, room plan.Size) error {
-	root, err := c.Open()
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	defer root.Close()
-	return tartree.Walk(ctx, root.File, func(name string, f *os.File, info fs.FileInfo) error {
-		if info.Mode().IsRegular() {
-			room -= plan.Size(info.Size())
-			if room < 0 {
-				return errors.New("they do not fit in the disk limit")
-			}
-		}
-		return hashFile(w, name, f, info)
-	})
-}
-
-func hashFile(w io.Writer, name string, f *os.File, info fs.FileInfo) error {
-	fmt.Fprintf(w, "%q %v\n", name, info.Mode())
-	switch info.Mode().Type() {
-	case fs.ModeSymlink:
-		target, err := tartree.Readlink(f)
-		fmt.Fprintf(w, "%q\n", target)
-		return err
-	case 0:
-		contents, err := os.Open(tartree.Path(f))
-		if err != nil {
-			return err
-		}
-		defer contents.Close()
-		fmt.Fprintln(w, info.Size())
-		_, err = io.CopyN(w, contents, info.Size())
-		return err
-	}
-	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -82,8 +83,9 @@ func (s Source) Archive(w io.Writer, room int64) error {
 	return a.Close()
 }
 
-// DigestFiles writes to a hash the names, modes and content of the plan's local workspace
-// and inputs, as they would be copied now. History and times are left out.
+// DigestFiles writes to a hash the names, modes and content of the copies, host volumes,
+// local workspace and inputs, as they would be sent now. History and times are left out,
+// since they differ in every allocation.
 func (c Config) DigestFiles(hash io.Writer) error {
 	digest := func(s Source, err error) error {
 		if err != nil {
@@ -93,14 +95,31 @@ func (c Config) DigestFiles(hash io.Writer) error {
 		s.omitTimes = true
 		return s.Archive(hash, int64(c.Plan.Limits.Disk))
 	}
-	var err error
+	copies := slices.Clone(c.Copies)
+	for _, v := range c.Plan.Volumes {
+		copies = append(copies, VolumeCopy(v))
+	}
+	for _, dir := range copies {
+		fmt.Fprintf(hash, "copy %q\n", dir.To)
+		source, err := dir.Open()
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err := digest(source, err); err != nil {
+			return fmt.Errorf("read the files for %s: %w", dir.To, err)
+		}
+	}
 	if w := c.Plan.Workspace; w != nil && w.Local != "" {
-		err = digest(c.openWorkspace(false))
+		if err := digest(c.openWorkspace(false)); err != nil {
+			return err
+		}
 	}
 	for _, input := range c.Plan.Inputs {
-		err = errors.Join(err, digest(c.OpenSource(input.Source)))
+		if err := digest(c.OpenSource(input.Source)); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 // An archiver writes a tree that others can change as it reads. It goes by

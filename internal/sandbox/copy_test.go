@@ -13,6 +13,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 // archive describes each entry of the archive that would be sent for dir.
@@ -68,5 +70,33 @@ func TestCopyRefusesDeepTrees(t *testing.T) {
 	}
 	if _, err := archive(dir, 0); err == nil || !strings.Contains(err.Error(), "nested") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestDigestSeesWhatIsCopiedFromBelowAMountPoint(t *testing.T) {
+	testenv.NeedRoot(t)
+	config := Config{Copies: []Copy{{From: t.TempDir(), To: "/data"}}}
+	config.Plan.Limits.Disk = 1 << 20
+	mounted := filepath.Join(config.Copies[0].From, "mounted")
+	if err := os.Mkdir(mounted, 0o755); err != nil {
+		t.Fatal(err)
+	}
+	if err := unix.Mount("test", mounted, "tmpfs", 0, ""); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = unix.Unmount(mounted, unix.MNT_DETACH) })
+	digest := func(content string) string {
+		var digested strings.Builder
+		if err := os.WriteFile(filepath.Join(mounted, "file"), []byte(content), 0o644); err != nil {
+			t.Fatal(err)
+		}
+		if err := config.DigestFiles(&digested); err != nil {
+			t.Fatal(err)
+		}
+		return digested.String()
+	}
+	first, again, changed := digest("1"), digest("1"), digest("2")
+	if first != again || first == changed {
+		t.Errorf("the digest survives a rewrite: %t; it survives an edit: %t", first == again, first == changed)
 	}
 }
