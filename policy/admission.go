@@ -3,8 +3,8 @@ package policy
 import (
 	"fmt"
 	"slices"
-	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
@@ -39,19 +39,9 @@ type admissionBlock struct {
 func (b admissionBlock) parse(at report) (a Admission) {
 	known := []Block{ArtifactBlock, CheckBlock, IdentityBlock, SecretBlock, TemplateBlock, VaultBlock}
 	for at, name := range each(at.field("blocks"), b.Blocks) {
-		block := Block(keyword(name))
-		if !slices.Contains(known, block) {
-			at.addf("%s is not a block that needs permission: choose from %s", message.Quote(name), message.List(known))
-		}
-		a.Blocks = append(a.Blocks, block)
+		a.Blocks = append(a.Blocks, parseChoice(at, name, "a block that needs permission", known))
 	}
-	for at, name := range each(at.field("drivers"), b.Drivers) {
-		name = strings.TrimSpace(name)
-		if !isNamePattern(name) {
-			at.addf(`%s is not a driver's name: write one such as "docker", or "*" for all`, message.Quote(name))
-		}
-		a.Drivers = append(a.Drivers, name)
-	}
+	a.Drivers = parseNamePatterns(at.field("drivers"), b.Drivers, `a driver's name: write one such as "docker", or "*" for all`)
 	return a
 }
 
@@ -98,3 +88,29 @@ func (a Admission) lacks(name, setting string) error {
 	}
 	return fmt.Errorf("the operator can add %s to admission.%s in profile %q", message.Quote(name), setting, a.Profile)
 }
+
+// An Access is a way into a running task. Its value is the profile's setting.
+type Access string
+
+// The kinds of access. A profile permits both unless it says otherwise.
+const (
+	// Exec runs a command of the caller's choice in the sandbox.
+	Exec Access = "exec"
+	// Control is any other operation of the control stream, such as an approval.
+	Control Access = "control"
+)
+
+// Permit returns why a job's running tasks may not be reached in that way, or nil.
+// It is not part of a plan, so that an edit of the policy binds tasks that already run.
+func (p *Policy) Permit(access Access, namespace, job string) error {
+	profile, err := p.profileFor(Request{Namespace: namespace, Job: job})
+	if err != nil {
+		return err
+	}
+	if profile.Closed[access] {
+		return wire.Denied.Errorf("%s is not permitted by profile %q: the operator can set %[1]s = true there", access, profile.Name)
+	}
+	return nil
+}
+
+func isFalse(setting *bool) bool { return setting != nil && !*setting }

@@ -28,12 +28,10 @@ type auditBlock struct {
 
 // parseAuditLevel returns "" for a level that is left out or wrong.
 func parseAuditLevel(at report, s string) plan.AuditLevel {
-	level := plan.AuditLevel(keyword(s))
-	if s != "" && !slices.Contains(plan.AuditLevels(), level) {
-		at.addf("%s is not an audit level: choose from %s", message.Quote(s), message.List(plan.AuditLevels()))
+	if s == "" {
 		return ""
 	}
-	return level
+	return parseChoice(at, s, "an audit level", plan.AuditLevels())
 }
 
 func (s AuditSpec) parse(at report) plan.AuditLevel {

@@ -63,17 +63,25 @@ func (p *Policy) PermittedIsolations() []plan.Isolation {
 	if p.hash == "" {
 		return []plan.Isolation{plan.CloudHypervisor}
 	}
-	permitted := map[plan.Isolation]bool{}
+	var permitted []plan.Isolation
 	for _, profile := range p.profiles {
-		for _, isolation := range profile.Isolations {
-			permitted[isolation] = true
-		}
+		permitted = append(permitted, profile.Isolations...)
 	}
-	return slices.DeleteFunc(plan.Isolations(), func(i plan.Isolation) bool { return !permitted[i] })
+	return slices.DeleteFunc(plan.Isolations(), func(i plan.Isolation) bool { return !slices.Contains(permitted, i) })
 }
 
-// isNamePattern reports whether s is a name in which * may stand for any text.
-func isNamePattern(s string) bool { return syntax.Name.MatchString(strings.ReplaceAll(s, "*", "x")) }
+// parseNamePatterns reads names in which * may stand for any text. Expected says what a
+// bad entry is not, and what to write instead.
+func parseNamePatterns(at report, entries []string, expected string) (patterns []string) {
+	for at, entry := range each(at, entries) {
+		pattern := strings.TrimSpace(entry)
+		if !syntax.Name.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
+			at.addf("%s is not %s", message.Quote(pattern), expected)
+		}
+		patterns = append(patterns, pattern)
+	}
+	return patterns
+}
 
 func matchAny(patterns []string, name string) bool {
 	return slices.ContainsFunc(patterns, func(pattern string) bool { return glob.MatchSegment(pattern, name) })

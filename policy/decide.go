@@ -103,8 +103,8 @@ func (d decision) isolation() plan.Isolation {
 		return permitted[0]
 	}
 	at := d.at.field("isolation").about(d.req.Spec.Isolation)
-	isolation, ok := parseIsolation(at, d.req.Spec.Isolation)
-	if ok && !slices.Contains(permitted, isolation) {
+	isolation := parseIsolation(at, d.req.Spec.Isolation)
+	if isolation != "" && !slices.Contains(permitted, isolation) {
 		d.refuse(at, message.Quote(string(isolation)), "isolation list", message.List(permitted))
 	}
 	return isolation

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -174,4 +175,51 @@ func (i image) matches(pattern string) bool {
 	// A tag beside a digest is ignored, since the registry is never asked about it.
 	name := i.registry + "/" + i.repository
 	return glob.Match(pattern, name) || glob.Match(pattern, name+cmp.Or(i.digest, i.tag))
+}
+
+// parseRegistries reads a list of registries, and spells each as references do.
+func parseRegistries(at report, entries []string) (registries []string) {
+	for at, entry := range each(at, entries) {
+		name := strings.TrimSuffix(strings.TrimPrefix(keyword(entry), "https://"), "/")
+		registry, rest := splitRegistry(name + "/a/b")
+		if _, ok := registryHost(registry); !ok || rest != "a/b" {
+			at.addf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, message.Quote(entry))
+		}
+		registries = append(registries, registry)
+	}
+	return registries
+}
+
+// canMatchDigest reports whether an image pattern can match a reference with a digest.
+func canMatchDigest(pattern string) bool {
+	_, local := parseLocal(pattern)
+	_, name, _ := strings.Cut(pattern, "/")
+	return !local && (strings.Contains(name, "@") || !strings.Contains(name, ":"))
+}
+
+// anonymous reports whether an image must be pulled without the host's login. The
+// caller of `paddock run` uses a login of their own.
+func (d decision) anonymous(img image) bool {
+	return img.scheme == "" && (!d.req.Operator || d.req.ForeignImage) && d.profile.Name != "" && !slices.Contains(d.profile.RegistryLogins, img.registry)
+}
+
+// AbsoluteImage resolves the path in a local image's reference. It returns any other
+// reference as it is.
+func AbsoluteImage(ref string) (string, error) {
+	for _, scheme := range localSchemes {
+		path, ok := strings.CutPrefix(ref, scheme)
+		if !ok || path == "" {
+			continue
+		}
+		path, err := filepath.Abs(path)
+		if err != nil {
+			return "", fmt.Errorf("resolve %s: %w", ref, err)
+		}
+		// The store follows no link to a directory, but these are the caller's own.
+		if resolved, err := filepath.EvalSymlinks(path); err == nil {
+			path = resolved
+		}
+		return scheme + path, nil
+	}
+	return ref, nil
 }

@@ -115,3 +115,24 @@ func (p *profile) resolveBudget(at report, asked plan.Budget) plan.Budget {
 		BytesSent:            bytesSentLimit.resolve(at, p.Name, asked.BytesSent, def.BytesSent, most.BytesSent),
 	}
 }
+
+// LimitsSpec is a job's limits block. CPU and memory come with the [Request].
+type LimitsSpec struct {
+	Timeout string `hcl:"timeout,optional"`
+	CPUTime string `hcl:"cpu_time,optional"`
+	Disk    string `hcl:"disk,optional"`
+	Pids    int    `hcl:"pids,optional"`
+	Output  string `hcl:"output,optional"`
+
+	Artifacts string `hcl:"artifacts,optional"`
+}
+
+func (s LimitsSpec) parse(at report) plan.Limits {
+	return plan.Limits{
+		Timeout: timeoutLimit.parse(at, s.Timeout, plan.ParseDuration),
+		CPUTime: cpuTimeLimit.parse(at, s.CPUTime, plan.ParseDuration),
+		Disk:    diskLimit.parse(at, s.Disk, plan.ParseSize),
+		Pids:    pidsLimit.check(at, s.Pids),
+		Output:  outputLimit.parse(at, s.Output, plan.ParseSize),
+	}
+}

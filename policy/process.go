@@ -3,7 +3,6 @@ package policy
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -36,7 +35,7 @@ func setProcess(p *plan.Plan, at report, req Request) {
 	for _, arg := range slices.Concat(p.Entrypoint, p.Command) {
 		total += len(arg) + 1
 	}
-	for _, name := range slices.Sorted(maps.Keys(req.Env)) {
+	for _, name := range names(req.Env) {
 		variable := name + "=" + req.Env[name]
 		total += len(variable) + 1
 		if err := checkEnvName(name); err != nil {

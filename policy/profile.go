@@ -3,7 +3,6 @@ package policy
 import (
 	"cmp"
 	"net/netip"
-	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
@@ -124,13 +123,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 	if len(b.Namespaces) == 0 {
 		at.field("namespaces").addf(`name at least one, or "*" for all`)
 	}
-	for at, pattern := range each(at.field("namespaces"), b.Namespaces) {
-		pattern = strings.TrimSpace(pattern)
-		if !isNamePattern(pattern) {
-			at.addf("%s is not a namespace: use letters, digits, - and the wildcard *", message.Quote(pattern))
-		}
-		p.Namespaces = append(p.Namespaces, pattern)
-	}
+	p.Namespaces = parseNamePatterns(at.field("namespaces"), b.Namespaces, "a namespace: use letters, digits, - and the wildcard *")
 
 	if b.Isolation == nil {
 		p.Isolations = []plan.Isolation{plan.CloudHypervisor}
@@ -138,9 +131,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 		at.field("isolation").addf("the list is empty: choose from %s", message.List(plan.Isolations()))
 	}
 	for at, name := range each(at.field("isolation"), b.Isolation) {
-		if isolation, ok := parseIsolation(at, name); ok {
-			p.Isolations = append(p.Isolations, isolation)
-		}
+		p.Isolations = append(p.Isolations, parseIsolation(at, name))
 	}
 
 	if b.Images == nil {
@@ -170,7 +161,7 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 func (b egressBlock) parse(at report, p *profile) {
 	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules}.parse(at)
 	p.Egress = &plan.ProfileEgress{Name: p.Name, Ceiling: destinationsOf(e.Allow), Deny: e.Deny, Rules: e.Rules}
-	p.Intercept = parseDestinations(at.field("intercept"), b.Intercept, nil)
+	p.Intercept = parseDestinations(at.field("intercept"), b.Intercept, func(plan.Destination) error { return nil })
 	p.Private = parsePrefixes(at.field("private"), b.Private)
 	p.Observe = b.Observe
 }

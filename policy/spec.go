@@ -1,10 +1,10 @@
 package policy
 
 import (
-	"fmt"
-	"net/netip"
+	"cmp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -28,8 +28,8 @@ type Spec struct {
 	Limits      *LimitsSpec `hcl:"limits,block"`
 	Idle        *IdleSpec   `hcl:"idle,block"`
 
-	Workspace *WorkspaceSpec     `hcl:"workspace,block"`
-	Inputs    []InputSpec        `hcl:"input,block"`
+	Workspace *plan.Workspace    `hcl:"workspace,block"`
+	Inputs    []plan.Input       `hcl:"input,block"`
 	Artifacts []string           `hcl:"artifacts,optional"`
 	Verifier  *plan.VerifierSpec `hcl:"verifier,block"`
 
@@ -42,36 +42,6 @@ type Spec struct {
 	SnapshotDiskOnly bool         `hcl:"snapshot_disk_only,optional"`
 	Setup            []string     `hcl:"setup,optional"`
 	Volumes          []VolumeSpec `hcl:"volume,block"`
-}
-
-// EgressSpec is a job's egress block.
-type EgressSpec struct {
-	Allow []string   `hcl:"allow,optional"`
-	Deny  []string   `hcl:"deny,optional"`
-	Rules []RuleSpec `hcl:"rule,block"`
-	// Mode is "enforce", the default, or "observe".
-	Mode                    string `hcl:"mode,optional"`
-	MaxConnections          int    `hcl:"max_connections,optional"`
-	MaxConnectionsPerSecond int    `hcl:"max_connections_per_second,optional"`
-	MaxBytesSent            string `hcl:"max_bytes_sent,optional"`
-}
-
-// RuleSpec is a rule block, in a job or a profile.
-type RuleSpec struct {
-	Host    string   `hcl:"host"`
-	Methods []string `hcl:"methods,optional"`
-	Paths   []string `hcl:"paths,optional"`
-}
-
-// LimitsSpec is a job's limits block. CPU and memory come with the [Request].
-type LimitsSpec struct {
-	Timeout string `hcl:"timeout,optional"`
-	CPUTime string `hcl:"cpu_time,optional"`
-	Disk    string `hcl:"disk,optional"`
-	Pids    int    `hcl:"pids,optional"`
-	Output  string `hcl:"output,optional"`
-
-	Artifacts string `hcl:"artifacts,optional"`
 }
 
 // ParseSpec reads a file that holds the body of a config block. It refuses
@@ -122,89 +92,81 @@ func countTrue(conditions ...bool) int {
 // keyword returns s as it is compared with a setting's choices.
 func keyword(s string) string { return strings.ToLower(strings.TrimSpace(s)) }
 
-func parseIsolation(at report, s string) (plan.Isolation, bool) {
-	isolation := plan.Isolation(keyword(s))
-	if !slices.Contains(plan.Isolations(), isolation) {
-		at.addf("%s is not an isolation: choose from %s", message.Quote(s), message.List(plan.Isolations()))
-		return "", false
+// parseChoice returns the choice that s spells, or "". What names the setting, as in "an isolation".
+func parseChoice[T ~string](at report, s, what string, choices []T) T {
+	choice := T(keyword(s))
+	if !slices.Contains(choices, choice) {
+		at.addf("%s is not %s: choose from %s", message.Quote(s), what, message.List(choices))
+		return ""
 	}
-	return isolation, true
+	return choice
 }
 
-// parse reads the block, with no regard to any profile.
-func (s EgressSpec) parse(at report) plan.Egress {
-	var e plan.Egress
-	for at, entry := range each(at.field("allow"), s.Allow) {
-		grants, err := expand(entry)
-		at.add(err)
-		e.Allow = append(e.Allow, grants...)
-	}
-	addPresetRules(&e)
-	for at, spec := range each(at.field("rule"), s.Rules) {
-		if rule := spec.parse(at); rule.Host != (plan.Destination{}) {
-			e.Rules = append(e.Rules, rule)
-			e.Allow = append(e.Allow, plan.Grant{To: rule.Host, From: "a rule"})
-		}
-	}
-	e.Deny = parseDestinations(at.field("deny"), s.Deny, func(d plan.Destination) error {
-		if d.Prefix().IsValid() && d.HasPorts() {
-			return fmt.Errorf("%q: an address is denied on every port, so write %q", d, d.WithoutPorts())
-		}
-		return nil
-	})
-	switch keyword(s.Mode) {
-	case "", "enforce":
-	case "observe":
-		e.Observe = true
-	default:
-		at.field("mode").addf(`%s is not a mode: write "enforce" or "observe"`, message.Quote(s.Mode))
-	}
-	e.Budget = plan.Budget{
-		Connections:          connectionsLimit.check(at, s.MaxConnections),
-		ConnectionsPerSecond: connectionRateLimit.check(at, s.MaxConnectionsPerSecond),
-		BytesSent:            bytesSentLimit.parse(at, s.MaxBytesSent, plan.ParseSize),
-	}
-	return e
+func parseIsolation(at report, s string) plan.Isolation {
+	return parseChoice(at, s, "an isolation", plan.Isolations())
 }
 
-// parseDestinations reads a list whose entries must also pass check, if it is not nil.
-func parseDestinations(at report, entries []string, check func(plan.Destination) error) []plan.Destination {
-	var out []plan.Destination
-	for at, entry := range each(at, entries) {
-		grants, err := expand(entry)
-		at.add(err)
-		for _, g := range grants {
-			if check != nil {
-				if err := check(g.To); err != nil {
-					at.add(err)
-					continue
-				}
-			}
-			out = append(out, g.To)
-		}
-	}
-	return out
+// IdleSpec is a job's idle block.
+type IdleSpec struct {
+	Timeout string `hcl:"timeout"`
+	Action  string `hcl:"action,optional"`
 }
 
-func parsePrefixes(at report, entries []string) []netip.Prefix {
-	var out []netip.Prefix
-	for at, entry := range each(at, entries) {
-		prefix, err := plan.ParsePrefix(strings.TrimSpace(entry))
-		if err != nil {
-			at.addf("%s: %v", message.Quote(entry), err)
-			continue
-		}
-		out = append(out, prefix)
+var idleTimeoutLimit = limit[time.Duration]{"timeout", 0, time.Second, 3650 * plan.Day}
+
+// parse reads the block, which may be absent.
+func (s *IdleSpec) parse(at report) plan.Idle {
+	if s == nil {
+		return plan.Idle{}
 	}
-	return out
+	if s.Timeout == "" {
+		at.field("timeout").addf(`is needed: say how long the sandbox may be idle, such as "10m"`)
+	}
+	action := cmp.Or(plan.IdleAction(keyword(s.Action)), plan.IdlePause)
+	if !slices.Contains(plan.IdleActions(), action) {
+		at.field("action").addf("%s is not an idle action: choose from %s", message.Quote(s.Action), message.List(plan.IdleActions()))
+	}
+	return plan.Idle{Timeout: idleTimeoutLimit.parse(at, s.Timeout, plan.ParseDuration), Action: action}
 }
 
-func (s LimitsSpec) parse(at report) plan.Limits {
-	return plan.Limits{
-		Timeout: timeoutLimit.parse(at, s.Timeout, plan.ParseDuration),
-		CPUTime: cpuTimeLimit.parse(at, s.CPUTime, plan.ParseDuration),
-		Disk:    diskLimit.parse(at, s.Disk, plan.ParseSize),
-		Pids:    pidsLimit.check(at, s.Pids),
-		Output:  outputLimit.parse(at, s.Output, plan.ParseSize),
+// OrIdle returns the spec, with the idle command in place of the image's own if it
+// names no other.
+func (s Spec) OrIdle() Spec {
+	if s.Command == "" && len(s.Args) == 0 && s.Entrypoint == nil {
+		s.Entrypoint, s.Command = []string{""}, plan.IdleCommand
+	}
+	return s
+}
+
+// WorkerSpec is a job's worker block. A task that has one runs nothing itself. It holds
+// its resources for the trials of a batch, each of which is decided as a task is.
+type WorkerSpec struct {
+	// IdleTimeout is how long the worker waits to hear from its batch before it stops.
+	IdleTimeout string `hcl:"idle_timeout,optional"`
+}
+
+var workerIdleLimit = limit[time.Duration]{"idle_timeout", time.Minute, time.Second, time.Hour}
+
+// Idle returns the idle timeout of a block that has been decided.
+func (s WorkerSpec) Idle() time.Duration { return s.parse(newReport()) }
+
+func (s WorkerSpec) parse(at report) time.Duration {
+	return cmp.Or(workerIdleLimit.parse(at, s.IdleTimeout, plan.ParseDuration), workerIdleLimit.fallback)
+}
+
+// checkWorker refuses at once a worker that no trial could reach.
+func (d decision) checkWorker() {
+	spec, at := d.req.Spec.Worker, d.at.field("worker")
+	if spec == nil {
+		return
+	}
+	spec.parse(at)
+	if d.req.Operator {
+		at.addf("this block is for the Nomad jobs that `paddock batch` writes: remove it")
+	}
+	for _, access := range []Access{Control, Exec} {
+		if d.profile.Closed[access] {
+			d.refuse(at, "a batch's worker", string(access)+" setting", "false")
+		}
 	}
 }

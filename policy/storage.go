@@ -40,22 +40,15 @@ type storageRules struct {
 }
 
 func (b storageBlock) parse(at report) storageRules {
-	rules := storageRules{
+	return storageRules{
 		NoSnapshots: b.MaxSnapshots != nil && *b.MaxSnapshots == 0,
 		Max: plan.Quota{
 			Snapshots:     snapshotsLimit.optional(at, b.MaxSnapshots),
 			SnapshotSpace: snapshotSpaceLimit.parse(at, b.MaxSnapshotSpace, plan.ParseSize),
 			VolumeSpace:   volumeSpaceLimit.parse(at, b.MaxVolumeSpace, plan.ParseSize),
 		},
+		Volumes: parseNamePatterns(at.field("volumes"), b.Volumes, "a volume's name: use letters, digits, -, _, . and the wildcard *"),
 	}
-	for at, pattern := range each(at.field("volumes"), b.Volumes) {
-		pattern = strings.TrimSpace(pattern)
-		if !isNamePattern(pattern) {
-			at.addf("%s is not a volume's name: use letters, digits, -, _, . and the wildcard *", message.Quote(pattern))
-		}
-		rules.Volumes = append(rules.Volumes, pattern)
-	}
-	return rules
 }
 
 func (r storageRules) quota() plan.Quota {
@@ -92,7 +85,7 @@ func (s Spec) parseStorage(at report) plan.Storage {
 		for _, other := range storage.Volumes {
 			if other.Name == v.Name {
 				at.field("name").addf("%s is mounted twice", message.Quote(v.Name))
-			} else if pathrule.Contains(other.Path, v.Path) || pathrule.Contains(v.Path, other.Path) {
+			} else if pathrule.Overlap(other.Path, v.Path) {
 				at.field("path").addf("%s overlaps %s, where volume %s is", message.Quote(v.Path), message.Quote(other.Path), message.Quote(other.Name))
 			}
 		}
@@ -136,4 +129,57 @@ func (d decision) storage() plan.Storage {
 		}
 	}
 	return s
+}
+
+// A Mount is a task's volume_mount.
+type Mount struct {
+	// HostPath is empty if it is not known yet. Only the node knows where a volume is.
+	HostPath    string
+	Destination string
+	ReadOnly    bool
+}
+
+func parseHostPaths(at report, entries []string) (dirs []string) {
+	for at, entry := range each(at, entries) {
+		dir := path.Clean(strings.TrimSpace(entry))
+		switch {
+		case !path.IsAbs(dir) || message.Printable(dir) != dir:
+			at.addf(`%s is not an absolute path: write one such as "/srv/datasets"`, message.Quote(entry))
+		case strings.Contains(dir, "*"):
+			at.addf("%s has a wildcard: name a directory, which covers all that is below it", message.Quote(entry))
+		case dir == "/":
+			at.addf("%s is the whole host: name the directories that hold the volumes", message.Quote(entry))
+		}
+		dirs = append(dirs, dir)
+	}
+	slices.Sort(dirs) // the outermost first, so that links may lead anywhere in it
+	return dirs
+}
+
+func (d decision) volumes() (volumes []plan.Volume) {
+	for at, m := range each(d.at.field("volume_mount"), d.req.Mounts) {
+		at = at.about(m.Destination)
+		v := plan.Volume{Destination: path.Clean(m.Destination), Writable: !m.ReadOnly}
+		if pathrule.CheckDirectory(v.Destination) != nil {
+			at.addf(`%s cannot hold a volume: write an absolute path outside %s, such as "/data"`, message.Quote(m.Destination), message.List(pathrule.KernelDirs))
+		}
+
+		asked := "the volume at " + message.Quote(m.Destination)
+		if m.HostPath != "" {
+			v.HostPath = path.Clean(m.HostPath)
+			asked += ", from " + message.Quote(v.HostPath) + ","
+		}
+		listed, setting := slices.Concat(d.profile.HostPaths, d.profile.WritablePaths), "host_paths list"
+		if v.Writable {
+			listed, setting = d.profile.WritablePaths, "writable_host_paths list"
+			asked = "the volume is writable (unless you set read_only = true), and writing to " + asked
+		}
+		if i := slices.IndexFunc(listed, func(dir string) bool { return pathrule.Contains(dir, v.HostPath) }); i >= 0 {
+			v.Within = listed[i]
+		} else if m.HostPath != "" || len(listed) == 0 {
+			d.refuse(at, asked, setting, message.List(listed))
+		}
+		volumes = append(volumes, v)
+	}
+	return volumes
 }

@@ -13,23 +13,6 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// WorkspaceSpec is a job's workspace block. It names one of three sources.
-type WorkspaceSpec struct {
-	// Git is a repository's URL, and Ref a branch, tag or commit in it.
-	Git string `hcl:"git,optional" json:"git,omitempty"`
-	Ref string `hcl:"ref,optional" json:"ref,omitempty"`
-	// Path is a directory that is in the image already, and stays where it is.
-	Path string `hcl:"path,optional" json:"path,omitempty"`
-	// Local is a directory of the host to copy. On Nomad it is in the task's directory.
-	Local string `hcl:"local,optional" json:"local,omitempty"`
-}
-
-// InputSpec is an input block: a file or directory to copy in, read-only.
-type InputSpec struct {
-	Source      string `hcl:"source" json:"source"`
-	Destination string `hcl:"destination" json:"destination"`
-}
-
 var artifactsLimit = limit[plan.Size]{"artifacts", 256 * plan.MiB, 1, diskLimit.max}
 
 // files fills in what enters and leaves the sandbox. It needs the plan's limits.
@@ -41,7 +24,7 @@ func (d decision) files(p *plan.Plan) {
 			Source:      d.source(at.field("source"), input.Source),
 			Destination: parseDirectory(at.field("destination"), input.Destination),
 		})
-		if to := path.Clean(input.Destination); p.Workspace != nil && (pathrule.Contains(to, p.Workspace.Dir()) || pathrule.Contains(p.Workspace.Dir(), to)) {
+		if to := path.Clean(input.Destination); p.Workspace != nil && pathrule.Overlap(to, p.Workspace.Dir()) {
 			at.field("destination").addf(`%s overlaps the workspace: choose a place such as "/inputs/data"`, message.Quote(to))
 		}
 	}
@@ -80,7 +63,7 @@ func (d decision) checkOverlaps(p *plan.Plan) {
 	for at, v := range each(d.at.field("volume_mount"), p.Volumes) {
 		itself := slices.Index(places, v.Destination)
 		for i, other := range places {
-			if v.Writable && i != itself && (pathrule.Contains(other, v.Destination) || pathrule.Contains(v.Destination, other)) {
+			if v.Writable && i != itself && pathrule.Overlap(other, v.Destination) {
 				at.about(v.Destination).addf("%s is written back, so it must not overlap the input or volume at %s", message.Quote(v.Destination), message.Quote(other))
 			}
 		}
@@ -90,7 +73,7 @@ func (d decision) checkOverlaps(p *plan.Plan) {
 // checkFiles refuses malformed values, with no regard to any profile.
 func (s Spec) checkFiles(at report) {
 	if s.Workspace != nil {
-		s.Workspace.parse(at.field("workspace"))
+		checkWorkspace(at.field("workspace"), *s.Workspace)
 	}
 	parseArtifacts(at.field("artifacts"), s.Artifacts)
 	artifactsLimit.parse(at.field("limits"), orZero(s.Limits).Artifacts, plan.ParseSize)
@@ -102,14 +85,15 @@ func (d decision) workspace() *plan.Workspace {
 		return nil
 	}
 	at := d.at.field("workspace")
-	w := d.req.Spec.Workspace.parse(at)
+	w := checkWorkspace(at, *d.req.Spec.Workspace)
 	if w.Local != "" {
 		w.Local = d.source(at.field("local"), w.Local)
 	}
 	return &w
 }
 
-func (s WorkspaceSpec) parse(at report) plan.Workspace {
+// checkWorkspace returns the workspace in its canonical form.
+func checkWorkspace(at report, s plan.Workspace) plan.Workspace {
 	w := plan.Workspace{Git: strings.TrimSpace(s.Git), Ref: strings.TrimSpace(s.Ref), Local: s.Local}
 	if s.Path != "" {
 		w.Path = parseDirectory(at.field("path"), s.Path)
@@ -153,7 +137,7 @@ func fetchRule(at report, w plan.Workspace) plan.Rule {
 // allowFetch opens the repository's host for fetching that repository and nothing
 // else, unless the job has opened it already. The profile must still permit the host.
 func (d decision) allowFetch(e *plan.Egress) {
-	w := orZero(d.req.Spec.Workspace).parse(newReport())
+	w := checkWorkspace(newReport(), orZero(d.req.Spec.Workspace))
 	rule := fetchRule(newReport(), w)
 	if rule.Host == (plan.Destination{}) || e.Observe {
 		return
@@ -194,4 +178,56 @@ func parseArtifacts(at report, entries []string) (globs []string) {
 		globs = append(globs, pattern)
 	}
 	return globs
+}
+
+// ParseWorkspace reads the short form of a workspace: image:PATH, URL[#REF] or a directory.
+func ParseWorkspace(text string) *plan.Workspace {
+	if path, ok := strings.CutPrefix(text, "image:"); ok {
+		return &plan.Workspace{Path: path}
+	}
+	if strings.Contains(text, "://") {
+		url, ref, _ := strings.Cut(text, "#")
+		return &plan.Workspace{Git: url, Ref: ref}
+	}
+	return &plan.Workspace{Local: text}
+}
+
+func (d decision) verifier(limits plan.Limits) *plan.Verifier {
+	spec, at := d.req.Spec.Verifier, d.at.field("verifier")
+	if spec == nil {
+		return nil
+	}
+	v := spec.Resolve(limits, func(setting string, err error) {
+		place := at.field(setting)
+		if setting == "timeout" {
+			place = place.about(spec.Timeout)
+		}
+		place.add(err)
+	})
+	for at, entry := range each(at.field("files"), spec.Files) {
+		file := ParseVerifierFile(entry)
+		file.Source = d.source(at, file.Source)
+		at.add(plan.CheckVerifierPath(file.Destination))
+		if top, _, _ := strings.Cut(file.Source, "/"); top == "local" && !d.req.Operator {
+			at.addf(`%s is copied to /local, where the agent would see it: put it elsewhere in the task's directory, such as "tests"`, message.Quote(file.Source))
+		}
+		for _, input := range d.req.Spec.Inputs {
+			if from := path.Clean(input.Source); pathrule.Overlap(from, file.Source) {
+				at.addf("%s overlaps the input %s, where the agent would see it", message.Quote(file.Source), message.Quote(from))
+			}
+		}
+		v.Files = append(v.Files, file)
+	}
+	return &v
+}
+
+// ParseVerifierFile reads SOURCE[:DESTINATION]. With no destination a relative source
+// keeps its path in the workspace, and any other its last name.
+func ParseVerifierFile(entry string) plan.Input {
+	source, destination, _ := strings.Cut(entry, ":")
+	usual := path.Clean(source)
+	if path.IsAbs(usual) || pathrule.Contains("..", usual) {
+		usual = path.Base(usual)
+	}
+	return plan.Input{Source: source, Destination: path.Clean(cmp.Or(destination, usual))}
 }

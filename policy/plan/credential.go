@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
@@ -94,11 +95,7 @@ func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
 	}
 	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {
 	case err != nil:
-		return Verdict{
-			Code:   DenyAmbiguousPath,
-			Reason: fmt.Sprintf("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err),
-			Fix:    "send the path in its plain form",
-		}
+		return ambiguousPath("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err)
 	case !ok && len(c.Rules) > 0:
 		return Verdict{
 			Code:   DenyCredentialScope,
@@ -122,4 +119,58 @@ func (c Credential) Conflict(other Credential) error {
 		}
 	}
 	return nil
+}
+
+// An Injection says how a secret is sent to some hosts. Exactly one of Header,
+// Basic, Query and AWS is set.
+type Injection struct {
+	// Hosts always have ports: 443 where the policy gave none.
+	Hosts  []Destination `json:"hosts"`
+	Header string        `json:"header,omitempty"`
+	// Basic sends Format, which is then USER:PASSWORD, as Basic authentication.
+	Basic bool   `json:"basic,omitempty"`
+	Query string `json:"query,omitempty"`
+	// AWS signs requests. The secret is KEY_ID:SECRET_KEY[:SESSION_TOKEN].
+	AWS bool `json:"aws_sigv4,omitempty"`
+	// Format is what is sent, with {secret} standing for the secret.
+	Format string `json:"format"`
+}
+
+// SecretMark stands for the secret in an injection's format.
+const SecretMark = "{secret}"
+
+// Fill returns Format with the secret filled in.
+func (i Injection) Fill(secret string) string {
+	return strings.ReplaceAll(i.Format, SecretMark, secret)
+}
+
+// The segments of a Vault path that stand for claims of the task's identity.
+const (
+	NamespaceMark = "{namespace}"
+	JobMark       = "{job}"
+)
+
+// The ways to ask Vault for a dynamic secret.
+const (
+	DynamicRead  = "read"
+	DynamicWrite = "write"
+)
+
+// A VaultSecret says where in Vault a secret is.
+type VaultSecret struct {
+	// Path is as the vault command takes it, with no data/ for KV version 2.
+	Path string `json:"path"`
+	// Fields are joined with colons. With none, the secret must have just one.
+	Fields []string `json:"fields,omitempty"`
+	// Dynamic is empty for a KV engine.
+	Dynamic string `json:"dynamic,omitempty"`
+	// Data is the body of a write.
+	Data map[string]string `json:"data,omitempty"`
+}
+
+// A VaultRole is what one profile needs of Vault.
+type VaultRole struct {
+	Name, Profile string
+	Namespaces    []string // with the wildcard *
+	Secrets       []VaultSecret
 }

@@ -156,11 +156,7 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 		request := fmt.Sprintf("%s on %s", message.Quote(method+" "+escapedPath), endpoint)
 		switch ok, err := permitsOn(host, rules, method, escapedPath); {
 		case err != nil:
-			return Verdict{
-				Code:   DenyAmbiguousPath,
-				Reason: fmt.Sprintf("%s cannot be checked against the path rules of %s: %v", request, layer.owner, err),
-				Fix:    "send the path in its plain form",
-			}
+			return ambiguousPath("%s cannot be checked against the path rules of %s: %v", request, layer.owner, err)
 		case !ok:
 			return Verdict{
 				Code:   DenyNoRule,

@@ -114,10 +114,7 @@ func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict 
 		return v
 	}
 	if pathErr != nil {
-		v.Code = DenyAmbiguousPath
-		v.Reason = fmt.Sprintf("%s is outside credential %q: %v", request, credential, pathErr)
-		v.Fix = "send the path in its plain form"
-		return v
+		return ambiguousPath("%s is outside credential %q: %v", request, credential, pathErr)
 	}
 	if pathByID.MatchString(path) {
 		v.Reason = fmt.Sprintf("%s is outside credential %q, which judges names: an ID could stand for any", request, credential)

@@ -1,6 +1,13 @@
 package plan
 
-import "time"
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+)
 
 // Isolation names the boundary between a workload and its host.
 type Isolation string
@@ -102,4 +109,70 @@ func (i Isolation) MinMemory() Size {
 	default:
 		return 64 * MiB
 	}
+}
+
+// An AuditLevel says how much of what a workload asks of its kernel is recorded.
+// What the host sees, such as connections, is recorded at every level.
+type AuditLevel string
+
+// The audit levels.
+const (
+	AuditOff      AuditLevel = "off"
+	AuditStandard AuditLevel = "standard"
+	AuditFull     AuditLevel = "full" // adds reads, and a count of every system call
+)
+
+// AuditLevels lists the levels, from the least recorded to the most.
+func AuditLevels() []AuditLevel { return []AuditLevel{AuditOff, AuditStandard, AuditFull} }
+
+// Below reports whether l records less than other.
+func (l AuditLevel) Below(other AuditLevel) bool {
+	return slices.Index(AuditLevels(), l) < slices.Index(AuditLevels(), other)
+}
+
+// Audit says how a sandbox is audited. In a profile, Level is the least that a job may ask for.
+type Audit struct {
+	Level AuditLevel `json:"level"`
+	// StopOnOverflow ends the task when an event is lost. Otherwise it is only counted.
+	StopOnOverflow bool `json:"stop_on_overflow,omitempty"`
+}
+
+// IdleCommand is reserved as a task's command: nothing runs, so it works in any image,
+// and the sandbox stays up until it is signalled or reaches a limit.
+const IdleCommand = "paddock:idle"
+
+// An IdleAction is what becomes of a sandbox that has nothing to do.
+type IdleAction string
+
+// The idle actions.
+const (
+	IdlePause       IdleAction = "pause"
+	IdlePauseToDisk IdleAction = "pause-to-disk"
+	IdleStop        IdleAction = "stop"
+)
+
+// IdleActions lists every idle action.
+func IdleActions() []IdleAction { return []IdleAction{IdlePause, IdlePauseToDisk, IdleStop} }
+
+// Idle says when a sandbox counts as idle, which is never if it is zero.
+type Idle struct {
+	Timeout time.Duration `json:"timeout_ns"`
+	Action  IdleAction    `json:"action"`
+}
+
+// maxText is the longest string that Linux passes to a new program.
+const maxText = 128*KiB - 1
+
+// CheckText refuses what would not reach the workload intact. It never quotes
+// the text, which may be a secret.
+func CheckText(s string) error {
+	switch {
+	case Size(len(s)) > maxText:
+		return fmt.Errorf("it is longer than the limit of %s: pass large input in a file", maxText+1)
+	case strings.ContainsRune(s, 0):
+		return errors.New("it has a NUL byte, which no program can receive")
+	case !utf8.ValidString(s):
+		return errors.New("it is not valid UTF-8: pass binary data in a file, or encode it")
+	}
+	return nil
 }

@@ -95,6 +95,11 @@ func CheckPath(path string) error {
 	return nil
 }
 
+// ambiguousPath denies a request whose path has failed [CheckPath].
+func ambiguousPath(format string, args ...any) Verdict {
+	return Verdict{Code: DenyAmbiguousPath, Reason: fmt.Sprintf(format, args...), Fix: "send the path in its plain form"}
+}
+
 // permits reports whether some rule permits a request. It fails if the answer
 // depends on a path that cannot be judged.
 func permits(rules []Rule, method, path string) (bool, error) {

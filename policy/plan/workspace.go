@@ -5,15 +5,16 @@ import "cmp"
 // WorkspaceDir is where a repository or a local directory is put in a sandbox.
 const WorkspaceDir = "/workspace"
 
-// A Workspace is the directory whose changes a task hands back.
+// A Workspace is the directory whose changes a task hands back. It names one of three
+// sources, and is also a job's workspace block.
 type Workspace struct {
 	// Git is a repository's URL, and Ref a branch, tag or commit in it.
-	Git string `json:"git,omitempty"`
-	Ref string `json:"ref,omitempty"`
+	Git string `hcl:"git,optional" json:"git,omitempty"`
+	Ref string `hcl:"ref,optional" json:"ref,omitempty"`
 	// Path is a directory that is in the image already, and stays where it is.
-	Path string `json:"path,omitempty"`
+	Path string `hcl:"path,optional" json:"path,omitempty"`
 	// Local is a directory of the host to copy. On Nomad it is in the task's directory.
-	Local string `json:"local,omitempty"`
+	Local string `hcl:"local,optional" json:"local,omitempty"`
 }
 
 // Dir returns the workspace's place in the sandbox.
@@ -28,10 +29,10 @@ func (w Workspace) Source() string {
 }
 
 // An Input is a file or directory of the host, and its place in a sandbox. On Nomad
-// Source is relative to the task's directory.
+// Source is relative to the task's directory. It is also a job's input block.
 type Input struct {
-	Source      string `json:"source"`
-	Destination string `json:"destination"`
+	Source      string `hcl:"source" json:"source"`
+	Destination string `hcl:"destination" json:"destination"`
 }
 
 // Artifacts says which files leave a sandbox.

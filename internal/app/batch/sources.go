@@ -12,6 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // outbound returns a task as a remote worker needs it, and the files to send along. The task
@@ -66,7 +67,7 @@ func skipIgnored(task trial.Task, files trial.Files) error {
 		return nil
 	}
 	name := task.Workspace.Local
-	if slices.ContainsFunc(task.Inputs, func(input policy.InputSpec) bool { return input.Source == name }) {
+	if slices.ContainsFunc(task.Inputs, func(input plan.Input) bool { return input.Source == name }) {
 		return nil // an input goes whole
 	}
 	var hidden []string

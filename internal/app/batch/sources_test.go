@@ -7,13 +7,14 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestIgnoredFilesAreNotSent(t *testing.T) {
 	dir := t.TempDir()
 	must(t, os.Mkdir(filepath.Join(dir, ".git"), 0o755))
 	must(t, os.WriteFile(filepath.Join(dir, ".gitignore"), []byte(".env"), 0o644))
-	task, files, err := outbound(trial.Task{Workspace: &policy.WorkspaceSpec{Local: dir}}, policy.Request{})
+	task, files, err := outbound(trial.Task{Workspace: &plan.Workspace{Local: dir}}, policy.Request{})
 	must(t, err)
 	must(t, skipIgnored(task, files))
 	for name, want := range map[string]bool{".env": true, ".git/config": true, ".git/index": false, "main.go": false} {
@@ -25,7 +26,7 @@ func TestIgnoredFilesAreNotSent(t *testing.T) {
 
 func TestResultsCannotBeInAnInput(t *testing.T) {
 	dir := t.TempDir()
-	task := trial.Task{Inputs: []policy.InputSpec{{Source: dir, Destination: "/in"}}}
+	task := trial.Task{Inputs: []plan.Input{{Source: dir, Destination: "/in"}}}
 	wantError(t, checkSources(policy.Request{}, task, filepath.Join(dir, "new/out")), "--out is inside the input")
 	must(t, checkSources(policy.Request{}, task, dir+"-out"))
 }

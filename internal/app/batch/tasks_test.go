@@ -11,7 +11,6 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
-	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -85,9 +84,9 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 
 func TestShortForms(t *testing.T) {
 	for line, want := range map[string]trial.Task{
-		`"workspace": "https://git.test/a#v1"`:              {Workspace: &policy.WorkspaceSpec{Git: "https://git.test/a", Ref: "v1"}},
-		`"workspace": "image:/testbed"`:                     {Workspace: &policy.WorkspaceSpec{Path: "/testbed"}},
-		`"workspace": "repo"`:                               {Workspace: &policy.WorkspaceSpec{Local: "repo"}},
+		`"workspace": "https://git.test/a#v1"`:              {Workspace: &plan.Workspace{Git: "https://git.test/a", Ref: "v1"}},
+		`"workspace": "image:/testbed"`:                     {Workspace: &plan.Workspace{Path: "/testbed"}},
+		`"workspace": "repo"`:                               {Workspace: &plan.Workspace{Local: "repo"}},
 		`"verifier": "make test"`:                           {Verifier: &plan.VerifierSpec{Command: "make test"}},
 		`"verifier": ["make", "test"]`:                      {Verifier: &plan.VerifierSpec{Command: "make", Args: []string{"test"}}},
 		`"verifier": {"command": "t", "files": {"t": "x"}}`: {Verifier: &plan.VerifierSpec{Command: "t", Inline: map[string]string{"t": "x"}}},

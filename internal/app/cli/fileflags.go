@@ -40,7 +40,7 @@ func (o *fileOptions) override(spec *policy.Spec) error {
 		if !ok {
 			return fmt.Errorf("--input %s: write SOURCE:DESTINATION, such as ./data:/data", input)
 		}
-		spec.Inputs = append(spec.Inputs, policy.InputSpec{Source: source, Destination: destination})
+		spec.Inputs = append(spec.Inputs, plan.Input{Source: source, Destination: destination})
 	}
 	replaceList(&spec.Artifacts, o.artifacts)
 

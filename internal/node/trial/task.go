@@ -23,12 +23,12 @@ type Task struct {
 	Files  map[string]string `json:"files,omitempty"`
 	Labels map[string]string `json:"labels,omitempty"`
 
-	Image     string                `json:"image,omitempty"`
-	Snapshot  string                `json:"snapshot,omitempty"`
-	Workspace *policy.WorkspaceSpec `json:"workspace,omitempty"`
-	Inputs    []policy.InputSpec    `json:"inputs,omitempty"`
-	Verifier  *plan.VerifierSpec    `json:"verifier,omitempty"`
-	Limits    Limits                `json:"limits,omitzero"`
+	Image     string             `json:"image,omitempty"`
+	Snapshot  string             `json:"snapshot,omitempty"`
+	Workspace *plan.Workspace    `json:"workspace,omitempty"`
+	Inputs    []plan.Input       `json:"inputs,omitempty"`
+	Verifier  *plan.VerifierSpec `json:"verifier,omitempty"`
+	Limits    Limits             `json:"limits,omitzero"`
 }
 
 // Limits are a job's, with its resources.

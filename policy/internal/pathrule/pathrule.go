@@ -16,6 +16,9 @@ var KernelDirs = []string{"/dev", "/proc", "/sys"}
 // Contains reports whether a clean path is dir or lies below it.
 func Contains(dir, file string) bool { return file == dir || strings.HasPrefix(file, dir+"/") }
 
+// Overlap reports whether one of two clean paths contains the other.
+func Overlap(a, b string) bool { return Contains(a, b) || Contains(b, a) }
+
 // CheckDirectory refuses a place in a sandbox that Paddock cannot fill or watch.
 func CheckDirectory(s string) error {
 	dir := path.Clean(s)

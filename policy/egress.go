@@ -1,0 +1,183 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/glob"
+	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// EgressSpec is a job's egress block.
+type EgressSpec struct {
+	Allow []string   `hcl:"allow,optional"`
+	Deny  []string   `hcl:"deny,optional"`
+	Rules []RuleSpec `hcl:"rule,block"`
+	// Mode is "enforce", the default, or "observe".
+	Mode                    string `hcl:"mode,optional"`
+	MaxConnections          int    `hcl:"max_connections,optional"`
+	MaxConnectionsPerSecond int    `hcl:"max_connections_per_second,optional"`
+	MaxBytesSent            string `hcl:"max_bytes_sent,optional"`
+}
+
+// RuleSpec is a rule block, in a job or a profile.
+type RuleSpec struct {
+	Host    string   `hcl:"host"`
+	Methods []string `hcl:"methods,optional"`
+	Paths   []string `hcl:"paths,optional"`
+}
+
+// parse reads the block, with no regard to any profile.
+func (s EgressSpec) parse(at report) plan.Egress {
+	var e plan.Egress
+	for at, entry := range each(at.field("allow"), s.Allow) {
+		grants, err := expand(entry)
+		at.add(err)
+		e.Allow = append(e.Allow, grants...)
+	}
+	addPresetRules(&e)
+	for at, spec := range each(at.field("rule"), s.Rules) {
+		if rule := spec.parse(at); rule.Host != (plan.Destination{}) {
+			e.Rules = append(e.Rules, rule)
+			e.Allow = append(e.Allow, plan.Grant{To: rule.Host, From: "a rule"})
+		}
+	}
+	e.Deny = parseDestinations(at.field("deny"), s.Deny, func(d plan.Destination) error {
+		if d.Prefix().IsValid() && d.HasPorts() {
+			return fmt.Errorf("%q: an address is denied on every port, so write %q", d, d.WithoutPorts())
+		}
+		return nil
+	})
+	switch keyword(s.Mode) {
+	case "", "enforce":
+	case "observe":
+		e.Observe = true
+	default:
+		at.field("mode").addf(`%s is not a mode: write "enforce" or "observe"`, message.Quote(s.Mode))
+	}
+	e.Budget = plan.Budget{
+		Connections:          connectionsLimit.check(at, s.MaxConnections),
+		ConnectionsPerSecond: connectionRateLimit.check(at, s.MaxConnectionsPerSecond),
+		BytesSent:            bytesSentLimit.parse(at, s.MaxBytesSent, plan.ParseSize),
+	}
+	return e
+}
+
+// parseDestinations reads a list whose entries must also pass check.
+func parseDestinations(at report, entries []string, check func(plan.Destination) error) []plan.Destination {
+	var out []plan.Destination
+	for at, entry := range each(at, entries) {
+		grants, err := expand(entry)
+		at.add(err)
+		for _, g := range grants {
+			if err := check(g.To); err != nil {
+				at.add(err)
+				continue
+			}
+			out = append(out, g.To)
+		}
+	}
+	return out
+}
+
+func parsePrefixes(at report, entries []string) []netip.Prefix {
+	var out []netip.Prefix
+	for at, entry := range each(at, entries) {
+		prefix, err := plan.ParsePrefix(strings.TrimSpace(entry))
+		if err != nil {
+			at.addf("%s: %v", message.Quote(entry), err)
+			continue
+		}
+		out = append(out, prefix)
+	}
+	return out
+}
+
+func (s RuleSpec) parse(at report) plan.Rule {
+	host, err := plan.ParseDestination(s.Host)
+	at.field("host").add(err)
+	rule := parseRequests(at, s.Methods, s.Paths)
+	rule.Host = host
+	return rule
+}
+
+// parseRequests returns a rule with no host.
+func parseRequests(at report, methods, paths []string) (rule plan.Rule) {
+	// An empty list would read as "nothing" and act as "everything".
+	if methods != nil && len(methods) == 0 {
+		at.field("methods").addf("the list is empty: name some methods, or leave it out to permit all")
+	}
+	if paths != nil && len(paths) == 0 {
+		at.field("paths").addf("the list is empty: name some paths, or leave it out to permit all")
+	}
+	for at, method := range each(at.field("methods"), methods) {
+		upper := strings.ToUpper(strings.TrimSpace(method))
+		if !syntax.Method.MatchString(upper) {
+			at.addf(`%s is not an HTTP method: write one to an entry, such as "GET", or leave the list out to permit all`, message.Quote(method))
+		}
+		rule.Methods = append(rule.Methods, upper)
+	}
+	for at, path := range each(at.field("paths"), paths) {
+		path = strings.TrimSpace(path)
+		err := plan.CheckPath(path)
+		if err == nil {
+			err = glob.Check(path)
+		}
+		if err != nil {
+			at.addf("%s: %v", message.Quote(path), err)
+		}
+		rule.Paths = append(rule.Paths, path)
+	}
+	return rule
+}
+
+// NarrowEgress returns the spec with no credentials, and with egress to nothing but allow. It
+// fails unless the spec allowed all of that itself. The spec's restrictions stay.
+func (s Spec) NarrowEgress(allow []string) (Spec, error) {
+	at := newReport().field("allow")
+	egress := orZero(s.Egress)
+	before, after := egress.parse(newReport().field("egress")), EgressSpec{Allow: allow}.parse(at)
+	if before.Observe { // enforcing its list would open the profile's private ranges
+		before.Allow = nil
+	}
+	had, wanted := destinationsOf(before.Allow), destinationsOf(after.Allow)
+	for _, d := range wanted {
+		if !d.Within(had) {
+			at.addf("%s is not within the template's allow list, which is: %s", message.Quote(d.String()), message.List(had))
+		}
+	}
+	egress.Allow, egress.Rules, egress.Mode = slices.Clone(allow), nil, ""
+	for _, rule := range before.Rules {
+		switch {
+		case rule.Host.Within(wanted):
+			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
+			egress.Allow = append(egress.Allow, rule.Host.String()) // keeps a preset from adding its own rule for this host
+		case slices.ContainsFunc(wanted, func(d plan.Destination) bool {
+			return d.Includes(rule.Host) || rule.Host.EveryName() || rule.Host.Includes(d)
+		}):
+			at.addf("the template has a rule for %s: ask for all of that, or none", message.Quote(rule.Host.String()))
+		}
+	}
+	s.Egress, s.Credentials = &egress, nil
+	return s, at.err()
+}
+
+func destinationsOf(grants []plan.Grant) []plan.Destination {
+	destinations := make([]plan.Destination, len(grants))
+	for i, g := range grants {
+		destinations[i] = g.To
+	}
+	return destinations
+}
+
+// DenyEgress returns the spec with more entries in its deny list.
+func (s Spec) DenyEgress(deny []string) Spec {
+	egress := orZero(s.Egress)
+	egress.Deny = slices.Concat(egress.Deny, deny)
+	s.Egress = &egress
+	return s
+}
