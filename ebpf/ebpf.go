@@ -10,6 +10,7 @@
 package ebpf
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -23,43 +24,44 @@ import (
 //go:generate compile -target bpfel -type trip tripwire c/tripwire.c
 //go:generate compile -target amd64,arm64 -type event -type kind -type flag -type method audit c/audit.c
 
-// A ringReader reads a ring buffer whose writer counts the samples it had no room for.
-type ringReader struct {
+// A ringReader reads events of type T from a ring buffer whose writer counts those it had no room for.
+type ringReader[T any] struct {
 	ring     *ringbuf.Reader
 	dropped  *ebpf.Map // one uint64
 	reported uint64
 }
 
-func newRingReader(ring, dropped *ebpf.Map) (*ringReader, error) {
+func newRingReader[T any](ring, dropped *ebpf.Map) (*ringReader[T], error) {
 	reader, err := ringbuf.NewReader(ring)
 	if err != nil {
 		return nil, fmt.Errorf("open ring buffer: %w", err)
 	}
-	return &ringReader{ring: reader, dropped: dropped}, nil
+	return &ringReader[T]{ring: reader, dropped: dropped}, nil
 }
 
-// run delivers samples, and counts of dropped ones, until the ring is flushed.
-// A sample is valid only during the call.
-func (f *ringReader) run(sample func([]byte) error, lost func(uint64)) error {
+// run delivers events, and counts of dropped ones, until the ring is flushed.
+func (f *ringReader[T]) run(deliver func(T), lost func(uint64)) error {
 	var rec ringbuf.Record
 	for {
-		err := f.ring.ReadInto(&rec)
-		if errors.Is(err, ringbuf.ErrFlushed) {
+		if err := f.ring.ReadInto(&rec); errors.Is(err, ringbuf.ErrFlushed) {
 			return f.reportDrops(lost)
-		}
-		if err == nil {
-			err = sample(rec.RawSample)
-		}
-		if err == nil && rec.Remaining == 0 {
-			err = f.reportDrops(lost)
-		}
-		if err != nil {
+		} else if err != nil {
 			return err
+		}
+		var event T
+		if _, err := binary.Decode(rec.RawSample, binary.NativeEndian, &event); err != nil {
+			return fmt.Errorf("decode eBPF event: %w", err)
+		}
+		deliver(event)
+		if rec.Remaining == 0 {
+			if err := f.reportDrops(lost); err != nil {
+				return err
+			}
 		}
 	}
 }
 
-func (f *ringReader) reportDrops(lost func(uint64)) error {
+func (f *ringReader[T]) reportDrops(lost func(uint64)) error {
 	var total uint64
 	if err := f.dropped.Lookup(uint32(0), &total); err != nil {
 		return fmt.Errorf("read count of dropped events: %w", err)

@@ -17,7 +17,7 @@ import (
 // destinations permitted to them, and make no other use of IP.
 type Firewall struct {
 	objects firewallObjects
-	events  *ringReader
+	events  *ringReader[firewallDestination]
 
 	mu   sync.Mutex
 	refs map[firewallDestination]int
@@ -37,7 +37,7 @@ func NewFirewall() (*Firewall, error) {
 	if err != nil {
 		return nil, fmt.Errorf("load eBPF firewall: %w", err)
 	}
-	f.events, err = newRingReader(f.objects.PaddockEvents, f.objects.PaddockDropped)
+	f.events, err = newRingReader[firewallDestination](f.objects.PaddockEvents, f.objects.PaddockDropped)
 	if err != nil {
 		_ = f.objects.Close()
 		return nil, err
@@ -97,11 +97,7 @@ func (f *Firewall) Permit(cgroup uint64, to netip.AddrPort) (release func(), err
 // Watch reports denials, and the number of those that came too fast to report,
 // until Flush is called.
 func (f *Firewall) Watch(denied func(Denial), lost func(uint64)) error {
-	return f.events.run(func(sample []byte) error {
-		var to firewallDestination
-		if _, err := binary.Decode(sample, binary.NativeEndian, &to); err != nil {
-			return fmt.Errorf("decode denial: %w", err)
-		}
+	return f.events.run(func(to firewallDestination) {
 		d := Denial{Cgroup: to.Cgroup, Protocol: int(to.Protocol)}
 		var addr [16]byte
 		for i, word := range to.Addr {
@@ -111,7 +107,6 @@ func (f *Firewall) Watch(denied func(Denial), lost func(uint64)) error {
 			d.To = netip.AddrPortFrom(netip.AddrFrom16(addr).Unmap(), uint16(to.Port))
 		}
 		denied(d)
-		return nil
 	}, lost)
 }
 

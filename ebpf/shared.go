@@ -49,7 +49,7 @@ func AuditCgroup(cgroup uint64, full bool) (*Audit, error) {
 	if err != nil {
 		return nil, errors.Join(err, r.file.Close())
 	}
-	a := &Audit{probes: p, key: cgroup, release: r.file.Close}
+	a := &Audit{probes: p, key: cgroup, release: r.file.Close, closeRing: func() error { return nil }}
 	// Lock the cgroup's byte before unlocking the registry, or a sweep could run between.
 	err = r.lock(cgroup, unix.F_WRLCK)
 	if err == nil {

@@ -1,7 +1,6 @@
 package ebpf
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -12,7 +11,7 @@ import (
 // A Tripwire kills any program that is started in its cgroups, before it runs.
 type Tripwire struct {
 	objects tripwireObjects
-	events  *ringReader
+	events  *ringReader[tripwireTrip]
 	link    link.Link
 }
 
@@ -35,7 +34,7 @@ func NewTripwire(cgroups [2]uint64) (*Tripwire, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("attach eBPF tripwire: %w", err), t.objects.Close())
 	}
-	t.events, err = newRingReader(t.objects.PaddockEvents, t.objects.PaddockDropped)
+	t.events, err = newRingReader[tripwireTrip](t.objects.PaddockEvents, t.objects.PaddockDropped)
 	if err != nil {
 		return nil, errors.Join(err, t.link.Close(), t.objects.Close())
 	}
@@ -45,13 +44,8 @@ func NewTripwire(cgroups [2]uint64) (*Tripwire, error) {
 // Watch reports the first 15 bytes of the name of each program that was killed, and
 // the number of those that came too fast to report, until Flush is called.
 func (t *Tripwire) Watch(tripped func(cgroup uint64, program string), lost func(uint64)) error {
-	return t.events.run(func(sample []byte) error {
-		var trip tripwireTrip
-		if _, err := binary.Decode(sample, binary.NativeEndian, &trip); err != nil {
-			return fmt.Errorf("decode tripwire event: %w", err)
-		}
+	return t.events.run(func(trip tripwireTrip) {
 		tripped(trip.Cgroup, unix.ByteSliceToString(trip.Program[:]))
-		return nil
 	}, lost)
 }
 
