@@ -67,19 +67,6 @@ func (p *peeker) CloseWrite() error {
 // A meter is called with the number of bytes about to be sent. An error stops them.
 type meter func(n int) error
 
-// A meteredConn calls a meter before each write.
-type meteredConn struct {
-	*peeker
-	spend meter
-}
-
-func (c meteredConn) Write(p []byte) (int, error) {
-	if err := c.spend(len(p)); err != nil {
-		return 0, err
-	}
-	return c.peeker.Write(p)
-}
-
 // pump sends dst the bytes first, then all that src receives, then a half-close.
 //
 // It splices only bytes that have arrived. So the meter is exact, and an idle

@@ -27,9 +27,37 @@ const (
 
 // An upstream is a connection to a target. Its writes count against the budget.
 type upstream struct {
-	meteredConn
+	*peeker
 	socket  socket
 	counter *byteCounter
+	budget  meter
+}
+
+// spend is a meter that counts what the budget lets through.
+func (u *upstream) spend(n int) error {
+	if err := u.budget(n); err != nil {
+		return err
+	}
+	u.counter.sent.Add(int64(n))
+	return nil
+}
+
+func (u *upstream) Write(p []byte) (int, error) {
+	if err := u.spend(len(p)); err != nil {
+		return 0, err
+	}
+	return u.peeker.Write(p)
+}
+
+func (u *upstream) Read(p []byte) (int, error) {
+	n, err := u.peeker.Read(p)
+	u.counter.received.Add(int64(n))
+	return n, err
+}
+
+func (u *upstream) Close() error {
+	defer u.counter.end("")
+	return u.peeker.Close()
 }
 
 // dial connects to a target if the supervisor agrees.
@@ -62,7 +90,7 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 		counter.end(err.Error())
 		return nil, err
 	}
-	up := &upstream{meteredConn{&peeker{Conn: conn}, counter.sending(spend)}, conn, counter}
+	up := &upstream{peeker: &peeker{Conn: conn}, socket: conn, counter: counter, budget: spend}
 	if route.Proxy != nil {
 		if err := tunnel(dialCtx, route.Proxy, up.peeker, target); err != nil {
 			_ = conn.Close()

@@ -85,32 +85,10 @@ func (g *gateway) startCounter(ctx context.Context, target proto.Target) *byteCo
 	return &t
 }
 
-// sending returns a meter that counts what budget lets through.
-func (t *byteCounter) sending(budget meter) meter {
-	return func(n int) error {
-		err := budget(n)
-		if err == nil {
-			t.sent.Add(int64(n))
-		}
-		return err
-	}
-}
-
 // receive is a meter for bytes that are spliced, and so never read.
 func (t *byteCounter) receive(n int) error {
 	t.received.Add(int64(n))
 	return nil
-}
-
-func (u *upstream) Read(p []byte) (int, error) {
-	n, err := u.meteredConn.Read(p)
-	u.counter.received.Add(int64(n))
-	return n, err
-}
-
-func (u *upstream) Close() error {
-	defer u.counter.end("")
-	return u.meteredConn.Close()
 }
 
 // serveFlush waits for the sandbox to end, and then reports the connections that are still open.

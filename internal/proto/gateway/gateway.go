@@ -141,3 +141,47 @@ type Denial struct {
 type Refusal string
 
 func (r Refusal) Error() string { return string(r) }
+
+// MaxNames is how many names a sandbox may look up in its life.
+const MaxNames = 8192
+
+// The operations by which a gateway reports traffic that needs no decision.
+const (
+	// OpLookup reports the first query for a name, before that is answered.
+	OpLookup wire.Op[Lookup, wire.None] = "lookup"
+	// OpClosed follows each OpDial that gave a route.
+	OpClosed wire.Op[Closed, wire.None] = "closed"
+	// OpFlush is answered when the sandbox ends. The gateway then reports the
+	// connections that are still open as closed, and closes the stream.
+	OpFlush wire.Op[wire.None, wire.None] = "settle"
+)
+
+// MaxLookups is how many names are recorded. One more is reported, so that the
+// record can say that the list is not complete.
+const MaxLookups = MaxNames
+
+// A Lookup is a DNS question.
+type Lookup struct{ Name, Type string }
+
+// Closed describes one connection to an upstream.
+type Closed struct {
+	Target Target
+	// Sent and Received are bytes of TCP payload, TLS included.
+	Sent, Received int64
+	Duration       time.Duration
+	// Remark is empty for a connection that was made and has ended.
+	Remark string `json:",omitempty"`
+}
+
+// The operations that carry a gateway's state, which is its CA and the addresses that it
+// has given to names, to the gateways of its sandbox's clones. The supervisor does not parse it.
+const (
+	// OpLoadState follows its response with the saved state, if there is any, in Stdout frames.
+	OpLoadState wire.Op[wire.None, wire.None] = "inherit"
+	// OpSaveState is answered when the supervisor wants the state. The gateway then sends
+	// it in Stdout frames, and calls again.
+	OpSaveState wire.Op[wire.None, wire.None] = "bequeath"
+)
+
+// MaxStateSize is larger than the state of a gateway whose table of names is full.
+const MaxStateSize = 4 << 20
