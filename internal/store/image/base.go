@@ -146,5 +146,5 @@ func (b layoutBlob) Size() (int64, error)                { return b.d.Size, nil 
 func (b layoutBlob) MediaType() (types.MediaType, error) { return b.d.MediaType, nil }
 
 func (b layoutBlob) Compressed() (io.ReadCloser, error) {
-	return os.OpenInRoot(b.dir, "blobs/"+b.d.Digest.Algorithm+"/"+b.d.Digest.Hex)
+	return os.OpenInRoot(b.dir, blobPath(b.d.Digest))
 }

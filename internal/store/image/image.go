@@ -125,7 +125,7 @@ func (p *pull) run(ctx context.Context, ref string) (Image, error) {
 			return Image{}, err
 		}
 	}
-	lock, err := p.lockStore(ctx, flock.Shared)
+	lock, err := flock.Open(ctx, p.dir, flock.Shared) // Prune takes it exclusively
 	if err != nil {
 		return Image{}, err
 	}

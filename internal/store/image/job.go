@@ -10,11 +10,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 )
 
-// lockStore locks the whole store: pulls share it, and Prune has it alone.
-func (s *Store) lockStore(ctx context.Context, mode flock.Mode) (*os.File, error) {
-	return flock.Open(ctx, s.dir, mode)
-}
-
 // A job is the sole right, among all processes, to do one piece of work, and a
 // directory to do it in.
 //
@@ -117,12 +112,12 @@ func (s *Store) sweep() {
 // removeIfIdle removes a job's directory unless somebody wants the job. What it fails
 // to remove, the next sweep tries again.
 func removeIfIdle(dir string) {
-	f, err := os.Open(dir)
+	f, err := flock.TryOpen(dir, flock.Exclusive)
 	if err != nil {
 		return
 	}
 	defer f.Close()
-	if err := flock.Try(f, flock.Exclusive); err == nil && flock.StillAt(f, dir) {
+	if flock.StillAt(f, dir) {
 		_ = os.RemoveAll(dir)
 	}
 }

@@ -34,7 +34,7 @@ func (p *pull) fromLayout(ctx context.Context, ref string) (Image, error) {
 		return Image{}, err
 	}
 	// The same path and digest in a new directory must show that it has the layers.
-	info, err := root.Stat("blobs/" + digest.Algorithm + "/" + digest.Hex)
+	info, err := root.Stat(blobPath(digest))
 	if err != nil {
 		return Image{}, fmt.Errorf("manifest %s: %w", digest, err)
 	}
@@ -80,28 +80,22 @@ func (l layout) find(tag string) (v1.Hash, error) {
 	return choosePlatform(found)
 }
 
-func (l layout) open(digest v1.Hash) (*os.File, fs.FileInfo, error) {
-	return openRegular(l.root.OpenFile, "blobs/"+digest.Algorithm+"/"+digest.Hex)
-}
+func blobPath(digest v1.Hash) string { return "blobs/" + digest.Algorithm + "/" + digest.Hex }
 
-func (l layout) manifest(_ context.Context, digest v1.Hash) (io.ReadCloser, error) {
-	f, _, err := l.open(digest)
+func (l layout) document(_ context.Context, _ string, digest v1.Hash) (io.ReadCloser, error) {
+	f, _, err := openRegular(l.root.OpenFile, blobPath(digest))
 	return f, err
 }
 
-func (l layout) config(ctx context.Context, digest v1.Hash) (io.ReadCloser, error) {
-	return l.manifest(ctx, digest)
-}
-
 func (l layout) layer(d v1.Descriptor) (*blob, error) {
-	f, info, err := l.open(d.Digest)
+	f, info, err := openRegular(l.root.OpenFile, blobPath(d.Digest))
 	if err != nil {
 		return nil, err
 	}
 	f.Close()
 	return &blob{
 		origin: fileIdentity(info), digest: d.Digest, size: info.Size(),
-		open: func(ctx context.Context, _ string) (io.ReadCloser, error) { return l.manifest(ctx, d.Digest) },
+		open: func(ctx context.Context, _ string) (io.ReadCloser, error) { return l.document(ctx, "blobs", d.Digest) },
 	}, nil
 }
 

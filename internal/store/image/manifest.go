@@ -27,8 +27,8 @@ var hostPlatform = v1.Platform{OS: "linux", Architecture: runtime.GOARCH}
 // A repository holds content by digest, as registries and OCI layouts do. What it
 // returns is unverified.
 type repository interface {
-	manifest(ctx context.Context, digest v1.Hash) (io.ReadCloser, error)
-	config(ctx context.Context, digest v1.Hash) (io.ReadCloser, error)
+	// document returns JSON. Kind is where a registry keeps it: "manifests" or "blobs".
+	document(ctx context.Context, kind string, digest v1.Hash) (io.ReadCloser, error)
 	layer(d v1.Descriptor) (*blob, error)
 }
 
@@ -47,7 +47,7 @@ func (p *pull) fromRepository(ctx context.Context, repo repository, digest v1.Ha
 		return Image{}, err
 	}
 	var config configFile
-	if err := fetchDocument(ctx, repo.config, m.Config.Digest, &config); err != nil {
+	if err := fetchDocument(ctx, repo, "blobs", m.Config.Digest, &config); err != nil {
 		return Image{}, fmt.Errorf("configuration %s: %w", m.Config.Digest, err)
 	}
 	if err := config.check(len(m.Layers)); err != nil {
@@ -80,7 +80,7 @@ func (p *pull) fromRepository(ctx context.Context, repo repository, digest v1.Ha
 func resolve(ctx context.Context, repo repository, digest v1.Hash) (manifest, error) {
 	for range maxIndexDepth + 1 {
 		var m manifest
-		err := fetchDocument(ctx, repo.manifest, digest, &m)
+		err := fetchDocument(ctx, repo, "manifests", digest, &m)
 		switch {
 		case err != nil:
 			return m, fmt.Errorf("manifest %s: %w", digest, err)
@@ -153,8 +153,8 @@ func (c *configFile) check(layers int) error {
 }
 
 // fetchDocument decodes into v the JSON that has the given digest.
-func fetchDocument(ctx context.Context, open func(context.Context, v1.Hash) (io.ReadCloser, error), digest v1.Hash, v any) error {
-	r, err := open(ctx, digest)
+func fetchDocument(ctx context.Context, repo repository, kind string, digest v1.Hash, v any) error {
+	r, err := repo.document(ctx, kind, digest)
 	if err != nil {
 		return err
 	}

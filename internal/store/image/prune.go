@@ -27,7 +27,7 @@ type Pruned struct {
 func (s *Store) Prune(ctx context.Context, unusedFor time.Duration, keep ...string) (Pruned, error) {
 	var pruned Pruned
 	cutoff := time.Now().Add(-unusedFor)
-	lock, err := s.lockStore(ctx, flock.Exclusive)
+	lock, err := flock.Open(ctx, s.dir, flock.Exclusive)
 	if errors.Is(err, fs.ErrNotExist) {
 		return pruned, nil
 	} else if err != nil {

@@ -117,8 +117,8 @@ func (r *registry) send(ctx context.Context, c connection, method, path string, 
 	return resp, nil
 }
 
-// get returns a manifest or a configuration, by a path that has its digest.
-func (r *registry) get(ctx context.Context, path string) (io.ReadCloser, error) {
+func (r *registry) document(ctx context.Context, kind string, digest v1.Hash) (io.ReadCloser, error) {
+	path := kind + "/" + digest.String()
 	body, err := r.responses.fetch(ctx, "GET "+path, false, func() ([]byte, error) {
 		resp, err := r.request(ctx, http.MethodGet, path, 0)
 		if err != nil {
@@ -176,14 +176,6 @@ func (r *registry) requestDigest(ctx context.Context, path string) (v1.Hash, err
 		return v1.Hash{}, fmt.Errorf("manifest: %w", err)
 	}
 	return digest, nil
-}
-
-func (r *registry) manifest(ctx context.Context, digest v1.Hash) (io.ReadCloser, error) {
-	return r.get(ctx, "manifests/"+digest.String())
-}
-
-func (r *registry) config(ctx context.Context, digest v1.Hash) (io.ReadCloser, error) {
-	return r.get(ctx, "blobs/"+digest.String())
 }
 
 func (r *registry) layer(d v1.Descriptor) (*blob, error) {

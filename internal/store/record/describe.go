@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
@@ -122,4 +123,28 @@ func (e Event) describeCall(endpoint string) string {
 // words joins those that are not empty.
 func words(all ...string) string {
 	return strings.Join(slices.DeleteFunc(all, func(word string) bool { return word == "" }), " ")
+}
+
+// FormatBytes rounds a measured size for people.
+func FormatBytes[N int64 | uint64 | float64](n N) string {
+	size, unit := float64(n), 0
+	units := []string{"B", "KiB", "MiB", "GiB", "TiB"}
+	for ; size >= 1024 && unit < len(units)-1; unit++ {
+		size /= 1024
+	}
+	if size < 100 {
+		return fmt.Sprintf("%.3g %s", size, units[unit])
+	}
+	return fmt.Sprintf("%.0f %s", size, units[unit])
+}
+
+// FormatDuration rounds a measured time for people.
+func FormatDuration(d time.Duration) string {
+	switch {
+	case d >= time.Minute:
+		return d.Round(time.Second).String()
+	case d >= time.Second:
+		return d.Round(10 * time.Millisecond).String()
+	}
+	return d.Round(time.Millisecond).String()
 }

@@ -2,8 +2,6 @@ package record
 
 import (
 	"bytes"
-	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -47,24 +46,12 @@ func quotaFor(e Event) quota {
 type Log struct {
 	mu      sync.Mutex
 	file    *os.File // nil once the log has ended
-	size    int64
-	chain   chain
+	end     Cursor
 	used    map[quota]int64
 	dropped map[Type]uint64
 
 	overflowed chan struct{}
 	overflow   func()
-}
-
-// A chain is the state that links one line to the next.
-type chain struct {
-	seq  uint64
-	head string // the hash of the last line
-}
-
-func (c chain) next(line []byte) chain {
-	sum := sha256.Sum256(bytes.TrimSuffix(line, []byte("\n")))
-	return chain{c.seq + 1, hex.EncodeToString(sum[:])}
 }
 
 // OpenLog opens the audit log of the record at dir. It continues one whose writer
@@ -80,7 +67,7 @@ func OpenLog(dir string) (*Log, error) {
 		if err != nil {
 			break
 		}
-		l.size, l.chain = l.size+int64(len(line)), l.chain.next(line)
+		l.end.pass(line)
 	}
 	return l, nil
 }
@@ -97,7 +84,7 @@ func (l *Log) Add(e Event) {
 		kind, count = e.Of, e.Count
 		l.overflow()
 	}
-	q, before := quotaFor(e), l.size
+	q, before := quotaFor(e), l.end.Offset
 	written := l.used[q] < q.size
 	if written {
 		written = l.write(e) == nil
@@ -108,7 +95,7 @@ func (l *Log) Add(e Event) {
 		l.overflow()
 		return
 	}
-	l.used[q] += l.size - before
+	l.used[q] += l.end.Offset - before
 	if l.used[q] >= q.size {
 		// Say so now, in case the writer dies before it can record the count.
 		reason := fmt.Sprintf("the log's %d MiB for %s are full, so more such events are only counted", q.size>>20, q.name)
@@ -120,7 +107,7 @@ func (l *Log) Add(e Event) {
 func (l *Log) Overflowed() <-chan struct{} { return l.overflowed }
 
 func (l *Log) write(e Event) error {
-	e.Seq, e.Time, e.Prev = l.chain.seq+1, time.Now().UTC(), l.chain.head
+	e.Seq, e.Time, e.Prev = l.end.Seq+1, time.Now().UTC(), l.end.Head
 	var line bytes.Buffer
 	encoder := json.NewEncoder(&line)
 	encoder.SetEscapeHTML(false)
@@ -128,10 +115,10 @@ func (l *Log) write(e Event) error {
 		return err
 	}
 	// If a full disk takes only part of the line, the next overwrites that.
-	if _, err := l.file.WriteAt(line.Bytes(), l.size); err != nil {
+	if _, err := l.file.WriteAt(line.Bytes(), l.end.Offset); err != nil {
 		return err
 	}
-	l.size, l.chain = l.size+int64(line.Len()), l.chain.next(line.Bytes())
+	l.end.pass(line.Bytes())
 	return nil
 }
 
@@ -148,12 +135,24 @@ func (l *Log) End(r *Result) error {
 		}
 		return l.write(Event{Type: TypeEnd, Source: Host, Outcome: r.Outcome, ExitCode: &r.ExitCode, Reason: r.Message})
 	})
-	err = errors.Join(err, l.file.Truncate(l.size))
+	err = errors.Join(err, l.file.Truncate(l.end.Offset))
 	err = errors.Join(err, l.file.Sync())
 	err = errors.Join(err, l.file.Close())
-	l.file, r.AuditHead = nil, l.chain.head
+	l.file, r.AuditHead = nil, l.end.Head
 	if err != nil {
 		return fmt.Errorf("end the audit log: %w", err)
 	}
 	return nil
+}
+
+// diskFullTimeout is how long each step in ending a record waits for a full disk.
+const diskFullTimeout = 10 * time.Second
+
+// retryWhileDiskFull repeats write for as long as the disk is full, up to diskFullTimeout.
+func retryWhileDiskFull(write func() error) error {
+	for deadline := time.Now().Add(diskFullTimeout); ; time.Sleep(100 * time.Millisecond) {
+		if err := write(); !errors.Is(err, syscall.ENOSPC) || time.Now().After(deadline) {
+			return err
+		}
+	}
 }

@@ -3,6 +3,8 @@ package record
 import (
 	"bufio"
 	"bytes"
+	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,7 +12,10 @@ import (
 	"iter"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // maxLine is longer than the line for the largest event that a guest can send.
@@ -123,9 +128,15 @@ func (c *Cursor) Advance(files Files, visit func(e Event, line []byte) error) er
 		if err := visit(e, line); err != nil {
 			return err
 		}
-		c.Offset, c.Seq, c.Head = c.Offset+int64(len(line)), e.Seq, chain{}.next(line).head
+		c.pass(line)
 	}
 	return nil
+}
+
+// pass moves over one line.
+func (c *Cursor) pass(line []byte) {
+	sum := sha256.Sum256(bytes.TrimSuffix(line, []byte("\n")))
+	c.Offset, c.Seq, c.Head = c.Offset+int64(len(line)), c.Seq+1, hex.EncodeToString(sum[:])
 }
 
 // flaw returns a [Flaw] that points at the next line.
@@ -157,4 +168,12 @@ func readFile(files Files, name string) ([]byte, error) {
 		return nil, flawf("%s is over the limit of %d bytes", name, limit)
 	}
 	return data, err
+}
+
+// upgrade completes an event from a log that was written before denials had codes. It
+// restores the one code that a reader acts on, from the sentence that such logs have.
+func (e *Event) upgrade() {
+	if e.Type == TypeNet && e.Verdict == Deny && e.Code == "" && strings.HasPrefix(e.Reason, e.Endpoint()+" is not in the allow list") {
+		e.Code = plan.DenyNotAllowed
+	}
 }

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 
@@ -42,7 +44,7 @@ func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, erro
 	defer flock.Release(lock)
 
 	d := &Draft{store: s}
-	d.Manifest = Manifest{Version: Version, ID: newID(), Ref: ref, Source: source}
+	d.Manifest = Manifest{Version: Version, ID: strings.ToLower(rand.Text()[:16]), Ref: ref, Source: source}
 	d.dir = s.path(dataDir, d.ID)
 	if err := s.makeRoom(d); err != nil {
 		return nil, err

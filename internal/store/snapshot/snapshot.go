@@ -13,7 +13,8 @@
 package snapshot
 
 import (
-	"crypto/rand"
+	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -51,8 +52,6 @@ type Ref struct {
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
 }
-
-func newID() string { return strings.ToLower(rand.Text()[:16]) }
 
 // Kind returns the kind that the name begins with.
 func (r Ref) Kind() Kind { return Kind(r.Name[:strings.IndexByte(r.Name, ':')+1]) }
@@ -124,3 +123,15 @@ var (
 	ErrNotFound = wire.NotFound.Errorf("does not exist on this node")
 	ErrExists   = wire.Exists.Errorf("already exists, and cannot be changed; remove it, or choose another name")
 )
+
+// Push sends the snapshot's files to a registry as an OCI image, and returns the image's
+// reference. It leaves out the command and the environment, which may be private.
+func (s *Snapshot) Push(ctx context.Context, images *image.Store, to string) (string, error) {
+	if s.Disk == nil {
+		return "", fmt.Errorf("%s holds only a VM, which stays on its node", s.Ref)
+	}
+	export := image.Export{Image: *s.Disk, Base: s.Plan.Image, Created: s.CreatedAt, CreatedBy: "paddock snapshot " + s.Name}
+	export.Config.User = cmp.Or(s.Plan.User, export.Config.User)
+	export.Config.WorkingDir = cmp.Or(s.Plan.WorkDir, export.Config.WorkingDir)
+	return images.Push(ctx, export, to)
+}

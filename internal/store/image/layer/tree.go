@@ -7,7 +7,11 @@
 // and every value in range.
 package layer
 
-import "archive/tar"
+import (
+	"archive/tar"
+	"encoding/gob"
+	"io"
+)
 
 // A Node is a file or a directory. The names of a hard link share one Node.
 // Exported fields are those that an outline keeps.
@@ -101,4 +105,28 @@ func (n *Node) Repairs() *Node {
 // plain reports whether a is like an implied directory's in all but time.
 func (a Attrs) plain() bool {
 	return a.Mode == impliedMode && a.UID == 0 && a.GID == 0 && len(a.Xattrs) == 0
+}
+
+// WriteOutline writes the part of a tree that Merge and Repairs need: its directories
+// whole, and the names of its other files.
+func WriteOutline(w io.Writer, root *Node) error {
+	return gob.NewEncoder(w).Encode(root.outline())
+}
+
+// ReadOutline returns the tree that WriteOutline wrote.
+func ReadOutline(r io.Reader) (*Node, error) {
+	root := new(Node)
+	return root, gob.NewDecoder(r).Decode(root)
+}
+
+func (n *Node) outline() *Node {
+	if !n.isDir() {
+		return &Node{Type: n.Type}
+	}
+	dir := *n
+	dir.Children = make(map[string]*Node, len(n.Children))
+	for name, child := range n.Children {
+		dir.Children[name] = child.outline()
+	}
+	return &dir
 }
