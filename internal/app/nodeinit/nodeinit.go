@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -64,15 +65,16 @@ func Run(ctx context.Context, o Options, report func(doctor.Finding)) (Node, err
 	for _, finding := range s.findings {
 		report(finding)
 	}
-	working := doctor.Examine(ctx, s.plugin.host(), s.permitted, report)
+	working := doctor.Examine(ctx, s.host, s.permitted, report)
 	return Node{Policy: s.plugin[keyPolicy], VaultAddress: s.plugin[keyVaultAddress], Working: working}, nil
 }
 
 // A setup is one run's state.
 type setup struct {
 	Options
-	nomad     nomadConfig // as it was before the run
-	plugin    settings    // as Nomad will give them to the plugin
+	nomad     nomadConfig  // as it was before the run
+	plugin    settings     // as Nomad will give them to the plugin
+	host      sandbox.Host // as the plugin will make it of them
 	permitted []plan.Isolation
 	files     newFiles
 	findings  []doctor.Finding // held back, since an error undoes what they describe
@@ -135,7 +137,14 @@ func (s *setup) readSettings() error {
 		keyVaultAddress: s.VaultAddress, keyVaultCACert: s.VaultCACert,
 	}
 	if s.nomad.pluginFile == "" {
+		if s.VaultAddress != "" { // `paddock vault init` makes its roles in this namespace
+			s.plugin["vault.namespace"] = os.Getenv("VAULT_NAMESPACE")
+		}
 		return nil
+	}
+	s.host, err = s.nomad.host()
+	if err != nil {
+		return err
 	}
 	asked := s.plugin
 	s.plugin = s.nomad.plugin

@@ -10,7 +10,12 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/go-viper/mapstructure/v2"
+	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/hcl"
+
+	"github.com/paddock-sandbox/paddock/internal/node/service"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 )
 
 // A nomadConfig is what an agent's configuration says about plugins.
@@ -19,6 +24,7 @@ type nomadConfig struct {
 	// pluginFile is the file whose block for Paddock applies, if any, and plugin its settings.
 	pluginFile string
 	plugin     settings
+	config     body // the same settings, with their types and nesting
 }
 
 // readNomadConfig reads a directory as Nomad does: with version 1 of HCL, in the order of
@@ -79,24 +85,65 @@ func (c *nomadConfig) merge(path string) error {
 		return nil
 	}
 	// Nomad does not merge two config blocks: the later one applies, unless it is empty.
-	found := settings{}
-	for _, config := range blocks(file, "plugin", "paddock", "config") {
-		found.add("", config)
-	}
-	if len(found) > 0 || c.pluginFile == "" {
-		c.pluginFile, c.plugin = path, found
+	config := join(blocks(file, "plugin", "paddock", "config"))
+	if len(config) > 0 || c.pluginFile == "" {
+		c.pluginFile, c.plugin, c.config = path, settings{}, config
+		c.plugin.add("", config)
 	}
 	return nil
 }
 
+// join makes one body of a block's parts, at every depth. HCL gives each block as a list,
+// and may split one that is written in JSON.
+func join(parts []body) body {
+	joined, children := body{}, map[string][]body{}
+	for _, part := range parts {
+		for name, value := range part {
+			if child, ok := value.([]body); ok {
+				children[name] = append(children[name], child...)
+			} else if name != "//" { // a comment in JSON
+				joined[name] = value
+			}
+		}
+	}
+	for name, child := range children {
+		joined[name] = join(child)
+	}
+	return joined
+}
+
+// host returns the machine that Paddock's block describes. It fails for a block that the
+// plugin would refuse, since the Nomad agent would then not start.
+func (c nomadConfig) host() (sandbox.Host, error) {
+	var config service.Config
+	var decoded mapstructure.Metadata
+	decoder, err := mapstructure.NewDecoder(&mapstructure.DecoderConfig{
+		Result: &config, Metadata: &decoded, TagName: "hcl", WeaklyTypedInput: true,
+		MatchName: func(key, field string) bool { return key == field },
+	})
+	if err != nil {
+		return sandbox.Host{}, fmt.Errorf("make a decoder: %w", err)
+	}
+	const refused = "Nomad would not start with Paddock's block in %s: %w"
+	if err := decoder.Decode(c.config); err != nil {
+		return sandbox.Host{}, fmt.Errorf(refused, c.pluginFile, err)
+	}
+	if len(decoded.Unused) > 0 {
+		return sandbox.Host{}, fmt.Errorf(refused, c.pluginFile, fmt.Errorf("there is no setting %q", slices.Min(decoded.Unused)))
+	}
+	plugin, err := service.New(config, hclog.NewNullLogger())
+	if err != nil {
+		return sandbox.Host{}, fmt.Errorf(refused, c.pluginFile, err)
+	}
+	return plugin.Host, nil
+}
+
 func (s settings) add(prefix string, block body) {
 	for name, value := range block {
-		children := blocks(block, name)
-		if children == nil {
-			s[prefix+name] = fmt.Sprint(value)
-		}
-		for _, child := range children {
+		if child, ok := value.(body); ok {
 			s.add(prefix+name+".", child)
+		} else {
+			s[prefix+name] = fmt.Sprint(value)
 		}
 	}
 }
@@ -105,7 +152,7 @@ func (s settings) add(prefix string, block body) {
 func (c nomadConfig) checkAgrees(asked settings) error {
 	var errs []error
 	for _, key := range slices.Sorted(maps.Keys(asked)) {
-		if asked[key] != "" && asked[key] != c.plugin[key] {
+		if asked[key] != "" && filepath.Clean(asked[key]) != filepath.Clean(c.plugin[key]) {
 			errs = append(errs, fmt.Errorf("%s configures Paddock already, with %s = %q; to use %q, edit that file", c.pluginFile, key, c.plugin[key], asked[key]))
 		}
 	}

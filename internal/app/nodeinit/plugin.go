@@ -45,8 +45,8 @@ func (s *setup) installPlugin() error {
 	if err != nil {
 		return err
 	}
-	s.plugin = written.plugin // so that the sandboxes are tried with what Nomad will read
-	return nil
+	s.host, err = written.host() // so that the sandboxes are tried with what Nomad will read
+	return err
 }
 
 // pluginDirInUse returns the directory in which Nomad looks for plugins, or nothing if

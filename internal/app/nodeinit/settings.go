@@ -9,7 +9,6 @@ import (
 
 	"github.com/hashicorp/hcl/v2/hclwrite"
 
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -24,10 +23,6 @@ const (
 	keyVaultAddress = "vault.address"
 	keyVaultCACert  = "vault.ca_cert"
 )
-
-func (s settings) host() sandbox.Host {
-	return sandbox.Host{StateDir: s[keyStateDir], Kernel: s[keyKernel], CloudHypervisor: s[keyVMM]}
-}
 
 func (s settings) vault() vault.Config {
 	return vault.Config{

@@ -29,9 +29,11 @@ func (s *setup) installVMM(ctx context.Context) error {
 	if !needed && s.CloudHypervisor == "" {
 		return nil
 	}
-	path := cmp.Or(s.plugin[keyVMM], filepath.Join(s.BinDir, "cloud-hypervisor"))
+	path, err := s.vmmPath(servicePath)
+	if err != nil {
+		return err
+	}
 	action, origin := "installed", cmp.Or(s.CloudHypervisor, path)
-	var err error
 	switch {
 	case exists(path):
 		action, err = "kept", s.checkSameVMM(path)
@@ -48,9 +50,31 @@ func (s *setup) installVMM(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("%s %w; use the static build at %s", origin, err, pinned.CloudHypervisor.URL)
 	}
-	s.plugin[keyVMM] = path
+	s.plugin[keyVMM], s.host.CloudHypervisor = path, path
 	s.note(doctor.OK, "Cloud Hypervisor", "%s %s, which is %s", action, path, version)
 	return nil
+}
+
+// servicePath is the PATH that systemd gives Nomad.
+var servicePath = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"}
+
+// vmmPath returns the file that the plugin will run as Cloud Hypervisor. With an existing
+// block that names none, the plugin takes the first in the directories of searched.
+func (s *setup) vmmPath(searched []string) (string, error) {
+	const program = "cloud-hypervisor"
+	path := cmp.Or(s.plugin[keyVMM], filepath.Join(s.BinDir, program))
+	if s.nomad.pluginFile == "" || s.plugin[keyVMM] != "" {
+		return path, nil
+	}
+	if !slices.Contains(searched, s.BinDir) {
+		return "", fmt.Errorf("the plugin would not look in %s; add %s = %q to its config in %s", s.BinDir, keyVMM, path, s.nomad.pluginFile)
+	}
+	for _, dir := range searched {
+		if found := filepath.Join(dir, program); exists(found) {
+			return found, nil
+		}
+	}
+	return path, nil
 }
 
 // checkSameVMM refuses a --cloud-hypervisor that differs from the one at path.
