@@ -4,10 +4,14 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
 // withTokens makes a registry want a token, as Docker Hub does, and then applies a fault.
@@ -85,6 +89,19 @@ func TestAnOutageDoesNotUndoADenial(t *testing.T) {
 	r.inject(overloaded)
 	_, err = s.Pull(t.Context(), ref, nil)
 	wantError(t, err, "429")
+}
+
+func TestAProxyThatCannotReachTheRegistryIsAnOutage(t *testing.T) {
+	for status, want := range map[int]bool{502: true, 503: true, 429: true, 403: false, 407: false} {
+		proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(status) }))
+		through := NewStore(t.TempDir()).transport()
+		through.Proxy = http.ProxyURL(must(url.Parse(proxy.URL)))
+		_, err := transport.Ping(t.Context(), must(name.NewRegistry("registry.test")), through)
+		if err == nil || Unavailable(err) != want {
+			t.Errorf("for %d, Unavailable(%v) is not %t", status, err, want)
+		}
+		proxy.Close()
+	}
 }
 
 func TestRetryAfterValues(t *testing.T) {

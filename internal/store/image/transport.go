@@ -21,7 +21,18 @@ func (s *Store) transport() *http.Transport {
 		DialContext:        (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
 		TLSClientConfig:    &tls.Config{RootCAs: s.RootCAs},
 		DisableCompression: true, // digests are of the bytes as stored
+
+		OnProxyConnectResponse: checkProxyResponse,
 	}
+}
+
+// checkProxyResponse marks a proxy's failure to reach a registry as an outage. The error
+// that net/http gives for it is only text.
+func checkProxyResponse(_ context.Context, _ *url.URL, connect *http.Request, resp *http.Response) error {
+	if resp.StatusCode < http.StatusInternalServerError && resp.StatusCode != http.StatusTooManyRequests {
+		return nil
+	}
+	return outageError{fmt.Errorf("the proxy answered %d %s for %s", resp.StatusCode, http.StatusText(resp.StatusCode), connect.Host)}
 }
 
 // isLoopback reports whether a host, with or without a port, is this machine by its spelling.
