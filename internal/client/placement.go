@@ -37,6 +37,7 @@ var (
 	// An operator is a run of symbols, or a word with space around it.
 	constraintSyntax = regexp.MustCompile(`^(?:\$\{([^{}]+)\}|([^\s${}=!<>~]+))(?:\s*([=!<>~]+)\s*|\s+(\w+)(?:\s+|$))(.*)$`)
 	attributeSyntax  = regexp.MustCompile(`^((attr|meta)\..+|node\.(class|datacenter|pool|unique\.id|unique\.name))$`)
+	quotedValue      = regexp.MustCompile(`^(".*"|'.*')$`)
 
 	unaryOperators  = []string{nomad.ConstraintAttributeIsSet, nomad.ConstraintAttributeIsNotSet}
 	binaryOperators = []string{
@@ -63,6 +64,8 @@ func ParseConstraint(text string) (*nomad.Constraint, error) {
 		return nil, fmt.Errorf("%s takes no value", operator)
 	case !unary && value == "":
 		return nil, fmt.Errorf("%s needs a value after it", operator)
+	case quotedValue.MatchString(value): // Nomad would compare the quotes too, so != would admit every node
+		return nil, fmt.Errorf("write the value %s without its quotes", value)
 	}
 	return nomad.NewConstraint("${"+attribute+"}", operator, value), nil
 }

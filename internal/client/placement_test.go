@@ -29,6 +29,8 @@ func TestParseConstraint(t *testing.T) {
 		"meta.rack =~ r":                `"=~" is not one of`,
 		"meta.rack distinct_property 1": "is not one of",
 		"meta.rack =":                   "needs a value",
+		`meta.rack != "r1"`:             "without its quotes",
+		"meta.rack!='r1'":               "without its quotes",
 		"meta.rack is_set r1":           "takes no value",
 	} {
 		if _, err := ParseConstraint(text); err == nil || !strings.Contains(err.Error(), want) {
