@@ -40,7 +40,7 @@ func Probe(ctx context.Context, host sandbox.Host, name plan.Isolation) (detail 
 	fix := "Check that the host's kernel has BTF, and that no container, lockdown or security module keeps root from eBPF, mounts or cgroups"
 	if name != plan.Namespace {
 		guest, _ := machine.GuestKernel(host) // if it has just gone, err says so
-		fix = fmt.Sprintf("Check the guest kernel, %s, and the VMM: install them again, or use those of the paddock-kernel package and `paddock node init`", guest.Image)
+		fix = fmt.Sprintf("Check the guest kernel, %s, and the VMM: install them again, or use those of Paddock's package and `paddock node init`", guest.Image)
 	}
 	return "", &ProbeError{err, fix}
 }

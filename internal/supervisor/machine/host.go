@@ -90,7 +90,7 @@ func GuestKernel(host sandbox.Host) (kernel.Kernel, error) {
 	if err != nil {
 		return k, err
 	}
-	return k, checkRelease("the guest kernel "+k.Image, k.Release, "name a newer one, or use that of the paddock-kernel package")
+	return k, checkRelease("the guest kernel "+k.Image, k.Release, "name a newer one, or use the one that comes with Paddock")
 }
 
 // Identity returns a text that changes whenever an isolation's VMM or guest kernel does.
