@@ -79,7 +79,7 @@ func TestStatusFollowsTheCodeAndNotTheText(t *testing.T) {
 			wire.NoRoom.Errorf("full"):                        http.StatusServiceUnavailable,
 		} {
 			node.BeforeStart = func(client.Spec) error { return err }
-			node.BeforeCall = func(string) error { return err }
+			node.BeforeCall(func(string) error { return err })
 			s.send(bob, "POST /sandboxes", `{}`).want(status, err.Error()) // none uses up the quota
 			s.send(bob, "POST /sandboxes/"+id+"/pause", "").want(status, err.Error())
 		}
@@ -89,12 +89,12 @@ func TestStatusFollowsTheCodeAndNotTheText(t *testing.T) {
 func TestASandboxThatCannotBeAssignedIsRemoved(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		s := newServer(t, node, 0)
-		node.BeforeCall = func(op string) error {
+		node.BeforeCall(func(op string) error {
 			if op == string(control.Amend) {
 				return wire.Ended.Errorf("the sandbox is ending")
 			}
 			return nil
-		}
+		})
 		s.send(alice, "POST /sandboxes", `{}`).want(http.StatusInternalServerError, "ended as soon as it started")
 		wantRunning(t, node)
 	})
@@ -115,7 +115,7 @@ func TestList(t *testing.T) {
 		token := s.wantListed(alice, "?limit=1", second).Header().Get("X-Next-Token")
 		s.wantListed(alice, "?limit=1&nextToken="+token, first)
 
-		node.BeforeCall = func(string) error { return errors.New("stuck") }
+		node.BeforeCall(func(string) error { return errors.New("stuck") })
 		s.send(alice, "GET /v2/sandboxes", "").want(http.StatusServiceUnavailable, "does not answer")
 	})
 }
@@ -247,9 +247,9 @@ func TestFork(t *testing.T) {
 		s := newServer(t, node, 0)
 		fork := "POST /sandboxes/" + s.newSandbox(bob, `{"metadata": {"job": "7"}}`) + "/fork"
 		s.send(bob, fork, `{"count": 2}`).want(http.StatusTooManyRequests, "max_sandboxes")
-		node.BeforeCall = func(string) error { return errors.New("cannot save") }
+		node.BeforeCall(func(string) error { return errors.New("cannot save") })
 		s.send(bob, fork, "").want(http.StatusInternalServerError, "cannot save")
-		node.BeforeCall = func(string) error { return nil }
+		node.BeforeCall(func(string) error { return nil })
 
 		results := parse[[]forkResult](s.send(bob, fork, "").want(http.StatusCreated, "sandboxID"))
 		s.send(bob, "GET /sandboxes/"+results[0].Sandbox.SandboxID, "").want(http.StatusOK, `"job":"7"`)

@@ -126,12 +126,12 @@ func TestCommands(t *testing.T) {
 		s.fails(commandTool, args{"command": "sleep", "timeout_seconds": 5}, "ran sleep\n[killed after 5s")
 		s.succeeds(commandTool, args{"command": "sleep", "background": true}, "Started with pid")
 
-		node.BeforeCall = func(op string) error {
+		node.BeforeCall(func(op string) error {
 			if op == string(interact.Start) {
 				return wire.NoCommand.Errorf("not found")
 			}
 			return nil
-		}
+		})
 		s.fails(pythonTool, args{"code": "1"}, "has no python3")
 	})
 }
@@ -217,7 +217,7 @@ func TestASandboxLastsAsLongAsItsSession(t *testing.T) {
 func TestASandboxThatIsNotRenewedExpires(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		connect(t, newServer(t, node)).works()
-		node.BeforeCall = func(string) error { return errors.New("unreachable") }
+		node.BeforeCall(func(string) error { return errors.New("unreachable") })
 		time.Sleep(sandboxTTL)
 		wantCount(t, node, 0)
 	})

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -40,10 +41,10 @@ profile "tests" {
 type Node struct {
 	// BeforeStart may delay a start, or fail it.
 	BeforeStart func(client.Spec) error
-	// BeforeCall may fail a supervisor's operation, which it is given the wire name of.
-	BeforeCall func(op string) error
 	// Exec stands in for every command.
 	Exec func(context.Context, interact.Command, process.IO) (process.Exit, error)
+
+	beforeCall atomic.Pointer[func(op string) error]
 
 	t      *testing.T
 	policy *policy.Policy
@@ -68,7 +69,6 @@ func Test(t *testing.T, test func(*testing.T, *Node)) {
 	synctest.Test(t, func(t *testing.T) {
 		test(t, &Node{
 			BeforeStart: func(client.Spec) error { return nil },
-			BeforeCall:  func(string) error { return nil },
 			t:           t, policy: p,
 		})
 	})
@@ -206,4 +206,14 @@ func (n *Node) removeSnapshot(namespace, name string) error {
 
 func (n *Node) findSnapshot(namespace, name string) int {
 	return slices.IndexFunc(n.snapshots, func(s control.SnapshotSummary) bool { return s.Namespace == namespace && s.Name == name })
+}
+
+// BeforeCall lets hook fail supervisors' operations from now on. It gets their wire names.
+func (n *Node) BeforeCall(hook func(op string) error) { n.beforeCall.Store(&hook) }
+
+func (n *Node) runHook(op string) error {
+	if hook := n.beforeCall.Load(); hook != nil {
+		return (*hook)(op)
+	}
+	return nil
 }

@@ -86,7 +86,7 @@ func (s *Sandbox) expire() {
 // handle serves an operation with the node locked.
 func handle[Request, Response any](s *Sandbox, op wire.Op[Request, Response], serve func(Request) (Response, error)) {
 	op.Handle(s.mux, func(_ context.Context, req Request) (resp Response, err error) {
-		if err := s.node.BeforeCall(string(op)); err != nil {
+		if err := s.node.runHook(string(op)); err != nil {
 			return resp, err
 		}
 		s.node.mu.Lock()
@@ -142,7 +142,7 @@ func (s *Sandbox) amend(a control.Amendment) (control.Description, error) {
 func (s *Sandbox) serveGuest() {
 	handle(s, interact.Processes, func(wire.None) ([]interact.ProcessInfo, error) { return nil, nil })
 	interact.Start.HandleStream(s.mux, func(ctx context.Context, command interact.Command, stream *wire.Stream) error {
-		if err := s.node.BeforeCall(string(interact.Start)); err != nil {
+		if err := s.node.runHook(string(interact.Start)); err != nil {
 			return err
 		}
 		if err := stream.Send(interact.ProcessInfo{PID: 2}); err != nil {
