@@ -114,6 +114,9 @@ func (s *setup) readSettings() error {
 		return fmt.Errorf("read Nomad's configuration: %w", err)
 	}
 	s.nomad = nomad
+	if !nomad.isClient {
+		s.note(doctor.Warn, "Nomad", "no file in %s has client { enabled = true }, and only a client runs tasks", s.NomadConfig)
+	}
 	if s.nomad.pluginFile == "" {
 		s.Policy = cmp.Or(s.Policy, DefaultPolicy)
 		s.VaultAddress = cmp.Or(s.VaultAddress, os.Getenv("VAULT_ADDR"))

@@ -52,6 +52,20 @@ func TestABlockIsReadHoweverItIsWritten(t *testing.T) {
 	}
 }
 
+func TestAnAgentThatIsNoClientIsPointedOut(t *testing.T) {
+	for text, warned := range map[string]bool{
+		`server { enabled = true }`:       true,
+		`client { enabled = false }`:      true,
+		`Client { enabled = true }`:       false,
+		`{"client": {"enabled": "true"}}`: false,
+	} {
+		s, err := readFrom(t, text, Options{})
+		if err != nil || (len(s.findings) > 0) != warned {
+			t.Errorf("%s: got %v, %v", text, s.findings, err)
+		}
+	}
+}
+
 func TestANewBlockHasVaultsNamespace(t *testing.T) {
 	t.Setenv("VAULT_ADDR", "https://vault.test")
 	t.Setenv("VAULT_NAMESPACE", "admin")

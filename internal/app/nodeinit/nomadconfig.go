@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/go-viper/mapstructure/v2"
@@ -21,6 +22,7 @@ import (
 // A nomadConfig is what an agent's configuration says about plugins.
 type nomadConfig struct {
 	dataDir, pluginDir string
+	isClient           bool
 	// pluginFile is the file whose block for Paddock applies, if any, and plugin its settings.
 	pluginFile string
 	plugin     settings
@@ -71,8 +73,17 @@ func (c *nomadConfig) merge(path string) error {
 	if err := hcl.Unmarshal(text, &file); err != nil {
 		return fmt.Errorf("parse %s: %w", path, err)
 	}
+	// Nomad matches these names in any case.
+	top := body{}
+	for name, value := range file {
+		top[strings.ToLower(name)] = value
+	}
+	for _, client := range blocks(top, "client") {
+		enabled, _ := strconv.ParseBool(fmt.Sprint(client["enabled"]))
+		c.isClient = c.isClient || enabled
+	}
 	for name, field := range map[string]*string{"data_dir": &c.dataDir, "plugin_dir": &c.pluginDir} {
-		value, _ := file[name].(string)
+		value, _ := top[name].(string)
 		if value == "" {
 			continue
 		}
