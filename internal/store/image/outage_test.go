@@ -91,6 +91,18 @@ func TestAnOutageDoesNotUndoADenial(t *testing.T) {
 	wantError(t, err, "429")
 }
 
+func TestAnOutageDoesNotBringBackADeletedTag(t *testing.T) {
+	r, s := newFaultyRegistry(t, httptest.NewServer), NewStore(t.TempDir())
+	ref := r.push(t, "app", imageOf(files{{Name: "withdrawn"}}))
+	mustPull(t, s, ref)
+	for _, status := range []int{http.StatusNotFound, http.StatusTooManyRequests} {
+		r.inject(refuse("/manifests/", status))
+		if _, err := s.Pull(t.Context(), ref, nil); err == nil {
+			t.Errorf("at a %d, the deleted tag was used", status)
+		}
+	}
+}
+
 func TestAProxyThatCannotReachTheRegistryIsAnOutage(t *testing.T) {
 	for status, want := range map[int]bool{502: true, 503: true, 429: true, 403: false, 407: false} {
 		proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(status) }))

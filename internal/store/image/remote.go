@@ -65,8 +65,8 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 			return img, nil
 		case err == nil:
 			return img, p.storeTag(ctx, img, s, sources)
-		case isDenial(err):
-			_ = os.Remove(p.path(imagesDir, s.key)) // so that a later outage does not undo the denial
+		case isDenial(err) || statusOf(err) == http.StatusNotFound:
+			_ = os.Remove(p.path(imagesDir, s.key)) // so that a later outage does not bring the tag back
 		}
 		failures[i] = p.explain(err, repo, s.repo)
 		if i < len(sources)-1 {
