@@ -19,7 +19,9 @@ import (
 func shell(t *testing.T, box *client.Sandbox, text string) string {
 	t.Helper()
 	var output local.Buffer
-	_, err := box.Exec(t.Context(), interact.Command{Argv: []string{"sh", "-c", text}}, process.IO{Stdout: &output, Stderr: &output})
+	guest, err := box.Guest(t.Context())
+	must(t, err)
+	_, err = guest.Run(t.Context(), interact.Command{Argv: []string{"sh", "-c", text}}, process.IO{Stdout: &output, Stderr: &output})
 	must(t, err)
 	return output.String()
 }

@@ -36,7 +36,8 @@ func (s *Sandbox) SignDecision(ctx context.Context, id string, approve bool, key
 		if err != nil {
 			return err
 		}
-		return s.Decide(ctx, decision)
+		_, err = call(ctx, s, control.Decide, decision)
+		return err
 	})
 }
 

@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
-	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -20,15 +19,6 @@ const (
 	// parallelForks is how many forks start at a time.
 	parallelForks = 8
 )
-
-// ForkSpec returns the spec of a sandbox with this one's limits, hosts and credentials.
-func (s *Sandbox) ForkSpec(ctx context.Context) (Spec, error) {
-	description, err := s.Describe(ctx)
-	if err != nil {
-		return Spec{}, err
-	}
-	return Spec{Request: policy.RequestFor(description.Plan)}, nil
-}
 
 // ForkPoint saves the sandbox under a name that nobody can guess, for forks to start from.
 // Call remove once they have started. They keep what they need, and a fork point that
@@ -43,7 +33,7 @@ func (s *Sandbox) ForkPoint(ctx context.Context, diskOnly bool) (name string, re
 
 // Fork saves the sandbox once, and starts each spec from that moment, on the same node and
 // in the same namespace. A spec gets the image, the environment and, if it leaves them out,
-// the limits of the original, but only the hosts and credentials that it asks for: see ForkSpec.
+// the limits of the original, but only the hosts and credentials that it asks for: see [policy.RequestFor].
 //
 // Under a VM the original's processes go on in each fork, unless all the specs have
 // SnapshotDiskOnly. If one fork fails to start, none is left.

@@ -8,7 +8,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
-	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -82,12 +81,6 @@ func (s *Sandbox) Approvals(ctx context.Context) ([]control.ApprovalRequest, err
 	return call(ctx, s, control.Approvals, wire.None{})
 }
 
-// Decide answers one of the requests that Approvals lists.
-func (s *Sandbox) Decide(ctx context.Context, decision control.ApprovalDecision) error {
-	_, err := call(ctx, s, control.Decide, decision)
-	return err
-}
-
 // Diff writes the workspace's changes so far to w as a patch, and describes them.
 func (s *Sandbox) Diff(ctx context.Context, w io.Writer) (summary.Changes, error) {
 	conn, err := s.Connect(ctx)
@@ -112,15 +105,6 @@ func (s *Sandbox) Verify(ctx context.Context, verifier *plan.VerifierSpec, w io.
 func (s *Sandbox) Guest(ctx context.Context) (interact.Client, error) {
 	conn, err := s.Connect(ctx)
 	return interact.NewClient(conn), err
-}
-
-// Exec runs a command to its end, and kills it if ctx ends first.
-func (s *Sandbox) Exec(ctx context.Context, command interact.Command, stdio process.IO) (process.Exit, error) {
-	guest, err := s.Guest(ctx)
-	if err != nil {
-		return process.Exit{}, err
-	}
-	return guest.Run(ctx, command, stdio)
 }
 
 // Stop asks the sandbox's command to end, kills it after the grace period, and returns

@@ -2,6 +2,7 @@ package guest
 
 import (
 	"archive/tar"
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -43,12 +44,15 @@ func withArchiveCode(err error) error {
 
 // pack serves interact.Pack.
 func (h *interactServer) pack(ctx context.Context, p interact.Path, s *wire.Stream) error {
-	return h.withPath(untilHangUp(ctx, s), p, func(c *caller, path string) error {
+	return h.withPath(s.UntilHangUp(ctx), p, func(c *caller, path string) error {
 		info, err := c.lstat(path)
 		if err != nil {
 			return err
 		}
-		return send(s, info, func(w io.Writer) error {
+		if err := s.Send(info); err != nil {
+			return err
+		}
+		return s.SendOutput(func(w *bufio.Writer) error {
 			archive := tar.NewWriter(w)
 			if err := packer.Pack(archive, path, filepath.Join(".", filepath.Base(path))); err != nil {
 				return withArchiveCode(err)

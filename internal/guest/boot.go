@@ -86,11 +86,7 @@ func leaveInitramfs() error {
 }
 
 func loadModules() error {
-	modules, err := filepath.Glob("/modules/*.ko") // named in the order they need
-	if err != nil {
-		return err
-	}
-	for _, path := range modules {
+	for _, path := range glob("/modules/*.ko") { // named in the order they need
 		f, err := os.Open(path)
 		if err != nil {
 			return err
@@ -109,11 +105,7 @@ func loadModules() error {
 func findDevice(pattern, want string) (string, error) {
 	const timeout = time.Minute
 	for start := time.Now(); time.Since(start) < timeout; time.Sleep(5 * time.Millisecond) {
-		attributes, err := filepath.Glob(pattern)
-		if err != nil {
-			return "", err
-		}
-		for _, path := range attributes {
+		for _, path := range glob(pattern) {
 			if value, _ := os.ReadFile(path); strings.TrimSpace(string(value)) == want {
 				return "/dev/" + filepath.Base(filepath.Dir(path)), nil
 			}

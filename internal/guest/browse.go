@@ -136,7 +136,7 @@ func (h *interactServer) remove(ctx context.Context, p interact.Path) (wire.None
 }
 
 func (h *interactServer) list(ctx context.Context, req interact.ListRequest, s *wire.Stream) error {
-	return h.withPath(untilHangUp(ctx, s), req.Path, func(c *caller, dir string) error {
+	return h.withPath(s.UntilHangUp(ctx), req.Path, func(c *caller, dir string) error {
 		names, err := readDir(dir, interact.MaxEntries)
 		if err != nil {
 			return err

@@ -70,6 +70,27 @@ func setUpNamespaces(config initConfig) error {
 	return mount.Pivot(".")
 }
 
+// mountPrivileged mounts /proc, /sys and /dev with nothing hidden.
+func mountPrivileged(sharedMemory int64) error {
+	for _, m := range []struct {
+		kind, dir string
+		flags     uintptr
+	}{
+		{"proc", "proc", mount.DataOnly},
+		{"sysfs", "sys", mount.DataOnly},
+		{"cgroup2", "sys/fs/cgroup", mount.DataOnly},
+		{"devtmpfs", "dev", unix.MS_NOSUID},
+	} {
+		if err := mount.New(m.kind, m.kind, m.dir, m.flags, ""); err != nil {
+			return err
+		}
+	}
+	if err := os.Remove("dev/ptmx"); err != nil {
+		return err
+	}
+	return mountDevExtras(sharedMemory)
+}
+
 // mountUnprivileged mounts /proc, /sys and /dev, with their dangerous parts hidden or read-only.
 func mountUnprivileged(sharedMemory int64) error {
 	return errors.Join(mountProc(), mountSys(), mountDev(sharedMemory))

@@ -20,7 +20,7 @@ type interactServer struct {
 
 // serveInteraction adds the operations of package interact.
 func (srv *server) serveInteraction(mux wire.Mux) {
-	h := &interactServer{workload: srv.current, fileOps: make(chan struct{}, maxFileOps)}
+	h := &interactServer{workload: srv.current, watchers: watchers{all: map[string]*watcher{}}, fileOps: make(chan struct{}, maxFileOps)}
 
 	handleStream(mux, interact.Start, h.start)
 	handleStream(mux, interact.Attach, h.processes.attach)
@@ -63,24 +63,12 @@ func handleStream[Request, Response any](mux wire.Mux, op wire.Op[Request, Respo
 // handle serves an operation that ends with its response, or when its caller leaves.
 func handle[Request, Response any](mux wire.Mux, op wire.Op[Request, Response], handler func(context.Context, Request) (Response, error)) {
 	handleStream(mux, op, func(ctx context.Context, req Request, s *wire.Stream) error {
-		resp, err := handler(untilHangUp(ctx, s), req)
+		resp, err := handler(s.UntilHangUp(ctx), req)
 		if err != nil {
 			return err
 		}
 		return s.Send(resp)
 	})
-}
-
-// untilHangUp returns a context that ends when the caller hangs up, and then closes the
-// stream so that writes to it do not block. It discards whatever the caller sends.
-func untilHangUp(ctx context.Context, s *wire.Stream) context.Context {
-	ctx, cancel := context.WithCancel(ctx)
-	go func() {
-		interact.AwaitHangUp(s)
-		cancel()
-		_ = s.Close()
-	}()
-	return ctx
 }
 
 // withPath runs f as p's user, with p's absolute path. It waits while maxFileOps are running.
@@ -92,13 +80,4 @@ func (h *interactServer) withPath(ctx context.Context, p interact.Path, f func(c
 		return ctx.Err()
 	}
 	return h.workload().asUser(p.User, func(c *caller) error { return f(c, c.resolve(p.Path)) })
-}
-
-// listProcesses fails as soon as the workload is ending, which the supervisor may not have
-// heard yet. That is how a caller tells why its command was killed.
-func (h *interactServer) listProcesses(ctx context.Context, none wire.None) ([]interact.ProcessInfo, error) {
-	if err := h.workload().inside(func() error { return nil }); err != nil {
-		return nil, err
-	}
-	return h.processes.list(ctx, none)
 }

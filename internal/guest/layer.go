@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"encoding/pem"
@@ -38,7 +39,7 @@ func (srv *server) sendLayer(ctx context.Context, req agent.LayerRequest, s *wir
 	}
 	diff.Omit, diff.Contents = added.has, added.cleaned
 
-	return sendOutput(s, func(w io.Writer) error { return diff.WriteLayer(ctx, w) })
+	return s.SendOutput(func(w *bufio.Writer) error { return diff.WriteLayer(ctx, w) })
 }
 
 // addedFiles are what Paddock has added to this sandbox. A snapshot leaves them out.

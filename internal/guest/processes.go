@@ -199,11 +199,16 @@ func (t *processTable) attach(ctx context.Context, req interact.AttachRequest, s
 	return p.serve(ctx, s, interact.Attached{ProcessInfo: p.describe(), Missed: max(0, reader.at-req.From)}, reader, false)
 }
 
-func (t *processTable) list(context.Context, wire.None) ([]interact.ProcessInfo, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	list := make([]interact.ProcessInfo, len(t.all))
-	for i, p := range t.all {
+// listProcesses fails as soon as the workload is ending, which the supervisor may not have
+// heard yet. That is how a caller tells why its command was killed.
+func (h *interactServer) listProcesses(context.Context, wire.None) ([]interact.ProcessInfo, error) {
+	if err := h.workload().inside(func() error { return nil }); err != nil {
+		return nil, err
+	}
+	h.processes.mu.Lock()
+	defer h.processes.mu.Unlock()
+	list := make([]interact.ProcessInfo, len(h.processes.all))
+	for i, p := range h.processes.all {
 		list[i] = p.describe()
 	}
 	return list, nil

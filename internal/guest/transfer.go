@@ -14,27 +14,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// send answers with info, and then with what produce writes.
-func send(s *wire.Stream, info interact.FileInfo, produce func(io.Writer) error) error {
-	if err := s.Send(info); err != nil {
-		return err
-	}
-	return sendOutput(s, produce)
-}
-
-// sendOutput sends what produce writes as Stdout frames, and ends them if it succeeds.
-func sendOutput(s *wire.Stream, produce func(io.Writer) error) error {
-	frames := s.Writer(wire.Stdout)
-	buffer := bufio.NewWriterSize(frames, 64<<10)
-	if err := produce(buffer); err != nil {
-		return err
-	}
-	if err := buffer.Flush(); err != nil {
-		return err
-	}
-	return frames.Close()
-}
-
 // receive has consume read what the caller sends, and then describes path.
 func (c *caller) receive(s *wire.Stream, path string, consume func(io.Reader) error) error {
 	if err := s.Send(wire.None{}); err != nil {
@@ -57,7 +36,7 @@ func (c *caller) receive(s *wire.Stream, path string, consume func(io.Reader) er
 }
 
 func (h *interactServer) read(ctx context.Context, req interact.ReadRequest, s *wire.Stream) error {
-	return h.withPath(untilHangUp(ctx, s), req.Path, func(c *caller, path string) error {
+	return h.withPath(s.UntilHangUp(ctx), req.Path, func(c *caller, path string) error {
 		f, stat, err := openRegular(path, unix.O_RDONLY, 0)
 		if err != nil {
 			return err
@@ -68,10 +47,10 @@ func (h *interactServer) read(ctx context.Context, req interact.ReadRequest, s *
 				return err
 			}
 		}
-		return send(s, c.describe(path, stat), func(w io.Writer) error {
-			_, err := io.Copy(w, f)
+		if err := s.Send(c.describe(path, stat)); err != nil {
 			return err
-		})
+		}
+		return s.SendOutput(func(w *bufio.Writer) error { return wire.CopyTo(w)(f) })
 	})
 }
 

@@ -70,3 +70,23 @@ func remountVolumesReadOnly() (err error) {
 		err = errors.Join(err, unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY|unix.MS_NODEV|unix.MS_NOSUID, ""))
 	}
 }
+
+// mountDockerData gives Docker Engine a directory of the scratch disk, since it cannot
+// stack its overlays on ours. An image that brings data of its own keeps that, and
+// Docker then copies layers instead.
+func (w *workload) mountDockerData() error {
+	const target = "/var/lib/docker"
+	dir := mount.Scratch(agent.RootDir) + "/docker"
+	if err := os.Mkdir(dir, 0o710); err != nil {
+		return err
+	}
+	var entries []os.DirEntry
+	err := w.inside(func() error {
+		entries, _ = os.ReadDir(target) // it is usually missing
+		return nil
+	})
+	if err != nil || len(entries) > 0 {
+		return err
+	}
+	return w.bindMount(dir, target)
+}

@@ -74,7 +74,7 @@ func (h *interactServer) watch(ctx context.Context, req interact.WatchRequest, s
 	if err != nil {
 		return err
 	}
-	return w.stream(untilHangUp(ctx, s), s)
+	return w.stream(s.UntilHangUp(ctx), s)
 }
 
 // stream sends changes as they come.
@@ -109,9 +109,6 @@ func (ws *watchers) add(w *watcher) (id string, err error) {
 	}
 	if len(ws.all) >= interact.MaxWatchers {
 		return "", wire.Limit.Errorf("the sandbox already has %d watchers, which is the limit: stop one", interact.MaxWatchers)
-	}
-	if ws.all == nil {
-		ws.all = map[string]*watcher{}
 	}
 	ws.count++
 	id = "w" + strconv.Itoa(ws.count)

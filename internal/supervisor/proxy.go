@@ -118,7 +118,7 @@ func passInput(caller *wire.Stream, opened <-chan *wire.Stream) {
 	if err != nil {
 		return
 	}
-	defer interact.AwaitHangUp(caller)
+	defer caller.AwaitHangUp()
 	guest, ok := <-opened
 	if !ok {
 		return

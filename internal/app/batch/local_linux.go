@@ -14,16 +14,11 @@ import (
 
 // Local is the [Backend] that runs trials on this machine.
 type Local struct {
-	Host  sandbox.Host
-	Rules *policy.Policy
+	Node node.Node
 	// Request is the batch's, which each task amends.
 	Request policy.Request
 	// Warn is told if abandoned sandboxes cannot be removed.
 	Warn func(error)
-}
-
-func (l Local) node() node.Node {
-	return node.Node{Host: l.Host, Policy: func() (*policy.Policy, error) { return l.Rules, nil }}
 }
 
 func (l Local) decide(ctx context.Context, task trial.Task) (plan.Plan, error) {
@@ -31,7 +26,7 @@ func (l Local) decide(ctx context.Context, task trial.Task) (plan.Plan, error) {
 	if err != nil {
 		return plan.Plan{}, err
 	}
-	return l.node().Decide(ctx, request)
+	return l.Node.Decide(ctx, request)
 }
 
 // ReadTasks implements [Backend].
@@ -49,7 +44,7 @@ func (l Local) ReadTasks(ctx context.Context, name string, r io.Reader, out stri
 		return nil, err
 	}
 	for isolation := range isolations {
-		if err := node.CheckIsolation(l.Host, isolation); err != nil {
+		if err := node.CheckIsolation(l.Node.Host, isolation); err != nil {
 			_ = tasks.Close()
 			return nil, err
 		}
@@ -59,7 +54,7 @@ func (l Local) ReadTasks(ctx context.Context, name string, r io.Reader, out stri
 
 // Open implements [Backend].
 func (l Local) Open(ctx context.Context, _ string, _ *Tasks) error {
-	if _, err := l.Host.Sweep(ctx); err != nil {
+	if _, err := l.Node.Host.Sweep(ctx); err != nil {
 		l.Warn(err)
 	}
 	return nil
@@ -82,7 +77,7 @@ func (w localWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 		return trial.Because(trial.Refused, err)
 	}
 	t.Env = w.backend.Request.Env
-	if failure := worker.RunTrial(ctx, w.backend.node(), t, sandbox.Config{ID: sandbox.NewID("trial"), Plan: p, RecordDir: dir}, dir); failure != nil {
+	if failure := worker.RunTrial(ctx, w.backend.Node, t, sandbox.Config{ID: sandbox.NewID("trial"), Plan: p, RecordDir: dir}, dir); failure != nil {
 		return failure
 	}
 	return nil

@@ -25,15 +25,8 @@ type decideOptions struct {
 	json          bool
 }
 
-func approveCommand() *cobra.Command {
-	return (&decideOptions{approve: true}).command("approve", "Let a waiting request through")
-}
-
-func denyCommand() *cobra.Command {
-	return new(decideOptions).command("deny", "Refuse a waiting request")
-}
-
-func (o *decideOptions) command(name, short string) *cobra.Command {
+func decideCommand(name, short string) *cobra.Command {
+	o := decideOptions{approve: name == "approve"}
 	cmd := &cobra.Command{
 		Use:   name + " [--nomad] SANDBOX [REQUEST --key FILE]",
 		Short: short,

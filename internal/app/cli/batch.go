@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/client"
@@ -31,7 +30,7 @@ type batchOptions struct {
 }
 
 func batchCommand() *cobra.Command {
-	var options batchOptions
+	var o batchOptions
 	cmd := &cobra.Command{
 		Use:   "batch [flags] --tasks FILE --out DIR [-- COMMAND [ARG]...]",
 		Short: "Run many tasks, each in a fresh sandbox, here or on a Nomad cluster",
@@ -43,14 +42,9 @@ The exit status is 0 if every trial was run, whether or not it passed; 1 if a bo
 stopped the batch or a trial could not be run; and 2 for any other failure.`,
 		Example: `  echo '{"id": "hello", "command": ["echo", "hi"]}' > tasks.jsonl
   paddock batch --image alpine --tasks tasks.jsonl --repeat 5 --out results`,
-		RunE: options.run,
+		RunE: o.run,
 	}
-	options.declare(cmd.Flags())
-	return cmd
-}
-
-func (o *batchOptions) declare(flags *pflag.FlagSet) {
-	b := &o.batch
+	flags, b := cmd.Flags(), &o.batch
 	flags.StringVar(&o.tasks, "tasks", "", "read tasks from `FILE`, or with - from standard input")
 	flags.StringVar(&o.out, "out", "", "keep results.jsonl and the records in `DIR`")
 	flags.IntVar(&b.Parallel, "parallel", min(runtime.NumCPU(), 8), "run `N` trials at once")
@@ -64,11 +58,12 @@ func (o *batchOptions) declare(flags *pflag.FlagSet) {
 	flags.IntVar(&b.MaxFailures, "max-failures", 0, "start no trial once `N` have not passed")
 	flags.DurationVar(&b.Patience, "patience", 5*time.Minute, "with --nomad, stop after `DURATION` with no worker, or never if 0")
 	flags.DurationVar(&o.workerTimeout, "worker-timeout", time.Minute, "with --nomad, wait `DURATION` for a silent worker, as a worker does for this command")
-	o.startOptions.declare(flags)
+	o.declare(flags)
 	o.imageOptional = true
 	for _, name := range []string{"record", "publish"} {
 		_ = flags.MarkHidden(name) // it exists
 	}
+	return cmd
 }
 
 func (o *batchOptions) check() error {
@@ -101,15 +96,11 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) error {
 	if err := o.check(); err != nil {
 		return err
 	}
-	c, err := o.open(cmd.Flags())
+	c, request, err := o.open(cmd.Flags(), argv)
 	if err != nil {
 		return err
 	}
 	defer c.Close()
-	request, err := o.toRequest(cmd.Flags(), argv)
-	if err != nil {
-		return err
-	}
 	backend, err := o.backend(c, request)
 	if err != nil {
 		return err

@@ -88,25 +88,35 @@ func (o *startOptions) declare(flags *pflag.FlagSet) {
 	flags.BoolVar(&o.nomad, "nomad", false, nomadUsage)
 }
 
-// open returns a client, which the caller closes. It refuses the flags that the client would ignore.
-func (o *startOptions) open(flags *pflag.FlagSet) (*client.Client, error) {
+// open returns a client, which the caller closes, and the request that the flags describe.
+// It refuses the flags that the client would ignore.
+func (o *startOptions) open(flags *pflag.FlagSet, argv []string) (c *client.Client, request policy.Request, err error) {
 	for _, name := range []string{"record", "publish"} {
 		if flags.Changed(name) {
-			return nil, fmt.Errorf("--%s is only for `paddock run`", name)
+			return nil, request, fmt.Errorf("--%s is only for `paddock run`", name)
 		}
 	}
 	if o.nomad {
 		if err := refuseOperatorFlags(flags); err != nil {
-			return nil, err
+			return nil, request, err
 		}
 		if !flags.Changed("namespace") {
 			o.request.Namespace = cmp.Or(os.Getenv("NOMAD_NAMESPACE"), o.request.Namespace)
 		}
 	}
 	if _, err := policy.Load(o.policyPath); err != nil {
-		return nil, err
+		return nil, request, err
 	}
-	return openClient(o.nomad, o.placement, o.host, o.policyPath)
+	c, err = openClient(o.nomad, o.placement, o.host, o.policyPath)
+	if err != nil {
+		return nil, request, err
+	}
+	request, err = o.toRequest(flags, argv)
+	if err != nil {
+		c.Close()
+		return nil, request, err
+	}
+	return c, request, nil
 }
 
 func refuseOperatorFlags(flags *pflag.FlagSet) error {

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/policy"
 )
 
 // maxForks bounds one command.
@@ -68,10 +69,11 @@ files. With no command, a fork stays up until it is stopped or reaches a limit.`
 }
 
 func (o *forkOptions) fork(ctx context.Context, box *client.Sandbox, argv []string) ([]*client.Sandbox, error) {
-	spec, err := box.ForkSpec(ctx)
+	original, err := box.Describe(ctx)
 	if err != nil {
 		return nil, err
 	}
+	spec := client.Spec{Request: policy.RequestFor(original.Plan)}
 	spec.Spec.SnapshotDiskOnly = o.diskOnly
 	if len(argv) > 0 {
 		spec.Spec.Command, spec.Spec.Args = argv[0], argv[1:]

@@ -55,5 +55,6 @@ func (h linuxHost) decide(ctx context.Context, policyPath string, request policy
 }
 
 func (h linuxHost) batchBackend(rules *policy.Policy, request policy.Request) batch.Backend {
-	return batch.Local{Host: h.Host, Rules: rules, Request: request, Warn: warnOfCleanup}
+	n := node.Node{Host: h.Host, Policy: func() (*policy.Policy, error) { return rules, nil }}
+	return batch.Local{Node: n, Request: request, Warn: warnOfCleanup}
 }

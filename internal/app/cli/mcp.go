@@ -61,15 +61,11 @@ func (o *mcpOptions) run(ctx context.Context, flags *pflag.FlagSet, argv []strin
 	if err := o.check(flags); err != nil {
 		return err
 	}
-	c, err := o.open(flags)
+	c, request, err := o.open(flags, argv)
 	if err != nil {
 		return err
 	}
 	defer c.Close()
-	request, err := o.toRequest(flags, argv)
-	if err != nil {
-		return err
-	}
 	config := mcp.Config{
 		Client: c, Request: request, MaxCalls: o.maxCalls,
 		Started: func(box *client.Sandbox) { say(box.Name + " has started") },

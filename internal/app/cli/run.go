@@ -3,9 +3,9 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
 )
@@ -21,20 +21,23 @@ The exit status is the command's, or 124 for a time limit, 125 for Paddock's own
 failure or refusal, 126 and 127 as from a shell, or 128 plus a signal.`,
 		Example: "  paddock run --image python:3.13-slim --allow @pypi -- pip download requests",
 		RunE: func(cmd *cobra.Command, argv []string) error {
-			if options.wantsDetach(cmd.Flags()) {
+			flags := cmd.Flags()
+			if options.detach || options.nomad || slices.ContainsFunc([]string{"name", "node-pool", "constraint"}, flags.Changed) {
 				return options.startDetached(cmd, argv)
 			}
 			host, err := options.host.open()
 			if err != nil {
 				return err
 			}
-			request, err := options.toRequest(cmd.Flags(), argv)
+			request, err := options.toRequest(flags, argv)
 			if err != nil {
 				return err
 			}
 			return host.runAttached(cmd.Context(), &options.runOptions, request)
 		},
 	}
+	cmd.Flags().BoolVarP(&options.detach, "detach", "d", false, "print the sandbox's name and leave it running; with no command it only waits for exec")
+	cmd.Flags().StringVar(&options.name, "name", "", "call a detached sandbox `NAME`")
 	options.declare(cmd.Flags())
 	return cmd
 }
@@ -44,16 +47,6 @@ type detachOptions struct {
 	startOptions
 	detach bool
 	name   string
-}
-
-func (o *detachOptions) declare(flags *pflag.FlagSet) {
-	flags.BoolVarP(&o.detach, "detach", "d", false, "print the sandbox's name and leave it running; with no command it only waits for exec")
-	flags.StringVar(&o.name, "name", "", "call a detached sandbox `NAME`")
-	o.startOptions.declare(flags)
-}
-
-func (o *detachOptions) wantsDetach(flags *pflag.FlagSet) bool {
-	return o.detach || o.nomad || flags.Changed("name") || flags.Changed("node-pool") || flags.Changed("constraint")
 }
 
 func (o *detachOptions) startDetached(cmd *cobra.Command, argv []string) error {
@@ -68,15 +61,11 @@ func (o *detachOptions) startDetached(cmd *cobra.Command, argv []string) error {
 	case o.publish != nil:
 		return errors.New("--publish cannot go with --detach: reach a port with `paddock forward`")
 	}
-	c, err := o.open(cmd.Flags())
+	c, request, err := o.open(cmd.Flags(), argv)
 	if err != nil {
 		return err
 	}
 	defer c.Close()
-	request, err := o.toRequest(cmd.Flags(), argv)
-	if err != nil {
-		return err
-	}
 	ctx, stop := untilInterrupted(cmd.Context())
 	defer stop()
 	box, err := c.Start(ctx, client.Spec{Name: o.name, Request: request})

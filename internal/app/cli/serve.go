@@ -6,11 +6,8 @@ import (
 	"sync"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
-	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/app/e2b"
-	"github.com/paddock-sandbox/paddock/internal/client"
 )
 
 // serveTimeout is the timeout of a server's sandboxes when there is no policy to set one.
@@ -34,31 +31,7 @@ func serveCommand() *cobra.Command {
 With --image, run's flags describe the template "base". They also apply when a caller
 names an image. Sandboxes outlive the server, and the next one finds them.`,
 		Example: "  paddock serve --api-key-file keys --image python:3.13 --allow @pypi --warm 4",
-		RunE: func(cmd *cobra.Command, argv []string) error {
-			keys, err := o.listen.keys()
-			if err != nil {
-				return err
-			}
-			c, err := o.open(cmd.Flags())
-			if err != nil {
-				return err
-			}
-			defer c.Close()
-			config, err := o.config(cmd.Flags(), argv, c, keys)
-			if err != nil {
-				return err
-			}
-			server, err := e2b.New(cmd.Context(), config)
-			if err != nil {
-				return err
-			}
-			var running sync.WaitGroup
-			defer running.Wait()
-			ctx, cancel := context.WithCancel(cmd.Context())
-			defer cancel()
-			running.Go(func() { server.Run(ctx) })
-			return o.listen.serve(ctx, server)
-		},
+		RunE:    o.run,
 	}
 	flags := cmd.Flags()
 	o.listen.declare(flags, "127.0.0.1:4680")
@@ -70,11 +43,16 @@ names an image. Sandboxes outlive the server, and the next one finds them.`,
 	return cmd
 }
 
-func (o *serveOptions) config(flags *pflag.FlagSet, argv []string, c *client.Client, keys apikey.Keys) (e2b.Config, error) {
-	base, err := o.toRequest(flags, argv)
+func (o *serveOptions) run(cmd *cobra.Command, argv []string) error {
+	keys, err := o.listen.keys()
 	if err != nil {
-		return e2b.Config{}, err
+		return err
 	}
+	c, base, err := o.open(cmd.Flags(), argv)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
 	if !o.nomad && o.policyPath == "" {
 		base.Spec.Limits.Timeout = cmp.Or(base.Spec.Limits.Timeout, serveTimeout)
 	}
@@ -83,7 +61,17 @@ func (o *serveOptions) config(flags *pflag.FlagSet, argv []string, c *client.Cli
 	}
 	templates, err := e2b.LoadTemplates(o.templates, base, o.warm)
 	if err != nil {
-		return e2b.Config{}, err
+		return err
 	}
-	return e2b.Config{Client: c, Keys: keys, Base: base, Templates: templates, Domain: o.domain, Log: newLog()}, nil
+	server, err := e2b.New(cmd.Context(), e2b.Config{Client: c, Keys: keys, Base: base, Templates: templates, Domain: o.domain, Log: newLog()})
+	if err != nil {
+		return err
+	}
+
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, cancel := context.WithCancel(cmd.Context())
+	defer cancel()
+	running.Go(func() { server.Run(ctx) })
+	return o.listen.serve(ctx, server)
 }

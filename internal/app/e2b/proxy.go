@@ -111,14 +111,10 @@ func (s *Server) authenticate(r *http.Request, id string, forEnvd bool) (*apikey
 			}
 		}
 	}
-	return nil, "", errNoToken(forEnvd)
-}
-
-func errNoToken(forEnvd bool) error {
 	if forEnvd {
-		return errorf(http.StatusUnauthorized, "this needs the sandbox's access token in %s, or for a file a signature that has not expired", headerAccessToken)
+		return nil, "", errorf(http.StatusUnauthorized, "this needs the sandbox's access token in %s, or for a file a signature that has not expired", headerAccessToken)
 	}
-	return errorf(http.StatusUnauthorized, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
+	return nil, "", errorf(http.StatusUnauthorized, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
 }
 
 // portProxy serves one request, or WebSocket, from a port in a sandbox.

@@ -94,9 +94,9 @@ func (s *Server) verify(c *call, box *sandbox) error {
 // A tail keeps the end of what is written to it.
 type tail []byte
 
-func (box *tail) Write(p []byte) (int, error) {
-	*box = append(*box, p...)
-	*box = (*box)[max(0, len(*box)-maxVerifierOutput):]
+func (t *tail) Write(p []byte) (int, error) {
+	*t = append(*t, p...)
+	*t = (*t)[max(0, len(*t)-maxVerifierOutput):]
 	return len(p), nil
 }
 

@@ -31,7 +31,7 @@ func (c *clipBuffer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// take returns what was kept as text, and empties the clip.
+// take returns what was kept as text, and empties the buffer.
 func (c *clipBuffer) take() string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -38,7 +38,7 @@ func (c call) runCommand(ctx context.Context, args commandArgs) (*mcp.CallToolRe
 	ctx, cancel := args.limit(ctx, 0)
 	defer cancel()
 	var output clipBuffer
-	exit, err := c.box.Exec(ctx, command, process.IO{Stdout: &output, Stderr: &output})
+	exit, err := c.guest.Run(ctx, command, process.IO{Stdout: &output, Stderr: &output})
 	switch {
 	case errors.Is(err, errTimeout):
 		return failure(annotate(output.take(), "killed after %s: raise timeout_seconds, or use background", args.timeout())), nil

@@ -128,7 +128,7 @@ func sleep(ctx context.Context) error {
 	}
 }
 
-// A foundLine is the error with which a finder stops its writer.
+// A foundLine is the error with which a lineMatcher stops its writer.
 type foundLine string
 
 func (l foundLine) Error() string { return string(l) }

@@ -3,7 +3,6 @@ package nodeinit
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -44,12 +43,7 @@ func (n *newFiles) create(path string, put func() error) error {
 }
 
 func (n *newFiles) write(path string, mode fs.FileMode, content []byte) error {
-	return n.create(path, func() error {
-		return atomicfile.Write(path, mode, func(w io.Writer) error {
-			_, err := w.Write(content)
-			return err
-		})
-	})
+	return n.create(path, func() error { return atomicfile.WriteFile(path, content, mode) })
 }
 
 func (n *newFiles) undo() error {

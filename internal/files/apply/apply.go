@@ -83,16 +83,13 @@ func (p Patch) Apply(ctx context.Context, o Options) error {
 }
 
 func (r repo) base(o Options) (string, error) {
-	resolve := func(name string) (string, error) {
-		return r.git(nil, "rev-parse", "--verify", "--quiet", "--end-of-options", name+"^{commit}")
-	}
 	name, problem := "HEAD", "the repository has no commit yet"
 	if o.Base != "" {
 		name, problem = o.Base, fmt.Sprintf("the repository has no commit %s", o.Base)
 	} else if workspace.IsCommit(o.Commit) {
 		name, problem = o.Commit, fmt.Sprintf("the workspace started from commit %s, which the repository lacks: fetch it, or try --base HEAD", o.Commit)
 	}
-	base, err := resolve(name)
+	base, err := r.git(nil, "rev-parse", "--verify", "--quiet", "--end-of-options", name+"^{commit}")
 	if err != nil {
 		return "", errors.New(problem)
 	}

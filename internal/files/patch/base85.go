@@ -65,25 +65,21 @@ type lineDecoder struct {
 	done bool
 }
 
-func (d *lineDecoder) Read(p []byte) (int, error) {
-	if len(d.rest) == 0 && !d.done {
+func (d *lineDecoder) Read(p []byte) (n int, err error) {
+	if d.done {
+		return 0, io.EOF
+	}
+	if len(d.rest) == 0 {
 		line := d.r.nextLine()
 		if line == "\n" {
 			d.done = true
 			return 0, io.EOF
 		}
-		data, err := decodeLine(line)
-		if err != nil {
-			return 0, err
-		}
-		d.rest = data
+		d.rest, err = decodeLine(line)
 	}
-	if d.done {
-		return 0, io.EOF
-	}
-	n := copy(p, d.rest)
+	n = copy(p, d.rest)
 	d.rest = d.rest[n:]
-	return n, nil
+	return n, err
 }
 
 func decodeLine(line string) ([]byte, error) {

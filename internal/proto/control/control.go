@@ -9,6 +9,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // Command is reserved in `nomad alloc exec`: nothing runs, and its input and output
@@ -50,4 +51,38 @@ type StopRequest struct {
 type ExecRequest struct {
 	Argv []string `json:"argv"`
 	TTY  bool     `json:"tty"`
+}
+
+// The operations on a running sandbox's workspace. Diff answers with its changes so far, as a
+// patch. Verify judges them in a fresh sandbox, one at a time, and answers with the output.
+const (
+	Diff   wire.Download[wire.None, summary.Changes]     = "diff"
+	Verify wire.Download[VerifyRequest, summary.Verdict] = "verify"
+)
+
+// A VerifyRequest chooses a verifier.
+type VerifyRequest struct {
+	// Verifier replaces the plan's, unless it is nil. Its files must be inline, and the
+	// request must fit in a frame.
+	Verifier *plan.VerifierSpec `json:"verifier,omitempty"`
+}
+
+// Denials says what the sandbox was denied, and which limits it reached, after a place
+// in its audit log.
+const Denials wire.Op[LogPosition, DenialReport] = "refusals"
+
+// A LogPosition is a place between two lines of an audit log. The zero value is the start.
+type LogPosition struct {
+	Offset int64  `json:"offset"`
+	Seq    uint64 `json:"seq"`
+	Head   string `json:"head"` // the hash of the line before
+}
+
+// A DenialReport is a short account of denials.
+type DenialReport struct {
+	// Lines are printable and distinct. More counts the events that did not fit.
+	Lines []string `json:"lines,omitempty"`
+	More  int      `json:"more,omitempty"`
+	// Next is where to go on from.
+	Next LogPosition `json:"next"`
 }

@@ -15,7 +15,7 @@ import (
 
 // A Conn is a connection to a port in a sandbox. It has no deadlines: close it instead.
 type Conn struct {
-	*download
+	io.ReadCloser
 	input io.WriteCloser
 	port  uint16
 }
@@ -31,7 +31,7 @@ func (c Client) Dial(ctx context.Context, port uint16) (*Conn, error) {
 	}
 	s.stop()
 	s.ctx = context.Background()
-	return &Conn{s.download(), s.Writer(wire.Stdin), port}, nil
+	return &Conn{s, s.Writer(wire.Stdin), port}, nil
 }
 
 func (c *Conn) Write(p []byte) (int, error) { return c.input.Write(p) }
@@ -91,7 +91,7 @@ func ServeConn(s *wire.Stream, conn *net.TCPConn) error {
 			_ = conn.CloseWrite()
 		}
 		close(sent)
-		AwaitHangUp(s)
+		s.AwaitHangUp()
 		_ = conn.Close()
 		_ = s.Close()
 	}()
@@ -102,13 +102,4 @@ func ServeConn(s *wire.Stream, conn *net.TCPConn) error {
 	err := output.Close()
 	<-sent
 	return err
-}
-
-// AwaitHangUp discards what the peer sends until the stream ends.
-func AwaitHangUp(s *wire.Stream) {
-	for {
-		if _, _, err := s.ReadFrame(); err != nil {
-			return
-		}
-	}
 }

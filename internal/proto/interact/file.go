@@ -130,7 +130,7 @@ func (c Client) Read(ctx context.Context, p Path, offset int64) (io.ReadCloser, 
 	if err != nil {
 		return nil, info, err
 	}
-	return s.download(), info, nil
+	return s, info, nil
 }
 
 // Pack returns a tar archive of a file or a directory, whose names start with p's last
@@ -140,7 +140,7 @@ func (c Client) Pack(ctx context.Context, p Path) (io.ReadCloser, FileInfo, erro
 	if err != nil {
 		return nil, info, err
 	}
-	return s.download(), info, nil
+	return s, info, nil
 }
 
 // Write creates or overwrites a regular file, and makes its parents.

@@ -99,8 +99,9 @@ func call[Request, Response any](ctx context.Context, c Client, op wire.Op[Reque
 // A stream is closed at the end of its context.
 type stream struct {
 	*wire.Stream
-	ctx  context.Context
-	stop func() bool
+	ctx    context.Context
+	stop   func() bool
+	stdout io.Reader
 }
 
 func open[Request, Response any](ctx context.Context, c Client, op wire.Op[Request, Response], req Request) (Response, *stream, error) {
@@ -112,7 +113,7 @@ func open[Request, Response any](ctx context.Context, c Client, op wire.Op[Reque
 	if err != nil {
 		return resp, nil, err
 	}
-	return resp, &stream{s, ctx, context.AfterFunc(ctx, func() { _ = s.Close() })}, nil
+	return resp, &stream{s, ctx, context.AfterFunc(ctx, func() { _ = s.Close() }), s.Reader(wire.Stdout)}, nil
 }
 
 func (s *stream) Close() error {
@@ -136,16 +137,8 @@ func (s *stream) receive(v any) error {
 	return s.cause(err)
 }
 
-// A download is the Stdout frames of a stream.
-type download struct {
-	io.Closer
-	s      *stream
-	frames io.Reader
-}
-
-func (s *stream) download() *download { return &download{s, s, s.Reader(wire.Stdout)} }
-
-func (d *download) Read(p []byte) (int, error) {
-	n, err := d.frames.Read(p)
-	return n, d.s.cause(err)
+// Read reads the stream's Stdout frames.
+func (s *stream) Read(p []byte) (int, error) {
+	n, err := s.stdout.Read(p)
+	return n, s.cause(err)
 }

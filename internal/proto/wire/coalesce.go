@@ -15,9 +15,7 @@ const closeTimeout = time.Second
 // share few system calls. A write returns before it is sent, so this is no use to a
 // process that may exit right after its last write.
 func Coalesce(conn io.ReadWriteCloser) io.ReadWriteCloser {
-	c := &coalescer{ReadWriteCloser: conn}
-	c.buffer = bufio.NewWriter(conn)
-	return c
+	return &coalescer{ReadWriteCloser: conn, buffer: bufio.NewWriter(conn)}
 }
 
 type coalescer struct {

@@ -42,23 +42,11 @@ func (d Download[Request, Summary]) Handle(m Mux, handle func(context.Context, R
 		if err := s.Send(None{}); err != nil {
 			return err
 		}
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		go func() {
-			_, _, _ = s.ReadFrame() // the caller sends nothing more, so this waits for it to hang up
-			cancel()
-			_ = s.Close()
-		}()
-
-		frames := s.Writer(Stdout)
-		buffer := bufio.NewWriterSize(frames, 64<<10)
-		summary, err := handle(ctx, req, buffer)
-		if err == nil {
-			err = buffer.Flush()
-		}
-		if err == nil {
-			err = frames.Close()
-		}
+		var summary Summary
+		err := s.SendOutput(func(w *bufio.Writer) (err error) {
+			summary, err = handle(s.UntilHangUp(ctx), req, w)
+			return err
+		})
 		if err != nil {
 			return err
 		}

@@ -1,7 +1,9 @@
 package wire
 
 import (
+	"bufio"
 	"bytes"
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -166,4 +168,38 @@ func (r *frameReader) Read(p []byte) (int, error) {
 func (s *Stream) Close() error {
 	_ = s.conn.SetDeadline(longAgo) // a yamux stream's Close only ends the sending half
 	return s.conn.Close()
+}
+
+// SendOutput sends what produce writes as Stdout frames, and ends them if it succeeds.
+func (s *Stream) SendOutput(produce func(*bufio.Writer) error) error {
+	frames := s.Writer(Stdout)
+	buffer := bufio.NewWriterSize(frames, 64<<10)
+	if err := produce(buffer); err != nil {
+		return err
+	}
+	if err := buffer.Flush(); err != nil {
+		return err
+	}
+	return frames.Close()
+}
+
+// AwaitHangUp discards what the peer sends until the stream ends.
+func (s *Stream) AwaitHangUp() {
+	for {
+		if _, _, err := s.ReadFrame(); err != nil {
+			return
+		}
+	}
+}
+
+// UntilHangUp returns a context that ends when the peer hangs up, and then closes the
+// stream so that writes to it do not block. It discards whatever the peer sends.
+func (s *Stream) UntilHangUp(ctx context.Context) context.Context {
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		s.AwaitHangUp()
+		cancel()
+		_ = s.Close()
+	}()
+	return ctx
 }

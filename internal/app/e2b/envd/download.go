@@ -1,7 +1,6 @@
 package envd
 
 import (
-	"context"
 	"io"
 	"mime"
 	"net/http"
@@ -39,7 +38,9 @@ func (h Handler) download(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Cache-Control", "no-store")
 	if ranges := r.Header.Get("Range"); ranges != "" && !strings.Contains(ranges, ",") {
 		_ = content.Close()
-		part := &seeker{open: h.opener(r.Context(), file), size: info.Size}
+		part := &seeker{size: info.Size, open: func(offset int64) (io.ReadCloser, interact.FileInfo, error) {
+			return h.Guest.Read(r.Context(), file, offset)
+		}}
 		defer part.close()
 		http.ServeContent(w, r, "", info.Modified, part)
 		return
@@ -53,16 +54,9 @@ func (h Handler) download(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (h Handler) opener(ctx context.Context, file interact.Path) func(int64) (io.ReadCloser, error) {
-	return func(offset int64) (io.ReadCloser, error) {
-		content, _, err := h.Guest.Read(ctx, file, offset)
-		return content, err
-	}
-}
-
 // A seeker opens a file where it is first read.
 type seeker struct {
-	open         func(offset int64) (io.ReadCloser, error)
+	open         func(offset int64) (io.ReadCloser, interact.FileInfo, error)
 	size, offset int64
 	content      io.ReadCloser
 }
@@ -75,7 +69,7 @@ func (s *seeker) Seek(offset int64, whence int) (int64, error) {
 
 func (s *seeker) Read(p []byte) (n int, err error) {
 	if s.content == nil {
-		s.content, err = s.open(s.offset)
+		s.content, _, err = s.open(s.offset)
 		if err != nil {
 			return 0, err
 		}

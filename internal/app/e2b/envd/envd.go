@@ -4,7 +4,6 @@
 package envd
 
 import (
-	"context"
 	"net/http"
 	"strings"
 
@@ -33,9 +32,7 @@ type call struct {
 	user   string
 }
 
-type callKey struct{}
-
-var procedures = map[string]func(procedure string) http.Handler{
+var procedures = map[string]func(c call, procedure string) http.Handler{
 	"/process.Process/Start":       streaming(call.start),
 	"/process.Process/Connect":     streaming(call.connect),
 	"/process.Process/List":        unary(call.list),
@@ -59,8 +56,7 @@ var procedures = map[string]func(procedure string) http.Handler{
 func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	path := r.URL.Path
 	if handler, ok := procedures[path]; ok {
-		ctx := context.WithValue(r.Context(), callKey{}, call{h, r.Header, userOf(r)})
-		handler(path).ServeHTTP(w, r.WithContext(ctx))
+		handler(call{h, r.Header, userOf(r)}, path).ServeHTTP(w, r)
 		return
 	}
 	switch r.Method + " " + path {

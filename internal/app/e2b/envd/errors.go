@@ -1,6 +1,7 @@
 package envd
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,60 +14,43 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// statusOf returns the HTTP status by which the SDKs choose the right exception.
-func statusOf(err error) int {
-	code := wire.CodeOf(err)
-	switch code {
-	case wire.NotFound:
-		return http.StatusNotFound
-	case wire.Exists:
-		return http.StatusConflict
-	case wire.Permission, wire.Denied:
-		return http.StatusForbidden
-	case wire.Invalid, wire.UnknownUser, wire.NoCommand, wire.CannotRun:
-		return http.StatusBadRequest
-	case wire.Limit:
-		return http.StatusTooManyRequests
-	case wire.NoSpace:
-		return http.StatusInsufficientStorage
-	case wire.Ended:
-		return http.StatusBadGateway
-	}
-	if wire.IsRemote(err) || code != "" {
-		return http.StatusInternalServerError
-	}
-	return http.StatusBadGateway
+// statuses are those by which the SDKs choose the right exception.
+var statuses = map[wire.Code]int{
+	wire.NotFound:    http.StatusNotFound,
+	wire.Exists:      http.StatusConflict,
+	wire.Permission:  http.StatusForbidden,
+	wire.Denied:      http.StatusForbidden,
+	wire.Invalid:     http.StatusBadRequest,
+	wire.UnknownUser: http.StatusBadRequest,
+	wire.NoCommand:   http.StatusBadRequest,
+	wire.CannotRun:   http.StatusBadRequest,
+	wire.Limit:       http.StatusTooManyRequests,
+	wire.NoSpace:     http.StatusInsufficientStorage,
 }
 
-func codeOf(status int) connect.Code {
-	switch status {
-	case http.StatusBadRequest:
-		return connect.CodeInvalidArgument
-	case http.StatusUnauthorized:
-		return connect.CodeUnauthenticated
-	case http.StatusForbidden:
-		return connect.CodePermissionDenied
-	case http.StatusNotFound:
-		return connect.CodeNotFound
-	case http.StatusConflict:
-		return connect.CodeAlreadyExists
-	case http.StatusRequestEntityTooLarge, http.StatusTooManyRequests, http.StatusInsufficientStorage:
-		return connect.CodeResourceExhausted
-	case http.StatusNotImplemented:
-		return connect.CodeUnimplemented
-	case http.StatusBadGateway, http.StatusServiceUnavailable:
-		return connect.CodeUnavailable
-	}
-	return connect.CodeInternal
+var connectCodes = map[int]connect.Code{
+	http.StatusBadRequest:            connect.CodeInvalidArgument,
+	http.StatusUnauthorized:          connect.CodeUnauthenticated,
+	http.StatusForbidden:             connect.CodePermissionDenied,
+	http.StatusNotFound:              connect.CodeNotFound,
+	http.StatusConflict:              connect.CodeAlreadyExists,
+	http.StatusRequestEntityTooLarge: connect.CodeResourceExhausted,
+	http.StatusTooManyRequests:       connect.CodeResourceExhausted,
+	http.StatusInsufficientStorage:   connect.CodeResourceExhausted,
+	http.StatusNotImplemented:        connect.CodeUnimplemented,
+	http.StatusBadGateway:            connect.CodeUnavailable,
+	http.StatusServiceUnavailable:    connect.CodeUnavailable,
 }
+
+func codeOf(status int) connect.Code { return cmp.Or(connectCodes[status], connect.CodeInternal) }
 
 // explain returns the status of an operation's error, and the error to show.
 func explain(err error) (int, error) {
-	status := statusOf(err)
-	if status == http.StatusBadGateway {
-		err = fmt.Errorf("the connection to the sandbox was lost: %w", err)
+	code := wire.CodeOf(err)
+	if code == wire.Ended || code == "" && !wire.IsRemote(err) {
+		return http.StatusBadGateway, fmt.Errorf("the connection to the sandbox was lost: %w", err)
 	}
-	return status, err
+	return cmp.Or(statuses[code], http.StatusInternalServerError), err
 }
 
 func rpcError(err error) error {

@@ -44,29 +44,27 @@ func (strictJSON) Unmarshal(data []byte, message any) error {
 	return nil
 }
 
-func callOf(ctx context.Context) call { return ctx.Value(callKey{}).(call) }
-
-func unary[Request, Response any](handle func(call, context.Context, *Request) (*Response, error)) func(string) http.Handler {
-	return func(procedure string) http.Handler {
+func unary[Request, Response any](handle func(call, context.Context, *Request) (*Response, error)) func(call, string) http.Handler {
+	return func(c call, procedure string) http.Handler {
 		return connect.NewUnaryHandlerSimple(procedure, func(ctx context.Context, req *Request) (*Response, error) {
-			resp, err := handle(callOf(ctx), ctx, req)
+			resp, err := handle(c, ctx, req)
 			return resp, rpcError(err)
 		}, options)
 	}
 }
 
-func streaming[Request, Response any](handle func(call, context.Context, *Request, *sender[Response]) error) func(string) http.Handler {
-	return func(procedure string) http.Handler {
+func streaming[Request, Response any](handle func(call, context.Context, *Request, *sender[Response]) error) func(call, string) http.Handler {
+	return func(c call, procedure string) http.Handler {
 		return connect.NewServerStreamHandlerSimple(procedure, func(ctx context.Context, req *Request, s *connect.ServerStream[Response]) error {
-			return rpcError(handle(callOf(ctx), ctx, req, &sender[Response]{stream: s}))
+			return rpcError(handle(c, ctx, req, &sender[Response]{stream: s}))
 		}, options)
 	}
 }
 
-func receiving[Request, Response any](handle func(call, context.Context, *connect.ClientStream[Request]) (*Response, error)) func(string) http.Handler {
-	return func(procedure string) http.Handler {
+func receiving[Request, Response any](handle func(call, context.Context, *connect.ClientStream[Request]) (*Response, error)) func(call, string) http.Handler {
+	return func(c call, procedure string) http.Handler {
 		return connect.NewClientStreamHandlerSimple(procedure, func(ctx context.Context, s *connect.ClientStream[Request]) (*Response, error) {
-			resp, err := handle(callOf(ctx), ctx, s)
+			resp, err := handle(c, ctx, s)
 			return resp, rpcError(err)
 		}, options)
 	}
