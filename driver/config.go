@@ -11,8 +11,8 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// nodeSettings is the machine as the operator and Nomad describe it. It never changes.
-type nodeSettings struct {
+// A configuredNode is the node as the operator and Nomad describe it. It never changes.
+type configuredNode struct {
 	*service.Service
 	coreMHz float64 // zero if Nomad has not said
 }
@@ -37,8 +37,8 @@ func (d *driver) SetConfig(_ context.Context, req *pb.SetConfigRequest) (*pb.Set
 	if err != nil {
 		return nil, err
 	}
-	s.Quota, s.Forbidden = &d.quota, d.agent.endpoints
-	d.node.Store(&nodeSettings{s, coreMHz(req.GetNomadConfig().GetDriver().GetTopology())})
+	s.Quota, s.Forbidden = &d.quota, d.nomadPorts.refreshedEndpoints
+	d.node.Store(&configuredNode{s, coreMHz(req.GetNomadConfig().GetDriver().GetTopology())})
 	return &pb.SetConfigResponse{}, nil
 }
 

@@ -1,8 +1,8 @@
 // Package driver is Paddock's Nomad task driver.
 //
-// The driver keeps nothing about a task in memory. A task's ID gives its
-// sandbox's, and the sandbox's supervisor holds the rest, so Nomad and the plugin
-// can stop or die at any moment.
+// A task's ID gives its sandbox's, and the sandbox's supervisor holds all that is known
+// of a running task, so Nomad and the plugin can stop or die at any moment. The only tasks
+// that the driver keeps in memory are batch workers and those whose start is in progress.
 package driver
 
 import (
@@ -37,7 +37,8 @@ func Launched() bool { return os.Getenv(handshake.MagicCookieKey) == handshake.M
 // Nothing may have been written to standard output.
 func Serve() {
 	// After an agent crashes, standard error is a broken pipe, and the next agent
-	// expects to find the plugin alive. Ignoring the signal would be inherited.
+	// expects to find the plugin alive. The signal is caught and not ignored, because
+	// child processes would inherit an ignored signal.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	log := hclog.New(&hclog.LoggerOptions{JSONFormat: true})
@@ -70,17 +71,17 @@ type driver struct {
 	pb.UnimplementedBasePluginServer
 	pb.UnimplementedDriverServer
 
-	log     hclog.Logger
-	node    atomic.Pointer[nodeSettings] // set before any call about a task
-	agent   agentPorts
-	quota   node.Quota
-	starts  startLocks
-	workers workers
-	events  chan *pb.TaskEvent
+	log        hclog.Logger
+	node       atomic.Pointer[configuredNode] // set before any call about a task
+	nomadPorts nomadPorts
+	quota      node.Quota
+	starts     startLocks
+	workers    workers
+	events     chan *pb.TaskEvent
 }
 
 func newDriver(log hclog.Logger) *driver {
-	return &driver{log: log, agent: agentPorts{pid: os.Getppid()}, events: make(chan *pb.TaskEvent, eventBacklog)}
+	return &driver{log: log, nomadPorts: nomadPorts{pid: os.Getppid()}, events: make(chan *pb.TaskEvent, eventBacklog)}
 }
 
 func (*driver) PluginInfo(context.Context, *pb.PluginInfoRequest) (*pb.PluginInfoResponse, error) {

@@ -28,7 +28,7 @@ func (d *driver) ExecTask(ctx context.Context, req *pb.ExecTaskRequest) (*pb.Exe
 		ctx, cancel = context.WithTimeout(ctx, timeout)
 		defer cancel()
 	}
-	var stdout, stderr head
+	var stdout, stderr cappedBuffer
 	result, err := d.exec(ctx, req.GetTaskId(), req.GetCommand(), false, process.IO{Stdout: &stdout, Stderr: &stderr})
 	if err != nil {
 		return nil, err
@@ -36,11 +36,11 @@ func (d *driver) ExecTask(ctx context.Context, req *pb.ExecTaskRequest) (*pb.Exe
 	return &pb.ExecTaskResponse{Stdout: stdout, Stderr: stderr, Result: result}, nil
 }
 
-// A head keeps the start of what is written to it.
-type head []byte
+// A cappedBuffer keeps the first maxScriptOutput bytes that are written to it.
+type cappedBuffer []byte
 
-func (h *head) Write(p []byte) (int, error) {
-	*h = append(*h, p[:min(len(p), maxScriptOutput-len(*h))]...)
+func (b *cappedBuffer) Write(p []byte) (int, error) {
+	*b = append(*b, p[:min(len(p), maxScriptOutput-len(*b))]...)
 	return len(p), nil
 }
 

@@ -39,7 +39,7 @@ func (d *driver) Fingerprint(_ *pb.FingerprintRequest, stream pb.Driver_Fingerpr
 	return nil
 }
 
-func (d *driver) reportHealth(node *nodeSettings, stream pb.Driver_FingerprintServer) {
+func (d *driver) reportHealth(node *configuredNode, stream pb.Driver_FingerprintServer) {
 	var (
 		ctx     = stream.Context()
 		began   = time.Now()
@@ -54,10 +54,10 @@ func (d *driver) reportHealth(node *nodeSettings, stream pb.Driver_FingerprintSe
 		}
 		if status != known || last == nil || time.Since(checked) >= checkInterval {
 			known, checked = status, time.Now()
-			d.agent.endpoints() // learns the agent's ports while the agent is alive
+			d.nomadPorts.refresh() // they cannot be read once the agent has gone
 			isolations := node.Health.Check(ctx, node.PermittedIsolations())
-			hold := last == nil && time.Since(began) < firstReportWait && slices.ContainsFunc(isolations, health.Status.Pending)
-			if now := node.fingerprint(status, isolations); !hold && !proto.Equal(now, last) {
+			tooEarly := last == nil && time.Since(began) < firstReportWait && slices.ContainsFunc(isolations, health.Status.Pending)
+			if now := node.fingerprint(status, isolations); !tooEarly && !proto.Equal(now, last) {
 				if err := stream.Send(now); err == nil {
 					last = now
 				}
@@ -72,7 +72,7 @@ func (d *driver) reportHealth(node *nodeSettings, stream pb.Driver_FingerprintSe
 	}
 }
 
-func (n *nodeSettings) fingerprint(rules service.PolicyStatus, isolations []health.Status) *pb.FingerprintResponse {
+func (n *configuredNode) fingerprint(rules service.PolicyStatus, isolations []health.Status) *pb.FingerprintResponse {
 	attributes := map[string]*pb.Attribute{}
 	set := func(key, value string) {
 		attributes["driver."+name+"."+key] = &pb.Attribute{Value: &pb.Attribute_StringVal{StringVal: value}}
@@ -134,7 +134,7 @@ func (n *nodeSettings) fingerprint(rules service.PolicyStatus, isolations []heal
 // summarize shortens the cause of a failed probe, which the log has whole.
 func summarize(err error) string {
 	if probe, ok := errors.AsType[*doctor.ProbeError](err); ok {
-		return fmt.Sprintf("a trial sandbox failed: %.300s. %s. The Nomad client's log has the details", probe.Cause, probe.Fix)
+		return fmt.Sprintf("a probe sandbox failed: %.300s. %s. The Nomad client's log has the details", probe.Cause, probe.Fix)
 	}
 	return err.Error()
 }

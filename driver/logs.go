@@ -30,13 +30,14 @@ type logs struct {
 // open opens both logs. Later calls return what the first did.
 func (l *logs) open(ctx context.Context) error {
 	if !l.tried {
-		l.tried, l.err = true, l.openBoth(ctx)
+		l.tried = true
+		l.err = l.openBoth(ctx)
 	}
 	return l.err
 }
 
 func (l *logs) openBoth(ctx context.Context) (err error) {
-	if err := l.mark(); errors.Is(err, fs.ErrExist) {
+	if err := l.createOpenedMarker(); errors.Is(err, fs.ErrExist) {
 		return errors.New("the plugin ended as it was starting the task, and Nomad has stopped reading this attempt's output")
 	} else if err != nil {
 		return err
@@ -49,9 +50,9 @@ func (l *logs) openBoth(ctx context.Context) (err error) {
 	return err
 }
 
-// mark creates a file, where no task sees it, that tells the next plugin that these logs
-// were opened. The error is fs.ErrExist if an earlier plugin has done so.
-func (l *logs) mark() error {
+// createOpenedMarker creates a file, where no task sees it, that tells the next plugin that
+// these logs were opened. The error is fs.ErrExist if an earlier plugin has done so.
+func (l *logs) createOpenedMarker() error {
 	root, err := os.OpenRoot(l.task.GetAllocDir())
 	if err != nil {
 		return err

@@ -12,7 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-func nodeWithPolicy(t *testing.T, text string) *nodeSettings {
+func nodeWithPolicy(t *testing.T, text string) *configuredNode {
 	file := filepath.Join(t.TempDir(), "policy.hcl")
 	must(t, os.WriteFile(file, []byte(text), 0o600))
 	d, err := configured(t, object{"policy": file, "state_dir": t.TempDir()})
@@ -29,7 +29,7 @@ func TestPolicyThatWasNeverGoodIsReportedAndNotQuoted(t *testing.T) {
 	if health.GetHealth() != pb.FingerprintResponse_UNHEALTHY || !strings.Contains(health.GetHealthDescription(), "line 2 of /") {
 		t.Errorf("the fingerprint is %v", health)
 	}
-	_, err := n.translate(t.Context(), testTask(t))
+	_, err := n.configForTask(t.Context(), testTask(t))
 	if !isRecoverable(err) {
 		t.Fatalf("a task gets %v", err)
 	}
@@ -53,7 +53,7 @@ func TestVolumesStayWithinTheListedPath(t *testing.T) {
 	} {
 		task := testTask(t)
 		task.Mounts = []*pb.Mount{{HostPath: listed + below, TaskPath: "/data", Readonly: true}}
-		config, err := n.translate(t.Context(), task)
+		config, err := n.configForTask(t.Context(), task)
 		if refusal != "" {
 			wantError(t, err, refusal)
 		} else if want := []plan.Volume{{HostPath: listed + below, Within: listed, Destination: "/data"}}; err != nil || !slices.Equal(config.Plan.Volumes, want) {

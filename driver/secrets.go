@@ -11,7 +11,8 @@ import (
 
 // environment returns the variables that enter the sandbox. Nomad gives a Consul token to
 // every task that has a Consul identity, as for a template, and a job cannot turn that
-// off. So the token is dropped, under whatever name, where the others are refused.
+// off. So any variable that holds that token is left out, whereas a task whose environment
+// holds one of Nomad's other secrets is refused.
 func environment(task *pb.TaskConfig, screen *vault.Screen) map[string]string {
 	env := maps.Clone(task.GetEnv())
 	maps.DeleteFunc(env, func(name, value string) bool {
@@ -34,7 +35,7 @@ func screenTask(task *pb.TaskConfig, identity *vault.Identity) error {
 			return fmt.Errorf("refused the variable %s: %w", name, err)
 		}
 	}
-	// MessagePack holds text as it is.
+	// MessagePack does not escape strings, so the encoded config can be searched directly.
 	if err := screen.Check(task.GetMsgpackDriverConfig()); err != nil {
 		return fmt.Errorf("refused the task's config: %w", err)
 	}

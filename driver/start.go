@@ -38,16 +38,16 @@ func (d *driver) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.S
 	if err != nil {
 		return nil, startStatus(err)
 	}
-	return &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: namesOf(task)}}, nil
+	return &pb.StartTaskResponse{Handle: &pb.TaskHandle{Version: handleVersion, State: pb.TaskHandle_RUNNING, Config: identifiersOf(task)}}, nil
 }
 
-// namesOf returns only what identifies a task. Nomad stores a handle unencrypted, so that
+// identifiersOf returns only what identifies a task. Nomad stores a handle unencrypted, so that
 // must not have the environment.
-func namesOf(task *pb.TaskConfig) *pb.TaskConfig {
+func identifiersOf(task *pb.TaskConfig) *pb.TaskConfig {
 	return &pb.TaskConfig{Id: task.GetId(), Name: task.GetName(), AllocId: task.GetAllocId()}
 }
 
-func (d *driver) startSandbox(ctx context.Context, n *nodeSettings, task *pb.TaskConfig) error {
+func (d *driver) startSandbox(ctx context.Context, n *configuredNode, task *pb.TaskConfig) error {
 	logs := &logs{task: task}
 	defer logs.close()
 	// If an earlier start fails, it closes its logs. Nomad stops reading unless ours are open.
@@ -65,7 +65,7 @@ func (d *driver) startSandbox(ctx context.Context, n *nodeSettings, task *pb.Tas
 	if err != nil {
 		return err
 	}
-	go d.relayNotices(namesOf(task), box)
+	go d.relayNotices(identifiersOf(task), box)
 	return nil
 }
 
@@ -78,11 +78,11 @@ func resumeStart(ctx context.Context, box *sandbox.Sandbox) error {
 }
 
 // newSandbox has no deadline: a slow registry is no fault, and the store gives up on a silent one.
-func (d *driver) newSandbox(ctx context.Context, n *nodeSettings, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
+func (d *driver) newSandbox(ctx context.Context, n *configuredNode, task *pb.TaskConfig, logs *logs) (*sandbox.Sandbox, error) {
 	if err := n.destroyEarlierAttempts(ctx, task, logs); err != nil {
 		return nil, recoverable{err}
 	}
-	config, err := n.translate(ctx, task)
+	config, err := n.configForTask(ctx, task)
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +117,7 @@ func (d *driver) newSandbox(ctx context.Context, n *nodeSettings, task *pb.TaskC
 	return box, err
 }
 
-// recoverable marks an error that may pass.
+// recoverable marks an error that may be temporary, so that another attempt could succeed.
 type recoverable struct{ error }
 
 func (r recoverable) Unwrap() error { return r.error }
@@ -141,9 +141,10 @@ func startStatus(err error) error {
 // destroyEarlierAttempts destroys the sandboxes of a task's earlier attempts. Nomad runs one at a
 // time, so it has forgotten them: an agent that ends before it has stored a handle starts
 // the task again under a new ID. It never waited for them, so their commands never ran.
-func (n *nodeSettings) destroyEarlierAttempts(ctx context.Context, task *pb.TaskConfig, logs *logs) error {
+func (n *configuredNode) destroyEarlierAttempts(ctx context.Context, task *pb.TaskConfig, logs *logs) error {
 	for _, box := range n.SandboxesOf(task.GetAllocId(), task.GetName()) {
-		if err := logs.open(ctx); err != nil { // or they would end with this sandbox
+		// Nomad stops reading a log when its last writer closes it, and that may be this sandbox.
+		if err := logs.open(ctx); err != nil {
 			return err
 		}
 		if err := box.Destroy(ctx); err != nil {
@@ -153,8 +154,8 @@ func (n *nodeSettings) destroyEarlierAttempts(ctx context.Context, task *pb.Task
 	return nil
 }
 
-// startLocks serialises the starts of each task. A plugin that outlives its agent may
-// still be at the last agent's when the next one asks.
+// startLocks serialises the starts of each task. A plugin can outlive its agent, so a start
+// that the old agent asked for may still be running when the new agent asks for the same task.
 type startLocks struct{ byTask sync.Map }
 
 // lock calls beforeWaiting if another start holds the task's lock.

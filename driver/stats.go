@@ -27,7 +27,7 @@ func (d *driver) TaskStats(req *pb.TaskStatsRequest, stream pb.Driver_TaskStatsS
 	for {
 		usage, err := box.Usage(ctx)
 		if err != nil {
-			return nil // likewise; if not, Nomad asks again
+			return nil // the task has probably ended; if it has not, Nomad calls TaskStats again
 		}
 		now := sample{usage, time.Now()}
 		stats := &pb.TaskStats{Id: req.GetTaskId(), Timestamp: timestamppb.New(now.at), Usage: now.since(last, node.coreMHz)}
@@ -48,7 +48,7 @@ type sample struct {
 	at time.Time
 }
 
-// since gives the rates between two samples. They are zero since the zero sample.
+// since gives the rates between two samples. They are all zero if last is the zero value.
 func (s sample) since(last sample, coreMHz float64) *pb.ResourceUsage {
 	cores := func(used time.Duration) float64 {
 		if last.at.IsZero() {

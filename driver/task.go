@@ -141,7 +141,7 @@ func checkHandle(handle *pb.TaskHandle) error {
 }
 
 // open finds a task's sandbox. The error is fs.ErrNotExist if there is none.
-func (n *nodeSettings) open(taskID string) (*sandbox.Sandbox, error) {
+func (n *configuredNode) open(taskID string) (*sandbox.Sandbox, error) {
 	return n.Host.Open(sandboxID(taskID))
 }
 

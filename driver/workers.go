@@ -11,8 +11,8 @@ import (
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
-// workers are the tasks that are a batch's workers, from StartTask to DestroyTask. They
-// are the one thing that the driver keeps in memory.
+// workers are the tasks that are a batch's workers, from StartTask to DestroyTask. Unlike
+// a sandbox, a worker exists only in memory, and so ends with the plugin.
 type workers struct{ byTask sync.Map }
 
 func (ws *workers) find(taskID string) (*worker.Worker, bool) {
@@ -24,7 +24,7 @@ func (ws *workers) find(taskID string) (*worker.Worker, bool) {
 func (d *driver) startWorker(ctx context.Context, task *pb.TaskConfig, request policy.Request) error {
 	current := func() *service.Service { return d.node.Load().Service }
 	configure := func(ctx context.Context, request policy.Request) (sandbox.Config, error) {
-		return d.node.Load().configure(ctx, task, request)
+		return d.node.Load().configForRequest(ctx, task, request)
 	}
 	w, err := worker.New(ctx, current, configure, request)
 	if err != nil {

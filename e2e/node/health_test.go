@@ -64,12 +64,12 @@ func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
 
 	n := startCluster(t, cluster.Options{PluginConfig: fmt.Sprintf("kernel = %q", root)}, map[string]string{"p.hcl": permitting(plan.Namespace)}).Nomad
 	busybox := venue.Image(t, "busybox", testimage.Busybox)
-	if log := n.Log(); strings.Contains(log, "trial sandbox failed") {
+	if log := n.Log(); strings.Contains(log, "probe sandbox failed") {
 		t.Errorf("an isolation that nobody may use was probed:\n%s", log)
 	}
 
 	write(t, filepath.Join(n.Policy, "p.hcl"), permitting(plan.QEMU))
-	driver := awaitHealth(t, n, "No qemu: a trial sandbox failed")
+	driver := awaitHealth(t, n, "No qemu: a probe sandbox failed")
 	wantText(t, driver.HealthDescription, "Check the guest kernel, "+image)
 	if driver.Healthy || driver.Attributes["driver.paddock.isolations"] != "none" {
 		t.Errorf("with a broken kernel the driver is %+v", driver)

@@ -47,7 +47,7 @@ func TestNodeAdvertisesItsIsolations(t *testing.T) {
 	}
 	var ready []string
 	for _, isolation := range plan.Isolations() {
-		want, err := machine.Probe(t.Context(), isolation, host)
+		want, err := machine.Version(t.Context(), isolation, host)
 		if err == nil {
 			ready = append(ready, string(isolation))
 		} else {

@@ -59,7 +59,7 @@ func (n Node) Decide(ctx context.Context, req policy.Request) (plan.Plan, error)
 // IsolationVersion returns the version of what an isolation runs on, or says what it lacks
 // and how to get that. It is quick, and boots nothing.
 func IsolationVersion(host sandbox.Host, isolation plan.Isolation) (string, error) {
-	return machine.Probe(context.Background(), isolation, host)
+	return machine.Version(context.Background(), isolation, host)
 }
 
 // CheckIsolation returns an error if an isolation cannot run here, which names the strongest that can.

@@ -20,9 +20,10 @@ func (e *SetupError) Error() string {
 	return "the set-up failed: " + cmp.Or(e.Result.Message, fmt.Sprintf("its command exited with status %d", e.Result.ExitCode))
 }
 
-// setUp leases the result of a task's set-up command. Of all on the node who want the
-// same one, the first runs it and the rest wait.
-func setUp(ctx context.Context, host sandbox.Host, task sandbox.Config, o Options) (*snapshot.Snapshot, error) {
+// ensureSetupSnapshot opens the snapshot that a task's set-up command makes, which locks it
+// against removal until it is closed. If the node has none, the first task to ask runs the
+// set-up and the others wait.
+func ensureSetupSnapshot(ctx context.Context, host sandbox.Host, task sandbox.Config, o Options) (*snapshot.Snapshot, error) {
 	config, err := setupConfig(ctx, host, task)
 	if err != nil {
 		return nil, fmt.Errorf("set-up: %w", err)

@@ -60,7 +60,8 @@ func hashCommit(w io.Writer, config sandbox.Config) error {
 	return err
 }
 
-// machineStamp changes when an upgrade leaves saved memory of no use.
+// machineStamp identifies the VMM, Paddock and the guest kernel. After an upgrade of any of
+// them, memory that was saved before may not be restorable, so the set-up must run again.
 func machineStamp(host sandbox.Host, isolation plan.Isolation) string {
 	// If either fails, the set-up will fail too, with the reason.
 	stamp, _ := IsolationVersion(host, isolation)

@@ -64,7 +64,7 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 	}
 	defer closeBase()
 	if config.Plan.Storage.Setup != nil {
-		snap, err := setUp(ctx, n.Host, config, o)
+		snap, err := ensureSetupSnapshot(ctx, n.Host, config, o)
 		if err != nil {
 			return nil, err
 		}
@@ -86,7 +86,8 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 	return n.Host.Spawn(ctx, config, stdio)
 }
 
-// prepareBase pulls the plan's image or leases its snapshot, and notes which in config.
+// prepareBase pulls the plan's image or opens its snapshot, and notes which in config.
+// The snapshot is locked against removal until cleanUp is called.
 func prepareBase(ctx context.Context, host sandbox.Host, config *sandbox.Config, o Options) (cleanUp func(), err error) {
 	p := config.Plan
 	if p.Storage.Snapshot == "" {

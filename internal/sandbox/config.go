@@ -45,8 +45,9 @@ const (
 	// Detached sandboxes outlive their starter, and stay until they are destroyed. The
 	// command is held until [Sandbox.Release], which must come within [ReleaseWindow].
 	Detached Lifetime = "detached"
-	// Unattended sandboxes run their command at once, and outlive their starter. Nobody
-	// waits for one, so it removes all of itself but its record, which needs a RecordDir.
+	// Unattended sandboxes outlive their starter. The command is held as a detached one is,
+	// but [Host.Spawn] releases it. Nobody waits for such a sandbox, so it removes all of
+	// itself but its record, which needs a RecordDir.
 	Unattended Lifetime = "unattended"
 )
 
@@ -60,7 +61,7 @@ type Config struct {
 	// ID is unique on the host: letters, digits, hyphens and underscores.
 	ID   string `json:"id"`
 	Role Role   `json:"role"`
-	// Lifetime is stored as two flags: see [State.MarshalJSON].
+	// Lifetime is stored as two flags: see [Manifest.MarshalJSON].
 	Lifetime Lifetime          `json:"-"`
 	Labels   map[string]string `json:"labels,omitempty"`
 	Plan     plan.Plan         `json:"plan"`
@@ -83,8 +84,9 @@ type Config struct {
 	// FilesDir holds the plan's inputs, verifier files and local workspace, and no link may
 	// lead out of it. If it is empty, they may be anywhere.
 	FilesDir string `json:"files_dir,omitempty"`
-	// Withheld are more paths on the host to leave out of a local workspace: see [Config.Hidden].
-	Withheld []string `json:"withheld,omitempty"`
+	// ExtraExcludedPaths are more paths on the host to leave out of a local workspace:
+	// see [Config.ExcludedPaths].
+	ExtraExcludedPaths []string `json:"withheld,omitempty"`
 	// Evidence is the directory with the baseline and the patch that a verifier judges.
 	Evidence string `json:"evidence,omitempty"`
 

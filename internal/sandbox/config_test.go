@@ -23,7 +23,7 @@ func taskConfig() Config {
 		RecordDir: "/record", SaveAs: &control.SnapshotRequest{Name: "saved"},
 		Image: image.Image{Layers: []string{"layer"}}, From: &snapshot.Origin{Name: "base"}, Restore: "/memory",
 		Copies: []Copy{{From: "/local"}}, Files: map[string]string{"/etc/outside": "", "/work/inside": "", "relative": ""},
-		FilesDir: "/files", Withheld: []string{"/withheld"}, Evidence: "/earlier",
+		FilesDir: "/files", ExtraExcludedPaths: []string{"/withheld"}, Evidence: "/earlier",
 		Vault: vault.Config{Mount: "jwt"}, Network: "/netns", Ports: []Port{{Host: endpoint}}, Forbidden: []netip.AddrPort{endpoint},
 		CPUSet: "1", SharedCPUs: "nomad/share",
 	}
@@ -36,7 +36,7 @@ func TestEveryFieldOfADerivedConfigIsAccountedFor(t *testing.T) {
 		"Labels": {replaced, dropped}, "Plan": {replaced, replaced}, "RecordDir": {replaced, replaced}, "SaveAs": {dropped, dropped},
 		"Image": {inherited, inherited}, "From": {inherited, inherited}, "Restore": {inherited, inherited},
 		"Copies": {inherited, inherited}, "Files": {dropped, replaced}, "FilesDir": {inherited, inherited},
-		"Withheld": {replaced, inherited}, "Evidence": {dropped, replaced},
+		"ExtraExcludedPaths": {replaced, inherited}, "Evidence": {dropped, replaced},
 		"Vault": {inherited, inherited}, "Network": {inherited, inherited}, "Ports": {dropped, dropped},
 		"Forbidden": {inherited, inherited}, "CPUSet": {inherited, inherited}, "SharedCPUs": {inherited, inherited},
 	}
@@ -68,7 +68,7 @@ func TestEveryFieldOfADerivedConfigIsAccountedFor(t *testing.T) {
 func TestLifetimeIsStoredAsFlags(t *testing.T) {
 	type flags struct{ Detach, Unattended bool }
 	for lifetime, want := range map[Lifetime]flags{Attached: {}, Detached: {Detach: true}, Unattended: {true, true}} {
-		stored, err := json.Marshal(State{Config: Config{Role: Probe, Lifetime: lifetime}})
+		stored, err := json.Marshal(Manifest{Config: Config{Role: Probe, Lifetime: lifetime}})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -76,7 +76,7 @@ func TestLifetimeIsStoredAsFlags(t *testing.T) {
 		if err := json.Unmarshal(stored, &got); err != nil || got != want {
 			t.Errorf("%s is stored as %+v (%v)", lifetime, got, err)
 		}
-		var read State
+		var read Manifest
 		if err := json.Unmarshal(stored, &read); err != nil || read.Lifetime != lifetime || read.Role != Probe {
 			t.Errorf("a probe that is %s is read as a %s that is %s (%v)", lifetime, read.Role, read.Lifetime, err)
 		}
@@ -87,7 +87,7 @@ func TestAStateWithoutARoleGetsOne(t *testing.T) {
 	for stored, want := range map[string]Role{
 		`{"id": "a"}`: Task, `{"evidence": "/e"}`: Verifier, `{"labels": {"paddock.setup_for": "a"}}`: Setup, `{"id": "doctor-A"}`: Probe,
 	} {
-		var read State
+		var read Manifest
 		if err := json.Unmarshal([]byte(stored), &read); err != nil || read.Role != want {
 			t.Errorf("%s has the role %q (%v), want %q", stored, read.Role, err, want)
 		}

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"archive/tar"
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -53,9 +52,14 @@ func (c Config) OpenSource(name string) (s Source, err error) {
 	if err != nil {
 		return s, err
 	}
-	if info, err := top.Stat(); err != nil || info.Mode()&fs.ModeSymlink != 0 {
+	info, err := top.Stat()
+	if err != nil {
 		_ = top.Close()
-		return s, cmp.Or(err, fmt.Errorf("%s is a link: name the file or directory itself", first))
+		return s, err
+	}
+	if info.Mode()&fs.ModeSymlink != 0 {
+		_ = top.Close()
+		return s, fmt.Errorf("%s is a link: name the file or directory itself", first)
 	}
 	if rest == "" {
 		s.File = top

@@ -34,12 +34,12 @@ func (c Config) derive(role Role, id string, p plan.Plan) Config {
 // the result in SaveAs.
 func (c Config) ForSetup() Config {
 	setup := c.derive(Setup, NewID("setup"), c.Plan.ForSetup())
-	setup.Withheld = c.Hidden() // the task goes on with the set-up's workspace
+	setup.ExtraExcludedPaths = c.ExcludedPaths() // the task goes on with the set-up's workspace
 	if c.RecordDir != "" {
 		setup.RecordDir = filepath.Join(c.RecordDir, SetupRecordDir)
 	}
-	// Nomad's labels have the set-up removed with its allocation. The others would make
-	// it pass for the task.
+	// The set-up keeps Nomad's labels, by which the node finds and removes it once the
+	// allocation is gone. With the task's other labels it would be mistaken for the task.
 	setup.Labels = map[string]string{labelSetupFor: c.ID}
 	for name, value := range c.Labels {
 		if strings.HasPrefix(name, "nomad.") {

@@ -23,34 +23,34 @@ const (
 )
 
 // A Dir is a sandbox's directory. Its supervisor holds a lock on it for as long as
-// it lives, and the starter of an attached sandbox holds one on its state file.
+// it lives, and the starter of an attached sandbox holds one on its manifest.
 type Dir string
 
 func (d Dir) join(name string) string { return filepath.Join(string(d), name) }
 
-func (d Dir) statePath() string   { return d.join("sandbox.json") }
-func (d Dir) controlPath() string { return d.join("control.sock") }
-func (d Dir) logPath() string     { return d.join("supervisor.log") }
+func (d Dir) manifestPath() string { return d.join("sandbox.json") }
+func (d Dir) controlPath() string  { return d.join("control.sock") }
+func (d Dir) logPath() string      { return d.join("supervisor.log") }
 
 // NoticesPath returns the file of lines that are worth a task event each.
 func (d Dir) NoticesPath() string { return d.join("notices") }
 
-// ReadState returns the sandbox's state.
-func (d Dir) ReadState() (State, error) {
-	data, err := os.ReadFile(d.statePath())
+// ReadManifest returns the sandbox's manifest.
+func (d Dir) ReadManifest() (Manifest, error) {
+	data, err := os.ReadFile(d.manifestPath())
 	if err != nil {
-		return State{}, err
+		return Manifest{}, err
 	}
-	var s State
-	if err := versioned.Decode(data, stateVersion, &s); err != nil {
-		return State{}, fmt.Errorf("read %s: %w", d.statePath(), err)
+	var m Manifest
+	if err := versioned.Decode(data, manifestVersion, &m); err != nil {
+		return Manifest{}, fmt.Errorf("read %s: %w", d.manifestPath(), err)
 	}
-	return s, nil
+	return m, nil
 }
 
 // AwaitStarterExit blocks until the starter of an attached sandbox has gone.
 func (d Dir) AwaitStarterExit() error {
-	f, err := flock.BlockOpen(d.statePath(), flock.Exclusive)
+	f, err := flock.BlockOpen(d.manifestPath(), flock.Exclusive)
 	if err != nil {
 		return err
 	}
@@ -58,32 +58,33 @@ func (d Dir) AwaitStarterExit() error {
 }
 
 // CleanUp kills what is left of a sandbox, and frees its cgroup and its disk.
-func (d Dir) CleanUp(ctx context.Context, s State) error {
-	group, err := s.Cgroup()
+func (d Dir) CleanUp(ctx context.Context, m Manifest) error {
+	group, err := m.Cgroup()
 	if err == nil {
 		err = group.Remove(ctx)
 	}
 	return errors.Join(err, os.RemoveAll(d.join(DiskFile)), os.RemoveAll(d.join(SuspendedDir)))
 }
 
-// Seal ends the log, if there is one, and stores the result. That goes in the record, signed,
-// and then in d, where it shows that the sandbox ended in good order.
-func (d Dir) Seal(s State, log *record.Log, r *record.Result) error {
+// Finalize is the last step of a sandbox. It ends the log, if there is one, and seals the
+// record with the result. Then it removes d if the sandbox is unattended and the seal was
+// written. Otherwise it stores the result in d too, to show that the sandbox ended in good order.
+func (d Dir) Finalize(m Manifest, log *record.Log, r *record.Result) error {
 	r.EndedAt = time.Now().UTC()
 	var logErr error
 	if log != nil {
 		logErr = log.End(r)
 	}
-	key, sealErr := s.Host.Key()
+	key, sealErr := m.Host.Key()
 	if sealErr == nil {
-		sealErr = record.Seal(s.RecordDir, *r, key)
+		sealErr = record.Seal(m.RecordDir, *r, key)
 	}
 	if err := errors.Join(logErr, sealErr); err != nil {
 		r.Note("the record is incomplete: " + err.Error())
-	} else if s.RecordDir == string(d) {
+	} else if m.RecordDir == string(d) {
 		return nil
 	}
-	if s.Lifetime == Unattended && sealErr == nil {
+	if m.Lifetime == Unattended && sealErr == nil {
 		return d.Remove()
 	}
 	if err := record.WriteResult(string(d), *r); err != nil {
@@ -92,10 +93,10 @@ func (d Dir) Seal(s State, log *record.Log, r *record.Result) error {
 	return nil
 }
 
-// Remove deletes the directory. The state goes first, so that nobody takes what
+// Remove deletes the directory. The manifest goes first, so that nobody takes what
 // remains for a sandbox that was lost.
 func (d Dir) Remove() error {
-	if err := os.RemoveAll(d.statePath()); err != nil {
+	if err := os.RemoveAll(d.manifestPath()); err != nil {
 		return err
 	}
 	return os.RemoveAll(string(d))
@@ -119,8 +120,8 @@ func (d Dir) create() (owner *os.File, err error) {
 	return tryLock(string(d))
 }
 
-func (d Dir) hasState() bool {
-	_, err := os.Stat(d.statePath())
+func (d Dir) hasManifest() bool {
+	_, err := os.Stat(d.manifestPath())
 	return !errors.Is(err, fs.ErrNotExist)
 }
 

@@ -49,8 +49,8 @@ func (h Host) path(elem ...string) string {
 	return filepath.Join(dir, filepath.Join(elem...))
 }
 
-// BootDir returns the cache of kernels, initramfs files and embedded programs.
-func (h Host) BootDir() string { return h.path("boot") }
+// KernelCacheDir returns the cache of kernels, initramfs files and embedded programs.
+func (h Host) KernelCacheDir() string { return h.path("boot") }
 
 // ImagesDir returns the directory of the store of images.
 func (h Host) ImagesDir() string { return h.path("images") }
@@ -91,8 +91,8 @@ func (h Host) Images() (*image.Store, error) {
 	return store, nil
 }
 
-// KeptDir returns the directory for the records of unattended sandboxes.
-func (h Host) KeptDir() string { return h.path("kept") }
+// UnattendedRecordsDir returns the directory for the records of unattended sandboxes.
+func (h Host) UnattendedRecordsDir() string { return h.path("kept") }
 
 // Key returns the key that seals the host's records, which is made on first use.
 func (h Host) Key() (record.Key, error) { return record.LoadKey(h.path("node.key")) }
@@ -113,11 +113,11 @@ func (h Host) Open(id string) (*Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	state, err := dir.ReadState()
+	manifest, err := dir.ReadManifest()
 	if err != nil {
 		return nil, err
 	}
-	return &Sandbox{dir: dir, state: state}, nil
+	return &Sandbox{dir: dir, manifest: manifest}, nil
 }
 
 // List returns the sandboxes that have not been destroyed. It goes on past those

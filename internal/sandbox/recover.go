@@ -25,7 +25,7 @@ func (s *Sandbox) finalResult(ctx context.Context) (record.Result, error) {
 	}
 	result, err := record.ReadResult(string(s.dir))
 	if errors.Is(err, fs.ErrNotExist) {
-		if _, err := s.dir.ReadState(); err != nil {
+		if _, err := s.dir.ReadManifest(); err != nil {
 			return record.Result{}, err
 		}
 		result = s.recoverLost(ctx)
@@ -38,7 +38,7 @@ func (s *Sandbox) finalResult(ctx context.Context) (record.Result, error) {
 
 // recoverLost cleans up after a supervisor that died, and gives the sandbox a result.
 func (s *Sandbox) recoverLost(ctx context.Context) record.Result {
-	result := s.state.NewResult()
+	result := s.manifest.NewResult()
 	if s.dir.readOutcome(&result) {
 		result.Note("the sandbox's supervisor could store no more of the result than the outcome")
 	} else {
@@ -49,28 +49,29 @@ func (s *Sandbox) recoverLost(ctx context.Context) record.Result {
 		firstLine, _, _ := bytes.Cut(log, []byte("\n"))
 		result.Note(string(firstLine))
 	}
-	cleanUpErr := s.dir.CleanUp(ctx, s.state)
+	cleanUpErr := s.dir.CleanUp(ctx, s.manifest)
 	if err := errors.Join(cleanUpErr, ebpf.SweepAudits()); err != nil {
 		result.Note(err.Error())
 	}
 	// Errors from here on are ignored, since the caller gets the result either way.
-	_, _ = record.Read(s.state.RecordDir, func(e record.Event) {
+	_, _ = record.Read(s.manifest.RecordDir, func(e record.Event) {
 		if e.Type == record.TypeStart {
 			result.StartedAt = e.Time
 		}
 	})
-	if sealed, err := record.ReadResult(s.state.RecordDir); err == nil {
+	if sealed, err := record.ReadResult(s.manifest.RecordDir); err == nil {
 		return sealed // the supervisor died just after it sealed the record
 	}
 	result.SealedLate = true
 	result.Note("the record was ended and sealed afterwards")
-	log, _ := record.OpenLog(s.state.RecordDir)
-	_ = s.dir.Seal(s.state, log, &result)
+	log, _ := record.OpenLog(s.manifest.RecordDir)
+	_ = s.dir.Finalize(s.manifest, log, &result)
 	return result
 }
 
 // outcomePath names a symbolic link whose text is the outcome of a sandbox whose disk had
-// no room for a result. So short a link needs no block. Its name is part of the format.
+// no room for a result. The text of a short link is kept in its inode, so it can be written
+// on a full disk. The link's name is part of the stored format.
 func (d Dir) outcomePath() string { return d.join("epitaph") }
 
 func (d Dir) writeOutcome(r record.Result) error {

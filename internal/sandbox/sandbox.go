@@ -26,30 +26,30 @@ var ErrEnded = wire.Ended.Errorf("the sandbox has ended")
 // A Sandbox is a handle on one sandbox. It is safe for concurrent use, and any
 // number of processes may have handles on the same one.
 type Sandbox struct {
-	dir   Dir
-	state State
+	dir      Dir
+	manifest Manifest
 	// result is kept so that Wait can return it after a concurrent Destroy.
 	result atomic.Pointer[record.Result]
 
 	// These are set only in the process that started the sandbox.
-	starterLock *os.File      // on the state file of an attached sandbox
+	starterLock *os.File      // on the manifest of an attached sandbox
 	reaped      chan struct{} // closed when the supervisor's process has been waited for
 }
 
 // ID returns the sandbox's ID.
-func (s *Sandbox) ID() string { return s.state.ID }
+func (s *Sandbox) ID() string { return s.manifest.ID }
 
 // Labels returns the labels it was started with.
-func (s *Sandbox) Labels() map[string]string { return s.state.Labels }
+func (s *Sandbox) Labels() map[string]string { return s.manifest.Labels }
 
-// State returns what it was started with, which must not be modified.
-func (s *Sandbox) State() State { return s.state }
+// Manifest returns what it was started with, which must not be modified.
+func (s *Sandbox) Manifest() Manifest { return s.manifest }
 
 // Alive reports whether it is starting or running, or still being cleaned up.
 func (s *Sandbox) Alive() bool { return s.dir.isOwned() }
 
 // RecordDir returns the directory of its record.
-func (s *Sandbox) RecordDir() string { return s.state.RecordDir }
+func (s *Sandbox) RecordDir() string { return s.manifest.RecordDir }
 
 // call makes one request of the supervisor. The error is ErrEnded if that has gone.
 func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Request, Response], req Request) (resp Response, err error) {
@@ -67,7 +67,8 @@ func call[Request, Response any](ctx context.Context, s *Sandbox, op wire.Op[Req
 // it never will, the error is a *StartError.
 func (s *Sandbox) Started(ctx context.Context) error { return s.await(ctx, control.Started) }
 
-// Ready is like Started, but also returns once the command waits only for [Sandbox.Release].
+// Ready is like Started, but also returns once the command waits only for [Sandbox.Release],
+// or the start is waiting for Vault.
 func (s *Sandbox) Ready(ctx context.Context) error { return s.await(ctx, control.Ready) }
 
 func (s *Sandbox) await(ctx context.Context, stage wire.Op[wire.None, wire.None]) error {
@@ -109,8 +110,8 @@ func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
 	if known := s.result.Load(); known != nil {
 		return *known, nil
 	}
-	if s.state.Lifetime == Unattended && errors.Is(err, fs.ErrNotExist) {
-		return record.ReadResult(s.state.RecordDir) // the supervisor removed all but the record
+	if s.manifest.Lifetime == Unattended && errors.Is(err, fs.ErrNotExist) {
+		return record.ReadResult(s.manifest.RecordDir) // the supervisor removed all but the record
 	}
 	return result, err
 }
@@ -167,7 +168,7 @@ func (s *Sandbox) Destroy(ctx context.Context) error {
 	if err := s.Stop(ctx, syscall.SIGKILL, 0); err != nil {
 		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
 	}
-	if err := s.dir.CleanUp(ctx, s.state); err != nil {
+	if err := s.dir.CleanUp(ctx, s.manifest); err != nil {
 		return fmt.Errorf("destroy sandbox %s: %w", s.ID(), err)
 	}
 	_ = s.starterLock.Close() // nil unless we started it

@@ -71,12 +71,12 @@ func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	if err != nil && !errors.Is(err, flock.ErrBusy) {
 		return nil, fmt.Errorf("state directory: %w", err)
 	}
-	if err != nil || dir.hasState() {
+	if err != nil || dir.hasManifest() {
 		_ = owner.Close() // nil if another has the lock
 		return nil, wire.Exists.Errorf("sandbox %s: %w", config.ID, fs.ErrExist)
 	}
 
-	s := &Sandbox{dir: dir, state: State{Version: stateVersion, Host: h, CreatedAt: time.Now().UTC(), Config: config}}
+	s := &Sandbox{dir: dir, manifest: Manifest{Version: manifestVersion, Host: h, CreatedAt: time.Now().UTC(), Config: config}}
 	if err := s.create(owner, stdio); err != nil {
 		_ = os.RemoveAll(string(dir)) // while it is still locked
 		_, _ = s.starterLock.Close(), owner.Close()
@@ -97,7 +97,7 @@ func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 
 // create fills the sandbox's directory, and starts its supervisor.
 func (s *Sandbox) create(owner *os.File, stdio Stdio) error {
-	// The socket comes first: whoever finds a state and cannot dial takes the sandbox for ended.
+	// The socket comes first: whoever finds a manifest and cannot dial takes the sandbox for ended.
 	_ = os.Remove(s.dir.controlPath()) // an earlier starter may have died just after making it
 	listener, err := unixsock.ListenFile(s.dir.controlPath())
 	if err != nil {
@@ -110,30 +110,30 @@ func (s *Sandbox) create(owner *os.File, stdio Stdio) error {
 	return s.startSupervisor(owner, listener, stdio)
 }
 
-// store prepares the record and writes the state.
+// store prepares the record and writes the manifest.
 func (s *Sandbox) store() (err error) {
-	s.state.RecordDir, err = filepath.Abs(cmp.Or(s.state.RecordDir, string(s.dir)))
+	s.manifest.RecordDir, err = filepath.Abs(cmp.Or(s.manifest.RecordDir, string(s.dir)))
 	if err != nil {
 		return err
 	}
-	if _, err := s.state.Host.Key(); err != nil {
+	if _, err := s.manifest.Host.Key(); err != nil {
 		return err // what cannot be sealed does not start
 	}
-	if err := record.Create(s.state.RecordDir); err != nil {
+	if err := record.Create(s.manifest.RecordDir); err != nil {
 		return err
 	}
-	// The state takes its name only once it is locked, or Sweep could find it free.
-	draft := s.dir.statePath() + ".new"
-	if err := atomicfile.WriteJSON(draft, s.state); err != nil {
+	// The manifest takes its name only once it is locked, or Sweep could find it free.
+	draft := s.dir.manifestPath() + ".new"
+	if err := atomicfile.WriteJSON(draft, s.manifest); err != nil {
 		return fmt.Errorf("store the sandbox's state: %w", err)
 	}
-	if s.state.Lifetime == Attached {
+	if s.manifest.Lifetime == Attached {
 		s.starterLock, err = tryLock(draft)
 		if err != nil {
 			return err
 		}
 	}
-	return os.Rename(draft, s.dir.statePath())
+	return os.Rename(draft, s.dir.manifestPath())
 }
 
 func (s *Sandbox) startSupervisor(owner, listener *os.File, stdio Stdio) error {

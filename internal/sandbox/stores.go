@@ -18,15 +18,15 @@ type Caches struct {
 	Images    plan.Size     `json:"images,omitempty"`
 	// Snapshots is for set-ups, the boot cache and fork points. Named ones have quotas instead.
 	Snapshots plan.Size `json:"snapshots,omitempty"`
-	// Boot is for kernels, initramfs files and guest agents.
-	Boot plan.Size `json:"boot,omitempty"`
+	// Kernels is for [Host.KernelCacheDir].
+	Kernels plan.Size `json:"boot,omitempty"`
 }
 
 // OrDefaults fills in the limits that are not set.
 func (c Caches) OrDefaults() Caches {
 	return Caches{
 		UnusedFor: cmp.Or(c.UnusedFor, 7*24*time.Hour),
-		Images:    cmp.Or(c.Images, 100*plan.GiB), Snapshots: cmp.Or(c.Snapshots, 16*plan.GiB), Boot: cmp.Or(c.Boot, plan.GiB),
+		Images:    cmp.Or(c.Images, 100*plan.GiB), Snapshots: cmp.Or(c.Snapshots, 16*plan.GiB), Kernels: cmp.Or(c.Kernels, plan.GiB),
 	}
 }
 

@@ -19,15 +19,15 @@ func (h Host) Sweep(ctx context.Context) (swept int, err error) {
 // SweepQuickly is like Sweep, but skips the sandboxes whose supervisor is alive, and so
 // takes little longer on a full host.
 func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
-	// Testing the lock of a directory that has no state yet could make its starter fail to get it.
-	return h.sweep(ctx, func(d Dir) bool { return !d.hasState() || d.isOwned() })
+	// Testing the lock of a directory that has no manifest yet could make its starter fail to get it.
+	return h.sweep(ctx, func(d Dir) bool { return !d.hasManifest() || d.isOwned() })
 }
 
 func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err error) {
 	sandboxes, err := h.listExcept(skip)
 	errs := []error{err}
 	for _, s := range sandboxes {
-		switch s.state.Lifetime {
+		switch s.manifest.Lifetime {
 		case Unattended:
 			if !s.Alive() {
 				errs = append(errs, s.Destroy(ctx))
@@ -35,24 +35,24 @@ func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err er
 			}
 		case Attached:
 			// Holding the starter's lock keeps other sweeps from the same sandbox.
-			if lock, err := tryLock(s.dir.statePath()); err == nil {
+			if lock, err := tryLock(s.dir.manifestPath()); err == nil {
 				errs = append(errs, s.Destroy(ctx))
 				flock.Release(lock)
 				swept++
 			}
 		}
 	}
-	// A process that dies as it makes or removes a directory leaves that without a state.
+	// A process that dies as it makes or removes a directory leaves that without a manifest.
 	entries, _ := os.ReadDir(h.path("sandboxes"))
 	for _, entry := range entries {
-		if dir := Dir(h.path("sandboxes", entry.Name())); !dir.hasState() {
+		if dir := Dir(h.path("sandboxes", entry.Name())); !dir.hasManifest() {
 			errs = append(errs, dir.removeIfAbandoned())
 		}
 	}
 	return swept, errors.Join(errs...)
 }
 
-// removeIfAbandoned removes a directory that has neither a state nor an owner.
+// removeIfAbandoned removes a directory that has neither a manifest nor an owner.
 func (d Dir) removeIfAbandoned() error {
 	parentLock, err := flock.BlockOpen(filepath.Dir(string(d)), flock.Exclusive)
 	if err != nil {
@@ -64,7 +64,7 @@ func (d Dir) removeIfAbandoned() error {
 		return nil // it is in use, or gone
 	}
 	defer owner.Close()
-	if d.hasState() {
+	if d.hasManifest() {
 		return nil
 	}
 	return d.Remove()

@@ -29,6 +29,6 @@ func TestSweepRemovesADirectoryOnceItsMakerHasDied(t *testing.T) {
 	}
 	owner.Close()
 	if survives() {
-		t.Error("a directory with no state and no owner was left")
+		t.Error("a directory with no manifest and no owner was left")
 	}
 }

@@ -26,7 +26,7 @@ func (c Config) openWorkspace(history bool) (Source, error) {
 		if c.FilesDir == "" {
 			top = workspace.WorkTree(dir)
 		}
-		source.skip, err = workspace.Exclusions(top, dir, c.Hidden(), history)
+		source.skip, err = workspace.Exclusions(top, dir, c.ExcludedPaths(), history)
 	}
 	if err != nil {
 		_ = source.Close()
@@ -34,10 +34,10 @@ func (c Config) openWorkspace(history bool) (Source, error) {
 	return source, err
 }
 
-// Hidden returns the paths that the workload must not find in its workspace: the record,
-// the verifier's files, and those that are withheld.
-func (c Config) Hidden() []string {
-	names := append([]string{c.RecordDir}, c.Withheld...)
+// ExcludedPaths returns the paths that the workload must not find in its workspace: the record,
+// the verifier's files, and ExtraExcludedPaths.
+func (c Config) ExcludedPaths() []string {
+	names := append([]string{c.RecordDir}, c.ExtraExcludedPaths...)
 	if c.Plan.Verifier != nil {
 		for _, file := range c.Plan.Verifier.Files {
 			names = append(names, filepath.Join(c.FilesDir, file.Source))

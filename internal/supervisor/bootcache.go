@@ -30,7 +30,7 @@ type bootCache struct {
 }
 
 // newBootCache returns nil for a sandbox whose machines must boot.
-func newBootCache(config sandbox.State, shape machine.Shape, logState func(string)) *bootCache {
+func newBootCache(config sandbox.Manifest, shape machine.Shape, logState func(string)) *bootCache {
 	hasVolumes := len(config.Plan.Storage.Volumes) > 0
 	if shape == nil || config.Host.AlwaysBoot || hasVolumes || config.Plan.Limits.Memory > maxCachedMemory {
 		return nil
@@ -43,7 +43,7 @@ func newBootCache(config sandbox.State, shape machine.Shape, logState func(strin
 }
 
 // start has l restore the cached guest, or else boot one.
-func (c *bootCache) start(ctx context.Context, l *launcher) error {
+func (c *bootCache) start(ctx context.Context, l *machineLauncher) error {
 	cached, err := c.store.Open(ctx, c.ref)
 	switch {
 	case err == nil:
@@ -66,7 +66,7 @@ func (c *bootCache) start(ctx context.Context, l *launcher) error {
 	return c.bootAndSave(ctx, l)
 }
 
-func (c *bootCache) restore(ctx context.Context, l *launcher, cached *snapshot.Snapshot) error {
+func (c *bootCache) restore(ctx context.Context, l *machineLauncher, cached *snapshot.Snapshot) error {
 	defer cached.Close() // the VMM keeps what it has mapped
 	ctx, cancel := context.WithTimeout(ctx, bootCacheTimeout)
 	defer cancel()
@@ -77,7 +77,7 @@ func (c *bootCache) restore(ctx context.Context, l *launcher, cached *snapshot.S
 	return nil
 }
 
-func (c *bootCache) bootAndSave(ctx context.Context, l *launcher) error {
+func (c *bootCache) bootAndSave(ctx context.Context, l *machineLauncher) error {
 	unlock, err := c.store.TryLock(ctx, c.ref)
 	if err != nil {
 		return l.boot(ctx) // another sandbox is saving one, and this one does not wait

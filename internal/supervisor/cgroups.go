@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// helperPids is how many threads the gateway, and the VMM or agent, may each have.
-	helperPids = 1024
+	// componentPids is how many threads the gateway, and the VMM or agent, may each have.
+	componentPids = 1024
 	// sharedCPUsInterval is how often the shared CPUs are read. They are polled because a
 	// user has only 128 inotify instances by default, and a node can have more supervisors.
 	sharedCPUsInterval = time.Second
@@ -38,7 +38,7 @@ type childCgroup struct {
 func newCgroups(top cgroup.Group, p plan.Plan) cgroups {
 	g := cgroups{Group: top, gateway: top.Child("gateway"), machine: top.Child("machine")}
 	g.workload = g.machine
-	g.children = []childCgroup{{Group: g.gateway, pids: helperPids}, {Group: g.machine, pids: helperPids}}
+	g.children = []childCgroup{{Group: g.gateway, pids: componentPids}, {Group: g.machine, pids: componentPids}}
 	if p.Isolation == plan.Namespace {
 		g.workload = top.Child("workload")
 		g.children = append(g.children, childCgroup{g.workload, p.Limits.Pids, p.Limits.Memory - p.Isolation.MemoryOverhead(p.Limits.Memory)})
@@ -79,7 +79,7 @@ func (c childCgroup) create() error {
 	return c.LimitPids(c.pids)
 }
 
-func (g cgroups) helperWasOOMKilled() bool {
+func (g cgroups) componentWasOOMKilled() bool {
 	// A count that cannot be read is zero: it would only have explained an exit.
 	machine, _ := g.machine.Hits()
 	gateway, _ := g.gateway.Hits()
@@ -105,7 +105,7 @@ func (g cgroups) followCPUs(path string, state *stateMachine, notify func(string
 		for state.sleep(sharedCPUsInterval) {
 			var err error
 			pinned, err = g.pinLike(shared, pinned)
-			if err != nil && !failing && !state.isDecided() {
+			if err != nil && !failing && !state.hasOutcome() {
 				notify("could not " + err.Error())
 			}
 			failing = err != nil

@@ -29,7 +29,7 @@ func (s *supervisor) serveControl() error {
 	}
 	mux := wire.Mux{}
 	s.handleLifecycle(mux)
-	s.handleRecord(mux)
+	s.handleHostOperations(mux)
 	s.handleWorkspace(mux)
 	s.snapshots.handle(mux)
 	guestProxy{s.lifecycle}.handle(mux)
@@ -70,8 +70,8 @@ func (s *supervisor) handleLifecycle(mux wire.Mux) {
 	handleAction(mux, control.Reset, func(ctx context.Context, _ wire.None) error { return l.reset(ctx) })
 }
 
-// handleRecord serves the operations that need no guest, and so leave a sandbox paused.
-func (s *supervisor) handleRecord(mux wire.Mux) {
+// handleHostOperations serves the operations that need no guest, and so leave a sandbox paused.
+func (s *supervisor) handleHostOperations(mux wire.Mux) {
 	control.Describe.Handle(mux, func(context.Context, wire.None) (control.Description, error) { return s.describe(), nil })
 	control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
 		if err := s.state.awaitStart(ctx); err != nil {
@@ -128,7 +128,7 @@ func readDenials(ctx context.Context, dir record.Dir, from control.LogPosition) 
 func (s *supervisor) handleWorkspace(mux wire.Mux) {
 	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes summary.Changes, err error) {
 		err = s.withWorkspace(ctx, func(ctx context.Context) error {
-			return s.lifecycle.use(ctx, func(m *instance) error {
+			return s.lifecycle.withRunningMachine(ctx, func(m *instance) error {
 				changes, err = s.transfer.ReadPatch(ctx, m.Agent(), w)
 				return err
 			})
@@ -160,7 +160,7 @@ func (s *supervisor) withWorkspace(ctx context.Context, use func(context.Context
 	defer unlock()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(s.state.undecided, func() { cancel(wire.Ended.Errorf("the sandbox has ended")) })()
+	defer context.AfterFunc(s.state.untilOutcome, func() { cancel(wire.Ended.Errorf("the sandbox has ended")) })()
 	return sanitize(use(ctx))
 }
 

@@ -16,7 +16,7 @@
 //
 //	any state ──► ended
 //
-// A detached sandbox is held once it is ready, until somebody releases its command.
+// A sandbox that is not attached is held once it is ready, until somebody releases its command.
 // Paused, suspended and resetting are entered from running, and lead back to it.
 //
 // Two rules order everything else. First, whoever starts, pauses, resumes, saves, resets
@@ -29,6 +29,6 @@
 //
 // A stateMachine holds the state and the outcome. A lifecycle makes the transitions on a
 // [machine.Machine], and does not know which kind that is. Packages egress, audit and
-// transfer, and the other types here, each keep their own state. A supervisor only builds
-// them, connects them, and takes them down in order.
+// transfer, and the other types here, each keep their own state. A supervisor builds
+// them, connects them, takes them down in order, and works out the result.
 package supervisor

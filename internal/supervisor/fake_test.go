@@ -73,9 +73,9 @@ func whileRunning(t *testing.T, test func(*testing.T, *fakeSandbox)) {
 func (f *fakeSandbox) run() {
 	go func() {
 		defer close(f.done)
-		ctx, cancel := withBootTimeout(f.state.undecided)
+		ctx, cancel := withBootTimeout(f.state.untilOutcome)
 		defer cancel()
-		if err := f.start(ctx, f.newMachine, nil, fakeWorkload{f}); err != nil {
+		if err := f.start(ctx, f.newMachine, nil, fakeGuestDriver{f}); err != nil {
 			f.state.end(endingOf(err, record.StartFailed))
 		}
 		f.ending = f.state.awaitEnding()
@@ -155,8 +155,8 @@ func (f *fakeSandbox) wantCalls(want string) {
 func (f *fakeSandbox) wantState(want state) {
 	f.t.Helper()
 	synctest.Wait()
-	if got := f.state.current(); got != want || f.state.isDecided() {
-		f.t.Errorf("the sandbox is %s with the ending %v, want %s with none", got, context.Cause(f.state.undecided), want)
+	if got := f.state.current(); got != want || f.state.hasOutcome() {
+		f.t.Errorf("the sandbox is %s with the ending %v, want %s with none", got, context.Cause(f.state.untilOutcome), want)
 	}
 }
 
@@ -171,7 +171,7 @@ func (f *fakeSandbox) wantEnding(outcome record.Outcome, phrase string) {
 
 func (f *fakeSandbox) LimitCPU(cores float64) error { return f.note(fmt.Sprint("cpus=", cores)) }
 func (f *fakeSandbox) Stats() (cgroup.Stats, error) { return cgroup.Stats{}, nil }
-func (f *fakeSandbox) helperWasOOMKilled() bool     { return false }
+func (f *fakeSandbox) componentWasOOMKilled() bool  { return false }
 
 func (f *fakeSandbox) newMachine(ctx context.Context, _ string) (machine.Machine, error) {
 	if err := f.step(ctx, "launch"); err != nil {
@@ -250,24 +250,24 @@ func (m *fakeMachine) Close() {
 	m.kill()
 }
 
-type fakeWorkload struct{ f *fakeSandbox }
+type fakeGuestDriver struct{ f *fakeSandbox }
 
-func (fakeWorkload) setUp(ctx context.Context, m *instance) error {
+func (fakeGuestDriver) configureGuest(ctx context.Context, m *instance) error {
 	return fakeOf(m).step(ctx, "setup")
 }
-func (fakeWorkload) copyFiles(ctx context.Context, m *instance) error {
+func (fakeGuestDriver) copyFiles(ctx context.Context, m *instance) error {
 	return fakeOf(m).step(ctx, "copy")
 }
-func (fakeWorkload) checkCommand(ctx context.Context, m *instance) error {
+func (fakeGuestDriver) checkCommand(ctx context.Context, m *instance) error {
 	return fakeOf(m).step(ctx, "check")
 }
-func (w fakeWorkload) unfinished() { _ = w.f.note("unfinished") }
+func (w fakeGuestDriver) logMissingEvents() { _ = w.f.note("missing-events") }
 
-func (fakeWorkload) rename(ctx context.Context, m *instance) (string, error) {
+func (fakeGuestDriver) rename(ctx context.Context, m *instance) (string, error) {
 	return "clone", fakeOf(m).step(ctx, "rename")
 }
 
-func (fakeWorkload) startCommand(ctx context.Context, i *instance) (func() *ending, error) {
+func (fakeGuestDriver) startCommand(ctx context.Context, i *instance) (func() *ending, error) {
 	m := fakeOf(i)
 	return func() *ending {
 		select {
@@ -279,7 +279,7 @@ func (fakeWorkload) startCommand(ctx context.Context, i *instance) (func() *endi
 	}, m.step(ctx, "run")
 }
 
-func (w fakeWorkload) signal(_ context.Context, m *instance, signal syscall.Signal) error {
+func (w fakeGuestDriver) signal(_ context.Context, m *instance, signal syscall.Signal) error {
 	_ = w.f.note("signal")
 	if !w.f.ignoresSignals {
 		fakeOf(m).exit(process.Killed(int(signal)))

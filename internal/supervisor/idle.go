@@ -50,7 +50,11 @@ func (w idleWatcher) watch(idle plan.Idle, cpus float64) {
 	threshold := time.Duration(min(idleCPUs, cpus/2) * float64(idleTick))
 	var lastCPU time.Duration
 	idleSince := time.Now()
-	for w.lifecycle.state.sleep(idleTick) {
+	for {
+		elapsed := w.lifecycle.state.sleep(idleTick)
+		if !elapsed {
+			return
+		}
 		stats, err := w.workloadStats()
 		touched := w.lifecycle.activity.touched.Swap(false)
 		busy := touched || w.inUse() || err != nil || stats.CPU-lastCPU > threshold
@@ -76,13 +80,13 @@ func (w idleWatcher) act(idle plan.Idle) {
 		l.state.end(&ending{record.Killed, exitKilled, "stopped" + why, "idle"})
 		return
 	}
-	err := l.change(l.state.undecided, func(ctx context.Context, m *instance) error {
+	err := l.withMachineLock(l.state.untilOutcome, func(ctx context.Context, m *instance) error {
 		if w.inUse() { // it became so during the wait for the lock
 			return nil
 		}
 		return l.pauseLocked(ctx, m, idle.Action == plan.IdlePauseToDisk, why)
 	})
-	if err != nil && !l.state.isDecided() {
+	if err != nil && !l.state.hasOutcome() {
 		l.logState("could not pause: " + sanitize(err).Error())
 	}
 }

@@ -11,7 +11,7 @@ func TestASandboxIsNotIdleWhileItIsUsed(t *testing.T) {
 	whileRunning(t, func(t *testing.T, f *fakeSandbox) {
 		watcher := idleWatcher{f.lifecycle, f.Stats, func() bool { return false }}
 		go watcher.watch(plan.Idle{Timeout: time.Minute, Action: plan.IdlePauseToDisk}, 1)
-		f.must(f.use(t.Context(), func(*instance) error {
+		f.must(f.withRunningMachine(t.Context(), func(*instance) error {
 			time.Sleep(10 * time.Minute)
 			return nil
 		}))

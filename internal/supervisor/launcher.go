@@ -12,9 +12,9 @@ import (
 // A machineStarter is [machine.Factory.Start].
 type machineStarter func(ctx context.Context, savedDir string) (machine.Machine, error)
 
-// A launcher starts a sandbox's machines, one after another. Its caller holds the machine
+// A machineLauncher starts a sandbox's machines, one after another. Its caller holds the machine
 // lock, except to call current.
-type launcher struct {
+type machineLauncher struct {
 	state      *stateMachine
 	newMachine machineStarter
 	// exited returns what it means that a machine has exited.
@@ -27,11 +27,11 @@ type launcher struct {
 }
 
 // current returns the last machine that was launched, even if it failed to start, or nil.
-func (l *launcher) current() *instance { return l.last.Load() }
+func (l *machineLauncher) current() *instance { return l.last.Load() }
 
 // start returns when a new machine is ready for its task. It is a clone of the VM in
 // savedDir, unless that is empty. Any earlier machine has been closed.
-func (l *launcher) start(ctx context.Context, savedDir string) error {
+func (l *machineLauncher) start(ctx context.Context, savedDir string) error {
 	switch {
 	case savedDir != "":
 		return l.launch(ctx, savedDir)
@@ -42,29 +42,29 @@ func (l *launcher) start(ctx context.Context, savedDir string) error {
 }
 
 // boot starts a machine from nothing.
-func (l *launcher) boot(ctx context.Context) error {
+func (l *machineLauncher) boot(ctx context.Context) error {
 	if err := l.launch(ctx, ""); err != nil {
 		return err
 	}
 	m := l.current()
-	return m.explain(m.Prepare(ctx))
+	return m.exitOrError(m.Prepare(ctx))
 }
 
 // launch starts a machine, and waits until its agent answers.
-func (l *launcher) launch(ctx context.Context, savedDir string) error {
+func (l *machineLauncher) launch(ctx context.Context, savedDir string) error {
 	started, err := l.newMachine(ctx, savedDir)
 	if err != nil {
 		return err
 	}
 	m := &instance{Machine: started, state: l.state, exited: l.exited}
-	m.active, m.deactivate = context.WithCancelCause(l.state.undecided)
+	m.active, m.deactivate = context.WithCancelCause(l.state.untilOutcome)
 	l.last.Store(m)
 	l.description = m.Description()
-	return m.explain(m.Ping(ctx))
+	return m.exitOrError(m.Ping(ctx))
 }
 
 // discard closes the current machine, if there is one, without ending the sandbox.
-func (l *launcher) discard() {
+func (l *machineLauncher) discard() {
 	if m := l.current(); m != nil {
 		m.retire()
 		m.Close()
@@ -101,8 +101,9 @@ func (m *instance) end(e *ending) {
 // awaitExit waits for the machine to exit, and returns what that means.
 func (m *instance) awaitExit() *ending { return m.exited(m.Name(), m.ExitReason()) }
 
-// explain replaces the error of a call to the agent with the machine's exit, if that caused it.
-func (m *instance) explain(err error) error {
+// exitOrError takes the error of a call to the agent. If the machine has died, it returns
+// what that exit means instead.
+func (m *instance) exitOrError(err error) error {
 	if err != nil && m.Died() {
 		return m.awaitExit()
 	}

@@ -26,8 +26,8 @@ type lease struct {
 	expiry    control.Expiry
 	expiresAt time.Time   // zero if there is no expiry
 	timer     *time.Timer // calls expire
-	// hold is [control.Amendment.Hold]: the sandbox does not expire while it is paused.
-	hold bool
+	// deferWhilePaused is [control.Amendment.DeferExpiryWhilePaused].
+	deferWhilePaused bool
 	// overdue is set if the expiry came during such a pause. It starts again on resuming.
 	overdue bool
 }
@@ -69,7 +69,7 @@ func (l *lease) amend(a control.Amendment) error {
 		return err
 	}
 	l.labels = labels
-	l.hold = l.hold || a.Hold
+	l.deferWhilePaused = l.deferWhilePaused || a.DeferExpiryWhilePaused
 
 	e := a.Expiry
 	if e == nil || e.Extend && time.Until(l.expiresAt) > e.After {
@@ -117,14 +117,14 @@ func (l *lease) setTimer(d time.Duration) {
 }
 
 func (l *lease) expire() {
-	expiry, due := l.checkExpiry()
+	expiry, due := l.advanceExpiry()
 	if !due {
 		return
 	}
 	state := l.lifecycle.state
 	message := fmt.Sprintf("the sandbox expired, having been given %s", expiry.After)
 	if expiry.Pause {
-		err := l.lifecycle.pause(state.undecided, false)
+		err := l.lifecycle.pause(state.untilOutcome, false)
 		if err == nil {
 			l.expire() // which now waits for the sandbox to resume
 			return
@@ -134,18 +134,19 @@ func (l *lease) expire() {
 	state.end(&ending{outcome: record.Timeout, exit: exitTimeLimit, message: message})
 }
 
-// checkExpiry reports whether the expiry is due. If it is only put off, it sets the timer again.
-func (l *lease) checkExpiry() (expiry control.Expiry, due bool) {
+// advanceExpiry is called when the timer fires, and reports whether the expiry is due. It
+// defers the expiry during a pause and restarts it afterwards, and sets the timer for both.
+func (l *lease) advanceExpiry() (expiry control.Expiry, due bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	isPaused := l.lifecycle.state.status() == control.Paused
 	switch {
 	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it was changed just as the timer fired
-	case isPaused && (l.hold || l.expiry.Pause):
+	case isPaused && (l.deferWhilePaused || l.expiry.Pause):
 		l.overdue = true
 		l.setTimer(resumePoll)
 	case l.overdue:
-		l.expiresAt, l.hold, l.overdue = time.Now().Add(l.expiry.After), false, false
+		l.expiresAt, l.deferWhilePaused, l.overdue = time.Now().Add(l.expiry.After), false, false
 		l.setTimer(l.expiry.After)
 	default:
 		return l.expiry, true

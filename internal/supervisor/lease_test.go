@@ -61,12 +61,12 @@ func TestAnExpiryDuringAResetPausesTheNewMachine(t *testing.T) {
 	})
 }
 
-func TestAPausedSandboxExpiresUnlessItsOwnerHoldsIt(t *testing.T) {
-	for _, hold := range []bool{false, true} {
+func TestAPausedSandboxExpiresUnlessItsExpiryIsDeferred(t *testing.T) {
+	for _, deferred := range []bool{false, true} {
 		withExpiry(t, control.Expiry{After: time.Minute}, func(t *testing.T, f *fakeSandbox, l *lease) {
-			f.must(l.amend(control.Amendment{Hold: hold}))
+			f.must(l.amend(control.Amendment{DeferExpiryWhilePaused: deferred}))
 			f.must(f.pause(t.Context(), false))
-			if hold {
+			if deferred {
 				time.Sleep(10 * time.Minute)
 				f.must(f.resume(t.Context()))
 				time.Sleep(time.Minute - time.Second)

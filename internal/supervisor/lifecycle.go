@@ -29,11 +29,12 @@ const (
 	finishCPUs = 0.5
 )
 
-// A workload is what a lifecycle runs in each machine. The first five methods are the
-// steps of a start, in order.
-type workload interface {
-	// setUp gives the guest its user, environment and mounts, and starts its audit.
-	setUp(context.Context, *instance) error
+// A guestDriver does a lifecycle's work inside each machine. The first five methods are the
+// steps of a start, in order. Only a clone is renamed. The command is checked only if it is
+// about to be held, which a clone's never is: a clone waits for release before it is renamed.
+type guestDriver interface {
+	// configureGuest gives the guest its user, environment and mounts, and starts its audit.
+	configureGuest(context.Context, *instance) error
 	// rename gives a clone a new host name, and returns it.
 	rename(context.Context, *instance) (string, error)
 	copyFiles(context.Context, *instance) error
@@ -43,17 +44,17 @@ type workload interface {
 	startCommand(context.Context, *instance) (wait func() *ending, err error)
 
 	signal(context.Context, *instance, syscall.Signal) error
-	// unfinished is told that a guest did not hand over its last output and events.
-	unfinished()
+	// logMissingEvents is called when a guest did not hand over its last output and events.
+	logMissingEvents()
 }
 
 // resources limits and measures a whole sandbox.
 type resources interface {
 	LimitCPU(cores float64) error
 	Stats() (cgroup.Stats, error)
-	// helperWasOOMKilled reports whether the host has killed the gateway, the VMM or the
+	// componentWasOOMKilled reports whether the host has killed the gateway, the VMM or the
 	// agent for lack of memory.
-	helperWasOOMKilled() bool
+	componentWasOOMKilled() bool
 }
 
 // A lifecycle takes a sandbox's machine through the states.
@@ -62,8 +63,8 @@ type lifecycle struct {
 	state     *stateMachine
 	log       func(record.Event)
 	resources resources
-	launcher  *launcher
-	workload  workload // set by start
+	launcher  *machineLauncher
+	guest     guestDriver // set by start
 
 	activity activity
 	// halted is set while a VM is being paused, saved or restored. Its VMM uses CPU time
@@ -82,7 +83,7 @@ type lifecycle struct {
 func newLifecycle(config sandbox.Config, log func(record.Event), r resources) *lifecycle {
 	l := &lifecycle{config: config, log: log, resources: r, machineLock: make(chan struct{}, 1)}
 	l.state = newStateMachine(config.Lifetime != sandbox.Attached)
-	l.launcher = &launcher{state: l.state, exited: l.helperExited}
+	l.launcher = &machineLauncher{state: l.state, exited: l.componentExited}
 	return l
 }
 
@@ -95,10 +96,10 @@ func withBootTimeout(ctx context.Context) (context.Context, context.CancelFunc) 
 }
 
 // start starts the first machine and the command. Cache may be nil.
-func (l *lifecycle) start(ctx context.Context, newMachine machineStarter, cache *bootCache, w workload) error {
+func (l *lifecycle) start(ctx context.Context, newMachine machineStarter, cache *bootCache, guest guestDriver) error {
 	l.machineLock <- struct{}{}
 	defer func() { <-l.machineLock }()
-	l.launcher.newMachine, l.launcher.cache, l.workload = newMachine, cache, w
+	l.launcher.newMachine, l.launcher.cache, l.guest = newMachine, cache, guest
 	return l.startMachine(ctx)
 }
 
@@ -109,8 +110,8 @@ func (l *lifecycle) possibleStartTime() time.Time {
 
 // startMachine starts a machine and the command in it, and enters the running state.
 func (l *lifecycle) startMachine(ctx context.Context) error {
-	// A clone, unlike a boot, has a CPU limit from the first. Its guest has run a workload,
-	// and may not be as frozen as it said.
+	// A clone, unlike a boot, has a CPU limit from the start. Its guest has run a workload,
+	// which may have subverted the agent and kept running when it was told to freeze.
 	if l.config.Restore != "" {
 		if err := l.limitCPUForVMM(); err != nil {
 			return err
@@ -120,12 +121,15 @@ func (l *lifecycle) startMachine(ctx context.Context) error {
 		return err
 	}
 	m := l.launcher.current()
-	go func() { m.end(m.awaitExit()) }()
+	go func() {
+		e := m.awaitExit()
+		m.end(e)
+	}()
 
-	steps := []func(context.Context, *instance) error{l.workload.setUp, l.thawClone, l.workload.copyFiles, l.awaitRelease, l.startCommand}
+	steps := []func(context.Context, *instance) error{l.guest.configureGuest, l.thawClone, l.guest.copyFiles, l.awaitRelease, l.startCommand}
 	for _, step := range steps {
 		if err := step(ctx, m); err != nil {
-			return m.explain(err)
+			return m.exitOrError(err)
 		}
 	}
 	return nil
@@ -140,7 +144,7 @@ func (l *lifecycle) thawClone(ctx context.Context, m *instance) error {
 	if err := l.state.hold(ctx); err != nil {
 		return err
 	}
-	name, err := l.workload.rename(ctx, m)
+	name, err := l.guest.rename(ctx, m)
 	if err != nil {
 		return err
 	}
@@ -155,11 +159,12 @@ func (l *lifecycle) thawClone(ctx context.Context, m *instance) error {
 	return m.Thaw(ctx)
 }
 
-// awaitRelease checks a command before it holds it, so that the starter hears of a missing
-// one as it does of any other failed start.
+// awaitRelease holds a command that has not been released. It checks the command first, so
+// that the starter hears of a missing one as it does of any other failed start. A clone has
+// been released by now, in thawClone, so its command is not checked.
 func (l *lifecycle) awaitRelease(ctx context.Context, m *instance) error {
 	if !l.state.isReleased() {
-		if err := l.workload.checkCommand(ctx, m); err != nil {
+		if err := l.guest.checkCommand(ctx, m); err != nil {
 			return err
 		}
 	}
@@ -182,7 +187,7 @@ func (l *lifecycle) startCommand(ctx context.Context, m *instance) error {
 		l.log(record.Event{Type: record.TypeStart, Source: record.Host, Reason: m.Description()})
 	}
 	askedAt := time.Now().UTC()
-	wait, err := l.workload.startCommand(ctx, m)
+	wait, err := l.guest.startCommand(ctx, m)
 	if err != nil {
 		if first && !l.isRefusal(err) {
 			l.maybeStartedAt = askedAt
@@ -191,7 +196,10 @@ func (l *lifecycle) startCommand(ctx context.Context, m *instance) error {
 	}
 	l.activity.touch()
 	l.state.enter(running)
-	m.draining.Go(func() { m.end(wait()) })
+	m.draining.Go(func() {
+		e := wait()
+		m.end(e)
+	})
 	return nil
 }
 
@@ -199,7 +207,7 @@ func (l *lifecycle) startCommand(ctx context.Context, m *instance) error {
 // error means that the sandbox or the connection ended before the answer came.
 func (l *lifecycle) isRefusal(err error) bool {
 	_, failed := errors.AsType[*ending](err)
-	return wire.IsRemote(err) || failed && !errors.Is(err, context.Cause(l.state.undecided))
+	return wire.IsRemote(err) || failed && !errors.Is(err, context.Cause(l.state.untilOutcome))
 }
 
 func (l *lifecycle) limitCPU() error {
@@ -209,10 +217,10 @@ func (l *lifecycle) limitCPU() error {
 	return nil
 }
 
-// helperExited returns what it means that the machine or the gateway has exited.
-func (l *lifecycle) helperExited(name, reason string) *ending {
+// componentExited returns what it means that the machine or the gateway has exited.
+func (l *lifecycle) componentExited(name, reason string) *ending {
 	switch {
-	case l.resources.helperWasOOMKilled():
+	case l.resources.componentWasOOMKilled():
 		e := outOfMemory(l.config.Plan.Limits.Memory)
 		e.message += ", and the host killed the " + name
 		return e
@@ -222,36 +230,36 @@ func (l *lifecycle) helperExited(name, reason string) *ending {
 	return lost("the %s ended before the command did (%s)", name, reason)
 }
 
-// change waits for the command to start, and runs do with the machine lock. A change that
-// is cut short loses the machine. So once begun it goes on if its caller leaves, and for
-// finishTimeout if the outcome is decided.
-func (l *lifecycle) change(ctx context.Context, do func(context.Context, *instance) error) error {
+// withMachineLock waits for the command to start, and runs do with the machine lock.
+// Interrupting do could leave the machine unusable. So once it has begun, it goes on even if
+// ctx ends, and for finishTimeout after the outcome is decided.
+func (l *lifecycle) withMachineLock(ctx context.Context, do func(context.Context, *instance) error) error {
 	if err := l.state.awaitStart(ctx); err != nil {
 		return err
 	}
 	select {
 	case l.machineLock <- struct{}{}:
 		defer func() { <-l.machineLock }()
-	case <-l.state.undecided.Done():
+	case <-l.state.untilOutcome.Done():
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	if l.state.isDecided() {
+	if l.state.hasOutcome() {
 		return errEnding
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), changeTimeout)
 	defer cancel()
-	defer context.AfterFunc(l.state.undecided, func() { time.AfterFunc(finishTimeout, cancel) })()
+	defer context.AfterFunc(l.state.untilOutcome, func() { time.AfterFunc(finishTimeout, cancel) })()
 	return do(ctx, l.launcher.current())
 }
 
-// use resumes the sandbox if it is paused, and then calls do without the machine lock. The
-// sandbox is not idle meanwhile. A stream that do opens waits through a pause, and breaks
-// at a reset.
-func (l *lifecycle) use(ctx context.Context, do func(*instance) error) error {
+// withRunningMachine resumes the sandbox if it is paused, and then calls do without the
+// machine lock. The sandbox is not idle meanwhile. A stream that do opens waits through a
+// pause, and breaks at a reset.
+func (l *lifecycle) withRunningMachine(ctx context.Context, do func(*instance) error) error {
 	defer l.activity.begin()()
 	var current *instance
-	err := l.change(ctx, func(ctx context.Context, m *instance) error {
+	err := l.withMachineLock(ctx, func(ctx context.Context, m *instance) error {
 		current = m
 		return l.resumeLocked(ctx, m)
 	})
@@ -261,17 +269,20 @@ func (l *lifecycle) use(ctx context.Context, do func(*instance) error) error {
 	return do(current)
 }
 
-// stop returns at once. A command that has yet to start by then never will.
+// stop returns at once. A sandbox that is starting or held ends without running its command.
+// Any other command, even one that is only just released, gets the signal and the grace period.
 func (l *lifecycle) stop(req control.StopRequest) {
-	l.state.abandon()
-	if l.state.cancelStart() {
+	l.state.cancelVerifier()
+	cancelled := l.state.cancelStart()
+	if cancelled {
 		return
 	}
 	imageSignal, _ := process.ParseSignal(l.config.Image.Config.StopSignal)
 	signal := cmp.Or(req.Signal, imageSignal, syscall.SIGTERM)
-	go func() { _ = l.signal(l.state.undecided, signal) }() // the grace period runs even if this fails
+	go func() { _ = l.signal(l.state.untilOutcome, signal) }() // the grace period runs even if this fails
 	go func() {
-		if l.state.sleep(req.Grace) && signal != syscall.SIGKILL {
+		graceExpired := l.state.sleep(req.Grace)
+		if graceExpired && signal != syscall.SIGKILL {
 			l.state.end(killed("the command did not stop within %s of its stop signal, and was killed", req.Grace))
 		}
 	}()
@@ -283,13 +294,13 @@ func (l *lifecycle) signal(ctx context.Context, signal syscall.Signal) error {
 		l.state.end(killed("killed on request"))
 		return nil
 	}
-	return l.use(ctx, func(m *instance) error { return l.workload.signal(ctx, m, signal) })
+	return l.withRunningMachine(ctx, func(m *instance) error { return l.guest.signal(ctx, m, signal) })
 }
 
 // reset replaces the machine with a new one. The gateway, the record and every budget
 // stay as they are. A sandbox that cannot be started again ends.
 func (l *lifecycle) reset(ctx context.Context) error {
-	return l.change(ctx, func(ctx context.Context, old *instance) error {
+	return l.withMachineLock(ctx, func(ctx context.Context, old *instance) error {
 		if l.config.SaveAs != nil {
 			return wire.Conflict.Errorf("a sandbox that is making a snapshot cannot be reset")
 		}
@@ -327,7 +338,7 @@ func (l *lifecycle) finish() (*instance, agent.Report, error) {
 	switch l.state.current() {
 	case running, paused:
 	case suspended:
-		if l.state.overruledBy() != nil {
+		if l.state.tripwireEnding() != nil {
 			return nil, agent.Report{}, nil // a tripwire has fired, so no new VMM may start
 		}
 	default:
@@ -351,7 +362,7 @@ func (l *lifecycle) finishGuest(m *instance) agent.Report {
 	report, err := m.Finish(ctx)
 	drainErr := m.awaitDrained(ctx)
 	if err != nil || drainErr != nil {
-		l.workload.unfinished()
+		l.guest.logMissingEvents()
 	}
 	return report
 }

@@ -194,7 +194,7 @@ func TestAKillWaitsOnlyBrieflyForAChangeThatHangs(t *testing.T) {
 		began := time.Now()
 		f.must(f.signal(t.Context(), syscall.SIGKILL))
 		f.wantEnding(record.Killed, "on request")
-		f.wantCalls("pause finish unfinished close")
+		f.wantCalls("pause finish missing-events close")
 		if took := time.Since(began); took != 2*finishTimeout {
 			t.Errorf("it took %s", took)
 		}
@@ -240,7 +240,7 @@ func TestAFailedPauseToDiskLeavesNothingFrozen(t *testing.T) {
 
 		f.inject("thaw", errFault)
 		_ = f.pause(t.Context(), true)
-		f.wantEnding(record.Lost, "could not be let go on")
+		f.wantEnding(record.Lost, "could not be thawed")
 	})
 }
 
@@ -256,7 +256,7 @@ func TestASandboxThatCannotResumeEnds(t *testing.T) {
 func TestATripwireKeepsASuspendedVMOnDisk(t *testing.T) {
 	whileRunning(t, func(t *testing.T, f *fakeSandbox) {
 		f.must(f.pause(t.Context(), true))
-		f.state.overrule(killed("tripwire"))
+		f.state.endByTripwire(killed("tripwire"))
 		f.wantEnding(record.Killed, "tripwire")
 		f.wantCalls("freeze suspend close")
 	})

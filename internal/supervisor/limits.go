@@ -12,7 +12,8 @@ import (
 // Each of these watchers returns once the outcome is decided.
 
 func watchTimeout(state *stateMachine, limit time.Duration) {
-	if state.sleep(limit) {
+	timedOut := state.sleep(limit)
+	if timedOut {
 		state.end(&ending{record.Timeout, exitTimeLimit, fmt.Sprintf("the command ran for its whole timeout of %s", limit), "timeout"})
 	}
 }
@@ -23,8 +24,13 @@ func watchCPUTime(state *stateMachine, r resources, before, limit time.Duration)
 	if limit == 0 {
 		return
 	}
-	// Look again at the earliest moment that the time could be used up.
-	for left := limit; state.sleep(max(left/time.Duration(runtime.NumCPU()), precision)); {
+	left := limit
+	for {
+		// Look again at the earliest moment that the time could be used up.
+		elapsed := state.sleep(max(left/time.Duration(runtime.NumCPU()), precision))
+		if !elapsed {
+			return
+		}
 		stats, err := r.Stats()
 		if err != nil {
 			state.end(lost("CPU time cannot be measured: %v", err))
@@ -41,7 +47,7 @@ func watchOverflow(state *stateMachine, log *record.Log) {
 	select {
 	case <-log.Overflowed():
 		state.end(&ending{record.Killed, exitKilled, `audit events were lost, and the profile's audit.overflow is "stop"`, "audit"})
-	case <-state.undecided.Done():
+	case <-state.untilOutcome.Done():
 	}
 }
 
@@ -52,7 +58,8 @@ func sampleUsage(state *stateMachine, log *record.Log, measure func() (summary.U
 		if usage, err := measure(); err == nil {
 			log.Add(record.Event{Type: record.TypeUsage, Source: record.Host, Usage: &usage})
 		}
-		if !state.sleep(sampleAfter(time.Since(began))) {
+		elapsed := state.sleep(sampleAfter(time.Since(began)))
+		if !elapsed {
 			return
 		}
 	}

@@ -11,7 +11,7 @@ import (
 // pause pauses the sandbox, unless it is paused as deeply already. A machine whose memory
 // cannot be saved is paused in memory even if toDisk is set.
 func (l *lifecycle) pause(ctx context.Context, toDisk bool) error {
-	return l.change(ctx, func(ctx context.Context, m *instance) error { return l.pauseLocked(ctx, m, toDisk, "") })
+	return l.withMachineLock(ctx, func(ctx context.Context, m *instance) error { return l.pauseLocked(ctx, m, toDisk, "") })
 }
 
 // pauseLocked adds why to the audit log's event.
@@ -48,7 +48,8 @@ func (l *lifecycle) suspendLocked(ctx context.Context, m *instance, saver machin
 
 // resume resumes the sandbox if it is paused. One that cannot be resumed ends.
 func (l *lifecycle) resume(ctx context.Context) error {
-	return l.use(ctx, func(*instance) error { return nil })
+	defer l.activity.begin()()
+	return l.withMachineLock(ctx, l.resumeLocked)
 }
 
 func (l *lifecycle) resumeLocked(ctx context.Context, m *instance) error {
@@ -78,7 +79,7 @@ func (l *lifecycle) resumeFromMemory(ctx context.Context, m *instance) error {
 	ctx, cancel := context.WithTimeout(ctx, machine.FreezeTimeout)
 	defer cancel()
 	if err := m.Refresh(ctx); err != nil {
-		l.logState("the guest's clock may be behind, since it did not take the time: " + sanitize(err).Error())
+		l.logState("the guest's clock may be behind, because setting it failed: " + sanitize(err).Error())
 	}
 	return nil
 }
@@ -95,7 +96,7 @@ func (l *lifecycle) resumeFromDisk(ctx context.Context, m *instance) error {
 // is not. It leaves the sandbox running, even if it was paused.
 func (l *lifecycle) whileFrozen(ctx context.Context, do func(context.Context, *instance) error) error {
 	defer l.activity.begin()()
-	return l.change(ctx, func(ctx context.Context, m *instance) error {
+	return l.withMachineLock(ctx, func(ctx context.Context, m *instance) error {
 		if err := l.freezeLocked(ctx, m); err != nil {
 			return err
 		}
@@ -122,7 +123,7 @@ func (l *lifecycle) freezeLocked(ctx context.Context, m *instance) error {
 func (l *lifecycle) thawLocked(ctx context.Context, m *instance) error {
 	err := m.Thaw(ctx)
 	if err != nil {
-		l.state.end(lost("the workload could not be let go on: %v", sanitize(err)))
+		l.state.end(lost("the workload could not be thawed: %v", sanitize(err)))
 	}
 	return err
 }

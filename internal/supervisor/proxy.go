@@ -25,29 +25,29 @@ func (p guestProxy) handle(mux wire.Mux) {
 	control.Exec.HandleStream(mux, p.exec)
 	interact.Dial.HandleStream(mux, p.dial)
 
-	pass(p, mux, interact.Start, sessionEvent)
-	pass(p, mux, interact.Attach, nil)
-	pass(p, mux, interact.Processes, nil)
-	pass(p, mux, interact.Input, nil)
-	pass(p, mux, interact.Signal, nil)
-	pass(p, mux, interact.Resize, nil)
+	forwardToGuest(p, mux, interact.Start, sessionEvent)
+	forwardToGuest(p, mux, interact.Attach, nil)
+	forwardToGuest(p, mux, interact.Processes, nil)
+	forwardToGuest(p, mux, interact.Input, nil)
+	forwardToGuest(p, mux, interact.Signal, nil)
+	forwardToGuest(p, mux, interact.Resize, nil)
 
-	pass(p, mux, interact.Write, fileEvent(record.OpWrite))
-	pass(p, mux, interact.Unpack, fileEvent(record.OpWrite))
-	pass(p, mux, interact.Mkdir, fileEvent(record.OpMkdir))
-	pass(p, mux, interact.Remove, fileEvent(record.OpRemove))
-	pass(p, mux, interact.Move, func(req interact.MoveRequest) record.Event {
+	forwardToGuest(p, mux, interact.Write, fileEvent(record.OpWrite))
+	forwardToGuest(p, mux, interact.Unpack, fileEvent(record.OpWrite))
+	forwardToGuest(p, mux, interact.Mkdir, fileEvent(record.OpMkdir))
+	forwardToGuest(p, mux, interact.Remove, fileEvent(record.OpRemove))
+	forwardToGuest(p, mux, interact.Move, func(req interact.MoveRequest) record.Event {
 		e := fileEvent(record.OpRename)(req.Path)
 		e.Target = req.To
 		return e
 	})
-	pass(p, mux, interact.Stat, nil)
-	pass(p, mux, interact.List, nil)
-	pass(p, mux, interact.Read, nil)
-	pass(p, mux, interact.Pack, nil)
-	pass(p, mux, interact.Watch, nil)
-	pass(p, mux, interact.Changes, nil)
-	pass(p, mux, interact.Unwatch, nil)
+	forwardToGuest(p, mux, interact.Stat, nil)
+	forwardToGuest(p, mux, interact.List, nil)
+	forwardToGuest(p, mux, interact.Read, nil)
+	forwardToGuest(p, mux, interact.Pack, nil)
+	forwardToGuest(p, mux, interact.Watch, nil)
+	forwardToGuest(p, mux, interact.Changes, nil)
+	forwardToGuest(p, mux, interact.Unwatch, nil)
 }
 
 // sessionEvent cuts a command short, since agents send whole files in theirs.
@@ -70,13 +70,13 @@ func asUser(user string) string {
 	return fmt.Sprintf(" as user %.64q", user)
 }
 
-// pass serves an operation by passing it to the guest. Event may be nil.
-func pass[Request, Response any](p guestProxy, mux wire.Mux, op wire.Op[Request, Response], event func(Request) record.Event) {
+// forwardToGuest serves an operation by passing it to the guest. Event may be nil.
+func forwardToGuest[Request, Response any](p guestProxy, mux wire.Mux, op wire.Op[Request, Response], event func(Request) record.Event) {
 	op.HandleStream(mux, func(ctx context.Context, req Request, caller *wire.Stream) error {
 		if err := interact.Check(req); err != nil {
 			return interact.WithCode(err)
 		}
-		return sanitize(p.use(ctx, func(m *instance) error {
+		return sanitize(p.withRunningMachine(ctx, func(m *instance) error {
 			if event != nil {
 				e := event(req)
 				e.Source = record.Host
@@ -145,7 +145,7 @@ func passFrames(to, from *wire.Stream) error {
 
 // dial connects a caller to a port on the guest's loopback.
 func (p guestProxy) dial(ctx context.Context, port uint16, caller *wire.Stream) error {
-	return sanitize(p.use(ctx, func(m *instance) error {
+	return sanitize(p.withRunningMachine(ctx, func(m *instance) error {
 		dialer, ok := m.Machine.(machine.Dialer)
 		if !ok {
 			return relay(ctx, caller, func(ctx context.Context) (any, *wire.Stream, error) { return interact.Dial.Open(ctx, m.Agent(), port) })
@@ -161,7 +161,7 @@ func (p guestProxy) dial(ctx context.Context, port uint16, caller *wire.Stream) 
 // exec runs a command beside the task's own. One that cannot be started is reported as a
 // shell would report it, on standard error and by its exit code.
 func (p guestProxy) exec(ctx context.Context, req control.ExecRequest, caller *wire.Stream) error {
-	return sanitize(p.use(ctx, func(m *instance) error {
+	return sanitize(p.withRunningMachine(ctx, func(m *instance) error {
 		p.log(record.Event{Type: record.TypeSession, Source: record.Host, Argv: req.Argv})
 		command, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: req.Argv, TTY: req.TTY})
 		failure, refused := errors.AsType[*ending](err)

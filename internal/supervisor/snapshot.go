@@ -19,7 +19,7 @@ import (
 // A snapshotter saves a sandbox in its node's store, and lets callers manage the snapshots
 // of the sandbox's own namespace.
 type snapshotter struct {
-	config    sandbox.State
+	config    sandbox.Manifest
 	lifecycle *lifecycle
 	egress    *egress.Service
 }

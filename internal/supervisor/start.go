@@ -24,7 +24,7 @@ import (
 // start builds the sandbox and starts its command. What serves the workload runs until
 // serving ends.
 func (s *supervisor) start(serving context.Context) error {
-	ctx, cancel := withBootTimeout(s.state.undecided)
+	ctx, cancel := withBootTimeout(s.state.untilOutcome)
 	defer cancel()
 	c := &s.config
 
@@ -72,7 +72,7 @@ func (s *supervisor) start(serving context.Context) error {
 	}
 
 	defer heap.TrimSoon()
-	err = s.lifecycle.start(ctx, factory.Start, newBootCache(s.config, factory.Shape, s.lifecycle.logState), &guestWorkload{
+	err = s.lifecycle.start(ctx, factory.Start, newBootCache(s.config, factory.Shape, s.lifecycle.logState), &agentDriver{
 		config: c.Config, argv: argv, serving: serving, state: s.state, stdio: s.stdio,
 		egress: s.egress, auditor: s.auditor, transfer: s.transfer, verifier: s.verifier, snapshots: s.snapshots,
 	})
@@ -113,8 +113,8 @@ func (s *supervisor) startAudit(rootID int) {
 	}
 	s.auditor = audit.New(audit.Config{
 		Plan: s.config.Plan, Log: s.log.Add, Workload: s.cgroups.workload, RootID: rootID,
-		Halted: s.lifecycle.halted.Load, Failed: s.lose,
-		Silent: func(message string) {
+		Halted: s.lifecycle.halted.Load, Failed: s.endAsLost,
+		OnAuditStalled: func(message string) {
 			s.state.end(&ending{record.Killed, exitKilled, message, "audit"})
 			s.killNow()
 		},
@@ -128,7 +128,7 @@ func (s *supervisor) machineConfig(net *network.Network, volumes []string, id in
 		BeforeVMM: s.tripwire.ExpectVMM, WhileHalted: s.lifecycle.whileHalted,
 		// The gateway starts beside the first machine, and has to be ready here.
 		Launched: func(hasVMM bool) error {
-			if _, err := s.egress.Authorities(); err != nil {
+			if _, err := s.egress.EnsureServing(); err != nil {
 				// Deciding now keeps the boot cache from taking this for its own fault, and trying again.
 				s.state.end(endingOf(err, record.StartFailed))
 				return err
@@ -140,15 +140,15 @@ func (s *supervisor) machineConfig(net *network.Network, volumes []string, id in
 
 func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Network, gatewayID int) error {
 	err := s.egress.Start(ctx, serving, net, egress.ServiceConfig{
-		State: s.config, Dir: string(s.dir), GatewayID: gatewayID, Gateway: s.cgroups.gateway, Machine: s.cgroups.machine,
-		Log: s.log.Add, Notify: s.notices.add, ShowDenials: s.showDenials, Active: s.lifecycle.activity.touch,
-		Trip: s.tripwire.Trip, Failed: s.lose,
+		Manifest: s.config, Dir: string(s.dir), GatewayID: gatewayID, Gateway: s.cgroups.gateway, Machine: s.cgroups.machine,
+		LogEvent: s.log.Add, Notify: s.notices.add, ShowDenials: s.showDenials, Active: s.lifecycle.activity.touch,
+		Trip: s.tripwire.Trip, Failed: s.endAsLost,
 		VaultDown: func(err error) {
 			s.notices.add(printable.String(fmt.Sprintf("waiting up to %s for Vault: %v", vault.StartTimeout, err)))
 			s.state.setReady() // the starter reads notices, and Nomad can stop the task, only after this
 		},
 		GatewayExited: func(reason string) error {
-			e := s.lifecycle.helperExited("gateway", reason)
+			e := s.lifecycle.componentExited("gateway", reason)
 			s.state.end(e)
 			return e
 		},
@@ -158,7 +158,7 @@ func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Netw
 	}
 	// A connection to a published port resumes the sandbox. If that fails, the connection is closed.
 	whileRunning := func(relay func()) {
-		_ = s.lifecycle.use(serving, func(*instance) error {
+		_ = s.lifecycle.withRunningMachine(serving, func(*instance) error {
 			relay()
 			return nil
 		})
@@ -174,7 +174,7 @@ func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Netw
 // showDenials writes the workload's list of denials. The list is only a convenience, so a
 // guest that is paused or slow to take it does without.
 func (s *supervisor) showDenials(list string) {
-	ctx, cancel := context.WithTimeout(s.state.undecided, time.Second)
+	ctx, cancel := context.WithTimeout(s.state.untilOutcome, time.Second)
 	defer cancel()
 	if err := s.state.awaitStart(ctx); err != nil {
 		return

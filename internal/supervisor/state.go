@@ -45,31 +45,31 @@ var (
 
 // A stateMachine holds a sandbox's state and its outcome. It is safe for concurrent use.
 type stateMachine struct {
-	// undecided is cancelled when the outcome is decided. Its cause is an *ending.
-	undecided context.Context
-	decide    context.CancelCauseFunc
-	// wanted is cancelled when the sandbox is stopped or killed, even after the outcome
-	// is decided. Nobody wants to wait for its verifier then.
-	wanted  context.Context
-	abandon context.CancelFunc
+	// untilOutcome is cancelled when the outcome is decided. Its cause is an *ending.
+	untilOutcome context.Context
+	setOutcome   context.CancelCauseFunc
+	// verifierCtx is the context of the final verifier. It is cancelled when the sandbox is
+	// stopped or killed, even after the outcome is decided.
+	verifierCtx    context.Context
+	cancelVerifier context.CancelFunc
 
-	ready    chan struct{} // closed when the starter need wait no longer
+	ready    chan struct{} // closed when the command runs or is held, or the start waits for Vault
 	setReady func()
 	released chan struct{} // closed when the command may start
 	started  chan struct{} // closed when the command first runs
 
-	mu        sync.Mutex
-	state     state
-	startedAt time.Time
-	override  *ending
+	mu            sync.Mutex
+	state         state
+	startedAt     time.Time
+	firstTripwire *ending
 }
 
 // newStateMachine returns the state of a sandbox that is starting. If hold is set, its
 // command waits for release.
 func newStateMachine(hold bool) *stateMachine {
 	s := &stateMachine{state: starting, ready: make(chan struct{}), released: make(chan struct{}), started: make(chan struct{})}
-	s.undecided, s.decide = context.WithCancelCause(context.Background())
-	s.wanted, s.abandon = context.WithCancel(context.Background())
+	s.untilOutcome, s.setOutcome = context.WithCancelCause(context.Background())
+	s.verifierCtx, s.cancelVerifier = context.WithCancel(context.Background())
 	s.setReady = sync.OnceFunc(func() { close(s.ready) })
 	if !hold {
 		s.release()
@@ -168,10 +168,10 @@ func (s *stateMachine) cancelStart() bool {
 	return true
 }
 
-// awaitReady waits until the command has started, or waits only for release or for Vault.
+// awaitReady returns once the command has started or is held, or the start is waiting for Vault.
 func (s *stateMachine) awaitReady(ctx context.Context) error {
 	s.await(ctx, s.ready)
-	if s.hasStarted() || isClosed(s.ready) && !s.isDecided() {
+	if s.hasStarted() || isClosed(s.ready) && !s.hasOutcome() {
 		return nil
 	}
 	return errNotStarted
@@ -189,7 +189,7 @@ func (s *stateMachine) awaitStart(ctx context.Context) error {
 func (s *stateMachine) await(ctx context.Context, event <-chan struct{}) {
 	select {
 	case <-event:
-	case <-s.undecided.Done():
+	case <-s.untilOutcome.Done():
 	case <-ctx.Done():
 	}
 }
@@ -199,7 +199,7 @@ func (s *stateMachine) sleep(d time.Duration) bool {
 	select {
 	case <-time.After(d):
 		return true
-	case <-s.undecided.Done():
+	case <-s.untilOutcome.Done():
 		return false
 	}
 }
@@ -207,35 +207,35 @@ func (s *stateMachine) sleep(d time.Duration) bool {
 // end decides the outcome, unless that has been done.
 func (s *stateMachine) end(e *ending) {
 	if e.outcome == record.Killed {
-		s.abandon()
+		s.cancelVerifier()
 	}
-	s.decide(e)
+	s.setOutcome(e)
 }
 
-func (s *stateMachine) isDecided() bool { return s.undecided.Err() != nil }
+func (s *stateMachine) hasOutcome() bool { return s.untilOutcome.Err() != nil }
 
 // awaitEnding waits until the outcome is decided, and returns it.
 func (s *stateMachine) awaitEnding() *ending {
-	<-s.undecided.Done()
-	return endingOf(context.Cause(s.undecided), record.Lost)
+	<-s.untilOutcome.Done()
+	return endingOf(context.Cause(s.untilOutcome), record.Lost)
 }
 
-// overrule is end for a tripwire. The first such ending replaces any other in the result,
+// endByTripwire is end for a tripwire. The first such ending replaces any other in the result,
 // because the offender's death can be noticed before its cause is.
-func (s *stateMachine) overrule(e *ending) {
+func (s *stateMachine) endByTripwire(e *ending) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.override == nil {
-		s.override = e
+	if s.firstTripwire == nil {
+		s.firstTripwire = e
 	}
 	s.end(e)
 }
 
-// overruledBy returns the first ending that was given to overrule, or nil.
-func (s *stateMachine) overruledBy() *ending {
+// tripwireEnding returns the first ending that was given to endByTripwire, or nil.
+func (s *stateMachine) tripwireEnding() *ending {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.override
+	return s.firstTripwire
 }
 
 func isClosed(c <-chan struct{}) bool {

@@ -33,7 +33,7 @@ const (
 
 // A supervisor holds the parts of one sandbox.
 type supervisor struct {
-	config  sandbox.State
+	config  sandbox.Manifest
 	dir     sandbox.Dir
 	log     *record.Log
 	notices *notices
@@ -84,11 +84,12 @@ func Main(dir sandbox.Dir) error {
 	if err := s.start(serving); err != nil {
 		s.state.end(endingOf(err, record.StartFailed))
 	}
-	s.tearDown(s.state.awaitEnding(), stopServing)
+	e := s.state.awaitEnding()
+	s.tearDown(e, stopServing)
 	s.transfer.Close() // which waits for a caller's verifier to be gone
 	s.result.Verifier = s.verifier.runFinal()
 
-	err = dir.Seal(s.config, s.log, &s.result)
+	err = dir.Finalize(s.config, s.log, &s.result)
 	if isClosed(orphaned) {
 		return dir.Remove()
 	}
@@ -97,7 +98,7 @@ func Main(dir sandbox.Dir) error {
 
 // newSupervisor makes the parts that callers can reach before the sandbox has started.
 func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
-	config, err := dir.ReadState()
+	config, err := dir.ReadManifest()
 	if err != nil {
 		return nil, err
 	}
@@ -120,17 +121,17 @@ func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
 	s.verifier = &verifier{config: config, dir: dir, lifecycle: s.lifecycle, transfer: s.transfer}
 	s.snapshots = &snapshotter{config: config, lifecycle: s.lifecycle, egress: s.egress}
 	s.tripwire = &audit.Tripwire{
-		Gateway: s.cgroups.gateway, Machine: s.cgroups.machine, Log: log.Add, Failed: s.lose,
+		Gateway: s.cgroups.gateway, Machine: s.cgroups.machine, Log: log.Add, Failed: s.endAsLost,
 		Tripped: func(message string) {
-			s.state.overrule(killed("%s", message))
+			s.state.endByTripwire(killed("%s", message))
 			s.killNow()
 		},
 	}
 	return s, nil
 }
 
-// lose ends a sandbox of which some part has failed.
-func (s *supervisor) lose(err error) { s.state.end(endingOf(err, record.Lost)) }
+// endAsLost ends a sandbox of which some part has failed.
+func (s *supervisor) endAsLost(err error) { s.state.end(endingOf(err, record.Lost)) }
 
 // killNow is for a sandbox that cannot be trusted to finish. If it fails, the tear-down tries again.
 func (s *supervisor) killNow() { _ = s.cgroups.Kill() }
@@ -138,7 +139,10 @@ func (s *supervisor) killNow() { _ = s.cgroups.Kill() }
 func (s *supervisor) watchSignals() {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
-	go func() { s.state.end(killed("the supervisor got the signal %q", <-signals)) }()
+	go func() {
+		received := <-signals
+		s.state.end(killed("the supervisor got the signal %q", received))
+	}()
 }
 
 // watchStarter ends an attached sandbox when its starter has gone, and then closes orphaned.
@@ -196,7 +200,7 @@ func (s *supervisor) tearDown(e *ending, stopServing func()) {
 	if e.outcome == record.Exited {
 		s.egress.Flush(finishTimeout)
 	}
-	s.setOutcome(e, report)
+	s.fillResult(e, report)
 	if guest != nil {
 		s.transfer.Collect(guest.Agent(), &s.result)
 		s.verifier.collectEvidence(guest.Agent(), &s.result)
@@ -217,7 +221,7 @@ func (s *supervisor) tearDown(e *ending, stopServing func()) {
 
 	s.result.Labels = s.lease.recordedLabels()
 	// Every offence has been reported by now, since the firewall and the tripwire are closed.
-	if tripped := s.state.overruledBy(); tripped != nil && tripped != e {
+	if tripped := s.state.tripwireEnding(); tripped != nil && tripped != e {
 		s.result.Outcome, s.result.ExitCode, s.result.Signal = tripped.outcome, tripped.exit.Code, tripped.exit.Signal
 		s.result.Note(tripped.message)
 	}
@@ -234,8 +238,8 @@ func (s *supervisor) removeProcesses() {
 	s.lifecycle.launcher.discard()
 }
 
-// setOutcome fills in the result from the ending and what the guest last reported.
-func (s *supervisor) setOutcome(e *ending, report agent.Report) {
+// fillResult fills in the result from the ending and what the guest last reported.
+func (s *supervisor) fillResult(e *ending, report agent.Report) {
 	r, limits := &s.result, s.config.Plan.Limits
 	r.Machine = s.lifecycle.launcher.description
 	r.StartedAt = s.lifecycle.possibleStartTime()

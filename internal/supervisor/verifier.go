@@ -27,7 +27,7 @@ import (
 // A verifier judges a sandbox's changes, each time in a new sandbox: when a caller asks,
 // and at the end if the plan says so.
 type verifier struct {
-	config    sandbox.State
+	config    sandbox.Manifest
 	dir       sandbox.Dir
 	lifecycle *lifecycle
 	transfer  *transfer.Transfer
@@ -68,7 +68,7 @@ func (v *verifier) choose(req control.VerifyRequest) (plan.Verifier, error) {
 // runNow judges the changes so far. The caller has locked the workspace.
 func (v *verifier) runNow(ctx context.Context, chosen plan.Verifier, output io.Writer) (summary.Verdict, error) {
 	var evidence string
-	err := v.lifecycle.use(ctx, func(m *instance) (err error) {
+	err := v.lifecycle.withRunningMachine(ctx, func(m *instance) (err error) {
 		evidence, err = v.transfer.SaveEvidence(ctx, m.Agent(), string(v.dir), func(w io.Writer) error {
 			_, err := v.transfer.ReadPatch(ctx, m.Agent(), w)
 			return err
@@ -87,7 +87,7 @@ func (v *verifier) runNow(ctx context.Context, chosen plan.Verifier, output io.W
 // has its patch already.
 func (v *verifier) collectEvidence(guest *wire.Client, result *record.Result) {
 	changes := result.Workspace
-	if !v.hasFinalRun() || v.lifecycle.state.wanted.Err() != nil || changes == nil || changes.Patch == nil {
+	if !v.hasFinalRun() || v.lifecycle.state.verifierCtx.Err() != nil || changes == nil || changes.Patch == nil {
 		return
 	}
 	evidence, err := v.transfer.SaveEvidence(context.Background(), guest, string(v.dir), func(w io.Writer) error {
@@ -107,8 +107,8 @@ func (v *verifier) runFinal() *summary.Verdict {
 	if !v.hasFinalRun() || !state.hasStarted() {
 		return nil
 	}
-	verdict := v.runIntoRecord(state.wanted)
-	if state.wanted.Err() != nil && verdict.Status == summary.Unverified {
+	verdict := v.runIntoRecord(state.verifierCtx)
+	if state.verifierCtx.Err() != nil && verdict.Status == summary.Unverified {
 		verdict.Status, verdict.Message = summary.Skipped, "the task was stopped"
 	}
 	verdict.Files = verifierFiles(v.config.RecordDir)

@@ -217,7 +217,7 @@ func TestLimits(t *testing.T) {
 		"--max-failures is 2": {func(b *Batch) { b.MaxFailures = 2 }, 2},
 		"--deadline of 1.5s":  {func(b *Batch) { b.Deadline, b.Parallel = 1500*time.Millisecond, 4 }, 4},
 		"--patience of 1m0s: full": {func(b *Batch) {
-			b.Patience, b.NewWorker = time.Minute, func(context.Context) (Worker, error) { return nil, trial.Because(trial.Busy, errors.New("full")) }
+			b.Patience, b.NewWorker = time.Minute, func(context.Context) (Worker, error) { return nil, trial.NewError(trial.Busy, errors.New("full")) }
 		}, 0},
 	} {
 		synctest.Test(t, func(t *testing.T) {

@@ -67,7 +67,7 @@ func (c *Cluster) Open(ctx context.Context, batchID string, tasks *Tasks) error 
 func (c *Cluster) NewWorker(ctx context.Context) (Worker, error) {
 	box, err := c.client.Start(ctx, client.Spec{Name: c.prefix + client.NewName()[:8], Request: c.worker})
 	if errors.Is(err, wire.NoRoom) {
-		return nil, trial.Because(trial.Busy, err)
+		return nil, trial.NewError(trial.Busy, err)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("start a worker: %w", err)
@@ -94,7 +94,7 @@ func (c *Cluster) Close() error { return c.purge(c.prefix) }
 
 // check refuses a task that every node would refuse, whatever its policy.
 func (c *Cluster) check(task trial.Task) error {
-	asked, err := trial.Trial{Task: task}.Within(c.request)
+	asked, err := trial.Trial{Task: task}.RequestOn(c.request)
 	if err != nil {
 		return err
 	}

@@ -74,7 +74,7 @@ func (localWorker) Close()       {}
 func (w localWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 	p, err := w.backend.decide(ctx, t.Task)
 	if err != nil {
-		return trial.Because(trial.Refused, err)
+		return trial.NewError(trial.Refused, err)
 	}
 	t.Env = w.backend.Request.Env
 	if failure := worker.RunTrial(ctx, w.backend.Node, t, sandbox.Config{ID: sandbox.NewID("trial"), Plan: p, RecordDir: dir}, dir); failure != nil {

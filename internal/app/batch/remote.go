@@ -56,14 +56,14 @@ func (w *remoteWorker) renew() {
 func (w *remoteWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 	task, inputs, err := outbound(t.Task, w.cluster.request)
 	if err != nil {
-		return trial.Because(trial.Refused, err)
+		return trial.NewError(trial.Refused, err)
 	}
 	if err := skipIgnored(task, inputs); err != nil {
-		return trial.Because(trial.Refused, err)
+		return trial.NewError(trial.Refused, err)
 	}
 	t.Task, t.Env = task, w.cluster.request.Env
 	if size := len(encode(t)); size > wire.MaxFrame {
-		return trial.Because(trial.Refused, fmt.Errorf("with the batch's own command, variables and labels, %w", errTooLong))
+		return trial.NewError(trial.Refused, fmt.Errorf("with the batch's own command, variables and labels, %w", errTooLong))
 	}
 	reply, s, err := trial.Run.Open(ctx, w.conn, t)
 	if err != nil {
@@ -91,7 +91,7 @@ func (w *remoteWorker) Run(ctx context.Context, t trial.Trial, dir string) error
 		err = trial.Inbox{Dir: dir, Limit: maxRecord}.Receive(s)
 	}
 	if len(unreadable) > 0 {
-		return trial.Because(trial.Refused, <-unreadable)
+		return trial.NewError(trial.Refused, <-unreadable)
 	}
 	if err != nil {
 		return w.explain(err, nil)
@@ -105,7 +105,7 @@ func (w *remoteWorker) explain(err, stage error) error {
 	_, local := errors.AsType[*os.PathError](err)
 	switch {
 	case wire.IsRemote(err) || local:
-		return trial.Because(trial.Fault, err)
+		return trial.NewError(trial.Fault, err)
 	case w.silent.Load():
 		err = fmt.Errorf("allocation %.8s did not answer for %s", w.box.ID, w.cluster.timeout)
 	default:

@@ -237,7 +237,7 @@ func inBackground() bool {
 // setDefaultRecord keeps the record of a run whose patch, artifacts or verdict would otherwise be lost.
 func setDefaultRecord(host sandbox.Host, config *sandbox.Config) {
 	if p := config.Plan; config.RecordDir == "" && config.SaveAs == nil && (p.Workspace != nil || p.Artifacts != nil || p.Verifier != nil) {
-		config.RecordDir = filepath.Join(host.KeptDir(), "run", time.Now().UTC().Format("20060102T150405.000000000Z"))
+		config.RecordDir = filepath.Join(host.UnattendedRecordsDir(), "run", time.Now().UTC().Format("20060102T150405.000000000Z"))
 	}
 }
 

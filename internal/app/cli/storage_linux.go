@@ -257,17 +257,17 @@ Named snapshots, volumes and whatever a sandbox is using stay.`,
 				return err
 			}
 			swept, sweepErr := host.Sweep(cmd.Context())
-			c, collectErr := node.Collect(cmd.Context(), host)
+			c, pruneErr := node.PruneCaches(cmd.Context(), host)
 			if asJSON {
 				err = printJSON(cmd.OutOrStdout(), struct {
 					Sandboxes int `json:"sandboxes"`
-					node.Collected
+					node.Pruned
 				}{swept, c})
 			} else {
 				fmt.Fprintf(cmd.OutOrStdout(), "removed %d sandboxes and %d layers, %d cached snapshots, %d boot files and %d records (%s)\n",
-					swept, c.Layers, c.Snapshots, c.BootFiles, c.Records, c.Size)
+					swept, c.Layers, c.Snapshots, c.KernelFiles, c.Records, c.Size)
 			}
-			return errors.Join(sweepErr, collectErr, err)
+			return errors.Join(sweepErr, pruneErr, err)
 		},
 	}
 	flags, defaults := cmd.Flags(), sandbox.Caches{}.OrDefaults()
@@ -275,7 +275,7 @@ Named snapshots, volumes and whatever a sandbox is using stay.`,
 	flags.StringVar(&config.UnusedFor, "unused-for", "7d", "remove what no task has started from for `DURATION`")
 	flags.StringVar(&config.Images, "max-images", defaults.Images.String(), "keep at most `SIZE` of image layers")
 	flags.StringVar(&config.Snapshots, "max-snapshots", defaults.Snapshots.String(), "keep at most `SIZE` of set-ups, booted guests and fork points")
-	flags.StringVar(&config.Boot, "max-boot", defaults.Boot.String(), "keep at most `SIZE` of kernels and guest agents")
+	flags.StringVar(&config.Kernels, "max-boot", defaults.Kernels.String(), "keep at most `SIZE` of kernels and guest agents")
 	flags.BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

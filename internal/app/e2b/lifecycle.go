@@ -172,7 +172,7 @@ func (s *Server) pause(c *call, box *sandbox) error {
 	if isFalse(req.Memory) {
 		return errKeepsMemory
 	}
-	d, err := box.Amend(c.Context(), control.Amendment{Hold: true})
+	d, err := box.Amend(c.Context(), control.Amendment{DeferExpiryWhilePaused: true})
 	if err != nil {
 		return err
 	}

@@ -42,7 +42,7 @@ func ForForks(stateDir, policyPath string, original client.Info) (*client.Client
 	if err != nil {
 		return nil, err
 	}
-	state := box.State()
+	state := box.Manifest()
 	if state.Plan.PolicyHash != "" && policyPath == "" {
 		return nil, fmt.Errorf("%s runs under a policy, and so must its forks: add --policy, or --nomad for an allocation", original.Name)
 	}
@@ -58,12 +58,12 @@ type backend struct {
 // id makes the host refuse a name that is taken. It depends on the state directory
 // because IDs also name cgroups, which all of those share.
 func (b backend) id(namespace, name string) string {
-	sum := sha256.Sum256([]byte(b.host.KeptDir() + "\x00" + namespace + "\x00" + name))
+	sum := sha256.Sum256([]byte(b.host.UnattendedRecordsDir() + "\x00" + namespace + "\x00" + name))
 	return hex.EncodeToString(sum[:8])
 }
 
 // records returns the directory of the records of all that have had an ID, in order of name.
-func (b backend) records(id string) string { return filepath.Join(b.host.KeptDir(), id) }
+func (b backend) records(id string) string { return filepath.Join(b.host.UnattendedRecordsDir(), id) }
 
 func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, error) {
 	n := node.Local(b.host, b.policyPath)
@@ -85,7 +85,7 @@ func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, erro
 	if err != nil {
 		return client.Info{}, err
 	}
-	return infoOf(box.State().NewResult()), nil
+	return infoOf(box.Manifest().NewResult()), nil
 }
 
 func infoOf(r record.Result) client.Info {
@@ -110,7 +110,7 @@ func alive(ctx context.Context, box *sandbox.Sandbox) bool {
 	if box.Alive() {
 		return true
 	}
-	if box.State().Lifetime == sandbox.Unattended {
+	if box.Manifest().Lifetime == sandbox.Unattended {
 		_ = box.Destroy(ctx) // the next to look tries again
 	}
 	return false
@@ -119,7 +119,7 @@ func alive(ctx context.Context, box *sandbox.Sandbox) bool {
 func (b backend) List(ctx context.Context, namespace string) (boxes []client.Info, err error) {
 	all, err := b.host.List()
 	for _, box := range all {
-		found := infoOf(box.State().NewResult())
+		found := infoOf(box.Manifest().NewResult())
 		if (namespace == "" || found.Namespace == namespace) && alive(ctx, box) {
 			boxes = append(boxes, found)
 		}
@@ -130,7 +130,7 @@ func (b backend) List(ctx context.Context, namespace string) (boxes []client.Inf
 func (b backend) Named(ctx context.Context, namespace, name string) (client.Info, bool, error) {
 	id := b.id(namespace, name)
 	if box := b.open(ctx, id); box != nil {
-		return infoOf(box.State().NewResult()), true, nil
+		return infoOf(box.Manifest().NewResult()), true, nil
 	}
 	dir, err := b.latestRecord(id)
 	if err != nil {

@@ -65,12 +65,12 @@ func runProbe(ctx context.Context, host sandbox.Host, name plan.Isolation) (deta
 		return "", err
 	}
 	if result.Outcome != record.Exited || result.ExitCode != 0 {
-		return "", fmt.Errorf("the trial command ended as %s, with status %d: %s", result.Outcome, result.ExitCode, result.Message)
+		return "", fmt.Errorf("the probe's command ended as %s, with status %d: %s", result.Outcome, result.ExitCode, result.Message)
 	}
 	audited := false
 	_, err = record.Read(box.RecordDir(), func(e record.Event) { audited = audited || slices.Equal(e.Argv, config.Plan.Command) })
 	if err == nil && !audited {
-		err = errors.New("the trial command ran, but the audit did not see it")
+		err = errors.New("the probe's command ran, but the audit did not see it")
 	}
 	return fmt.Sprintf("%s: ran a command in %s", result.Machine, result.EndedAt.Sub(result.CreatedAt).Round(10*time.Millisecond)), err
 }
@@ -78,7 +78,7 @@ func runProbe(ctx context.Context, host sandbox.Host, name plan.Isolation) (deta
 // probeConfig makes an image of the one program that every Paddock has at hand.
 func probeConfig(ctx context.Context, n node.Node, name plan.Isolation) (sandbox.Config, error) {
 	config := sandbox.Config{ID: sandbox.NewID("doctor"), Role: sandbox.Probe, Lifetime: sandbox.Attached}
-	program, err := embedded.Agent.Install(n.Host.BootDir())
+	program, err := embedded.Agent.Install(n.Host.KernelCacheDir())
 	if err != nil {
 		return config, fmt.Errorf("state directory: %w", err)
 	}

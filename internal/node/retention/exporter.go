@@ -41,7 +41,7 @@ type progress struct {
 	Done bool          `json:"done"`
 }
 
-// A delivery is a record that a sink lacks some of.
+// A delivery tracks the sending of one record to one sink, until the sink has all of it.
 type delivery struct {
 	Entry
 

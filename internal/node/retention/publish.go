@@ -17,9 +17,9 @@ import (
 )
 
 // publisher copies each record to its allocation's [record.PublicDir]. No task can write
-// there, but a job's author can have Nomad do it, with a template or an artifact. So a copy
-// is believed only for its seal, is never the original's inode, and is written as root
-// through nothing that the author could have put in its place.
+// there, but a job's author can have Nomad do it, with a template or an artifact. So a reader
+// must verify a copy's seal before trusting it. The copy is never a hard link to the original,
+// and the publisher, which is root, follows no link that the author could have planted.
 type publisher struct{}
 
 func (publisher) Name() string { return "allocation" }

@@ -44,8 +44,8 @@ func measure(e Entry) keptRecord {
 // its allocation's directory exists. After that it stays until it is KeepFor old and
 // every sink has it, unless MaxSize needs the room: then the oldest go first, and
 // those that a sink still lacks go last. A later release's record is left alone.
-func (a *Archive) Sweep(now time.Time) error {
-	kept := a.keptRecords()
+func (s *Store) Sweep(now time.Time) error {
+	kept := s.keptRecords()
 	var total int64
 	for _, r := range kept {
 		total += r.size
@@ -53,13 +53,13 @@ func (a *Archive) Sweep(now time.Time) error {
 	var errs []error
 	for _, evenIfPending := range []bool{false, true} {
 		kept = slices.DeleteFunc(kept, func(r keptRecord) bool {
-			pending := slices.ContainsFunc(a.exporters[1:], func(x *exporter) bool { return x.get(r.ID) != nil })
-			expired := !pending && now.Sub(r.ended) >= a.config.KeepFor
-			if !expired && (total <= a.config.MaxSize || pending && !evenIfPending) {
+			pending := slices.ContainsFunc(s.exporters[1:], func(x *exporter) bool { return x.get(r.ID) != nil })
+			expired := !pending && now.Sub(r.ended) >= s.config.KeepFor
+			if !expired && (total <= s.config.MaxSize || pending && !evenIfPending) {
 				return false
 			}
 			total -= r.size
-			errs = append(errs, a.remove(r.Entry, pending))
+			errs = append(errs, s.remove(r.Entry, pending))
 			return true
 		})
 	}
@@ -67,33 +67,33 @@ func (a *Archive) Sweep(now time.Time) error {
 }
 
 // removeDrafts removes what a plugin left that was killed in Reserve, before it stored the entry.
-func (a *Archive) removeDrafts() {
-	drafts, _ := fs.Glob(os.DirFS(a.config.Dir), "*/.*.json.*") // the pattern is valid
+func (s *Store) removeDrafts() {
+	drafts, _ := fs.Glob(os.DirFS(s.config.Dir), "*/.*.json.*") // the pattern is valid
 	for _, name := range drafts {
-		_ = os.Remove(filepath.Join(a.config.Dir, name))
+		_ = os.Remove(filepath.Join(s.config.Dir, name))
 	}
-	allocs, _ := os.ReadDir(a.config.Dir) // there may be none yet
+	allocs, _ := os.ReadDir(s.config.Dir) // there may be none yet
 	for _, alloc := range allocs {
-		_ = syscall.Rmdir(filepath.Join(a.config.Dir, alloc.Name())) // fails while it has records
+		_ = syscall.Rmdir(filepath.Join(s.config.Dir, alloc.Name())) // fails while it has records
 	}
 }
 
 // keptRecords returns them all, oldest first.
-func (a *Archive) keptRecords() []keptRecord {
-	for _, e := range a.all() {
-		a.mu.Lock()
-		_, known := a.kept[e.ID]
-		a.mu.Unlock()
-		if !known && gone(e.AllocDir) && a.isFinal(e) && !isNewer(e) {
+func (s *Store) keptRecords() []keptRecord {
+	for _, e := range s.all() {
+		s.mu.Lock()
+		_, known := s.kept[e.ID]
+		s.mu.Unlock()
+		if !known && gone(e.AllocDir) && s.isFinal(e) && !isNewer(e) {
 			r := measure(e)
-			a.mu.Lock()
-			a.kept[e.ID] = r
-			a.mu.Unlock()
+			s.mu.Lock()
+			s.kept[e.ID] = r
+			s.mu.Unlock()
 		}
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.SortedFunc(maps.Values(a.kept), func(x, y keptRecord) int { return x.ended.Compare(y.ended) })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.SortedFunc(maps.Values(s.kept), func(x, y keptRecord) int { return x.ended.Compare(y.ended) })
 }
 
 func isNewer(e Entry) bool {
@@ -102,8 +102,8 @@ func isNewer(e Entry) bool {
 }
 
 // remove deletes the entry last, so that a removal that was cut short is taken up again.
-func (a *Archive) remove(e Entry, pending bool) error {
-	for _, x := range a.exporters {
+func (s *Store) remove(e Entry, pending bool) error {
+	for _, x := range s.exporters {
 		x.forget(e.ID)
 	}
 	parent := filepath.Dir(e.Dir)
@@ -120,14 +120,14 @@ func (a *Archive) remove(e Entry, pending bool) error {
 		return err
 	}
 
-	a.mu.Lock()
-	defer a.mu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	_ = os.Remove(parent) // fails while it has other records
-	delete(a.entries, e.ID)
-	delete(a.kept, e.ID)
+	delete(s.entries, e.ID)
+	delete(s.kept, e.ID)
 	if pending {
-		a.dropped++
-		a.config.Log.Error("removed a record that was not yet delivered, to keep within records.max_size", "record", e.Dir)
+		s.dropped++
+		s.config.Log.Error("removed a record that was not yet delivered, to keep within records.max_size", "record", e.Dir)
 	}
 	return nil
 }

@@ -25,7 +25,7 @@ type recordsConfig struct {
 	OTLP           *export.OTLPConfig `hcl:"otlp,block"`
 }
 
-// configureRecords makes the archive and its sinks, and has no effect on the host.
+// configureRecords makes the record store and its sinks, and has no effect on the host.
 func (s *Service) configureRecords(c recordsConfig) (err error) {
 	config := retention.Config{Dir: filepath.Join(s.Host.StateDir, "records"), Log: s.log, HasSandbox: func(id string) bool {
 		_, err := s.Host.Open(id)
@@ -45,14 +45,20 @@ func (s *Service) configureRecords(c recordsConfig) (err error) {
 
 	if c.S3 != nil {
 		s3, err := export.NewS3(*c.S3, s.Host.ReadUpstreamCA)
-		if err := cmp.Or(err, checkAbsolute("credentials_file", c.S3.CredentialsFile)); err != nil {
+		if err != nil {
+			return fmt.Errorf("records.s3.%w", err)
+		}
+		if err := checkAbsolute("credentials_file", c.S3.CredentialsFile); err != nil {
 			return fmt.Errorf("records.s3.%w", err)
 		}
 		config.Sinks = append(config.Sinks, s3)
 	}
 	if c.OTLP != nil {
 		otlp, err := export.NewOTLP(*c.OTLP, s.Host.ReadUpstreamCA)
-		if err := cmp.Or(err, checkAbsolute("headers_file", c.OTLP.HeadersFile)); err != nil {
+		if err != nil {
+			return fmt.Errorf("records.otlp.%w", err)
+		}
+		if err := checkAbsolute("headers_file", c.OTLP.HeadersFile); err != nil {
 			return fmt.Errorf("records.otlp.%w", err)
 		}
 		config.Sinks = append(config.Sinks, otlp)

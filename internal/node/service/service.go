@@ -1,6 +1,6 @@
-// Package service is what a node of a Nomad cluster does besides starting sandboxes. It
-// follows the policy, probes isolations, keeps and exports records, relays remote callers
-// and removes what tasks leave. It knows nothing of Nomad's plugin protocol.
+// Package service is a [node.Node] in a Nomad cluster. It starts tasks' sandboxes and waits
+// for them, follows the policy, probes isolations, keeps and exports records, relays remote
+// callers and removes what tasks leave. It knows nothing of Nomad's plugin protocol.
 package service
 
 import (
@@ -25,15 +25,15 @@ import (
 )
 
 const (
-	sweepInterval   = 30 * time.Second
-	collectInterval = 10 * time.Minute
+	sweepInterval = 30 * time.Second
+	pruneInterval = 10 * time.Minute
 )
 
 // A Service is a node as the operator configured it. It is safe for concurrent use.
 type Service struct {
 	node.Node
 	Health  *health.Monitor
-	Records *retention.Archive
+	Records *retention.Store
 	// Vault lacks an identity, which each task brings.
 	Vault vault.Config
 
@@ -51,7 +51,7 @@ func New(c Config, log hclog.Logger) (*Service, error) {
 	}
 	s := &Service{
 		Health: health.NewMonitor(host, func(isolation plan.Isolation, err error) {
-			log.Error("a trial sandbox failed", "isolation", isolation, "error", err)
+			log.Error("a probe sandbox failed", "isolation", isolation, "error", err)
 		}),
 		Vault:  c.vault(),
 		source: policysource.NewDurable(c.Policy, filepath.Join(host.StateDir, policyBackup)),
@@ -66,8 +66,8 @@ func New(c Config, log hclog.Logger) (*Service, error) {
 
 // Run delivers records, serves metrics, trims the caches and sweeps, until ctx ends.
 func (s *Service) Run(ctx context.Context) {
-	go every(ctx, collectInterval, func() {
-		if _, err := node.Collect(ctx, s.Host); err != nil && ctx.Err() == nil {
+	go every(ctx, pruneInterval, func() {
+		if _, err := node.PruneCaches(ctx, s.Host); err != nil && ctx.Err() == nil {
 			s.log.Warn("could not trim the caches", "error", err)
 		}
 	})

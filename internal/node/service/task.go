@@ -22,7 +22,7 @@ const (
 	LabelTask      = record.LabelTask
 )
 
-// RecordEntry says whose record a sandbox has, given the labels of its task.
+// RecordEntry returns the entry for a sandbox's record, given the labels of its task.
 func RecordEntry(id string, labels map[string]string) retention.Entry {
 	return retention.Entry{
 		ID: id, Namespace: labels[LabelNamespace], Job: labels[LabelJob],

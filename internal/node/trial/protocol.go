@@ -5,8 +5,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
-// A worker's control stream has these operations, and none of a sandbox's. As with
-// those, they may be added to but never changed.
+// A worker's control stream has these operations, and of a sandbox's only Stop and Describe.
+// As with a sandbox's, they may be added to but never changed.
 const (
 	// Renew tells a worker that its batch is still there.
 	Renew wire.Op[wire.None, wire.None] = "worker-renew"
@@ -45,8 +45,8 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
-// Because returns err as an [*Error].
-func Because(cause Cause, err error) *Error { return &Error{cause, err.Error()} }
+// NewError returns an [*Error] with the text of err.
+func NewError(cause Cause, err error) *Error { return &Error{cause, err.Error()} }
 
 // IsFault reports whether a sandbox ended for a reason that says nothing of its command.
 func IsFault(r record.Result) bool {

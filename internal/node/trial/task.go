@@ -88,9 +88,9 @@ type Trial struct {
 	Seed   uint32 `json:"seed"`
 }
 
-// Within returns the trial's request, provided that it takes no more CPU and memory than its
-// worker's, which is what Nomad has set aside.
-func (t Trial) Within(worker policy.Request) (policy.Request, error) {
+// RequestOn returns the trial's request, given that of the worker that runs it. It fails if
+// the trial needs more CPU or memory than Nomad has set aside for the worker.
+func (t Trial) RequestOn(worker policy.Request) (policy.Request, error) {
 	worker.Env = merged(worker.Env, t.Env)
 	req, err := t.Task.Apply(worker)
 	switch {

@@ -28,13 +28,13 @@ func TestTrialStaysWithinItsWorker(t *testing.T) {
 	for limits, want := range map[Limits]string{
 		{}: "", {CPUs: 1, Memory: "1GiB"}: "", {CPUs: 1.01}: "raise --cpus", {Memory: "1025MiB"}: "raise --memory",
 	} {
-		req, err := Trial{Task: Task{Limits: limits}}.Within(worker)
+		req, err := Trial{Task: Task{Limits: limits}}.RequestOn(worker)
 		if want == "" && (err != nil || req.CPUs != 1 || req.Memory != plan.GiB) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
 			t.Errorf("%+v gave %v CPUs, %s and %v", limits, req.CPUs, req.Memory, err)
 		}
 	}
 	// To the policy a zero would be its default, which may be more than the worker has.
-	if req, err := (Trial{Task: Task{Limits: Limits{Memory: "0B"}}}).Within(worker); err == nil && req.Memory == 0 {
+	if req, err := (Trial{Task: Task{Limits: Limits{Memory: "0B"}}}).RequestOn(worker); err == nil && req.Memory == 0 {
 		t.Error("a trial left its memory to the policy")
 	}
 }

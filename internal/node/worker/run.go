@@ -22,12 +22,12 @@ import (
 func RunTrial(ctx context.Context, n node.Node, t trial.Trial, config sandbox.Config, outputDir string) *trial.Error {
 	stdout, err := createLog(outputDir, trial.StdoutFile)
 	if err != nil {
-		return trial.Because(trial.Fault, err)
+		return trial.NewError(trial.Fault, err)
 	}
 	defer stdout.Close()
 	stderr, err := createLog(outputDir, trial.StderrFile)
 	if err != nil {
-		return trial.Because(trial.Fault, err)
+		return trial.NewError(trial.Fault, err)
 	}
 	defer stderr.Close()
 
@@ -48,16 +48,16 @@ func RunTrial(ctx context.Context, n node.Node, t trial.Trial, config sandbox.Co
 		},
 	})
 	if err != nil && !prepared && !isTransient(err) {
-		return trial.Because(trial.Refused, withOutputTail(err, stderr))
+		return trial.NewError(trial.Refused, withOutputTail(err, stderr))
 	}
 	if _, recorded := errors.AsType[*sandbox.StartError](err); recorded && ctx.Err() == nil {
 		return nil
 	}
 	if err != nil {
-		return trial.Because(trial.Fault, err)
+		return trial.NewError(trial.Fault, err)
 	}
 	if _, err := box.WaitAndDestroy(ctx); err != nil {
-		return trial.Because(trial.Fault, err)
+		return trial.NewError(trial.Fault, err)
 	}
 	return nil
 }

@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,7 +20,7 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 	callers := w.callers.Add(1)
 	defer w.callers.Add(-1)
 	if callers > 2 { // each that waits holds its trial in the plugin's memory
-		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, errors.New("the worker has a trial, and another is waiting"))})
+		return s.Send(trial.Reply{Error: trial.NewError(trial.Busy, errors.New("the worker has a trial, and another is waiting"))})
 	}
 	w.busy.Lock() // a trial whose caller has gone may still be on its way out
 	defer w.busy.Unlock()
@@ -29,7 +28,10 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 	defer cancel()
 	defer context.AfterFunc(w.running, cancel)()
 	defer context.AfterFunc(ctx, func() { _ = s.Close() })()
-	if err := cmp.Or(context.Cause(w.running), ctx.Err()); err != nil {
+	if err := context.Cause(w.running); err != nil {
+		return err
+	}
+	if err := ctx.Err(); err != nil {
 		return err
 	}
 
@@ -41,7 +43,7 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 	config.ID = sandbox.NewID("trial")
 	unreserve, err := svc.Reserve(config)
 	if err != nil {
-		return s.Send(trial.Reply{Error: trial.Because(trial.Busy, err)})
+		return s.Send(trial.Reply{Error: trial.NewError(trial.Busy, err)})
 	}
 	defer unreserve()
 	// What a dead plugin leaves here goes with the allocation.
@@ -59,10 +61,11 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 		return err
 	}
 	if err := (trial.Inbox{Dir: config.FilesDir, Limit: config.Plan.Limits.Disk, Links: true}).Receive(s); err != nil {
-		return s.Send(trial.Reply{Error: trial.Because(trial.Refused, fmt.Errorf("the trial's inputs: %w", err))})
+		return s.Send(trial.Reply{Error: trial.NewError(trial.Refused, fmt.Errorf("the trial's inputs: %w", err))})
 	}
-	// To the archive the scratch directory is the trial's allocation. In the real one its patch
-	// and artifacts would reach the next trial, and its record would be outside records.max_size.
+	// The record store is told that the scratch directory is the trial's allocation. In the
+	// worker's real one, the trial's patch and artifacts would reach the next trial, and its
+	// record would not count towards records.max_size.
 	entry := service.RecordEntry(config.ID, w.labels)
 	entry.AllocDir = scratch
 	config.RecordDir, err = svc.Records.Reserve(entry)
@@ -89,17 +92,17 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 // decide puts a trial to the policy as it is now.
 func (w *Worker) decide(ctx context.Context, t trial.Trial) (sandbox.Config, *trial.Error) {
 	if err := w.service().Permit(w.labels, policy.Control, policy.Exec); err != nil {
-		return sandbox.Config{}, trial.Because(trial.Refused, err)
+		return sandbox.Config{}, trial.NewError(trial.Refused, err)
 	}
-	request, err := t.Within(w.request)
+	request, err := t.RequestOn(w.request)
 	if err != nil {
-		return sandbox.Config{}, trial.Because(trial.Refused, err)
+		return sandbox.Config{}, trial.NewError(trial.Refused, err)
 	}
 	config, err := w.configure(ctx, request)
 	if _, refused := errors.AsType[policy.Problems](err); refused {
-		return config, trial.Because(trial.Refused, err)
+		return config, trial.NewError(trial.Refused, err)
 	} else if err != nil {
-		return config, trial.Because(trial.Fault, err) // another node may have its snapshot
+		return config, trial.NewError(trial.Fault, err) // another node may have its snapshot
 	}
 	return config, nil
 }

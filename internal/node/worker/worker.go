@@ -29,7 +29,8 @@ type Configure func(context.Context, policy.Request) (sandbox.Config, error)
 
 // A Worker is a Nomad task that holds its resources for the trials of a batch, which come
 // over its control stream. It has no process and no file. So it ends with the plugin, as
-// its trial does, and Nomad is then told that it is lost. The batch makes up for both.
+// its trial does, and Nomad is then told that it is lost. The batch then replaces the
+// worker, and runs the trial again.
 type Worker struct {
 	service   func() *service.Service
 	configure Configure

@@ -21,7 +21,8 @@ const Command = "paddock:control"
 const (
 	// Started answers once the command runs, and fails if it never will.
 	Started wire.Op[wire.None, wire.None] = "started"
-	// Ready answers as Started does, or sooner if the command waits only for Release.
+	// Ready answers as Started does, or sooner if the command waits only for Release or the
+	// start is waiting for Vault.
 	Ready wire.Op[wire.None, wire.None] = "ready"
 	// Release lets a held command start. A detached supervisor holds its command until
 	// somebody is waiting for the result.

@@ -47,9 +47,10 @@ type Amendment struct {
 	// name starts with "nomad." or "paddock.".
 	Labels map[string]string `json:"labels,omitempty"`
 	Expiry *Expiry           `json:"expiry,omitempty"`
-	// Hold is for a sandbox that its owner pauses: if its expiry passes while it is paused,
-	// that starts again when it resumes. One that is paused for being idle just expires.
-	Hold bool `json:"hold,omitempty"`
+	// DeferExpiryWhilePaused is for a sandbox that its owner is about to pause. If its expiry
+	// passes during that pause, the expiry starts again when it resumes. A sandbox that is
+	// paused for being idle just expires.
+	DeferExpiryWhilePaused bool `json:"hold,omitempty"`
 }
 
 // An Expiry ends a sandbox before its plan's timeout does, and never after.

@@ -31,8 +31,8 @@ type Config struct {
 
 	// Failed must end the sandbox, which would otherwise run unobserved.
 	Failed func(error)
-	// Silent must kill the sandbox at once, since its guest computes and reports nothing.
-	Silent func(message string)
+	// OnAuditStalled must kill the sandbox at once, since its guest computes and reports nothing.
+	OnAuditStalled func(message string)
 }
 
 // An Auditor records what a workload does, in one machine after another.
@@ -41,8 +41,8 @@ type Auditor interface {
 	// come from the guest, it returns a function that reads them to their end. The caller
 	// must run that, with a context that ends when the guest's silence no longer matters.
 	Start(ctx context.Context, guest *wire.Client) (read func(context.Context) error, err error)
-	// Unfinished is told that a guest did not finish in good order.
-	Unfinished()
+	// LogMissingEvents is called when a guest did not hand over its last events.
+	LogMissingEvents()
 	// Close logs the last events, once the workload is dead.
 	Close()
 }
@@ -92,8 +92,8 @@ func (a *hostAuditor) Start(context.Context, *wire.Client) (func(context.Context
 	return nil, nil
 }
 
-// Unfinished has nothing to report, because the host's events do not depend on the agent.
-func (a *hostAuditor) Unfinished() {}
+// LogMissingEvents has nothing to report, because the host's events do not depend on the agent.
+func (a *hostAuditor) LogMissingEvents() {}
 
 func (a *hostAuditor) Close() {
 	switch {
@@ -154,13 +154,13 @@ func (a guestAuditor) watchSilence(ctx context.Context, heard *atomic.Bool) {
 		wasHeard := heard.Swap(false)
 		quiet.tick(wasHeard || a.Halted(), stats.CPU)
 		if quiet.length >= maxSilence {
-			a.Silent(fmt.Sprintf("the guest's audit went silent while it used %s of CPU time", maxSilence))
+			a.OnAuditStalled(fmt.Sprintf("the guest's audit went silent while it used %s of CPU time", maxSilence))
 			return
 		}
 	}
 }
 
-func (a guestAuditor) Unfinished() {
+func (a guestAuditor) LogMissingEvents() {
 	a.Log(record.Event{Type: record.TypeLost, Source: record.Host, Reason: "the guest did not finish, so its last events may be missing"})
 }
 
@@ -174,7 +174,8 @@ const (
 )
 
 // A silence measures how long a guest has computed since its audit was last heard.
-// The clock would be unfair to a guest that is throttled, or whose host is busy.
+// It counts CPU time and not elapsed time, because a guest that is throttled, or whose host
+// is busy, may get no chance to send a heartbeat.
 type silence struct{ length, cpu time.Duration }
 
 // tick takes the CPU time that the guest has used in all. No tick counts for more than its

@@ -239,7 +239,7 @@ func TestTokensAreChargedHoweverTheyWereAskedFor(t *testing.T) {
 func TestPushIsJudgedByItsRefs(t *testing.T) {
 	// github.com is 127.0.0.1 here, and the kernel's stand-in keeps even that from being dialled.
 	o := options{job: `credentials = ["key"]`, policy: "credential \"key\" {\nprovider = \"github\"\nfrom_env = \"K\"\npush_branches = [\"agent/**\"]\n}"}
-	o.configure = func(c *Config) {
+	o.configure = func(c *handlerConfig) {
 		c.Permit = func(netip.AddrPort) (func(), error) { return nil, errors.New("it got as far as dialling") }
 	}
 	s := start(t, o)

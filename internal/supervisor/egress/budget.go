@@ -10,8 +10,8 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// A budget is what a task has used of one credential.
-type budget struct {
+// A credentialBudget is what a task has used of one credential.
+type credentialBudget struct {
 	plan.Credential
 	limiter *rate.Limiter
 
@@ -19,8 +19,8 @@ type budget struct {
 	requests, tokens int
 }
 
-func newBudget(c plan.Credential) *budget {
-	b := &budget{Credential: c, limiter: rate.NewLimiter(rate.Inf, 0)}
+func newCredentialBudget(c plan.Credential) *credentialBudget {
+	b := &credentialBudget{Credential: c, limiter: rate.NewLimiter(rate.Inf, 0)}
 	if n := c.MaxRequestsPerMinute; n > 0 {
 		b.limiter = rate.NewLimiter(rate.Limit(float64(n)/60), n)
 	}
@@ -28,7 +28,7 @@ func newBudget(c plan.Credential) *budget {
 }
 
 // take counts a request, or returns a denial. The caller refunds one that it does not send.
-func (b *budget) take() error {
+func (b *credentialBudget) take() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.MaxTokens > 0 && b.tokens >= b.MaxTokens {
@@ -47,14 +47,14 @@ func (b *budget) take() error {
 	return nil
 }
 
-func (b *budget) refund() {
+func (b *credentialBudget) refund() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.requests--
 }
 
 // charge adds to the tokens used. They never go down, whatever the gateway says.
-func (b *budget) charge(tokens int) {
+func (b *credentialBudget) charge(tokens int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.tokens += max(tokens, 0)

@@ -278,12 +278,12 @@ func TestAddressesAreVetted(t *testing.T) {
 
 		o.publicOnly = false
 		for _, forbidden := range []string{"127.0.0.1", "0.0.0.0", "[::]", "127.0.0.2", "[::ffff:127.0.0.1]"} {
-			o.configure = func(c *Config) { c.Forbidden = []netip.AddrPort{netip.MustParseAddrPort(server.as(forbidden))} }
+			o.configure = func(c *handlerConfig) { c.Forbidden = []netip.AddrPort{netip.MustParseAddrPort(server.as(forbidden))} }
 			start(t, o).get(url).want(403, "Vault or Nomad")
 		}
 		equal(t, "connections", server.conns.Load(), before)
 
-		o.configure = func(c *Config) { c.Forbidden = []netip.AddrPort{netip.MustParseAddrPort("0.0.0.0:1")} }
+		o.configure = func(c *handlerConfig) { c.Forbidden = []netip.AddrPort{netip.MustParseAddrPort("0.0.0.0:1")} }
 		start(t, o).get(url).want(200)
 	}
 }

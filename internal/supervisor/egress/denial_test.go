@@ -41,6 +41,6 @@ func TestDenialsHaveTheCodeOfTheirCause(t *testing.T) {
 
 func TestUnknownCodeFromTheGatewayIsNotRecorded(t *testing.T) {
 	s, cfg := newSandbox(t, options{})
-	must(must(newServer(cfg)).serveDeny(t.Context(), gateway.Denial{Code: "made_up"}))
+	must(must(newGatewayHandler(cfg)).serveDeny(t.Context(), gateway.Denial{Code: "made_up"}))
 	equal(t, "code", s.recorded(isDenial)[0].Code, plan.DenyGatewayFault)
 }

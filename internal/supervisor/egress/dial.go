@@ -12,34 +12,34 @@ import (
 )
 
 // serveDial decides on one connection, and records that before it answers.
-func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *wire.Stream) error {
+func (h *gatewayHandler) serveDial(ctx context.Context, target gateway.Target, stream *wire.Stream) error {
 	event, err := netEvent(target)
 	var route gateway.Route
 	if err == nil {
-		route, event.Reason, err = s.decideDial(ctx, target)
+		route, event.Reason, err = h.decideDial(ctx, target)
 	}
 
 	if d, ok := errors.AsType[denial](err); ok {
-		s.recordDenial(ctx, event, d)
+		h.recordDenial(ctx, event, d)
 		return stream.Send(gateway.Route{Refusal: gateway.Refusal(d.reason)})
 	}
 	event.Verdict = record.Allow
 	if err != nil {
 		event.Reason += ", but " + err.Error()
 	}
-	s.record(event)
+	h.sanitizeAndLog(event)
 	if err != nil {
 		return err
 	}
 
 	for _, addr := range route.Addrs {
-		release, err := s.Permit(addr)
+		release, err := h.Permit(addr)
 		if err != nil {
 			return fmt.Errorf("open the kernel's filter for %s: %w", addr, err)
 		}
 		defer release()
 	}
-	s.Traffic.opened(target)
+	h.Traffic.opened(target)
 	if err := stream.Send(route); err != nil {
 		return err
 	}
@@ -49,29 +49,29 @@ func (s *server) serveDial(ctx context.Context, target gateway.Target, stream *w
 
 // decideDial returns the route to a target, and why the plan allows it. An error other
 // than a denial means that the target is allowed and cannot be reached.
-func (s *server) decideDial(ctx context.Context, target gateway.Target) (route gateway.Route, reason string, err error) {
-	verdict := s.Plan.Egress.Connect(target.Host, target.Port)
+func (h *gatewayHandler) decideDial(ctx context.Context, target gateway.Target) (route gateway.Route, reason string, err error) {
+	verdict := h.Plan.Egress.Connect(target.Host, target.Port)
 	if err := enforce(verdict); err != nil {
 		return route, "", err
 	}
-	if err := s.spendConnection(); err != nil {
+	if err := h.spendConnection(); err != nil {
 		return route, "", err
 	}
-	route, err = s.route(ctx, target)
+	route, err = h.route(ctx, target)
 	return route, verdict.Reason, err
 }
 
 // spendConnection counts a connection, unless that would break a budget.
-func (s *server) spendConnection() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	budget := s.Plan.Egress.Budget
-	if s.connections >= budget.Connections {
+func (h *gatewayHandler) spendConnection() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	budget := h.Plan.Egress.Budget
+	if h.connections >= budget.Connections {
 		return denyf(plan.DenyConnectionBudget, "the task has made its budget of %d connections; raise max_connections in the egress block", budget.Connections)
 	}
-	if !s.limiter.Allow() {
+	if !h.limiter.Allow() {
 		return denyf(plan.DenyConnectionRate, "the task is over its budget of %d new connections a second; slow down, or raise max_connections_per_second in the egress block", budget.ConnectionsPerSecond)
 	}
-	s.connections++
+	h.connections++
 	return nil
 }

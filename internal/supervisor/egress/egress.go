@@ -28,9 +28,9 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// Config describes one sandbox's egress. Its functions are called concurrently,
+// A handlerConfig is what a gatewayHandler needs. Its functions are called concurrently,
 // and may still be called just after serving has ended.
-type Config struct {
+type handlerConfig struct {
 	Plan plan.Plan
 	// UpstreamCA holds PEM certificates to trust besides the host's own roots.
 	UpstreamCA []byte
@@ -53,8 +53,8 @@ type Config struct {
 	// Approvals holds the requests that need approval, which name Task as their sender.
 	Approvals *approval.Queue
 	Task      string
-	// Record adds an event to the audit log. It does not block for long.
-	Record func(record.Event)
+	// LogEvent adds an event to the audit log. It does not block for long.
+	LogEvent func(record.Event)
 	// Traffic counts the open connections.
 	Traffic *Traffic
 	// GatewayState loads and saves the gateway's CA and names.
@@ -63,12 +63,13 @@ type Config struct {
 	resolver *net.Resolver // set only by tests
 }
 
-type server struct {
-	Config
+// A gatewayHandler answers the calls of one sandbox's gateway. A [Service] runs it.
+type gatewayHandler struct {
+	handlerConfig
 	proxy     *proxy
 	limiter   *rate.Limiter // of new connections
 	denials   *rate.Limiter
-	budgets   map[string]*budget // by credential
+	budgets   map[string]*credentialBudget // by credential
 	rootsSent atomic.Bool
 
 	mu          sync.Mutex
@@ -81,24 +82,24 @@ var errGatewayEnded = errors.New("the gateway ended before it was ready")
 // serve answers a gateway in the background until ctx or the connection ends, and
 // then closes the connection. It returns the PEM certificate of the sandbox's CA
 // as soon as the gateway has reported it.
-func (s *server) serve(ctx context.Context, gatewayConn io.ReadWriteCloser) (ca []byte, err error) {
+func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteCloser) (ca []byte, err error) {
 	hello, ended := make(chan []byte, 1), make(chan struct{})
 	mux := wire.Mux{}
-	gateway.OpHello.Handle(mux, func(_ context.Context, h gateway.Hello) (gateway.Rules, error) {
+	gateway.OpHello.Handle(mux, func(_ context.Context, req gateway.Hello) (gateway.Rules, error) {
 		select {
-		case hello <- h.CA:
+		case hello <- req.CA:
 		default:
 		}
-		return gateway.Rules{Egress: s.Plan.Egress, Credentials: s.Plan.Credentials}, nil
+		return gateway.Rules{Egress: h.Plan.Egress, Credentials: h.Plan.Credentials}, nil
 	})
-	gateway.OpRoots.HandleStream(mux, s.serveRoots)
-	gateway.OpDial.HandleStream(mux, s.serveDial)
-	gateway.OpRequest.HandleStream(mux, s.serveRequest)
-	gateway.OpDeny.Handle(mux, s.serveDeny)
-	gateway.OpLookup.Handle(mux, s.serveLookup)
-	gateway.OpClosed.Handle(mux, s.serveClosed)
-	gateway.OpFlush.HandleStream(mux, s.serveFlush)
-	s.GatewayState.handle(mux)
+	gateway.OpRoots.HandleStream(mux, h.serveRoots)
+	gateway.OpDial.HandleStream(mux, h.serveDial)
+	gateway.OpRequest.HandleStream(mux, h.serveRequest)
+	gateway.OpDeny.Handle(mux, h.serveDeny)
+	gateway.OpLookup.Handle(mux, h.serveLookup)
+	gateway.OpClosed.Handle(mux, h.serveClosed)
+	gateway.OpFlush.HandleStream(mux, h.serveFlush)
+	h.GatewayState.handle(mux)
 	go func() {
 		defer close(ended)
 		mux.Serve(ctx, wire.Coalesce(gatewayConn))
@@ -116,7 +117,7 @@ func (s *server) serve(ctx context.Context, gatewayConn io.ReadWriteCloser) (ca 
 	}
 }
 
-func newServer(cfg Config) (*server, error) {
+func newGatewayHandler(cfg handlerConfig) (*gatewayHandler, error) {
 	if len(cfg.UpstreamCA) > 0 && !x509.NewCertPool().AppendCertsFromPEM(cfg.UpstreamCA) {
 		return nil, errors.New("the upstream CA file holds no certificate; give one in PEM form")
 	}
@@ -128,25 +129,26 @@ func newServer(cfg Config) (*server, error) {
 		// The C library would not find a name with a final dot in /etc/hosts.
 		cfg.resolver = &net.Resolver{PreferGo: true}
 	}
-	budgets := map[string]*budget{}
+	budgets := map[string]*credentialBudget{}
 	for _, c := range cfg.Plan.Credentials {
-		budgets[c.Name] = newBudget(c)
+		budgets[c.Name] = newCredentialBudget(c)
 	}
 	perSecond := cfg.Plan.Egress.Budget.ConnectionsPerSecond
-	return &server{
-		Config:  cfg,
-		proxy:   proxy,
-		limiter: rate.NewLimiter(rate.Limit(perSecond), perSecond),
-		denials: rate.NewLimiter(denialsPerSecond, denialBurst),
-		budgets: budgets,
+	return &gatewayHandler{
+		handlerConfig: cfg,
+		proxy:         proxy,
+		limiter:       rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		denials:       rate.NewLimiter(denialsPerSecond, denialBurst),
+		budgets:       budgets,
 	}, nil
 }
 
-func (s *server) serveRoots(_ context.Context, _ wire.None, stream *wire.Stream) error {
-	if s.rootsSent.Swap(true) {
+func (h *gatewayHandler) serveRoots(_ context.Context, _ wire.None, stream *wire.Stream) error {
+	alreadySent := h.rootsSent.Swap(true)
+	if alreadySent {
 		return wire.Conflict.Errorf("the roots were already sent") // they are large, so a gateway gets them once
 	}
-	return sendBytes(stream, append(pemcert.System(), pemcert.Only(s.UpstreamCA)...))
+	return sendBytes(stream, append(pemcert.System(), pemcert.Only(h.UpstreamCA)...))
 }
 
 // sendBytes sends an empty response, and then data in Stdout frames.

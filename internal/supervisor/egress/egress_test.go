@@ -71,14 +71,14 @@ func TestReportsAreSanitised(t *testing.T) {
 func TestOnlyCertificatesReachTheGateway(t *testing.T) {
 	key := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: []byte("key")})
 	t.Setenv("SSL_CERT_FILE", os.DevNull)
-	_, client := impersonate(t, options{configure: func(c *Config) { c.UpstreamCA = slices.Concat(key, c.UpstreamCA) }})
+	_, client := impersonate(t, options{configure: func(c *handlerConfig) { c.UpstreamCA = slices.Concat(key, c.UpstreamCA) }})
 	_, stream, err := gateway.OpRoots.Open(t.Context(), client, wire.None{})
 	equal(t, "error", err, nil)
 	equal(t, "roots", string(must(io.ReadAll(stream.Reader(wire.Stdout)))), string(upstreamCert().pem))
 }
 
 func TestServeFailsClearly(t *testing.T) {
-	for want, cfg := range map[string]Config{
+	for want, cfg := range map[string]handlerConfig{
 		"ended before it was ready": {},
 		"holds no certificate":      {UpstreamCA: []byte("text")},
 	} {
@@ -94,7 +94,7 @@ func TestServeFailsClearly(t *testing.T) {
 func TestVet(t *testing.T) {
 	o := allow("a.test")
 	o.publicOnly = true
-	s := must(newServer(Config{Plan: o.plan(t), Forbidden: []netip.AddrPort{
+	s := must(newGatewayHandler(handlerConfig{Plan: o.plan(t), Forbidden: []netip.AddrPort{
 		netip.MustParseAddrPort("203.0.113.9:8200"), netip.MustParseAddrPort("0.0.0.0:4646"),
 	}}))
 	own := []netip.Addr{netip.MustParseAddr("203.0.113.1")}
@@ -139,7 +139,7 @@ func TestOwnAddressesIncludeTheAllocations(t *testing.T) {
 	defer network.Close()
 
 	inside, outside := netip.MustParseAddr("203.0.113.77"), netip.MustParseAddr("127.0.0.1")
-	own := must((&server{Config: Config{Network: network}}).ownAddrs())
+	own := must((&gatewayHandler{handlerConfig: handlerConfig{Network: network}}).ownAddrs())
 	equal(t, "both namespaces count", slices.Contains(own, inside) && slices.Contains(own, outside), true)
-	equal(t, "another namespace counts", slices.Contains(must(new(server).ownAddrs()), inside), false)
+	equal(t, "another namespace counts", slices.Contains(must(new(gatewayHandler).ownAddrs()), inside), false)
 }

@@ -33,13 +33,13 @@ func netEvent(target gateway.Target) (record.Event, error) {
 	return event, nil
 }
 
-// record bounds the text of an event, which may be the workload's, and records it.
-func (s *server) record(e record.Event) {
+// sanitizeAndLog bounds the text of an event, which may be the workload's, and logs it.
+func (h *gatewayHandler) sanitizeAndLog(e record.Event) {
 	e.Source = record.Host
 	e.Truncated = len(e.Method) > maxMethod || len(e.Path) > maxPath || len(e.Reason) > maxReason
 	e.Method, e.Path, e.Reason = printable(e.Method, maxMethod), printable(e.Path, maxPath), printable(e.Reason, maxReason)
 	e.ModelUse.Model = printable(e.ModelUse.Model, maxModel)
-	s.Record(e)
+	h.LogEvent(e)
 }
 
 func printable(text string, limit int) string {
@@ -81,18 +81,18 @@ func enforce(v plan.Verdict) error {
 }
 
 // recordDenial records that the connection or request in e was denied.
-func (s *server) recordDenial(ctx context.Context, e record.Event, d denial) {
-	_ = s.denials.Wait(ctx) // cut short only when the sandbox ends
+func (h *gatewayHandler) recordDenial(ctx context.Context, e record.Event, d denial) {
+	_ = h.denials.Wait(ctx) // cut short only when the sandbox ends
 	e.Verdict, e.Code, e.Reason = record.Deny, d.code, d.reason
-	s.record(e)
+	h.sanitizeAndLog(e)
 }
 
 // serveDeny records a denial that the gateway decided on by itself.
-func (s *server) serveDeny(ctx context.Context, d gateway.Denial) (wire.None, error) {
+func (h *gatewayHandler) serveDeny(ctx context.Context, d gateway.Denial) (wire.None, error) {
 	if !slices.Contains(plan.DenialCodes(), d.Code) {
 		d.Code = plan.DenyGatewayFault
 	}
 	event, _ := netEvent(d.Target) // some denials have no host
-	s.recordDenial(ctx, event, denial{code: d.Code, reason: string(d.Reason)})
+	h.recordDenial(ctx, event, denial{code: d.Code, reason: string(d.Reason)})
 	return wire.None{}, nil
 }

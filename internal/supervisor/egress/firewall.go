@@ -42,7 +42,7 @@ func startFirewall(c ServiceConfig, report func(record.Event)) (*firewall, error
 		report(kernelDenial(d, byGateway))
 	}
 	onLoss := func(n uint64) {
-		c.Log(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeNet, Count: n, Reason: "the kernel refused connections faster than they could be recorded"})
+		c.LogEvent(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeNet, Count: n, Reason: "the kernel refused connections faster than they could be recorded"})
 	}
 	f.close = audit.Follow(programs, func() error { return programs.Watch(onDenial, onLoss) }, c.Failed)
 

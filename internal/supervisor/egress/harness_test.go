@@ -41,7 +41,7 @@ const (
 type options struct {
 	policy, job string
 	publicOnly  bool // loopback is not permitted
-	configure   func(*Config)
+	configure   func(*handlerConfig)
 }
 
 func allow(entries ...string) options {
@@ -86,15 +86,15 @@ func (o options) plan(t testing.TB) plan.Plan {
 	return must(must(policy.Parse("policy.hcl", []byte(o.policy))).Decide(req))
 }
 
-func newSandbox(t testing.TB, o options) (*testSandbox, Config) {
+func newSandbox(t testing.TB, o options) (*testSandbox, handlerConfig) {
 	s := &testSandbox{t: t, resolver: newHostResolver(t)}
 	s.secret.Store(secret)
-	cfg := Config{
+	cfg := handlerConfig{
 		Plan:       o.plan(t),
 		Approvals:  &s.queue,
 		UpstreamCA: upstreamCert().pem,
 		Secret:     func(context.Context, string) (string, error) { return s.secret.Load().(string), nil },
-		Record: func(e record.Event) {
+		LogEvent: func(e record.Event) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			s.events = append(s.events, e)
@@ -121,9 +121,9 @@ func newSandbox(t testing.TB, o options) (*testSandbox, Config) {
 }
 
 // serve answers a gateway as a [Service] would, with defaults for the state that a test leaves out.
-func serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg Config) (ca []byte, err error) {
+func serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg handlerConfig) (ca []byte, err error) {
 	cfg.Traffic, cfg.GatewayState = cmp.Or(cfg.Traffic, NewTraffic()), NewGatewayState(nil)
-	s, err := newServer(cfg)
+	s, err := newGatewayHandler(cfg)
 	if err != nil {
 		return nil, err
 	}

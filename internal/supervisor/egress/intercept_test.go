@@ -67,7 +67,7 @@ func TestCredentialNeedsVerifiedTLS(t *testing.T) {
 	server := serveWeb(t, "https", 1, hello)
 	start(t, withCredential(server.as("c.test"))).get("https://"+server.as("c.test")).want(502, "not c.test")
 	untrusted := withCredential(server.as("a.test"))
-	untrusted.configure = func(c *Config) { c.UpstreamCA = nil }
+	untrusted.configure = func(c *handlerConfig) { c.UpstreamCA = nil }
 	start(t, untrusted).get("https://"+server.as("a.test")).want(502, "unknown authority")
 	equal(t, "requests", server.requests.Load(), 0)
 
@@ -98,7 +98,9 @@ func TestMaxRequestsAndUnavailableSecret(t *testing.T) {
 	sealed <- errors.New("vault is sealed")
 	close(sealed)
 	o := withCredential(server.as("a.test"), "max_requests = 2")
-	o.configure = func(c *Config) { c.Secret = func(context.Context, string) (string, error) { return secret, <-sealed } }
+	o.configure = func(c *handlerConfig) {
+		c.Secret = func(context.Context, string) (string, error) { return secret, <-sealed }
+	}
 	s, url := start(t, o), "https://"+server.as("a.test")
 
 	s.get(url).want(502, `credential "key"`, "vault is sealed")
@@ -222,8 +224,8 @@ func TestAbandonedRequestIsCancelledAndRecorded(t *testing.T) {
 		close(cancelled)
 	}).as("a.test")
 	o := withCredential(host)
-	o.configure = func(c *Config) {
-		c.Record = func(e record.Event) {
+	o.configure = func(c *handlerConfig) {
+		c.LogEvent = func(e record.Event) {
 			if e.Type == record.TypeNet || e.Type == record.TypeHTTP {
 				recorded <- e
 			}

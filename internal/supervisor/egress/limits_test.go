@@ -66,7 +66,7 @@ func TestBytesSentBudget(t *testing.T) {
 func TestBytesSentBudgetCoversRequests(t *testing.T) {
 	server := serveWeb(t, "https", 1, hello)
 	o := withCredential(server.as("a.test"))
-	o.configure = func(c *Config) { c.Plan.Egress.Budget.BytesSent = 8 << 10 }
+	o.configure = func(c *handlerConfig) { c.Plan.Egress.Budget.BytesSent = 8 << 10 }
 	s, url := start(t, o), "https://"+server.as("a.test")
 	s.get(url).want(200)
 	s.get(url, "Padding", strings.Repeat("x", 8<<10)).want(403, "max_bytes_sent")
@@ -97,7 +97,7 @@ func TestAcceptOutlastsALackOfDescriptors(t *testing.T) {
 func TestOpenConnectionsAreCapped(t *testing.T) {
 	server := serveTCP(t, func(conn net.Conn) { _, _ = io.Copy(struct{ io.Writer }{conn}, io.LimitReader(conn, 2)) })
 	o := allow(server.as("a.test"))
-	o.configure = func(c *Config) { c.Plan.Egress.Budget.ConnectionsPerSecond = 1 << 20 }
+	o.configure = func(c *handlerConfig) { c.Plan.Egress.Budget.ConnectionsPerSecond = 1 << 20 }
 	s := start(t, o)
 	works := func() (net.Conn, bool) {
 		conn, err := s.dialContext(t.Context(), "tcp", server.as("a.test"))

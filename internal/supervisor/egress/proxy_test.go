@@ -30,7 +30,7 @@ func serveProxy(t *testing.T, server *upstream, greeting string) (*upstream, <-c
 }
 
 func via(proxy *upstream, o options, noProxy ...string) options {
-	o.configure = func(c *Config) { c.Proxy, c.NoProxy = "http://user:p%40ss@"+proxy.as("proxy.test"), noProxy }
+	o.configure = func(c *handlerConfig) { c.Proxy, c.NoProxy = "http://user:p%40ss@"+proxy.as("proxy.test"), noProxy }
 	return o
 }
 
@@ -60,7 +60,7 @@ func TestNoProxyAndProxyFailure(t *testing.T) {
 	server := serveWeb(t, "http", 1, hello)
 	proxy, _ := serveProxy(t, server, "")
 	o := allow(server.as("a.test"), server.as("b.test"))
-	o.configure = func(c *Config) { c.Proxy, c.NoProxy = "http://"+proxy.as("127.0.0.1"), []string{"a.test"} }
+	o.configure = func(c *handlerConfig) { c.Proxy, c.NoProxy = "http://"+proxy.as("127.0.0.1"), []string{"a.test"} }
 	s := start(t, o)
 	s.get("http://" + server.as("a.test")).want(200)
 	equal(t, "connections", proxy.conns.Load(), 0)

@@ -26,10 +26,10 @@ type reporter struct {
 	listed   []string // the workload's list of denials, oldest first
 }
 
-// report returns only when all have been told, so a workload can read why a connection
+// logEvent returns only when all have been told, so a workload can read why a connection
 // was denied as soon as it has been.
-func (r *reporter) report(e record.Event) {
-	r.config.Log(e)
+func (r *reporter) logEvent(e record.Event) {
+	r.config.LogEvent(e)
 	r.config.Active()
 	switch {
 	case e.Type == record.TypeApproval:

@@ -18,18 +18,18 @@ import (
 
 // A call is one intercepted request, from the gateway's question to its last report.
 type call struct {
-	*server
+	*gatewayHandler
 	gateway.Request
 	stream  *wire.Stream
 	reports chan gateway.Report // closed when the gateway ends the stream
 	event   record.Event
-	budget  *budget // nil unless a credential goes with it
+	budget  *credentialBudget // nil unless a credential goes with it
 }
 
 // serveRequest decides on one intercepted request. Once it is granted it is
 // recorded, whatever the gateway does or fails to do next.
-func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
-	c := &call{server: s, Request: req, stream: stream, reports: make(chan gateway.Report)}
+func (h *gatewayHandler) serveRequest(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
+	c := &call{gatewayHandler: h, Request: req, stream: stream, reports: make(chan gateway.Report)}
 	requestCtx, withdraw := context.WithCancel(ctx)
 	defer withdraw()
 	go func() {
@@ -39,13 +39,13 @@ func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *
 
 	grant, err := c.decide(requestCtx)
 	if d, ok := errors.AsType[denial](err); ok {
-		s.recordDenial(ctx, c.event, d)
+		h.recordDenial(ctx, c.event, d)
 		return stream.Send(gateway.Grant{Refusal: gateway.Refusal(d.reason), RetryAfter: d.retryAfter})
 	}
 	c.event.Type = record.TypeHTTP
 	if err != nil {
 		c.event.Status, c.event.Reason = http.StatusBadGateway, err.Error()
-		s.record(c.event)
+		h.sanitizeAndLog(c.event)
 		return err
 	}
 	if err := stream.Send(grant); err == nil {
@@ -54,7 +54,7 @@ func (s *server) serveRequest(ctx context.Context, req gateway.Request, stream *
 	if c.event.Status < 100 || c.event.Status > 999 {
 		c.event.Status, c.event.Reason = 0, "no reply was reported"
 	}
-	s.record(c.event)
+	h.sanitizeAndLog(c.event)
 	return stream.Send(wire.None{})
 }
 
@@ -198,7 +198,7 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	c.event.Approval = ticket.ID()
 	event := c.event
 	event.Type, event.Reason = record.TypeApproval, "waits for "+strings.Join(ticket.Approvers, " or ")
-	c.record(event)
+	c.sanitizeAndLog(event)
 	_ = c.stream.Send(gateway.Grant{Pending: true}) // if the gateway has gone, ctx ends
 
 	outcome := ticket.Wait(ctx)
@@ -206,7 +206,7 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	if !outcome.Approved {
 		event.Verdict, event.Code = record.Deny, plan.DenyNotApproved
 	}
-	c.record(event)
+	c.sanitizeAndLog(event)
 	if !outcome.Approved {
 		return denyf(plan.DenyNotApproved, "credential %q needs approval for this request, and %s; only %s can approve it", credential.Name, outcome.Reason, strings.Join(ticket.Approvers, " or "))
 	}

@@ -24,49 +24,49 @@ const (
 )
 
 // route finds the addresses by which an allowed target may be reached.
-func (s *server) route(ctx context.Context, target gateway.Target) (gateway.Route, error) {
-	if s.proxy.serves(target) {
-		return s.routeByProxy(ctx, target)
+func (h *gatewayHandler) route(ctx context.Context, target gateway.Target) (gateway.Route, error) {
+	if h.proxy.serves(target) {
+		return h.routeByProxy(ctx, target)
 	}
-	addrs, err := s.resolve(ctx, target.Host)
+	addrs, err := h.resolve(ctx, target.Host)
 	if err != nil {
 		return gateway.Route{}, err
 	}
-	own, err := s.ownAddrs()
+	own, err := h.ownAddrs()
 	if err != nil {
 		return gateway.Route{}, err
 	}
-	allowed := slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return s.checkAddress(target, addr, own) != nil })
+	allowed := slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return h.checkAddress(target, addr, own) != nil })
 	if len(allowed) == 0 {
-		return gateway.Route{}, s.checkAddress(target, addrs[0], own)
+		return gateway.Route{}, h.checkAddress(target, addrs[0], own)
 	}
 	return gateway.Route{Addrs: dialOrder(allowed, target.Port)}, nil
 }
 
 // routeByProxy leaves the choice of address to the proxy, so every address that the
 // host finds must pass. A name that only the proxy can resolve is the proxy's to check.
-func (s *server) routeByProxy(ctx context.Context, target gateway.Target) (gateway.Route, error) {
-	own, err := s.ownAddrs()
+func (h *gatewayHandler) routeByProxy(ctx context.Context, target gateway.Target) (gateway.Route, error) {
+	own, err := h.ownAddrs()
 	if err != nil {
 		return gateway.Route{}, err
 	}
 	lookupCtx, cancel := context.WithTimeout(ctx, proxiedLookupTimeout)
 	defer cancel()
-	known, _ := s.resolve(lookupCtx, target.Host)
+	known, _ := h.resolve(lookupCtx, target.Host)
 	for _, addr := range known {
-		if err := s.checkAddress(target, addr, own); err != nil {
+		if err := h.checkAddress(target, addr, own); err != nil {
 			return gateway.Route{}, err
 		}
 	}
-	addrs, err := s.resolve(ctx, s.proxy.host)
+	addrs, err := h.resolve(ctx, h.proxy.host)
 	if err != nil {
 		return gateway.Route{}, fmt.Errorf("the operator's proxy: %w", err)
 	}
-	return gateway.Route{Addrs: dialOrder(addrs, s.proxy.port), Proxy: &gateway.Proxy{Authorization: s.proxy.authorization}}, nil
+	return gateway.Route{Addrs: dialOrder(addrs, h.proxy.port), Proxy: &gateway.Proxy{Authorization: h.proxy.authorization}}, nil
 }
 
 // resolve returns the addresses of host, of which there is at least one.
-func (s *server) resolve(ctx context.Context, host plan.Host) ([]netip.Addr, error) {
+func (h *gatewayHandler) resolve(ctx context.Context, host plan.Host) ([]netip.Addr, error) {
 	if addr, ok := host.Addr(); ok {
 		return []netip.Addr{addr}, nil
 	}
@@ -76,7 +76,7 @@ func (s *server) resolve(ctx context.Context, host plan.Host) ([]netip.Addr, err
 	if strings.Contains(name, ".") {
 		name += "."
 	}
-	addrs, err := s.resolver.LookupNetIP(ctx, "ip", name)
+	addrs, err := h.resolver.LookupNetIP(ctx, "ip", name)
 	if len(addrs) == 0 {
 		// The error itself would tell the workload of the host's name servers.
 		if dnsErr, ok := errors.AsType[*net.DNSError](err); ok && dnsErr.IsNotFound {
@@ -94,7 +94,7 @@ func (s *server) resolve(ctx context.Context, host plan.Host) ([]netip.Addr, err
 func canonical(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 
 // checkAddress returns a denial unless target may be dialled at addr.
-func (s *server) checkAddress(target gateway.Target, addr netip.Addr, own []netip.Addr) error {
+func (h *gatewayHandler) checkAddress(target gateway.Target, addr netip.Addr, own []netip.Addr) error {
 	// Linux connects the unspecified address to loopback. And a service that is
 	// known by one local address may well listen on all.
 	isLocal := func(a netip.Addr) bool {
@@ -102,17 +102,17 @@ func (s *server) checkAddress(target gateway.Target, addr netip.Addr, own []neti
 	}
 	// A cluster's other agents, whose addresses nobody tells us, use the same ports.
 	nonPublic := !plan.Egress{}.Address(target.Host, addr, false).Allow
-	for _, f := range s.Forbidden {
+	for _, f := range h.Forbidden {
 		forbidden := canonical(f.Addr())
 		if f.Port() == target.Port && (forbidden == addr || isLocal(forbidden) && isLocal(addr) || forbidden.IsUnspecified() && nonPublic) {
 			return denyf(plan.DenyClusterAddress, "%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
 		}
 	}
-	return enforce(s.Plan.Egress.Address(target.Host, addr, slices.Contains(own, addr)))
+	return enforce(h.Plan.Egress.Address(target.Host, addr, slices.Contains(own, addr)))
 }
 
 // ownAddrs lists the host's addresses. They may change at any time.
-func (s *server) ownAddrs() (own []netip.Addr, err error) {
+func (h *gatewayHandler) ownAddrs() (own []netip.Addr, err error) {
 	collect := func() error {
 		addrs, err := net.InterfaceAddrs()
 		for _, addr := range addrs {
@@ -124,8 +124,8 @@ func (s *server) ownAddrs() (own []netip.Addr, err error) {
 		return err
 	}
 	err = collect()
-	if err == nil && s.Network != nil {
-		err = thread.InNetwork(s.Network, collect)
+	if err == nil && h.Network != nil {
+		err = thread.InNetwork(h.Network, collect)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("list the host's own addresses: %w", err)

@@ -33,7 +33,7 @@ const (
 
 // A ServiceConfig describes a sandbox's egress. Its functions are called concurrently.
 type ServiceConfig struct {
-	sandbox.State
+	sandbox.Manifest
 	// Dir is the sandbox's directory.
 	Dir string
 	// GatewayID is the user ID that the gateway runs as.
@@ -41,7 +41,8 @@ type ServiceConfig struct {
 	// Gateway may dial what the supervisor has vetted, and Machine may dial nothing.
 	Gateway, Machine cgroup.Group
 
-	Log func(record.Event)
+	// LogEvent adds an event to the audit log.
+	LogEvent func(record.Event)
 	// Notify gives the task's owner a line of text.
 	Notify func(string)
 	// ShowDenials gives the workload the list of its latest denials.
@@ -76,14 +77,14 @@ type Service struct {
 	broker       *vault.Broker
 	firewall     *firewall
 	gateway      *jail.Process
-	authorities  func() ([]byte, error)
+	serveOnce    func() ([]byte, error)
 }
 
 // NewService returns a service that has not started.
 func NewService() *Service { return &Service{traffic: NewTraffic()} }
 
-// Start connects a sandbox's network to the world, until serving ends. It does not wait for
-// the gateway to be ready: [Service.Authorities] does, for as long as ctx lasts.
+// Start connects a sandbox's network to the world, until serving ends. It starts the gateway,
+// but leaves it to [Service.EnsureServing] to answer it, and to wait for it while ctx lasts.
 func (s *Service) Start(ctx, serving context.Context, net *network.Network, c ServiceConfig) error {
 	s.config, s.network = c, net
 	s.reporter = &reporter{config: c}
@@ -106,15 +107,15 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	if err != nil {
 		return err
 	}
-	s.firewall, err = startFirewall(c, s.reporter.report)
+	s.firewall, err = startFirewall(c, s.reporter.logEvent)
 	if err != nil {
 		return err
 	}
 
-	server, err := newServer(Config{
+	handler, err := newGatewayHandler(handlerConfig{
 		Plan: c.Plan, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
 		Permit: s.firewall.permit, Secret: s.secret, Approvals: &s.Approvals, Task: s.reporter.taskName(),
-		Record: s.reporter.report, Traffic: s.traffic, GatewayState: s.gatewayState,
+		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState,
 	})
 	if err != nil {
 		return fmt.Errorf("start the gateway: %w", err)
@@ -123,9 +124,9 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	if err != nil {
 		return err
 	}
-	s.authorities = sync.OnceValues(func() ([]byte, error) {
+	s.serveOnce = sync.OnceValues(func() ([]byte, error) {
 		defer context.AfterFunc(ctx, s.gateway.Kill)()
-		ca, err := server.serve(serving, conn)
+		ca, err := handler.serve(serving, conn)
 		if errors.Is(err, errGatewayEnded) {
 			return nil, c.GatewayExited(s.gateway.ExitReason())
 		}
@@ -141,7 +142,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 func (s *Service) startGateway() (*os.File, error) {
 	defer s.network.TCP.Close()
 	defer s.network.DNS.Close()
-	program, err := embedded.Gateway.Install(s.config.Host.BootDir())
+	program, err := embedded.Gateway.Install(s.config.Host.KernelCacheDir())
 	if err != nil {
 		return nil, err
 	}
@@ -171,9 +172,9 @@ func (s *Service) startGateway() (*os.File, error) {
 	return ours, nil
 }
 
-// Authorities waits until the gateway is ready, and returns the PEM certificates that the
-// workload must trust.
-func (s *Service) Authorities() ([]byte, error) { return s.authorities() }
+// EnsureServing starts to answer the gateway, unless an earlier call has, and waits until the
+// gateway is ready. It returns the PEM certificates that the workload must trust.
+func (s *Service) EnsureServing() (authorities []byte, err error) { return s.serveOnce() }
 
 // Publish makes a port of the guest reachable from outside, as [network.Network.Publish] does.
 func (s *Service) Publish(ctx context.Context, addr netip.AddrPort, port uint16, around func(relay func())) error {
@@ -214,7 +215,7 @@ func (s *Service) Flush(timeout time.Duration) {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	if n := s.traffic.Flush(ctx); n > 0 {
-		s.config.Log(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeClose, Count: uint64(n), Reason: "the gateway did not report how its last connections ended"})
+		s.config.LogEvent(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeClose, Count: uint64(n), Reason: "the gateway did not report how its last connections ended"})
 	}
 }
 

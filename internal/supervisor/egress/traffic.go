@@ -61,19 +61,19 @@ func (t *Traffic) opened(target gateway.Target) {
 	t.open[target]++
 }
 
-func (s *server) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, error) {
-	n := s.Traffic.lookups.Add(1)
+func (h *gatewayHandler) serveLookup(_ context.Context, l gateway.Lookup) (wire.None, error) {
+	n := h.Traffic.lookups.Add(1)
 	switch {
 	case n <= gateway.MaxLookups:
-		s.record(record.Event{Type: record.TypeDNS, Host: printable(l.Name, maxName), Query: printable(l.Type, maxMethod)})
+		h.sanitizeAndLog(record.Event{Type: record.TypeDNS, Host: printable(l.Name, maxName), Query: printable(l.Type, maxMethod)})
 	case n == gateway.MaxLookups+1:
-		s.record(record.Event{Type: record.TypeLimit, Limit: "dns", Reason: fmt.Sprintf("%d names have been looked up, and later ones are not recorded", gateway.MaxLookups)})
+		h.sanitizeAndLog(record.Event{Type: record.TypeLimit, Limit: "dns", Reason: fmt.Sprintf("%d names have been looked up, and later ones are not recorded", gateway.MaxLookups)})
 	}
 	return wire.None{}, nil
 }
 
-func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, error) {
-	t := s.Traffic
+func (h *gatewayHandler) serveClosed(_ context.Context, c gateway.Closed) (wire.None, error) {
+	t := h.Traffic
 	t.mu.Lock()
 	defer t.mu.Unlock() // held until the event is recorded, so that Flush cannot return before that
 	if t.open[c.Target] == 0 {
@@ -83,17 +83,17 @@ func (s *server) serveClosed(_ context.Context, c gateway.Closed) (wire.None, er
 	if t.open[c.Target] == 0 {
 		delete(t.open, c.Target)
 	}
-	s.record(record.Event{
+	h.sanitizeAndLog(record.Event{
 		Type: record.TypeClose, Host: string(c.Target.Host), Port: c.Target.Port,
 		Sent: max(0, c.Sent), Received: max(0, c.Received), Duration: max(0, c.Duration), Reason: c.Remark,
 	})
 	return wire.None{}, nil
 }
 
-func (s *server) serveFlush(ctx context.Context, _ wire.None, stream *wire.Stream) error {
-	defer s.Traffic.markFlushed()
+func (h *gatewayHandler) serveFlush(ctx context.Context, _ wire.None, stream *wire.Stream) error {
+	defer h.Traffic.markFlushed()
 	select {
-	case <-s.Traffic.ending:
+	case <-h.Traffic.ending:
 	case <-ctx.Done():
 		return ctx.Err()
 	}

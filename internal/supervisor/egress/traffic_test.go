@@ -23,7 +23,7 @@ func ofType(t record.Type) func(record.Event) bool {
 
 func withTraffic(o options) (options, *Traffic) {
 	traffic := NewTraffic()
-	o.configure = func(c *Config) { c.Traffic = traffic }
+	o.configure = func(c *handlerConfig) { c.Traffic = traffic }
 	return o, traffic
 }
 
@@ -115,7 +115,7 @@ func TestDialThatTheWorkloadAbandonsIsAccountedFor(t *testing.T) {
 	ctx, leave := context.WithCancel(t.Context())
 	left := make(chan struct{})
 	o := withCredential(server.as("a.test"))
-	o.configure = func(c *Config) {
+	o.configure = func(c *handlerConfig) {
 		c.Permit = func(netip.AddrPort) (func(), error) {
 			leave()
 			<-left

@@ -43,7 +43,7 @@ func (s *Service) logTokenEvent(e vault.TokenEvent) {
 
 // logToken names a token as Vault's own audit log does, so that the two can be joined.
 func (s *Service) logToken(accessor, what string) {
-	s.config.Log(record.Event{Type: record.TypeCredential, Source: record.Host, Accessor: accessor, Reason: what})
+	s.config.LogEvent(record.Event{Type: record.TypeCredential, Source: record.Host, Accessor: accessor, Reason: what})
 }
 
 // vaultAddresses returns where Vault listens, as far as that can be found out. A

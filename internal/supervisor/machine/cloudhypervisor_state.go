@@ -19,8 +19,8 @@ import (
 // Cloud Hypervisor saves to a directory and restores from one. Both are in an exchange
 // directory, which it can only read, but in which our mounts appear.
 const (
-	exchangeName = "hatch"     // in the sandbox's directory
-	exchangeDir  = "/vm/hatch" // in the jail
+	exchangeName = "exchange"     // in the sandbox's directory
+	exchangeDir  = "/vm/exchange" // in the jail
 	exchangeIn   = "in"
 	exchangeOut  = "out"
 )
@@ -30,7 +30,7 @@ func (c *cloudVMM) exchange() string { return filepath.Join(c.Dir, exchangeName)
 // mountExchange makes the exchange directory, with the VM to restore unless saved is empty.
 func (c *cloudVMM) mountExchange(saved string) error {
 	unmount(c.exchange())
-	if err := mount.New("tmpfs", "hatch", c.exchange(), mount.DataOnly, "mode=755"); err != nil {
+	if err := mount.New("tmpfs", "exchange", c.exchange(), mount.DataOnly, "mode=755"); err != nil {
 		return err
 	}
 	if err := unix.Mount("", c.exchange(), "", unix.MS_SHARED, ""); err != nil {

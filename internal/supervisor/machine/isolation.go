@@ -83,9 +83,9 @@ func Check(name plan.Isolation, host sandbox.Host) (vmm string, err error) {
 	return "", fmt.Errorf("unknown isolation %q", name)
 }
 
-// Probe makes both checks, and returns the version of what an isolation runs on.
-func Probe(ctx context.Context, name plan.Isolation, host sandbox.Host) (version string, err error) {
-	if err := errors.Join(CheckHost(), CheckExec(host.BootDir())); err != nil {
+// Version returns the version of what an isolation runs on, if [CheckHost] and [Check] pass.
+func Version(ctx context.Context, name plan.Isolation, host sandbox.Host) (version string, err error) {
+	if err := errors.Join(CheckHost(), CheckExec(host.KernelCacheDir())); err != nil {
 		return "", err
 	}
 	switch vmm, err := Check(name, host); {

@@ -146,7 +146,7 @@ func (m *namespaceMachine) DialLoopback(ctx context.Context, port uint16) (conn 
 
 // startAgent starts the agent in its jail, with conn as its connection to us.
 func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
-	program, err := embedded.Agent.Install(c.Host.BootDir())
+	program, err := embedded.Agent.Install(c.Host.KernelCacheDir())
 	if err != nil {
 		return nil, err
 	}

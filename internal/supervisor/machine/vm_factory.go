@@ -48,8 +48,8 @@ type vmFactory struct {
 	memory      plan.Size
 	disks       []disk
 	jail        jail.Jail
-	// bootLocks keep the kernel and the initramfs in their cache, for a reset or a restore.
-	bootLocks []*os.File
+	// kernelCacheLocks keep the kernel and the initramfs in their cache, for a reset or a restore.
+	kernelCacheLocks []*os.File
 	// auditTypes returns what the audit needs to know of the guest's kernel, or nil.
 	auditTypes func() []byte
 }
@@ -107,7 +107,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
 			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
 	}
-	boot, err := k.Prepare(c.Host.BootDir(), agentProgram, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
+	boot, err := k.Prepare(c.Host.KernelCacheDir(), agentProgram, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
 	if err != nil {
 		return nil, err
 	}
@@ -116,7 +116,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		if err != nil {
 			return nil, fmt.Errorf("keep the guest's boot files: %w", err)
 		}
-		v.bootLocks = append(v.bootLocks, lock)
+		v.kernelCacheLocks = append(v.kernelCacheLocks, lock)
 	}
 
 	var layers []string
@@ -159,7 +159,8 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		"volume count":    strconv.Itoa(len(c.Volumes)),
 		"privileged flag": strconv.FormatBool(c.Plan.Privileged),
 
-		// The plan leaves these in the guest's kernel, where a clone cannot change them.
+		// These are loaded into the guest's kernel and saved with its memory, so a clone
+		// cannot have other values.
 		"audit level":                 string(c.Plan.Audit.Level),
 		"list of denied system calls": fmt.Sprint(slices.Sorted(slices.Values(c.Plan.DenySyscalls))),
 	}

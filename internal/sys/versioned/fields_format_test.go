@@ -24,7 +24,7 @@ import (
 // types gives what reads each line of fields.jsonl, by its name.
 func types() map[string]reflect.Type {
 	all := map[string]reflect.Type{
-		"sandbox.json":  reflect.TypeFor[sandbox.State](),
+		"sandbox.json":  reflect.TypeFor[sandbox.Manifest](),
 		"result.json":   reflect.TypeFor[record.Result](),
 		"audit.jsonl":   reflect.TypeFor[record.Event](),
 		"manifest.json": reflect.TypeFor[snapshot.Manifest](),

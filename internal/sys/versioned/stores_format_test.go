@@ -54,7 +54,7 @@ func version1(t *testing.T) fixture {
 func (f fixture) path(name string) string { return filepath.Join(f.dir, name) }
 
 // records takes every record for one that is no longer wanted.
-func (f fixture) records() *retention.Archive {
+func (f fixture) records() *retention.Store {
 	return retention.New(retention.Config{Dir: f.path("state/records"), HasSandbox: func(string) bool { return false }, Log: hclog.NewNullLogger()})
 }
 
@@ -93,10 +93,10 @@ func TestASandboxOpens(t *testing.T) {
 	f := version1(t)
 	box, err := f.Open(sandboxID)
 	must(t, err)
-	if s := box.State(); box.Alive() || s.Labels["paddock.name"] != "dev" || s.Plan.Limits.Timeout != 30*time.Minute || s.Lifetime != sandbox.Unattended || s.Role != sandbox.Task {
+	if s := box.Manifest(); box.Alive() || s.Labels["paddock.name"] != "dev" || s.Plan.Limits.Timeout != 30*time.Minute || s.Lifetime != sandbox.Unattended || s.Role != sandbox.Task {
 		t.Errorf("the state is %+v", s)
 	}
-	wantWhole(t, read(t, f.StateDir, "sandboxes", sandboxID, "sandbox.json"), box.State())
+	wantWhole(t, read(t, f.StateDir, "sandboxes", sandboxID, "sandbox.json"), box.Manifest())
 }
 
 func TestASnapshotOpens(t *testing.T) {
@@ -247,7 +247,7 @@ func (f fixture) supersede(t *testing.T, pattern string) string {
 func (f fixture) collect(t *testing.T) {
 	t.Helper()
 	f.Caches.UnusedFor = time.Nanosecond
-	if _, err := node.Collect(t.Context(), f.Host); !errors.Is(err, versioned.ErrNewer) {
+	if _, err := node.PruneCaches(t.Context(), f.Host); !errors.Is(err, versioned.ErrNewer) {
 		must(t, err)
 	}
 	must(t, f.records().Sweep(time.Now()))

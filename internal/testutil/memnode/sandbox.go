@@ -19,7 +19,7 @@ import (
 )
 
 // A Sandbox has a status, labels, an expiry and a flat set of files. Unlike a real one, it
-// ignores [control.Amendment.Hold], and using its guest does not resume it.
+// ignores [control.Amendment.DeferExpiryWhilePaused], and using its guest does not resume it.
 type Sandbox struct {
 	client.Info
 	node   *Node

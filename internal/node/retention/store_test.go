@@ -54,7 +54,7 @@ type task struct {
 	t *testing.T
 }
 
-func startTask(t *testing.T, a *Archive, id string) task {
+func startTask(t *testing.T, a *Store, id string) task {
 	dir, err := a.Reserve(Entry{ID: id, Alloc: "alloc-" + id, AllocDir: t.TempDir(), Task: "agent"})
 	must(t, err)
 	must(t, record.Create(dir))
@@ -73,8 +73,8 @@ func (k task) end() {
 
 func (k task) copyDir() string { return filepath.Join(k.AllocDir, record.PublicDir, "agent", "1") }
 
-// runFor runs an archive for some of a synctest bubble's time.
-func runFor(t *testing.T, a *Archive, d time.Duration) {
+// runFor runs a record store for some of a synctest bubble's time.
+func runFor(t *testing.T, a *Store, d time.Duration) {
 	ctx, cancel := context.WithTimeout(t.Context(), d)
 	defer cancel()
 	a.Run(ctx)

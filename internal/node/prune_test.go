@@ -29,21 +29,21 @@ func cache(t *testing.T, dir string, ages map[string]time.Duration) {
 
 func wantLeft(t *testing.T, h sandbox.Host, dir string, want ...string) {
 	t.Helper()
-	_, collectErr := Collect(t.Context(), h)
+	_, pruneErr := PruneCaches(t.Context(), h)
 	entries, err := os.ReadDir(dir)
 	var got []string
 	for _, e := range entries {
 		got = append(got, e.Name())
 	}
-	if err := errors.Join(collectErr, err); err != nil || !slices.Equal(got, want) {
+	if err := errors.Join(pruneErr, err); err != nil || !slices.Equal(got, want) {
 		t.Errorf("with %+v, %s has %q (%v), want %q", h.Caches, filepath.Base(dir), got, err, want)
 	}
 }
 
-func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
+func TestPruningRemovesTheLeastRecentlyUsed(t *testing.T) {
 	for dir, limited := range map[string]func(plan.Size) sandbox.Caches{
 		"images/layers": func(size plan.Size) sandbox.Caches { return sandbox.Caches{Images: size} },
-		"boot":          func(size plan.Size) sandbox.Caches { return sandbox.Caches{Boot: size} },
+		"boot":          func(size plan.Size) sandbox.Caches { return sandbox.Caches{Kernels: size} },
 	} {
 		h := sandbox.Host{StateDir: t.TempDir()}
 		dir = filepath.Join(h.StateDir, dir)
@@ -56,9 +56,9 @@ func TestCollectRemovesTheLeastRecentlyUsed(t *testing.T) {
 	}
 }
 
-func TestCollectKeepsTheBootFilesOfAVM(t *testing.T) {
-	h := sandbox.Host{StateDir: t.TempDir(), Caches: sandbox.Caches{Boot: 1}}
-	dir := h.BootDir()
+func TestPruningKeepsTheKernelOfAVM(t *testing.T) {
+	h := sandbox.Host{StateDir: t.TempDir(), Caches: sandbox.Caches{Kernels: 1}}
+	dir := h.KernelCacheDir()
 	cache(t, dir, map[string]time.Duration{"held": time.Hour, "other": time.Hour})
 	lock, err := flock.TryOpen(filepath.Join(dir, "held"), flock.Shared)
 	if err != nil {

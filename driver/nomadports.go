@@ -12,9 +12,9 @@ import (
 	"sync"
 )
 
-// agentPorts knows the TCP ports of the Nomad agent, which no sandbox may dial.
+// nomadPorts knows the TCP ports of the Nomad agent, which no sandbox may dial.
 // Nomad does not tell a plugin its configuration, so they are read from /proc.
-type agentPorts struct {
+type nomadPorts struct {
 	pid int
 
 	mu sync.Mutex
@@ -22,21 +22,28 @@ type agentPorts struct {
 	seen map[uint16]bool
 }
 
-// endpoints returns Nomad's usual ports and every port that the agent has been
-// seen to listen on, each with the address that stands for all of the host's.
-func (a *agentPorts) endpoints() []netip.AddrPort {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.seen == nil {
-		a.seen = map[uint16]bool{4646: true, 4647: true, 4648: true}
+// refresh adds the ports on which the agent listens now, if it is still alive.
+func (p *nomadPorts) refresh() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.seen == nil {
+		p.seen = map[uint16]bool{4646: true, 4647: true, 4648: true}
 	}
-	if os.Getppid() == a.pid {
-		for _, port := range listeningPorts(a.pid) {
-			a.seen[port] = true
+	if os.Getppid() == p.pid {
+		for _, port := range listeningPorts(p.pid) {
+			p.seen[port] = true
 		}
 	}
+}
+
+// refreshedEndpoints calls refresh, and returns Nomad's usual ports and every port that the
+// agent has been seen to listen on, each with the address that stands for all of the host's.
+func (p *nomadPorts) refreshedEndpoints() []netip.AddrPort {
+	p.refresh()
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	var all []netip.AddrPort
-	for _, port := range slices.Sorted(maps.Keys(a.seen)) {
+	for _, port := range slices.Sorted(maps.Keys(p.seen)) {
 		all = append(all, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	}
 	return all

@@ -37,7 +37,7 @@ func TestAShapeBootsOnce(t *testing.T) {
 		start(true)
 		start(false, "--always-boot")
 
-		templates := func() []string {
+		cachedGuests := func() []string {
 			dirs, err := filepath.Glob(filepath.Join(local.Host().StateDir, "snapshots/data/*"))
 			must(t, err)
 			return slices.DeleteFunc(dirs, func(dir string) bool {
@@ -45,14 +45,14 @@ func TestAShapeBootsOnce(t *testing.T) {
 				return !strings.Contains(string(shape), "77MiB")
 			})
 		}
-		for _, dir := range templates() {
+		for _, dir := range cachedGuests() {
 			must(t, os.Truncate(filepath.Join(dir, "machine/machine"), 999))
 		}
 		contains(t, history(start(false)), "the node's template could not be restored")
 		start(true)
 
-		// A power cut can leave a template's manifest empty.
-		for _, dir := range templates() {
+		// A power cut can leave a cached guest's manifest empty.
+		for _, dir := range cachedGuests() {
 			must(t, os.Truncate(filepath.Join(dir, "manifest.json"), 0))
 		}
 		start(false)

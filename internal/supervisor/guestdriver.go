@@ -25,8 +25,8 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
 )
 
-// A guestWorkload is the [workload] of a real sandbox, which it runs through the agent.
-type guestWorkload struct {
+// An agentDriver is the [guestDriver] of a real sandbox. It works through the guest's agent.
+type agentDriver struct {
 	config sandbox.Config
 	argv   []string
 	// serving lasts until the last machine has finished.
@@ -61,34 +61,34 @@ func commandLine(p plan.Plan, config image.Config) ([]string, error) {
 	return argv, nil
 }
 
-func (w *guestWorkload) setUp(ctx context.Context, m *instance) error {
-	if err := w.verifier.check(); err != nil {
+func (d *agentDriver) configureGuest(ctx context.Context, m *instance) error {
+	if err := d.verifier.check(); err != nil {
 		return err
 	}
 	if err := m.Refresh(ctx); err != nil {
 		return err
 	}
-	guest, err := agent.Setup.Call(ctx, m.Agent(), w.setupRequest())
+	guest, err := agent.Setup.Call(ctx, m.Agent(), d.setupRequest())
 	if err != nil {
 		return err
 	}
-	if err := w.sendAuthorities(ctx, m.Agent(), guest.HasRoots); err != nil {
+	if err := d.sendAuthorities(ctx, m.Agent(), guest.HasRoots); err != nil {
 		return fmt.Errorf("install the sandbox's certificate authority: %w", err)
 	}
-	if err := w.sendBriefing(ctx, m.Agent()); err != nil {
+	if err := d.sendBriefing(ctx, m.Agent()); err != nil {
 		return err
 	}
-	if err := w.mountVolumes(ctx, m.Agent()); err != nil {
+	if err := d.mountVolumes(ctx, m.Agent()); err != nil {
 		return err
 	}
-	if err := w.transfer.SendCopies(ctx, m.Agent()); err != nil {
+	if err := d.transfer.SendCopies(ctx, m.Agent()); err != nil {
 		return err
 	}
-	return w.startAudit(ctx, m)
+	return d.startAudit(ctx, m)
 }
 
-func (w *guestWorkload) setupRequest() agent.SetupRequest {
-	p, config := w.config.Plan, w.config.Image.Config
+func (d *agentDriver) setupRequest() agent.SetupRequest {
+	p, config := d.config.Plan, d.config.Image.Config
 	env := map[string]string{}
 	for _, variable := range config.Env {
 		if name, value, ok := strings.Cut(variable, "="); ok {
@@ -104,8 +104,8 @@ func (w *guestWorkload) setupRequest() agent.SetupRequest {
 
 // sendAuthorities adds the host's roots for an image that has none. They are sent as raw
 // frames, because an emulated guest would take long to parse so much JSON.
-func (w *guestWorkload) sendAuthorities(ctx context.Context, guest *wire.Client, hasRoots bool) error {
-	authorities, err := w.egress.Authorities()
+func (d *agentDriver) sendAuthorities(ctx context.Context, guest *wire.Client, hasRoots bool) error {
+	authorities, err := d.egress.EnsureServing()
 	if err != nil {
 		return err
 	}
@@ -128,12 +128,12 @@ func (w *guestWorkload) sendAuthorities(ctx context.Context, guest *wire.Client,
 }
 
 // sendBriefing gives the workload its rules, and an empty list of denials.
-func (w *guestWorkload) sendBriefing(ctx context.Context, guest *wire.Client) error {
-	rules, err := briefing.Text(w.config.Plan)
+func (d *agentDriver) sendBriefing(ctx context.Context, guest *wire.Client) error {
+	rules, err := briefing.Text(d.config.Plan)
 	if err != nil {
 		return err
 	}
-	w.egress.ForgetDenials()
+	d.egress.ForgetDenials()
 	for _, file := range []agent.File{{Path: briefing.Path, Content: []byte(rules)}, {Path: briefing.DeniedPath}} {
 		if _, err := agent.WriteFile.Call(ctx, guest, file); err != nil {
 			return err
@@ -142,9 +142,9 @@ func (w *guestWorkload) sendBriefing(ctx context.Context, guest *wire.Client) er
 	return nil
 }
 
-func (w *guestWorkload) mountVolumes(ctx context.Context, guest *wire.Client) error {
+func (d *agentDriver) mountVolumes(ctx context.Context, guest *wire.Client) error {
 	var volumes []agent.Volume
-	for _, v := range w.config.Plan.Storage.Volumes {
+	for _, v := range d.config.Plan.Storage.Volumes {
 		volumes = append(volumes, agent.Volume{Target: v.Path})
 	}
 	if volumes == nil {
@@ -156,34 +156,34 @@ func (w *guestWorkload) mountVolumes(ctx context.Context, guest *wire.Client) er
 
 // startAudit ends the sandbox if the guest's audit ends, so that no workload runs
 // unobserved. In the ordinary course of things the outcome has been decided by then.
-func (w *guestWorkload) startAudit(ctx context.Context, m *instance) error {
-	read, err := w.auditor.Start(ctx, m.Agent())
+func (d *agentDriver) startAudit(ctx context.Context, m *instance) error {
+	read, err := d.auditor.Start(ctx, m.Agent())
 	if err != nil || read == nil {
 		return err
 	}
 	m.draining.Go(func() {
 		err := read(m.active)
 		if !m.isRetired() {
-			m.end(endingOf(m.explain(err), record.Lost))
+			m.end(endingOf(m.exitOrError(err), record.Lost))
 		}
 	})
 	return nil
 }
 
-func (w *guestWorkload) unfinished() { w.auditor.Unfinished() }
+func (d *agentDriver) logMissingEvents() { d.auditor.LogMissingEvents() }
 
-func (w *guestWorkload) rename(ctx context.Context, m *instance) (string, error) {
+func (d *agentDriver) rename(ctx context.Context, m *instance) (string, error) {
 	name := "paddock-" + strings.ToLower(rand.Text()[:10])
 	_, err := agent.Rename.Call(ctx, m.Agent(), name)
 	return name, err
 }
 
-func (w *guestWorkload) copyFiles(ctx context.Context, m *instance) error {
-	return w.transfer.SendWork(ctx, m.Agent())
+func (d *agentDriver) copyFiles(ctx context.Context, m *instance) error {
+	return d.transfer.SendWork(ctx, m.Agent())
 }
 
-func (w *guestWorkload) checkCommand(ctx context.Context, m *instance) error {
-	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: w.argv, Main: true, DryRun: true})
+func (d *agentDriver) checkCommand(ctx context.Context, m *instance) error {
+	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: d.argv, Main: true, DryRun: true})
 	if err != nil {
 		return err
 	}
@@ -191,31 +191,31 @@ func (w *guestWorkload) checkCommand(ctx context.Context, m *instance) error {
 	return nil
 }
 
-func (w *guestWorkload) startCommand(ctx context.Context, m *instance) (wait func() *ending, err error) {
-	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: w.argv, Main: true, Keep: w.config.SaveAs != nil})
+func (d *agentDriver) startCommand(ctx context.Context, m *instance) (wait func() *ending, err error) {
+	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: d.argv, Main: true, Keep: d.config.SaveAs != nil})
 	if err != nil {
 		return nil, err
 	}
-	return func() *ending { return w.awaitCommand(m, stream) }, nil
+	return func() *ending { return d.awaitCommand(m, stream) }, nil
 }
 
 // awaitCommand relays the command's streams, and returns what its end means.
-func (w *guestWorkload) awaitCommand(m *instance, stream *wire.Stream) *ending {
-	ctx, cancel := context.WithCancel(w.serving)
+func (d *agentDriver) awaitCommand(m *instance, stream *wire.Stream) *ending {
+	ctx, cancel := context.WithCancel(d.serving)
 	defer cancel()
-	exit, err := process.Attach(ctx, stream, w.stdio.forCommand(ctx))
+	exit, err := process.Attach(ctx, stream, d.stdio.forCommand(ctx))
 	if err != nil {
-		return endingOf(fmt.Errorf("the %s ended before the command did: %w", m.Name(), m.explain(err)), record.Lost)
+		return endingOf(fmt.Errorf("the %s ended before the command did: %w", m.Name(), m.exitOrError(err)), record.Lost)
 	}
-	if w.config.SaveAs != nil && exit.Code == 0 && !w.state.isDecided() {
-		if _, err := w.snapshots.save(w.state.undecided, *w.config.SaveAs); err != nil {
+	if d.config.SaveAs != nil && exit.Code == 0 && !d.state.hasOutcome() {
+		if _, err := d.snapshots.save(d.state.untilOutcome, *d.config.SaveAs); err != nil {
 			return lost("the command succeeded, but its snapshot was not saved: %v", sanitize(err))
 		}
 	}
 	return &ending{outcome: record.Exited, exit: exit}
 }
 
-func (w *guestWorkload) signal(ctx context.Context, m *instance, signal syscall.Signal) error {
+func (d *agentDriver) signal(ctx context.Context, m *instance, signal syscall.Signal) error {
 	_, err := agent.Signal.Call(ctx, m.Agent(), signal)
 	return err
 }

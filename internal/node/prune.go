@@ -24,7 +24,7 @@ type CacheConfig struct {
 	UnusedFor string `hcl:"unused_for,optional"`
 	Images    string `hcl:"max_images,optional"`
 	Snapshots string `hcl:"max_snapshots,optional"`
-	Boot      string `hcl:"max_boot,optional"`
+	Kernels   string `hcl:"max_boot,optional"`
 }
 
 // Parse reads the limits.
@@ -33,7 +33,7 @@ func (c CacheConfig) Parse() (caches sandbox.Caches, err error) {
 		parseLimit(&caches.UnusedFor, "the time unused", c.UnusedFor, plan.ParseDuration),
 		parseLimit(&caches.Images, "the limit on images", c.Images, plan.ParseSize),
 		parseLimit(&caches.Snapshots, "the limit on snapshots", c.Snapshots, plan.ParseSize),
-		parseLimit(&caches.Boot, "the limit on boot files", c.Boot, plan.ParseSize),
+		parseLimit(&caches.Kernels, "the limit on boot files", c.Kernels, plan.ParseSize),
 	)
 	return caches, err
 }
@@ -46,23 +46,23 @@ func parseLimit[T ~int64](limit *T, what, text string, parse func(string) (T, er
 	if err != nil {
 		return fmt.Errorf("%s: %w", what, err)
 	}
-	*limit = max(value, 1) // a zero that was written is not the default
+	*limit = max(value, 1) // zero in Caches means the default, so an explicit zero becomes the least limit
 	return nil
 }
 
-// Collected says what Collect removed.
-type Collected struct {
-	Snapshots int       `json:"snapshots"`
-	Layers    int       `json:"layers"`
-	BootFiles int       `json:"boot_files"`
-	Records   int       `json:"records"`
-	Size      plan.Size `json:"size"`
+// Pruned says what PruneCaches removed.
+type Pruned struct {
+	Snapshots   int       `json:"snapshots"`
+	Layers      int       `json:"layers"`
+	KernelFiles int       `json:"boot_files"`
+	Records     int       `json:"records"`
+	Size        plan.Size `json:"size"`
 }
 
-// Collect removes from the host's caches what has not been used for a while, and
+// PruneCaches removes from the host's caches what has not been used for a while, and
 // then the least recently used until each is within its limit. Named snapshots, volumes
 // and whatever a sandbox is using stay.
-func Collect(ctx context.Context, h sandbox.Host) (Collected, error) {
+func PruneCaches(ctx context.Context, h sandbox.Host) (Pruned, error) {
 	limits := h.Caches.OrDefaults()
 	unusedFor := limits.UnusedFor
 	snapshots, snapshotsErr := h.Snapshots().Collect(ctx, unusedFor)
@@ -71,25 +71,25 @@ func Collect(ctx context.Context, h sandbox.Host) (Collected, error) {
 	var inUse []string
 	sandboxes, listErr := h.List() // Sweep reports those that are damaged
 	if errors.Is(listErr, versioned.ErrNewer) {
-		return Collected{Snapshots: snapshots.Snapshots, Size: snapshots.Size},
+		return Pruned{Snapshots: snapshots.Snapshots, Size: snapshots.Size},
 			errors.Join(snapshotsErr, fmt.Errorf("no image is collected while a sandbox may be using any: %w", listErr))
 	}
 	for _, s := range sandboxes {
-		inUse = append(inUse, s.State().Image.Layers...)
+		inUse = append(inUse, s.Manifest().Image.Layers...)
 	}
 	images := image.NewStore(h.ImagesDir())
 	images.Limit = int64(limits.Images)
 	layers, layersErr := images.Prune(ctx, unusedFor, inUse...)
 
-	c := Collected{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
-	bootErr := collectBoot(h, &c, unusedFor, limits.Boot)
-	keptErr := collectKept(h, &c, unusedFor)
-	return c, errors.Join(snapshotsErr, layersErr, bootErr, keptErr)
+	c := Pruned{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
+	kernelsErr := pruneKernelCache(h, &c, unusedFor, limits.Kernels)
+	recordsErr := pruneUnattendedRecords(h, &c, unusedFor)
+	return c, errors.Join(snapshotsErr, layersErr, kernelsErr, recordsErr)
 }
 
-// collectBoot goes by the kernel's access times, which may lag by a day. A file that goes
-// too soon is made again, and one that a VM may need again is locked.
-func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit plan.Size) (err error) {
+// pruneKernelCache goes by the files' access times, which may lag by a day. A file that is
+// removed too soon is made again, and one that a VM may need again is locked.
+func pruneKernelCache(h sandbox.Host, c *Pruned, unusedFor time.Duration, limit plan.Size) (err error) {
 	const startingFor = 10 * time.Minute // a sandbox may be about to open it
 	type item struct {
 		path   string
@@ -98,9 +98,9 @@ func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit pl
 	}
 	var items []item
 	var total plan.Size
-	entries, _ := os.ReadDir(h.BootDir()) // there may be none
+	entries, _ := os.ReadDir(h.KernelCacheDir()) // there may be none
 	for _, entry := range entries {
-		it := item{path: filepath.Join(h.BootDir(), entry.Name())}
+		it := item{path: filepath.Join(h.KernelCacheDir(), entry.Name())}
 		_ = filepath.Walk(it.path, func(_ string, info fs.FileInfo, err error) error {
 			if err == nil {
 				stat := info.Sys().(*syscall.Stat_t)
@@ -111,7 +111,8 @@ func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit pl
 			}
 			return nil
 		})
-		items, total = append(items, it), total+it.size
+		items = append(items, it)
+		total += it.size
 	}
 	slices.SortFunc(items, func(a, b item) int { return a.usedAt.Compare(b.usedAt) })
 	for _, it := range items {
@@ -121,7 +122,9 @@ func collectBoot(h sandbox.Host, c *Collected, unusedFor time.Duration, limit pl
 		if lock, lockErr := flock.TryOpen(it.path, flock.Exclusive); lockErr == nil {
 			err = errors.Join(err, os.RemoveAll(it.path))
 			flock.Release(lock)
-			c.BootFiles, c.Size, total = c.BootFiles+1, c.Size+it.size, total-it.size
+			c.KernelFiles++
+			c.Size += it.size
+			total -= it.size
 		}
 	}
 	return err
@@ -135,11 +138,11 @@ func lastRead(info fs.FileInfo, stat *syscall.Stat_t) int64 {
 	return stat.Atim.Sec
 }
 
-// collectKept removes the old records of unattended sandboxes.
-func collectKept(h sandbox.Host, c *Collected, unusedFor time.Duration) (err error) {
-	records, _ := fs.Glob(os.DirFS(h.KeptDir()), "*/*") // the pattern is valid
+// pruneUnattendedRecords removes the old records of unattended sandboxes.
+func pruneUnattendedRecords(h sandbox.Host, c *Pruned, unusedFor time.Duration) (err error) {
+	records, _ := fs.Glob(os.DirFS(h.UnattendedRecordsDir()), "*/*") // the pattern is valid
 	for _, name := range records {
-		dir := filepath.Join(h.KeptDir(), name)
+		dir := filepath.Join(h.UnattendedRecordsDir(), name)
 		if result, readErr := record.ReadResult(dir); readErr == nil && time.Since(result.EndedAt) > unusedFor {
 			err = errors.Join(err, os.RemoveAll(dir))
 			_ = os.Remove(filepath.Dir(dir)) // if that was its last

@@ -35,7 +35,7 @@ type storedEntry struct {
 	Entry
 }
 
-// An Entry says whose a record is.
+// An Entry names the Nomad task, and the attempt at it, that a record belongs to.
 type Entry struct {
 	ID        string `json:"id"` // the sandbox's
 	Namespace string `json:"namespace"`
@@ -49,7 +49,7 @@ type Entry struct {
 	Dir string `json:"-"`
 }
 
-// Config describes an archive.
+// Config describes a record store.
 type Config struct {
 	Dir string
 	// KeepFor is how long after its end a record outlives its allocation.
@@ -63,8 +63,8 @@ type Config struct {
 	Log        hclog.Logger
 }
 
-// An Archive is safe for concurrent use, by one process at a time.
-type Archive struct {
+// A Store holds a node's records. It is safe for concurrent use, by one process at a time.
+type Store struct {
 	config    Config
 	exporters []*exporter // the first is the publisher's
 	load      func()
@@ -76,54 +76,54 @@ type Archive struct {
 }
 
 // New has no effect on the host.
-func New(config Config) *Archive {
-	a := &Archive{config: config, entries: map[string]Entry{}, kept: map[string]keptRecord{}}
+func New(config Config) *Store {
+	s := &Store{config: config, entries: map[string]Entry{}, kept: map[string]keptRecord{}}
 	for _, sink := range append([]Sink{publisher{}}, config.Sinks...) {
-		a.exporters = append(a.exporters, &exporter{sink: sink, isFinal: a.isFinal, log: config.Log, pending: map[string]*delivery{}})
+		s.exporters = append(s.exporters, &exporter{sink: sink, isFinal: s.isFinal, log: config.Log, pending: map[string]*delivery{}})
 	}
-	a.load = sync.OnceFunc(a.readEntries)
-	return a
+	s.load = sync.OnceFunc(s.readEntries)
+	return s
 }
 
-func (a *Archive) readEntries() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.removeDrafts()
-	names, _ := fs.Glob(os.DirFS(a.config.Dir), "*/*.json") // the pattern is valid
+func (s *Store) readEntries() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.removeDrafts()
+	names, _ := fs.Glob(os.DirFS(s.config.Dir), "*/*.json") // the pattern is valid
 	for _, name := range names {
 		var e Entry
-		data, err := os.ReadFile(filepath.Join(a.config.Dir, name))
+		data, err := os.ReadFile(filepath.Join(s.config.Dir, name))
 		if err == nil {
 			err = versioned.DecodeOptional(data, entryVersion, &e)
 		}
 		if err != nil {
-			a.config.Log.Warn("leaving a record alone, as its entry cannot be read", "entry", name, "error", err)
+			s.config.Log.Warn("leaving a record alone, as its entry cannot be read", "entry", name, "error", err)
 			continue
 		}
-		e.Dir = filepath.Join(a.config.Dir, e.Alloc, e.ID)
-		a.track(e)
+		e.Dir = filepath.Join(s.config.Dir, e.Alloc, e.ID)
+		s.track(e)
 	}
 }
 
 // track is called with the lock held.
-func (a *Archive) track(e Entry) {
-	a.entries[e.ID] = e
-	for _, x := range a.exporters {
+func (s *Store) track(e Entry) {
+	s.entries[e.ID] = e
+	for _, x := range s.exporters {
 		x.add(e)
 	}
 }
 
 // Reserve returns the directory for the record of an entry, whose Attempt and Dir
 // it fills in. It can be repeated.
-func (a *Archive) Reserve(e Entry) (dir string, err error) {
-	a.load()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if known, ok := a.entries[e.ID]; ok {
+func (s *Store) Reserve(e Entry) (dir string, err error) {
+	s.load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if known, ok := s.entries[e.ID]; ok {
 		return known.Dir, nil
 	}
-	e.Attempt, e.Dir = 1, filepath.Join(a.config.Dir, e.Alloc, e.ID)
-	for _, other := range a.entries {
+	e.Attempt, e.Dir = 1, filepath.Join(s.config.Dir, e.Alloc, e.ID)
+	for _, other := range s.entries {
 		if other.Alloc == e.Alloc && other.Task == e.Task {
 			e.Attempt = max(e.Attempt, other.Attempt+1)
 		}
@@ -135,31 +135,31 @@ func (a *Archive) Reserve(e Entry) (dir string, err error) {
 		_ = os.Remove(filepath.Dir(e.Dir)) // unless it has other records
 		return "", err
 	}
-	a.track(e)
+	s.track(e)
 	return e.Dir, nil
 }
 
 // Find returns the entry of a sandbox.
-func (a *Archive) Find(id string) (Entry, bool) {
-	a.load()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	e, ok := a.entries[id]
+func (s *Store) Find(id string) (Entry, bool) {
+	s.load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e, ok := s.entries[id]
 	return e, ok
 }
 
-func (a *Archive) all() []Entry {
-	a.load()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.Collect(maps.Values(a.entries))
+func (s *Store) all() []Entry {
+	s.load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.entries))
 }
 
 // Run delivers records until ctx ends. No sink waits for another.
-func (a *Archive) Run(ctx context.Context) {
-	a.load()
+func (s *Store) Run(ctx context.Context) {
+	s.load()
 	var exporters sync.WaitGroup
-	for _, x := range a.exporters {
+	for _, x := range s.exporters {
 		exporters.Go(func() { x.run(ctx) })
 	}
 	exporters.Wait()
@@ -167,19 +167,19 @@ func (a *Archive) Run(ctx context.Context) {
 
 // Publish brings the allocation's copy of a record up to date now, so that whoever
 // hears of the task's start or end next can fetch it. A failure is left to Run.
-func (a *Archive) Publish(ctx context.Context, id string) {
-	a.load()
-	a.exporters[0].deliver(ctx, id)
+func (s *Store) Publish(ctx context.Context, id string) {
+	s.load()
+	s.exporters[0].deliver(ctx, id)
 }
 
 // isFinal reports whether a record will never change again.
-func (a *Archive) isFinal(e Entry) bool {
-	return !gone(filepath.Join(e.Dir, record.ResultFile)) || gone(e.AllocDir) && !a.config.HasSandbox(e.ID)
+func (s *Store) isFinal(e Entry) bool {
+	return !gone(filepath.Join(e.Dir, record.ResultFile)) || gone(e.AllocDir) && !s.config.HasSandbox(e.ID)
 }
 
-// Stats say how the archive is doing.
+// Stats say how the record store is doing.
 type Stats struct {
-	// Pending and Failures are by sink: the records that it lacks some of, those of
+	// Pending and Failures are by sink: the records not yet fully delivered, those of
 	// running tasks included, and the deliveries that failed.
 	Pending, Failures map[string]int
 	// KeptBytes is the size of the records that have outlived their allocations.
@@ -189,17 +189,18 @@ type Stats struct {
 }
 
 // Stats returns the figures of this moment, and the counts since New.
-func (a *Archive) Stats() Stats {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	s := Stats{Pending: map[string]int{}, Failures: map[string]int{}, Dropped: a.dropped}
-	for _, x := range a.exporters {
-		s.Pending[x.sink.Name()], s.Failures[x.sink.Name()] = len(x.ids()), int(x.failures.Load())
+func (s *Store) Stats() Stats {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats := Stats{Pending: map[string]int{}, Failures: map[string]int{}, Dropped: s.dropped}
+	for _, x := range s.exporters {
+		stats.Pending[x.sink.Name()] = len(x.ids())
+		stats.Failures[x.sink.Name()] = int(x.failures.Load())
 	}
-	for _, r := range a.kept {
-		s.KeptBytes += r.size
+	for _, r := range s.kept {
+		stats.KeptBytes += r.size
 	}
-	return s
+	return stats
 }
 
 func gone(path string) bool {

@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,19 +26,19 @@ import (
 // task's directory.
 const identityFile = "private/paddock.jwt"
 
-// translate checks a task against the policy and describes its sandbox, but for
+// configForTask checks a task against the policy and describes its sandbox, but for
 // the image and the record. Paths come from Nomad's own fields, never from the
 // environment, which the job can override.
-func (n *nodeSettings) translate(ctx context.Context, task *pb.TaskConfig) (sandbox.Config, error) {
+func (n *configuredNode) configForTask(ctx context.Context, task *pb.TaskConfig) (sandbox.Config, error) {
 	request, err := n.request(task)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	return n.configure(ctx, task, request)
+	return n.configForRequest(ctx, task, request)
 }
 
-// configure is translate for a request that is the task's, or one of its trials'.
-func (n *nodeSettings) configure(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
+// configForRequest is like configForTask, for the task's own request or that of one of its trials.
+func (n *configuredNode) configForRequest(ctx context.Context, task *pb.TaskConfig, request policy.Request) (sandbox.Config, error) {
 	taskDir := filepath.Join(task.GetAllocDir(), task.GetName())
 	login := n.Vault
 	login.Identity = identityOf(task)
@@ -94,7 +93,7 @@ func identityOf(task *pb.TaskConfig) *vault.Identity {
 }
 
 // request says what a task asks of the policy.
-func (n *nodeSettings) request(task *pb.TaskConfig) (policy.Request, error) {
+func (n *configuredNode) request(task *pb.TaskConfig) (policy.Request, error) {
 	if err := unsupported(task); err != nil {
 		return policy.Request{}, err
 	}
@@ -146,7 +145,7 @@ func unsupported(task *pb.TaskConfig) error {
 }
 
 // cpus turns Nomad's reserved cores or MHz into a number of cores.
-func (n *nodeSettings) cpus(resources *pb.Resources) (float64, error) {
+func (n *configuredNode) cpus(resources *pb.Resources) (float64, error) {
 	if cores := resources.GetLinux().GetCpusetCpus(); cores != "" {
 		return float64(strings.Count(cores, ",") + 1), nil
 	}
@@ -181,7 +180,10 @@ func portsOf(task *pb.TaskConfig, labels []string) (ports []sandbox.Port, err er
 		if labels != nil && !slices.Contains(labels, port.GetLabel()) {
 			continue
 		}
-		inner := uint16(cmp.Or(max(port.GetTo(), 0), port.GetValue()))
+		inner := uint16(port.GetValue())
+		if to := port.GetTo(); to > 0 { // Nomad sends 0 or -1 for a port that is not mapped to another
+			inner = uint16(to)
+		}
 		// Into a network of the group's own, Nomad forwards the host's port itself.
 		listen := netip.AddrPortFrom(netip.IPv4Unspecified(), inner)
 		if task.GetNetworkIsolation().GetPath() == "" {

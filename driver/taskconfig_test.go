@@ -12,7 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-var testNode = &nodeSettings{coreMHz: 2000, Service: &service.Service{Node: node.Local(sandbox.Host{}, "")}}
+var testNode = &configuredNode{coreMHz: 2000, Service: &service.Service{Node: node.Local(sandbox.Host{}, "")}}
 
 func testTask(t *testing.T) *pb.TaskConfig {
 	return &pb.TaskConfig{
@@ -37,7 +37,7 @@ func TestResourcesBecomeLimits(t *testing.T) {
 	} {
 		task := testTask(t)
 		c.change(task.Resources)
-		config, err := testNode.translate(t.Context(), task)
+		config, err := testNode.configForTask(t.Context(), task)
 		must(t, err)
 		if got := config.Plan.Limits; got.CPUs != c.cpus || got.Memory != c.memory {
 			t.Errorf("%s: %g CPUs and %s, want %g and %s", name, got.CPUs, got.Memory, c.cpus, c.memory)
@@ -54,14 +54,14 @@ func TestCoreSpeedIsWhatTheSchedulerCounts(t *testing.T) {
 	if got := coreMHz(topology); got != 4000 {
 		t.Errorf("cpu_total_compute gives %g MHz", got)
 	}
-	_, err := (&nodeSettings{coreMHz: coreMHz(nil)}).translate(t.Context(), testTask(t))
+	_, err := (&configuredNode{coreMHz: coreMHz(nil)}).configForTask(t.Context(), testTask(t))
 	wantError(t, err, "cpu_total_compute")
 }
 
 func TestEnvironmentCannotRedirectPaths(t *testing.T) {
 	task := testTask(t)
 	task.Env = map[string]string{"NOMAD_TASK_DIR": "/etc", "NOMAD_ALLOC_DIR": "/etc", "NOMAD_SECRETS_DIR": "/secrets"}
-	config, err := testNode.translate(t.Context(), task)
+	config, err := testNode.configForTask(t.Context(), task)
 	must(t, err)
 	want := []sandbox.Copy{{From: "/nomad/a1/web/local", To: "/local"}, {From: "/nomad/a1/alloc/data", To: "/alloc/data"}}
 	if !slices.Equal(config.Copies, want) || config.Vault.Identity.File != "/nomad/a1/web/private/paddock.jwt" {
@@ -72,11 +72,11 @@ func TestEnvironmentCannotRedirectPaths(t *testing.T) {
 func TestDevicesAreRefusedByName(t *testing.T) {
 	task := testTask(t)
 	task.DeviceEnv = map[string]string{"NVIDIA_VISIBLE_DEVICES": "0"}
-	_, err := testNode.translate(t.Context(), task)
+	_, err := testNode.configForTask(t.Context(), task)
 	wantError(t, err, "refused device")
 
 	task.Devices = []*pb.Device{{HostPath: "/dev/nvidia0"}}
-	_, err = testNode.translate(t.Context(), task)
+	_, err = testNode.configForTask(t.Context(), task)
 	wantError(t, err, "refused device /dev/nvidia0")
 }
 
@@ -96,7 +96,7 @@ func TestPortsListenWhereNomadSendsThem(t *testing.T) {
 		task := testTask(t)
 		task.NetworkIsolation = &pb.NetworkIsolation{Path: c.network}
 		task.Resources.Ports = []*pb.Port{{Label: "web", Value: 20000, To: c.to, HostIp: "10.0.0.1"}}
-		config, err := testNode.translate(t.Context(), task)
+		config, err := testNode.configForTask(t.Context(), task)
 		must(t, err)
 		want := []sandbox.Port{{Label: "web", Host: netip.MustParseAddrPort(c.listen), Guest: c.guest}}
 		if !slices.Equal(config.Ports, want) || config.Network != c.network {
