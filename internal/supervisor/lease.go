@@ -26,8 +26,9 @@ type lease struct {
 	expiry    control.Expiry
 	expiresAt time.Time   // zero if there is no expiry
 	timer     *time.Timer // calls expire
-	// deferWhilePaused is [control.Amendment.DeferExpiryWhilePaused].
-	deferWhilePaused bool
+	// deferredUntilResume is the number of the resume that ends the latest
+	// [control.Amendment.DeferExpiryWhilePaused], which is for one pause only.
+	deferredUntilResume int64
 	// overdue is set if the expiry came during such a pause. It starts again on resuming.
 	overdue bool
 }
@@ -69,7 +70,9 @@ func (l *lease) amend(a control.Amendment) error {
 		return err
 	}
 	l.labels = labels
-	l.deferWhilePaused = l.deferWhilePaused || a.DeferExpiryWhilePaused
+	if a.DeferExpiryWhilePaused {
+		l.deferredUntilResume = l.lifecycle.resumes.Load() + 1
+	}
 
 	e := a.Expiry
 	if e == nil || e.Extend && time.Until(l.expiresAt) > e.After {
@@ -140,13 +143,14 @@ func (l *lease) advanceExpiry() (expiry control.Expiry, due bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	isPaused := l.lifecycle.state.status() == control.Paused
+	isDeferred := l.lifecycle.resumes.Load() < l.deferredUntilResume
 	switch {
 	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it was changed just as the timer fired
-	case isPaused && (l.deferWhilePaused || l.expiry.Pause):
+	case isPaused && (isDeferred || l.expiry.Pause):
 		l.overdue = true
 		l.setTimer(resumePoll)
 	case l.overdue:
-		l.expiresAt, l.deferWhilePaused, l.overdue = time.Now().Add(l.expiry.After), false, false
+		l.expiresAt, l.overdue = time.Now().Add(l.expiry.After), false
 		l.setTimer(l.expiry.After)
 	default:
 		return l.expiry, true

@@ -95,3 +95,28 @@ func TestARefusedAmendmentChangesNothing(t *testing.T) {
 		t.Errorf("the labels are %v, want %v", got, want)
 	}
 }
+
+func TestAnExpiryIsDeferredForOnePauseOnly(t *testing.T) {
+	withExpiry(t, control.Expiry{After: time.Minute}, func(t *testing.T, f *fakeSandbox, l *lease) {
+		f.must(l.amend(control.Amendment{DeferExpiryWhilePaused: true}))
+		f.must(f.pause(t.Context(), false))
+		f.must(f.resume(t.Context()))
+		f.must(f.pause(t.Context(), false)) // as for being idle
+		time.Sleep(2 * time.Minute)
+		if !f.state.hasOutcome() {
+			t.Error("the sandbox did not expire during its second pause")
+			return
+		}
+		f.wantEnding(record.Timeout, "expired")
+	})
+}
+
+func TestAnExpiryStaysDeferredWhenAPauseMovesToDisk(t *testing.T) {
+	withExpiry(t, control.Expiry{After: time.Minute}, func(t *testing.T, f *fakeSandbox, l *lease) {
+		f.must(l.amend(control.Amendment{DeferExpiryWhilePaused: true}))
+		f.must(f.pause(t.Context(), false))
+		f.must(f.pause(t.Context(), true))
+		time.Sleep(10 * time.Minute)
+		f.wantState(suspended)
+	})
+}

@@ -70,6 +70,8 @@ type lifecycle struct {
 	// halted is set while a VM is being paused, saved or restored. Its VMM uses CPU time
 	// then, and its guest cannot be heard.
 	halted atomic.Bool
+	// resumes counts the pauses that have ended. Moving a paused sandbox to disk ends none.
+	resumes atomic.Int64
 
 	// machineLock is a channel so that a wait for it can be cancelled.
 	machineLock chan struct{}
@@ -250,7 +252,13 @@ func (l *lifecycle) withMachineLock(ctx context.Context, do func(context.Context
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), changeTimeout)
 	defer cancel()
 	defer context.AfterFunc(l.state.untilOutcome, func() { time.AfterFunc(finishTimeout, cancel) })()
-	return do(ctx, l.launcher.current())
+
+	wasPaused := l.state.status() == control.Paused
+	err := do(ctx, l.launcher.current())
+	if wasPaused && l.state.status() != control.Paused {
+		l.resumes.Add(1)
+	}
+	return err
 }
 
 // withRunningMachine resumes the sandbox if it is paused, and then calls do without the
