@@ -172,12 +172,15 @@ func (s *Server) pause(c *call, box *sandbox) error {
 	if isFalse(req.Memory) {
 		return errKeepsMemory
 	}
-	d, err := box.Amend(c.Context(), control.Amendment{DeferExpiryWhilePaused: true})
+	d, err := box.Describe(c.Context())
 	if err != nil {
 		return err
 	}
 	if d.Status == control.Paused {
 		return errorf(http.StatusConflict, "the sandbox is paused already")
+	}
+	if _, err := box.Amend(c.Context(), control.Amendment{DeferExpiryWhilePaused: true}); err != nil {
+		return err
 	}
 	if err := box.Pause(c.Context(), false); err != nil {
 		return err

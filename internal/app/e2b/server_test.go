@@ -203,6 +203,21 @@ func TestPauseAndResume(t *testing.T) {
 	})
 }
 
+func TestARefusedPauseLeavesTheExpiryAlone(t *testing.T) {
+	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
+		s := newServer(t, node, 0)
+		route := "POST /sandboxes/" + s.newSandbox(alice, `{}`) + "/pause"
+		s.send(alice, route, "").want(http.StatusNoContent, "")
+		node.BeforeCall(func(op string) error {
+			if op == string(control.Amend) {
+				t.Error("the sandbox was amended")
+			}
+			return nil
+		})
+		s.send(alice, route, "").want(http.StatusConflict, "paused already")
+	})
+}
+
 func TestAnEndedSandboxHasOnlyItsRecord(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		s := newServer(t, node, 0)
