@@ -97,13 +97,10 @@ func (s *Service) sweep(ctx context.Context) error {
 			errs = append(errs, box.Destroy(ctx))
 		}
 	}
-	if err := errors.Join(errs...); err != nil {
-		return err
-	}
 	_, trialsErr := s.Host.Sweep(ctx) // those that died with their node
 	recordsErr := s.Records.Sweep(time.Now())
 	draftsErr := atomicfile.Sweep(filepath.Join(s.Host.StateDir, policyBackup))
-	return errors.Join(trialsErr, recordsErr, draftsErr)
+	return errors.Join(append(errs, trialsErr, recordsErr, draftsErr)...)
 }
 
 // every calls f now and at each interval, until ctx ends.

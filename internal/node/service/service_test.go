@@ -10,6 +10,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -53,5 +56,27 @@ func TestRefusalsHaveCodes(t *testing.T) {
 	}
 	if _, err := s.Decide(t.Context(), policy.Request{Namespace: "default", Spec: policy.Spec{Snapshot: "absent"}}); !errors.Is(err, wire.NotFound) {
 		t.Errorf("a missing snapshot gives %v", err)
+	}
+}
+
+func TestSweepGoesOnPastASandboxThatCannotBeDestroyed(t *testing.T) {
+	s, err := New(Config{StateDir: t.TempDir()}, hclog.NewNullLogger())
+	must(t, err)
+	labels := map[string]string{LabelAlloc: "collected", LabelAllocDir: filepath.Join(t.TempDir(), "gone")}
+	recordDir, err := s.Records.Reserve(RecordEntry("other", labels))
+	must(t, err)
+	must(t, os.Mkdir(recordDir, 0o700))
+
+	dir := filepath.Join(s.Host.StateDir, "sandboxes", "damaged")
+	must(t, os.MkdirAll(dir, 0o700))
+	manifest := sandbox.Manifest{Version: 1, Config: sandbox.Config{ID: "damaged", Lifetime: sandbox.Detached, Labels: labels}}
+	must(t, atomicfile.WriteJSON(filepath.Join(dir, "sandbox.json"), manifest))
+	must(t, os.WriteFile(filepath.Join(dir, record.ResultFile), []byte("not JSON"), 0o600))
+
+	if err := s.sweep(t.Context()); err == nil {
+		t.Error("the damaged sandbox was not reported")
+	}
+	if _, err := os.Stat(recordDir); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("another sandbox's expired record was left: %v", err)
 	}
 }
