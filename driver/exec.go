@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"slices"
 	"sync"
 	"time"
 
@@ -63,7 +62,7 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 		defer mu.Unlock()
 		return stream.Send(out)
 	}
-	isControl := slices.Equal(setup.GetCommand(), []string{control.Command})
+	isControl := isControlCommand(setup.GetCommand())
 	if isControl {
 		defer heartbeat(send)()
 	}
@@ -81,6 +80,9 @@ func (d *driver) ExecTaskStreaming(stream pb.Driver_ExecTaskStreamingServer) err
 	}
 	return send(&pb.ExecOutput{Exited: true, Result: result})
 }
+
+// isControlCommand reports whether argv asks for the control stream. Arguments are ignored.
+func isControlCommand(argv []string) bool { return len(argv) > 0 && argv[0] == control.Command }
 
 // heartbeat sends empty messages until it is stopped. Nomad notices that a caller has
 // gone only when it has something to pass on, so a silent command would run for ever.
@@ -115,7 +117,7 @@ func (d *driver) exec(ctx context.Context, taskID string, argv []string, tty boo
 	if err != nil {
 		return nil, err
 	}
-	if argv[0] == control.Command && stdio.Stdin != nil {
+	if isControlCommand(argv) && stdio.Stdin != nil {
 		return &pb.ExitResult{}, node.Relay(ctx, box, stdio.Stdin, stdio.Stdout)
 	}
 	if err := node.Permit(box.Labels(), policy.Exec); err != nil {
