@@ -9,6 +9,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -78,5 +79,16 @@ func TestSweepGoesOnPastASandboxThatCannotBeDestroyed(t *testing.T) {
 	}
 	if _, err := os.Stat(recordDir); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("another sandbox's expired record was left: %v", err)
+	}
+}
+
+func TestATaskGetsItsRecordWithoutBeforeSpawn(t *testing.T) {
+	s, err := New(Config{StateDir: t.TempDir()}, hclog.NewNullLogger())
+	must(t, err)
+	config := sandbox.Config{ID: "task", Labels: map[string]string{LabelAlloc: "alloc"}}
+	_, err = s.withTaskRecord(node.Options{}).BeforeSpawn(&config)
+	must(t, err)
+	if entry, ok := s.Records.Find("task"); !ok || entry.Dir != config.RecordDir {
+		t.Errorf("the record is at %q, and its entry is %+v", config.RecordDir, entry)
 	}
 }

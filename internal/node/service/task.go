@@ -31,7 +31,7 @@ func RecordEntry(id string, labels map[string]string) retention.Entry {
 }
 
 // StartTask is [node.Node.Start], with the records of the task and its set-up kept among
-// the node's. The options must have BeforeSpawn, which finds RecordDir set.
+// the node's. BeforeSpawn, if the options have it, finds RecordDir set.
 func (s *Service) StartTask(ctx context.Context, config sandbox.Config, o node.Options) (*sandbox.Sandbox, error) {
 	var setupID string
 	defer func() { s.Records.Publish(ctx, setupID) }()
@@ -39,16 +39,24 @@ func (s *Service) StartTask(ctx context.Context, config sandbox.Config, o node.O
 		setupID = id
 		return s.Records.Reserve(RecordEntry(id, config.Labels))
 	}
-	openStdio := o.BeforeSpawn
+	return s.Start(ctx, config, s.withTaskRecord(o))
+}
+
+// withTaskRecord returns options that reserve the task's record just before it is spawned.
+func (s *Service) withTaskRecord(o node.Options) node.Options {
+	next := o.BeforeSpawn
 	o.BeforeSpawn = func(config *sandbox.Config) (sandbox.Stdio, error) {
 		dir, err := s.Records.Reserve(RecordEntry(config.ID, config.Labels))
 		if err != nil {
 			return sandbox.Stdio{}, fmt.Errorf("reserve the task's record: %w", err)
 		}
 		config.RecordDir = dir
-		return openStdio(config)
+		if next == nil {
+			return sandbox.Stdio{}, nil
+		}
+		return next(config)
 	}
-	return s.Start(ctx, config, o)
+	return o
 }
 
 // Wait returns the result of a task's sandbox, even of one that has been destroyed or
