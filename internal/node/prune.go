@@ -82,14 +82,14 @@ func PruneCaches(ctx context.Context, h sandbox.Host) (Pruned, error) {
 	layers, layersErr := images.Prune(ctx, unusedFor, inUse...)
 
 	c := Pruned{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
-	kernelsErr := pruneKernelCache(h, &c, unusedFor, limits.Kernels)
-	recordsErr := pruneUnattendedRecords(h, &c, unusedFor)
+	kernelsErr := pruneKernelCache(h, &c, unusedFor, limits.Kernels, os.RemoveAll)
+	recordsErr := pruneUnattendedRecords(h, &c, unusedFor, os.RemoveAll)
 	return c, errors.Join(snapshotsErr, layersErr, kernelsErr, recordsErr)
 }
 
 // pruneKernelCache goes by the files' access times, which may lag by a day. A file that is
 // removed too soon is made again, and one that a VM may need again is locked.
-func pruneKernelCache(h sandbox.Host, c *Pruned, unusedFor time.Duration, limit plan.Size) (err error) {
+func pruneKernelCache(h sandbox.Host, c *Pruned, unusedFor time.Duration, limit plan.Size, remove func(string) error) (err error) {
 	const startingFor = 10 * time.Minute // a sandbox may be about to open it
 	type item struct {
 		path   string
@@ -119,13 +119,19 @@ func pruneKernelCache(h sandbox.Host, c *Pruned, unusedFor time.Duration, limit 
 		if idle := time.Since(it.usedAt); idle <= startingFor || idle <= unusedFor && total <= limit {
 			continue
 		}
-		if lock, lockErr := flock.TryOpen(it.path, flock.Exclusive); lockErr == nil {
-			err = errors.Join(err, os.RemoveAll(it.path))
-			flock.Release(lock)
-			c.KernelFiles++
-			c.Size += it.size
-			total -= it.size
+		lock, lockErr := flock.TryOpen(it.path, flock.Exclusive)
+		if lockErr != nil {
+			continue
 		}
+		removeErr := remove(it.path)
+		flock.Release(lock)
+		if removeErr != nil {
+			err = errors.Join(err, removeErr)
+			continue
+		}
+		c.KernelFiles++
+		c.Size += it.size
+		total -= it.size
 	}
 	return err
 }
@@ -139,15 +145,20 @@ func lastRead(info fs.FileInfo, stat *syscall.Stat_t) int64 {
 }
 
 // pruneUnattendedRecords removes the old records of unattended sandboxes.
-func pruneUnattendedRecords(h sandbox.Host, c *Pruned, unusedFor time.Duration) (err error) {
+func pruneUnattendedRecords(h sandbox.Host, c *Pruned, unusedFor time.Duration, remove func(string) error) (err error) {
 	records, _ := fs.Glob(os.DirFS(h.UnattendedRecordsDir()), "*/*") // the pattern is valid
 	for _, name := range records {
 		dir := filepath.Join(h.UnattendedRecordsDir(), name)
-		if result, readErr := record.ReadResult(dir); readErr == nil && time.Since(result.EndedAt) > unusedFor {
-			err = errors.Join(err, os.RemoveAll(dir))
-			_ = os.Remove(filepath.Dir(dir)) // if that was its last
-			c.Records++
+		result, readErr := record.ReadResult(dir)
+		if readErr != nil || time.Since(result.EndedAt) <= unusedFor {
+			continue
 		}
+		if removeErr := remove(dir); removeErr != nil {
+			err = errors.Join(err, removeErr)
+			continue
+		}
+		_ = os.Remove(filepath.Dir(dir)) // if that was its last
+		c.Records++
 	}
 	return err
 }

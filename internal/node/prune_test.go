@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -67,4 +68,27 @@ func TestPruningKeepsTheKernelOfAVM(t *testing.T) {
 	wantLeft(t, h, dir, "held")
 	flock.Release(lock)
 	wantLeft(t, h, dir)
+}
+
+func TestPruningCountsOnlyWhatItRemoved(t *testing.T) {
+	h := sandbox.Host{StateDir: t.TempDir()}
+	cache(t, h.KernelCacheDir(), map[string]time.Duration{"old": time.Hour})
+	dir := filepath.Join(h.UnattendedRecordsDir(), "run", "old")
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		t.Fatal(err)
+	}
+	if err := record.WriteResult(dir, record.Result{Version: record.Version, Outcome: record.Exited}); err != nil {
+		t.Fatal(err)
+	}
+	prune := func(remove func(string) error) (pruned Pruned, err error) {
+		kernelsErr := pruneKernelCache(h, &pruned, time.Minute, plan.GiB, remove)
+		recordsErr := pruneUnattendedRecords(h, &pruned, time.Minute, remove)
+		return pruned, errors.Join(kernelsErr, recordsErr)
+	}
+	if got, err := prune(func(string) error { return os.ErrPermission }); !errors.Is(err, os.ErrPermission) || got != (Pruned{}) {
+		t.Errorf("failed removals gave %+v, %v", got, err)
+	}
+	if got, err := prune(os.RemoveAll); err != nil || got.KernelFiles != 1 || got.Records != 1 {
+		t.Errorf("removals gave %+v, %v", got, err)
+	}
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // Sweep destroys attached sandboxes whose starter has gone, and unattended ones that have
-// ended. Either is left only if its supervisor was killed. It returns how many there were.
+// ended. Either is left only if its supervisor was killed. It returns how many it destroyed.
 func (h Host) Sweep(ctx context.Context) (swept int, err error) {
 	return h.sweep(ctx, func(Dir) bool { return false })
 }
@@ -26,19 +26,24 @@ func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
 func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err error) {
 	sandboxes, err := h.listExcept(skip)
 	errs := []error{err}
+	destroy := func(s *Sandbox) {
+		if err := s.Destroy(ctx); err != nil {
+			errs = append(errs, err)
+			return
+		}
+		swept++
+	}
 	for _, s := range sandboxes {
 		switch s.manifest.Lifetime {
 		case Unattended:
 			if !s.Alive() {
-				errs = append(errs, s.Destroy(ctx))
-				swept++
+				destroy(s)
 			}
 		case Attached:
 			// Holding the starter's lock keeps other sweeps from the same sandbox.
 			if lock, err := tryLock(s.dir.manifestPath()); err == nil {
-				errs = append(errs, s.Destroy(ctx))
+				destroy(s)
 				flock.Release(lock)
-				swept++
 			}
 		}
 	}

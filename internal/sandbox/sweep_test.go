@@ -5,6 +5,9 @@ import (
 	"io/fs"
 	"os"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 )
 
 func TestSweepRemovesADirectoryOnceItsMakerHasDied(t *testing.T) {
@@ -30,5 +33,23 @@ func TestSweepRemovesADirectoryOnceItsMakerHasDied(t *testing.T) {
 	owner.Close()
 	if survives() {
 		t.Error("a directory with no manifest and no owner was left")
+	}
+}
+
+func TestSweepDoesNotCountASandboxThatItCannotDestroy(t *testing.T) {
+	host := Host{StateDir: t.TempDir()}
+	dir := Dir(host.path("sandboxes", "damaged"))
+	if err := os.MkdirAll(string(dir), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	manifest := Manifest{Version: manifestVersion, Config: Config{ID: "damaged", Lifetime: Attached}}
+	if err := atomicfile.WriteJSON(dir.manifestPath(), manifest); err != nil {
+		t.Fatal(err)
+	}
+	if err := os.WriteFile(dir.join(record.ResultFile), []byte("not JSON"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if swept, err := host.Sweep(t.Context()); swept != 0 || err == nil {
+		t.Errorf("swept %d, with the error %v", swept, err)
 	}
 }
