@@ -41,6 +41,9 @@ func (s *snapshotter) handle(mux wire.Mux) {
 }
 
 func (s *snapshotter) save(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
+	if err := checkSavable(s.config.Plan, req); err != nil {
+		return control.SnapshotResponse{}, err
+	}
 	draft, err := s.config.Host.Snapshots().Begin(ctx, s.config.SnapshotRef(req.Name), s.config.SnapshotSource())
 	if err != nil {
 		return control.SnapshotResponse{}, err
@@ -72,12 +75,18 @@ func (s *snapshotter) save(ctx context.Context, req control.SnapshotRequest) (co
 	return control.SnapshotResponse{Name: draft.Name, Digest: draft.Digest, HasMemory: hasMemory}, nil
 }
 
-// saveMemory is called while the workload is frozen, so that it starts frozen in each clone.
-func (s *snapshotter) saveMemory(ctx context.Context, vm machine.Saver, draft *snapshot.Draft) error {
-	if len(s.config.Plan.Storage.Volumes) > 0 {
+// checkSavable refuses a snapshot that would have the memory of a VM with a named volume.
+func checkSavable(p plan.Plan, req control.SnapshotRequest) error {
+	savesMemory := p.Isolation != plan.Namespace && !req.DiskOnly
+	if savesMemory && len(p.Storage.Volumes) > 0 {
 		return wire.Invalid.Errorf("the memory of a sandbox with a named volume cannot be saved, since its clones would " +
 			"all have that volume mounted; save its disk only")
 	}
+	return nil
+}
+
+// saveMemory is called while the workload is frozen, so that it starts frozen in each clone.
+func (s *snapshotter) saveMemory(ctx context.Context, vm machine.Saver, draft *snapshot.Draft) error {
 	draft.Shape = vm.Description()
 	if err := s.egress.SaveGateway(ctx, draft.MachineDir()); err != nil {
 		return fmt.Errorf("save the sandbox's certificate authority: %w", err)
