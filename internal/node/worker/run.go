@@ -69,7 +69,7 @@ func splitEnv(t trial.Trial, planned map[string]string) (shared, own map[string]
 	maps.Copy(shared, planned)
 	for name := range t.Task.Env {
 		delete(shared, name)
-		if value := t.Env[name]; value != "" {
+		if value, ok := t.Env[name]; ok {
 			shared[name] = value
 		}
 	}

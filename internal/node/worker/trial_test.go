@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"maps"
 	"net"
 	"testing"
 
@@ -20,5 +21,14 @@ func TestTrialsDoNotPileUpAtAWorker(t *testing.T) {
 	reply, err := trial.Run.Call(t.Context(), client, trial.Trial{})
 	if err != nil || reply.Error == nil || reply.Error.Cause != trial.Busy {
 		t.Errorf("a third trial got %+v, %v", reply, err)
+	}
+}
+
+func TestASetupGetsTheBatchsValuesEvenIfEmpty(t *testing.T) {
+	batch := map[string]string{"EMPTY": "", "FULL": "batch"}
+	task := map[string]string{"EMPTY": "task", "FULL": "task", "OWN": "task"}
+	shared, own := splitEnv(trial.Trial{Env: batch, Task: trial.Task{Env: task}}, task)
+	if !maps.Equal(shared, batch) || own["EMPTY"] != "task" {
+		t.Errorf("the set-up gets %v, and the command %v", shared, own)
 	}
 }
