@@ -56,8 +56,8 @@ func TestVolumesStayWithinTheListedPath(t *testing.T) {
 		config, err := n.configForTask(t.Context(), task)
 		if refusal != "" {
 			wantError(t, err, refusal)
-		} else if want := []plan.Volume{{HostPath: listed + below, Within: listed, Destination: "/data"}}; err != nil || !slices.Equal(config.Plan.Volumes, want) {
-			t.Errorf("%s gives %v, %v", below, config.Plan.Volumes, err)
+		} else if want := []plan.Volume{{HostPath: listed + below, Within: listed, Destination: "/data"}}; err != nil || !slices.Equal(config.Plan.HostVolumes, want) {
+			t.Errorf("%s gives %v, %v", below, config.Plan.HostVolumes, err)
 		}
 	}
 }

@@ -49,7 +49,7 @@ func (n *configuredNode) configForRequest(ctx context.Context, task *pb.TaskConf
 	if err != nil {
 		return sandbox.Config{}, err
 	}
-	if err := checkVolumes(p.Volumes); err != nil {
+	if err := checkVolumes(p.HostVolumes); err != nil {
 		return sandbox.Config{}, err
 	}
 	ports, err := portsOf(task, request.Spec.Ports)

@@ -36,7 +36,7 @@ type admissionBlock struct {
 	Drivers []string `hcl:"drivers,optional"`
 }
 
-func (b admissionBlock) parse(at report) (a Admission) {
+func (b admissionBlock) parse(at location) (a Admission) {
 	known := []Block{ArtifactBlock, CheckBlock, IdentityBlock, SecretBlock, TemplateBlock, VaultBlock}
 	for at, name := range each(at.field("blocks"), b.Blocks) {
 		a.Blocks = append(a.Blocks, parseChoice(at, name, "a block that needs permission", known))

@@ -27,31 +27,31 @@ type auditBlock struct {
 }
 
 // parseAuditLevel returns "" for a level that is left out or wrong.
-func parseAuditLevel(at report, s string) plan.AuditLevel {
+func parseAuditLevel(at location, s string) plan.AuditLevel {
 	if s == "" {
 		return ""
 	}
 	return parseChoice(at, s, "an audit level", plan.AuditLevels())
 }
 
-func (s AuditSpec) parse(at report) plan.AuditLevel {
+func (s AuditSpec) parse(at location) plan.AuditLevel {
 	return parseAuditLevel(at.field("level"), s.Level)
 }
 
-func (b auditBlock) parse(at report) plan.Audit {
+func (b auditBlock) parse(at location) plan.Audit {
 	a := plan.Audit{Level: parseAuditLevel(at.field("min_level"), b.MinLevel)}
 	switch keyword(b.Overflow) {
 	case "", "drop":
 	case "stop":
 		a.StopOnOverflow = true
 	default:
-		at.field("overflow").addf(`%s is not a choice: write "drop" or "stop"`, message.Quote(b.Overflow))
+		at.field("overflow").reportf(`%s is not a choice: write "drop" or "stop"`, message.Quote(b.Overflow))
 	}
 	return a
 }
 
 // parse accepts the calls of either architecture, so that one job suits every node.
-func (s SyscallsSpec) parse(at report) []string {
+func (s SyscallsSpec) parse(at location) []string {
 	var names []string
 	for at, entry := range each(at.field("deny"), s.Deny) {
 		name := keyword(entry)
@@ -59,9 +59,9 @@ func (s SyscallsSpec) parse(at report) []string {
 		_, onARM64 := arch.AARCH64.SyscallNames[name]
 		switch {
 		case !onAMD64 && !onARM64:
-			at.addf("%s is not a system call: use a name from syscalls(2), such as ptrace", message.Quote(entry))
+			at.reportf("%s is not a system call: use a name from syscalls(2), such as ptrace", message.Quote(entry))
 		case name == "execve" || name == "write":
-			at.addf("%s cannot be denied, since the command is started with it", name)
+			at.reportf("%s cannot be denied, since the command is started with it", name)
 		default:
 			names = append(names, name)
 		}
@@ -89,7 +89,7 @@ func (d decision) privileged(isolation plan.Isolation) bool {
 	switch at := d.at.field("privileged"); {
 	case !d.req.Spec.Privileged:
 	case isolation == plan.Namespace:
-		at.addf("namespace isolation shares the host's kernel, which no workload may have: choose %s or %s", plan.CloudHypervisor, plan.QEMU)
+		at.reportf("namespace isolation shares the host's kernel, which no workload may have: choose %s or %s", plan.CloudHypervisor, plan.QEMU)
 	case !d.profile.Privileged:
 		d.refuse(at, "true", "privileged setting", "false")
 	}

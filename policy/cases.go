@@ -25,7 +25,7 @@ type Case struct {
 	// Because is text that the refusal must contain.
 	Because string `hcl:"because,optional"`
 	// Profile, Allow and Deny are about an admitted job: about Task, or else about
-	// each of its tasks. The lists hold what [plan.ParseProbe] reads.
+	// each of its tasks. The lists hold what [plan.ParseTestRequest] reads.
 	Profile string   `hcl:"profile,optional"`
 	Task    string   `hcl:"task,optional"`
 	Allow   []string `hcl:"allow,optional"`
@@ -47,11 +47,11 @@ func ParseCases(filename string, src []byte) ([]Case, error) {
 	if err != nil {
 		return nil, err
 	}
-	at := newReport()
+	at := newRootLocation()
 	var cases []Case
 	for at, c := range each(at.field("case"), file.Cases) {
 		if slices.ContainsFunc(cases, func(other Case) bool { return other.Name == c.Name }) {
-			at.addf("%s is already defined", message.Quote(c.Name))
+			at.reportf("%s is already defined", message.Quote(c.Name))
 		}
 		c.Expect = keyword(c.Expect)
 		c.check(at)
@@ -68,28 +68,28 @@ func ParseCases(filename string, src []byte) ([]Case, error) {
 
 // check refuses every setting that would go unused, since the case would then pass
 // without testing it.
-func (c Case) check(at report) {
+func (c Case) check(at location) {
 	if countTrue(c.JobFile != "", c.ConfigFile != "", c.Config != nil) != 1 {
-		at.addf("%s needs exactly one of job, config_file and a config block", message.Quote(c.Name))
+		at.reportf("%s needs exactly one of job, config_file and a config block", message.Quote(c.Name))
 	}
 	if c.Vars != nil && c.JobFile == "" {
-		at.field("vars").addf("only a job file has variables")
+		at.field("vars").reportf("only a job file has variables")
 	}
 	switch {
 	case c.Expect != Admitted && c.Expect != Refused:
-		at.field("expect").addf("%s is not a verdict: write %q or %q", message.Quote(c.Expect), Admitted, Refused)
+		at.field("expect").reportf("%s is not a verdict: write %q or %q", message.Quote(c.Expect), Admitted, Refused)
 	case c.Expect == Admitted && c.Because != "":
-		at.field("because").addf("only a refusal has a cause")
+		at.field("because").reportf("only a refusal has a cause")
 	case c.Expect == Refused && (c.Profile != "" || c.Task != "" || c.Allow != nil || c.Deny != nil):
-		at.field("expect").addf("a refused job has no profile, task, allow or deny to check")
+		at.field("expect").reportf("a refused job has no profile, task, allow or deny to check")
 	}
 	checkProbes(at.field("allow"), c.Allow)
 	checkProbes(at.field("deny"), c.Deny)
 }
 
-func checkProbes(at report, entries []string) {
+func checkProbes(at location, entries []string) {
 	for at, entry := range each(at, entries) {
-		_, err := plan.ParseProbe(entry)
-		at.add(err)
+		_, err := plan.ParseTestRequest(entry)
+		at.report(err)
 	}
 }

@@ -15,6 +15,9 @@ import (
 // run of it. Nomad tells a driver nothing else of the parent.
 var childSuffix = regexp.MustCompile(`(?s)/(dispatch|periodic)-.*`)
 
+// isBuiltIn reports whether profileFor made the profile, because the operator wrote none.
+func (p *profile) isBuiltIn() bool { return p.Name == "" }
+
 // profileFor chooses a request's profile. Of those that cover it, one that lists
 // jobs comes before one that does not, and a tie is refused: no order of files or
 // blocks ever decides.
@@ -22,7 +25,7 @@ func (p *Policy) profileFor(req Request) (*profile, error) {
 	switch {
 	case req.Operator && len(p.profiles) == 0:
 		return &profile{Isolations: plan.Isolations(), Credentials: names(p.credentials), Observe: true, Audit: plan.Audit{Level: plan.AuditOff}, Privileged: true}, nil
-	case p.hash == "":
+	case p.isAbsent():
 		return &profile{Isolations: []plan.Isolation{plan.CloudHypervisor}, Images: []string{anyRegistryImage}}, nil
 	}
 
@@ -40,27 +43,27 @@ func (p *Policy) profileFor(req Request) (*profile, error) {
 		}
 	}
 
-	at, namespace := newReport().field("namespace").about(req.Namespace), message.Quote(req.Namespace)
+	at, namespace := newRootLocation().field("namespace").withValue(req.Namespace), message.Quote(req.Namespace)
 	switch {
 	case len(forJob) == 1:
 		return p.profiles[forJob[0]], nil
 	case len(forJob) > 1:
-		at.addf("job %s in %s is listed by several profiles (%s): the operator must leave it in only one", message.Quote(job), namespace, message.List(forJob))
+		at.reportf("job %s in %s is listed by several profiles (%s): the operator must leave it in only one", message.Quote(job), namespace, message.List(forJob))
 	case len(forNamespace) == 1:
 		return p.profiles[forNamespace[0]], nil
 	case len(forNamespace) > 1:
-		at.addf("%s is covered by several profiles (%s): the operator must leave it in only one", namespace, message.List(forNamespace))
+		at.reportf("%s is covered by several profiles (%s): the operator must leave it in only one", namespace, message.List(forNamespace))
 	case len(forOtherJobs) > 0:
-		at.addf("no profile of the policy covers job %s in %s: have the operator add it to the jobs of a profile (%s)", message.Quote(job), namespace, message.List(forOtherJobs))
+		at.reportf("no profile of the policy covers job %s in %s: have the operator add it to the jobs of a profile (%s)", message.Quote(job), namespace, message.List(forOtherJobs))
 	default:
-		at.addf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces", namespace)
+		at.reportf("no profile of the policy covers namespace %s: use another namespace, or have the operator add it to a profile's namespaces", namespace)
 	}
 	return nil, at.err()
 }
 
 // PermittedIsolations returns the isolations that some Nomad job may use, strongest first.
 func (p *Policy) PermittedIsolations() []plan.Isolation {
-	if p.hash == "" {
+	if p.isAbsent() {
 		return []plan.Isolation{plan.CloudHypervisor}
 	}
 	var permitted []plan.Isolation
@@ -72,11 +75,11 @@ func (p *Policy) PermittedIsolations() []plan.Isolation {
 
 // parseNamePatterns reads names in which * may stand for any text. Expected says what a
 // bad entry is not, and what to write instead.
-func parseNamePatterns(at report, entries []string, expected string) (patterns []string) {
+func parseNamePatterns(at location, entries []string, expected string) (patterns []string) {
 	for at, entry := range each(at, entries) {
 		pattern := strings.TrimSpace(entry)
 		if !syntax.Name.MatchString(strings.ReplaceAll(pattern, "*", "x")) {
-			at.addf("%s is not %s", message.Quote(pattern), expected)
+			at.reportf("%s is not %s", message.Quote(pattern), expected)
 		}
 		patterns = append(patterns, pattern)
 	}
@@ -88,17 +91,17 @@ func matchAny(patterns []string, name string) bool {
 }
 
 // parseJobs reads a profile's jobs. Nil stands for all.
-func parseJobs(at report, entries []string) (patterns []string) {
+func parseJobs(at location, entries []string) (patterns []string) {
 	if entries != nil && len(entries) == 0 {
-		at.addf("the list is empty: leave it out to cover every job")
+		at.reportf("the list is empty: leave it out to cover every job")
 	}
 	for at, entry := range each(at, entries) {
 		pattern := strings.TrimSpace(entry)
 		switch {
 		case pattern == "" || strings.Contains(pattern, " ") || message.Printable(pattern) != pattern:
-			at.addf("%s is not a job's ID: write one with no spaces, and * as a wildcard", message.Quote(entry))
+			at.reportf("%s is not a job's ID: write one with no spaces, and * as a wildcard", message.Quote(entry))
 		case childSuffix.MatchString(pattern):
-			at.addf("a dispatched or periodic job goes by its parent's ID: write %s", message.Quote(childSuffix.ReplaceAllString(pattern, "")))
+			at.reportf("a dispatched or periodic job goes by its parent's ID: write %s", message.Quote(childSuffix.ReplaceAllString(pattern, "")))
 		}
 		patterns = append(patterns, pattern)
 	}

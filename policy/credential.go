@@ -44,7 +44,7 @@ type credentialBlock struct {
 	MaxTokens            *int `hcl:"max_tokens,optional"`
 }
 
-func (b credentialBlock) parse(at report) plan.Credential {
+func (b credentialBlock) parse(at location) plan.Credential {
 	provider := lookUpProvider(at.field("provider"), b.Provider)
 	c := plan.Credential{
 		Name:                 b.Name,
@@ -58,7 +58,7 @@ func (b credentialBlock) parse(at report) plan.Credential {
 	}
 	b.parseSource(at, &c)
 	if b.Env != "" {
-		at.field("env").add(checkEnvName(b.Env))
+		at.field("env").report(checkEnvName(b.Env))
 	}
 	if b.Methods != nil || b.Paths != nil {
 		c.Rules = []plan.Rule{parseRequests(at, b.Methods, b.Paths)}
@@ -73,32 +73,32 @@ func (b credentialBlock) parse(at report) plan.Credential {
 	return c
 }
 
-func (b credentialBlock) parseSource(at report, c *plan.Credential) {
+func (b credentialBlock) parseSource(at location, c *plan.Credential) {
 	c.FromEnv, c.FromFile = b.FromEnv, b.FromFile
 	if b.Vault != nil {
 		c.Vault = b.Vault.parse(at.field("vault"), c.SignsForAWS())
 	}
 	if b.FromEnv != "" {
-		at.field("from_env").add(checkEnvName(b.FromEnv))
+		at.field("from_env").report(checkEnvName(b.FromEnv))
 	}
 	if b.FromFile != "" && !path.IsAbs(b.FromFile) {
-		at.field("from_file").addf("%s is relative: write an absolute path on the host", message.Quote(b.FromFile))
+		at.field("from_file").reportf("%s is relative: write an absolute path on the host", message.Quote(b.FromFile))
 	}
 	if countTrue(b.Vault != nil, b.FromEnv != "", b.FromFile != "") != 1 {
-		at.addf("%s needs exactly one of a vault block, from_env and from_file", message.Quote(b.Name))
+		at.reportf("%s needs exactly one of a vault block, from_env and from_file", message.Quote(b.Name))
 	}
 }
 
-func parseBudget(at report, limit *int) int {
+func parseBudget(at location, limit *int) int {
 	if limit != nil && *limit < 1 {
-		at.addf("it must be at least 1; leave it out for no limit")
+		at.reportf("it must be at least 1; leave it out for no limit")
 	}
 	return orZero(limit)
 }
 
-func parseCredentialHosts(at report, entries []string) []plan.Destination {
+func parseCredentialHosts(at location, entries []string) []plan.Destination {
 	if len(entries) == 0 {
-		at.addf("name at least one host that may receive the secret")
+		at.reportf("name at least one host that may receive the secret")
 	}
 	hosts := parseDestinations(at, entries, func(d plan.Destination) error {
 		if d.IsTopLevelWildcard() || d.Prefix().IsValid() && !d.Prefix().IsSingleIP() {
@@ -107,7 +107,7 @@ func parseCredentialHosts(at report, entries []string) []plan.Destination {
 		return nil
 	})
 	for i, d := range hosts {
-		hosts[i] = d.OrHTTPS() // a secret travels only over TLS
+		hosts[i] = d.WithDefaultHTTPSPort() // a secret travels only over TLS
 	}
 	return hosts
 }
@@ -124,26 +124,26 @@ type approvalBlock struct {
 	Timeout   string            `hcl:"timeout,optional"`
 }
 
-func (b approvalBlock) parse(at report) plan.Approval {
+func (b approvalBlock) parse(at location) plan.Approval {
 	a := plan.Approval{Requests: parseRequests(at, b.Methods, b.Paths), Approvers: map[string]string{}}
 	var err error
 	a.Timeout, err = plan.ParseDuration(cmp.Or(b.Timeout, plan.FormatDuration(defaultApprovalTimeout)))
-	at.field("timeout").add(err)
+	at.field("timeout").report(err)
 	if err == nil && (a.Timeout < time.Second || a.Timeout > maxApprovalTimeout) {
-		at.field("timeout").addf("it must be from 1s to %s", plan.FormatDuration(maxApprovalTimeout))
+		at.field("timeout").reportf("it must be from 1s to %s", plan.FormatDuration(maxApprovalTimeout))
 	}
 
 	at = at.field("approvers")
 	if len(b.Approvers) == 0 {
-		at.addf(`name at least one, as in { alice = "ssh-ed25519 AAAA..." }`)
+		at.reportf(`name at least one, as in { alice = "ssh-ed25519 AAAA..." }`)
 	}
 	for _, name := range names(b.Approvers) {
 		key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(b.Approvers[name]))
 		switch {
 		case !syntax.Name.MatchString(name):
-			at.addf("%s is not a name: use letters, digits, -, _ and .", message.Quote(name))
+			at.reportf("%s is not a name: use letters, digits, -, _ and .", message.Quote(name))
 		case err != nil || key.Type() != ssh.KeyAlgoED25519:
-			at.addf("%s needs a public Ed25519 key: paste the .pub file that `ssh-keygen -t ed25519` writes", name)
+			at.reportf("%s needs a public Ed25519 key: paste the .pub file that `ssh-keygen -t ed25519` writes", name)
 		default:
 			a.Approvers[name] = strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key)))
 		}

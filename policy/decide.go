@@ -43,7 +43,7 @@ func (p *Policy) Decide(req Request) (plan.Plan, error) {
 	if err != nil {
 		return plan.Plan{}, err
 	}
-	d := decision{policy: p, profile: profile, req: req, at: newReport()}
+	d := decision{policy: p, profile: profile, req: req, at: newRootLocation()}
 	isolation, img := d.isolation(), d.image()
 	decided := plan.Plan{
 		Profile:       profile.Name,
@@ -53,7 +53,7 @@ func (p *Policy) Decide(req Request) (plan.Plan, error) {
 		AnonymousPull: d.anonymous(img),
 		Credentials:   d.credentials(),
 		VaultRole:     profile.VaultRole,
-		Volumes:       d.volumes(),
+		HostVolumes:   d.volumes(),
 		Storage:       d.storage(),
 		MaxSandboxes:  profile.MaxSandboxes,
 	}
@@ -82,16 +82,19 @@ type decision struct {
 	policy  *Policy
 	profile *profile
 	req     Request
-	at      report
+	at      location
 }
 
+// hasNoProfile reports whether the request is decided by the built-in defaults.
+func (d decision) hasNoProfile() bool { return d.profile.isBuiltIn() }
+
 // refuse reports that the profile's setting lacks what was asked for.
-func (d decision) refuse(at report, asked, setting, permitted string) {
-	if d.profile.Name == "" {
-		at.addf("%s is not permitted without a policy: the operator must write a profile whose %s permits it", asked, setting)
+func (d decision) refuse(at location, asked, setting, permitted string) {
+	if d.hasNoProfile() {
+		at.reportf("%s is not permitted without a policy: the operator must write a profile whose %s permits it", asked, setting)
 		return
 	}
-	at.addf("%s is not permitted by profile %q, whose %s is: %s. The operator can change that", asked, d.profile.Name, setting, permitted)
+	at.reportf("%s is not permitted by profile %q, whose %s is: %s. The operator can change that", asked, d.profile.Name, setting, permitted)
 }
 
 func (d decision) isolation() plan.Isolation {
@@ -102,7 +105,7 @@ func (d decision) isolation() plan.Isolation {
 		}
 		return permitted[0]
 	}
-	at := d.at.field("isolation").about(d.req.Spec.Isolation)
+	at := d.at.field("isolation").withValue(d.req.Spec.Isolation)
 	isolation := parseIsolation(at, d.req.Spec.Isolation)
 	if isolation != "" && !slices.Contains(permitted, isolation) {
 		d.refuse(at, message.Quote(string(isolation)), "isolation list", message.List(permitted))
@@ -114,15 +117,15 @@ func (d decision) image() image {
 	if d.req.Spec.Image == "" && d.req.Spec.Snapshot != "" {
 		return image{} // only the node knows it, and decides again
 	}
-	at := d.at.field("image").about(d.req.Spec.Image)
+	at := d.at.field("image").withValue(d.req.Spec.Image)
 	img, err := parseImage(d.req.Spec.Image)
 	if err != nil {
-		at.add(err)
+		at.report(err)
 		return image{}
 	}
-	exempt := d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.profile.Name == "")
+	exempt := d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.hasNoProfile())
 	permitted := d.profile.Images
-	if d.profile.Name == "" {
+	if d.hasNoProfile() {
 		permitted = []string{anyRegistryImage}
 	}
 	if !exempt && !slices.ContainsFunc(permitted, img.matches) {
@@ -135,7 +138,7 @@ func (d decision) image() image {
 		}
 		d.refuse(at, asked, "images list", message.List(d.profile.Images))
 	} else if !exempt && d.profile.RequireDigest && img.digest == "" {
-		at.addf("%s has no digest, which profile %q requires: add @sha256:DIGEST, as `docker buildx imagetools inspect` shows it",
+		at.reportf("%s has no digest, which profile %q requires: add @sha256:DIGEST, as `docker buildx imagetools inspect` shows it",
 			message.Quote(img.String()), d.profile.Name)
 	}
 	return img
@@ -150,11 +153,11 @@ func (d decision) credentials() []plan.Credential {
 		case slices.Contains(d.profile.Credentials, name):
 			c := d.policy.credentials[name]
 			for _, other := range granted {
-				at.add(c.Conflict(other))
+				at.report(c.Conflict(other))
 			}
 			granted = append(granted, c)
-		case d.req.Operator && d.profile.Name == "":
-			at.addf("%s is not defined: pass --policy with a file that has that credential block (defined now: %s)",
+		case d.req.Operator && d.hasNoProfile():
+			at.reportf("%s is not defined: pass --policy with a file that has that credential block (defined now: %s)",
 				message.Quote(name), message.List(d.profile.Credentials))
 		default:
 			d.refuse(at, message.Quote(name), "credentials list", message.List(d.profile.Credentials))
@@ -177,7 +180,7 @@ func (d decision) limits(isolation plan.Isolation) plan.Limits {
 	}
 	limits := d.profile.resolveLimits(resources, block, asked)
 	if least := isolation.MinMemory(); limits.Memory < least {
-		resources.field("memory").addf("%s is below the minimum of %s for %s isolation", limits.Memory, least, isolation)
+		resources.field("memory").reportf("%s is below the minimum of %s for %s isolation", limits.Memory, least, isolation)
 	}
 	return limits
 }
@@ -196,13 +199,13 @@ func (d decision) egress(credentials []plan.Credential) plan.Egress {
 	for _, c := range credentials {
 		bound = append(bound, c.Hosts()...)
 		for _, host := range c.Hosts() {
-			e.Allow = append(e.Allow, plan.Grant{To: host, From: "credential " + c.Name})
+			e.Allow = append(e.Allow, plan.AllowEntry{To: host, From: "credential " + c.Name})
 		}
 	}
 	d.allowFetch(&e)
 	e.Intercept = slices.Concat(d.profile.Intercept, bound)
 	if e.Profile != nil {
-		d.checkGrants(e.Allow, bound)
+		e.Allow = d.restrictToProfile(e.Allow, bound)
 	}
 
 	// A job in observe mode may dial any host, so it could reach everything in the
@@ -211,52 +214,55 @@ func (d decision) egress(credentials []plan.Credential) plan.Egress {
 		e.Private = d.profile.Private
 	}
 	if len(d.req.AllowPrivate) > 0 && !d.req.Operator {
-		d.at.field("allow-private").addf("only the operator can permit private addresses, with egress.private in a profile")
+		d.at.field("allow-private").reportf("only the operator can permit private addresses, with egress.private in a profile")
 	}
 	e.Private = slices.Concat(e.Private, parsePrefixes(d.at.field("allow-private"), d.req.AllowPrivate))
 	return e
 }
 
-// checkGrants holds the job's allow list to the profile's. The hosts bound to
-// its credentials need no entry there, and it may repeat them without a port.
-func (d decision) checkGrants(grants []plan.Grant, bound []plan.Destination) {
+// restrictToProfile refuses each of the job's allow entries that the profile does not
+// permit. The hosts bound to the job's credentials are always permitted. An entry that
+// names one of those without a port is narrowed to port 443 in the list returned.
+func (d decision) restrictToProfile(entries []plan.AllowEntry, bound []plan.Destination) []plan.AllowEntry {
+	narrowed := slices.Clone(entries)
 	profile := d.profile.Egress
 	ceiling := slices.Concat(profile.Ceiling, bound)
-	for i, g := range grants {
-		if j := slices.IndexFunc(profile.Deny, g.To.ClosedBy); j >= 0 {
-			d.origin(g).addf("%s is denied by %q in profile %q. The operator can change that", g, profile.Deny[j], profile.Name)
+	for i, allowed := range entries {
+		if j := slices.IndexFunc(profile.Deny, allowed.To.FullyDeniedBy); j >= 0 {
+			d.origin(allowed).reportf("%s is denied by %q in profile %q. The operator can change that", allowed, profile.Deny[j], profile.Name)
 			continue
 		}
-		if g.To.Within(ceiling) {
+		if allowed.To.Within(ceiling) {
 			continue
 		}
-		if https := g.To.OrHTTPS(); https.Within(bound) {
-			grants[i].To = https
+		if https := allowed.To.WithDefaultHTTPSPort(); https.Within(bound) {
+			narrowed[i].To = https
 			continue
 		}
-		d.refuse(d.origin(g), g.String(), "egress.allow", message.List(profile.Ceiling))
+		d.refuse(d.origin(allowed), allowed.String(), "egress.allow", message.List(profile.Ceiling))
 	}
+	return narrowed
 }
 
-// origin finds the place in the job that brought a grant.
-func (d decision) origin(g plan.Grant) report {
+// origin finds the place in the job that brought an allow entry.
+func (d decision) origin(allowed plan.AllowEntry) location {
 	egress, spec := d.at.field("egress"), orZero(d.req.Spec.Egress)
 	for at, entry := range each(egress.field("allow"), spec.Allow) {
-		if grants, _ := expand(entry); slices.Contains(grants, g) || len(grants) > 0 && g.From != "" && grants[0].From == g.From {
+		if entries, _ := expand(entry); slices.Contains(entries, allowed) || len(entries) > 0 && allowed.From != "" && entries[0].From == allowed.From {
 			return at
 		}
 	}
 	for at, rule := range each(egress.field("rule"), spec.Rules) {
-		if rule.parse(newReport().field("rule")).Host == g.To {
-			return at.field("host").about(rule.Host)
+		if rule.parse(newRootLocation().field("rule")).Host == allowed.To {
+			return at.field("host").withValue(rule.Host)
 		}
 	}
 	for at, name := range each(d.at.field("credentials"), d.req.Spec.Credentials) {
-		if g.From == "credential "+strings.TrimSpace(name) {
+		if allowed.From == "credential "+strings.TrimSpace(name) {
 			return at
 		}
 	}
-	if g.From == plan.FromWorkspace {
+	if allowed.From == plan.FromWorkspace {
 		return d.at.field("workspace").field("git")
 	}
 	return egress.field("allow")

@@ -41,7 +41,8 @@ func decide(t *testing.T, policy, config string, req Request) (plan.Plan, error)
 		t.Fatal(err)
 	}
 	if config != "" {
-		if req.Spec, err = ParseSpec("job.hcl", []byte(config)); err != nil {
+		req.Spec, err = ParseSpec("job.hcl", []byte(config))
+		if err != nil {
 			t.Fatal(err)
 		}
 	}

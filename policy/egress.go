@@ -32,18 +32,18 @@ type RuleSpec struct {
 }
 
 // parse reads the block, with no regard to any profile.
-func (s EgressSpec) parse(at report) plan.Egress {
+func (s EgressSpec) parse(at location) plan.Egress {
 	var e plan.Egress
 	for at, entry := range each(at.field("allow"), s.Allow) {
-		grants, err := expand(entry)
-		at.add(err)
-		e.Allow = append(e.Allow, grants...)
+		entries, err := expand(entry)
+		at.report(err)
+		e.Allow = append(e.Allow, entries...)
 	}
 	addPresetRules(&e)
 	for at, spec := range each(at.field("rule"), s.Rules) {
 		if rule := spec.parse(at); rule.Host != (plan.Destination{}) {
 			e.Rules = append(e.Rules, rule)
-			e.Allow = append(e.Allow, plan.Grant{To: rule.Host, From: "a rule"})
+			e.Allow = append(e.Allow, plan.AllowEntry{To: rule.Host, From: "a rule"})
 		}
 	}
 	e.Deny = parseDestinations(at.field("deny"), s.Deny, func(d plan.Destination) error {
@@ -57,9 +57,9 @@ func (s EgressSpec) parse(at report) plan.Egress {
 	case "observe":
 		e.Observe = true
 	default:
-		at.field("mode").addf(`%s is not a mode: write "enforce" or "observe"`, message.Quote(s.Mode))
+		at.field("mode").reportf(`%s is not a mode: write "enforce" or "observe"`, message.Quote(s.Mode))
 	}
-	e.Budget = plan.Budget{
+	e.Budget = plan.NetworkBudget{
 		Connections:          connectionsLimit.check(at, s.MaxConnections),
 		ConnectionsPerSecond: connectionRateLimit.check(at, s.MaxConnectionsPerSecond),
 		BytesSent:            bytesSentLimit.parse(at, s.MaxBytesSent, plan.ParseSize),
@@ -68,28 +68,28 @@ func (s EgressSpec) parse(at report) plan.Egress {
 }
 
 // parseDestinations reads a list whose entries must also pass check.
-func parseDestinations(at report, entries []string, check func(plan.Destination) error) []plan.Destination {
+func parseDestinations(at location, entries []string, check func(plan.Destination) error) []plan.Destination {
 	var out []plan.Destination
 	for at, entry := range each(at, entries) {
-		grants, err := expand(entry)
-		at.add(err)
-		for _, g := range grants {
-			if err := check(g.To); err != nil {
-				at.add(err)
+		entries, err := expand(entry)
+		at.report(err)
+		for _, allowed := range entries {
+			if err := check(allowed.To); err != nil {
+				at.report(err)
 				continue
 			}
-			out = append(out, g.To)
+			out = append(out, allowed.To)
 		}
 	}
 	return out
 }
 
-func parsePrefixes(at report, entries []string) []netip.Prefix {
+func parsePrefixes(at location, entries []string) []netip.Prefix {
 	var out []netip.Prefix
 	for at, entry := range each(at, entries) {
 		prefix, err := plan.ParsePrefix(strings.TrimSpace(entry))
 		if err != nil {
-			at.addf("%s: %v", message.Quote(entry), err)
+			at.reportf("%s: %v", message.Quote(entry), err)
 			continue
 		}
 		out = append(out, prefix)
@@ -97,27 +97,27 @@ func parsePrefixes(at report, entries []string) []netip.Prefix {
 	return out
 }
 
-func (s RuleSpec) parse(at report) plan.Rule {
+func (s RuleSpec) parse(at location) plan.Rule {
 	host, err := plan.ParseDestination(s.Host)
-	at.field("host").add(err)
+	at.field("host").report(err)
 	rule := parseRequests(at, s.Methods, s.Paths)
 	rule.Host = host
 	return rule
 }
 
 // parseRequests returns a rule with no host.
-func parseRequests(at report, methods, paths []string) (rule plan.Rule) {
+func parseRequests(at location, methods, paths []string) (rule plan.Rule) {
 	// An empty list would read as "nothing" and act as "everything".
 	if methods != nil && len(methods) == 0 {
-		at.field("methods").addf("the list is empty: name some methods, or leave it out to permit all")
+		at.field("methods").reportf("the list is empty: name some methods, or leave it out to permit all")
 	}
 	if paths != nil && len(paths) == 0 {
-		at.field("paths").addf("the list is empty: name some paths, or leave it out to permit all")
+		at.field("paths").reportf("the list is empty: name some paths, or leave it out to permit all")
 	}
 	for at, method := range each(at.field("methods"), methods) {
 		upper := strings.ToUpper(strings.TrimSpace(method))
 		if !syntax.Method.MatchString(upper) {
-			at.addf(`%s is not an HTTP method: write one to an entry, such as "GET", or leave the list out to permit all`, message.Quote(method))
+			at.reportf(`%s is not an HTTP method: write one to an entry, such as "GET", or leave the list out to permit all`, message.Quote(method))
 		}
 		rule.Methods = append(rule.Methods, upper)
 	}
@@ -128,7 +128,7 @@ func parseRequests(at report, methods, paths []string) (rule plan.Rule) {
 			err = glob.Check(path)
 		}
 		if err != nil {
-			at.addf("%s: %v", message.Quote(path), err)
+			at.reportf("%s: %v", message.Quote(path), err)
 		}
 		rule.Paths = append(rule.Paths, path)
 	}
@@ -138,16 +138,16 @@ func parseRequests(at report, methods, paths []string) (rule plan.Rule) {
 // NarrowEgress returns the spec with no credentials, and with egress to nothing but allow. It
 // fails unless the spec allowed all of that itself. The spec's restrictions stay.
 func (s Spec) NarrowEgress(allow []string) (Spec, error) {
-	at := newReport().field("allow")
+	at := newRootLocation().field("allow")
 	egress := orZero(s.Egress)
-	before, after := egress.parse(newReport().field("egress")), EgressSpec{Allow: allow}.parse(at)
+	before, after := egress.parse(newRootLocation().field("egress")), EgressSpec{Allow: allow}.parse(at)
 	if before.Observe { // enforcing its list would open the profile's private ranges
 		before.Allow = nil
 	}
 	had, wanted := destinationsOf(before.Allow), destinationsOf(after.Allow)
 	for _, d := range wanted {
 		if !d.Within(had) {
-			at.addf("%s is not within the template's allow list, which is: %s", message.Quote(d.String()), message.List(had))
+			at.reportf("%s is not within the template's allow list, which is: %s", message.Quote(d.String()), message.List(had))
 		}
 	}
 	egress.Allow, egress.Rules, egress.Mode = slices.Clone(allow), nil, ""
@@ -157,19 +157,19 @@ func (s Spec) NarrowEgress(allow []string) (Spec, error) {
 			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
 			egress.Allow = append(egress.Allow, rule.Host.String()) // keeps a preset from adding its own rule for this host
 		case slices.ContainsFunc(wanted, func(d plan.Destination) bool {
-			return d.Includes(rule.Host) || rule.Host.EveryName() || rule.Host.Includes(d)
+			return d.Includes(rule.Host) || rule.Host.MatchesAnyName() || rule.Host.Includes(d)
 		}):
-			at.addf("the template has a rule for %s: ask for all of that, or none", message.Quote(rule.Host.String()))
+			at.reportf("the template has a rule for %s: ask for all of that, or none", message.Quote(rule.Host.String()))
 		}
 	}
 	s.Egress, s.Credentials = &egress, nil
 	return s, at.err()
 }
 
-func destinationsOf(grants []plan.Grant) []plan.Destination {
-	destinations := make([]plan.Destination, len(grants))
-	for i, g := range grants {
-		destinations[i] = g.To
+func destinationsOf(entries []plan.AllowEntry) []plan.Destination {
+	destinations := make([]plan.Destination, len(entries))
+	for i, allowed := range entries {
+		destinations[i] = allowed.To
 	}
 	return destinations
 }

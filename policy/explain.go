@@ -77,7 +77,7 @@ func (e *explanation) sandbox() {
 	if _, local := parseLocal(p.Image); p.AnonymousPull {
 		e.add("registry login", "none", fromBuiltIn)
 	} else if !local {
-		e.add("registry login", "the node's", origin(false, e.profile.Name != ""))
+		e.add("registry login", "the node's", origin(false, !e.profile.isBuiltIn()))
 	}
 	if p.Entrypoint != nil {
 		e.add("entrypoint", fmt.Sprintf("%.200q", p.Entrypoint), fromJob)
@@ -92,7 +92,7 @@ func (e *explanation) sandbox() {
 	orImage("command", fmt.Sprintf("%.200q", p.Command), p.Command != nil)
 	orImage("user", p.User, p.User != "")
 	orImage("work_dir", p.WorkDir, p.WorkDir != "")
-	for _, v := range p.Volumes {
+	for _, v := range p.HostVolumes {
 		e.add("volume_mount", v.Destination, fromJob)
 	}
 	e.add("privileged", p.Privileged, origin(spec.Privileged, false))
@@ -200,14 +200,14 @@ func (e *explanation) storage() {
 	}
 	e.add("storage.max_snapshots", s.Quota.Snapshots, origin(false, most.NoSnapshots || most.Max.Snapshots != 0))
 	e.add("storage.max_snapshot_space", s.Quota.SnapshotSpace, origin(false, most.Max.SnapshotSpace != 0))
-	for _, v := range s.Volumes {
+	for _, v := range s.NamedVolumes {
 		size := "as it is, or " + min(plan.DefaultVolumeSize, s.Quota.VolumeSpace).String() + " if new"
 		if v.Size != 0 {
 			size = v.Size.String()
 		}
 		e.add("volume", fmt.Sprintf("%s at %s, %s", v.Name, v.Path, size), fromJob)
 	}
-	if s.Volumes != nil {
+	if s.NamedVolumes != nil {
 		e.add("storage.max_volume_space", s.Quota.VolumeSpace, origin(false, most.Max.VolumeSpace != 0))
 	}
 }

@@ -92,10 +92,10 @@ func TestProbes(t *testing.T) {
 		"https://a.test, b.test": "not one URL",
 		"":                       "not one URL",
 	} {
-		probe, err := plan.ParseProbe(text)
+		testRequest, err := plan.ParseTestRequest(text)
 		got := fmt.Sprint(err)
 		if err == nil {
-			v := p.Try(probe)
+			v := p.Try(testRequest)
 			got = fmt.Sprint(v.Allow, " ", v.Reason)
 		}
 		if !strings.Contains(got, want) {

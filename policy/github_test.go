@@ -11,7 +11,7 @@ func TestGitHubNamesWithEscapes(t *testing.T) {
 		repos = ["acme/app", "tools/*-public"]
 		push_branches = ["agent/**"]`
 	p := planWith(t, rules)
-	p.Egress.Rules = []plan.Rule{{Host: plan.DestinationOf(plan.GitHubAPI).OrHTTPS(), Paths: []string{"/repos/**"}}}
+	p.Egress.Rules = []plan.Rule{{Host: plan.DestinationOf(plan.GitHubAPI).WithDefaultHTTPSPort(), Paths: []string{"/repos/**"}}}
 	for _, c := range []struct{ method, path, refusal string }{
 		{"GET", "/repos/acme/app/labels/c%23", ""},
 		{"GET", "/repos/acme/app/labels/%23urgent", ""},

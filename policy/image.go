@@ -178,12 +178,12 @@ func (i image) matches(pattern string) bool {
 }
 
 // parseRegistries reads a list of registries, and spells each as references do.
-func parseRegistries(at report, entries []string) (registries []string) {
+func parseRegistries(at location, entries []string) (registries []string) {
 	for at, entry := range each(at, entries) {
 		name := strings.TrimSuffix(strings.TrimPrefix(keyword(entry), "https://"), "/")
 		registry, rest := splitRegistry(name + "/a/b")
 		if _, ok := registryHost(registry); !ok || rest != "a/b" {
-			at.addf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, message.Quote(entry))
+			at.reportf(`%s is not a registry: write its host and any port, such as "ghcr.io", and narrow it with images`, message.Quote(entry))
 		}
 		registries = append(registries, registry)
 	}
@@ -200,7 +200,7 @@ func canMatchDigest(pattern string) bool {
 // anonymous reports whether an image must be pulled without the host's login. The
 // caller of `paddock run` uses a login of their own.
 func (d decision) anonymous(img image) bool {
-	return img.scheme == "" && (!d.req.Operator || d.req.ForeignImage) && d.profile.Name != "" && !slices.Contains(d.profile.RegistryLogins, img.registry)
+	return img.scheme == "" && (!d.req.Operator || d.req.ForeignImage) && !d.hasNoProfile() && !slices.Contains(d.profile.RegistryLogins, img.registry)
 }
 
 // AbsoluteImage resolves the path in a local image's reference. It returns any other

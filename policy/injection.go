@@ -28,12 +28,12 @@ func (b injectBlock) ways() int {
 }
 
 // parseInjections combines the provider's injections, the block's own and its inject blocks.
-func (b credentialBlock) parseInjections(at report, p provider) (all []plan.Injection) {
-	add := func(at report, block injectBlock) {
+func (b credentialBlock) parseInjections(at location, p provider) (all []plan.Injection) {
+	add := func(at location, block injectBlock) {
 		next := block.parse(at)
 		for _, host := range next.Hosts {
 			if slices.ContainsFunc(plan.Credential{Injections: all}.Hosts(), host.Overlaps) {
-				at.field("hosts").addf("the credential already says how it is sent to %s", host)
+				at.field("hosts").reportf("the credential already says how it is sent to %s", host)
 			}
 		}
 		all = append(all, next)
@@ -43,9 +43,9 @@ func (b credentialBlock) parseInjections(at report, p provider) (all []plan.Inje
 	written := own.Hosts != nil || own.ways() > 0
 	switch {
 	case p.github && (written || len(b.Inject) > 0):
-		at.field("provider").addf("github fixes its hosts and how the secret is sent, since repos could not narrow any others")
+		at.field("provider").reportf("github fixes its hosts and how the secret is sent, since repos could not narrow any others")
 	case own.ways() > 0 && p.inject != nil:
-		at.field("provider").addf("a provider says how the secret is sent: remove header, format, basic, query and aws_sigv4, or the provider")
+		at.field("provider").reportf("a provider says how the secret is sent: remove header, format, basic, query and aws_sigv4, or the provider")
 	case p.inject != nil:
 		for _, block := range p.inject {
 			if own.Hosts != nil { // a proxy in front of the provider
@@ -68,17 +68,17 @@ var framingHeaders = []string{
 	"Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
 }
 
-func (b injectBlock) parse(at report) plan.Injection {
+func (b injectBlock) parse(at location) plan.Injection {
 	i := plan.Injection{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts), Format: plan.SecretMark}
 	switch {
 	case b.ways() > 1:
-		at.addf("choose one of header and format, basic, query and aws_sigv4; an inject block can give other hosts another")
+		at.reportf("choose one of header and format, basic, query and aws_sigv4; an inject block can give other hosts another")
 	case b.AWS:
 		i.AWS = true
 	case b.Query != "":
 		i.Query = strings.TrimSpace(b.Query)
 		if i.Query == "" || url.QueryEscape(i.Query) != i.Query {
-			at.field("query").addf(`write the parameter's name alone, such as "key"`)
+			at.field("query").reportf(`write the parameter's name alone, such as "key"`)
 		}
 	case b.Basic != "":
 		i.Basic, i.Format = true, strings.TrimSpace(b.Basic)
@@ -87,19 +87,19 @@ func (b injectBlock) parse(at report) plan.Injection {
 		i.Header = cmp.Or(strings.TrimSpace(b.Header), "Authorization")
 		i.Format = cmp.Or(strings.TrimSpace(b.Format), "Bearer "+plan.SecretMark)
 		if !httpguts.ValidHeaderFieldName(i.Header) {
-			at.field("header").addf(`write the header's name alone, such as "x-api-key", and put its value in format`)
+			at.field("header").reportf(`write the header's name alone, such as "x-api-key", and put its value in format`)
 		} else if slices.Contains(framingHeaders, http.CanonicalHeaderKey(i.Header)) {
-			at.field("header").addf("%s belongs to HTTP itself and cannot carry a credential", i.Header)
+			at.field("header").reportf("%s belongs to HTTP itself and cannot carry a credential", i.Header)
 		}
 		checkFormat(at.field("format"), i.Format, "Bearer "+plan.SecretMark)
 	}
 	return i
 }
 
-func checkFormat(at report, format, example string) {
+func checkFormat(at location, format, example string) {
 	if strings.ContainsFunc(format, unicode.IsControl) {
-		at.addf("a header's value cannot have a line break or other control character")
+		at.reportf("a header's value cannot have a line break or other control character")
 	} else if !strings.Contains(format, plan.SecretMark) {
-		at.addf("it must contain %s, as in %q", plan.SecretMark, example)
+		at.reportf("it must contain %s, as in %q", plan.SecretMark, example)
 	}
 }

@@ -66,8 +66,8 @@ func TestRegistryLogins(t *testing.T) {
 func TestVolumes(t *testing.T) {
 	policy := profileWith(`host_paths = ["/srv/data/sets", "/srv/data/"]`)
 	p := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data/sets/a/", "/data/", true}}})
-	if want := []plan.Volume{{HostPath: "/srv/data/sets/a", Within: "/srv/data", Destination: "/data"}}; !slices.Equal(p.Volumes, want) {
-		t.Errorf("got %v", p.Volumes)
+	if want := []plan.Volume{{HostPath: "/srv/data/sets/a", Within: "/srv/data", Destination: "/data"}}; !slices.Equal(p.HostVolumes, want) {
+		t.Errorf("got %v", p.HostVolumes)
 	}
 	for mount, want := range map[Mount]string{
 		{"/srv/data", "/data", false}:       "is writable",
@@ -105,7 +105,7 @@ func TestExecAndControlAreSeparate(t *testing.T) {
 
 func TestBudgetsHaveDefaultsAndCeilings(t *testing.T) {
 	policy := profileWith("defaults { max_connections = 10 }\nmax { max_connections = 20 }\negress { max_bytes_sent = \"1 tib\" }")
-	if got := mustDecide(t, policy, alpine, Request{}).Egress.Budget; got != (plan.Budget{Connections: 10, ConnectionsPerSecond: 500, BytesSent: plan.TiB}) {
+	if got := mustDecide(t, policy, alpine, Request{}).Egress.Budget; got != (plan.NetworkBudget{Connections: 10, ConnectionsPerSecond: 500, BytesSent: plan.TiB}) {
 		t.Errorf("got %+v", got)
 	}
 	mustDecide(t, policy, alpine+"egress { max_connections = 20 }", Request{})

@@ -39,20 +39,20 @@ func (limit[T]) format(v T) string {
 }
 
 // parse reads the limit from the block at, where it is text.
-func (l limit[T]) parse(at report, text string, parse func(string) (T, error)) T {
+func (l limit[T]) parse(at location, text string, parse func(string) (T, error)) T {
 	if text == "" {
 		return 0
 	}
 	v, err := parse(text)
 	if err != nil {
-		at.field(l.name).about(text).add(err)
+		at.field(l.name).withValue(text).report(err)
 		return 0
 	}
 	return l.inRange(at, v)
 }
 
 // check reads the limit from the block at, where it is a number.
-func (l limit[T]) check(at report, v T) T {
+func (l limit[T]) check(at location, v T) T {
 	if v == 0 {
 		return 0
 	}
@@ -60,19 +60,19 @@ func (l limit[T]) check(at report, v T) T {
 }
 
 // optional is check for a block that can tell zero from absent.
-func (l limit[T]) optional(at report, v *T) T {
+func (l limit[T]) optional(at location, v *T) T {
 	if v == nil {
 		return 0
 	}
 	return l.inRange(at, *v)
 }
 
-func (l limit[T]) inRange(at report, v T) T {
+func (l limit[T]) inRange(at location, v T) T {
 	switch {
 	case cmp.Less(v, l.min): // true of NaN too
-		at.field(l.name).addf("%s is below the minimum of %s", l.format(v), l.format(l.min))
+		at.field(l.name).reportf("%s is below the minimum of %s", l.format(v), l.format(l.min))
 	case v > l.max:
-		at.field(l.name).addf("%s is above the maximum of %s", l.format(v), l.format(l.max))
+		at.field(l.name).reportf("%s is above the maximum of %s", l.format(v), l.format(l.max))
 	default:
 		return v
 	}
@@ -81,20 +81,20 @@ func (l limit[T]) inRange(at report, v T) T {
 
 // resolve picks the value that applies. A default gives way to the ceiling, but
 // what was asked for is never lowered silently.
-func (l limit[T]) resolve(at report, profile string, asked, preferred, ceiling T) T {
+func (l limit[T]) resolve(at location, profile string, asked, preferred, ceiling T) T {
 	v := cmp.Or(asked, preferred, l.fallback, ceiling)
 	if ceiling == 0 || v <= ceiling {
 		return v
 	}
 	if asked != 0 {
-		at.field(l.name).about(l.format(asked)).addf("%s is above the maximum of %s in profile %q: ask for less, or have the operator raise it",
+		at.field(l.name).withValue(l.format(asked)).reportf("%s is above the maximum of %s in profile %q: ask for less, or have the operator raise it",
 			l.format(asked), l.format(ceiling), profile)
 	}
 	return ceiling
 }
 
 // resolveLimits reports on CPU and memory at resources, and on the rest at limits.
-func (p *profile) resolveLimits(resources, limits report, asked plan.Limits) plan.Limits {
+func (p *profile) resolveLimits(resources, limits location, asked plan.Limits) plan.Limits {
 	def, most := p.Defaults, p.Max
 	return plan.Limits{
 		CPUs:    cpusLimit.resolve(resources, p.Name, asked.CPUs, def.CPUs, most.CPUs),
@@ -107,9 +107,9 @@ func (p *profile) resolveLimits(resources, limits report, asked plan.Limits) pla
 	}
 }
 
-func (p *profile) resolveBudget(at report, asked plan.Budget) plan.Budget {
+func (p *profile) resolveBudget(at location, asked plan.NetworkBudget) plan.NetworkBudget {
 	def, most := p.DefaultBudget, p.MaxBudget
-	return plan.Budget{
+	return plan.NetworkBudget{
 		Connections:          connectionsLimit.resolve(at, p.Name, asked.Connections, def.Connections, most.Connections),
 		ConnectionsPerSecond: connectionRateLimit.resolve(at, p.Name, asked.ConnectionsPerSecond, def.ConnectionsPerSecond, most.ConnectionsPerSecond),
 		BytesSent:            bytesSentLimit.resolve(at, p.Name, asked.BytesSent, def.BytesSent, most.BytesSent),
@@ -127,7 +127,7 @@ type LimitsSpec struct {
 	Artifacts string `hcl:"artifacts,optional"`
 }
 
-func (s LimitsSpec) parse(at report) plan.Limits {
+func (s LimitsSpec) parse(at location) plan.Limits {
 	return plan.Limits{
 		Timeout: timeoutLimit.parse(at, s.Timeout, plan.ParseDuration),
 		CPUTime: cpuTimeLimit.parse(at, s.CPUTime, plan.ParseDuration),

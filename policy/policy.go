@@ -92,6 +92,9 @@ func ParseFiles(files ...File) (*Policy, error) {
 // division into files. It is empty without a policy.
 func (p *Policy) Hash() string { return p.hash }
 
+// isAbsent reports whether the operator has given no policy.
+func (p *Policy) isAbsent() bool { return p.hash == "" }
+
 // Paths lists the files of the policy at path, which is a file or a directory.
 func Paths(path string) ([]string, error) {
 	info, err := os.Stat(path)
@@ -132,31 +135,31 @@ func ReadFile(path string) ([]byte, error) {
 func assemble(files ...policyFile) (*Policy, error) {
 	p := &Policy{credentials: map[string]plan.Credential{}, profiles: map[string]*profile{}}
 	definedIn := map[[2]string]string{}
-	define := func(at report, kind, name, file string) {
+	define := func(at location, kind, name, file string) {
 		if !syntax.Name.MatchString(name) {
-			at.addf("%s is not a name: use letters, digits, -, _ and .", message.Quote(name))
+			at.reportf("%s is not a name: use letters, digits, -, _ and .", message.Quote(name))
 		} else if first, ok := definedIn[[2]string{kind, name}]; ok {
-			at.addf("%q is already defined in %s", name, first)
+			at.reportf("%q is already defined in %s", name, first)
 		}
 		definedIn[[2]string{kind, name}] = file
 	}
 
 	// Credentials come first, since a profile may name those of any file.
-	reports := make([]report, len(files))
+	locations := make([]location, len(files))
 	for i, f := range files {
-		reports[i] = newReport()
-		for at, b := range each(reports[i].field("credential"), f.blocks.Credentials) {
+		locations[i] = newRootLocation()
+		for at, b := range each(locations[i].field("credential"), f.blocks.Credentials) {
 			define(at, "credential", b.Name, f.source.name)
 			p.credentials[b.Name] = b.parse(at)
 		}
 	}
 	errs := make([]error, len(files))
 	for i, f := range files {
-		for at, b := range each(reports[i].field("profile"), f.blocks.Profiles) {
+		for at, b := range each(locations[i].field("profile"), f.blocks.Profiles) {
 			define(at, "profile", b.Name, f.source.name)
 			p.profiles[b.Name] = b.parse(at, p.credentials)
 		}
-		errs[i] = f.source.errors(reports[i])
+		errs[i] = f.source.errors(locations[i])
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, err

@@ -27,38 +27,38 @@ var presets = map[string][]plan.Host{
 // (https://go.dev/issue/52908). Anybody can receive uploads on that host, so
 // @go opens only this much of it.
 var goArchives = plan.Rule{
-	Host:    plan.DestinationOf("storage.googleapis.com").OrHTTPS(),
+	Host:    plan.DestinationOf("storage.googleapis.com").WithDefaultHTTPSPort(),
 	Methods: []string{"GET", "HEAD"},
 	Paths:   []string{"/proxy-golang-org-prod/**"},
 }
 
 // addPresetRules completes an allow list. A host that it opens in full stays so.
 func addPresetRules(e *plan.Egress) {
-	wanted := slices.ContainsFunc(e.Allow, func(g plan.Grant) bool { return g.From == "@go" })
-	open := slices.ContainsFunc(e.Allow, func(g plan.Grant) bool { return g.To.Overlaps(goArchives.Host) })
+	wanted := slices.ContainsFunc(e.Allow, func(allowed plan.AllowEntry) bool { return allowed.From == "@go" })
+	open := slices.ContainsFunc(e.Allow, func(allowed plan.AllowEntry) bool { return allowed.To.Overlaps(goArchives.Host) })
 	if wanted && !open {
-		e.Allow = append(e.Allow, plan.Grant{To: goArchives.Host, From: "@go"})
+		e.Allow = append(e.Allow, plan.AllowEntry{To: goArchives.Host, From: "@go"})
 		e.Rules = append(e.Rules, goArchives)
 	}
 }
 
 // expand reads one entry of a list, which may be a preset.
-func expand(entry string) ([]plan.Grant, error) {
+func expand(entry string) ([]plan.AllowEntry, error) {
 	name := keyword(entry)
 	if !strings.HasPrefix(name, "@") {
 		d, err := plan.ParseDestination(entry)
 		if err != nil {
 			return nil, err
 		}
-		return []plan.Grant{{To: d}}, nil
+		return []plan.AllowEntry{{To: d}}, nil
 	}
 	hosts, ok := presets[name]
 	if !ok {
 		return nil, fmt.Errorf("%s is not a preset: choose from %s", message.Quote(entry), message.List(names(presets)))
 	}
-	grants := make([]plan.Grant, len(hosts))
+	entries := make([]plan.AllowEntry, len(hosts))
 	for i, host := range hosts {
-		grants[i] = plan.Grant{To: plan.DestinationOf(host), From: name}
+		entries[i] = plan.AllowEntry{To: plan.DestinationOf(host), From: name}
 	}
-	return grants, nil
+	return entries, nil
 }

@@ -60,60 +60,60 @@ func (ps Problems) Error() string {
 // maxListLength bounds the entries in one list, and the blocks of one kind.
 const maxListLength = 1024
 
-// A report collects problems, so that the user hears of all of them at once.
-// It stands at one place in the configuration; field and each descend from
-// there, and every descendant adds to the same collection.
-type report struct {
+// A location is a place in the configuration at which problems can be reported. The
+// locations below it, which field and each return, share its list of problems, so that
+// the user hears of all of them at once.
+type location struct {
 	problems *Problems
 	path     []Step
 	value    string
 }
 
-func newReport() report { return report{problems: new(Problems)} }
+func newRootLocation() location { return location{problems: new(Problems)} }
 
-func (r report) field(name string) report {
-	return report{problems: r.problems, path: append(slices.Clip(r.path), Step{name, -1})}
+func (at location) field(name string) location {
+	return location{problems: at.problems, path: append(slices.Clip(at.path), Step{name, -1})}
 }
 
-// about notes what the user wrote at this place.
-func (r report) about(value string) report {
-	r.value = value
-	return r
+// withValue returns the location with the text that the user wrote there, for [Problem.Value].
+func (at location) withValue(value string) location {
+	at.value = value
+	return at
 }
 
-// each yields the elements of the list at r, each with its own place.
-func each[T any](r report, items []T) iter.Seq2[report, T] {
-	return func(yield func(report, T) bool) {
+// each yields the elements of the list at at, each with its own location.
+func each[T any](at location, items []T) iter.Seq2[location, T] {
+	return func(yield func(location, T) bool) {
 		if len(items) > maxListLength {
-			r.addf("%d entries are more than the limit of %d", len(items), maxListLength)
+			at.reportf("%d entries are more than the limit of %d", len(items), maxListLength)
 			return
 		}
 		for i, item := range items {
-			path := slices.Clone(r.path)
+			path := slices.Clone(at.path)
 			path[len(path)-1].Index = i
 			text, _ := any(item).(string)
-			if !yield(report{r.problems, path, text}, item) {
+			if !yield(location{at.problems, path, text}, item) {
 				return
 			}
 		}
 	}
 }
 
-func (r report) addf(format string, args ...any) {
-	*r.problems = append(*r.problems, Problem{r.path, r.value, fmt.Sprintf(format, args...)})
+func (at location) reportf(format string, args ...any) {
+	*at.problems = append(*at.problems, Problem{at.path, at.value, fmt.Sprintf(format, args...)})
 }
 
-// add records err, unless it is nil.
-func (r report) add(err error) {
+// report records err, unless it is nil.
+func (at location) report(err error) {
 	if err != nil {
-		r.addf("%v", err)
+		at.reportf("%v", err)
 	}
 }
 
 // err returns the [Problems], or nil.
-func (r report) err() error {
-	if len(*r.problems) == 0 {
+func (at location) err() error {
+	if len(*at.problems) == 0 {
 		return nil
 	}
-	return *r.problems
+	return *at.problems
 }

@@ -17,7 +17,7 @@ import (
 const maxProcessText = 512 * plan.KiB
 
 // setProcess fills in what the sandbox runs, and as whom.
-func setProcess(p *plan.Plan, at report, req Request) {
+func setProcess(p *plan.Plan, at location, req Request) {
 	spec := req.Spec
 	spec.checkProcess(at)
 	p.Entrypoint = slices.Clone(spec.Entrypoint)
@@ -29,7 +29,7 @@ func setProcess(p *plan.Plan, at report, req Request) {
 		p.WorkDir = path.Clean(spec.WorkDir)
 	}
 	p.User = req.User
-	at.field("user").add(plan.CheckText(req.User))
+	at.field("user").report(plan.CheckText(req.User))
 
 	var total int
 	for _, arg := range slices.Concat(p.Entrypoint, p.Command) {
@@ -39,16 +39,16 @@ func setProcess(p *plan.Plan, at report, req Request) {
 		variable := name + "=" + req.Env[name]
 		total += len(variable) + 1
 		if err := checkEnvName(name); err != nil {
-			at.field("env").add(err)
+			at.field("env").report(err)
 			continue
 		}
 		if err := plan.CheckText(variable); err != nil {
-			at.field("env").addf("%s: %v", message.Quote(name), err)
+			at.field("env").reportf("%s: %v", message.Quote(name), err)
 		}
 		setEnv(p, name, req.Env[name])
 	}
 	if plan.Size(total) > maxProcessText {
-		at.field("args").addf("with the environment they take %s, more than the limit of %s: pass large input in a file", plan.Size(total), maxProcessText)
+		at.field("args").reportf("with the environment they take %s, more than the limit of %s: pass large input in a file", plan.Size(total), maxProcessText)
 	}
 }
 
@@ -59,21 +59,21 @@ func setEnv(p *plan.Plan, name, value string) {
 	p.Env[name] = value
 }
 
-func (s Spec) checkProcess(at report) {
-	at.field("command").add(plan.CheckText(s.Command))
+func (s Spec) checkProcess(at location) {
+	at.field("command").report(plan.CheckText(s.Command))
 	checkArgs(at.field("entrypoint"), s.Entrypoint)
 	checkArgs(at.field("args"), s.Args)
 	if err := plan.CheckText(s.WorkDir); err != nil {
-		at.field("work_dir").add(err)
+		at.field("work_dir").report(err)
 	} else if s.WorkDir != "" && !path.IsAbs(s.WorkDir) {
-		at.field("work_dir").addf("%s is relative: write an absolute path in the sandbox, such as %s", message.Quote(s.WorkDir), message.Quote(path.Join("/", s.WorkDir)))
+		at.field("work_dir").reportf("%s is relative: write an absolute path in the sandbox, such as %s", message.Quote(s.WorkDir), message.Quote(path.Join("/", s.WorkDir)))
 	}
 }
 
-func checkArgs(at report, args []string) {
+func checkArgs(at location, args []string) {
 	for i, arg := range args {
 		if err := plan.CheckText(arg); err != nil {
-			at.addf("entry %d: %v", i+1, err)
+			at.reportf("entry %d: %v", i+1, err)
 		}
 	}
 }
@@ -94,7 +94,7 @@ func checkEnvName(name string) error {
 
 // CheckEnv refuses variables that would not reach a workload intact.
 func CheckEnv(env map[string]string) error {
-	at := newReport()
+	at := newRootLocation()
 	setProcess(new(plan.Plan), at, Request{Env: env})
 	return at.err()
 }

@@ -33,7 +33,7 @@ type profile struct {
 	Observe   bool
 
 	Defaults, Max            plan.Limits
-	DefaultBudget, MaxBudget plan.Budget
+	DefaultBudget, MaxBudget plan.NetworkBudget
 
 	Audit      plan.Audit // with no level, the least is standard
 	Privileged bool
@@ -96,7 +96,7 @@ type limitsBlock struct {
 	MaxBytesSent            string `hcl:"max_bytes_sent,optional"`
 }
 
-func (b profileBlock) parse(at report, defined map[string]plan.Credential) *profile {
+func (b profileBlock) parse(at location, defined map[string]plan.Credential) *profile {
 	p := &profile{
 		Name:        b.Name,
 		Credentials: b.Credentials,
@@ -121,14 +121,14 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 	p.Storage = orZero(b.Storage).parse(at.field("storage"))
 
 	if len(b.Namespaces) == 0 {
-		at.field("namespaces").addf(`name at least one, or "*" for all`)
+		at.field("namespaces").reportf(`name at least one, or "*" for all`)
 	}
 	p.Namespaces = parseNamePatterns(at.field("namespaces"), b.Namespaces, "a namespace: use letters, digits, - and the wildcard *")
 
 	if b.Isolation == nil {
 		p.Isolations = []plan.Isolation{plan.CloudHypervisor}
 	} else if len(b.Isolation) == 0 {
-		at.field("isolation").addf("the list is empty: choose from %s", message.List(plan.Isolations()))
+		at.field("isolation").reportf("the list is empty: choose from %s", message.List(plan.Isolations()))
 	}
 	for at, name := range each(at.field("isolation"), b.Isolation) {
 		p.Isolations = append(p.Isolations, parseIsolation(at, name))
@@ -140,25 +140,25 @@ func (b profileBlock) parse(at report, defined map[string]plan.Credential) *prof
 	for at, entry := range each(at.field("images"), b.Images) {
 		pattern, err := parseImagePattern(entry)
 		if err != nil {
-			at.addf("%s: %v", message.Quote(entry), err)
+			at.reportf("%s: %v", message.Quote(entry), err)
 		} else if b.RequireDigest && !canMatchDigest(pattern) {
-			at.addf("%s matches no image with a digest, and require_digest is set: name a registry's repository, without a tag", message.Quote(entry))
+			at.reportf("%s matches no image with a digest, and require_digest is set: name a registry's repository, without a tag", message.Quote(entry))
 		}
 		p.Images = append(p.Images, pattern)
 	}
 
 	for at, name := range each(at.field("credentials"), b.Credentials) {
 		if _, ok := defined[name]; !ok {
-			at.addf("no credential block is named %s; the policy defines %s", message.Quote(name), message.List(names(defined)))
+			at.reportf("no credential block is named %s; the policy defines %s", message.Quote(name), message.List(names(defined)))
 		}
 	}
 	if b.VaultRole != "" && !syntax.Name.MatchString(b.VaultRole) {
-		at.field("vault_role").addf("%s is not a role's name: use letters, digits, -, _ and .", message.Quote(b.VaultRole))
+		at.field("vault_role").reportf("%s is not a role's name: use letters, digits, -, _ and .", message.Quote(b.VaultRole))
 	}
 	return p
 }
 
-func (b egressBlock) parse(at report, p *profile) {
+func (b egressBlock) parse(at location, p *profile) {
 	e := EgressSpec{Allow: b.Allow, Deny: b.Deny, Rules: b.Rules}.parse(at)
 	p.Egress = &plan.ProfileEgress{Name: p.Name, Ceiling: destinationsOf(e.Allow), Deny: e.Deny, Rules: e.Rules}
 	p.Intercept = parseDestinations(at.field("intercept"), b.Intercept, func(plan.Destination) error { return nil })
@@ -168,26 +168,26 @@ func (b egressBlock) parse(at report, p *profile) {
 
 // parseBudgets reads the limits on egress. One in the egress block stands for the
 // same value in both defaults and max.
-func (b profileBlock) parseBudgets(at report, p *profile) {
+func (b profileBlock) parseBudgets(at location, p *profile) {
 	e := orZero(b.Egress)
 	both := limitsBlock{MaxConnections: e.MaxConnections, MaxConnectionsPerSecond: e.MaxConnectionsPerSecond, MaxBytesSent: e.MaxBytesSent}.budget(at.field("egress"))
 	most, preferred := orZero(b.Max).budget(at.field("max")), orZero(b.Defaults).budget(at.field("defaults"))
 	if most.Or(both) != both.Or(most) {
-		at.field("max").addf("a limit has one value here and another in the egress block: remove one")
+		at.field("max").reportf("a limit has one value here and another in the egress block: remove one")
 	}
 	p.MaxBudget, p.DefaultBudget = most.Or(both), preferred.Or(both)
 	p.resolveBudget(at.field("defaults"), preferred)
 }
 
-func (b limitsBlock) budget(at report) plan.Budget {
-	return plan.Budget{
+func (b limitsBlock) budget(at location) plan.NetworkBudget {
+	return plan.NetworkBudget{
 		Connections:          connectionsLimit.optional(at, b.MaxConnections),
 		ConnectionsPerSecond: connectionRateLimit.optional(at, b.MaxConnectionsPerSecond),
 		BytesSent:            bytesSentLimit.parse(at, b.MaxBytesSent, plan.ParseSize),
 	}
 }
 
-func (b limitsBlock) parse(at report) plan.Limits {
+func (b limitsBlock) parse(at location) plan.Limits {
 	l := LimitsSpec{Timeout: b.Timeout, CPUTime: b.CPUTime, Disk: b.Disk, Output: b.Output}.parse(at)
 	l.CPUs = cpusLimit.optional(at, b.CPUs)
 	l.Memory = memoryLimit.parse(at, b.Memory, plan.ParseSize)

@@ -156,9 +156,10 @@ func TestNoPlanExceedsItsProfile(t *testing.T) {
 			}
 			l, e, quota := decided.Limits, decided.Egress, decided.Storage.Quota
 			room := plan.Size(most) * plan.GiB
-			for _, v := range decided.Storage.Volumes {
-				if room -= v.Size; room < 0 || !slices.Contains([]string{"v1", "v3", "v30"}, v.Name) {
-					t.Fatalf("volumes %+v", decided.Storage.Volumes)
+			for _, v := range decided.Storage.NamedVolumes {
+				room -= v.Size
+				if room < 0 || !slices.Contains([]string{"v1", "v3", "v30"}, v.Name) {
+					t.Fatalf("volumes %+v", decided.Storage.NamedVolumes)
 				}
 			}
 			for _, v := range []float64{

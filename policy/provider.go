@@ -48,31 +48,31 @@ var providers = map[string]provider{
 }
 
 // lookUpProvider returns the zero provider for no name.
-func lookUpProvider(at report, name string) provider {
+func lookUpProvider(at location, name string) provider {
 	p, ok := providers[keyword(name)]
 	if !ok && name != "" {
-		at.addf("%s is not a provider: choose from %s, or leave it out and name hosts", message.Quote(name), message.List(names(providers)))
+		at.reportf("%s is not a provider: choose from %s, or leave it out and name hosts", message.Quote(name), message.List(names(providers)))
 	}
 	return p
 }
 
-func (b credentialBlock) parseGitHub(at report, p provider) *plan.GitHub {
+func (b credentialBlock) parseGitHub(at location, p provider) *plan.GitHub {
 	if !p.github {
 		if b.Repos != nil || b.PushBranches != nil || b.GraphQL {
-			at.addf(`repos, push_branches and graphql need provider = "github"`)
+			at.reportf(`repos, push_branches and graphql need provider = "github"`)
 		}
 		return nil
 	}
 	g := &plan.GitHub{GraphQL: b.GraphQL}
 	if b.Repos != nil && len(b.Repos) == 0 {
-		at.field("repos").addf("the list is empty: name some repositories, or leave it out to permit all")
+		at.field("repos").reportf("the list is empty: name some repositories, or leave it out to permit all")
 	}
 	for at, repo := range each(at.field("repos"), b.Repos) {
 		repo = strings.TrimSuffix(strings.TrimSpace(repo), ".git")
 		owner, name, _ := strings.Cut(strings.ReplaceAll(repo, "*", "x"), "/")
 		// A name, unlike an owner, may start with a dot.
 		if !syntax.Name.MatchString(owner) || !syntax.Name.MatchString(strings.TrimLeft(name, "._-")) || strings.Contains(repo, "**") {
-			at.addf(`%s is not a repository: write OWNER/NAME, such as "acme/app" or "acme/*"`, message.Quote(repo))
+			at.reportf(`%s is not a repository: write OWNER/NAME, such as "acme/app" or "acme/*"`, message.Quote(repo))
 		}
 		g.Repos = append(g.Repos, repo)
 	}
@@ -82,9 +82,9 @@ func (b credentialBlock) parseGitHub(at report, p provider) *plan.GitHub {
 	for at, branch := range each(at.field("push_branches"), b.PushBranches) {
 		branch = strings.TrimPrefix(strings.TrimSpace(branch), "refs/heads/")
 		if branch == "" || strings.HasPrefix(branch, "refs/") {
-			at.addf(`%s is not a branch: write a name or a pattern, such as "agent/**"`, message.Quote(branch))
+			at.reportf(`%s is not a branch: write a name or a pattern, such as "agent/**"`, message.Quote(branch))
 		}
-		at.add(glob.Check(branch))
+		at.report(glob.Check(branch))
 		g.PushBranches = append(g.PushBranches, branch)
 	}
 	return g

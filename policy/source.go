@@ -73,7 +73,7 @@ func (s *source) checkEncoding() error {
 // checkTokens admits only literal values, nested to a bounded depth. HCL's
 // parser recurses, and a short expression can take any time to evaluate.
 func (s *source) checkTokens() error {
-	tokens, _ := hclsyntax.LexConfig(s.text, s.name, hcl.InitialPos) // the parser reports these
+	tokens, _ := hclsyntax.LexConfig(s.text, s.name, hcl.InitialPos) // the parser locations these
 	depth := 0
 	var previous hclsyntax.TokenType
 	for _, t := range tokens {
@@ -164,7 +164,7 @@ func (s *source) diagnose(diags hcl.Diagnostics) error {
 }
 
 // errors returns all that is wrong with the file: its schema errors, and the problems in r.
-func (s *source) errors(r report) error {
+func (s *source) errors(r location) error {
 	diags := slices.Clone(s.schemaErrors)
 	for _, p := range *r.problems {
 		// A schema error leaves its setting empty, so a second problem there would mislead.

@@ -53,7 +53,7 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 	if err != nil {
 		return Spec{}, err
 	}
-	at := newReport()
+	at := newRootLocation()
 	spec.check(at)
 	if err := source.errors(at); err != nil {
 		return Spec{}, err
@@ -62,7 +62,7 @@ func ParseSpec(filename string, src []byte) (Spec, error) {
 }
 
 // check reports malformed values, but not missing ones.
-func (s Spec) check(at report) {
+func (s Spec) check(at location) {
 	if s.Isolation != "" {
 		parseIsolation(at.field("isolation"), s.Isolation)
 	}
@@ -93,16 +93,16 @@ func countTrue(conditions ...bool) int {
 func keyword(s string) string { return strings.ToLower(strings.TrimSpace(s)) }
 
 // parseChoice returns the choice that s spells, or "". What names the setting, as in "an isolation".
-func parseChoice[T ~string](at report, s, what string, choices []T) T {
+func parseChoice[T ~string](at location, s, what string, choices []T) T {
 	choice := T(keyword(s))
 	if !slices.Contains(choices, choice) {
-		at.addf("%s is not %s: choose from %s", message.Quote(s), what, message.List(choices))
+		at.reportf("%s is not %s: choose from %s", message.Quote(s), what, message.List(choices))
 		return ""
 	}
 	return choice
 }
 
-func parseIsolation(at report, s string) plan.Isolation {
+func parseIsolation(at location, s string) plan.Isolation {
 	return parseChoice(at, s, "an isolation", plan.Isolations())
 }
 
@@ -115,23 +115,23 @@ type IdleSpec struct {
 var idleTimeoutLimit = limit[time.Duration]{"timeout", 0, time.Second, 3650 * plan.Day}
 
 // parse reads the block, which may be absent.
-func (s *IdleSpec) parse(at report) plan.Idle {
+func (s *IdleSpec) parse(at location) plan.Idle {
 	if s == nil {
 		return plan.Idle{}
 	}
 	if s.Timeout == "" {
-		at.field("timeout").addf(`is needed: say how long the sandbox may be idle, such as "10m"`)
+		at.field("timeout").reportf(`is needed: say how long the sandbox may be idle, such as "10m"`)
 	}
 	action := cmp.Or(plan.IdleAction(keyword(s.Action)), plan.IdlePause)
 	if !slices.Contains(plan.IdleActions(), action) {
-		at.field("action").addf("%s is not an idle action: choose from %s", message.Quote(s.Action), message.List(plan.IdleActions()))
+		at.field("action").reportf("%s is not an idle action: choose from %s", message.Quote(s.Action), message.List(plan.IdleActions()))
 	}
 	return plan.Idle{Timeout: idleTimeoutLimit.parse(at, s.Timeout, plan.ParseDuration), Action: action}
 }
 
-// OrIdle returns the spec, with the idle command in place of the image's own if it
-// names no other.
-func (s Spec) OrIdle() Spec {
+// WithDefaultIdleCommand returns the spec with [plan.IdleCommand] as its command, unless
+// it has a command, arguments or an entrypoint.
+func (s Spec) WithDefaultIdleCommand() Spec {
 	if s.Command == "" && len(s.Args) == 0 && s.Entrypoint == nil {
 		s.Entrypoint, s.Command = []string{""}, plan.IdleCommand
 	}
@@ -147,11 +147,12 @@ type WorkerSpec struct {
 
 var workerIdleLimit = limit[time.Duration]{"idle_timeout", time.Minute, time.Second, time.Hour}
 
-// Idle returns the idle timeout of a block that has been decided.
-func (s WorkerSpec) Idle() time.Duration { return s.parse(newReport()) }
+// ParsedIdleTimeout returns IdleTimeout, or its default. The block must have passed [Policy.Decide].
+func (s WorkerSpec) ParsedIdleTimeout() time.Duration { return s.parse(newRootLocation()) }
 
-func (s WorkerSpec) parse(at report) time.Duration {
-	return cmp.Or(workerIdleLimit.parse(at, s.IdleTimeout, plan.ParseDuration), workerIdleLimit.fallback)
+func (s WorkerSpec) parse(at location) time.Duration {
+	timeout := workerIdleLimit.parse(at, s.IdleTimeout, plan.ParseDuration)
+	return cmp.Or(timeout, workerIdleLimit.fallback)
 }
 
 // checkWorker refuses at once a worker that no trial could reach.
@@ -162,7 +163,7 @@ func (d decision) checkWorker() {
 	}
 	spec.parse(at)
 	if d.req.Operator {
-		at.addf("this block is for the Nomad jobs that `paddock batch` writes: remove it")
+		at.reportf("this block is for the Nomad jobs that `paddock batch` writes: remove it")
 	}
 	for _, access := range []Access{Control, Exec} {
 		if d.profile.Closed[access] {

@@ -39,7 +39,7 @@ type storageRules struct {
 	Max         plan.Quota
 }
 
-func (b storageBlock) parse(at report) storageRules {
+func (b storageBlock) parse(at location) storageRules {
 	return storageRules{
 		NoSnapshots: b.MaxSnapshots != nil && *b.MaxSnapshots == 0,
 		Max: plan.Quota{
@@ -64,41 +64,41 @@ func (r storageRules) quota() plan.Quota {
 }
 
 // parseStorage reads what the job asks of the stores, with no regard to any profile.
-func (s Spec) parseStorage(at report) plan.Storage {
+func (s Spec) parseStorage(at location) plan.Storage {
 	storage := plan.Storage{Snapshot: strings.TrimSpace(s.Snapshot), DiskOnly: s.SnapshotDiskOnly}
 	if s.Snapshot != "" {
-		at.field("snapshot").about(s.Snapshot).add(plan.CheckSnapshotName(storage.Snapshot))
+		at.field("snapshot").withValue(s.Snapshot).report(plan.CheckSnapshotName(storage.Snapshot))
 	}
 	if len(s.Setup) > 0 {
 		storage.Setup = slices.Clone(s.Setup)
 		checkArgs(at.field("setup"), s.Setup)
 		if s.Setup[0] == "" {
-			at.field("setup").addf(`the program is an empty string: write a command such as ["sh", "-c", "make deps"]`)
+			at.field("setup").reportf(`the program is an empty string: write a command such as ["sh", "-c", "make deps"]`)
 		}
 	}
 	if len(s.Volumes) > plan.MaxVolumes {
-		at.field("volume").addf("there are %d, more than the limit of %d", len(s.Volumes), plan.MaxVolumes)
+		at.field("volume").reportf("there are %d, more than the limit of %d", len(s.Volumes), plan.MaxVolumes)
 		return storage
 	}
 	for at, spec := range each(at.field("volume"), s.Volumes) {
 		v := spec.parse(at)
-		for _, other := range storage.Volumes {
+		for _, other := range storage.NamedVolumes {
 			if other.Name == v.Name {
-				at.field("name").addf("%s is mounted twice", message.Quote(v.Name))
+				at.field("name").reportf("%s is mounted twice", message.Quote(v.Name))
 			} else if pathrule.Overlap(other.Path, v.Path) {
-				at.field("path").addf("%s overlaps %s, where volume %s is", message.Quote(v.Path), message.Quote(other.Path), message.Quote(other.Name))
+				at.field("path").reportf("%s overlaps %s, where volume %s is", message.Quote(v.Path), message.Quote(other.Path), message.Quote(other.Name))
 			}
 		}
-		storage.Volumes = append(storage.Volumes, v)
+		storage.NamedVolumes = append(storage.NamedVolumes, v)
 	}
 	return storage
 }
 
-func (s VolumeSpec) parse(at report) plan.NamedVolume {
+func (s VolumeSpec) parse(at location) plan.NamedVolume {
 	v := plan.NamedVolume{Name: strings.TrimSpace(s.Name), Path: path.Clean(s.Path), Size: volumeSizeLimit.parse(at, s.Size, plan.ParseSize)}
-	at.field("name").about(s.Name).add(plan.CheckName(v.Name))
+	at.field("name").withValue(s.Name).report(plan.CheckName(v.Name))
 	if pathrule.CheckDirectory(v.Path) != nil || v.Path == "/etc" || v.Path == "/run" {
-		at.field("path").about(s.Path).addf(`%s cannot hold a volume: write an absolute path of its own, such as "/data"`, message.Quote(s.Path))
+		at.field("path").withValue(s.Path).reportf(`%s cannot hold a volume: write an absolute path of its own, such as "/data"`, message.Quote(s.Path))
 	}
 	return v
 }
@@ -109,7 +109,7 @@ func (r Request) StorageNamespace() string { return cmp.Or(r.Namespace, "default
 func (d decision) storage() plan.Storage {
 	s, rules := d.req.Spec.parseStorage(d.at), d.profile.Storage
 	s.Namespace, s.Quota = d.req.StorageNamespace(), rules.quota()
-	if d.req.Operator && d.profile.Name == "" {
+	if d.req.Operator && d.hasNoProfile() {
 		s.Quota = plan.Quota{Snapshots: snapshotsLimit.max, SnapshotSpace: snapshotSpaceLimit.max, VolumeSpace: volumeSpaceLimit.max}
 		return s
 	}
@@ -120,10 +120,10 @@ func (d decision) storage() plan.Storage {
 		d.refuse(d.at.field("setup"), "a set-up, which is kept as a snapshot,", "storage.max_snapshots", "0")
 	}
 	var total plan.Size
-	for at, v := range each(d.at.field("volume"), s.Volumes) {
+	for at, v := range each(d.at.field("volume"), s.NamedVolumes) {
 		total += v.Size
 		if !matchAny(rules.Volumes, v.Name) {
-			d.refuse(at.field("name").about(v.Name), message.Quote(v.Name), "storage.volumes list", message.List(rules.Volumes))
+			d.refuse(at.field("name").withValue(v.Name), message.Quote(v.Name), "storage.volumes list", message.List(rules.Volumes))
 		} else if total > s.Quota.VolumeSpace {
 			d.refuse(at.field("size"), total.String()+" of volumes", "storage.max_volume_space", s.Quota.VolumeSpace.String())
 		}
@@ -139,16 +139,16 @@ type Mount struct {
 	ReadOnly    bool
 }
 
-func parseHostPaths(at report, entries []string) (dirs []string) {
+func parseHostPaths(at location, entries []string) (dirs []string) {
 	for at, entry := range each(at, entries) {
 		dir := path.Clean(strings.TrimSpace(entry))
 		switch {
 		case !path.IsAbs(dir) || message.Printable(dir) != dir:
-			at.addf(`%s is not an absolute path: write one such as "/srv/datasets"`, message.Quote(entry))
+			at.reportf(`%s is not an absolute path: write one such as "/srv/datasets"`, message.Quote(entry))
 		case strings.Contains(dir, "*"):
-			at.addf("%s has a wildcard: name a directory, which covers all that is below it", message.Quote(entry))
+			at.reportf("%s has a wildcard: name a directory, which covers all that is below it", message.Quote(entry))
 		case dir == "/":
-			at.addf("%s is the whole host: name the directories that hold the volumes", message.Quote(entry))
+			at.reportf("%s is the whole host: name the directories that hold the volumes", message.Quote(entry))
 		}
 		dirs = append(dirs, dir)
 	}
@@ -158,10 +158,10 @@ func parseHostPaths(at report, entries []string) (dirs []string) {
 
 func (d decision) volumes() (volumes []plan.Volume) {
 	for at, m := range each(d.at.field("volume_mount"), d.req.Mounts) {
-		at = at.about(m.Destination)
+		at = at.withValue(m.Destination)
 		v := plan.Volume{Destination: path.Clean(m.Destination), Writable: !m.ReadOnly}
 		if pathrule.CheckDirectory(v.Destination) != nil {
-			at.addf(`%s cannot hold a volume: write an absolute path outside %s, such as "/data"`, message.Quote(m.Destination), message.List(pathrule.KernelDirs))
+			at.reportf(`%s cannot hold a volume: write an absolute path outside %s, such as "/data"`, message.Quote(m.Destination), message.List(pathrule.KernelDirs))
 		}
 
 		asked := "the volume at " + message.Quote(m.Destination)

@@ -38,7 +38,8 @@ func TestStorageRefusals(t *testing.T) {
 			t.Fatal(err)
 		}
 		c.spec.Image = "alpine"
-		if _, err = p.Decide(Request{Namespace: "default", Spec: c.spec}); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
+		_, err = p.Decide(Request{Namespace: "default", Spec: c.spec})
+		if (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%+v: got %v, want %q", c.spec, err, c.want)
 		}
 	}

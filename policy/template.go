@@ -71,28 +71,28 @@ func appendTemplates(templates []Template, filename string, text []byte) ([]Temp
 	if err != nil {
 		return templates, err
 	}
-	problems := newReport()
+	problems := newRootLocation()
 	for at, block := range each(problems.field("template"), file.Templates) {
 		if slices.ContainsFunc(templates, func(t Template) bool { return t.Name == block.Name }) {
-			at.addf("there is already a template named %s", message.Quote(block.Name))
+			at.reportf("there is already a template named %s", message.Quote(block.Name))
 		}
 		templates = append(templates, block.parse(at))
 	}
 	return templates, source.errors(problems)
 }
 
-func (b templateBlock) parse(at report) Template {
+func (b templateBlock) parse(at location) Template {
 	if !templateSyntax.MatchString(b.Name) {
-		at.addf("%s is not a template's name: use up to 32 letters, digits, - and _", message.Quote(b.Name))
+		at.reportf("%s is not a template's name: use up to 32 letters, digits, - and _", message.Quote(b.Name))
 	}
 	config := at.field("config")
 	b.Config.check(config)
 	if b.Config.Snapshot == "" {
 		_, err := parseImage(b.Config.Image)
-		config.field("image").add(err)
+		config.field("image").report(err)
 	}
 	if b.Config.Ports != nil {
-		config.field("ports").addf("a template publishes no port: requests reach them through the server")
+		config.field("ports").reportf("a template publishes no port: requests reach them through the server")
 	}
 	setProcess(new(plan.Plan), at, Request{User: b.User, Env: b.Env})
 	return Template{

@@ -28,12 +28,12 @@ func FuzzProbesAndCases(f *testing.F) {
 	f.Add("post https://a.test/b%2f", testdata(f, "job.hcl"))
 	f.Add("[::1]:5432", "case \"a\" {\n}\n")
 	f.Fuzz(func(t *testing.T, text, cases string) {
-		probe, probeErr := plan.ParseProbe(text)
-		if probeErr == nil && (probe.To.Port == 0 || (probe.Method == "") != (probe.Path == "")) {
-			t.Errorf("got %+v", probe)
+		testRequest, requestErr := plan.ParseTestRequest(text)
+		if requestErr == nil && (testRequest.To.Port == 0 || (testRequest.Method == "") != (testRequest.Path == "")) {
+			t.Errorf("got %+v", testRequest)
 		}
 		_, casesErr := ParseCases("cases.hcl", []byte(cases))
-		if message := fmt.Sprint(probeErr, casesErr); strings.ContainsAny(message, "\x00\x1b\r") {
+		if message := fmt.Sprint(requestErr, casesErr); strings.ContainsAny(message, "\x00\x1b\r") {
 			t.Errorf("a control character reached the message %q", message)
 		}
 	})

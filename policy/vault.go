@@ -35,21 +35,21 @@ type vaultBlock struct {
 	Data    map[string]string `hcl:"data,optional"`
 }
 
-func (b vaultBlock) parse(at report, forAWS bool) *plan.VaultSecret {
+func (b vaultBlock) parse(at location, forAWS bool) *plan.VaultSecret {
 	v := &plan.VaultSecret{Path: strings.Trim(strings.TrimSpace(b.Path), "/"), Dynamic: keyword(b.Dynamic)}
 	mount, rest, _ := strings.Cut(v.Path, "/")
 	// A mark must be a whole segment, or a job's name could spell part of another namespace's path.
 	literal := slices.DeleteFunc(strings.Split(rest, "/"), func(s string) bool { return s == plan.NamespaceMark || s == plan.JobMark })
 	switch {
 	case rest == "" || path.Clean("/"+v.Path) != "/"+v.Path || strings.ContainsFunc(v.Path, unicode.IsControl):
-		at.field("path").addf(`%s is not a secret's path: write it as "vault kv get" takes it, such as "secret/agents/key"`, message.Quote(v.Path))
+		at.field("path").reportf(`%s is not a secret's path: write it as "vault kv get" takes it, such as "secret/agents/key"`, message.Quote(v.Path))
 	case strings.ContainsAny(mount+strings.Join(literal, "/"), "{}"):
-		at.field("path").addf("%s is not a secret's path: only %s and %s are filled in, each alone between slashes and after the mount", message.Quote(v.Path), plan.NamespaceMark, plan.JobMark)
+		at.field("path").reportf("%s is not a secret's path: only %s and %s are filled in, each alone between slashes and after the mount", message.Quote(v.Path), plan.NamespaceMark, plan.JobMark)
 	}
 
 	switch {
 	case b.Field != nil && b.Fields != nil:
-		at.field("fields").addf("set field or fields, not both")
+		at.field("fields").reportf("set field or fields, not both")
 	case b.Field != nil:
 		v.Fields = []string{*b.Field}
 	case len(b.Fields) > 0:
@@ -58,16 +58,16 @@ func (b vaultBlock) parse(at report, forAWS bool) *plan.VaultSecret {
 		v.Fields = []string{"access_key", "secret_key", "session_token"} // as Vault's AWS engine names them
 	}
 	if slices.Contains(v.Fields, "") {
-		at.field("field").addf("name the field that holds the secret")
+		at.field("field").reportf("name the field that holds the secret")
 	}
 
 	if !slices.Contains([]string{"", plan.DynamicRead, plan.DynamicWrite}, v.Dynamic) {
-		at.field("dynamic").addf("write %q or %q, after the vault command that issues the secret", plan.DynamicRead, plan.DynamicWrite)
+		at.field("dynamic").reportf("write %q or %q, after the vault command that issues the secret", plan.DynamicRead, plan.DynamicWrite)
 	}
 	if len(b.Data) > 0 {
 		v.Data = b.Data
 		if v.Dynamic != plan.DynamicWrite {
-			at.field("data").addf("only a write has data: add dynamic = %q", plan.DynamicWrite)
+			at.field("data").reportf("only a write has data: add dynamic = %q", plan.DynamicWrite)
 		}
 	}
 	return v

@@ -25,7 +25,7 @@ func (d decision) files(p *plan.Plan) {
 			Destination: parseDirectory(at.field("destination"), input.Destination),
 		})
 		if to := path.Clean(input.Destination); p.Workspace != nil && pathrule.Overlap(to, p.Workspace.Dir()) {
-			at.field("destination").addf(`%s overlaps the workspace: choose a place such as "/inputs/data"`, message.Quote(to))
+			at.field("destination").reportf(`%s overlaps the workspace: choose a place such as "/inputs/data"`, message.Quote(to))
 		}
 	}
 
@@ -34,7 +34,7 @@ func (d decision) files(p *plan.Plan) {
 	block := d.at.field("limits")
 	asked := artifactsLimit.parse(block, orZero(spec.Limits).Artifacts, plan.ParseSize)
 	if asked > p.Limits.Disk {
-		block.field("artifacts").addf("%s is more than the disk limit of %s", asked, p.Limits.Disk)
+		block.field("artifacts").reportf("%s is more than the disk limit of %s", asked, p.Limits.Disk)
 	}
 	if len(spec.Artifacts) > 0 {
 		p.Artifacts = &plan.Artifacts{
@@ -48,30 +48,30 @@ func (d decision) files(p *plan.Plan) {
 // files under a volume, and a write-back includes whatever else was copied into its mount.
 func (d decision) checkOverlaps(p *plan.Plan) {
 	var places []string
-	for at, v := range each(d.at.field("volume"), p.Storage.Volumes) {
+	for at, v := range each(d.at.field("volume"), p.Storage.NamedVolumes) {
 		places = append(places, v.Path)
 		if p.Workspace != nil && pathrule.Contains(v.Path, p.Workspace.Dir()) {
-			at.field("path").addf("%s covers the workspace, whose changes would be missing from the patch: choose another place", message.Quote(v.Path))
+			at.field("path").reportf("%s covers the workspace, whose changes would be missing from the patch: choose another place", message.Quote(v.Path))
 		}
 	}
 	for _, input := range p.Inputs {
 		places = append(places, input.Destination)
 	}
-	for _, v := range p.Volumes {
+	for _, v := range p.HostVolumes {
 		places = append(places, v.Destination)
 	}
-	for at, v := range each(d.at.field("volume_mount"), p.Volumes) {
+	for at, v := range each(d.at.field("volume_mount"), p.HostVolumes) {
 		itself := slices.Index(places, v.Destination)
 		for i, other := range places {
 			if v.Writable && i != itself && pathrule.Overlap(other, v.Destination) {
-				at.about(v.Destination).addf("%s is written back, so it must not overlap the input or volume at %s", message.Quote(v.Destination), message.Quote(other))
+				at.withValue(v.Destination).reportf("%s is written back, so it must not overlap the input or volume at %s", message.Quote(v.Destination), message.Quote(other))
 			}
 		}
 	}
 }
 
 // checkFiles refuses malformed values, with no regard to any profile.
-func (s Spec) checkFiles(at report) {
+func (s Spec) checkFiles(at location) {
 	if s.Workspace != nil {
 		checkWorkspace(at.field("workspace"), *s.Workspace)
 	}
@@ -93,34 +93,34 @@ func (d decision) workspace() *plan.Workspace {
 }
 
 // checkWorkspace returns the workspace in its canonical form.
-func checkWorkspace(at report, s plan.Workspace) plan.Workspace {
+func checkWorkspace(at location, s plan.Workspace) plan.Workspace {
 	w := plan.Workspace{Git: strings.TrimSpace(s.Git), Ref: strings.TrimSpace(s.Ref), Local: s.Local}
 	if s.Path != "" {
 		w.Path = parseDirectory(at.field("path"), s.Path)
 	}
 	switch {
 	case countTrue(w.Git != "", w.Path != "", w.Local != "") != 1:
-		at.addf("set one of git (a repository's URL), path (a directory in the image) and local (a directory to copy)")
+		at.reportf("set one of git (a repository's URL), path (a directory in the image) and local (a directory to copy)")
 	case w.Git == "" && w.Ref != "":
-		at.field("ref").addf("a ref goes with git alone")
+		at.field("ref").reportf("a ref goes with git alone")
 	case w.Git != "":
 		fetchRule(at.field("git"), w)
 	}
 	if len(w.Ref) > 255 || message.Printable(w.Ref) != w.Ref || strings.ContainsAny(w.Ref, " ~^:?*[\\") {
-		at.field("ref").addf("%s is not the name of a branch or tag, or a commit's full hash", message.Quote(w.Ref))
+		at.field("ref").reportf("%s is not the name of a branch or tag, or a commit's full hash", message.Quote(w.Ref))
 	}
 	return w
 }
 
 // fetchRule returns the requests that fetching the repository takes. The URL is never
 // quoted, since it may hold a password.
-func fetchRule(at report, w plan.Workspace) plan.Rule {
+func fetchRule(at location, w plan.Workspace) plan.Rule {
 	u, err := url.Parse(w.Git)
 	switch {
 	case err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" || strings.Trim(u.Path, "/") == "":
-		at.addf(`write an HTTPS URL, such as "https://github.com/acme/app"`)
+		at.reportf(`write an HTTPS URL, such as "https://github.com/acme/app"`)
 	case u.User != nil || u.RawQuery != "" || u.Fragment != "" || strings.Contains(u.Path, "*"):
-		at.addf("the URL must have no user, password, query, fragment or wildcard: a private repository takes a credential, and a branch goes in ref")
+		at.reportf("the URL must have no user, password, query, fragment or wildcard: a private repository takes a credential, and a branch goes in ref")
 	default:
 		host := u.Host
 		if u.Port() == "" {
@@ -137,43 +137,43 @@ func fetchRule(at report, w plan.Workspace) plan.Rule {
 // allowFetch opens the repository's host for fetching that repository and nothing
 // else, unless the job has opened it already. The profile must still permit the host.
 func (d decision) allowFetch(e *plan.Egress) {
-	w := checkWorkspace(newReport(), orZero(d.req.Spec.Workspace))
-	rule := fetchRule(newReport(), w)
+	w := checkWorkspace(newRootLocation(), orZero(d.req.Spec.Workspace))
+	rule := fetchRule(newRootLocation(), w)
 	if rule.Host == (plan.Destination{}) || e.Observe {
 		return
 	}
 	if !rule.Host.Within(destinationsOf(e.Allow)) {
-		e.Allow, e.Rules = append(e.Allow, plan.Grant{To: rule.Host, From: plan.FromWorkspace}), append(e.Rules, rule)
+		e.Allow, e.Rules = append(e.Allow, plan.AllowEntry{To: rule.Host, From: plan.FromWorkspace}), append(e.Rules, rule)
 	}
 }
 
 // source checks a path on the host. A job's author may name only what Nomad put in the
 // task's directory for them.
-func (d decision) source(at report, s string) string {
+func (d decision) source(at location, s string) string {
 	source := path.Clean(s)
 	top, _, _ := strings.Cut(source, "/")
 	switch {
 	case s == "" || message.Printable(s) != s:
-		at.addf("%s is not a path", message.Quote(s))
+		at.reportf("%s is not a path", message.Quote(s))
 	case !d.req.Operator && slices.Contains([]string{"", ".", "..", "secrets", "private"}, top):
-		at.addf(`%s is not for a job to read: write a path in the task's directory, outside secrets/ and private/, such as "inputs/data"`, message.Quote(s))
+		at.reportf(`%s is not for a job to read: write a path in the task's directory, outside secrets/ and private/, such as "inputs/data"`, message.Quote(s))
 	}
 	return source
 }
 
 // parseDirectory checks a place in the sandbox that Paddock fills or watches.
-func parseDirectory(at report, s string) string {
-	at.add(pathrule.CheckDirectory(s))
+func parseDirectory(at location, s string) string {
+	at.report(pathrule.CheckDirectory(s))
 	return path.Clean(s)
 }
 
-func parseArtifacts(at report, entries []string) (globs []string) {
+func parseArtifacts(at location, entries []string) (globs []string) {
 	for at, entry := range each(at, entries) {
 		pattern := path.Clean(strings.TrimSpace(entry))
 		if strings.TrimSpace(entry) == "" || pathrule.Contains("..", pattern) || len(pattern) > 1024 || message.Printable(pattern) != pattern {
-			at.addf(`%s is not a glob: write one that is absolute or below the working directory, such as "out/**"`, message.Quote(entry))
+			at.reportf(`%s is not a glob: write one that is absolute or below the working directory, such as "out/**"`, message.Quote(entry))
 		} else if err := glob.Check(pattern); err != nil {
-			at.addf("%s: %v", message.Quote(entry), err)
+			at.reportf("%s: %v", message.Quote(entry), err)
 		}
 		globs = append(globs, pattern)
 	}
@@ -200,20 +200,20 @@ func (d decision) verifier(limits plan.Limits) *plan.Verifier {
 	v := spec.Resolve(limits, func(setting string, err error) {
 		place := at.field(setting)
 		if setting == "timeout" {
-			place = place.about(spec.Timeout)
+			place = place.withValue(spec.Timeout)
 		}
-		place.add(err)
+		place.report(err)
 	})
 	for at, entry := range each(at.field("files"), spec.Files) {
 		file := ParseVerifierFile(entry)
 		file.Source = d.source(at, file.Source)
-		at.add(plan.CheckVerifierPath(file.Destination))
+		at.report(plan.CheckVerifierPath(file.Destination))
 		if top, _, _ := strings.Cut(file.Source, "/"); top == "local" && !d.req.Operator {
-			at.addf(`%s is copied to /local, where the agent would see it: put it elsewhere in the task's directory, such as "tests"`, message.Quote(file.Source))
+			at.reportf(`%s is copied to /local, where the agent would see it: put it elsewhere in the task's directory, such as "tests"`, message.Quote(file.Source))
 		}
 		for _, input := range d.req.Spec.Inputs {
 			if from := path.Clean(input.Source); pathrule.Overlap(from, file.Source) {
-				at.addf("%s overlaps the input %s, where the agent would see it", message.Quote(file.Source), message.Quote(from))
+				at.reportf("%s overlaps the input %s, where the agent would see it", message.Quote(file.Source), message.Quote(from))
 			}
 		}
 		v.Files = append(v.Files, file)

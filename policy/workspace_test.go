@@ -54,8 +54,8 @@ func TestJobsReachNoOtherFiles(t *testing.T) {
 func TestWritableVolumes(t *testing.T) {
 	policy := profileWith("host_paths = [\"/srv\"]\nwritable_host_paths = [\"/srv/cache\"]")
 	p := mustDecide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/cache/a", "/cache", false}, {"/srv/data", "/data", true}}})
-	if !p.Volumes[0].Writable || !slices.Equal(p.ForVerifier(plan.Verifier{}).Volumes, p.Volumes[1:]) {
-		t.Errorf("got %v", p.Volumes)
+	if !p.HostVolumes[0].Writable || !slices.Equal(p.ForVerifier(plan.Verifier{}).HostVolumes, p.HostVolumes[1:]) {
+		t.Errorf("got %v", p.HostVolumes)
 	}
 	_, err := decide(t, policy, alpine, Request{Mounts: []Mount{{"/srv/data", "/data", false}}})
 	wantError(t, err, "writable_host_paths list is: /srv/cache")

@@ -131,7 +131,7 @@ func (c *Client) Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 	}
 	spec.Namespace = cmp.Or(spec.Namespace, "default")
 	spec.Job = spec.Name
-	spec.Spec = spec.Spec.OrIdle()
+	spec.Spec = spec.Spec.WithDefaultIdleCommand()
 	info, err := c.backend.Start(ctx, spec)
 	if err != nil {
 		return nil, err

@@ -58,7 +58,7 @@ func ensureSetupSnapshot(ctx context.Context, host sandbox.Host, task sandbox.Co
 func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (sandbox.Config, error) {
 	config := task.ForSetup()
 	// Volumes cannot be added to a VM that is restored.
-	diskOnly := task.Plan.Storage.DiskOnly || task.Plan.Storage.Volumes != nil
+	diskOnly := task.Plan.Storage.DiskOnly || task.Plan.Storage.NamedVolumes != nil
 	key, err := setupKey(host, config, diskOnly)
 	config.SaveAs = &control.SnapshotRequest{Name: string(snapshot.Setup) + key, DiskOnly: diskOnly}
 	return config, err

@@ -124,7 +124,7 @@ func checkFit(snap *snapshot.Snapshot, p plan.Plan, memory bool) error {
 		return fmt.Errorf("%s holds a machine, and no files that could be used without it", snap.Ref)
 	case memory && p.Isolation != snap.Plan.Isolation:
 		return fmt.Errorf("%s holds the memory of a %s VM, which %s isolation cannot restore; %s", snap.Ref, snap.Plan.Isolation, p.Isolation, hint)
-	case memory && p.Storage.Volumes != nil:
+	case memory && p.Storage.NamedVolumes != nil:
 		return fmt.Errorf("%s holds the memory of a VM, to which volumes cannot be added; %s", snap.Ref, hint)
 	}
 	return nil

@@ -100,7 +100,7 @@ func (c Config) DigestFiles(hash io.Writer) error {
 		return s.Archive(hash, int64(c.Plan.Limits.Disk))
 	}
 	copies := slices.Clone(c.Copies)
-	for _, v := range c.Plan.Volumes {
+	for _, v := range c.Plan.HostVolumes {
 		copies = append(copies, VolumeCopy(v))
 	}
 	for _, dir := range copies {

@@ -53,7 +53,7 @@ func (c Config) CheckVerifierFiles() error {
 	for _, input := range c.Plan.Inputs {
 		given = append(given, c.locate(input.Source))
 	}
-	for _, v := range c.Plan.Volumes {
+	for _, v := range c.Plan.HostVolumes {
 		given = append(given, realPath(v.HostPath))
 	}
 	for _, file := range c.Plan.Verifier.Files {

@@ -144,7 +144,7 @@ func (d *agentDriver) sendBriefing(ctx context.Context, guest *wire.Client) erro
 
 func (d *agentDriver) mountVolumes(ctx context.Context, guest *wire.Client) error {
 	var volumes []agent.Volume
-	for _, v := range d.config.Plan.Storage.Volumes {
+	for _, v := range d.config.Plan.Storage.NamedVolumes {
 		volumes = append(volumes, agent.Volume{Target: v.Path})
 	}
 	if volumes == nil {

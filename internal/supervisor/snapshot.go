@@ -78,7 +78,7 @@ func (s *snapshotter) save(ctx context.Context, req control.SnapshotRequest) (co
 // checkSavable refuses a snapshot that would have the memory of a VM with a named volume.
 func checkSavable(p plan.Plan, req control.SnapshotRequest) error {
 	savesMemory := p.Isolation != plan.Namespace && !req.DiskOnly
-	if savesMemory && len(p.Storage.Volumes) > 0 {
+	if savesMemory && len(p.Storage.NamedVolumes) > 0 {
 		return wire.Invalid.Errorf("the memory of a sandbox with a named volume cannot be saved, since its clones would " +
 			"all have that volume mounted; save its disk only")
 	}
@@ -129,7 +129,7 @@ func (s *snapshotter) copiedPaths() (paths []string) {
 			paths = append(paths, c.To)
 		}
 	}
-	for _, v := range s.config.Plan.Volumes {
+	for _, v := range s.config.Plan.HostVolumes {
 		paths = append(paths, v.Destination)
 	}
 	return paths

@@ -17,7 +17,7 @@ func TestSavingMemoryWithAVolumeIsRefusedBeforeAnyWork(t *testing.T) {
 		p.Isolation, p.Storage.Namespace = plan.QEMU, "default"
 		f.must(checkSavable(*p, control.SnapshotRequest{}))
 
-		p.Storage.Volumes = []plan.NamedVolume{{Path: "/data"}}
+		p.Storage.NamedVolumes = []plan.NamedVolume{{Path: "/data"}}
 		if _, err := s.save(t.Context(), control.SnapshotRequest{Name: "base"}); !errors.Is(err, wire.Invalid) {
 			t.Errorf("saving gave %v", err)
 		}

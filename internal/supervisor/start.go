@@ -96,7 +96,7 @@ func (s *supervisor) openStores(ctx context.Context) (volumes []string, err erro
 			return nil, err
 		}
 	}
-	for _, wanted := range c.Plan.Storage.Volumes {
+	for _, wanted := range c.Plan.Storage.NamedVolumes {
 		v, err := c.Host.Volumes().Acquire(ctx, c.Plan, wanted, c.ID, machine.FormatVolume)
 		if err != nil {
 			return nil, err

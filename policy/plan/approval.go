@@ -8,7 +8,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 )
 
-// An Approval marks requests that wait for somebody's decision. It permits
+// An Approval selects requests that wait for somebody's decision. It permits
 // nothing that would be refused without it.
 type Approval struct {
 	Requests Rule `json:"requests"`
@@ -17,7 +17,7 @@ type Approval struct {
 	Timeout   time.Duration     `json:"timeout_ns"`
 }
 
-// ApprovalFor returns the first approval that marks a request under any of its methods.
+// ApprovalFor returns the first approval that may match a request under any of its methods.
 func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval, bool) {
 	forms := []string{escapedPath}
 	if c.GitHub != nil {
@@ -25,7 +25,7 @@ func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval,
 	}
 	for _, a := range c.Approvals {
 		for _, form := range forms {
-			if slices.ContainsFunc(methods, func(method string) bool { return a.marks(method, form) }) {
+			if slices.ContainsFunc(methods, func(method string) bool { return a.mayMatch(method, form) }) {
 				return a, true
 			}
 		}
@@ -33,9 +33,9 @@ func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval,
 	return Approval{}, false
 }
 
-// marks reports whether any server might take the request for a marked one. In doubt it
-// says yes, where permits says no.
-func (a Approval) marks(method, path string) bool {
+// mayMatch reports whether any server might read the request as one that needs this
+// approval. An ambiguous path matches, so that no spelling of a path avoids approval.
+func (a Approval) mayMatch(method, path string) bool {
 	rule := a.Requests
 	if len(rule.Methods) > 0 && !slices.Contains(rule.Methods, strings.ToUpper(strings.TrimSpace(method))) {
 		return false

@@ -205,8 +205,8 @@ func (d Destination) IsTopLevelWildcard() bool {
 	return d.wildcard && !strings.Contains(string(d.name), ".")
 }
 
-// EveryName reports whether the entry's host is *.
-func (d Destination) EveryName() bool { return d.wildcard && d.name == "" }
+// MatchesAnyName reports whether the entry's host is *.
+func (d Destination) MatchesAnyName() bool { return d.wildcard && d.name == "" }
 
 // allowedPorts are the ports that d opens in an allow list.
 func (d Destination) allowedPorts() []portRange {
@@ -216,8 +216,8 @@ func (d Destination) allowedPorts() []portRange {
 	return webPorts
 }
 
-// OrHTTPS narrows an entry with no port to 443.
-func (d Destination) OrHTTPS() Destination {
+// WithDefaultHTTPSPort narrows an entry with no port to 443.
+func (d Destination) WithDefaultHTTPSPort() Destination {
 	if !d.HasPorts() {
 		d.ports = portRange{443, 443}
 	}
@@ -237,7 +237,7 @@ func (d Destination) Includes(other Destination) bool {
 	switch {
 	case d.prefix.IsValid() || other.prefix.IsValid():
 		return d.prefix.Overlaps(other.prefix) && d.prefix.Bits() <= other.prefix.Bits()
-	case d.EveryName():
+	case d.MatchesAnyName():
 		return true
 	case d.wildcard:
 		return strings.HasSuffix(string(other.name), "."+string(d.name)) || other.wildcard && other.name == d.name
@@ -254,7 +254,7 @@ func (d Destination) opens(target Destination, port uint16) bool {
 // target. A restriction reads as widely as it can: no port means every port,
 // and * takes in addresses as well as names.
 func (d Destination) restricts(target Destination, port uint16) bool {
-	return (d.EveryName() || d.Includes(target)) && (!d.HasPorts() || d.ports.contains(port))
+	return (d.MatchesAnyName() || d.Includes(target)) && (!d.HasPorts() || d.ports.contains(port))
 }
 
 // Overlaps reports whether d and other, in allow lists, open a port in common.
@@ -296,8 +296,8 @@ func (d Destination) Within(list []Destination) bool {
 	return true
 }
 
-// ClosedBy reports whether a deny entry leaves nothing of what d would open.
-func (d Destination) ClosedBy(deny Destination) bool {
+// FullyDeniedBy reports whether a deny entry leaves nothing of what d would open.
+func (d Destination) FullyDeniedBy(deny Destination) bool {
 	return !slices.ContainsFunc(d.allowedPorts(), func(r portRange) bool {
 		return !deny.restricts(d, r.first) || !deny.restricts(d, r.last)
 	})

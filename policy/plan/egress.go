@@ -13,7 +13,7 @@ import (
 type Egress struct {
 	// Allow is all that the sandbox may reach, with presets expanded and the
 	// hosts of its rules and credentials added.
-	Allow []Grant `json:"allow,omitempty"`
+	Allow []AllowEntry `json:"allow,omitempty"`
 	// Deny and Rules are the job's own restrictions.
 	Deny  []Destination `json:"deny,omitempty"`
 	Rules []Rule        `json:"rules,omitempty"`
@@ -25,14 +25,15 @@ type Egress struct {
 	// Private lists the non-public addresses that may be dialled.
 	Private []netip.Prefix `json:"private,omitempty"`
 	// Observe lets through what Allow lacks. Restrictions still apply.
-	Observe bool   `json:"observe,omitempty"`
-	Budget  Budget `json:"budget"`
-	// Operator makes fixes name the flags of `paddock run`.
+	Observe bool          `json:"observe,omitempty"`
+	Budget  NetworkBudget `json:"budget"`
+	// Operator says that the task came from `paddock run`. A denial then suggests a flag
+	// of that command, and not a setting of the job.
 	Operator bool `json:"operator,omitempty"`
 }
 
-// A Grant is an allowed destination.
-type Grant struct {
+// An AllowEntry is an allowed destination.
+type AllowEntry struct {
 	To Destination `json:"to"`
 	// From names the preset, credential or rule that brought the destination.
 	// It is empty for one that the allow list spells out.
@@ -49,8 +50,8 @@ type ProfileEgress struct {
 	Rules   []Rule        `json:"rules,omitempty"`
 }
 
-// A Budget bounds a task's use of the network. In a plan all are positive.
-type Budget struct {
+// A NetworkBudget bounds a task's use of the network. In a plan all are positive.
+type NetworkBudget struct {
 	// Connections counts over the task's whole life.
 	Connections          int  `json:"connections"`
 	ConnectionsPerSecond int  `json:"connections_per_second"`
@@ -88,7 +89,7 @@ func (e Egress) Connect(host Host, port uint16) Verdict {
 		}
 		intercept = intercept || len(layer.rulesFor(endpoint)) > 0
 	}
-	v := e.granted(endpoint)
+	v := e.checkAllowList(endpoint)
 	if !v.Allow {
 		return v
 	}
@@ -101,16 +102,16 @@ func (e Egress) Connect(host Host, port uint16) Verdict {
 	return v
 }
 
-// granted looks an endpoint up in the allow list.
-func (e Egress) granted(endpoint Endpoint) Verdict {
+// checkAllowList looks an endpoint up in the allow list.
+func (e Egress) checkAllowList(endpoint Endpoint) Verdict {
 	target := DestinationOf(endpoint.Host)
 	reason := fmt.Sprintf("%s is not in the allow list", endpoint)
-	for _, g := range e.Allow {
+	for _, entry := range e.Allow {
 		switch {
-		case g.To.opens(target, endpoint.Port):
-			return Verdict{Allow: true, Reason: fmt.Sprintf("%s is allowed by %s", endpoint, g)}
-		case g.To.Includes(target):
-			reason = fmt.Sprintf("%s is not in the allow list: %s does not cover port %d", endpoint, g, endpoint.Port)
+		case entry.To.opens(target, endpoint.Port):
+			return Verdict{Allow: true, Reason: fmt.Sprintf("%s is allowed by %s", endpoint, entry)}
+		case entry.To.Includes(target):
+			reason = fmt.Sprintf("%s is not in the allow list: %s does not cover port %d", endpoint, entry, endpoint.Port)
 		}
 	}
 	if e.Observe {
@@ -169,11 +170,11 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 	return v
 }
 
-func (g Grant) String() string {
-	if g.From == "" {
-		return fmt.Sprintf("%q", g.To)
+func (entry AllowEntry) String() string {
+	if entry.From == "" {
+		return fmt.Sprintf("%q", entry.To)
 	}
-	return fmt.Sprintf("%q (from %s)", g.To, g.From)
+	return fmt.Sprintf("%q (from %s)", entry.To, entry.From)
 }
 
 // A layer is one party's restrictions. Every layer must agree.
@@ -212,8 +213,8 @@ func (l layer) rulesFor(endpoint Endpoint) []Rule {
 }
 
 // Or takes from other what b leaves unset.
-func (b Budget) Or(other Budget) Budget {
-	return Budget{
+func (b NetworkBudget) Or(other NetworkBudget) NetworkBudget {
+	return NetworkBudget{
 		Connections:          cmp.Or(b.Connections, other.Connections),
 		ConnectionsPerSecond: cmp.Or(b.ConnectionsPerSecond, other.ConnectionsPerSecond),
 		BytesSent:            cmp.Or(b.BytesSent, other.BytesSent),

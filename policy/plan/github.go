@@ -35,7 +35,7 @@ var nonBranchPaths = []string{
 }
 
 func (g GitHub) rules() []Rule {
-	git, api := DestinationOf(GitHubGit).OrHTTPS(), DestinationOf(GitHubAPI).OrHTTPS()
+	git, api := DestinationOf(GitHubGit).WithDefaultHTTPSPort(), DestinationOf(GitHubAPI).WithDefaultHTTPSPort()
 	reads := Rule{Host: api, Methods: []string{"GET", "HEAD"}, Paths: []string{"/user", "/rate_limit"}}
 	writes := Rule{Host: api}
 	transfers := Rule{Host: git, Methods: []string{"GET", "POST"}}

@@ -38,11 +38,11 @@ type Plan struct {
 	// Entrypoint replaces the image's entrypoint unless it is nil.
 	Entrypoint []string `json:"entrypoint,omitzero"`
 	// Command replaces the image's command unless it is empty.
-	Command []string          `json:"command,omitempty"`
-	Env     map[string]string `json:"env,omitempty"`
-	User    string            `json:"user,omitempty"`
-	WorkDir string            `json:"work_dir,omitempty"`
-	Volumes []Volume          `json:"volumes,omitempty"`
+	Command     []string          `json:"command,omitempty"`
+	Env         map[string]string `json:"env,omitempty"`
+	User        string            `json:"user,omitempty"`
+	WorkDir     string            `json:"work_dir,omitempty"`
+	HostVolumes []Volume          `json:"volumes,omitempty"`
 
 	Workspace *Workspace `json:"workspace,omitempty"`
 	Inputs    []Input    `json:"inputs,omitempty"`

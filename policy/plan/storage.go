@@ -18,9 +18,9 @@ type Storage struct {
 	Snapshot string `json:"snapshot,omitempty"`
 	DiskOnly bool   `json:"disk_only,omitempty"`
 	// Setup is a command whose result the node keeps, and starts the sandbox from.
-	Setup   []string      `json:"setup,omitempty"`
-	Volumes []NamedVolume `json:"volumes,omitempty"`
-	Quota   Quota         `json:"quota"`
+	Setup        []string      `json:"setup,omitempty"`
+	NamedVolumes []NamedVolume `json:"volumes,omitempty"`
+	Quota        Quota         `json:"quota"`
 }
 
 // A Quota bounds what one namespace keeps on one node.
@@ -90,8 +90,8 @@ func (p Plan) OwnEnv() map[string]string {
 // what is particular to one task, so that tasks with the same set-up can share its result.
 func (p Plan) ForSetup() Plan {
 	p.Entrypoint, p.Command = []string{""}, p.Storage.Setup
-	p.Storage.Setup, p.Storage.Volumes, p.Verifier, p.Artifacts = nil, nil, nil, nil
-	p.Volumes = slices.DeleteFunc(slices.Clone(p.Volumes), func(v Volume) bool { return v.Writable })
+	p.Storage.Setup, p.Storage.NamedVolumes, p.Verifier, p.Artifacts = nil, nil, nil, nil
+	p.HostVolumes = slices.DeleteFunc(slices.Clone(p.HostVolumes), func(v Volume) bool { return v.Writable })
 	p.Idle, p.Env = Idle{}, maps.Clone(p.Env)
 	maps.DeleteFunc(p.Env, func(name, _ string) bool {
 		return strings.HasPrefix(name, "NOMAD_") && name != "NOMAD_TASK_DIR" && name != "NOMAD_ALLOC_DIR"

@@ -119,11 +119,11 @@ func CheckVerifierPath(name string) error {
 func (p Plan) ForVerifier(v Verifier) Plan {
 	p.Entrypoint, p.Command, p.Limits.Timeout = []string{""}, v.Command, v.Timeout
 	p.Env = p.OwnEnv()
-	p.Egress.Allow = slices.DeleteFunc(slices.Clone(p.Egress.Allow), func(g Grant) bool {
-		return g.From == FromWorkspace || strings.HasPrefix(g.From, "credential ")
+	p.Egress.Allow = slices.DeleteFunc(slices.Clone(p.Egress.Allow), func(entry AllowEntry) bool {
+		return entry.From == FromWorkspace || strings.HasPrefix(entry.From, "credential ")
 	})
 	p.Credentials, p.VaultRole, p.Artifacts, p.Verifier = nil, "", nil, &v
-	p.Storage.Volumes, p.Storage.Setup, p.Idle = nil, nil, Idle{}
-	p.Volumes = slices.DeleteFunc(slices.Clone(p.Volumes), func(v Volume) bool { return v.Writable })
+	p.Storage.NamedVolumes, p.Storage.Setup, p.Idle = nil, nil, Idle{}
+	p.HostVolumes = slices.DeleteFunc(slices.Clone(p.HostVolumes), func(v Volume) bool { return v.Writable })
 	return p
 }

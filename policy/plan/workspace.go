@@ -43,5 +43,5 @@ type Artifacts struct {
 	Limit Size `json:"limit"`
 }
 
-// FromWorkspace marks the grant that lets a sandbox fetch its workspace's repository.
+// FromWorkspace marks the allow entry that lets a sandbox fetch its workspace's repository.
 const FromWorkspace = "the workspace"

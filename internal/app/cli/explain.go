@@ -63,10 +63,10 @@ Exits 0 if the job is admitted and the URL allowed, 1 if not, and 2 if a file ca
 }
 
 func (o *explainOptions) run(out io.Writer) error {
-	var probe plan.Probe
+	var testRequest plan.TestRequest
 	rules, err := policy.Load(o.policyPath)
 	if err == nil && o.url != "" {
-		probe, err = plan.ParseProbe(o.url)
+		testRequest, err = plan.ParseTestRequest(o.url)
 	}
 	if err != nil {
 		return err
@@ -97,7 +97,7 @@ func (o *explainOptions) run(out io.Writer) error {
 			if err := o.showPlan(out, rules, task); err != nil {
 				return err
 			}
-		} else if v := task.Plan.Try(probe); v.Allow {
+		} else if v := task.Plan.Try(testRequest); v.Allow {
 			fmt.Fprintln(out, "Allowed:", v.Reason)
 		} else {
 			fmt.Fprintf(out, "Denied: %s\nFix: %s\n", v.Reason, v.Fix)

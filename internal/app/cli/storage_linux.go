@@ -51,7 +51,7 @@ and, under a VM, the processes that it left running.`,
 			if err != nil {
 				return err
 			}
-			config.SaveAs = &control.SnapshotRequest{Name: args[0], DiskOnly: config.Plan.Storage.DiskOnly || config.Plan.Storage.Volumes != nil}
+			config.SaveAs = &control.SnapshotRequest{Name: args[0], DiskOnly: config.Plan.Storage.DiskOnly || config.Plan.Storage.NamedVolumes != nil}
 			return createSnapshot(cmd, host, config, asJSON)
 		},
 	}

@@ -53,7 +53,7 @@ func New(ctx context.Context, current func() *service.Service, configure Configu
 	if err != nil {
 		return nil, err
 	}
-	w := &Worker{service: current, configure: configure, labels: config.Labels, request: request, idleTimeout: request.Spec.Worker.Idle()}
+	w := &Worker{service: current, configure: configure, labels: config.Labels, request: request, idleTimeout: request.Spec.Worker.ParsedIdleTimeout()}
 	w.request.Spec.Worker, w.request.Spec.Command, w.request.Spec.Args = nil, "", nil
 	w.running, w.end = context.WithCancelCause(context.Background())
 	w.idle = time.AfterFunc(w.idleTimeout, func() {

@@ -218,7 +218,7 @@ func (c Config) mountVolumes(mapping *os.File) error {
 			err = mount.ShiftOwners(dir, mapping)
 		}
 		if err != nil {
-			return fmt.Errorf("mount the volume at %s: %w", c.Plan.Storage.Volumes[i].Path, err)
+			return fmt.Errorf("mount the volume at %s: %w", c.Plan.Storage.NamedVolumes[i].Path, err)
 		}
 	}
 	return nil

@@ -37,7 +37,7 @@ type writableVolume struct {
 }
 
 func (t *Transfer) sendVolumes(ctx context.Context, guest *wire.Client) error {
-	for _, v := range t.config.Plan.Volumes {
+	for _, v := range t.config.Plan.HostVolumes {
 		var err error
 		if v.Writable && t.config.SaveAs == nil { // a set-up is not the task, and writes nothing back
 			err = t.sendWritable(ctx, guest, v)

@@ -110,7 +110,7 @@ func checkPlan(c policy.Case, task admit.Task) (failures []string) {
 	}
 	try := func(entries []string, want bool, otherwise string) {
 		for _, entry := range entries {
-			probe, _ := plan.ParseProbe(entry) // ParseCases has checked it
+			probe, _ := plan.ParseTestRequest(entry) // ParseCases has checked it
 			if v := task.Plan.Try(probe); v.Allow != want {
 				failures = append(failures, fmt.Sprintf("%s is %s: %s", probe, otherwise, v.Reason))
 			}

@@ -13,18 +13,18 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
-// A Probe is a request or a connection that a workload might attempt.
-type Probe struct {
+// A TestRequest is a request or a connection that a workload might attempt.
+type TestRequest struct {
 	To Endpoint
 	// Method and Path are empty for a connection that need not carry HTTP.
 	Method, Path string
 	TLS          bool
 }
 
-// ParseProbe reads "[METHOD] URL", or "HOST:PORT" for a bare connection.
-func ParseProbe(s string) (Probe, error) {
-	fail := func(why any) (Probe, error) {
-		return Probe{}, fmt.Errorf(`%s: %v: write "https://HOST/PATH", perhaps after a method, or "HOST:PORT"`, message.Quote(s), why)
+// ParseTestRequest reads "[METHOD] URL", or "HOST:PORT" for a bare connection.
+func ParseTestRequest(s string) (TestRequest, error) {
+	fail := func(why any) (TestRequest, error) {
+		return TestRequest{}, fmt.Errorf(`%s: %v: write "https://HOST/PATH", perhaps after a method, or "HOST:PORT"`, message.Quote(s), why)
 	}
 	words, method := strings.Fields(s), ""
 	if len(words) == 2 {
@@ -42,11 +42,11 @@ func ParseProbe(s string) (Probe, error) {
 		return fail("it is not a valid URL")
 	}
 
-	var p Probe
+	var p TestRequest
 	webPort := map[string]string{"http": "80", "https": "443"}[u.Scheme]
 	switch {
 	case webPort != "":
-		p = Probe{Method: cmp.Or(method, "GET"), Path: cmp.Or(u.EscapedPath(), "/"), TLS: u.Scheme == "https"}
+		p = TestRequest{Method: cmp.Or(method, "GET"), Path: cmp.Or(u.EscapedPath(), "/"), TLS: u.Scheme == "https"}
 	case method != "" || u.Scheme == "" && u.Path != "":
 		return fail("a request needs http:// or https://")
 	}
@@ -62,7 +62,7 @@ func ParseProbe(s string) (Probe, error) {
 	return p, nil
 }
 
-func (p Probe) String() string {
+func (p TestRequest) String() string {
 	switch {
 	case p.Method == "":
 		return p.To.String()
@@ -72,30 +72,30 @@ func (p Probe) String() string {
 	return fmt.Sprintf("%s http://%s%s", p.Method, strings.TrimSuffix(p.To.String(), ":80"), p.Path)
 }
 
-// Try judges a probe by the checks that a sandbox's traffic goes through, as far as
+// Try judges a test request by the checks that a sandbox's traffic goes through, as far as
 // they can be made with no network: no name is resolved and no budget is spent.
-func (p Plan) Try(probe Probe) Verdict {
-	to := probe.To
-	if probe.Method == "" {
+func (p Plan) Try(req TestRequest) Verdict {
+	to := req.To
+	if req.Method == "" {
 		v := p.Egress.Connect(to.Host, to.Port)
 		if v.Intercept {
 			v.Reason += "; it must carry HTTP, and each request is judged"
 		}
 		return v
 	}
-	v := p.Egress.Request(to.Host, to.Port, probe.Method, probe.Path)
+	v := p.Egress.Request(to.Host, to.Port, req.Method, req.Path)
 	c, bound := p.CredentialFor(to.Host, to.Port)
-	if !v.Allow || !bound || !probe.TLS {
+	if !v.Allow || !bound || !req.TLS {
 		return v
 	}
-	if scope := c.Request(to, probe.Method, probe.Path); !scope.Allow {
+	if scope := c.Request(to, req.Method, req.Path); !scope.Allow {
 		return scope
 	}
 	v.Reason += fmt.Sprintf("; it gets credential %q", c.Name)
-	if c.ChecksPush(probe.Path) {
+	if c.ChecksPush(req.Path) {
 		v.Reason += ", if it pushes only to " + message.List(c.GitHub.PushBranches)
 	}
-	if a, ok := c.ApprovalFor([]string{probe.Method}, probe.Path); ok {
+	if a, ok := c.ApprovalFor([]string{req.Method}, req.Path); ok {
 		v.Reason += ", once it is approved by one of " + message.List(slices.Sorted(maps.Keys(a.Approvers)))
 	}
 	return v
