@@ -27,31 +27,31 @@ func (x *exchange) authorize(r *http.Request) error {
 	}
 
 	// The call keeps its slot in g.requests even if the workload hangs up.
-	grant, stream, err := proto.OpRequest.Open(context.WithoutCancel(r.Context()), x.supervisor, req)
+	decision, stream, err := proto.OpRequest.Open(context.WithoutCancel(r.Context()), x.supervisor, req)
 	if err != nil {
 		return err
 	}
-	if grant.Pending {
-		grant = proto.Grant{}
+	if decision.Pending {
+		decision = proto.RequestDecision{}
 		stop := context.AfterFunc(r.Context(), func() { _ = stream.Close() }) // withdraws the request
-		err = stream.Receive(&grant)
+		err = stream.Receive(&decision)
 		stop()
 	}
 	if err == nil {
-		err = refusalIn(grant)
+		err = refusalIn(decision)
 	}
 	if err != nil {
 		_ = stream.Close()
 		return err
 	}
 
-	x.grant, x.scrub, x.reports = grant, bound, stream
-	for _, secret := range grant.Secrets {
+	x.decision, x.scrub, x.reports = decision, bound, stream
+	for _, secret := range decision.Secrets {
 		x.secrets.add(secret)
 	}
 	// Only a POST spends tokens. The reply to another method may repeat an earlier usage.
 	if credential.Metered && slices.ContainsFunc(req.Methods(), func(m string) bool { return strings.EqualFold(m, http.MethodPost) }) {
-		x.meter = usage.NewMeter()
+		x.tokenMeter = usage.NewMeter()
 		r.Body = countedBody{r.Body, &x.uploaded}
 	}
 	return nil
@@ -78,13 +78,13 @@ type throttled struct {
 
 func (t throttled) Unwrap() error { return t.Refusal }
 
-// refusalIn returns nil if the grant lets its request through.
-func refusalIn(grant proto.Grant) error {
+// refusalIn returns nil if the decision lets its request through.
+func refusalIn(decision proto.RequestDecision) error {
 	switch {
-	case grant.RetryAfter > 0:
-		return throttled{grant.Refusal, grant.RetryAfter}
-	case grant.Refusal != "":
-		return grant.Refusal
+	case decision.RetryAfter > 0:
+		return throttled{decision.Refusal, decision.RetryAfter}
+	case decision.Refusal != "":
+		return decision.Refusal
 	}
 	return nil
 }

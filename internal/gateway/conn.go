@@ -64,14 +64,14 @@ func (p *peeker) CloseWrite() error {
 	return errors.ErrUnsupported
 }
 
-// A meter is called with the number of bytes about to be sent. An error stops them.
-type meter func(n int) error
+// A chargeBytes function is called with the number of bytes about to be sent. An error stops them.
+type chargeBytes func(n int) error
 
 // pump sends dst the bytes first, then all that src receives, then a half-close.
 //
-// It splices only bytes that have arrived. So the meter is exact, and an idle
+// It splices only bytes that have arrived. So the count is exact, and an idle
 // connection holds neither a buffer nor a pipe.
-func pump(dst, src socket, first []byte, spend meter) error {
+func pump(dst, src socket, first []byte, spend chargeBytes) error {
 	if len(first) > 0 {
 		if err := spend(len(first)); err != nil {
 			return err

@@ -30,10 +30,10 @@ type upstream struct {
 	*peeker
 	socket  socket
 	counter *byteCounter
-	budget  meter
+	budget  chargeBytes
 }
 
-// spend is a meter that counts what the budget lets through.
+// spend charges n bytes to the budget, and counts them as sent if it has room for them.
 func (u *upstream) spend(n int) error {
 	if err := u.budget(n); err != nil {
 		return err
@@ -103,13 +103,15 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 
 // spend counts bytes against the task's budget. After one denial, every later call is denied.
 func (g *gateway) spend(ctx context.Context, target proto.Target, n int) error {
-	if refusal := g.checkBytesBudget(g.sent.Add(int64(n))); refusal != "" {
+	total := g.sent.Add(int64(n))
+	if refusal := g.checkBytesBudget(total); refusal != "" {
 		return g.deny(ctx, target, plan.DenyBytesBudget, "%s", refusal)
 	}
 	return nil
 }
 
-// checkBytesBudget returns "" if sent is within the budget.
+// checkBytesBudget takes the number of bytes that the task has sent in all. It returns a
+// refusal if that is over the budget, and otherwise "".
 func (g *gateway) checkBytesBudget(sent int64) proto.Refusal {
 	if budget := g.plan.Egress.Budget.BytesSent; plan.Size(sent) > budget {
 		return proto.Refusal(fmt.Sprintf("the task has sent its budget of %s; raise max_bytes_sent in the egress block", budget))

@@ -29,7 +29,7 @@ const halfCloseTimeout = time.Minute
 // An exchange is one request on its way to the upstream, and the reply.
 type exchange struct {
 	*httpSession
-	grant proto.Grant
+	decision proto.RequestDecision
 	// scrub is set if the upstream knows a secret, which it may repeat in the reply to
 	// any request, even one that did not carry it.
 	scrub bool
@@ -39,10 +39,10 @@ type exchange struct {
 	release func() // gives back the room that head takes
 	push    *push
 
-	reports  *wire.Stream // nil unless the supervisor awaits one
-	status   int
-	meter    *usage.Meter // nil unless the request may use tokens
-	uploaded atomic.Int64 // counted only with a meter
+	reports    *wire.Stream // nil unless the supervisor awaits one
+	status     int
+	tokenMeter *usage.Meter // nil unless the request may use tokens
+	uploaded   atomic.Int64 // counted only with a tokenMeter
 }
 
 // forward sends r upstream and streams the reply back.
@@ -125,7 +125,7 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	if x.secure {
 		out.URL.Scheme = "https"
 	}
-	out.Host, out.URL.RawQuery = cmp.Or(x.grant.Host, out.Host), cmp.Or(x.grant.Query, r.In.URL.RawQuery)
+	out.Host, out.URL.RawQuery = cmp.Or(x.decision.Host, out.Host), cmp.Or(x.decision.Query, r.In.URL.RawQuery)
 	out.Trailer = r.In.Trailer // filled in when the body ends
 	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
 		if values, ok := r.In.Header[name]; ok {
@@ -139,7 +139,7 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	if x.scrub {
 		askForPlainReply(out.Header)
 	}
-	maps.Copy(out.Header, x.grant.Header)
+	maps.Copy(out.Header, x.decision.Header)
 }
 
 // upgradeOf returns the protocol that a request wants to switch to, in lower case.

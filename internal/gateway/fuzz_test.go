@@ -28,7 +28,8 @@ func FuzzWebSocket(f *testing.F) {
 			}
 			if head&wsControl == 0 {
 				payload = append(message, payload...)
-				if message = payload; head&wsFinal != 0 {
+				message = payload
+				if head&wsFinal != 0 {
 					message = nil
 				}
 			}
@@ -44,7 +45,8 @@ func FuzzGRPCFraming(f *testing.F) {
 	f.Fuzz(func(t *testing.T, stream []byte, cut uint8) {
 		between := true
 		for rest := stream; len(rest) > 0 && between; {
-			if between = len(rest) >= 5; between {
+			between = len(rest) >= 5
+			if between {
 				size := 5 + (int(rest[1])<<24 | int(rest[2])<<16 | int(rest[3])<<8 | int(rest[4]))
 				between, rest = size <= len(rest), rest[min(size, len(rest)):]
 			}
@@ -66,10 +68,10 @@ func FuzzScrubbedBody(f *testing.F) {
 	f.Fuzz(func(t *testing.T, a, b, c string, live bool) {
 		body := scrubbedBody{
 			source: io.MultiReader(strings.NewReader(a), strings.NewReader(b), strings.NewReader(c)),
-			window: window{secrets: secretsOf("key")}, undecided: scrubber.lineTail,
+			window: window{secrets: secretsOf("key")}, holdBack: scrubber.lineTailLen,
 		}
 		if live {
-			body.undecided = scrubber.possibleStart
+			body.holdBack = scrubber.secretPrefixLen
 		}
 		got, err := io.ReadAll(&body)
 		if want := strings.ReplaceAll(a+b+c, "key", "***"); string(got) != want || err != nil {

@@ -63,13 +63,13 @@ func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTr
 func (x *exchange) lookUpRepository(redirected *http.Request, transport http.RoundTripper, path string) (string, error) {
 	ctx, cancel := context.WithTimeout(redirected.Context(), lookupTimeout)
 	defer cancel()
-	grant, stream, err := proto.OpRequest.Open(context.WithoutCancel(ctx), x.supervisor, proto.Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, Lookup: true})
+	decision, stream, err := proto.OpRequest.Open(context.WithoutCancel(ctx), x.supervisor, proto.Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, RepoNameLookup: true})
 	if err != nil {
 		return "", err
 	}
-	if grant.Refusal != "" {
+	if decision.Refusal != "" {
 		_ = stream.Close()
-		return "", grant.Refusal
+		return "", decision.Refusal
 	}
 	lookup := &exchange{httpSession: x.httpSession, reports: stream, status: http.StatusBadGateway}
 	defer lookup.finish()

@@ -63,7 +63,8 @@ func (s *session) passThrough(ctx context.Context, up *upstream) {
 
 // takeOverHTTP gives a connection that has turned out to be HTTP to the HTTP server.
 func (s *session) takeOverHTTP(ctx context.Context, down *download, forwarded bool) {
-	up, untouched := down.up, down.cancel()
+	up := down.up
+	untouched := down.cancel()
 	switch {
 	case !untouched:
 		_ = s.deny(ctx, s.target, plan.DenyProtocol, "HTTP was sent after the server had spoken or hung up; send it on a new connection")
@@ -134,8 +135,8 @@ func (s *session) startDownload(up *upstream) *download {
 // commit says that the download will not be cancelled.
 func (d *download) commit() { close(d.decided) }
 
-// cancel reports whether it stopped the download before the workload got
-// anything. If so, the upstream is as it was.
+// cancel stops the download, unless the workload has already got some of it. It reports
+// whether it did, in which case the upstream is as it was.
 func (d *download) cancel() bool {
 	inTime := d.claimed.CompareAndSwap(false, true)
 	close(d.decided)

@@ -11,7 +11,7 @@ import (
 
 // reportReply reports a reply at once, or as it is read if it may say how many tokens were used.
 func (x *exchange) reportReply(res *http.Response) {
-	if x.meter == nil || res.StatusCode/100 != 2 {
+	if x.tokenMeter == nil || res.StatusCode/100 != 2 {
 		x.finishUnmetered(res.StatusCode)
 		return
 	}
@@ -29,7 +29,7 @@ func (x *exchange) reportWithheld(res *http.Response) {
 
 // finishUnmetered ends the report of a request that used no tokens.
 func (x *exchange) finishUnmetered(status int) {
-	x.status, x.meter = status, nil
+	x.status, x.tokenMeter = status, nil
 	x.finish()
 }
 
@@ -39,8 +39,8 @@ func (x *exchange) finish() {
 		return
 	}
 	report := proto.Report{Status: x.status}
-	if x.meter != nil {
-		report.Usage = x.meter.Total(int(x.uploaded.Load()))
+	if x.tokenMeter != nil {
+		report.Usage = x.tokenMeter.Total(int(x.uploaded.Load()))
 	}
 	x.report(report)
 	_ = x.reports.Close()
@@ -63,8 +63,8 @@ type meteredBody struct {
 
 func (b *meteredBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
-	_, _ = b.meter.Write(p[:n])
-	if used := b.meter.Reported(); err != nil {
+	_, _ = b.tokenMeter.Write(p[:n])
+	if used := b.tokenMeter.Reported(); err != nil {
 		b.finish()
 	} else if used.Tokens() > b.charged {
 		b.charged = used.Tokens()

@@ -115,9 +115,9 @@ func scrubResponse(res *http.Response, secrets *secretSet) error {
 		return nil
 	}
 
-	body := &scrubbedBody{Closer: res.Body, source: res.Body, window: window{secrets: secrets}, undecided: scrubber.possibleStart}
+	body := &scrubbedBody{Closer: res.Body, source: res.Body, window: window{secrets: secrets}, holdBack: scrubber.secretPrefixLen}
 	if res.ContentLength > 0 {
-		body.undecided = scrubber.lineTail
+		body.holdBack = scrubber.lineTailLen
 	}
 	if strings.HasPrefix(res.Header.Get("Content-Type"), "application/grpc") {
 		body.messages = new(grpcMessages)

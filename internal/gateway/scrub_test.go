@@ -33,12 +33,12 @@ func TestScrubbingIgnoresHowAStreamIsCut(t *testing.T) {
 		// is just one right answer.
 		secret, stream := text("ab", random.IntN(4))+"c", text("aabbc\n", random.IntN(60))
 		want := strings.ReplaceAll(stream, secret, strings.Repeat("*", len(secret)))
-		for _, undecided := range []func(scrubber, []byte) int{scrubber.possibleStart, scrubber.lineTail} {
+		for _, holdBack := range []func(scrubber, []byte) int{scrubber.secretPrefixLen, scrubber.lineTailLen} {
 			var pieces []io.Reader
 			for piece := range slices.Chunk([]byte(stream), 1+random.IntN(8)) {
 				pieces = append(pieces, bytes.NewReader(piece))
 			}
-			got, err := io.ReadAll(&scrubbedBody{source: io.MultiReader(pieces...), window: window{secrets: secretsOf(secret)}, undecided: undecided})
+			got, err := io.ReadAll(&scrubbedBody{source: io.MultiReader(pieces...), window: window{secrets: secretsOf(secret)}, holdBack: holdBack})
 			if string(got) != want || err != nil {
 				t.Fatalf("%q without %q: got %q, %v", stream, secret, got, err)
 			}
@@ -67,7 +67,7 @@ func TestOldestSecretIsForgotten(t *testing.T) {
 
 func TestStoredGuessesLearnNothing(t *testing.T) {
 	s := secretsOf("secret").scrubber()
-	if right, wrong := s.lineTail([]byte("guess: sec")), s.lineTail([]byte("guess: sea")); right != wrong {
+	if right, wrong := s.lineTailLen([]byte("guess: sec")), s.lineTailLen([]byte("guess: sea")); right != wrong {
 		t.Errorf("held back %d bytes after a right guess and %d after a wrong one", right, wrong)
 	}
 }

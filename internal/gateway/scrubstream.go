@@ -15,22 +15,22 @@ type window struct {
 }
 
 // push adds a piece and returns the bytes that are now safe, which are valid
-// until the next push. Undecided says how many bytes at the end must be held back.
-func (w *window) push(piece []byte, undecided func(scrubber, []byte) int) []byte {
+// until the next push. holdBack says how many bytes at the end must be held back.
+func (w *window) push(piece []byte, holdBack func(scrubber, []byte) int) []byte {
 	w.buf = append(append(w.buf[:0], w.held...), piece...)
 	s := w.secrets.scrubber()
 	s.mask(w.buf)
-	safe := len(w.buf) - undecided(s, w.buf)
+	safe := len(w.buf) - holdBack(s, w.buf)
 	w.held = w.buf[safe:]
 	return w.buf[:safe]
 }
 
-// atEnd is for the end of a stream or message, where no secret can start.
-func atEnd(scrubber, []byte) int { return 0 }
+// holdNothing is for the end of a stream or message, where no secret can start.
+func holdNothing(scrubber, []byte) int { return 0 }
 
-// possibleStart returns the length of the longest end of data that starts a
-// secret. That is the least that must be held back, which suits live streams.
-func (s scrubber) possibleStart(data []byte) int {
+// secretPrefixLen returns the length of the longest suffix of data that is a prefix of
+// a secret. That is the least that must be held back, which suits live streams.
+func (s scrubber) secretPrefixLen(data []byte) int {
 	longest := 0
 	for _, secret := range s {
 		for n := min(len(secret)-1, len(data)); n > longest; n-- {
@@ -42,10 +42,10 @@ func (s scrubber) possibleStart(data []byte) int {
 	return longest
 }
 
-// lineTail is like possibleStart, but depends on no secret's content. Otherwise a
+// lineTailLen is like secretPrefixLen, but depends on no secret's content. Otherwise a
 // workload could store guesses in a file and see at which one its download pauses.
 // A secret is a header's value, and so has no line break.
-func (s scrubber) lineTail(data []byte) int {
+func (s scrubber) lineTailLen(data []byte) int {
 	longest := 0
 	for _, secret := range s {
 		longest = max(longest, len(secret)-1)
@@ -57,10 +57,10 @@ func (s scrubber) lineTail(data []byte) int {
 // A scrubbedBody is the body of a reply, free of secrets.
 type scrubbedBody struct {
 	io.Closer
-	source    io.Reader
-	window    window
-	undecided func(scrubber, []byte) int
-	messages  *grpcMessages // nil unless the body is gRPC
+	source   io.Reader
+	window   window
+	holdBack func(scrubber, []byte) int
+	messages *grpcMessages // nil unless the body is gRPC
 
 	safe []byte
 	err  error
@@ -70,14 +70,14 @@ func (b *scrubbedBody) Read(p []byte) (int, error) {
 	for len(b.safe) == 0 && b.err == nil && len(p) > 0 {
 		var n int
 		n, b.err = b.source.Read(p)
-		undecided := b.undecided
+		holdBack := b.holdBack
 		if b.messages != nil {
 			b.messages.advance(p[:n])
 		}
 		if errors.Is(b.err, io.EOF) || b.messages != nil && b.messages.atBoundary() {
-			undecided = atEnd
+			holdBack = holdNothing
 		}
-		b.safe = b.window.push(p[:n], undecided)
+		b.safe = b.window.push(p[:n], holdBack)
 	}
 	n := copy(p, b.safe)
 	b.safe = b.safe[n:]

@@ -31,7 +31,8 @@ func newTraffic() *traffic {
 // reportLookup has a query recorded, of whatever type, if its name is new.
 func (g *gateway) reportLookup(ctx context.Context, packet []byte) {
 	var query dns.Msg
-	if query.Unpack(packet) != nil || len(query.Question) == 0 {
+	err := query.Unpack(packet)
+	if err != nil || len(query.Question) == 0 {
 		return
 	}
 	question := query.Question[0]
@@ -85,7 +86,7 @@ func (g *gateway) startCounter(ctx context.Context, target proto.Target) *byteCo
 	return &t
 }
 
-// receive is a meter for bytes that are spliced, and so never read.
+// receive counts bytes that are spliced, and so never read. It is a [chargeBytes].
 func (t *byteCounter) receive(n int) error {
 	t.received.Add(int64(n))
 	return nil

@@ -21,9 +21,9 @@ type Meter struct {
 	// A stream repeats its counts as they grow.
 	input, cacheRead, cacheWrite, output int
 
-	counted   bool // the reply has given more than its opening counts
-	objects   int
-	generated int // bytes of streamed output
+	hasFinalCounts bool // the reply has given more than its opening counts
+	objects        int
+	generated      int // bytes of streamed output
 }
 
 // NewMeter returns a meter that has read nothing.
@@ -45,7 +45,10 @@ func (m *Meter) observe(path, value []byte, length int) {
 	path = bytes.TrimPrefix(path, []byte(".response"))
 	count := func(total *int) {
 		if n, err := strconv.Atoi(string(value)); err == nil {
-			*total, m.counted = max(*total, summary.ClampTokens(n)), m.counted || !opening
+			*total = max(*total, summary.ClampTokens(n))
+			if !opening {
+				m.hasFinalCounts = true
+			}
 		}
 	}
 	switch string(path) {
@@ -87,7 +90,7 @@ func (m *Meter) Reported() summary.ModelUsage {
 func (m *Meter) Total(requestSize int) summary.ModelUsage {
 	u := m.Reported()
 	// A whole reply that names no model, such as a count of tokens, generated nothing.
-	if m.counted || m.model == "" && m.objects == 1 && m.scanner.depth == 0 {
+	if m.hasFinalCounts || m.model == "" && m.objects == 1 && m.scanner.depth == 0 {
 		return u
 	}
 	if u.InputTokens == 0 {

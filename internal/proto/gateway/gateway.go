@@ -31,10 +31,10 @@ const (
 	// OpDial asks for a connection. The kernel lets the gateway connect to the
 	// route's addresses until the stream is closed.
 	OpDial wire.Op[Target, Route] = "dial"
-	// OpRequest asks to forward an intercepted request. A pending grant is followed
-	// by another, unless the gateway withdraws by closing the stream. After a grant the
-	// gateway sends Reports, and the supervisor answers each with a wire.None.
-	OpRequest wire.Op[Request, Grant] = "request"
+	// OpRequest asks to forward an intercepted request. A pending decision is followed
+	// by another, unless the gateway withdraws by closing the stream. If the request is allowed,
+	// the gateway sends Reports, and the supervisor answers each with a wire.None.
+	OpRequest wire.Op[Request, RequestDecision] = "request"
 	// OpDeny reports a denial that the gateway decided on by itself.
 	OpDeny wire.Op[Denial, wire.None] = "deny"
 )
@@ -78,9 +78,9 @@ type Request struct {
 	Path string
 	// TLS says that it will travel over verified TLS.
 	TLS bool
-	// Lookup says that the gateway itself asks GitHub for the name of a repository to which
-	// a granted request was redirected. The workload does not get the reply.
-	Lookup bool `json:",omitempty"`
+	// RepoNameLookup says that the gateway itself asks GitHub for the name of a repository to
+	// which an allowed request was redirected. The workload does not get the reply.
+	RepoNameLookup bool `json:"Lookup,omitempty"`
 
 	// The rest is set only if the credential needs it, and is never recorded.
 
@@ -104,8 +104,8 @@ type AWSRequest struct {
 	Header                       http.Header
 }
 
-// A Grant lets one request through, or says why not.
-type Grant struct {
+// A RequestDecision lets one request through, or says why not.
+type RequestDecision struct {
 	// Pending says that the request waits for approval.
 	Pending bool    `json:",omitempty"`
 	Refusal Refusal `json:",omitempty"`
@@ -119,7 +119,7 @@ type Grant struct {
 	Secrets []string `json:",omitempty"`
 }
 
-// A Report says what has come of a granted request.
+// A Report says what has come of an allowed request.
 type Report struct {
 	// Status is zero if the workload left before the reply.
 	Status int

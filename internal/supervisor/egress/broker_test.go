@@ -165,7 +165,7 @@ func TestAWSBodiesTakeTurnsAndHaveALimit(t *testing.T) {
 }
 
 func TestAGatewayGetsNoMoreThanItsRequestNeeds(t *testing.T) {
-	ask := func(o options, req gateway.Request) gateway.Grant {
+	ask := func(o options, req gateway.Request) gateway.RequestDecision {
 		s, client := impersonate(t, o)
 		s.secret.Store("AKID:" + secret)
 		req.Method, req.TLS, req.Target.Port = http.MethodPost, true, 443
@@ -179,9 +179,9 @@ func TestAGatewayGetsNoMoreThanItsRequestNeeds(t *testing.T) {
 	}
 
 	github := options{job: `credentials = ["key"]`, policy: "credential \"key\" {\nprovider = \"github\"\nfrom_env = \"K\"\npush_branches = []\n}"}
-	grant := ask(github, gateway.Request{Target: gateway.Target{Host: "github.com"}, Path: "/a/b/git-receive-pack"})
-	if grant.Refusal == "" || grant.Secrets != nil {
-		t.Errorf("a push with no refs named was granted %+v", grant)
+	decision := ask(github, gateway.Request{Target: gateway.Target{Host: "github.com"}, Path: "/a/b/git-receive-pack"})
+	if decision.Refusal == "" || decision.Secrets != nil {
+		t.Errorf("a push with no refs named was granted %+v", decision)
 	}
 }
 

@@ -20,30 +20,30 @@ import (
 )
 
 // inject says how a request must change to carry a secret.
-func inject(ctx context.Context, how plan.Injection, secret string, req gateway.Request) (gateway.Grant, error) {
+func inject(ctx context.Context, how plan.Injection, secret string, req gateway.Request) (gateway.RequestDecision, error) {
 	secret = strings.TrimSpace(secret) // files end in a newline
 	if secret == "" || !httpguts.ValidHeaderFieldValue(secret) {
-		return gateway.Grant{}, errors.New("its value is empty or has a control character, so it cannot go in a header")
+		return gateway.RequestDecision{}, errors.New("its value is empty or has a control character, so it cannot go in a header")
 	}
 	value := how.Fill(secret)
 	switch {
 	case how.AWS:
 		return signForAWS(ctx, secret, req)
 	case how.Query != "":
-		return gateway.Grant{Query: withParameter(req.Query, how.Query, value), Secrets: []string{secret, url.QueryEscape(secret)}}, nil
+		return gateway.RequestDecision{Query: withParameter(req.Query, how.Query, value), Secrets: []string{secret, url.QueryEscape(secret)}}, nil
 	case how.Basic:
 		_, password, ok := strings.Cut(value, ":")
 		if !ok {
-			return gateway.Grant{}, errors.New(`Basic authentication takes USER:PASSWORD: write basic = "USER:{secret}", or read both with fields`) //nolint:staticcheck // a name
+			return gateway.RequestDecision{}, errors.New(`Basic authentication takes USER:PASSWORD: write basic = "USER:{secret}", or read both with fields`) //nolint:staticcheck // a name
 		}
 		encoded := base64.StdEncoding.EncodeToString([]byte(value))
-		grant := gateway.Grant{Header: http.Header{"Authorization": {"Basic " + encoded}}, Secrets: []string{secret, encoded}}
+		decision := gateway.RequestDecision{Header: http.Header{"Authorization": {"Basic " + encoded}}, Secrets: []string{secret, encoded}}
 		if strings.HasSuffix(secret, ":"+password) { // the secret has the user's name too
-			grant.Secrets = append(grant.Secrets, password)
+			decision.Secrets = append(decision.Secrets, password)
 		}
-		return grant, nil
+		return decision, nil
 	}
-	return gateway.Grant{Header: http.Header{http.CanonicalHeaderKey(how.Header): {value}}, Secrets: []string{secret}}, nil
+	return gateway.RequestDecision{Header: http.Header{http.CanonicalHeaderKey(how.Header): {value}}, Secrets: []string{secret}}, nil
 }
 
 // withParameter sets one parameter of a query, and leaves the others as they were written.
@@ -58,15 +58,15 @@ func withParameter(query, name, value string) string {
 
 // signForAWS signs here, so that the gateway never has the secret key, and gets a
 // signature that is good only for the request that was judged.
-func signForAWS(ctx context.Context, secret string, req gateway.Request) (gateway.Grant, error) {
+func signForAWS(ctx context.Context, secret string, req gateway.Request) (gateway.RequestDecision, error) {
 	id, rest, _ := strings.Cut(secret, ":")
 	key, token, _ := strings.Cut(rest, ":")
 	if id == "" || key == "" {
-		return gateway.Grant{}, errors.New("an AWS key is written KEY_ID:SECRET_KEY, with :SESSION_TOKEN if it has one")
+		return gateway.RequestDecision{}, errors.New("an AWS key is written KEY_ID:SECRET_KEY, with :SESSION_TOKEN if it has one")
 	}
 	path, err := url.PathUnescape(req.Path)
 	if err != nil || req.AWS == nil {
-		return gateway.Grant{}, errors.New("the request was not described for signing")
+		return gateway.RequestDecision{}, errors.New("the request was not described for signing")
 	}
 	host := strings.TrimSuffix(req.Target.String(), ":443")
 	r := &http.Request{
@@ -82,13 +82,13 @@ func signForAWS(ctx context.Context, secret string, req gateway.Request) (gatewa
 	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = strings.HasPrefix(req.AWS.Service, "s3") })
 	credentials := aws.Credentials{AccessKeyID: id, SecretAccessKey: key, SessionToken: token}
 	if err := signer.SignHTTP(ctx, credentials, r, req.AWS.PayloadHash, req.AWS.Service, req.AWS.Region, time.Now()); err != nil {
-		return gateway.Grant{}, fmt.Errorf("sign the request: %w", err)
+		return gateway.RequestDecision{}, fmt.Errorf("sign the request: %w", err)
 	}
-	grant := gateway.Grant{Host: host, Query: r.URL.RawQuery, Header: http.Header{}, Secrets: []string{token, url.QueryEscape(token)}}
+	decision := gateway.RequestDecision{Host: host, Query: r.URL.RawQuery, Header: http.Header{}, Secrets: []string{token, url.QueryEscape(token)}}
 	for _, name := range []string{"Authorization", "X-Amz-Date", sessionToken} {
-		grant.Header[name] = r.Header[name]
+		decision.Header[name] = r.Header[name]
 	}
-	return grant, nil
+	return decision, nil
 }
 
 const sessionToken = "X-Amz-Security-Token"

@@ -37,10 +37,10 @@ func (h *gatewayHandler) serveRequest(ctx context.Context, req gateway.Request, 
 		c.receiveReports(requestCtx)
 	}()
 
-	grant, err := c.decide(requestCtx)
+	decision, err := c.decide(requestCtx)
 	if d, ok := errors.AsType[denial](err); ok {
 		h.recordDenial(ctx, c.event, d)
-		return stream.Send(gateway.Grant{Refusal: gateway.Refusal(d.reason), RetryAfter: d.retryAfter})
+		return stream.Send(gateway.RequestDecision{Refusal: gateway.Refusal(d.reason), RetryAfter: d.retryAfter})
 	}
 	c.event.Type = record.TypeHTTP
 	if err != nil {
@@ -48,7 +48,7 @@ func (h *gatewayHandler) serveRequest(ctx context.Context, req gateway.Request, 
 		h.sanitizeAndLog(c.event)
 		return err
 	}
-	if err := stream.Send(grant); err == nil {
+	if err := stream.Send(decision); err == nil {
 		c.applyReports()
 	}
 	if c.event.Status < 100 || c.event.Status > 999 {
@@ -92,55 +92,55 @@ func (c *call) applyReports() {
 	}
 }
 
-func (c *call) decide(ctx context.Context) (grant gateway.Grant, err error) {
+func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, err error) {
 	c.event, err = netEvent(c.Target)
 	c.event.Method, c.event.Path = c.Method, c.Path
 	if err != nil {
-		return grant, err
+		return decision, err
 	}
 	credential, bound := c.Plan.CredentialFor(c.Target.Host, c.Target.Port)
-	if c.Lookup {
-		return grant, c.decideLookup(credential, bound)
+	if c.RepoNameLookup {
+		return decision, c.decideRepoNameLookup(credential, bound)
 	}
 	for _, method := range c.Methods() {
 		if err := enforce(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
-			return grant, err
+			return decision, err
 		}
 	}
 	if !bound {
-		return grant, nil
+		return decision, nil
 	}
 	if !c.TLS || c.asksForEcho() {
 		// It gets no secret, but could carry a key of the workload's own to any path.
-		return grant, c.checkScope(credential)
+		return decision, c.checkScope(credential)
 	}
 
 	c.event.Credential = credential.Name
 	if err := c.checkScope(credential); err != nil {
-		return grant, err
+		return decision, err
 	}
 	// Nobody is asked to approve what the budget would refuse.
 	c.budget = c.budgets[credential.Name]
 	if err := c.budget.take(); err != nil {
-		return grant, err
+		return decision, err
 	}
 	if err := c.awaitApproval(ctx, credential); err != nil {
 		c.budget.refund()
-		return grant, err
+		return decision, err
 	}
-	grant, err = c.injectSecret(ctx, credential)
+	decision, err = c.injectSecret(ctx, credential)
 	if err != nil {
 		c.budget.refund()
-		return grant, fmt.Errorf("credential %q is not available: %w", credential.Name, err)
+		return decision, fmt.Errorf("credential %q is not available: %w", credential.Name, err)
 	}
-	return grant, nil
+	return decision, nil
 }
 
 var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
 
-// decideLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
+// decideRepoNameLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
 // apply to it, so it gets no secret: the gateway uses that of the redirected request.
-func (c *call) decideLookup(credential plan.Credential, bound bool) error {
+func (c *call) decideRepoNameLookup(credential plan.Credential, bound bool) error {
 	if c.Target.Host != plan.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
 		return denyf(plan.DenyGatewayFault, "the gateway may look up only the names of GitHub's repositories")
 	}
@@ -199,7 +199,7 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	event := c.event
 	event.Type, event.Reason = record.TypeApproval, "waits for "+strings.Join(ticket.Approvers, " or ")
 	c.sanitizeAndLog(event)
-	_ = c.stream.Send(gateway.Grant{Pending: true}) // if the gateway has gone, ctx ends
+	_ = c.stream.Send(gateway.RequestDecision{Pending: true}) // if the gateway has gone, ctx ends
 
 	outcome := ticket.Wait(ctx)
 	event.Verdict, event.Approver, event.Reason = record.Allow, outcome.Approver, outcome.Reason
@@ -214,10 +214,10 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 }
 
 // injectSecret fetches a credential's secret, and says how the request must carry it.
-func (c *call) injectSecret(ctx context.Context, credential plan.Credential) (gateway.Grant, error) {
+func (c *call) injectSecret(ctx context.Context, credential plan.Credential) (gateway.RequestDecision, error) {
 	secret, err := c.Secret(ctx, credential.Name)
 	if err != nil {
-		return gateway.Grant{}, err
+		return gateway.RequestDecision{}, err
 	}
 	injection, _ := credential.InjectionFor(c.Target)
 	return inject(ctx, injection, secret, c.Request)
