@@ -13,8 +13,8 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/client"
 )
 
@@ -24,11 +24,11 @@ func TestCommandsPlaceTheirJobsThroughTheProxy(t *testing.T) {
 	_, err := n.NodePools().Register(&nomad.NodePool{Name: "empty"}, nil)
 	must(t, err)
 	command := func(words string, more ...string) *exec.Cmd {
-		cmd := venue.Command(t, slices.Concat([]string{testbed.Paddock(t)}, strings.Fields(words), more)...)
+		cmd := target.Command(t, slices.Concat([]string{testbed.Paddock(t)}, strings.Fields(words), more)...)
 		cmd.Env = []string{"NOMAD_ADDR=" + p.address, "NOMAD_CACERT=" + authority, "NOMAD_TOKEN=" + tokens["batch"], "NOMAD_NAMESPACE=agents"}
 		return cmd
 	}
-	paddock := func(words string, more ...string) venue.Result { return venue.Run(t, command(words, more...)) }
+	paddock := func(words string, more ...string) target.Result { return target.Run(t, command(words, more...)) }
 	wantJob := func(id, pool, attribute string) {
 		t.Helper()
 		job, _, err := n.Jobs().Info(id, &nomad.QueryOptions{Namespace: "agents"})

@@ -98,7 +98,7 @@ func everyCPU() []string {
 	return []string{"--cpus", strconv.Itoa(runtime.NumCPU()), "--memory", "2GiB"}
 }
 
-// startOrigin serves HTTPS across the testbed's cable, and gives the image a client.
+// startOrigin serves HTTPS across the testbed's veth pair, and gives the image a client.
 func (b *bench) startOrigin(ctx context.Context, client string) error {
 	img, err := testimage.WithPrograms(b.busybox, client)
 	if err != nil {

@@ -34,7 +34,7 @@ func TestInside(t *testing.T) {
 			hosts    = ["model.test"]
 			env      = "MODEL_KEY"
 		}`)
-		run := local.Command(t, isolation, furnished(t), "--env", "OVERRIDDEN=flag", "--cpus", "2",
+		run := local.Command(t, isolation, awkwardImage(t), "--env", "OVERRIDDEN=flag", "--cpus", "2",
 			"--policy", rules, "--credential", "model", "--allow", "allowed.test")
 		run.Env = append(os.Environ(), "MODEL_SECRET="+secret)
 		run.Start().Await("ready")

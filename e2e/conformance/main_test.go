@@ -26,9 +26,9 @@ var busybox = local.Image(testimage.Busybox)
 // netRaw is the extended attribute that `setcap cap_net_raw+ep` writes.
 const netRaw = "\x01\x00\x00\x02\x00\x20\x00\x00" + "\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
 
-// furnished is Python, with more layers than a VM has disks, files of every awkward
+// awkwardImage is Python, with more layers than a VM has disks, files of every awkward
 // kind, and a full configuration.
-var furnished = local.Image(func() (v1.Image, error) {
+var awkwardImage = local.Image(func() (v1.Image, error) {
 	img, err := testimage.Python()
 	if err != nil {
 		return nil, err

@@ -14,7 +14,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/demojob"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/jobs"
@@ -77,7 +77,7 @@ func chooseIsolation() (plan.Isolation, error) {
 
 func show(ctx context.Context, c *cluster.Cluster, isolation plan.Isolation) error {
 	step("Making a Python image and a stand-in for a model API, whose key goes to Vault")
-	world, err := showcase.NewWorld(ctx, c.Vault)
+	world, err := demojob.NewWorld(ctx, c.Vault)
 	if err != nil {
 		return err
 	}

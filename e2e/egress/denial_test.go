@@ -181,7 +181,7 @@ func atLeast(want, got int, what string) error {
 	return nil
 }
 
-// privateNetwork opens the namespace in which the sandbox's cable ends.
+// privateNetwork opens the namespace in which the sandbox's veth pair ends.
 func privateNetwork(t *testing.T, supervisor int) *os.File {
 	t.Helper()
 	for _, fd := range matching(fmt.Sprintf("/proc/%d/fd/*", supervisor)) {

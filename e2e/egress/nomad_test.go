@@ -170,7 +170,7 @@ func testControlPlane(t *testing.T, c *cluster.Cluster) {
 func privatePeer(t *testing.T, name string) *testbed.Host {
 	t.Helper()
 	h := testbed.Internet.Host(t, name)
-	h.Addr = addToCable(t, h, "10.98.0.1/24", "10.98.0.2/24")
+	h.Addr = addToVeth(t, h, "10.98.0.1/24", "10.98.0.2/24")
 	resolve(t, name, h.Addr)
 	return h
 }

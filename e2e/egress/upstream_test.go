@@ -20,8 +20,8 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 )
 
-// onBothEnds changes the cable between the testbed and an Internet host.
-func onBothEnds(t *testing.T, h *testbed.Host, change func(cable netlink.Link, far bool) error) {
+// onBothEnds changes the veth pair between the testbed and an Internet host.
+func onBothEnds(t *testing.T, h *testbed.Host, change func(veth netlink.Link, far bool) error) {
 	t.Helper()
 	routes, err := netlink.RouteGet(h.Addr.AsSlice())
 	must(t, err)
@@ -37,10 +37,10 @@ func onBothEnds(t *testing.T, h *testbed.Host, change func(cable netlink.Link, f
 	}))
 }
 
-// addToCable adds an address to each end of an Internet host's cable, and returns the far one.
-func addToCable(t *testing.T, h *testbed.Host, nearCIDR, farCIDR string) netip.Addr {
+// addToVeth adds an address to each end of an Internet host's veth pair, and returns the far one.
+func addToVeth(t *testing.T, h *testbed.Host, nearCIDR, farCIDR string) netip.Addr {
 	t.Helper()
-	onBothEnds(t, h, func(cable netlink.Link, far bool) error {
+	onBothEnds(t, h, func(veth netlink.Link, far bool) error {
 		cidr := nearCIDR
 		if far {
 			cidr = farCIDR
@@ -49,7 +49,7 @@ func addToCable(t *testing.T, h *testbed.Host, nearCIDR, farCIDR string) netip.A
 		if err != nil {
 			return err
 		}
-		return netlink.AddrReplace(cable, &netlink.Addr{IPNet: network, Flags: unix.IFA_F_NODAD})
+		return netlink.AddrReplace(veth, &netlink.Addr{IPNet: network, Flags: unix.IFA_F_NODAD})
 	})
 	return netip.MustParsePrefix(farCIDR).Addr()
 }
@@ -57,7 +57,7 @@ func addToCable(t *testing.T, h *testbed.Host, nearCIDR, farCIDR string) netip.A
 // addIPv6 gives an Internet host an IPv6 address too, and returns it.
 func addIPv6(t *testing.T, h *testbed.Host) netip.Addr {
 	t.Helper()
-	return addToCable(t, h, "2001:db8::1/64", fmt.Sprintf("2001:db8::%s/64", h.Addr))
+	return addToVeth(t, h, "2001:db8::1/64", fmt.Sprintf("2001:db8::%s/64", h.Addr))
 }
 
 func listenTCP(t *testing.T, h *testbed.Host, addr netip.AddrPort) (listener net.Listener) {
@@ -92,7 +92,7 @@ func resolve(t *testing.T, name string, addrs ...netip.Addr) {
 func testSmallMTU(t *testing.T, b *box) {
 	h := website(t, testbed.Internet, "narrow.allowed.test")
 	setMTU := func(mtu int) {
-		onBothEnds(t, h, func(cable netlink.Link, _ bool) error { return netlink.LinkSetMTU(cable, mtu) })
+		onBothEnds(t, h, func(veth netlink.Link, _ bool) error { return netlink.LinkSetMTU(veth, mtu) })
 	}
 	setMTU(1400)
 	defer setMTU(1500)
@@ -224,7 +224,7 @@ func TestAddressFamilies(t *testing.T) {
 	go http.Serve(listenTCP(t, h, netip.AddrPortFrom(v6, 80)), greeting("IPv6")) //nolint:errcheck // ends with the listener
 	resolve(t, "six.test", v6)
 	resolve(t, "unrouted.test", netip.MustParseAddr("2001:db8:1::1"), h.Addr)
-	resolve(t, "silent.test", netip.MustParseAddr("2001:db8::2"), h.Addr) // on the cable, and nobody's
+	resolve(t, "silent.test", netip.MustParseAddr("2001:db8::2"), h.Addr) // on the veth pair, and nobody's
 
 	b := start(t, isolation, curlImage(t), "--allow", "*.test")
 	b.ok(t, curl+"http://six.test", "hello from IPv6")

@@ -28,10 +28,10 @@ func TestRecordWaitsForRoomOnAFullDisk(t *testing.T) {
 	must(t, err)
 	box := run.Start().Await("ready").Sandbox()
 
-	hog, err := testbed.NewHog(disk)
+	filler, err := testbed.NewDiskFiller(disk)
 	must(t, err)
-	defer hog.Close()
-	must(t, hog.Fill())
+	defer filler.Close()
+	must(t, filler.Fill())
 	must(t, input.Close())
 	// The sandbox's own disk is the last thing to go before the record is sealed.
 	must(t, testbed.Await(t.Context(), time.Minute, func() error {
@@ -44,6 +44,6 @@ func TestRecordWaitsForRoomOnAFullDisk(t *testing.T) {
 	if _, err := record.ReadResult(run.RecordDir); err == nil {
 		t.Fatal("the disk had room for the result")
 	}
-	must(t, hog.Close())
+	must(t, filler.Close())
 	run.Expect(record.Exited, 7)
 }

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 )
 
 var (
@@ -21,7 +21,7 @@ var (
 
 // commands returns the flags of the command that path names, or else of each one below it.
 func commands(t *testing.T, path ...string) map[string][]string {
-	help := venue.Run(t, venue.Command(t, slices.Concat([]string{testbed.Paddock(t)}, path, []string{"--help"})...)).Want(0).Stdout
+	help := target.Run(t, target.Command(t, slices.Concat([]string{testbed.Paddock(t)}, path, []string{"--help"})...)).Want(0).Stdout
 	all := map[string][]string{}
 	if below := subcommands.FindStringSubmatch(help); below != nil {
 		for line := range strings.Lines(below[1]) {

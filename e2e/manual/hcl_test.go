@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
@@ -76,8 +76,8 @@ func judgeJobs(t *testing.T) {
 			t.Run(b.String(), func(t *testing.T) {
 				file := filepath.Join(t.TempDir(), "example.nomad.hcl")
 				must(t, os.WriteFile(file, []byte(job), 0o644))
-				venue.Run(t, venue.Command(t, "nomad", "job", "validate", file)).Want(0, "Job validation successful")
-				venue.Run(t, venue.Command(t, testbed.Paddock(t), "policy", "check", "--policy", "testdata/generous.hcl", file)).Want(0, "admitted")
+				target.Run(t, target.Command(t, "nomad", "job", "validate", file)).Want(0, "Job validation successful")
+				target.Run(t, target.Command(t, testbed.Paddock(t), "policy", "check", "--policy", "testdata/generous.hcl", file)).Want(0, "admitted")
 			})
 		}
 	}

@@ -17,8 +17,8 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
@@ -99,7 +99,7 @@ func (r reader) start(ts *testscript.TestScript, _ bool, args []string) {
 	// It ends as at a terminal, by a signal to its whole group.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGINT) }
-	cmd.WaitDelay = testbed.Scale(venue.Patience)
+	cmd.WaitDelay = testbed.Scale(target.Patience)
 	ts.Defer(interrupt)
 	ts.Check(cmd.Start())
 	ts.Defer(func() {
@@ -110,7 +110,7 @@ func (r reader) start(ts *testscript.TestScript, _ bool, args []string) {
 }
 
 func await(ts *testscript.TestScript, _ bool, args []string) {
-	ts.Check(testbed.Await(context.Background(), venue.Patience, func() error {
+	ts.Check(testbed.Await(context.Background(), target.Patience, func() error {
 		if err := ts.Exec("bash", "-euo", "pipefail", "-c", args[0]); err != nil {
 			time.Sleep(200 * time.Millisecond) // each try starts large programs
 			return fmt.Errorf("%s: %w", args[0], err)

@@ -24,10 +24,10 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/sysoverlay"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/veil"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
@@ -38,7 +38,7 @@ import (
 // Every name below is the testbed's own: nothing reaches the real host of that name.
 func world(t *testing.T) []string {
 	testbed.NeedIsolation(t, plan.Namespace, testbed.DefaultProbe)
-	veil.System(t)
+	sysoverlay.System(t)
 	t.Setenv("SSL_CERT_FILE", testbed.CAFile)
 	serveImages(t)
 	servePackages(t)
@@ -72,7 +72,7 @@ func world(t *testing.T) []string {
 	return []string{
 		"SSL_CERT_FILE=" + testbed.CAFile, "PADDOCK_ISOLATION=namespace", "PYTHONDONTWRITEBYTECODE=1",
 		"PADDOCK_KERNEL=/nowhere", // so that doctor boots no VM
-		fmt.Sprintf("PATIENCE=%.0f", testbed.Scale(venue.Patience).Seconds()),
+		fmt.Sprintf("PATIENCE=%.0f", testbed.Scale(target.Patience).Seconds()),
 		"NOMAD_ADDR=" + c.Nomad.Address(), "NOMAD_TOKEN=" + self.SecretID,
 		"VAULT_ADDR=" + c.Vault.Address(), "VAULT_TOKEN=" + c.Vault.Token(),
 	}

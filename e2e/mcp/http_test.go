@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 )
 
 const (
@@ -27,10 +27,10 @@ const (
 	listFiles  = `{"jsonrpc":"2.0","id":2,"method":"tools/call","params":{"name":"list_files"}}`
 )
 
-func listen(t *testing.T, v venue.Venue, flags ...string) (url string, stop func()) {
+func listen(t *testing.T, v target.Target, flags ...string) (url string, stop func()) {
 	t.Helper()
 	var log local.Buffer
-	server := venue.Command(t, v.Argv("mcp --listen 127.0.0.1:0 --api-key-file "+writeFile(t, "keys", keys), v.Sandbox(busybox(t), flags...)...)...)
+	server := target.Command(t, v.Argv("mcp --listen 127.0.0.1:0 --api-key-file "+writeFile(t, "keys", keys), v.Sandbox(busybox(t), flags...)...)...)
 	server.Stderr = &log
 	must(t, server.Start())
 	stop = sync.OnceFunc(func() {
@@ -66,7 +66,7 @@ func post(t *testing.T, url, key, session, body string) (int, string) {
 }
 
 func TestEachSessionHasItsOwnSandbox(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	url, stop := listen(t, v)
 	first, second, third := connect(t, "auto", url, ada), connect(t, "legacy", url, ada), connect(t, "auto", url, ada)
 	first.sh(t, "touch /mark").ok()
@@ -95,7 +95,7 @@ func TestEachSessionHasItsOwnSandbox(t *testing.T) {
 }
 
 func TestAccess(t *testing.T) {
-	url, _ := listen(t, venue.Local(t))
+	url, _ := listen(t, target.Local(t))
 	status := func(key, session, body string) int {
 		status, _ := post(t, url, key, session, body)
 		return status
@@ -118,7 +118,7 @@ func TestAccess(t *testing.T) {
 }
 
 func TestIdleSessionEnds(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	url, _ := listen(t, v, "--idle-timeout", testbed.Scale(time.Second).String())
 	_, session := post(t, url, bob, "", initialize)
 	status, _ := post(t, url, bob, session, listFiles)

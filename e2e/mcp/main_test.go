@@ -15,19 +15,19 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
-func TestMain(m *testing.M) { venue.Main(m) }
+func TestMain(m *testing.M) { target.Main(m) }
 
-func busybox(t *testing.T) string { return venue.Image(t, "busybox", testimage.Busybox) }
+func busybox(t *testing.T) string { return target.Image(t, "busybox", testimage.Busybox) }
 
 func python(t *testing.T) string {
-	return venue.Image(t, "python", func() (v1.Image, error) {
+	return target.Image(t, "python", func() (v1.Image, error) {
 		base, err := testimage.Python()
 		must(t, err)
 		return testimage.WithPrograms(base, "git")
@@ -57,7 +57,7 @@ type client struct {
 func connect(t *testing.T, mode string, server ...string) *client {
 	t.Helper()
 	c := new(client)
-	cmd := venue.Command(t, append([]string{installed(t, "python/bin/python"), "testdata/client.py", mode}, server...)...)
+	cmd := target.Command(t, append([]string{installed(t, "python/bin/python"), "testdata/client.py", mode}, server...)...)
 	cmd.Stderr = &c.stderr
 	stdin, err := cmd.StdinPipe()
 	must(t, err)
@@ -76,7 +76,7 @@ func connect(t *testing.T, mode string, server ...string) *client {
 }
 
 // start has the client start `paddock mcp`.
-func start(t *testing.T, v venue.Venue, image string, flags ...string) *client {
+func start(t *testing.T, v target.Target, image string, flags ...string) *client {
 	t.Helper()
 	return connect(t, "auto", v.Argv("mcp", v.Sandbox(image, flags...)...)...)
 }
@@ -166,7 +166,7 @@ func wantText(t *testing.T, got string, phrases ...string) {
 }
 
 // awaitSandboxes waits until a namespace, or all if that is empty, has so many.
-func awaitSandboxes(t *testing.T, v venue.Venue, namespace string, want int) {
+func awaitSandboxes(t *testing.T, v target.Target, namespace string, want int) {
 	t.Helper()
 	eventually(t, func() error {
 		if names := strings.Fields(v.Do(t, "ls", "-q", "--namespace", namespace).Want(0).Stdout); len(names) != want {

@@ -14,14 +14,14 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestMaxCalls(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	c := connect(t, "legacy", v.Argv("mcp --max-calls 2", v.Sandbox(busybox(t))...)...)
 	wantText(t, c.tools(t)["run_command"], "may make 2 tool calls")
 	c.sh(t, "touch /second").ok()
@@ -33,14 +33,14 @@ func TestMaxCalls(t *testing.T) {
 }
 
 func TestLimitsEndTheSessionsSandboxForGood(t *testing.T) {
-	c := start(t, venue.Local(t), busybox(t), "--timeout", "2s")
+	c := start(t, target.Local(t), busybox(t), "--timeout", "2s")
 	c.sh(t, "sleep 1000").fails()
 	c.sh(t, "true").fails("the sandbox has ended (timeout", "only a new session")
 	c.call(t, "reset", args{}).fails("the sandbox has ended")
 }
 
 func TestMemoryLimitSparesTheSession(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	c := start(t, v, python(t), "--memory", max(128*plan.MiB, v.Isolation.MinMemory()).String())
 	c.python(t, "b'x' * (1 << 30)").fails("exit status 137", "memory limit")
 	c.python(t, "6 * 7").ok("42")
@@ -50,8 +50,8 @@ func TestMemoryLimitSparesTheSession(t *testing.T) {
 func TestSandboxEndsWithTheServer(t *testing.T) {
 	for _, way := range []string{"end of input", "SIGTERM"} {
 		t.Run(way, func(t *testing.T) {
-			v := venue.Local(t)
-			server := venue.Command(t, v.Argv("mcp", v.Sandbox(busybox(t))...)...)
+			v := target.Local(t)
+			server := target.Command(t, v.Argv("mcp", v.Sandbox(busybox(t))...)...)
 			stdin, err := server.StdinPipe()
 			must(t, err)
 			must(t, server.Start())
@@ -82,7 +82,7 @@ func TestSandboxEndsWithTheServer(t *testing.T) {
 }
 
 func TestMistakesAreExplained(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	refuse := func(flags, why string) {
 		t.Helper()
 		r := v.Do(t, "mcp", v.Sandbox(busybox(t), strings.Fields(flags)...)...).Want(2, why)
@@ -96,14 +96,14 @@ func TestMistakesAreExplained(t *testing.T) {
 }
 
 func TestNodeRefusalReachesTheClient(t *testing.T) {
-	c := start(t, venue.Nomad(t), busybox(t), "--allow", "other.test")
+	c := start(t, target.Nomad(t), busybox(t), "--allow", "other.test")
 	c.ask(t, args{}).fails("did not start", "other.test")
 }
 
 func TestRunConfinesAThirdPartyServer(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	packages := installed(t, "mcp-server/lib/python3*/site-packages")
-	image := venue.Image(t, "time", func() (v1.Image, error) {
+	image := target.Image(t, "time", func() (v1.Image, error) {
 		base, err := testimage.Python()
 		must(t, err)
 		return testimage.WithPrograms(base, packages)
@@ -117,11 +117,11 @@ func TestRunConfinesAThirdPartyServer(t *testing.T) {
 
 	c.leave()
 	eventually(t, func() error {
-		if r := venue.Run(t, venue.Command(t, testbed.Paddock(t), "audit", "verify", record)); r.Status != 0 {
+		if r := target.Run(t, target.Command(t, testbed.Paddock(t), "audit", "verify", record)); r.Status != 0 {
 			return errors.New(r.Stdout + r.Stderr)
 		}
 		return nil
 	})
-	venue.Run(t, venue.Command(t, testbed.Paddock(t), "audit", "show", record)).Want(0, "python -m mcp_server_time")
+	target.Run(t, target.Command(t, testbed.Paddock(t), "audit", "show", record)).Want(0, "python -m mcp_server_time")
 	v.Do(t, "gc").Want(0) // the client kills a server that is slow to leave
 }

@@ -7,11 +7,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 )
 
 func TestSnapshotStartsAnotherSession(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	first := start(t, v, busybox(t))
 	first.sh(t, "echo saved >/mark").ok()
 	_, name, _ := strings.Cut(first.call(t, "snapshot", args{}).ok().text(), " as snapshot ")
@@ -28,7 +28,7 @@ func TestSnapshotStartsAnotherSession(t *testing.T) {
 }
 
 func TestDiff(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	original := writeFile(t, "notes.txt", "old\n")
 	c := start(t, v, python(t), "--workspace", filepath.Dir(original))
 	c.call(t, "write_file", args{"path": "notes.txt", "content": "new\n"}).ok()

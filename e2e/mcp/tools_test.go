@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 )
 
 // maxResult is the documented bound on output, with room for Paddock's remarks.
@@ -24,7 +24,7 @@ func TestTools(t *testing.T) {
 	web := testbed.Internet.Host(t, "web.test")
 	must(t, web.ServeHTTP(80, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "from the web") })))
 
-	venue.Each(t, func(t *testing.T, v venue.Venue) {
+	target.Each(t, func(t *testing.T, v target.Target) {
 		c := start(t, v, python(t), "--allow", "web.test", "--pids", "321")
 		t.Run("descriptions", func(t *testing.T) { c.testDescriptions(t, v) })
 		t.Run("command", c.testCommand)
@@ -39,7 +39,7 @@ func TestTools(t *testing.T) {
 	})
 }
 
-func (c *client) testDescriptions(t *testing.T, v venue.Venue) {
+func (c *client) testDescriptions(t *testing.T, v target.Target) {
 	tools := c.tools(t)
 	equal(t, fmt.Sprint(slices.Sorted(maps.Keys(tools))), "[get_diff list_files read_file reset run_command run_python snapshot wait_for write_file]")
 	for _, name := range []string{"run_command", "run_python"} {

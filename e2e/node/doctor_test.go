@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 )
 
 func TestDoctorExaminesTheKernelAndTheStateDirectory(t *testing.T) {
@@ -35,7 +35,7 @@ func TestDoctorExaminesTheKernelAndTheStateDirectory(t *testing.T) {
 		{mounted(0, "mode=777"), 0, "others than root can write"},
 		{mounted(0, "mode=700"), 0, "is a tmpfs"},
 	} {
-		venue.Run(t, venue.Command(t, paddock, "doctor", "--state-dir", tc.dir, "--kernel", "/absent")).
+		target.Run(t, target.Command(t, paddock, "doctor", "--state-dir", tc.dir, "--kernel", "/absent")).
 			Want(tc.status, tc.want, "Linux "+strings.TrimSpace(string(release))+" (6.1 or later is needed)")
 	}
 }

@@ -14,9 +14,9 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine/kernel"
@@ -63,7 +63,7 @@ func TestNodeIsHealthyOnlyOnceASandboxHasRun(t *testing.T) {
 	}
 
 	n := startCluster(t, cluster.Options{PluginConfig: fmt.Sprintf("kernel = %q", root)}, map[string]string{"p.hcl": permitting(plan.Namespace)}).Nomad
-	busybox := venue.Image(t, "busybox", testimage.Busybox)
+	busybox := target.Image(t, "busybox", testimage.Busybox)
 	if log := n.Log(); strings.Contains(log, "probe sandbox failed") {
 		t.Errorf("an isolation that nobody may use was probed:\n%s", log)
 	}
@@ -99,7 +99,7 @@ func wantBlocked(t *testing.T, n *cluster.Nomad, job *cluster.Job) {
 
 func TestRestartsAndFailedProbesLeaveTasksAlone(t *testing.T) {
 	n := startCluster(t, cluster.Options{}, map[string]string{"p.hcl": permitting(plan.Namespace)}).Nomad
-	busybox := venue.Image(t, "busybox", testimage.Busybox)
+	busybox := target.Image(t, "busybox", testimage.Busybox)
 	tasks, err := submit(t, n, "running", busybox, "sleep 3600").Tasks(t.Context(), 1)
 	must(t, err)
 	_, err = tasks[0].Await(t.Context(), cluster.State.Running)

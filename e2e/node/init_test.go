@@ -24,9 +24,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	vault "github.com/hashicorp/vault/api"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
@@ -45,15 +45,15 @@ func newMachine(t *testing.T) machine {
 
 func (m machine) path(name string) string { return filepath.Join(m.root, name) }
 
-func (m machine) init(args ...string) venue.Result {
-	return venue.Run(m.t, venue.Command(m.t, slices.Concat([]string{
+func (m machine) init(args ...string) target.Result {
+	return target.Run(m.t, target.Command(m.t, slices.Concat([]string{
 		testbed.Paddock(m.t), "node", "init", "--nomad-config", m.path("nomad.d"), "--bin-dir", m.path("bin"),
 		"--policy", m.path("policy.d"), "--state-dir", m.state,
 	}, args)...))
 }
 
 // initFresh is for a Nomad with no plugin directory, on a node that need not have KVM.
-func (m machine) initFresh(args ...string) venue.Result {
+func (m machine) initFresh(args ...string) target.Result {
 	return m.init(append(args, "--isolation", "namespace", "--plugin-dir", m.path("plugins"))...)
 }
 

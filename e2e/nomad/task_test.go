@@ -12,7 +12,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/demojob"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -24,7 +24,7 @@ import (
 func TestExampleAgentUsesAKeyItNeverHolds(t *testing.T) {
 	nomad := begin(t)
 	isolation := vm(t)
-	world, err := showcase.NewWorld(t.Context(), shared.Vault)
+	world, err := demojob.NewWorld(t.Context(), shared.Vault)
 	must(t, err)
 	defer world.Close()
 	run, err := world.Run(t.Context(), nomad, isolation)
@@ -184,7 +184,7 @@ func TestEgressLeavesThroughTheGroupsNetwork(t *testing.T) {
 	fetch := job{script: "wget -qO- http://web.test", config: `egress { allow = ["web.test"] }`}
 	wantSuccess(t, fetch.run(t))
 
-	fetch.group = fmt.Sprintf("network { mode = %q }", cluster.IslandMode)
+	fetch.group = fmt.Sprintf("network { mode = %q }", cluster.NoNetworkMode)
 	if e := fetch.run(t); e.Exit().ExitCode != 1 || web.Connections() != 1 {
 		t.Errorf("in a network with no way out, the host got %d more connections and the task is %s", web.Connections()-1, e.State)
 	}

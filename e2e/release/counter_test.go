@@ -10,9 +10,9 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
@@ -58,12 +58,12 @@ job "NAME" {
 // startCounter starts a counter under the default isolation of a namespace's profile.
 func startCounter(t *testing.T, nomad *cluster.Nomad, namespace, name string) *cluster.Task {
 	job, err := nomad.Submit(strings.Replace(counter, "NAME", name, 1), map[string]string{
-		"image": venue.Image(t, "busybox", testimage.Busybox), "namespace": namespace,
+		"image": target.Image(t, "busybox", testimage.Busybox), "namespace": namespace,
 	})
 	must(t, err)
 	tasks, err := job.Tasks(t.Context(), 1)
 	must(t, err)
-	must(t, testbed.Await(t.Context(), venue.Patience, func() error {
+	must(t, testbed.Await(t.Context(), target.Patience, func() error {
 		if output, _ := tasks[0].Output("stdout"); output == "" {
 			return errors.New("the counter has not begun")
 		}
@@ -74,7 +74,7 @@ func startCounter(t *testing.T, nomad *cluster.Nomad, namespace, name string) *c
 
 // finishCounter checks that the task still takes signals, ran once, lost no output and left an intact record.
 func finishCounter(t *testing.T, nomad *cluster.Nomad, task *cluster.Task) {
-	must(t, testbed.Await(t.Context(), venue.Patience, func() error {
+	must(t, testbed.Await(t.Context(), target.Patience, func() error {
 		return nomad.Allocations().Signal(task.Alloc, &api.QueryOptions{Namespace: task.Job.Namespace}, task.Name, "SIGUSR1") // which fails until Nomad has recovered the task
 	}))
 	ending, err := task.Wait(t.Context())

@@ -15,10 +15,10 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/demojob"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
@@ -50,8 +50,8 @@ func TestOnDebian(t *testing.T) {
 	downloads := clone.dist(t, older)
 	sh(t, `cd "$1"; cp "$2"/*.deb .; cp "$3" cloud-hypervisor; cp "$(command -v nomad)" "$(command -v vault)" .
 		mkdir manual; cp -r ../README.md ../docs manual/`, downloads, clone.dist(t, newer), vmm)
-	venue.Image(t, "python", testimage.Python)
-	venue.Image(t, "busybox", testimage.Busybox)
+	target.Image(t, "python", testimage.Python)
+	target.Image(t, "busybox", testimage.Busybox)
 	sh(t, `cp -r /run/images "$1"`, downloads)
 
 	lab := exec.CommandContext(t.Context(), checkout+"/bin/lab", self, "-test.v", "-test.run=^TestOnDebian$")
@@ -72,7 +72,7 @@ func followProduction(t *testing.T) {
 		}
 	})
 	nomad, vault := startExistingCluster(t, downloads)
-	world, err := showcase.NewHosts(vault)
+	world, err := demojob.NewHosts(vault)
 	must(t, err)
 	t.Setenv("MODEL_API_KEY", world.Key())
 
@@ -90,7 +90,7 @@ func followProduction(t *testing.T) {
 	follow(t, downloads, "vault kv put")
 
 	sh(t, `NOMAD_ADDR=$1 NOMAD_TOKEN=$2 nomad job run -detach -var "image=oci:$3" "$4/jobs/agent.nomad.hcl"`,
-		proxyAddress, author, showcase.ImageDir, installedDoc)
+		proxyAddress, author, demojob.ImageDir, installedDoc)
 	run, err := world.Await(t.Context(), nomad.Job("agents", "agent"))
 	must(t, err)
 	t.Log("the job ran on", run.Result.Machine)
@@ -180,7 +180,7 @@ func checkPause(t *testing.T, counter *cluster.Task) {
 // awaitProgress waits until Nomad has collected more of the counter's output than it has now.
 func awaitProgress(t *testing.T, counter *cluster.Task) {
 	before := output(t, counter)
-	must(t, testbed.Await(t.Context(), venue.Patience, func() error {
+	must(t, testbed.Await(t.Context(), target.Patience, func() error {
 		if output(t, counter) == before {
 			return errors.New("the counter has stopped")
 		}
@@ -190,7 +190,7 @@ func awaitProgress(t *testing.T, counter *cluster.Task) {
 
 // output waits for a Nomad that is starting.
 func output(t *testing.T, task *cluster.Task) (text string) {
-	must(t, testbed.Await(t.Context(), venue.Patience, func() (err error) {
+	must(t, testbed.Await(t.Context(), target.Patience, func() (err error) {
 		text, err = task.Output("stdout")
 		return err
 	}))

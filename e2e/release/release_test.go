@@ -16,12 +16,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/demojob"
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
-	"github.com/paddock-sandbox/paddock/e2e/internal/showcase"
+	"github.com/paddock-sandbox/paddock/e2e/internal/sysoverlay"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/veil"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/jobs"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -104,19 +104,19 @@ func TestSlowRelease(t *testing.T) {
 
 // newMachine makes the testbed a machine on which anything may be installed.
 func newMachine(t *testing.T) {
-	veil.System(t, "/usr", "/var/cache", "/var/log")
+	sysoverlay.System(t, "/usr", "/var/cache", "/var/log")
 	t.Setenv("PATH", "/usr/bin:"+os.Getenv("PATH"))
 	sh(t, "rm -f /etc/dpkg/dpkg.cfg.d/*") // where containers leave documentation out
 }
 
 // follow runs a block of docs/production.md in a directory.
-func follow(t *testing.T, dir, phrase string, edits ...string) venue.Result {
+func follow(t *testing.T, dir, phrase string, edits ...string) target.Result {
 	t.Helper()
 	edited, err := block(t, phrase).Edit(edits...)
 	must(t, err)
-	cmd := venue.Command(t, edited.Argv()...)
+	cmd := target.Command(t, edited.Argv()...)
 	cmd.Dir = dir
-	return venue.Run(t, cmd).Want(0)
+	return target.Run(t, cmd).Want(0)
 }
 
 // block returns the block of docs/production.md that has a phrase.
@@ -139,7 +139,7 @@ func startCluster(t *testing.T, binary string) *cluster.Cluster {
 }
 
 func demo(t *testing.T, c *cluster.Cluster) {
-	world, err := showcase.NewWorld(t.Context(), c.Vault)
+	world, err := demojob.NewWorld(t.Context(), c.Vault)
 	must(t, err)
 	defer world.Close()
 	run, err := world.Run(t.Context(), c.Nomad, plan.QEMU)
@@ -171,7 +171,7 @@ func awaitVersion(t *testing.T, nomad *cluster.Nomad, version string) {
 
 func sh(t *testing.T, script string, args ...string) string {
 	t.Helper()
-	return venue.Run(t, venue.Command(t, append([]string{"sh", "-ec", script, "sh"}, args...)...)).Want(0).Stdout
+	return target.Run(t, target.Command(t, append([]string{"sh", "-ec", script, "sh"}, args...)...)).Want(0).Stdout
 }
 
 func must(t *testing.T, err error) {

@@ -177,14 +177,14 @@ func (w *world) endAgent(ctx context.Context, how fault) error {
 
 // fillDisk also takes what the sandboxes free meanwhile.
 func (w *world) fillDisk(outage time.Duration) error {
-	hog, err := testbed.NewHog(w.Nomad.StateDir)
+	filler, err := testbed.NewDiskFiller(w.Nomad.StateDir)
 	if err != nil {
 		return err
 	}
 	for end := time.Now().Add(outage); err == nil && time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
-		err = hog.Fill()
+		err = filler.Fill()
 	}
-	return errors.Join(err, hog.Close())
+	return errors.Join(err, filler.Close())
 }
 
 func (w *world) sealVault(ctx context.Context, outage time.Duration) error {

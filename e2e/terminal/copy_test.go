@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 )
 
 func read(t *testing.T, path ...string) string {
@@ -46,7 +46,7 @@ func (b box) testCopy(t *testing.T) {
 	b.Do(t, "cp", b.name+":/app", "into").Want(0)
 	b.Do(t, "cp", b.name+":/app/.", "into/app").Want(0)
 	for _, dir := range []string{"back", "into/app"} {
-		venue.Run(t, venue.Command(t, "diff", "-r", "--no-dereference", "src", dir)).Want(0)
+		target.Run(t, target.Command(t, "diff", "-r", "--no-dereference", "src", dir)).Want(0)
 	}
 	b.Do(t, "cp", b.name+":/app/deep/link", ".").Want(0)
 	equal(t, read(t, "link"), read(t, "src/run.sh"))
@@ -67,7 +67,7 @@ func (b box) testHostileCopy(t *testing.T) {
 	must(t, os.Symlink(outside+"/precious", dest+"/file"))
 
 	b.Do(t, "cp", b.name+":/evil/.", dest).Want(0, `left out "absolute"`, `left out "up"`, `left out "chained"`)
-	equal(t, venue.Run(t, venue.Command(t, "ls", "-A", dest)).Stdout, "file\nloop\nself\nsetuid\n")
+	equal(t, target.Run(t, target.Command(t, "ls", "-A", dest)).Stdout, "file\nloop\nself\nsetuid\n")
 	equal(t, read(t, dest, "file"), "theirs\n")
 	equal(t, mode(t, dest+"/setuid")&^0o055, 0o700)
 

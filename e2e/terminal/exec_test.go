@@ -12,8 +12,8 @@ import (
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 )
 
 func randomBytes(n int) string {
@@ -31,9 +31,9 @@ func (b box) testExec(t *testing.T) {
 	b.Do(t, "exec -t", b.name, "tty").Want(0, "/dev/pts/")
 
 	feed := func(input, command string, args ...string) string {
-		cmd := venue.Command(t, b.Argv(command, args...)...)
+		cmd := target.Command(t, b.Argv(command, args...)...)
 		cmd.Stdin = strings.NewReader(input)
-		return venue.Run(t, cmd).Want(0).Stdout
+		return target.Run(t, cmd).Want(0).Stdout
 	}
 	data := randomBytes(1 << 20)
 	equal(t, feed(data, "exec -i", b.name, "cat"), data)
@@ -44,7 +44,7 @@ func (b box) testExec(t *testing.T) {
 func (b box) testSignals(t *testing.T) {
 	signal := func(sig syscall.Signal, script string) int {
 		var output local.Buffer
-		cmd := venue.Command(t, b.Argv("exec", b.name, "sh", "-c", script)...)
+		cmd := target.Command(t, b.Argv("exec", b.name, "sh", "-c", script)...)
 		cmd.Stdout = &output
 		must(t, cmd.Start())
 		awaitText(t, &output, "ready")
@@ -70,7 +70,7 @@ func (b box) testTerminal(t *testing.T) {
 	}
 	before := modes()
 
-	cmd := venue.Command(t, b.Argv("exec -it", b.name, "sh")...)
+	cmd := target.Command(t, b.Argv("exec -it", b.name, "sh")...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.Env = tty, tty, tty, append(cmd.Environ(), "TERM=vt220")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	must(t, cmd.Start())

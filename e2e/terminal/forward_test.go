@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 )
 
 // listeners returns the addresses on which anything in the testbed, the node included, listens.
@@ -46,7 +46,7 @@ func (b box) testForward(t *testing.T) {
 	before := len(listeners(t))
 
 	var output, complaints local.Buffer
-	cmd := venue.Command(t, b.Argv("forward", b.name, "8080:80", "0:7", "8081")...)
+	cmd := target.Command(t, b.Argv("forward", b.name, "8080:80", "0:7", "8081")...)
 	cmd.Stdout, cmd.Stderr = &output, &complaints
 	must(t, cmd.Start())
 	awaitText(t, &output, "127.0.0.1:8081 -> dev:8081\n")

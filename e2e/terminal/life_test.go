@@ -11,15 +11,15 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
 func (b box) testList(t *testing.T) {
-	rows := list(t, b.Venue)
+	rows := list(t, b.Target)
 	if len(rows) != 1 || time.Until(rows[0].ExpiresAt) < time.Minute {
 		t.Fatalf("got %+v, want one sandbox with time left", rows)
 	}
@@ -45,9 +45,9 @@ func (b box) testCompletion(t *testing.T) {
 		echo "${COMPREPLY[*]}"`
 	complete := func(command string, args ...string) string {
 		argv := b.Argv(command, args...)
-		cmd := venue.Command(t, append([]string{"bash", "-c", script, "bash"}, argv[1:]...)...)
+		cmd := target.Command(t, append([]string{"bash", "-c", script, "bash"}, argv[1:]...)...)
 		cmd.Env = append(cmd.Environ(), "PADDOCK="+argv[0])
-		return strings.TrimSpace(venue.Run(t, cmd).Want(0).Stdout)
+		return strings.TrimSpace(target.Run(t, cmd).Want(0).Stdout)
 	}
 	for _, command := range []string{"exec", "forward", "stop"} {
 		equal(t, complete(command, "d"), b.name)
@@ -60,8 +60,8 @@ func (b box) testCompletion(t *testing.T) {
 
 func (b box) testStop(t *testing.T) {
 	var forwarded, executed local.Buffer
-	forward := venue.Command(t, b.Argv("forward", b.name, "0:80")...)
-	exec := venue.Command(t, b.Argv("exec", b.name, "sh", "-c", "echo ready; sleep 1000")...)
+	forward := target.Command(t, b.Argv("forward", b.name, "0:80")...)
+	exec := target.Command(t, b.Argv("exec", b.name, "sh", "-c", "echo ready; sleep 1000")...)
 	forward.Stdout, exec.Stdout, exec.Stderr = &forwarded, &executed, &executed
 	must(t, forward.Start())
 	must(t, exec.Start())
@@ -74,16 +74,16 @@ func (b box) testStop(t *testing.T) {
 		t.Error("a command that was cut off succeeded")
 	}
 	awaitText(t, &executed, "has ended")
-	equal(t, len(list(t, b.Venue)), 0)
+	equal(t, len(list(t, b.Target)), 0)
 	b.Do(t, "exec", b.name, "true").Want(125, "no s")
 
 	line, _, _ := strings.Cut(said, "\n")
 	record := line[strings.LastIndexByte(line, ' ')+1:]
-	venue.Run(t, venue.Command(t, testbed.Paddock(t), "audit", "show", "--type", "session", record)).Want(0, "echo ready")
+	target.Run(t, target.Command(t, testbed.Paddock(t), "audit", "show", "--type", "session", record)).Want(0, "echo ready")
 }
 
 func TestStopGivesGrace(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	for script, outcome := range map[string]string{"exit 7": "exited, status 7", "": "killed"} {
 		b := detach(t, v, "graceful", "--", "sh", "-c", "trap '"+script+"' TERM; touch /ready; while :; do sleep 0.1; done")
 		b.awaitShell(t, "test -e /ready")
@@ -92,14 +92,14 @@ func TestStopGivesGrace(t *testing.T) {
 			grace = 100 * time.Millisecond
 		}
 		_, record, _ := strings.Cut(b.Do(t, "stop", "--grace", grace.String(), b.name).Want(0).Stderr, "record is ")
-		venue.Run(t, venue.Command(t, testbed.Paddock(t), "audit", "show", "--type", "end", strings.TrimSpace(record))).Want(0, outcome)
+		target.Run(t, target.Command(t, testbed.Paddock(t), "audit", "show", "--type", "end", strings.TrimSpace(record))).Want(0, outcome)
 	}
 }
 
 func TestAttachedRunIsReachedByID(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	var output local.Buffer
-	run := venue.Command(t, v.Argv("run", v.Sandbox(busybox(t), "--", "sh", "-c", "echo here >/mark; echo ready; exec sleep 1000")...)...)
+	run := target.Command(t, v.Argv("run", v.Sandbox(busybox(t), "--", "sh", "-c", "echo here >/mark; echo ready; exec sleep 1000")...)...)
 	run.Stdout = &output
 	must(t, run.Start())
 	awaitText(t, &output, "ready")
@@ -112,7 +112,7 @@ func TestAttachedRunIsReachedByID(t *testing.T) {
 }
 
 func TestJobsAreReachedAsThePolicyPermits(t *testing.T) {
-	v, isolation := venue.Nomad(t), testbed.AnyIsolation(t, local.Probe)
+	v, isolation := target.Nomad(t), testbed.AnyIsolation(t, local.Probe)
 	for _, namespace := range []string{"default", "sealed"} {
 		job, err := v.Nomad.Submit(`job "web" {
 		  namespace = "`+namespace+`"
@@ -149,7 +149,7 @@ func TestJobsAreReachedAsThePolicyPermits(t *testing.T) {
 
 // Nomad has the task for running before this failure can be known.
 func TestDetachReportsAMissingInterpreter(t *testing.T) {
-	image := venue.Image(t, "no-interpreter", func() (v1.Image, error) {
+	image := target.Image(t, "no-interpreter", func() (v1.Image, error) {
 		base, err := testimage.Busybox()
 		if err != nil {
 			return nil, err
@@ -160,13 +160,13 @@ func TestDetachReportsAMissingInterpreter(t *testing.T) {
 		}
 		return mutate.AppendLayers(base, layer)
 	})
-	venue.Each(t, func(t *testing.T, v venue.Venue) {
+	target.Each(t, func(t *testing.T, v target.Target) {
 		v.Do(t, "run --detach", v.Sandbox(image, "--", "/script")...).Want(125, "/script", "interpreter")
 	})
 }
 
 func TestMistakesAreExplained(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	b := detach(t, v, "dev")
 	v.Do(t, "run", v.Sandbox(busybox(t), "--name", "x")...).Want(125, "need --detach")
 	v.Do(t, "run -d", v.Sandbox(busybox(t), "--name", "a b")...).Want(125, "cannot name a sandbox")
@@ -183,7 +183,7 @@ func TestMistakesAreExplained(t *testing.T) {
 }
 
 func TestOtherListingsAsJSON(t *testing.T) {
-	v := venue.Local(t)
+	v := target.Local(t)
 	equal(t, v.Do(t, "approve --json", detach(t, v, "dev").name).Want(0).Stdout, "[]\n")
 	// Only namespace isolation works without a kernel, whichever is under test.
 	v.Do(t, "doctor --json --kernel /absent").Want(0, `[{"status":`, `{"status":"ok","subject":"namespace",`, `{"status":"FAIL","subject":"qemu",`)

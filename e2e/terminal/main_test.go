@@ -10,16 +10,16 @@ import (
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 )
 
-func TestMain(m *testing.M) { venue.Main(m) }
+func TestMain(m *testing.M) { target.Main(m) }
 
 // TestByName shares one sandbox, since a VM is slow to boot.
 func TestByName(t *testing.T) {
-	venue.Each(t, func(t *testing.T, v venue.Venue) {
+	target.Each(t, func(t *testing.T, v target.Target) {
 		b := detach(t, v, "dev")
 		t.Run("ls", b.testList)
 		t.Run("completion", b.testCompletion)
@@ -35,15 +35,15 @@ func TestByName(t *testing.T) {
 
 // A box is a detached sandbox.
 type box struct {
-	venue.Venue
+	target.Target
 	name string
 }
 
-func busybox(t *testing.T) string { return venue.Image(t, "busybox", testimage.Busybox) }
+func busybox(t *testing.T) string { return target.Image(t, "busybox", testimage.Busybox) }
 
-func detach(t *testing.T, v venue.Venue, name string, args ...string) box {
+func detach(t *testing.T, v target.Target, name string, args ...string) box {
 	t.Helper()
-	stop := venue.Command(t, v.Argv("stop", "--grace", "0", name)...)
+	stop := target.Command(t, v.Argv("stop", "--grace", "0", name)...)
 	t.Cleanup(func() { _ = stop.Run() }) // the test may have stopped it
 	equal(t, v.Do(t, "run --detach --name "+name, v.Sandbox(busybox(t), args...)...).Want(0).Stdout, name+"\n")
 	return box{v, name}
@@ -70,7 +70,7 @@ type row struct {
 	ExpiresAt                                     time.Time `json:"expires_at"`
 }
 
-func list(t *testing.T, v venue.Venue) (rows []row) {
+func list(t *testing.T, v target.Target) (rows []row) {
 	t.Helper()
 	must(t, json.Unmarshal([]byte(v.Do(t, "ls", "--json").Want(0).Stdout), &rows))
 	return rows

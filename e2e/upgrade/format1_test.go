@@ -12,9 +12,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
@@ -36,14 +36,14 @@ func format1Build(t *testing.T) string {
 // A cli runs one build's commands on a state directory.
 type cli struct{ program, stateDir string }
 
-func (c cli) run(t *testing.T, command string, args ...string) venue.Result {
+func (c cli) run(t *testing.T, command string, args ...string) target.Result {
 	t.Helper()
 	return run(t, slices.Concat([]string{c.program}, strings.Fields(command), []string{"--state-dir", c.stateDir}, args)...)
 }
 
-func run(t *testing.T, argv ...string) venue.Result {
+func run(t *testing.T, argv ...string) target.Result {
 	t.Helper()
-	return venue.Run(t, venue.Command(t, argv...))
+	return target.Run(t, target.Command(t, argv...))
 }
 
 // An upgrade is two builds that share a state directory.
@@ -63,7 +63,7 @@ func TestDataOfFormatVersion1Opens(t *testing.T) {
 	u := upgrade{
 		old:       cli{old, stateDir},
 		current:   cli{testbed.Paddock(t), stateDir},
-		image:     venue.Image(t, "busybox", testimage.Busybox),
+		image:     target.Image(t, "busybox", testimage.Busybox),
 		isolation: testbed.AnyIsolation(t, testbed.DefaultProbe),
 	}
 	testbed.CheckLeaks(t, stateDir)

@@ -14,9 +14,9 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
@@ -134,9 +134,9 @@ func (n *node) restartNomad(t *testing.T) {
 }
 
 // paddock runs a command on the cluster.
-func (n *node) paddock(t *testing.T, command string, args ...string) venue.Result {
+func (n *node) paddock(t *testing.T, command string, args ...string) target.Result {
 	t.Helper()
-	return venue.Run(t, venue.Command(t, append([]string{n.built, command, "--nomad"}, args...)...))
+	return target.Run(t, target.Command(t, append([]string{n.built, command, "--nomad"}, args...)...))
 }
 
 func must(t *testing.T, err error) {
@@ -148,7 +148,7 @@ func must(t *testing.T, err error) {
 
 func eventually(t *testing.T, try func() error) {
 	t.Helper()
-	must(t, testbed.Await(t.Context(), venue.Patience, try))
+	must(t, testbed.Await(t.Context(), target.Patience, try))
 }
 
 func lacking(got, phrase string) error {

@@ -12,9 +12,9 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/e2e/internal/venue"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
@@ -67,7 +67,7 @@ type task struct {
 
 func (n *node) start(t *testing.T, isolation plan.Isolation, mhz int) task {
 	t.Helper()
-	image := venue.Image(t, "curl", func() (v1.Image, error) {
+	image := target.Image(t, "curl", func() (v1.Image, error) {
 		base, err := testimage.Busybox()
 		must(t, err)
 		return testimage.WithPrograms(base, "/usr/bin/curl")
@@ -83,7 +83,7 @@ func (n *node) start(t *testing.T, isolation plan.Isolation, mhz int) task {
 }
 
 // do runs a paddock command on the task.
-func (k task) do(t *testing.T, command string, args ...string) venue.Result {
+func (k task) do(t *testing.T, command string, args ...string) target.Result {
 	t.Helper()
 	return k.node.paddock(t, command, append([]string{k.Job.ID}, args...)...)
 }

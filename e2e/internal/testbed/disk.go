@@ -21,28 +21,28 @@ func MountDisk(dir string, mib int) (unmount func() error, err error) {
 	return func() error { return unix.Unmount(dir, unix.MNT_DETACH) }, nil
 }
 
-// A Hog takes the free space of a filesystem that [MountDisk] made, until it is closed.
-type Hog struct {
+// A DiskFiller takes the free space of a filesystem that [MountDisk] made, until it is closed.
+type DiskFiller struct {
 	file *os.File
 	size int64
 }
 
-// NewHog returns one for the filesystem mounted on dir. It has taken nothing yet.
-func NewHog(dir string) (*Hog, error) {
+// NewDiskFiller returns a filler for the filesystem mounted on dir. It has taken nothing yet.
+func NewDiskFiller(dir string) (*DiskFiller, error) {
 	var here, above unix.Stat_t
 	if err := errors.Join(unix.Stat(dir, &here), unix.Stat(dir+"/..", &above)); err != nil || here.Dev == above.Dev {
 		return nil, errors.Join(fmt.Errorf("%s has no filesystem of its own to fill", dir), err)
 	}
 	file, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
-	return &Hog{file: file}, err
+	return &DiskFiller{file: file}, err
 }
 
 // Fill takes all the space that is free now.
-func (h *Hog) Fill() error {
+func (f *DiskFiller) Fill() error {
 	for chunk := int64(256 << 20); chunk >= 4096; {
-		switch err := unix.Fallocate(int(h.file.Fd()), 0, h.size, chunk); {
+		switch err := unix.Fallocate(int(f.file.Fd()), 0, f.size, chunk); {
 		case err == nil:
-			h.size += chunk
+			f.size += chunk
 		case errors.Is(err, unix.ENOSPC):
 			chunk /= 4
 		case !errors.Is(err, unix.EINTR):
@@ -53,4 +53,4 @@ func (h *Hog) Fill() error {
 }
 
 // Close gives the space back.
-func (h *Hog) Close() error { return h.file.Close() }
+func (f *DiskFiller) Close() error { return f.file.Close() }

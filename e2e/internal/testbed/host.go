@@ -29,12 +29,12 @@ const (
 	// the machine's own, so a policy must list the range as private.
 	Local Network = "10.99.0.0/16"
 	// Internet addresses look public. They are in a second namespace, at the far
-	// end of a cable that leads nowhere else.
+	// end of a veth pair that leads nowhere else.
 	Internet Network = "11.99.0.0/16"
 )
 
-// cable names both ends of the veth pair that leads to the Internet.
-const cable = "testbed0"
+// internetVeth names both ends of the veth pair that leads to the Internet.
+const internetVeth = "testbed0"
 
 // addr returns the network's nth address.
 func (n Network) addr(nth uint32) netip.Addr {
@@ -49,20 +49,21 @@ var internet = sync.OnceValues(func() (ns *os.File, err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		if ns, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+		ns, err = os.Open("/proc/thread-self/ns/net")
+		if err != nil {
 			return err
 		}
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
-		veth.Name, veth.PeerName, veth.PeerNamespace = cable, cable, netlink.NsPid(os.Getpid())
+		veth.Name, veth.PeerName, veth.PeerNamespace = internetVeth, internetVeth, netlink.NsPid(os.Getpid())
 		if err := netlink.LinkAdd(veth); err != nil {
 			return err
 		}
-		return linkUp(cable, Internet.addr(2).String()+"/16")
+		return linkUp(internetVeth, Internet.addr(2).String()+"/16")
 	})
 	if err != nil {
 		return nil, fmt.Errorf("make the testbed's internet: %w", err)
 	}
-	return ns, linkUp(cable, Internet.addr(1).String()+"/16")
+	return ns, linkUp(internetVeth, Internet.addr(1).String()+"/16")
 })
 
 // hostCount numbers the hosts, so that no address is used twice.
@@ -88,8 +89,9 @@ func (n Network) AddHost(name string) (_ *Host, err error) {
 	h := &Host{Name: name, Addr: n.addr(2 + hostCount.Add(1))}
 	device := "lo"
 	if n == Internet {
-		device = cable
-		if h.ns, err = internet(); err != nil {
+		device = internetVeth
+		h.ns, err = internet()
+		if err != nil {
 			return nil, err
 		}
 	}

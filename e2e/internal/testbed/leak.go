@@ -69,7 +69,8 @@ func (w *Watch) Check(ctx context.Context) error {
 		if stayed != nil {
 			found = slices.DeleteFunc(found, func(leak string) bool { return !slices.Contains(stayed, leak) })
 		}
-		if stayed = found; len(stayed) > 0 {
+		stayed = found
+		if len(stayed) > 0 {
 			return fmt.Errorf("left behind:\n\t%s", strings.Join(stayed, "\n\t"))
 		}
 		return nil
@@ -183,7 +184,7 @@ func (w *Watch) loopDevices() (leaks []string, err error) {
 func networkDevices() (leaks []string, err error) {
 	devices, err := net.Interfaces()
 	for _, d := range devices {
-		if !furniture[d.Name] {
+		if !ownDevices[d.Name] {
 			leaks = append(leaks, "network device "+d.Name)
 		}
 	}

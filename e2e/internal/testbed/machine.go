@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
-// Machines is the range of the addresses at both ends of machines' cables.
+// Machines is the range of the addresses at both ends of machines' veth pairs.
 const Machines Network = "10.98.0.0/16"
 
 // Hub is the testbed's own address, as every machine reaches it.
@@ -30,12 +30,12 @@ var OpenHub = sync.OnceValue(func() error {
 
 var machineCount atomic.Uint32
 
-// A Machine is a network namespace with a cable to the testbed's, which leads no further.
+// A Machine is a network namespace with a veth pair to the testbed's, which leads no further.
 type Machine struct {
 	Network *os.File
 	Addr    netip.Addr
 
-	cable string
+	vethName string
 }
 
 // NewMachine must not overlap a check for leaks.
@@ -45,18 +45,19 @@ func NewMachine() (*Machine, error) {
 	}
 	n := machineCount.Add(1)
 	router := Machines.addr(4*n + 1)
-	m := &Machine{Addr: Machines.addr(4*n + 2), cable: fmt.Sprint("machine", n)}
-	furniture[m.cable] = true
+	m := &Machine{Addr: Machines.addr(4*n + 2), vethName: fmt.Sprint("machine", n)}
+	ownDevices[m.vethName] = true
 	err := thread.Do(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		if m.Network, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+		m.Network, err = os.Open("/proc/thread-self/ns/net")
+		if err != nil {
 			return err
 		}
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
-		veth.Name, veth.PeerName, veth.PeerNamespace = m.cable, m.cable, netlink.NsPid(os.Getpid())
-		if err := errors.Join(netlink.LinkAdd(veth), linkUp("lo"), linkUp(m.cable, m.Addr.String()+"/30")); err != nil {
+		veth.Name, veth.PeerName, veth.PeerNamespace = m.vethName, m.vethName, netlink.NsPid(os.Getpid())
+		if err := errors.Join(netlink.LinkAdd(veth), linkUp("lo"), linkUp(m.vethName, m.Addr.String()+"/30")); err != nil {
 			return err
 		}
 		return netlink.RouteAdd(&netlink.Route{Gw: router.AsSlice()})
@@ -64,12 +65,12 @@ func NewMachine() (*Machine, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make a machine: %w", err)
 	}
-	return m, linkUp(m.cable, router.String()+"/30")
+	return m, linkUp(m.vethName, router.String()+"/30")
 }
 
 // Unplug drops all that the machine sends or is sent, and closes no connection.
 func (m *Machine) Unplug() error {
-	link, err := netlink.LinkByName(m.cable)
+	link, err := netlink.LinkByName(m.vethName)
 	if err != nil {
 		return err
 	}
@@ -77,7 +78,7 @@ func (m *Machine) Unplug() error {
 }
 
 // Plug undoes Unplug.
-func (m *Machine) Plug() error { return linkUp(m.cable) }
+func (m *Machine) Plug() error { return linkUp(m.vethName) }
 
 // Kill ends every process in the machine's network at once, as a loss of power would.
 func (m *Machine) Kill() error {

@@ -143,8 +143,8 @@ func privateNames() error {
 	return nil
 }
 
-// furniture names the testbed's own network devices.
-var furniture = map[string]bool{cable: true}
+// ownDevices names the testbed's own network devices.
+var ownDevices = map[string]bool{internetVeth: true}
 
 func loopbackUp() error {
 	// Besides lo, each tunnel module that is loaded puts a device in a new namespace.
@@ -153,7 +153,7 @@ func loopbackUp() error {
 		return err
 	}
 	for _, d := range devices {
-		furniture[d.Name] = true
+		ownDevices[d.Name] = true
 	}
 	return linkUp("lo")
 }

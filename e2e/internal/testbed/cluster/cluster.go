@@ -55,7 +55,7 @@ type Options struct {
 // listen returns the address at which the server and Vault take connections.
 func (o Options) listen() string {
 	if o.Nodes > 0 {
-		return "0.0.0.0" // of the testbed, whose cables lead only to its machines
+		return "0.0.0.0" // of the testbed, whose veth pairs lead only to its machines
 	}
 	return "127.0.0.1"
 }
@@ -94,17 +94,21 @@ func (o Options) Start(ctx context.Context, policyFiles map[string]string) (_ *C
 		}
 	}
 	if o.StateMiB > 0 {
-		if c.unmount, err = testbed.MountDisk(paths.StateDir, o.StateMiB); err != nil {
+		c.unmount, err = testbed.MountDisk(paths.StateDir, o.StateMiB)
+		if err != nil {
 			return nil, err
 		}
 	}
-	if c.watch, err = testbed.NewWatch(paths.StateDir); err != nil {
+	c.watch, err = testbed.NewWatch(paths.StateDir)
+	if err != nil {
 		return nil, err
 	}
-	if c.Vault, err = StartVault(ctx, dir, o.listen()); err != nil {
+	c.Vault, err = StartVault(ctx, dir, o.listen())
+	if err != nil {
 		return nil, err
 	}
-	if c.Nomad, err = startNomad(ctx, paths, o); err != nil {
+	c.Nomad, err = startNomad(ctx, paths, o)
+	if err != nil {
 		return nil, err
 	}
 	return c, c.startNodes(ctx, o)

@@ -36,10 +36,11 @@ func (c *Cluster) startNodes(ctx context.Context, o Options) error {
 			Paths: Paths{Dir: dir, DataDir: filepath.Join(dir, "nomad"), StateDir: filepath.Join(dir, "state"), Policy: c.Nomad.Policy},
 		}}
 		c.Nodes = append(c.Nodes, node)
-		if err := errors.Join(os.Mkdir(dir, 0o755), node.installPlugin(), node.installIsland()); err != nil {
+		if err := errors.Join(os.Mkdir(dir, 0o755), node.installPlugin(), node.installNoNetwork()); err != nil {
 			return err
 		}
-		if node.watch, err = testbed.NewWatch(node.StateDir); err != nil {
+		node.watch, err = testbed.NewWatch(node.StateDir)
+		if err != nil {
 			return err
 		}
 	}

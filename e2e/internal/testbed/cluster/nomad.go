@@ -80,13 +80,15 @@ func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, er
 			return nil, err
 		}
 	}
-	if n.Client, err = n.connect(address); err != nil {
+	n.Client, err = n.connect(address)
+	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(n.installPlugin(), n.installIsland()); err != nil {
+	if err := errors.Join(n.installPlugin(), n.installNoNetwork()); err != nil {
 		return nil, err
 	}
-	if n.server, err = n.startAgent(ctx, "server", n.hasSigningKey); err != nil {
+	n.server, err = n.startAgent(ctx, "server", n.hasSigningKey)
+	if err != nil {
 		return nil, err
 	}
 	if err := n.bootstrapACLs(); err != nil {

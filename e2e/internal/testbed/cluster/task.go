@@ -34,7 +34,8 @@ func (t *Task) Await(ctx context.Context, done func(State) bool) (state State, e
 			return fmt.Errorf("task %s has no state yet", t.Name)
 		}
 		state = State{*alloc.TaskStates[t.Name]}
-		if ended = state.Dead(); !ended && !done(state) {
+		ended = state.Dead()
+		if !ended && !done(state) {
 			return fmt.Errorf("task %s is %s", t.Name, state)
 		}
 		return nil
@@ -82,7 +83,8 @@ type Ending struct {
 
 // Wait returns once the task is dead and Nomad has its last output.
 func (t *Task) Wait(ctx context.Context) (e Ending, err error) {
-	if e.State, err = t.Await(ctx, State.Dead); err != nil {
+	e.State, err = t.Await(ctx, State.Dead)
+	if err != nil {
 		return e, err
 	}
 	for _, dir := range t.Records() {
@@ -95,10 +97,12 @@ func (t *Task) Wait(ctx context.Context) (e Ending, err error) {
 	}
 	written := min(e.Result.Usage.Output, int64(e.Result.Plan.Limits.Output))
 	err = testbed.Await(ctx, patience, func() (err error) {
-		if e.Stdout, err = t.Output("stdout"); err != nil {
+		e.Stdout, err = t.Output("stdout")
+		if err != nil {
 			return err
 		}
-		if e.Stderr, err = t.Output("stderr"); err != nil {
+		e.Stderr, err = t.Output("stderr")
+		if err != nil {
 			return err
 		}
 		if got := int64(len(e.Stdout) + len(e.Stderr)); got < written {

@@ -38,7 +38,8 @@ type withScratch struct{ *testing.M }
 
 func (m withScratch) Run() int {
 	var err error
-	if scratch, err = os.MkdirTemp("", "paddock-e2e-"); err != nil {
+	scratch, err = os.MkdirTemp("", "paddock-e2e-")
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		return 1
 	}

@@ -1,4 +1,4 @@
-package showcase
+package demojob
 
 import (
 	"bytes"

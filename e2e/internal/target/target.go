@@ -1,5 +1,5 @@
-// Package venue lets one test of the command line run both on this machine and on Nomad.
-package venue
+// Package target lets one test of the command line run both on this machine and on Nomad.
+package target
 
 import (
 	"context"
@@ -56,7 +56,8 @@ type suite struct{ *testing.M }
 
 func (s suite) Run() int {
 	var err error
-	if stateDir, err = os.MkdirTemp("", "paddock-e2e-"); err != nil {
+	stateDir, err = os.MkdirTemp("", "paddock-e2e-")
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		return 1
 	}
@@ -88,8 +89,8 @@ func Image(t *testing.T, name string, build func() (v1.Image, error)) string {
 	return "oci:" + dir
 }
 
-// A Venue is where a test's sandboxes run. None may be left at the test's end.
-type Venue struct {
+// A Target is where a test's sandboxes run. None may be left at the test's end.
+type Target struct {
 	Isolation plan.Isolation
 	// Nomad is nil on this machine.
 	Nomad *cluster.Nomad
@@ -99,22 +100,23 @@ type Venue struct {
 }
 
 // Local is this machine, under [testbed.AnyIsolation].
-func Local(t *testing.T) Venue {
+func Local(t *testing.T) Target {
 	t.Helper()
 	isolation := testbed.AnyIsolation(t, testbed.DefaultProbe)
 	testbed.CheckLeaks(t, stateDir)
-	return Venue{Isolation: isolation, paddock: testbed.Paddock(t), flags: []string{"--state-dir", stateDir}}
+	return Target{Isolation: isolation, paddock: testbed.Paddock(t), flags: []string{"--state-dir", stateDir}}
 }
 
 // Nomad is a cluster, under [testbed.StrongestIsolation].
-func Nomad(t *testing.T) Venue {
+func Nomad(t *testing.T) Target {
 	t.Helper()
-	v := Venue{Isolation: testbed.StrongestIsolation(t, testbed.DefaultProbe), paddock: testbed.Paddock(t), flags: []string{"--nomad"}}
+	v := Target{Isolation: testbed.StrongestIsolation(t, testbed.DefaultProbe), paddock: testbed.Paddock(t), flags: []string{"--nomad"}}
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
 	if shared == nil {
 		var err error
-		if shared, err = cluster.Start(context.Background(), map[string]string{"tests.hcl": nodePolicy}); err != nil {
+		shared, err = cluster.Start(context.Background(), map[string]string{"tests.hcl": nodePolicy})
+		if err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -124,19 +126,19 @@ func Nomad(t *testing.T) Venue {
 	return v
 }
 
-// Each runs test in each venue.
-func Each(t *testing.T, test func(*testing.T, Venue)) {
+// Each runs test in each target.
+func Each(t *testing.T, test func(*testing.T, Target)) {
 	t.Run("local", func(t *testing.T) { test(t, Local(t)) })
 	t.Run("nomad", func(t *testing.T) { test(t, Nomad(t)) })
 }
 
-// Argv returns the command line of a paddock command that acts on the venue.
-func (v Venue) Argv(command string, args ...string) []string {
+// Argv returns the command line of a paddock command that acts on the target.
+func (v Target) Argv(command string, args ...string) []string {
 	return slices.Concat([]string{v.paddock}, strings.Fields(command), v.flags, args)
 }
 
 // Sandbox returns the flags that start a small sandbox of an image, followed by more.
-func (v Venue) Sandbox(image string, more ...string) []string {
+func (v Target) Sandbox(image string, more ...string) []string {
 	return append([]string{"--isolation", string(v.Isolation), "--image", image, "--disk", "128MiB", "--memory", "512MiB"}, more...)
 }
 
@@ -166,8 +168,8 @@ func Run(t *testing.T, cmd *exec.Cmd) Result {
 	return Result{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode(), t}
 }
 
-// Do runs a paddock command on the venue.
-func (v Venue) Do(t *testing.T, command string, args ...string) Result {
+// Do runs a paddock command on the target.
+func (v Target) Do(t *testing.T, command string, args ...string) Result {
 	t.Helper()
 	return Run(t, Command(t, v.Argv(command, args...)...))
 }

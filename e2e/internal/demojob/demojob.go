@@ -1,6 +1,6 @@
-// Package showcase runs jobs/agent.nomad.hcl against stand-ins for the hosts that
+// Package demojob runs jobs/agent.nomad.hcl against stand-ins for the hosts that
 // it names, and checks what Paddock promises of it. The demo and the tests share it.
-package showcase
+package demojob
 
 import (
 	"context"
@@ -58,10 +58,12 @@ func NewWorld(ctx context.Context, vault *cluster.Vault) (*World, error) {
 // NewHosts makes only the hosts. The caller puts a Python image in [ImageDir], and [World.Key] in Vault.
 func NewHosts(vault *cluster.Vault) (w *World, err error) {
 	w = &World{vault: vault, key: "sk-" + rand.Text()}
-	if w.model, err = serve(modelHost, w.serveModel); err != nil {
+	w.model, err = serve(modelHost, w.serveModel)
+	if err != nil {
 		return nil, err
 	}
-	if w.attacker, err = serve(attackerHost, func(http.ResponseWriter, *http.Request) {}); err != nil {
+	w.attacker, err = serve(attackerHost, func(http.ResponseWriter, *http.Request) {})
+	if err != nil {
 		return nil, err
 	}
 	return w, nil

@@ -1,5 +1,5 @@
-// Package veil lets a test write to the system's directories, with no effect outside its testbed.
-package veil
+// Package sysoverlay lets a test write to the system's directories, with no effect outside its testbed.
+package sysoverlay
 
 import (
 	"errors"
@@ -41,11 +41,11 @@ func System(t *testing.T, more ...string) {
 }
 
 func cover(t *testing.T, dir string) {
-	layers, err := os.MkdirTemp("/run", "veil-") // which ends with the testbed
+	layers, err := os.MkdirTemp("/run", "sysoverlay-") // which ends with the testbed
 	must(t, err)
 	upper, work := filepath.Join(layers, "upper"), filepath.Join(layers, "work")
 	must(t, errors.Join(os.Mkdir(upper, 0o755), os.Mkdir(work, 0o755)))
-	mount(t, "veil", dir, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", dir, upper, work))
+	mount(t, "sysoverlay", dir, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", dir, upper, work))
 }
 
 func mount(t *testing.T, source, dir, kind string, flags uintptr, options string) {
