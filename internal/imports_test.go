@@ -18,7 +18,7 @@ const module = "github.com/paddock-sandbox/paddock/"
 // is below them, and a package belongs to the one that names it most closely. It may
 // import from its own directory and from lower layers.
 var layers = [][]string{
-	{"cmd", "e2e", "tools"},
+	{"cmd", "e2e", "tools", "internal/formats"},
 	{"driver", "internal/app"},
 	{"internal/client"},
 	{"internal/node"},

@@ -130,7 +130,8 @@ func dialledListener(path string) (conn, listener *os.File, err error) {
 		return nil, nil, err
 	}
 	defer c.Close()
-	if conn, err = c.File(); err != nil {
+	conn, err = c.File()
+	if err != nil {
 		return nil, nil, err
 	}
 	listener, err = l.File()

@@ -113,7 +113,8 @@ func TestTwentyPullsAndTheFirstIsCancelled(t *testing.T) {
 			seen := sync.OnceFunc(waiting.Done)
 			defer seen()
 			img, err := s.Pull(t.Context(), slow.ref, func(p Progress) {
-				if last = p; p.Bytes > 0 { // it sees how far the first has come
+				last = p
+				if p.Bytes > 0 { // it sees how far the first has come
 					seen()
 				}
 			})

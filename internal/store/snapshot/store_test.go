@@ -124,7 +124,8 @@ func TestKilledWriterLeavesNothing(t *testing.T) {
 	if dir := os.Getenv(dirVariable); dir != "" {
 		d, err := draft(t, NewStore(dir), "a", roomy)
 		must(t, err)
-		if d.Digest = d.digest(); os.Getenv(stepVariable) == "manifest" {
+		d.Digest = d.digest()
+		if os.Getenv(stepVariable) == "manifest" {
 			must(t, d.writeManifest())
 		}
 		must(t, syscall.Kill(os.Getpid(), syscall.SIGKILL))

@@ -15,7 +15,8 @@ func TestLeasedIDsDoNotOverlap(t *testing.T) {
 			t.Fatal(err)
 		}
 		defer ids.Close()
-		if leases[i] = ids; ids.Gateway < ids.Machine+UserNamespaceSize {
+		leases[i] = ids
+		if ids.Gateway < ids.Machine+UserNamespaceSize {
 			t.Errorf("the gateway's ID is among the workload's: %+v", ids)
 		}
 	}

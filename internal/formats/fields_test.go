@@ -1,4 +1,4 @@
-package versioned_test
+package formats_test
 
 import (
 	"encoding/json"

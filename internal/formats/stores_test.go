@@ -1,4 +1,5 @@
-package versioned_test
+// Package formats_test checks that what earlier releases stored still opens. See docs/formats.md.
+package formats_test
 
 import (
 	"bytes"
