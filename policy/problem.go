@@ -81,7 +81,7 @@ func (at location) withValue(value string) location {
 	return at
 }
 
-// each yields the elements of the list at at, each with its own location.
+// each yields the elements of the list at a location, each with its own location.
 func each[T any](at location, items []T) iter.Seq2[location, T] {
 	return func(yield func(location, T) bool) {
 		if len(items) > maxListLength {

@@ -83,7 +83,10 @@ func claimsOf(jwt string) (claims map[string]any, err error) {
 		return nil, errMalformed
 	}
 	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
-	if err != nil || json.Unmarshal(payload, &claims) != nil {
+	if err != nil {
+		return nil, errMalformed
+	}
+	if err := json.Unmarshal(payload, &claims); err != nil {
 		return nil, errMalformed
 	}
 	return claims, nil

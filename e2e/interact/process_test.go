@@ -161,7 +161,7 @@ func (b box) testEndings(t *testing.T) {
 	refused(t, b.Signal(t.Context(), which, syscall.SIGTERM), wire.NotFound, "has ended")
 
 	tied, timed := script("sleep 1d"), script("sleep 1d")
-	tied.Tied, timed.Timeout = true, 100*time.Millisecond
+	tied.KillOnDisconnect, timed.Timeout = true, 100*time.Millisecond
 	for _, c := range []interact.Command{tied, timed} {
 		_, exit := b.finish(t, b.leave(t, c))
 		equal(t, exit, process.Killed(int(syscall.SIGKILL)))

@@ -60,15 +60,15 @@ type Info struct {
 	NodePool  string            `json:"node_pool,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
 	CreatedAt time.Time         `json:"created_at"`
-	// Managed is whether a client started it, and not `paddock run` or somebody's job.
-	Managed bool `json:"managed"`
+	// StartedByClient is true if [Client.Start] started it, and false for `paddock run` or somebody's job.
+	StartedByClient bool `json:"managed"`
 }
 
 // ref is what Find takes for this sandbox and no other.
 func (i Info) ref() string { return strings.TrimSuffix(i.ID+"/"+i.Task, "/") }
 
-// A Backend is a place where sandboxes run. Its methods do the work of those of [Client]
-// and [Sandbox] with the same names.
+// A Backend is a place where sandboxes run. [Client] and [Sandbox] use it to start, find,
+// reach and remove them, and ask a sandbox's supervisor for everything else.
 type Backend interface {
 	// Start gets a spec whose name and namespace are set.
 	Start(ctx context.Context, spec Spec) (Info, error)
@@ -78,7 +78,7 @@ type Backend interface {
 	// Dial returns a new connection to the supervisor, which outlives ctx.
 	Dial(ctx context.Context, box Info) (*wire.Client, error)
 	Stop(ctx context.Context, box Info, req control.StopRequest) error
-	// Purge deletes the job or the records of a managed sandbox that has ended.
+	// Purge deletes the job or the records of an ended sandbox that a client started.
 	Purge(ctx context.Context, box Info) error
 	Record(ctx context.Context, box Info) (*Record, error)
 }
@@ -125,7 +125,9 @@ func NewName() string { return strings.ToLower(rand.Text()[:NameLength]) }
 // until it is stopped or reaches a limit. It outlives the caller. After an error
 // nothing is left of it but perhaps a record.
 func (c *Client) Start(ctx context.Context, spec Spec) (*Sandbox, error) {
-	spec.Name = cmp.Or(spec.Name, NewName())
+	if spec.Name == "" {
+		spec.Name = NewName()
+	}
 	if !nameSyntax.MatchString(spec.Name) {
 		return nil, wire.Invalid.Errorf("%.100q cannot name a sandbox: use up to 63 letters, digits, dots, hyphens and underscores", spec.Name)
 	}
@@ -161,7 +163,7 @@ func (c *Client) Named(ctx context.Context, namespace, name string) (box *Sandbo
 	if err != nil {
 		return nil, false, err
 	}
-	if !info.Managed {
+	if !info.StartedByClient {
 		return nil, false, notFound(name)
 	}
 	return c.Sandbox(info), live, nil

@@ -146,8 +146,9 @@ func isDisconnect(ctx context.Context, err error) bool {
 	return err != nil && !wire.IsRemote(err) && ctx.Err() == nil
 }
 
-// reconnect says why a broken connection cannot be replaced, if it cannot. A new one proves
-// nothing until it answers, since a supervisor that is being killed can still be dialled.
+// reconnect replaces a broken connection, and returns the error if it cannot connect. A
+// supervisor that is being killed can still be dialled, so it tests the new connection
+// with a call, and tries again, up to five times, if that breaks too.
 func (s *Sandbox) reconnect(ctx context.Context, conn *wire.Client) (err error) {
 	for range 5 {
 		select {

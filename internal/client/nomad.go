@@ -84,7 +84,7 @@ func isDead(state *nomad.TaskState) bool { return state != nil && state.State ==
 
 // sandboxesOf returns an allocation's Paddock tasks.
 func sandboxesOf(alloc *nomad.Allocation) (boxes []Info) {
-	labels, managed := alloc.Job.Meta[metaLabels]
+	labels, startedByClient := alloc.Job.Meta[metaLabels]
 	pool := cmp.Or(alloc.Job.NodePool, new(string))
 	for _, task := range alloc.GetTaskGroup().Tasks {
 		if task.Driver != driverName {
@@ -94,7 +94,7 @@ func sandboxesOf(alloc *nomad.Allocation) (boxes []Info) {
 		boxes = append(boxes, Info{
 			ID: alloc.ID, Name: alloc.JobID, Namespace: alloc.Namespace, Image: image,
 			Task: task.Name, Node: alloc.NodeID, NodeName: alloc.NodeName, NodePool: *pool,
-			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, alloc.CreateTime).UTC(), Managed: managed,
+			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, alloc.CreateTime).UTC(), StartedByClient: startedByClient,
 		})
 	}
 	return boxes
@@ -166,7 +166,7 @@ func (c *cluster) Stop(ctx context.Context, box Info, req control.StopRequest) e
 		return err
 	}
 	defer c.stops.Release(1)
-	if !box.Managed {
+	if !box.StartedByClient {
 		return c.stopTask(ctx, box, req, dialTimeout)
 	}
 	// If the supervisor cannot be reached soon, stopping the job ends it.

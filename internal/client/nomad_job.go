@@ -19,7 +19,7 @@ const (
 	// taskName names the group and the task of a job that newJob made.
 	taskName = "sandbox"
 
-	// metaLabels holds a managed job's labels, as a URL's query.
+	// metaLabels holds the labels of a job that a client started, as a URL's query.
 	metaLabels = "paddock_labels"
 	// metaDollar holds a dollar sign. Nomad fills in ${...} in a task's environment, once,
 	// and has no other way to escape that.

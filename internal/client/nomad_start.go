@@ -45,11 +45,11 @@ func (c *cluster) Start(ctx context.Context, spec Spec) (Info, error) {
 	return box, nil
 }
 
-// register replaces no job but that of a managed sandbox that has ended.
+// register replaces no job but that of an ended sandbox that a client started.
 func (c *cluster) register(ctx context.Context, job *nomad.Job) (evalID string, err error) {
 	taken := fmt.Errorf("%s: %w", *job.ID, ErrExists)
 	if old, _, err := c.api.Jobs().Info(*job.ID, query(ctx, *job.Namespace)); err == nil {
-		if _, managed := old.Meta[metaLabels]; !managed || *old.Status != "dead" {
+		if _, startedByClient := old.Meta[metaLabels]; !startedByClient || *old.Status != "dead" {
 			return "", taken
 		}
 		// Nomad would not run the same batch job twice.

@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// A Sandbox is a handle on one that is starting or running, or that was. It is safe for
+// A Sandbox is a handle on a sandbox, which may be starting, running or ended. It is safe for
 // concurrent use. Once the sandbox has ended, the methods that ask its supervisor fail
 // with [wire.Ended].
 type Sandbox struct {
@@ -120,7 +120,7 @@ func (s *Sandbox) Stop(ctx context.Context, grace time.Duration) error {
 
 // Remove kills the sandbox. If that is managed, it also deletes its job or its records.
 func (s *Sandbox) Remove(ctx context.Context) error {
-	if err := s.Stop(ctx, 0); err != nil || !s.Managed {
+	if err := s.Stop(ctx, 0); err != nil || !s.StartedByClient {
 		return err
 	}
 	return s.client.backend.Purge(ctx, s.Info)

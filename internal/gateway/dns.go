@@ -70,8 +70,7 @@ func (t *nameTable) host(addr netip.Addr) (host plan.Host, ok bool) {
 // calls full with each name that found no room.
 func (t *nameTable) answer(packet []byte, full func(plan.Host)) []byte {
 	var query dns.Msg
-	err := query.Unpack(packet)
-	if err != nil || query.Response {
+	if err := query.Unpack(packet); err != nil || query.Response {
 		return nil
 	}
 	reply := new(dns.Msg).SetReply(&query)

@@ -31,8 +31,7 @@ func newTraffic() *traffic {
 // reportLookup has a query recorded, of whatever type, if its name is new.
 func (g *gateway) reportLookup(ctx context.Context, packet []byte) {
 	var query dns.Msg
-	err := query.Unpack(packet)
-	if err != nil || len(query.Question) == 0 {
+	if err := query.Unpack(packet); err != nil || len(query.Question) == 0 {
 		return
 	}
 	question := query.Question[0]

@@ -74,9 +74,9 @@ func (ws *webSocket) next() error {
 	}
 	ws.left -= uint64(len(piece))
 	if ws.left == 0 && ws.head&wsFinal != 0 {
-		ws.emit(ws.head, ws.window.push(piece, atEnd))
+		ws.emit(ws.head, ws.window.push(piece, holdNothing))
 	} else {
-		ws.emit(ws.head&^wsFinal, ws.window.push(piece, scrubber.lineTail))
+		ws.emit(ws.head&^wsFinal, ws.window.push(piece, scrubber.lineTailLen))
 	}
 	ws.head &^= wsOpcode
 	return nil

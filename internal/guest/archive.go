@@ -19,7 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// packer packs the workload's files, and leaves /proc and /sys empty. It runs inside.
+// packer packs the workload's files, and leaves /proc and /sys empty. It runs in the workload's root.
 var packer = tarfile.Packer{
 	List: func(dir string) ([]string, error) {
 		const maxNames = 200_000 // since they are sorted in memory
@@ -44,7 +44,7 @@ func withArchiveCode(err error) error {
 
 // pack serves interact.Pack.
 func (h *interactServer) pack(ctx context.Context, p interact.Path, s *wire.Stream) error {
-	return h.withPath(s.UntilHangUp(ctx), p, func(c *caller, path string) error {
+	return h.withPath(s.UntilHangUp(ctx), p, func(c *actingUser, path string) error {
 		info, err := c.lstat(path)
 		if err != nil {
 			return err
@@ -65,7 +65,7 @@ func (h *interactServer) pack(ctx context.Context, p interact.Path, s *wire.Stre
 // unpack serves interact.Unpack. It has the rights of the caller's user, and stays in the
 // directory.
 func (h *interactServer) unpack(ctx context.Context, p interact.Path, s *wire.Stream) error {
-	return h.withPath(ctx, p, func(c *caller, dir string) error {
+	return h.withPath(ctx, p, func(c *actingUser, dir string) error {
 		extractor, err := openExtractor(dir)
 		if err != nil {
 			return err
@@ -98,7 +98,7 @@ func (srv *server) unpack(_ context.Context, req agent.UnpackRequest, s *wire.St
 		return err
 	}
 	w, archive := srv.current(), s.Reader(wire.Stdin)
-	err := w.inside(func() error {
+	err := w.inWorkloadRoot(func() error {
 		return tarfile.Each(archive, tarfile.NoLimit, func(header *tar.Header, content io.Reader) error {
 			path := filepath.Join(req.Dir, header.Name)
 			if header.Typeflag == tar.TypeDir {

@@ -44,7 +44,7 @@ func readNames() *names {
 }
 
 // lstat describes a file, or a link.
-func (c *caller) lstat(path string) (interact.FileInfo, error) {
+func (c *actingUser) lstat(path string) (interact.FileInfo, error) {
 	stat, err := os.Lstat(path)
 	if err != nil {
 		return interact.FileInfo{}, err
@@ -52,7 +52,7 @@ func (c *caller) lstat(path string) (interact.FileInfo, error) {
 	return c.describe(path, stat), nil
 }
 
-func (c *caller) describe(path string, stat fs.FileInfo) interact.FileInfo {
+func (c *actingUser) describe(path string, stat fs.FileInfo) interact.FileInfo {
 	if c.names == nil {
 		c.names = readNames()
 	}
@@ -80,8 +80,8 @@ func encodedSize(f interact.FileInfo) int {
 }
 
 // describeAfter runs change, as withPath does, and describes the file whose path that returns.
-func (h *interactServer) describeAfter(ctx context.Context, p interact.Path, change func(c *caller, path string) (string, error)) (info interact.FileInfo, err error) {
-	err = h.withPath(ctx, p, func(c *caller, path string) error {
+func (h *interactServer) describeAfter(ctx context.Context, p interact.Path, change func(c *actingUser, path string) (string, error)) (info interact.FileInfo, err error) {
+	err = h.withPath(ctx, p, func(c *actingUser, path string) error {
 		path, err := change(c, path)
 		if err != nil {
 			return err
@@ -93,11 +93,11 @@ func (h *interactServer) describeAfter(ctx context.Context, p interact.Path, cha
 }
 
 func (h *interactServer) stat(ctx context.Context, p interact.Path) (interact.FileInfo, error) {
-	return h.describeAfter(ctx, p, func(_ *caller, path string) (string, error) { return path, nil })
+	return h.describeAfter(ctx, p, func(_ *actingUser, path string) (string, error) { return path, nil })
 }
 
 func (h *interactServer) mkdir(ctx context.Context, p interact.Path) (interact.FileInfo, error) {
-	return h.describeAfter(ctx, p, func(_ *caller, path string) (string, error) {
+	return h.describeAfter(ctx, p, func(_ *actingUser, path string) (string, error) {
 		if stat, err := os.Stat(path); err == nil && stat.IsDir() {
 			return "", wire.Exists.Errorf("the directory %s exists", path)
 		}
@@ -106,7 +106,7 @@ func (h *interactServer) mkdir(ctx context.Context, p interact.Path) (interact.F
 }
 
 func (h *interactServer) move(ctx context.Context, req interact.MoveRequest) (interact.FileInfo, error) {
-	return h.describeAfter(ctx, req.Path, func(c *caller, from string) (string, error) {
+	return h.describeAfter(ctx, req.Path, func(c *actingUser, from string) (string, error) {
 		to := c.resolve(req.To)
 		if _, err := os.Lstat(from); err != nil {
 			return "", err
@@ -123,7 +123,7 @@ func (h *interactServer) move(ctx context.Context, req interact.MoveRequest) (in
 }
 
 func (h *interactServer) remove(ctx context.Context, p interact.Path) (wire.None, error) {
-	return wire.None{}, h.withPath(ctx, p, func(_ *caller, path string) error {
+	return wire.None{}, h.withPath(ctx, p, func(_ *actingUser, path string) error {
 		if p.Path == "" || path == "/" {
 			return wire.Invalid.Errorf("name what to remove: an empty path and the root directory are refused")
 		}
@@ -136,7 +136,7 @@ func (h *interactServer) remove(ctx context.Context, p interact.Path) (wire.None
 }
 
 func (h *interactServer) list(ctx context.Context, req interact.ListRequest, s *wire.Stream) error {
-	return h.withPath(s.UntilHangUp(ctx), req.Path, func(c *caller, dir string) error {
+	return h.withPath(s.UntilHangUp(ctx), req.Path, func(c *actingUser, dir string) error {
 		names, err := readDir(dir, interact.MaxEntries)
 		if err != nil {
 			return err
@@ -144,7 +144,7 @@ func (h *interactServer) list(ctx context.Context, req interact.ListRequest, s *
 		if err := s.Send(wire.None{}); err != nil {
 			return err
 		}
-		l := lister{caller: c, to: s}
+		l := lister{actingUser: c, to: s}
 		if err := l.add(dir, names, req.Depth); err != nil {
 			return err
 		}
@@ -159,7 +159,7 @@ func (h *interactServer) list(ctx context.Context, req interact.ListRequest, s *
 
 // A lister sends descriptions in batches. The caller hangs up when it has too many.
 type lister struct {
-	*caller
+	*actingUser
 	to    *wire.Stream
 	batch []interact.FileInfo
 	size  int

@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// The functions in this file run inside.
+// The functions in this file run in the workload's root.
 
 // readFile reads a regular file of modest size.
 func readFile(path string) ([]byte, error) {

@@ -18,8 +18,8 @@ import (
 func (w *watcher) start(in *workload) error {
 	ready := make(chan error, 2)
 	go func() {
-		err := in.asUser(w.User, func(c *caller) error {
-			w.caller, w.root = c, c.resolve(w.Path.Path)
+		err := in.asUser(w.User, func(c *actingUser) error {
+			w.actingUser, w.root = c, c.resolve(w.Path.Path)
 			err := w.addWatch(".")
 			if err == nil && w.Recursive {
 				err = w.watchChildren(".", false)

@@ -72,12 +72,12 @@ func handle[Request, Response any](mux wire.Mux, op wire.Op[Request, Response], 
 }
 
 // withPath runs f as p's user, with p's absolute path. It waits while maxFileOps are running.
-func (h *interactServer) withPath(ctx context.Context, p interact.Path, f func(c *caller, path string) error) error {
+func (h *interactServer) withPath(ctx context.Context, p interact.Path, f func(c *actingUser, path string) error) error {
 	select {
 	case h.fileOps <- struct{}{}:
 		defer func() { <-h.fileOps }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	return h.workload().asUser(p.User, func(c *caller) error { return f(c, c.resolve(p.Path)) })
+	return h.workload().asUser(p.User, func(c *actingUser) error { return f(c, c.resolve(p.Path)) })
 }

@@ -61,7 +61,7 @@ func (w *workload) findAddedFiles(more []string) (addedFiles, error) {
 	w.mu.Unlock()
 
 	added := addedFiles{cleaned: map[string][]byte{}}
-	err := w.inside(func() error {
+	err := w.inWorkloadRoot(func() error {
 		added.paths = existing(slices.Concat(more, slices.Collect(maps.Keys(networkFiles())), []string{path.Dir(extraFile)})...)
 		extra, _ := readFile(extraFile) // the workload may have removed it
 		added.classifyBundles(findBundles(env), extra)

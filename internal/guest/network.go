@@ -22,7 +22,7 @@ func networkFiles() map[string]string {
 	}
 }
 
-// writeNetworkFiles runs inside.
+// writeNetworkFiles runs in the workload's root.
 func writeNetworkFiles() error {
 	for path, content := range networkFiles() {
 		if err := replaceFile(path, []byte(content)); err != nil {

@@ -44,7 +44,7 @@ func (h *interactServer) start(ctx context.Context, req interact.Command, s *wir
 		return err
 	}
 	p, err := h.workload().startListed(req)
-	h.processes.fill(req.Tag, p)
+	h.processes.finishReservation(req.Tag, p)
 	if err != nil {
 		return err
 	}
@@ -58,16 +58,16 @@ func (h *interactServer) start(ctx context.Context, req interact.Command, s *wir
 		p.wait(nil)
 		p.streams.discard()
 	}()
-	if req.Tied {
+	if req.KillOnDisconnect {
 		defer kill()
 	}
-	return p.serve(ctx, s, p.describe(), reader, req.Tied)
+	return p.serve(ctx, s, p.describe(), reader, req.KillOnDisconnect)
 }
 
 // startListed starts a command as the user that a caller asks for.
 func (w *workload) startListed(req interact.Command) (*listedCommand, error) {
 	config := w.launchConfig(req.Argv)
-	err := w.asUser(req.User, func(c *caller) error {
+	err := w.asUser(req.User, func(c *actingUser) error {
 		otherUser := c.UID != w.user.UID
 		if otherUser {
 			config.Env["HOME"] = c.Home
@@ -162,8 +162,8 @@ func (t *processTable) reserve(tag string) error {
 	return nil
 }
 
-// fill puts a process in the place that was reserved, or frees that if p is nil.
-func (t *processTable) fill(tag string, p *listedCommand) {
+// finishReservation puts a process in the place that was reserved, or frees that if p is nil.
+func (t *processTable) finishReservation(tag string, p *listedCommand) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	place := slices.Index(t.starting, tag)
@@ -202,7 +202,7 @@ func (t *processTable) attach(ctx context.Context, req interact.AttachRequest, s
 // listProcesses fails as soon as the workload is ending, which the supervisor may not have
 // heard yet. That is how a caller tells why its command was killed.
 func (h *interactServer) listProcesses(context.Context, wire.None) ([]interact.ProcessInfo, error) {
-	if err := h.workload().inside(func() error { return nil }); err != nil {
+	if err := h.workload().inWorkloadRoot(func() error { return nil }); err != nil {
 		return nil, err
 	}
 	h.processes.mu.Lock()

@@ -48,7 +48,7 @@ func (srv *server) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 	if req.Main {
 		w.setMain(c.process)
 		onExit = func() error {
-			if !req.Keep && !cloned() {
+			if !req.KeepChildren && !cloned() {
 				w.end()
 			}
 			return w.shutdownError()
@@ -57,7 +57,7 @@ func (srv *server) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 	reader := c.output.addReader(0)
 	go func() {
 		c.wait(onExit)
-		if req.Keep || cloned() {
+		if req.KeepChildren || cloned() {
 			c.streams.discard()
 		} else {
 			c.streams.close()

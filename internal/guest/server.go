@@ -37,7 +37,7 @@ func (srv *server) operations() wire.Mux {
 	handleAction(mux, agent.MountVolumes, srv.mountVolumes)
 	agent.Unpack.HandleStream(mux, srv.unpack)
 	handleAction(mux, agent.WriteFile, func(f agent.File) error {
-		return srv.current().inside(func() error { return replaceFile(f.Path, f.Content) })
+		return srv.current().inWorkloadRoot(func() error { return replaceFile(f.Path, f.Content) })
 	})
 	agent.Run.HandleStream(mux, srv.run)
 	handleAction(mux, agent.Signal, func(sig syscall.Signal) error { return srv.current().signal(sig) })
@@ -98,7 +98,7 @@ func (srv *server) setup(_ context.Context, req agent.SetupRequest) (resp agent.
 			return resp, err
 		}
 	}
-	err = srv.workload.inside(func() error {
+	err = srv.workload.inWorkloadRoot(func() error {
 		resp.HasRoots = imageRoots() != nil
 		return srv.workload.setTask(req, isClone)
 	})

@@ -15,7 +15,7 @@ import (
 )
 
 // receive has consume read what the caller sends, and then describes path.
-func (c *caller) receive(s *wire.Stream, path string, consume func(io.Reader) error) error {
+func (c *actingUser) receive(s *wire.Stream, path string, consume func(io.Reader) error) error {
 	if err := s.Send(wire.None{}); err != nil {
 		return err
 	}
@@ -36,7 +36,7 @@ func (c *caller) receive(s *wire.Stream, path string, consume func(io.Reader) er
 }
 
 func (h *interactServer) read(ctx context.Context, req interact.ReadRequest, s *wire.Stream) error {
-	return h.withPath(s.UntilHangUp(ctx), req.Path, func(c *caller, path string) error {
+	return h.withPath(s.UntilHangUp(ctx), req.Path, func(c *actingUser, path string) error {
 		f, stat, err := openRegular(path, unix.O_RDONLY, 0)
 		if err != nil {
 			return err
@@ -55,7 +55,7 @@ func (h *interactServer) read(ctx context.Context, req interact.ReadRequest, s *
 }
 
 func (h *interactServer) write(ctx context.Context, p interact.Path, s *wire.Stream) error {
-	return h.withPath(ctx, p, func(c *caller, path string) error {
+	return h.withPath(ctx, p, func(c *actingUser, path string) error {
 		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 			return err
 		}

@@ -33,7 +33,7 @@ var trustVariables = map[string]string{
 	"NODE_EXTRA_CA_CERTS":              extraFile,
 }
 
-// imageRoots returns the image's own authorities, or nil. It runs inside.
+// imageRoots returns the image's own authorities, or nil. It runs in the workload's root.
 func imageRoots() []byte {
 	for _, path := range pemcert.Bundles() {
 		if roots, _ := readFile(path); len(roots) > 0 {
@@ -65,7 +65,7 @@ func (w *workload) trust(extra, fallback []byte) error {
 	env := w.env
 	w.env = withDefaults(env, trustVariables)
 
-	return w.inside(func() error {
+	return w.inWorkloadRoot(func() error {
 		roots := imageRoots()
 		if roots == nil {
 			roots = fallback

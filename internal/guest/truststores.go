@@ -8,7 +8,7 @@ import (
 )
 
 // This file knows where images keep certificate authorities. It looks in a few
-// dozen places and walks no tree, as that would slow every start. It runs inside.
+// dozen places and walks no tree, as that would slow every start. It runs in the workload's root.
 
 const (
 	// systemBundle is where Go looks first, and Debian's and Alpine's curl and git.

@@ -51,7 +51,7 @@ func (w *workload) bindMount(dir, target string) error {
 		return &fs.PathError{Op: "open_tree", Path: dir, Err: err}
 	}
 	defer unix.Close(tree)
-	return w.inside(func() error {
+	return w.inWorkloadRoot(func() error {
 		if err := os.MkdirAll(target, 0o755); err != nil {
 			return err
 		}
@@ -81,7 +81,7 @@ func (w *workload) mountDockerData() error {
 		return err
 	}
 	var entries []os.DirEntry
-	err := w.inside(func() error {
+	err := w.inWorkloadRoot(func() error {
 		entries, _ = os.ReadDir(target) // it is usually missing
 		return nil
 	})

@@ -39,9 +39,9 @@ type watcher struct {
 	wake    chan struct{} // has a value if take may have something new
 
 	// These belong to the thread that runs the watcher.
-	caller *caller
-	root   string
-	dirs   map[int32]string // by watch descriptor, relative to root
+	actingUser *actingUser
+	root       string
+	dirs       map[int32]string // by watch descriptor, relative to root
 
 	mu         sync.Mutex
 	unread     []interact.Change
@@ -161,7 +161,7 @@ var errOverflow = wire.Limit.Errorf("files changed faster than the changes were 
 func (w *watcher) report(name string, action interact.Action) error {
 	change := interact.Change{Name: name, Action: action}
 	if w.Describe && action != interact.Removed && action != interact.Renamed {
-		if info, err := w.caller.lstat(filepath.Join(w.root, name)); err == nil {
+		if info, err := w.actingUser.lstat(filepath.Join(w.root, name)); err == nil {
 			change.Info = &info
 		}
 	}

@@ -42,7 +42,7 @@ func newWorkload(config initConfig, cgroupFiles []*os.File, landlock bool) (*wor
 	if err := w.startInit(config); err != nil {
 		return nil, fmt.Errorf("create the workload's namespaces: %w", err)
 	}
-	if err := w.inside(writeNetworkFiles); err != nil {
+	if err := w.inWorkloadRoot(writeNetworkFiles); err != nil {
 		return nil, err
 	}
 	if config.Privileged {
@@ -71,7 +71,7 @@ func (w *workload) startInit(config initConfig) (err error) {
 	return nil
 }
 
-// setTask decides how commands are run from now on. It runs inside.
+// setTask decides how commands are run from now on. It runs in the workload's root.
 func (w *workload) setTask(req agent.SetupRequest, isClone bool) error {
 	user, err := lookUpAccount(req.User)
 	if err != nil {
@@ -117,9 +117,9 @@ func (w *workload) startLaunchThread(landlock bool) error {
 	return <-ready
 }
 
-// inside runs f with the workload's root as its own, so that no link in the image
+// inWorkloadRoot runs f with the workload's root as its own, so that no link in the image
 // leads anywhere else.
-func (w *workload) inside(f func() error) error {
+func (w *workload) inWorkloadRoot(f func() error) error {
 	return thread.Do(func() error {
 		if err := w.enter(unix.CLONE_NEWNS); err != nil {
 			return err

@@ -26,9 +26,9 @@ func (srv *server) serveWorkspace(mux wire.Mux) {
 	})
 	agent.SaveBaseline.Handle(mux, saveBaseline)
 	handleAction(mux, agent.Replay, func(dir string) error { return srv.current().replayEvidence(dir) })
-	agent.Enter.Handle(mux, func(_ context.Context, dir string) (string, error) { return srv.current().enterWorkDir(dir) })
+	agent.EnterWorkspace.Handle(mux, func(_ context.Context, dir string) (string, error) { return srv.current().enterWorkDir(dir) })
 	handleAction(mux, agent.Protect, func(req agent.ProtectRequest) error {
-		return srv.current().inside(func() error { return protect(req) })
+		return srv.current().inWorkloadRoot(func() error { return protect(req) })
 	})
 
 	agent.Diff.Handle(mux, func(_ context.Context, dir string, w *bufio.Writer) (wire.None, error) {
@@ -41,7 +41,7 @@ func (srv *server) serveWorkspace(mux wire.Mux) {
 	})
 	agent.Gather.Handle(mux, func(_ context.Context, req agent.GatherRequest, w *bufio.Writer) (omitted workspace.Omissions, err error) {
 		open := withTree
-		if req.Whole {
+		if req.RequireDir {
 			open = withDir
 		}
 		err = withTree("/", func(root workspace.Tree) error {
@@ -85,7 +85,7 @@ func withDir(dir string, use func(workspace.Tree) error) error {
 
 func (w *workload) openWorkspace(req agent.OpenRequest) (dir string, err error) {
 	w.setWorkDir("/")
-	err = w.inside(func() error {
+	err = w.inWorkloadRoot(func() error {
 		if _, err := os.Stat(req.Dir); err != nil && !req.Create {
 			return fmt.Errorf("the image has no directory %s", req.Dir)
 		}
@@ -150,7 +150,7 @@ func (w *workload) replayEvidence(dir string) error {
 
 func (w *workload) enterWorkDir(dir string) (resolved string, err error) {
 	w.setWorkDir(dir)
-	err = w.inside(func() error {
+	err = w.inWorkloadRoot(func() error {
 		resolved, err = filepath.EvalSymlinks(dir)
 		if err != nil {
 			resolved = dir // the command will fail, and say why
@@ -170,7 +170,7 @@ func (w *workload) setWorkDir(dir string) {
 	w.workDir = dir
 }
 
-// protect serves agent.Protect. It runs inside.
+// protect serves agent.Protect. It runs in the workload's root.
 func protect(req agent.ProtectRequest) error {
 	if req.ReadOnly {
 		return mount.Bind(req.Path, req.Path, unix.MOUNT_ATTR_RDONLY)

@@ -192,7 +192,7 @@ func (d *agentDriver) checkCommand(ctx context.Context, m *instance) error {
 }
 
 func (d *agentDriver) startCommand(ctx context.Context, m *instance) (wait func() *ending, err error) {
-	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: d.argv, Main: true, Keep: d.config.SaveAs != nil})
+	stream, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: d.argv, Main: true, KeepChildren: d.config.SaveAs != nil})
 	if err != nil {
 		return nil, err
 	}

@@ -34,7 +34,8 @@ func (e exchange) run(t *testing.T) (reply *httptest.ResponseRecorder, forwarded
 		body, _ := io.ReadAll(r.Body)
 		answer := "{}"
 		if r.Method == http.MethodGet {
-			if answer = e.versions; answer == "" {
+			answer = e.versions
+			if answer == "" {
 				panic(http.ErrAbortHandler)
 			}
 		} else if !strings.Contains(r.URL.Path, "probe") {

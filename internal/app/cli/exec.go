@@ -124,7 +124,7 @@ func (o *execOptions) attach(ctx context.Context, guest interact.Client) (proces
 		}
 	}
 
-	o.command.Tied, o.command.Stdin = true, true
+	o.command.KillOnDisconnect, o.command.Stdin = true, true
 	running, err := guest.Start(ctx, o.command)
 	if err != nil {
 		return process.Exit{}, err

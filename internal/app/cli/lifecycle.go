@@ -61,7 +61,7 @@ func sayEnded(ctx context.Context, box *client.Sandbox) {
 	message := box.Name + " has ended"
 	if box.Node != "" {
 		message += fmt.Sprintf("; its record is that of allocation %.8s", box.ID)
-	} else if files, err := box.Record(ctx); err == nil && box.Managed {
+	} else if files, err := box.Record(ctx); err == nil && box.StartedByClient {
 		message += "; its record is " + files.Name
 	}
 	say(message)

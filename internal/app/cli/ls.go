@@ -64,7 +64,7 @@ func printStatuses(out io.Writer, statuses []client.Status, withNodes bool) erro
 	addRow("NODE", "NAME", "ID", "NAMESPACE", "STATUS", "AGE", "LEFT", "ISOLATION", "IMAGE")
 	for _, s := range statuses {
 		name, left := s.Name, ""
-		if s.Task != "" && !s.Managed {
+		if s.Task != "" && !s.StartedByClient {
 			name += "/" + s.Task
 		}
 		if !s.ExpiresAt.IsZero() {

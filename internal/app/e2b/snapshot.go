@@ -1,7 +1,6 @@
 package e2b
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -196,7 +195,8 @@ func (s *Server) listSnapshots(c *call) error {
 	for _, entry := range stored {
 		snap, ok, _ := findSnapshot(c.key, entry.Name)
 		snap.node, snap.createdAt = node, entry.CreatedAt
-		if ok && cmp.Or(source, snap.source) == snap.source && slices.Contains([]string{"", snap.name, snap.id()}, query.Get("name")) {
+		matchesSource := source == "" || source == snap.source
+		if ok && matchesSource && slices.Contains([]string{"", snap.name, snap.id()}, query.Get("name")) {
 			found = append(found, snap.info())
 		}
 	}

@@ -114,5 +114,6 @@ func (c call) listFiles(ctx context.Context, args listArgs) (*mcp.CallToolResult
 		}
 		fmt.Fprintf(&listing, "%s %9d %s\n", f.Mode, f.Size, printable.String(name))
 	}
-	return success(cmp.Or(listing.take(), "[the directory is empty]")), nil
+	text := listing.take()
+	return success(cmp.Or(text, "[the directory is empty]")), nil
 }

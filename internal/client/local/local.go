@@ -62,7 +62,8 @@ func (b backend) id(namespace, name string) string {
 	return hex.EncodeToString(sum[:8])
 }
 
-// records returns the directory of the records of all that have had an ID, in order of name.
+// records returns the directory that has a record for each sandbox that has used an ID. The
+// records are named by their start times, so the latest sorts last.
 func (b backend) records(id string) string { return filepath.Join(b.host.UnattendedRecordsDir(), id) }
 
 func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, error) {
@@ -76,7 +77,9 @@ func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, erro
 	config.Labels = map[string]string{}
 	maps.Copy(config.Labels, spec.Labels)
 	config.Labels[labelName], config.Labels[labelNamespace] = spec.Name, spec.Namespace
-	b.open(ctx, config.ID) // cleans up after an earlier sandbox of this name whose supervisor died
+	if earlier, err := b.host.Open(config.ID); err == nil {
+		reapIfDead(ctx, earlier)
+	}
 
 	box, err := n.Start(ctx, config, node.Options{})
 	if errors.Is(err, fs.ErrExist) {
@@ -92,35 +95,44 @@ func infoOf(r record.Result) client.Info {
 	return client.Info{
 		ID: r.ID, Name: cmp.Or(r.Labels[labelName], r.Labels["nomad.job"], r.ID),
 		Namespace: cmp.Or(r.Labels[labelNamespace], r.Labels["nomad.namespace"], "default"),
-		Image:     r.Plan.Image, Labels: r.Labels, CreatedAt: r.CreatedAt, Managed: r.Labels[labelName] != "",
+		Image:     r.Plan.Image, Labels: r.Labels, CreatedAt: r.CreatedAt, StartedByClient: r.Labels[labelName] != "",
 	}
 }
 
-// open returns a sandbox that has not ended, or nil.
-func (b backend) open(ctx context.Context, id string) *sandbox.Sandbox {
+// openOrReap returns a sandbox that has not ended, or nil. It reaps one that is dead.
+func (b backend) openOrReap(ctx context.Context, id string) *sandbox.Sandbox {
 	box, err := b.host.Open(id)
-	if err != nil || !alive(ctx, box) {
+	if err != nil {
+		return nil
+	}
+	dead := reapIfDead(ctx, box)
+	if dead {
 		return nil
 	}
 	return box
 }
 
-// alive also cleans up after a managed sandbox whose supervisor died, since nobody else will.
-func alive(ctx context.Context, box *sandbox.Sandbox) bool {
+// reapIfDead destroys an unattended sandbox whose supervisor has died, since nobody else
+// will. It reports whether the supervisor is dead, whatever the sandbox's lifetime.
+func reapIfDead(ctx context.Context, box *sandbox.Sandbox) (dead bool) {
 	if box.Alive() {
-		return true
+		return false
 	}
 	if box.Manifest().Lifetime == sandbox.Unattended {
 		_ = box.Destroy(ctx) // the next to look tries again
 	}
-	return false
+	return true
 }
 
 func (b backend) List(ctx context.Context, namespace string) (boxes []client.Info, err error) {
 	all, err := b.host.List()
 	for _, box := range all {
 		found := infoOf(box.Manifest().NewResult())
-		if (namespace == "" || found.Namespace == namespace) && alive(ctx, box) {
+		if namespace != "" && found.Namespace != namespace {
+			continue
+		}
+		dead := reapIfDead(ctx, box)
+		if !dead {
 			boxes = append(boxes, found)
 		}
 	}
@@ -129,7 +141,8 @@ func (b backend) List(ctx context.Context, namespace string) (boxes []client.Inf
 
 func (b backend) Named(ctx context.Context, namespace, name string) (client.Info, bool, error) {
 	id := b.id(namespace, name)
-	if box := b.open(ctx, id); box != nil {
+	box := b.openOrReap(ctx, id)
+	if box != nil {
 		return infoOf(box.Manifest().NewResult()), true, nil
 	}
 	dir, err := b.latestRecord(id)
@@ -149,14 +162,16 @@ func (b backend) latestRecord(id string) (string, error) {
 }
 
 func (b backend) Dial(ctx context.Context, s client.Info) (*wire.Client, error) {
-	if box := b.open(ctx, s.ID); box != nil {
+	box := b.openOrReap(ctx, s.ID)
+	if box != nil {
 		return box.Dial()
 	}
 	return nil, client.ErrEnded
 }
 
 func (b backend) Stop(ctx context.Context, s client.Info, req control.StopRequest) error {
-	if box := b.open(ctx, s.ID); box != nil {
+	box := b.openOrReap(ctx, s.ID)
+	if box != nil {
 		return box.Stop(ctx, req.Signal, req.Grace)
 	}
 	return nil

@@ -66,17 +66,17 @@ const (
 	// Trust adds PEM certificates to the image's authorities. Its response is followed by
 	// Stdin frames with others to stand in for the image's, and then by a second response.
 	Trust wire.Op[[]byte, wire.None] = "trust"
-	// Unpack goes on with a tar archive in Stdin frames, and ends with a None
+	// Unpack is followed by a tar archive in Stdin frames, and ends with a None
 	// once the files are in place and belong to the workload's user. Unlike
 	// interact.Unpack it writes as root, and replaces whatever is in the way.
 	Unpack wire.Op[UnpackRequest, wire.None] = "unpack"
 	// WriteFile replaces a file.
 	WriteFile wire.Op[File, wire.None] = "write-file"
-	// Audit, in a VM only, goes on with an ebpf.Batch at least every
+	// Audit, in a VM only, is followed by an ebpf.Batch at least every
 	// ebpf.Heartbeat, until Finish.
 	Audit wire.Op[wire.None, wire.None] = "audit"
-	// Run starts a command exactly as the task's own, and goes on as package process
-	// describes. Unlike with interact.Start, callers cannot list or attach to the command.
+	// Run starts a command exactly as the task's own, and is followed by the frames of
+	// package process. Unlike with interact.Start, callers cannot list or attach to the command.
 	Run wire.Op[RunRequest, RunResponse] = "run"
 	// Signal signals the main command.
 	Signal wire.Op[syscall.Signal, wire.None] = "signal"
@@ -133,8 +133,8 @@ type RunRequest struct {
 	TTY  bool
 	// Main marks the task's own command, whose end is the end of the workload.
 	Main bool
-	// Keep lets what the main command has started outlive it, for a snapshot.
-	Keep bool
+	// KeepChildren lets what the main command has started outlive it, for a snapshot.
+	KeepChildren bool `json:"Keep"`
 	// DryRun only checks that the command could be started.
 	DryRun bool `json:"Rehearse,omitempty"`
 }

@@ -38,8 +38,8 @@ func VolumeDisk(n int) string { return "volume" + strconv.Itoa(n) }
 // host mounts it there.
 func VolumeDir(n int) string { return "/volumes/" + strconv.Itoa(n) }
 
-// Layer saves what a frozen workload has written. The caller goes on with a list of
-// directories in Stdin frames, each ended by a NUL: under namespace isolation, those that
+// Layer saves what a frozen workload has written. The request is followed by Stdin frames
+// with a list of directories, separated by NULs: under namespace isolation, those that
 // overlay.Replaced returns. The agent answers with an OCI layer in Stdout frames.
 const Layer wire.Op[LayerRequest, wire.None] = "layer"
 

@@ -10,15 +10,15 @@ const (
 	// FindBaseline describes the baseline that came with a snapshot. Its Dir is empty if none did.
 	FindBaseline wire.Op[wire.None, Baseline] = "find-baseline"
 	// OpenWorkspace gives a directory to the workload's user, and returns its path
-	// without links. Until Enter, commands run in the root directory.
+	// without links. Until EnterWorkspace, commands run in the root directory.
 	OpenWorkspace wire.Op[OpenRequest, string] = "open-workspace"
 	// SaveBaseline saves the files of Dir, and fills in the rest.
 	SaveBaseline wire.Op[Baseline, Baseline] = "save-baseline"
 	// Replay makes the named directory what EvidenceDir describes, and removes that.
 	Replay wire.Op[string, wire.None] = "replay"
-	// Enter hides the baseline, makes the named directory that of all commands, and
+	// EnterWorkspace hides the baseline, makes the named directory that of all commands, and
 	// returns its path without links.
-	Enter wire.Op[string, string] = "enter"
+	EnterWorkspace wire.Op[string, string] = "enter"
 	// Protect makes a file or directory read-only for the workload, or undoes that.
 	Protect wire.Op[ProtectRequest, wire.None] = "protect"
 )
@@ -67,7 +67,7 @@ type ProtectRequest struct {
 // A GatherRequest selects files, with relative globs starting at Dir.
 type GatherRequest struct {
 	Dir string
-	// Whole makes it an error if Dir has gone, which otherwise counts as empty.
-	Whole bool
+	// RequireDir makes it an error if Dir has gone, which otherwise counts as empty.
+	RequireDir bool `json:"Whole"`
 	workspace.Selection
 }

@@ -33,7 +33,7 @@ const (
 	Usage  wire.Op[wire.None, summary.Usage]  = "usage"
 	// AwaitNotice answers once the file of notices is longer than the given size.
 	AwaitNotice wire.Op[int64, wire.None] = "await-notice"
-	// Exec starts a command, and goes on as package process describes.
+	// Exec starts a command, and is followed by the frames of package process.
 	Exec wire.Op[ExecRequest, wire.None] = "exec"
 	// Approvals lists the requests that wait for a decision.
 	Approvals wire.Op[wire.None, []ApprovalRequest] = "approvals"

@@ -23,8 +23,8 @@ const Idle = "paddock:idle"
 
 // The operations on processes.
 const (
-	// Start goes on as package process describes. The end of the stream's input, and
-	// of the stream, matter only to a tied command.
+	// Start is followed by the frames of package process. The end of the stream's input, and
+	// of the stream, matter only with KillOnDisconnect.
 	Start wire.Op[Command, ProcessInfo] = "process.start"
 	// Attach goes on like Start.
 	Attach    wire.Op[AttachRequest, Attached]  = "process.attach"
@@ -41,12 +41,12 @@ const (
 	Mkdir  wire.Op[Path, FileInfo]        = "file.mkdir"
 	Move   wire.Op[MoveRequest, FileInfo] = "file.move"
 	Remove wire.Op[Path, wire.None]       = "file.remove"
-	// List goes on with slices of FileInfo, of which the last is empty.
+	// List is followed by slices of FileInfo, of which the last is empty.
 	List wire.Op[ListRequest, wire.None] = "file.list"
-	// Read goes on with the content in Stdout frames, and Pack with a tar archive.
+	// Read is followed by the content in Stdout frames, and Pack by a tar archive.
 	Read wire.Op[ReadRequest, FileInfo] = "file.read"
 	Pack wire.Op[Path, FileInfo]        = "file.pack"
-	// Write goes on with the content in Stdin frames, and Unpack with a tar archive.
+	// Write is followed by the content in Stdin frames, and Unpack by a tar archive.
 	// Both end with a FileInfo.
 	Write  wire.Op[Path, wire.None] = "file.write"
 	Unpack wire.Op[Path, wire.None] = "file.unpack"
@@ -57,7 +57,7 @@ const (
 	Unwatch wire.Op[string, wire.None]    = "file.unwatch"
 )
 
-// Dial connects to a TCP port of the guest's loopback. It goes on with Stdin frames
+// Dial connects to a TCP port of the guest's loopback. It is followed by Stdin frames
 // to the port and Stdout frames from it, each ended by an empty one.
 const Dial wire.Op[uint16, wire.None] = "dial"
 

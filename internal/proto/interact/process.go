@@ -39,9 +39,9 @@ type Command struct {
 	Tag string `json:"tag,omitempty"`
 	// Timeout, if positive, is how long it may run before it is killed.
 	Timeout time.Duration `json:"timeout_ns,omitempty"`
-	// Tied closes its input at the end of its starter's, and kills it when its starter
-	// hangs up.
-	Tied bool `json:"tied,omitempty"`
+	// KillOnDisconnect kills the command when the caller that started it disconnects. It
+	// also closes the command's input when that caller's input ends.
+	KillOnDisconnect bool `json:"tied,omitempty"`
 }
 
 // check refuses a command that no program could be given.
@@ -172,7 +172,7 @@ func (c Client) Start(ctx context.Context, command Command) (*Process, error) {
 
 // Run runs a command to its end, or kills it at the end of ctx.
 func (c Client) Run(ctx context.Context, command Command, stdio process.IO) (process.Exit, error) {
-	command.Tied, command.Stdin = true, true
+	command.KillOnDisconnect, command.Stdin = true, true
 	p, err := c.Start(ctx, command)
 	if err != nil {
 		return process.Exit{}, err

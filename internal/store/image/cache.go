@@ -52,7 +52,10 @@ func (s *Store) loadImage(k string) (Image, bool) {
 	var img Image
 	path := s.path(imagesDir, k)
 	data, err := os.ReadFile(path)
-	if err != nil || json.Unmarshal(data, &img) != nil || len(img.Layers) == 0 {
+	if err != nil {
+		return Image{}, false
+	}
+	if err := json.Unmarshal(data, &img); err != nil || len(img.Layers) == 0 {
 		return Image{}, false
 	}
 	for i, layer := range img.Layers {

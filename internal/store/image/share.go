@@ -71,7 +71,11 @@ func (s responseCache) duringPull(t time.Time) bool {
 // readHint decodes into v what writeHint stored under k, and reports whether it could.
 func (s *Store) readHint(k string, v any) bool {
 	data, err := os.ReadFile(s.path(imagesDir, k))
-	return err == nil && json.Unmarshal(data, v) == nil
+	if err != nil {
+		return false
+	}
+	err = json.Unmarshal(data, v)
+	return err == nil
 }
 
 // writeHint stores something about a registry for later pulls. A hint only saves requests,

@@ -70,7 +70,7 @@ func (t *Transfer) SendWork(ctx context.Context, guest *wire.Client) error {
 		return fmt.Errorf("workspace: %w", err)
 	}
 	if l.workDir != "" || p.Artifacts != nil {
-		l.workDir, err = agent.Enter.Call(ctx, guest, cmp.Or(p.WorkDir, l.workDir, t.config.Image.Config.WorkingDir, "/"))
+		l.workDir, err = agent.EnterWorkspace.Call(ctx, guest, cmp.Or(p.WorkDir, l.workDir, t.config.Image.Config.WorkingDir, "/"))
 		if err != nil {
 			return err
 		}

@@ -131,7 +131,7 @@ func (v *writableVolume) writeBack(ctx context.Context, guest *wire.Client, limi
 		}
 		defer incoming.Close()
 		files, omitted, err := gather(ctx, guest, incoming, agent.GatherRequest{
-			Dir: v.Destination, Whole: true,
+			Dir: v.Destination, RequireDir: true,
 			Selection: workspace.Selection{Globs: []string{"**"}, Bytes: int64(limit), Files: workspace.MaxFiles},
 		})
 		if err != nil {

@@ -39,7 +39,7 @@ func newSandbox(n *Node, spec client.Spec, p plan.Plan) *Sandbox {
 	deadline := now.Add(p.Limits.Timeout)
 	s := &Sandbox{
 		Info: client.Info{
-			ID: client.NewName(), Name: spec.Name, Namespace: spec.Namespace, Image: p.Image, Labels: spec.Labels, CreatedAt: now, Managed: true,
+			ID: client.NewName(), Name: spec.Name, Namespace: spec.Namespace, Image: p.Image, Labels: spec.Labels, CreatedAt: now, StartedByClient: true,
 		},
 		node: n, mux: wire.Mux{}, files: map[string][]byte{},
 		state: control.Description{

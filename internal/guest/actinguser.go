@@ -14,17 +14,17 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// A caller is the user of the workload as whom an operation is done.
-type caller struct {
+// An actingUser is the workload's user with whose rights an operation is done.
+type actingUser struct {
 	account
 	workDir string
 	names   *names // loaded when first needed
 }
 
-// lookUpCaller finds the user that an operation names. It runs inside. Only a task that
+// lookUpActingUser finds the user that an operation names. It runs in the workload's root. Only a task that
 // runs as root may name another, since any other user was chosen to confine the task.
-func (w *workload) lookUpCaller(user string) (*caller, error) {
-	c := &caller{account: w.user, workDir: w.workDir}
+func (w *workload) lookUpActingUser(user string) (*actingUser, error) {
+	c := &actingUser{account: w.user, workDir: w.workDir}
 	if user != "" {
 		asked, err := lookUpAccount(user)
 		switch {
@@ -46,7 +46,7 @@ func (w *workload) lookUpCaller(user string) (*caller, error) {
 }
 
 // resolve makes a path absolute.
-func (c *caller) resolve(path string) string {
+func (c *actingUser) resolve(path string) string {
 	switch {
 	case path == "~" || strings.HasPrefix(path, "~/"):
 		return filepath.Join(c.Home, path[1:])
@@ -56,15 +56,15 @@ func (c *caller) resolve(path string) string {
 	return filepath.Join(c.workDir, path)
 }
 
-// asUser runs f inside, with no more rights than a command of that user has. So the kernel
+// asUser runs f in the workload's root, with no more rights than a command of that user has. So the kernel
 // decides what f may do, wherever links lead. The agent is not in the /proc that f sees,
 // and init cannot be reached without CAP_SYS_PTRACE.
-func (w *workload) asUser(user string, f func(*caller) error) error {
-	return w.inside(func() error {
+func (w *workload) asUser(user string, f func(*actingUser) error) error {
+	return w.inWorkloadRoot(func() error {
 		if err := limitCapabilities(); err != nil { // first, as /etc/passwd may be a link too
 			return fmt.Errorf("limit capabilities: %w", err)
 		}
-		c, err := w.lookUpCaller(user)
+		c, err := w.lookUpActingUser(user)
 		if err != nil {
 			return err
 		}
