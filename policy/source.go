@@ -73,7 +73,7 @@ func (s *source) checkEncoding() error {
 // checkTokens admits only literal values, nested to a bounded depth. HCL's
 // parser recurses, and a short expression can take any time to evaluate.
 func (s *source) checkTokens() error {
-	tokens, _ := hclsyntax.LexConfig(s.text, s.name, hcl.InitialPos) // the parser locations these
+	tokens, _ := hclsyntax.LexConfig(s.text, s.name, hcl.InitialPos) // the parser reports these
 	depth := 0
 	var previous hclsyntax.TokenType
 	for _, t := range tokens {
