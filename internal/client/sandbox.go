@@ -108,7 +108,7 @@ func (s *Sandbox) Guest(ctx context.Context) (interact.Client, error) {
 }
 
 // Stop asks the sandbox's command to end, kills it after the grace period, and returns
-// when its record is sealed. It can be repeated. A task that is not managed is then
+// when its record is sealed. It can be repeated. A task that no client started is then
 // subject to its job's restart policy.
 func (s *Sandbox) Stop(ctx context.Context, grace time.Duration) error {
 	req := control.StopRequest{Grace: grace}
@@ -118,7 +118,7 @@ func (s *Sandbox) Stop(ctx context.Context, grace time.Duration) error {
 	return s.client.backend.Stop(ctx, s.Info, req)
 }
 
-// Remove kills the sandbox. If that is managed, it also deletes its job or its records.
+// Remove kills the sandbox. If a client started it, Remove also deletes its job or its records.
 func (s *Sandbox) Remove(ctx context.Context) error {
 	if err := s.Stop(ctx, 0); err != nil || !s.StartedByClient {
 		return err

@@ -21,8 +21,9 @@ type actingUser struct {
 	names   *names // loaded when first needed
 }
 
-// lookUpActingUser finds the user that an operation names. It runs in the workload's root. Only a task that
-// runs as root may name another, since any other user was chosen to confine the task.
+// lookUpActingUser finds the user that an operation names. It runs in the workload's root.
+// Only a task that runs as root may name another, since any other user was
+// chosen to confine the task.
 func (w *workload) lookUpActingUser(user string) (*actingUser, error) {
 	c := &actingUser{account: w.user, workDir: w.workDir}
 	if user != "" {
@@ -56,9 +57,9 @@ func (c *actingUser) resolve(path string) string {
 	return filepath.Join(c.workDir, path)
 }
 
-// asUser runs f in the workload's root, with no more rights than a command of that user has. So the kernel
-// decides what f may do, wherever links lead. The agent is not in the /proc that f sees,
-// and init cannot be reached without CAP_SYS_PTRACE.
+// asUser runs f in the workload's root, with no more rights than a command of that user has.
+// So the kernel decides what f may do, wherever links lead. The agent is not in the /proc
+// that f sees, and init cannot be reached without CAP_SYS_PTRACE.
 func (w *workload) asUser(user string, f func(*actingUser) error) error {
 	return w.inWorkloadRoot(func() error {
 		if err := limitCapabilities(); err != nil { // first, as /etc/passwd may be a link too

@@ -10,8 +10,8 @@
 // The workload cannot see the agent. All it can do to init is to ask for a shutdown,
 // which ends its own sandbox.
 //
-// A function that "runs in the workload's root" is called through [workload.inWorkloadRoot], on a thread whose
-// root is the workload's. The files that it meets may be hostile.
+// A function that "runs in the workload's root" is called through
+// [workload.inWorkloadRoot]. The files that it meets may be hostile.
 package guest
 
 import (
