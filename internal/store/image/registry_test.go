@@ -173,6 +173,9 @@ func TestTagsAndDigests(t *testing.T) {
 	if strings.ContainsAny(err.Error(), "\x1b\n") {
 		t.Errorf("the registry's control characters are in %q", err)
 	}
+	// The store has now forgotten the tag, and the outages below need it cached.
+	r.fault.Store(nil)
+	mustPull(t, s, ref)
 
 	r.inject(func(_ http.ResponseWriter, req *http.Request) bool {
 		t.Errorf("a cached digest asked for %s", req.URL)
