@@ -145,12 +145,12 @@ func TestMirrorAndItsRateLimit(t *testing.T) {
 	wantText(t, e.Stdout, "first")
 
 	// The policy permits the original name, and not the mirror's.
-	wantText(t, job{image: atMirror, script: "true"}.run(t).State.String(), atMirror, `profile "tests"`)
+	wantText(t, job{image: atMirror, script: "true"}.run(t).String(), atMirror, `profile "tests"`)
 
 	push("second")
 	limited.Store(true)
 	e = job{image: ref, script: "cat /mark"}.run(t)
 	wantSuccess(t, e)
 	wantText(t, e.Stdout, "first")
-	wantText(t, e.State.String(), "using the cached "+ref, "429")
+	wantText(t, e.String(), "using the cached "+ref, "429")
 }

@@ -195,7 +195,7 @@ func (u upgrade) testNomadTask(t *testing.T) {
 	e, err := stopped.Wait(t.Context())
 	must(t, err)
 	_, err = record.Verify(e.Record)
-	must(t, errors.Join(err, lacking(e.State.String(), "Killed")))
+	must(t, errors.Join(err, lacking(e.String(), "Killed")))
 	if e.Result.ExitCode != 143 || e.Restarts != 0 {
 		t.Errorf("the stopped task has the outcome %s with status %d, and is %s", e.Result.Outcome, e.Result.ExitCode, e.State)
 	}

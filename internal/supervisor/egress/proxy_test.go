@@ -29,8 +29,8 @@ func serveProxy(t *testing.T, server *upstream, greeting string) (*upstream, <-c
 	}), asked
 }
 
-func via(proxy *upstream, o options, noProxy ...string) options {
-	o.configure = func(c *handlerConfig) { c.Proxy, c.NoProxy = "http://user:p%40ss@"+proxy.as("proxy.test"), noProxy }
+func via(proxy *upstream, o options) options {
+	o.configure = func(c *handlerConfig) { c.Proxy = "http://user:p%40ss@" + proxy.as("proxy.test") }
 	return o
 }
 

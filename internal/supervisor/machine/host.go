@@ -103,13 +103,14 @@ func Identity(name plan.Isolation, host sandbox.Host) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	identity := fmt.Sprintln("KVM:", KVM() == nil)
+	var identity strings.Builder
+	fmt.Fprintln(&identity, "KVM:", KVM() == nil)
 	for _, path := range []string{vmm, guest.Image, guest.Modules} {
 		var stat unix.Stat_t
 		_ = unix.Stat(path, &stat) // a kernel need not have modules
-		identity += fmt.Sprintln(path, stat.Ino, stat.Size, stat.Ctim.Nano())
+		fmt.Fprintln(&identity, path, stat.Ino, stat.Size, stat.Ctim.Nano())
 	}
-	return identity, nil
+	return identity.String(), nil
 }
 
 func needDevice(path, module string) error {
