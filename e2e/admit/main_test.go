@@ -165,7 +165,8 @@ func (p proxy) awaitLog(t *testing.T, pattern string) (match []string) {
 	t.Helper()
 	eventually(t, func() error {
 		log, err := os.ReadFile(p.logFile)
-		if match = regexp.MustCompile(pattern).FindStringSubmatch(string(log)); match == nil {
+		match = regexp.MustCompile(pattern).FindStringSubmatch(string(log))
+		if match == nil {
 			return cmp.Or(err, fmt.Errorf("no %q in:\n%s", pattern, log))
 		}
 		return nil

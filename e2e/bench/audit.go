@@ -87,7 +87,8 @@ func (b *bench) audited(ctx context.Context, r race, script string, programs []s
 	if err != nil {
 		return err
 	}
-	if img, err = mutate.AppendLayers(img, layer); err != nil {
+	img, err = mutate.AppendLayers(img, layer)
+	if err != nil {
 		return err
 	}
 	if err := b.use(img); err != nil {

@@ -43,14 +43,17 @@ type bench struct {
 
 func newBench(rounds int) (_ *bench, err error) {
 	b := &bench{rounds: rounds}
-	if b.paddock, err = testbed.Binary(); err != nil {
+	b.paddock, err = testbed.Binary()
+	if err != nil {
 		return nil, err
 	}
-	if b.busybox, err = testimage.Busybox(); err != nil {
+	b.busybox, err = testimage.Busybox()
+	if err != nil {
 		return nil, err
 	}
 	// Unlike /tmp, this is seldom a tmpfs.
-	if b.dir, err = os.MkdirTemp("/var/tmp", "paddock-bench-"); err != nil {
+	b.dir, err = os.MkdirTemp("/var/tmp", "paddock-bench-")
+	if err != nil {
 		return nil, err
 	}
 	b.host.StateDir = b.path("state")

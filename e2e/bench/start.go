@@ -70,7 +70,8 @@ func (b *bench) runc(ctx context.Context) (contender, error) {
 	}
 	process, _ := spec["process"].(map[string]any)
 	process["terminal"], process["args"] = false, []string{"true"}
-	if text, err = json.Marshal(spec); err != nil {
+	text, err = json.Marshal(spec)
+	if err != nil {
 		return contender{}, err
 	}
 	return toExit("runc run", runc, "run", "--bundle", bundle, filepath.Base(b.dir)), os.WriteFile(config, text, 0o600)

@@ -107,7 +107,8 @@ func TestApprovalAndLeasesWithoutNomad(t *testing.T) {
 	must(t, run.Start())
 	var announced []string
 	eventually(t, func() error {
-		if announced = regexp.MustCompile(`paddock approve (\S+)\n`).FindStringSubmatch(out.String()); announced == nil {
+		announced = regexp.MustCompile(`paddock approve (\S+)\n`).FindStringSubmatch(out.String())
+		if announced == nil {
 			return errors.New("nothing was announced in: " + out.String())
 		}
 		return nil

@@ -86,7 +86,8 @@ func (k awsKey) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintf(&headers, "%s:%s\n", name, strings.Join(strings.Fields(r.Header.Get(name)), " "))
 	}
 	for name := range r.Header {
-		if name = strings.ToLower(name); strings.HasPrefix(name, "x-amz-") && !strings.Contains(auth[3], name) {
+		name = strings.ToLower(name)
+		if strings.HasPrefix(name, "x-amz-") && !strings.Contains(auth[3], name) {
 			http.Error(w, name+" is not signed", http.StatusForbidden)
 			return
 		}

@@ -60,7 +60,8 @@ var awkwardImage = local.Image(func() (v1.Image, error) {
 		if err != nil {
 			return nil, err
 		}
-		if img, err = mutate.AppendLayers(img, layer); err != nil {
+		img, err = mutate.AppendLayers(img, layer)
+		if err != nil {
 			return nil, err
 		}
 	}

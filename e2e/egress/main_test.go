@@ -42,7 +42,8 @@ type suite struct{ *testing.M }
 func (s suite) Run() int {
 	var err error
 	// Unlike /tmp, this is seldom a tmpfs, whose pages would count as a task's memory.
-	if scratch, err = os.MkdirTemp("/var/tmp", "paddock-egress-"); err != nil {
+	scratch, err = os.MkdirTemp("/var/tmp", "paddock-egress-")
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		return 1
 	}

@@ -208,7 +208,8 @@ func expect(t *testing.T, next func() ([]interact.Change, error), want ...string
 		for _, c := range changes {
 			got = append(got, string(c.Action)+" "+c.Name)
 		}
-		if got = slices.Compact(got); len(got) < len(want) {
+		got = slices.Compact(got)
+		if len(got) < len(want) {
 			return fmt.Errorf("only %q so far", got)
 		}
 		return nil
@@ -255,7 +256,8 @@ func (b box) testKeptWatchers(t *testing.T) {
 	// A watcher that is not read stops, and says so after what it has.
 	b.sh(t, "cd /kept; for i in $(seq 2500); do : >$i-"+strings.Repeat("x", 240)+"; done")
 	eventually(t, func() error {
-		if _, err = b.Changes(ctx, id); err == nil {
+		_, err = b.Changes(ctx, id)
+		if err == nil {
 			return io.ErrNoProgress
 		}
 		return nil

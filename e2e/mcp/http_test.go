@@ -40,7 +40,8 @@ func listen(t *testing.T, v target.Target, flags ...string) (url string, stop fu
 	})
 	t.Cleanup(stop)
 	eventually(t, func() error {
-		if url = regexp.MustCompile(`127\.0\.0\.1:\d+ `).FindString(log.String()); url == "" {
+		url = regexp.MustCompile(`127\.0\.0\.1:\d+ `).FindString(log.String())
+		if url == "" {
 			return errors.New("the server does not listen: " + log.String())
 		}
 		return nil

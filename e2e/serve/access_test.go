@@ -123,7 +123,8 @@ func TestQuota(t *testing.T) {
 func (s *server) awaitRunning(count int) (names []string) {
 	s.t.Helper()
 	eventually(s.t, func() error {
-		if names = s.running(); len(names) != count {
+		names = s.running()
+		if len(names) != count {
 			return fmt.Errorf("%d sandboxes are running, and not %d", len(names), count)
 		}
 		return nil

@@ -123,7 +123,8 @@ func (s *server) stop(signal syscall.Signal) {
 func (s *server) awaitLog(pattern string) (match []string) {
 	s.t.Helper()
 	eventually(s.t, func() error {
-		if match = regexp.MustCompile(pattern).FindStringSubmatch(s.log.String()); match == nil {
+		match = regexp.MustCompile(pattern).FindStringSubmatch(s.log.String())
+		if match == nil {
 			return fmt.Errorf("the server has not logged %q", pattern)
 		}
 		return nil

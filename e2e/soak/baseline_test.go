@@ -54,7 +54,8 @@ func (w *world) measure() (b baseline, err error) {
 		return b, err
 	}
 	fds, fdErr := os.ReadDir(fmt.Sprintf("/proc/%d/fd", plugin))
-	if b.templates, err = w.templates(); err != nil {
+	b.templates, err = w.templates()
+	if err != nil {
 		return b, err
 	}
 	var saved int64

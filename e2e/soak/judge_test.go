@@ -133,7 +133,8 @@ func (k *task) blamesPlugin() bool {
 func (w *world) judgeExit(ctx context.Context, k *task) error {
 	got, want := k.state.Exit().ExitCode, k.status
 	if k.kind.name == "credential" && !k.seen.authorized {
-		if want = apiFailed; !w.suffered(k, sealVault) {
+		want = apiFailed
+		if !w.suffered(k, sealVault) {
 			return errors.New("its credential did not work, though Vault did")
 		}
 	}

@@ -43,7 +43,8 @@ func newWitness(t *testing.T) *witness {
 			t.Errorf("task %s sent the secret to a host that it is not for", r.PathValue("task"))
 		}
 		w.note(r.PathValue("task"), func(seen *testimony) {
-			if seen.to = time.Now(); seen.from.IsZero() {
+			seen.to = time.Now()
+			if seen.from.IsZero() {
 				seen.from = seen.to
 			}
 			seen.runs[r.PathValue("run")] = true

@@ -255,7 +255,8 @@ func storeHolds(t *testing.T, text string) (found bool) {
 		defer f.Close()
 		for buf, at := make([]byte, 1<<20+len(text)), int64(0); !found; at += 1 << 20 {
 			n, err := f.ReadAt(buf, at)
-			if found = bytes.Contains(buf[:n], []byte(text)); err == io.EOF {
+			found = bytes.Contains(buf[:n], []byte(text))
+			if err == io.EOF {
 				return nil
 			} else if err != nil {
 				return err

@@ -58,7 +58,8 @@ func TestVerifierFilesHaveNoOtherName(t *testing.T) {
 		if err := c.CheckVerifierFiles(); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("with the input %s got %v, want %q", input, err, want)
 		}
-		if c.Plan.Inputs, c.Plan.Workspace.Local = nil, "alias"; c.CheckVerifierFiles() == nil {
+		c.Plan.Inputs, c.Plan.Workspace.Local = nil, "alias"
+		if c.CheckVerifierFiles() == nil {
 			t.Error("the verifier's files could be the workspace")
 		}
 	}

@@ -231,7 +231,8 @@ func TestCopyIsWrittenThroughNothingPlanted(t *testing.T) {
 			k.Add(record.Event{Type: record.TypeExec})
 			a.Publish(t.Context(), "a")
 			live := 0
-			if _, _ = record.Read(k.copyDir(), func(record.Event) { live++ }); c.copied && live != 2 {
+			_, _ = record.Read(k.copyDir(), func(record.Event) { live++ })
+			if c.copied && live != 2 {
 				t.Errorf("the running task's copy has %d events", live)
 			}
 			k.end()

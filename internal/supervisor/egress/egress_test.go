@@ -130,7 +130,8 @@ func TestOwnAddressesIncludeTheAllocations(t *testing.T) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		if network, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+		network, err = os.Open("/proc/thread-self/ns/net")
+		if err != nil {
 			return err
 		}
 		return netlink.AddrAdd(must(netlink.LinkByName("lo")), must(netlink.ParseAddr("203.0.113.77/32")))

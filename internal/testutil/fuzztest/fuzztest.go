@@ -81,7 +81,8 @@ func Files(t *testing.T, dir string) map[string]fs.FileInfo {
 		names, err := f.Readdirnames(0)
 		for _, name := range names {
 			name = filepath.Join(pending[0], name)
-			if files[name], err = root.Lstat(name); err != nil {
+			files[name], err = root.Lstat(name)
+			if err != nil {
 				break
 			} else if files[name].IsDir() {
 				pending = append(pending, name)

@@ -25,11 +25,13 @@ func WithPrograms(base v1.Image, paths ...string) (v1.Image, error) {
 	for _, path := range paths {
 		var err error
 		if !strings.Contains(path, "/") {
-			if path, err = exec.LookPath(path); err != nil {
+			path, err = exec.LookPath(path)
+			if err != nil {
 				return nil, err
 			}
 		}
-		if path, err = filepath.Abs(path); err != nil {
+		path, err = filepath.Abs(path)
+		if err != nil {
 			return nil, err
 		}
 		if err := c.copy(path); err != nil {
