@@ -24,7 +24,7 @@ func (e *SetupError) Error() string {
 // against removal until it is closed. If the node has none, the first task to ask runs the
 // set-up and the others wait.
 func ensureSetupSnapshot(ctx context.Context, host sandbox.Host, task sandbox.Config, o Options) (*snapshot.Snapshot, error) {
-	config, err := setupConfig(ctx, host, task)
+	config, err := setupConfig(host, task)
 	if err != nil {
 		return nil, fmt.Errorf("set-up: %w", err)
 	}
@@ -55,7 +55,7 @@ func ensureSetupSnapshot(ctx context.Context, host sandbox.Host, task sandbox.Co
 }
 
 // setupConfig describes the sandbox that runs a task's set-up.
-func setupConfig(ctx context.Context, host sandbox.Host, task sandbox.Config) (sandbox.Config, error) {
+func setupConfig(host sandbox.Host, task sandbox.Config) (sandbox.Config, error) {
 	config := task.ForSetup()
 	// Volumes cannot be added to a VM that is restored.
 	diskOnly := task.Plan.Storage.DiskOnly || task.Plan.Storage.NamedVolumes != nil

@@ -135,7 +135,7 @@ func (c nomadConfig) host() (sandbox.Host, error) {
 	if err != nil {
 		return sandbox.Host{}, fmt.Errorf("make a decoder: %w", err)
 	}
-	const refused = "Nomad would not start with Paddock's block in %s: %w"
+	const refused = "the agent would not start with Paddock's block in %s: %w"
 	if err := decoder.Decode(c.config); err != nil {
 		return sandbox.Host{}, fmt.Errorf(refused, c.pluginFile, err)
 	}
