@@ -22,7 +22,7 @@ func readFrom(t *testing.T, text string, o Options) (*setup, error) {
 func TestABlockThatWouldStopNomadIsRefused(t *testing.T) {
 	for config, want := range map[string]string{
 		`valut { address = "https://vault.test" }`: `no setting "valut"`,
-		`vault { url = "https://vault.test" }`:  `no setting "vault.url"`,
+		`vault { url = "https://vault.test" }`:     `no setting "vault.url"`,
 		`Policy = "/policy.d"`:                     `no setting "Policy"`,
 		`policy = "policy.d"`:                      "policy must be an absolute path",
 		`registry_mirrors = ["mirror.test"]`:       "is not a registry mirror",
