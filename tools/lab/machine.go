@@ -40,7 +40,8 @@ var qemuArgs = []string{
 	"-machine", "q35,accel=tcg,memory-backend=ram,sata=off,smbus=off",
 	// This emulates AMD's virtualisation on any host. Under QEMU 7.2 a nested guest sees
 	// inconsistent XSAVE sizes, at which Linux 6.12 turns XSAVE off and Linux 7.3 panics.
-	"-cpu", "max,-erms,-fsrm,-xsave",
+	// What needs XSAVE goes with it, or btrfs's RAID module would use AVX and crash.
+	"-cpu", "max,-erms,-fsrm,-xsave,-avx,-avx2,-fma,-f16c,-vaes",
 	// With two processors, QEMU 7.2 now and then crashes a kernel that runs KVM.
 	"-smp", cmp.Or(os.Getenv("PADDOCK_LAB_CPUS"), "1"),
 	"-m", memory, "-object", "memory-backend-memfd,id=ram,share=on,size=" + memory,
