@@ -142,7 +142,7 @@ func (l *lease) expire() {
 func (l *lease) advanceExpiry() (expiry control.Expiry, due bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	isPaused := l.lifecycle.state.status() == control.Paused
+	isPaused := l.lifecycle.state.isPausedOrPausing()
 	isDeferred := l.lifecycle.resumes.Load() < l.deferredUntilResume
 	switch {
 	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it was changed just as the timer fired

@@ -111,6 +111,23 @@ func TestAnExpiryIsDeferredForOnePauseOnly(t *testing.T) {
 	})
 }
 
+func TestAnExpiryThatFallsDueDuringAPauseIsDeferred(t *testing.T) {
+	// Each call to the machine takes one step, and the two pauses make five.
+	for after := stepTime / 2; after < 6*stepTime; after += stepTime {
+		whileRunning(t, func(t *testing.T, f *fakeSandbox) {
+			l := newLease(f.lifecycle, nil)
+			f.must(l.amend(control.Amendment{Expiry: &control.Expiry{After: after}, DeferExpiryWhilePaused: true}))
+			f.must(f.pause(t.Context(), false))
+			f.must(f.pause(t.Context(), true))
+			time.Sleep(time.Minute)
+			f.wantState(suspended)
+
+			f.must(f.resume(t.Context()))
+			f.wantEnding(record.Timeout, "expired") // the expiry was deferred, not dropped
+		})
+	}
+}
+
 func TestAnExpiryStaysDeferredWhenAPauseMovesToDisk(t *testing.T) {
 	withExpiry(t, control.Expiry{After: time.Minute}, func(t *testing.T, f *fakeSandbox, l *lease) {
 		f.must(l.amend(control.Amendment{DeferExpiryWhilePaused: true}))

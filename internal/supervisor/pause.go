@@ -16,6 +16,8 @@ func (l *lifecycle) pause(ctx context.Context, toDisk bool) error {
 
 // pauseLocked adds why to the audit log's event.
 func (l *lifecycle) pauseLocked(ctx context.Context, m *instance, toDisk bool, why string) error {
+	l.state.setPausing(true)
+	defer l.state.setPausing(false)
 	if saver, ok := m.Machine.(machine.Saver); ok && toDisk {
 		return l.suspendLocked(ctx, m, saver, why)
 	}
