@@ -16,11 +16,13 @@ import (
 
 type credentialBlock struct {
 	Name     string      `hcl:"name,label"`
+	Protocol string      `hcl:"protocol,optional"`
 	Provider string      `hcl:"provider,optional"`
 	Vault    *vaultBlock `hcl:"vault,block"`
 	FromEnv  string      `hcl:"from_env,optional"`
 	FromFile string      `hcl:"from_file,optional"`
 	Env      string      `hcl:"env,optional"`
+	CACert   string      `hcl:"ca_cert,optional"`
 
 	// These six are an inject block, written without its braces.
 	Hosts  []string      `hcl:"hosts,optional"`
@@ -47,11 +49,13 @@ type credentialBlock struct {
 }
 
 func (b credentialBlock) parse(at location) plan.Credential {
+	protocol := b.parseProtocol(at)
 	provider := lookUpProvider(at.field("provider"), b.Provider)
 	c := plan.Credential{
 		Name:                 b.Name,
+		Protocol:             protocol.value,
+		CACert:               b.CACert,
 		Provider:             keyword(b.Provider),
-		Injections:           b.parseInjections(at, provider),
 		Env:                  cmp.Or(b.Env, provider.env),
 		GitHub:               b.parseGitHub(at, provider),
 		Metered:              provider.inference != nil || b.MaxTokens != nil || b.Budget != nil,
@@ -59,7 +63,14 @@ func (b credentialBlock) parse(at location) plan.Credential {
 		MaxRequestsPerMinute: parseBudget(at.field("max_requests_per_minute"), b.MaxRequestsPerMinute),
 		MaxTokens:            parseBudget(at.field("max_tokens"), b.MaxTokens),
 	}
+	if c.Protocol == plan.ProtocolHTTP {
+		c.Injections = b.parseInjections(at, provider)
+		b.checkSpeaksHTTP(at, c)
+	} else {
+		c.Injections = []plan.Injection{{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts, protocol.port)}}
+	}
 	b.parseSource(at, &c)
+	checkHostPath(at.field("ca_cert"), b.CACert)
 	if b.Env != "" {
 		at.field("env").report(checkEnvName(b.Env))
 	}
@@ -84,16 +95,20 @@ func (b credentialBlock) parse(at location) plan.Credential {
 func (b credentialBlock) parseSource(at location, c *plan.Credential) {
 	c.FromEnv, c.FromFile = b.FromEnv, b.FromFile
 	if b.Vault != nil {
-		c.Vault = b.Vault.parse(at.field("vault"), c.SignsForAWS())
+		c.Vault = b.Vault.parse(at.field("vault"), *c)
 	}
 	if b.FromEnv != "" {
 		at.field("from_env").report(checkEnvName(b.FromEnv))
 	}
-	if b.FromFile != "" && !path.IsAbs(b.FromFile) {
-		at.field("from_file").reportf("%s is relative: write an absolute path on the host", message.Quote(b.FromFile))
-	}
+	checkHostPath(at.field("from_file"), b.FromFile)
 	if countTrue(b.Vault != nil, b.FromEnv != "", b.FromFile != "") != 1 {
 		at.reportf("%s needs exactly one of a vault block, from_env and from_file", message.Quote(b.Name))
+	}
+}
+
+func checkHostPath(at location, file string) {
+	if file != "" && !path.IsAbs(file) {
+		at.reportf("%s is relative: write an absolute path on the host", message.Quote(file))
 	}
 }
 
@@ -104,7 +119,7 @@ func parseBudget(at location, limit *int) int {
 	return orZero(limit)
 }
 
-func parseCredentialHosts(at location, entries []string) []plan.Destination {
+func parseCredentialHosts(at location, entries []string, defaultPort uint16) []plan.Destination {
 	if len(entries) == 0 {
 		at.reportf("name at least one host that may receive the secret")
 	}
@@ -115,7 +130,7 @@ func parseCredentialHosts(at location, entries []string) []plan.Destination {
 		return nil
 	})
 	for i, d := range hosts {
-		hosts[i] = d.WithDefaultHTTPSPort() // a secret travels only over TLS
+		hosts[i] = d.WithDefaultPort(defaultPort)
 	}
 	return hosts
 }

@@ -71,7 +71,7 @@ var framingHeaders = []string{
 }
 
 func (b injectBlock) parse(at location) plan.Injection {
-	i := plan.Injection{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts), Format: plan.SecretMark}
+	i := plan.Injection{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts, 443), Format: plan.SecretMark}
 	switch {
 	case b.ways() > 1:
 		at.reportf("choose one of header and format, basic, query and aws_sigv4; an inject block can give other hosts another")

@@ -1,10 +1,15 @@
 package policy
 
 import (
+	"encoding/json"
 	"path"
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/zclconf/go-cty/cty"
+	"github.com/zclconf/go-cty/cty/convert"
+	ctyjson "github.com/zclconf/go-cty/cty/json"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -30,14 +35,14 @@ func (p *Policy) VaultRoles() (roles []plan.VaultRole) {
 }
 
 type vaultBlock struct {
-	Path    string            `hcl:"path"`
-	Field   *string           `hcl:"field,optional"`
-	Fields  []string          `hcl:"fields,optional"`
-	Dynamic string            `hcl:"dynamic,optional"`
-	Data    map[string]string `hcl:"data,optional"`
+	Path    string    `hcl:"path"`
+	Field   *string   `hcl:"field,optional"`
+	Fields  []string  `hcl:"fields,optional"`
+	Dynamic string    `hcl:"dynamic,optional"`
+	Data    cty.Value `hcl:"data,optional"`
 }
 
-func (b vaultBlock) parse(at location, forAWS bool) *plan.VaultSecret {
+func (b vaultBlock) parse(at location, c plan.Credential) *plan.VaultSecret {
 	v := &plan.VaultSecret{Path: strings.Trim(strings.TrimSpace(b.Path), "/"), Dynamic: keyword(b.Dynamic)}
 	mount, rest, _ := strings.Cut(v.Path, "/")
 	// A mark must be a whole segment, or a job's name could spell part of another namespace's path.
@@ -56,7 +61,9 @@ func (b vaultBlock) parse(at location, forAWS bool) *plan.VaultSecret {
 		v.Fields = []string{*b.Field}
 	case len(b.Fields) > 0:
 		v.Fields = b.Fields
-	case forAWS:
+	case c.Protocol == plan.ProtocolPostgres:
+		v.Fields = []string{"username", "password"} // as Vault's database engine names them
+	case c.SignsForAWS():
 		v.Fields = []string{"access_key", "secret_key", "session_token"} // as Vault's AWS engine names them
 	}
 	if slices.Contains(v.Fields, "") {
@@ -66,11 +73,38 @@ func (b vaultBlock) parse(at location, forAWS bool) *plan.VaultSecret {
 	if !slices.Contains([]string{"", plan.DynamicRead, plan.DynamicWrite}, v.Dynamic) {
 		at.field("dynamic").reportf("write %q or %q, after the vault command that issues the secret", plan.DynamicRead, plan.DynamicWrite)
 	}
-	if len(b.Data) > 0 {
-		v.Data = b.Data
-		if v.Dynamic != plan.DynamicWrite {
-			at.field("data").reportf("only a write has data: add dynamic = %q", plan.DynamicWrite)
-		}
+	v.Data = parseVaultData(at.field("data"), b.Data)
+	if v.Data != nil && v.Dynamic != plan.DynamicWrite {
+		at.field("data").reportf("only a write has data: add dynamic = %q", plan.DynamicWrite)
 	}
 	return v
+}
+
+// parseVaultData returns the body of a write. A number or a boolean that is not in a list or a
+// map becomes text, as with "vault write".
+func parseVaultData(at location, value cty.Value) map[string]any {
+	if value.IsNull() || !value.IsWhollyKnown() { // HCL has reported what it could not evaluate
+		return nil
+	}
+	if !value.Type().IsObjectType() {
+		at.reportf(`write it as a map, such as { ttl = "5m", scopes = ["read"] }`)
+		return nil
+	}
+	if value.LengthInt() == 0 {
+		return nil
+	}
+	data := map[string]any{}
+	for name, item := range value.AsValueMap() {
+		if text, err := convert.Convert(item, cty.String); err == nil {
+			item = text
+		}
+		encoded, err := ctyjson.SimpleJSONValue{Value: item}.MarshalJSON()
+		var decoded any
+		if err == nil {
+			err = json.Unmarshal(encoded, &decoded)
+		}
+		at.report(err)
+		data[name] = decoded
+	}
+	return data
 }

@@ -115,7 +115,11 @@ func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) err
 	var refused error
 	for _, c := range credentials {
 		if b.entries[c.Name] == nil {
-			b.entries[c.Name] = &entry{read: b.source(c), lock: semaphore.NewWeighted(1)}
+			read := b.source(c)
+			if !c.HoldsKey() {
+				read = oneLine(read)
+			}
+			b.entries[c.Name] = &entry{read: read, lock: semaphore.NewWeighted(1)}
 		}
 		_, err := b.Secret(ctx, c.Name)
 		if isOutage(err) {
@@ -146,8 +150,8 @@ func (b *Broker) source(c plan.Credential) func(context.Context) (Secret, error)
 	return func(context.Context) (Secret, error) { return fromEnv(c.FromEnv) }
 }
 
-// Secret returns a credential's value, at most five seconds old and fit for an
-// HTTP header. It fails instead of serving an older one. Callers should ask for
+// Secret returns a credential's value, at most five seconds old. It is one line, unless the
+// credential holds a key. It fails instead of serving an older one. Callers should ask for
 // every request, and not keep the answer.
 func (b *Broker) Secret(ctx context.Context, name string) (Secret, error) {
 	e, ok := b.entries[name]

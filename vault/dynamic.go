@@ -93,11 +93,7 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 		if d.Dynamic == plan.DynamicRead {
 			return vault.ReadWithContext(ctx, d.Path)
 		}
-		data := map[string]any{}
-		for name, value := range d.Data {
-			data[name] = value
-		}
-		return vault.WriteWithContext(ctx, d.Path, data)
+		return vault.WriteWithContext(ctx, d.Path, d.Data)
 	})
 	failure, _ := errors.AsType[outage](err)
 	switch {

@@ -123,7 +123,7 @@ func testRetriedLeases(t *testing.T, s *server) {
 	s.write(t, "sys/policy/ssh", map[string]any{"policy": `path "ssh/creds/otp" { capabilities = ["update"] }`})
 	s.role(t, "ssh", map[string]any{"token_policies": "ssh"})
 	credentials := []plan.Credential{{Name: "otp", Vault: &plan.VaultSecret{
-		Path: "ssh/creds/otp", Dynamic: plan.DynamicWrite, Data: map[string]string{"ip": "127.0.0.1"}, Fields: []string{"key"},
+		Path: "ssh/creds/otp", Dynamic: plan.DynamicWrite, Data: map[string]any{"ip": "127.0.0.1"}, Fields: []string{"key"},
 	}}}
 	leases := func() int {
 		list, err := s.root.Logical().List("sys/leases/lookup/ssh/creds/otp")

@@ -1,6 +1,7 @@
 package vault
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -49,8 +50,7 @@ func orEmpty(s *string) string {
 	return *s
 }
 
-// newSecret drops the final newline that editors and echo add, and refuses what
-// a header cannot carry. The origin names the value in errors.
+// newSecret drops the final newline that editors and echo add. The origin names the value in errors.
 func newSecret(origin, value string) (Secret, error) {
 	value = strings.TrimSpace(value)
 	switch {
@@ -58,10 +58,19 @@ func newSecret(origin, value string) (Secret, error) {
 		return Secret{}, fmt.Errorf("%s is empty", origin)
 	case plan.Size(len(value)) > maxSize:
 		return Secret{}, fmt.Errorf("%s is larger than the limit of %s", origin, maxSize)
-	case strings.ContainsFunc(value, unicode.IsControl):
-		return Secret{}, fmt.Errorf("%s has a line break or other control character, which an HTTP header cannot carry: store one line of UTF-8", origin)
 	}
 	return Secret{&value}, nil
+}
+
+// oneLine returns a source that refuses what a header or a login cannot carry.
+func oneLine(read func(context.Context) (Secret, error)) func(context.Context) (Secret, error) {
+	return func(ctx context.Context) (Secret, error) {
+		secret, err := read(ctx)
+		if strings.ContainsFunc(secret.Reveal(), unicode.IsControl) {
+			return Secret{}, errors.New("its value has a line break or other control character, which a header or a login cannot carry: store one line of UTF-8")
+		}
+		return secret, err
+	}
 }
 
 // secretFromFields makes a secret of some fields of what Vault returned. A third field may be

@@ -7,7 +7,8 @@
 // request, resolves names, hands out secrets and writes the record.
 //
 // An allowed connection is accepted once its upstream has (handshake.go).
-// A connection takes one of three paths. It is intercepted, if its target takes only
+// A connection is brokered, if its target has a credential for another protocol than HTTP (broker.go).
+// Any other takes one of three paths. It is intercepted, if its target takes only
 // HTTP, or rejected (intercept.go). Otherwise it is relayed (relay.go), and its TLS is
 // inspected unless the plan exempts it (tls.go). On each path,
 // HTTP that the gateway can read
@@ -219,11 +220,14 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept f
 	defer context.AfterFunc(ctx, func() { reset(client) })()
 
 	s := &session{gateway: g, target: target, socket: client, client: &peeker{Conn: client}, leave: leave}
+	credential, _ := g.plan.CredentialFor(target.Host, target.Port)
 	switch {
 	case err != nil:
 		s.reject(ctx, err)
 	case up != nil:
 		s.carry(ctx, up)
+	case credential.Protocol != plan.ProtocolHTTP:
+		s.broker(ctx, credential)
 	default:
 		s.intercept(ctx)
 	}

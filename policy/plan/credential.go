@@ -17,6 +17,10 @@ type Credential struct {
 	FromEnv  string       `json:"from_env,omitempty"`
 	FromFile string       `json:"from_file,omitempty"`
 
+	Protocol Protocol `json:"protocol,omitempty"`
+	// CACert is a PEM file on the host. If it is set, only its authorities may vouch for the credential's hosts.
+	CACert string `json:"ca_cert,omitempty"`
+
 	// Provider is the ready-made definition that it started from, if any.
 	Provider string `json:"provider,omitempty"`
 	// Injections are for hosts that do not overlap.
@@ -125,10 +129,10 @@ func (c Credential) Conflict(other Credential) error {
 	return nil
 }
 
-// An Injection says how a secret is sent to some hosts. Exactly one of Header,
-// Basic, Query and AWS is set.
+// An Injection says how a secret is sent to some hosts. For HTTP exactly one of Header,
+// Basic, Query and AWS is set. For any other protocol it has only its hosts.
 type Injection struct {
-	// Hosts always have ports: 443 where the policy gave none.
+	// Hosts always have ports: the protocol's usual one where the policy gave none.
 	Hosts  []Destination `json:"hosts"`
 	Header string        `json:"header,omitempty"`
 	// Basic sends Format, which is then USER:PASSWORD, as Basic authentication.
@@ -168,8 +172,8 @@ type VaultSecret struct {
 	Fields []string `json:"fields,omitempty"`
 	// Dynamic is empty for a KV engine.
 	Dynamic string `json:"dynamic,omitempty"`
-	// Data is the body of a write.
-	Data map[string]string `json:"data,omitempty"`
+	// Data is the body of a write. Its values are strings, and lists and maps as JSON has them.
+	Data map[string]any `json:"data,omitempty"`
 }
 
 // A VaultRole is what one profile needs of Vault.

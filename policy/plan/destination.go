@@ -28,7 +28,7 @@ type portRange struct{ first, last uint16 }
 var (
 	allPorts    = portRange{1, math.MaxUint16}
 	webPorts    = []portRange{{80, 80}, {443, 443}}
-	schemePorts = map[string]string{"http": "80", "https": "443", "ws": "80", "wss": "443", "ssh": "22"}
+	schemePorts = map[string]string{"http": "80", "https": "443", "ws": "80", "wss": "443", "ssh": "22", "postgres": "5432", "postgresql": "5432"}
 )
 
 func (r portRange) contains(port uint16) bool { return r.first <= port && port <= r.last }
@@ -218,9 +218,12 @@ func (d Destination) allowedPorts() []portRange {
 }
 
 // WithDefaultHTTPSPort narrows an entry with no port to 443.
-func (d Destination) WithDefaultHTTPSPort() Destination {
+func (d Destination) WithDefaultHTTPSPort() Destination { return d.WithDefaultPort(443) }
+
+// WithDefaultPort narrows an entry with no port to this one.
+func (d Destination) WithDefaultPort(port uint16) Destination {
 	if !d.HasPorts() {
-		d.ports = portRange{443, 443}
+		d.ports = portRange{port, port}
 	}
 	return d
 }

@@ -76,15 +76,20 @@ func (p TestRequest) String() string {
 // they can be made with no network: no name is resolved and no budget is spent.
 func (p Plan) Try(req TestRequest) Verdict {
 	to := req.To
+	c, bound := p.CredentialFor(to.Host, to.Port)
 	if req.Method == "" {
 		v := p.Egress.Connect(to.Host, to.Port)
-		if v.Intercept {
+		if v.Allow && c.Protocol != ProtocolHTTP {
+			v.Reason += fmt.Sprintf("; it must speak %s, and gets credential %q", c.Protocol, c.Name)
+		} else if v.Intercept {
 			v.Reason += "; it must carry HTTP, and each request is judged"
 		}
 		return v
 	}
 	v := p.Egress.Request(to.Host, to.Port, req.Method, req.Path)
-	c, bound := p.CredentialFor(to.Host, to.Port)
+	if v.Allow && (c.Protocol == ProtocolPostgres || c.Protocol == ProtocolSSH) {
+		return Verdict{Code: DenyProtocol, Reason: fmt.Sprintf("%s takes only %s, for credential %q", to, c.Protocol, c.Name), Fix: "use a client of that protocol"}
+	}
 	if v.Allow && req.TLS && !v.Inspect {
 		v.Reason += "; its TLS is not inspected"
 	}

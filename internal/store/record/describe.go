@@ -67,6 +67,12 @@ func (e Event) Summary() string {
 		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
 	case TypeCredential:
 		text = e.Accessor
+	case TypeLogin:
+		text = endpoint
+		if e.User != "" {
+			text += " as " + e.User
+		}
+		text += ", with credential " + e.Credential
 	case TypeMasked:
 		text = endpoint
 	case TypeLimit:

@@ -37,6 +37,7 @@ const (
 	TypeUsage      Type = "usage"      // a sample of what the sandbox has consumed: Usage
 	TypeHTTP       Type = "http"       // an HTTP request was answered
 	TypeCredential Type = "credential" // a credential's source was opened, failed or was revoked
+	TypeLogin      Type = "login"      // the gateway logged in for the workload, or could not: Host, Port, Credential, User
 	TypeMasked     Type = "masked"     // a secret in a reply was masked: Host, Port, Credential
 	TypeApproval   Type = "approval"   // a request began to wait for approval, or has a verdict
 	TypeSession    Type = "session"    // a command was started from outside
@@ -51,7 +52,7 @@ const (
 func Types() []Type {
 	return []Type{
 		TypeStart, TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeTripwire, TypeNet, TypeDNS,
-		TypeClose, TypeUsage, TypeHTTP, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeLimit, TypeRepeat, TypeLost, TypeEnd,
+		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeLimit, TypeRepeat, TypeLost, TypeEnd,
 	}
 }
 
@@ -144,6 +145,9 @@ type Event struct {
 	Approval string             `json:"approval,omitempty"` // the ID of a request that needed one
 	Approver string             `json:"approver,omitempty"`
 	Accessor string             `json:"accessor,omitempty"` // of a Vault token
+
+	// Brokered sessions.
+	User string `json:"user,omitempty"` // whom the upstream takes the workload for
 
 	// Life cycle.
 	Limit    string  `json:"limit,omitempty"`

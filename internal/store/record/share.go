@@ -42,7 +42,7 @@ func shareOf(e Event) share {
 			return readShare
 		}
 		return callShare
-	case TypeNet, TypeDNS, TypeClose, TypeHTTP, TypeMasked:
+	case TypeNet, TypeDNS, TypeClose, TypeHTTP, TypeLogin, TypeMasked:
 		switch {
 		case e.Verdict == Deny:
 			return denialShare

@@ -98,7 +98,7 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 	if !bound {
 		return decision, nil
 	}
-	if !c.TLS || c.asksForEcho() {
+	if !c.TLS || c.asksForEcho() || credential.Protocol != plan.ProtocolHTTP {
 		// It gets no secret, but could carry a key of the workload's own to any path.
 		return decision, c.checkScope(credential)
 	}

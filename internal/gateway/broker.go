@@ -1,0 +1,19 @@
+package gateway
+
+import (
+	"context"
+
+	"github.com/paddock-sandbox/paddock/policy/plan"
+)
+
+// broker serves a connection to a host whose credential is not for HTTP. Nothing has been dialled.
+//
+// Each protocol's handler calls [gateway.dial] for its upstream, and opens that protocol's
+// operation to have the supervisor log in. It keeps nothing of that for a later session.
+func (s *session) broker(ctx context.Context, c plan.Credential) {
+	switch c.Protocol {
+	default:
+		_ = s.deny(ctx, s.target, plan.DenyProtocol, "the gateway does not speak protocol %q, which credential %q is for", c.Protocol, c.Name)
+		reset(s.socket)
+	}
+}
