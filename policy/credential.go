@@ -57,7 +57,7 @@ func (b credentialBlock) parse(at location) plan.Credential {
 		CACert:               b.CACert,
 		Provider:             keyword(b.Provider),
 		Env:                  cmp.Or(b.Env, provider.env),
-		GitHub:               b.parseGitHub(at, provider),
+		Forge:                b.parseForge(at, provider),
 		Metered:              provider.inference != nil || b.MaxTokens != nil || b.Budget != nil,
 		MaxRequests:          parseBudget(at.field("max_requests"), b.MaxRequests),
 		MaxRequestsPerMinute: parseBudget(at.field("max_requests_per_minute"), b.MaxRequestsPerMinute),

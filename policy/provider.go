@@ -65,7 +65,7 @@ var providers = map[string]provider{
 	},
 }
 
-// gitHubRequests are git, pull requests, issues and reads, of which [plan.GitHub] may permit fewer.
+// gitHubRequests are git, pull requests, issues and reads, of which [plan.Forge] may permit fewer.
 var gitHubRequests = []plan.Rule{
 	{Methods: []string{"GET", "HEAD"}},
 	{Methods: []string{"POST"}, Paths: []string{"/*/*/git-upload-pack", "/*/*/git-receive-pack", "/*/*.git/info/lfs/**", "/graphql"}},
@@ -119,7 +119,7 @@ func lookUpProvider(at location, name string) provider {
 	return p
 }
 
-func (b credentialBlock) parseGitHub(at location, p provider) *plan.GitHub {
+func (b credentialBlock) parseForge(at location, p provider) *plan.Forge {
 	if !p.github {
 		if b.Repos != nil || b.PushBranches != nil || b.GraphQL {
 			at.reportf(`repos, push_branches and graphql need provider = "github"`)
@@ -128,7 +128,7 @@ func (b credentialBlock) parseGitHub(at location, p provider) *plan.GitHub {
 	}
 	// GraphQL gets around whatever goes by a request's path, so with any of that it must be asked for.
 	narrowed := b.Repos != nil || b.PushBranches != nil || b.Paths != nil || b.Approvals != nil
-	g := &plan.GitHub{GraphQL: b.GraphQL || !narrowed, AnyMutation: b.GraphQL && b.Paths != nil}
+	g := &plan.Forge{GraphQL: b.GraphQL || !narrowed, AnyMutation: b.GraphQL && b.Paths != nil}
 	if b.Repos != nil && len(b.Repos) == 0 {
 		at.field("repos").reportf("the list is empty: name some repositories, or leave it out to permit all")
 	}

@@ -20,7 +20,7 @@ type Approval struct {
 // ApprovalFor returns the first approval that may match a request under any of its methods.
 func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval, bool) {
 	forms := []string{escapedPath}
-	if c.GitHub != nil {
+	if c.Forge != nil {
 		forms = pathForms(GitHubAPI, escapedPath)
 	}
 	for _, a := range c.Approvals {

@@ -30,7 +30,7 @@ type Credential struct {
 
 	// Rules, unless there are none, are the only requests that its hosts get.
 	Rules     []Rule     `json:"rules,omitempty"`
-	GitHub    *GitHub    `json:"github,omitempty"`
+	Forge     *Forge     `json:"github,omitempty"`
 	Approvals []Approval `json:"approvals,omitempty"`
 
 	// Metered says that its hosts are a model's API, whose replies report usage.
@@ -96,9 +96,9 @@ func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
 // [Egress.Request] as well.
 func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
 	request := fmt.Sprintf("%s on %s", message.Quote(method+" "+escapedPath), to)
-	if c.GitHub != nil {
-		if ok, err := permitsOn(to.Host, layer{Rules: c.GitHub.rules()}.rulesFor(to), method, escapedPath); !ok {
-			return c.GitHub.refuse(c.Name, request, escapedPath, err)
+	if c.Forge != nil {
+		if ok, err := permitsOn(to.Host, layer{Rules: c.Forge.rules()}.rulesFor(to), method, escapedPath); !ok {
+			return c.Forge.refuse(c.Name, request, escapedPath, err)
 		}
 	}
 	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {

@@ -18,8 +18,8 @@ const GitHubGit = "github.com"
 // GitHubAPI is the host of GitHub's REST API.
 const GitHubAPI = "api.github.com"
 
-// GitHub narrows a token to some repositories and branches.
-type GitHub struct {
+// A Forge narrows a token to some repositories and branches.
+type Forge struct {
 	// Repos are patterns for OWNER/NAME. Nil is all that the token can reach.
 	Repos []string `json:"repos,omitempty"`
 	// PushBranches are patterns for branches. Nil is any ref, and empty is none.
@@ -36,7 +36,7 @@ var nonBranchPaths = []string{
 	"/pulls/comments/*", "/issues/**", "/releases",
 }
 
-func (g GitHub) rules() []Rule {
+func (g Forge) rules() []Rule {
 	git, api := DestinationOf(GitHubGit).WithDefaultHTTPSPort(), DestinationOf(GitHubAPI).WithDefaultHTTPSPort()
 	reads := Rule{Host: api, Methods: []string{"GET", "HEAD"}, Paths: []string{"/user", "/rate_limit"}}
 	writes := Rule{Host: api}
@@ -104,7 +104,7 @@ func permitsOn(host Host, rules []Rule, method, path string) (bool, error) {
 var pathByID = regexp.MustCompile(`^/(?:repositories|organizations)/\d`)
 
 // refuse explains a request that no rule permits. PathErr is why its path could not be judged, or nil.
-func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict {
+func (g Forge) refuse(credential, request, path string, pathErr error) Verdict {
 	v := Verdict{
 		Code:   DenyCredentialScope,
 		Reason: fmt.Sprintf("%s is outside credential %q, which is for git and the REST API of repositories", request, credential),
@@ -135,18 +135,18 @@ func (g GitHub) refuse(credential, request, path string, pathErr error) Verdict 
 // ChecksPush reports whether a request is a git push whose refs must pass [Credential.Push].
 func (c Credential) ChecksPush(escapedPath string) bool {
 	path, _ := url.PathUnescape(escapedPath) // no rule permits a path that fails
-	return c.GitHub != nil && c.GitHub.PushBranches != nil && strings.HasSuffix(path, "/git-receive-pack")
+	return c.Forge != nil && c.Forge.PushBranches != nil && strings.HasSuffix(path, "/git-receive-pack")
 }
 
 // Push judges a change to one ref, in a request for which ChecksPush holds.
 func (c Credential) Push(ref string) Verdict {
 	branch, ok := strings.CutPrefix(ref, "refs/heads/")
-	if ok && !strings.Contains(branch, "..") && slices.ContainsFunc(c.GitHub.PushBranches, func(p string) bool { return glob.Match(p, branch) }) {
+	if ok && !strings.Contains(branch, "..") && slices.ContainsFunc(c.Forge.PushBranches, func(p string) bool { return glob.Match(p, branch) }) {
 		return Verdict{Allow: true}
 	}
 	return Verdict{
 		Code:   DenyPushRef,
-		Reason: fmt.Sprintf("credential %q may not push to %s: its push_branches are %s", c.Name, message.Quote(ref), message.List(c.GitHub.PushBranches)),
+		Reason: fmt.Sprintf("credential %q may not push to %s: its push_branches are %s", c.Name, message.Quote(ref), message.List(c.Forge.PushBranches)),
 		Fix:    "push to such a branch, or have the operator add this one",
 	}
 }

@@ -3,7 +3,7 @@ package plan
 import "testing"
 
 func TestGitHubApprovalsSeeThroughEscapes(t *testing.T) {
-	c := Credential{GitHub: new(GitHub), Approvals: []Approval{{Requests: Rule{Paths: []string{"/repos/*/*/releases"}}}}}
+	c := Credential{Forge: new(Forge), Approvals: []Approval{{Requests: Rule{Paths: []string{"/repos/*/*/releases"}}}}}
 	for path, want := range map[string]bool{
 		"/repos/acme/app/releases%23x":   true,
 		"/repos/acme/app/releases%253Fx": true,

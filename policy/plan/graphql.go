@@ -30,13 +30,13 @@ var (
 // ChecksGraphQL reports whether a request is one for GraphQL whose mutations must pass [Credential.Mutation].
 func (c Credential) ChecksGraphQL(escapedPath string) bool {
 	path, _ := url.PathUnescape(escapedPath) // no rule permits a path that fails
-	return c.GitHub != nil && c.GitHub.GraphQL && !c.GitHub.AnyMutation && strings.TrimSuffix(path, "/") == "/graphql"
+	return c.Forge != nil && c.Forge.GraphQL && !c.Forge.AnyMutation && strings.TrimSuffix(path, "/") == "/graphql"
 }
 
 // Mutation judges one mutation of a request for which ChecksGraphQL holds.
 func (c Credential) Mutation(name string) Verdict {
 	movesBranch := slices.Contains(branchMutations, name)
-	if slices.Contains(nonBranchMutations, name) || movesBranch && c.GitHub.PushBranches == nil {
+	if slices.Contains(nonBranchMutations, name) || movesBranch && c.Forge.PushBranches == nil {
 		return Verdict{Allow: true}
 	}
 	why := "is for git, pull requests, issues and reads"

@@ -101,7 +101,7 @@ func (p Plan) Try(req TestRequest) Verdict {
 	}
 	v.Reason += fmt.Sprintf("; it gets credential %q", c.Name)
 	if c.ChecksPush(req.Path) {
-		v.Reason += ", if it pushes only to " + message.List(c.GitHub.PushBranches)
+		v.Reason += ", if it pushes only to " + message.List(c.Forge.PushBranches)
 	}
 	if c.ChecksGraphQL(req.Path) {
 		v.Reason += ", if the credential permits its mutations"

@@ -40,7 +40,7 @@ These are added to HTTPS requests outside the sandbox. Their values cannot be re
 {{range .}}- {{.Name}}, for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}
 {{- with .MaxRequests}}; at most {{.}} requests{{end}}{{with .MaxRequestsPerMinute}}; at most {{.}} a minute{{end}}
 {{- with .MaxTokens}}; at most {{.}} tokens{{end}}{{with .Budget}}; at most {{.}}{{end}}{{range .Rules}}; only {{.}}{{end}}
-{{- with .GitHub}}{{with .Repos}}; only the repositories {{.}}{{end}}{{with .PushBranches}}; pushes only to the branches {{.}}{{end}}{{end}}
+{{- with .Forge}}{{with .Repos}}; only the repositories {{.}}{{end}}{{with .PushBranches}}; pushes only to the branches {{.}}{{end}}{{end}}
 {{- range .Approvals}}; {{.Requests}} waits up to {{.Timeout}} for a person's approval{{end}}
 {{end}}{{end}}
 ## Limits
