@@ -41,6 +41,9 @@ type credentialBlock struct {
 	PushBranches []string `hcl:"push_branches,optional"`
 	GraphQL      bool     `hcl:"graphql,optional"`
 
+	Database     string `hcl:"database,optional"`
+	MayAlterRole bool   `hcl:"may_alter_role,optional"`
+
 	MaxRequests          *int `hcl:"max_requests,optional"`
 	MaxRequestsPerMinute *int `hcl:"max_requests_per_minute,optional"`
 	MaxTokens            *int `hcl:"max_tokens,optional"`
@@ -71,6 +74,7 @@ func (b credentialBlock) parse(at location) plan.Credential {
 	}
 	b.parseSource(at, &c)
 	checkHostPath(at.field("ca_cert"), b.CACert)
+	c.Postgres = b.parsePostgres(at)
 	if b.Env != "" {
 		at.field("env").report(checkEnvName(b.Env))
 	}

@@ -80,6 +80,7 @@ func (p *Policy) Decide(req Request) (plan.Plan, error) {
 			setEnv(&decided, name, c.Placeholder())
 		}
 	}
+	trustGatewayForPostgres(&decided)
 	if err := d.at.err(); err != nil {
 		return plan.Plan{}, err
 	}

@@ -22,7 +22,7 @@ var protocols = map[string]protocol{
 		"repos", "push_branches", "graphql", "max_tokens", "budget",
 	}},
 
-	"postgres": {plan.ProtocolPostgres, 5432, []string{"ca_cert"}},
+	"postgres": {plan.ProtocolPostgres, 5432, []string{"ca_cert", "database", "may_alter_role"}},
 
 	"ssh": {plan.ProtocolSSH, 22, []string{"repos", "push_branches"}},
 
@@ -38,7 +38,7 @@ func (b credentialBlock) protocolSettings() map[string]bool {
 		"repos": b.Repos != nil, "push_branches": b.PushBranches != nil, "graphql": b.GraphQL,
 		"max_tokens": b.MaxTokens != nil, "budget": b.Budget != nil,
 
-		"ca_cert": b.CACert != "",
+		"ca_cert": b.CACert != "", "database": b.Database != "", "may_alter_role": b.MayAlterRole,
 	}
 }
 

@@ -119,10 +119,13 @@ func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) err
 			if !c.HoldsKey() {
 				read = oneLine(read)
 			}
+			if c.Protocol == plan.ProtocolPostgres {
+				read = userAndPassword(read)
+			}
 			b.entries[c.Name] = &entry{read: read, lock: semaphore.NewWeighted(1)}
 		}
 		_, err := b.Secret(ctx, c.Name)
-		if isOutage(err) {
+		if IsOutage(err) {
 			b.entries[c.Name].expires = time.Time{} // so that the next attempt asks Vault
 			return cmp.Or(refused, err)
 		}

@@ -26,7 +26,8 @@ type outage struct {
 
 func (o outage) Unwrap() error { return o.error }
 
-func isOutage(err error) bool {
+// IsOutage reports whether err is a failure of Vault that may pass, and not its refusal.
+func IsOutage(err error) bool {
 	_, ok := errors.AsType[outage](err)
 	return ok
 }
@@ -68,7 +69,7 @@ func retry(ctx context.Context, timeout time.Duration, waiting func(error), atte
 		backoff.WithInitialInterval(200*time.Millisecond), backoff.WithMaxInterval(3*time.Second), backoff.WithMaxElapsedTime(timeout))
 	err := backoff.RetryNotify(func() error {
 		err := attempt()
-		if err != nil && !isOutage(err) {
+		if err != nil && !IsOutage(err) {
 			return backoff.Permanent(err)
 		}
 		return err
@@ -78,7 +79,7 @@ func retry(ctx context.Context, timeout time.Duration, waiting func(error), atte
 			waiting = nil
 		}
 	})
-	if isOutage(err) {
+	if IsOutage(err) {
 		return fmt.Errorf("waited %s for Vault: %w", timeout, err)
 	}
 	return err

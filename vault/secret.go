@@ -73,6 +73,19 @@ func oneLine(read func(context.Context) (Secret, error)) func(context.Context) (
 	}
 }
 
+// userAndPassword returns a source that refuses what is not a database's login.
+func userAndPassword(read func(context.Context) (Secret, error)) func(context.Context) (Secret, error) {
+	return func(ctx context.Context) (Secret, error) {
+		secret, err := read(ctx)
+		user, password, _ := strings.Cut(secret.Reveal(), ":")
+		isURL := (user == "postgres" || user == "postgresql") && strings.HasPrefix(password, "//")
+		if err == nil && (user == "" || password == "" || isURL) {
+			return Secret{}, errors.New("its value is not USER:PASSWORD: store just that, or name the two fields with fields in the vault block")
+		}
+		return secret, err
+	}
+}
+
 // secretFromFields makes a secret of some fields of what Vault returned. A third field may be
 // missing, as AWS's session token is for a long-lived key.
 func secretFromFields(data map[string]any, fields []string) (Secret, error) {

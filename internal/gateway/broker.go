@@ -12,6 +12,8 @@ import (
 // operation to have the supervisor log in. It keeps nothing of that for a later session.
 func (s *session) broker(ctx context.Context, c plan.Credential) {
 	switch c.Protocol {
+	case plan.ProtocolPostgres:
+		s.brokerPostgres(ctx, c)
 	default:
 		_ = s.deny(ctx, s.target, plan.DenyProtocol, "the gateway does not speak protocol %q, which credential %q is for", c.Protocol, c.Name)
 		reset(s.socket)

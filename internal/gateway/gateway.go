@@ -31,6 +31,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/paddock-sandbox/paddock/internal/gateway/postgres"
 	"github.com/paddock-sandbox/paddock/internal/gateway/registry"
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/subnet"
@@ -68,6 +69,7 @@ type gateway struct {
 	traffic         *traffic
 	targets         *targetTable
 	memory          reservations
+	databases       postgres.Sessions
 	sent            atomic.Int64 // bytes, to all upstreams
 
 	connections, requests, dials, reports, lookups *semaphore.Weighted

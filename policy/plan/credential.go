@@ -21,6 +21,8 @@ type Credential struct {
 	// CACert is a PEM file on the host. If it is set, only its authorities may vouch for the credential's hosts.
 	CACert string `json:"ca_cert,omitempty"`
 
+	Postgres Postgres `json:"postgres,omitzero"`
+
 	// Provider is the ready-made definition that it started from, if any.
 	Provider string `json:"provider,omitempty"`
 	// Injections are for hosts that do not overlap.

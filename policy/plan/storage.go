@@ -129,6 +129,9 @@ func (p Plan) OwnEnv() map[string]string {
 		for _, name := range c.Variables() {
 			delete(env, name)
 		}
+		if c.Protocol == ProtocolPostgres && env[PostgresRootsVariable] == TrustBundle {
+			delete(env, PostgresRootsVariable)
+		}
 	}
 	return env
 }

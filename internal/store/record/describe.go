@@ -67,8 +67,20 @@ func (e Event) Summary() string {
 		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
 	case TypeCredential:
 		text = e.Accessor
+	case TypeStatement:
+		text = endpoint + "/" + e.Database + " " + e.Statement
+		if e.Statement == "" {
+			text += "failed with SQLSTATE " + e.Result
+		}
+		if e.Truncated {
+			text += " ..."
+		}
+		text += fmt.Sprintf("  (backend %d)", e.Backend)
 	case TypeLogin:
 		text = endpoint
+		if e.Database != "" {
+			text += "/" + e.Database
+		}
 		if e.User != "" {
 			text += " as " + e.User
 		}

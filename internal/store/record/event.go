@@ -37,7 +37,8 @@ const (
 	TypeUsage      Type = "usage"      // a sample of what the sandbox has consumed: Usage
 	TypeHTTP       Type = "http"       // an HTTP request was answered
 	TypeCredential Type = "credential" // a credential's source was opened, failed or was revoked
-	TypeLogin      Type = "login"      // the gateway logged in for the workload, or could not: Host, Port, Credential, User
+	TypeLogin      Type = "login"      // the gateway logged in for the workload, or could not: Host, Port, Credential, User, Result
+	TypeStatement  Type = "statement"  // SQL is about to be sent: Statement; or the server reported an error: Result
 	TypeMasked     Type = "masked"     // a secret in a reply was masked: Host, Port, Credential
 	TypeApproval   Type = "approval"   // a request began to wait for approval, or has a verdict
 	TypeSession    Type = "session"    // a command was started from outside
@@ -52,7 +53,7 @@ const (
 func Types() []Type {
 	return []Type{
 		TypeStart, TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeTripwire, TypeNet, TypeDNS,
-		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeLimit, TypeRepeat, TypeLost, TypeEnd,
+		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeStatement, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeLimit, TypeRepeat, TypeLost, TypeEnd,
 	}
 }
 
@@ -147,7 +148,12 @@ type Event struct {
 	Accessor string             `json:"accessor,omitempty"` // of a Vault token
 
 	// Brokered sessions.
-	User string `json:"user,omitempty"` // whom the upstream takes the workload for
+	User     string `json:"user,omitempty"` // whom the upstream takes the workload for
+	Database string `json:"database,omitempty"`
+	// Backend is the ID of the database's process, which tells one session from another.
+	Backend uint32 `json:"backend_pid,omitempty"`
+	// Statement has a ? in place of each value.
+	Statement string `json:"statement,omitempty"`
 
 	// Life cycle.
 	Limit    string  `json:"limit,omitempty"`

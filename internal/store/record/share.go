@@ -25,6 +25,7 @@ var (
 	connectionShare = share{"connections", 16 << 20, true}
 	requestShare    = share{"requests", 48 << 20, true}
 	credentialShare = share{"requests with credentials", 48 << 20, true}
+	statementShare  = share{"SQL statements", 48 << 20, true}
 	denialShare     = share{"denials", 16 << 20, true}
 	sessionShare    = share{"commands from outside", 32 << 20, false}
 	tallyShare      = share{"counts of repeats and losses", 8 << 20, false}
@@ -52,6 +53,8 @@ func shareOf(e Event) share {
 			return requestShare
 		}
 		return connectionShare
+	case TypeStatement:
+		return statementShare
 	case TypeSession:
 		return sessionShare
 	case TypeRepeat, TypeLost:
@@ -73,6 +76,9 @@ func groupsOf(e Event) []string {
 		return []string{string(e.Op), e.Host + e.Path, strconv.Itoa(int(e.Port))}
 	case TypeSyscall:
 		return []string{e.Syscall, e.Result}
+	case TypeStatement:
+		verb, rest, _ := strings.Cut(e.Statement, " ")
+		return []string{strings.ToLower(verb), rest[:min(len(rest), 32)]}
 	case TypeNet, TypeDNS, TypeClose, TypeHTTP:
 		labels := strings.Split(e.Host, ".")
 		domain := strings.Join(labels[max(0, len(labels)-2):], ".")

@@ -99,6 +99,7 @@ func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteClos
 	gateway.OpRoots.HandleStream(mux, h.serveRoots)
 	gateway.OpDial.HandleStream(mux, h.serveDial)
 	gateway.OpRequest.HandleStream(mux, h.serveRequest)
+	gateway.OpPostgres.HandleStream(mux, h.servePostgres)
 	gateway.OpGrow.Handle(mux, h.serveGrow)
 	gateway.OpDeny.Handle(mux, h.serveDeny)
 	gateway.OpMasked.Handle(mux, h.serveMasked)
@@ -126,6 +127,11 @@ func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteClos
 func newGatewayHandler(cfg handlerConfig) (*gatewayHandler, error) {
 	if len(cfg.UpstreamCA) > 0 && !x509.NewCertPool().AppendCertsFromPEM(cfg.UpstreamCA) {
 		return nil, errors.New("the upstream CA file holds no certificate; give one in PEM form")
+	}
+	for _, c := range cfg.Plan.Credentials {
+		if _, err := readCACert(c); err != nil {
+			return nil, fmt.Errorf("credential %q: %w", c.Name, err)
+		}
 	}
 	proxy, err := parseProxy(cfg.Proxy, cfg.NoProxy)
 	if err != nil {

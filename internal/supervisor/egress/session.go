@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -79,4 +81,23 @@ func (s *session) fail(ctx context.Context, cause error) error {
 	s.event.Fault, s.event.Reason = ctx.Err() == nil, err.Error()
 	s.sanitizeAndLog(s.event)
 	return err
+}
+
+// maxCACert keeps a credential's authorities within one message to the gateway.
+const maxCACert = 512 * plan.KiB
+
+// readCACert returns the PEM certificates of a credential's own authorities, or nil if it has none.
+func readCACert(c plan.Credential) ([]byte, error) {
+	if c.CACert == "" {
+		return nil, nil
+	}
+	file, err := os.ReadFile(c.CACert)
+	if err != nil {
+		return nil, fmt.Errorf("read ca_cert: %w", err)
+	}
+	roots := pemcert.Only(file)
+	if len(roots) == 0 || plan.Size(len(roots)) > maxCACert {
+		return nil, fmt.Errorf("ca_cert must hold PEM certificates, and at most %s of them: check %s", maxCACert, c.CACert)
+	}
+	return roots, nil
 }

@@ -35,9 +35,11 @@ HTTPS is inspected. If a program rejects a certificate, have it trust /run/paddo
 {{- with .Credentials}}
 ## Credentials
 
-These are added to HTTPS requests outside the sandbox. Their values cannot be read here.
+These are added to HTTPS requests and logins outside the sandbox. Their values cannot be read here.
 
 {{range .}}- {{.Name}}, for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}
+{{- if eq .Protocol "postgres"}}; connect to PostgreSQL there as any user, with no password{{with .Postgres.Database}}; only the database {{.}}{{end}}
+{{- if .GuardsRole}}; no ALTER ROLE, DO, CREATE FUNCTION or CREATE PROCEDURE{{end}}{{end}}
 {{- with .MaxRequests}}; at most {{.}} requests{{end}}{{with .MaxRequestsPerMinute}}; at most {{.}} a minute{{end}}
 {{- with .MaxTokens}}; at most {{.}} tokens{{end}}{{with .Budget}}; at most {{.}}{{end}}{{range .Rules}}; only {{.}}{{end}}
 {{- with .Forge}}{{with .Repos}}; only the repositories {{.}}{{end}}{{with .PushBranches}}; pushes only to the branches {{.}}{{end}}{{end}}

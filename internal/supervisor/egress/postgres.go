@@ -1,0 +1,165 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/xdg-go/scram"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/vault"
+)
+
+const (
+	// maxIterations bounds the work that a server can ask of the supervisor for one login.
+	// PostgreSQL's default, which is also the least that is accepted, is 4096.
+	maxIterations = 1_000_000
+	// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
+	userCheckInterval = time.Second
+)
+
+// A postgresSession is the supervisor's side of [gateway.OpPostgres].
+type postgresSession struct {
+	*session
+	stream *wire.Stream
+}
+
+func (h *gatewayHandler) servePostgres(ctx context.Context, login gateway.PostgresLogin, stream *wire.Stream) error {
+	admitted, err := h.admitSession(ctx, login.Target, plan.ProtocolPostgres)
+	if err != nil {
+		return err
+	}
+	s := postgresSession{admitted, stream}
+	user, password, _ := strings.Cut(s.secret, ":") // the broker has checked it
+	s.event.User, s.event.Database = user, login.Database
+	if v := s.credential.Connect(login.Database); !v.Allow {
+		s.event.Type = record.TypeNet
+		err := enforce(v)
+		h.recordDenial(ctx, s.event, denial{code: v.Code, reason: err.Error()})
+		return wire.Denied.Wrap(err)
+	}
+	roots, err := readCACert(s.credential)
+	if err != nil {
+		return s.fail(ctx, err)
+	}
+
+	s.event.Backend, err = s.logIn(gateway.PostgresGrant{User: user, Roots: roots}, password)
+	if err != nil {
+		s.event.Reason = err.Error()
+		h.sanitizeAndLog(s.event)
+		return err
+	}
+	s.event.Result = record.OK
+	h.sanitizeAndLog(s.event)
+
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	go func() { end(s.recordSteps()) }()
+	return s.watchUser(ctx, user)
+}
+
+// exchange sends the gateway a message, and returns its next step.
+func (s postgresSession) exchange(message any) (step gateway.PostgresStep, err error) {
+	if s.stream.Send(message) != nil || s.stream.Receive(&step) != nil {
+		return step, errors.New("the connection was closed")
+	}
+	if step.Failure != "" {
+		return step, errors.New(step.Failure)
+	}
+	return step, nil
+}
+
+// logIn is the client's side of SCRAM (RFC 5802). It returns the ID of the server's process.
+func (s postgresSession) logIn(grant gateway.PostgresGrant, password string) (backend uint32, err error) {
+	step, err := s.exchange(grant)
+	if err != nil {
+		return 0, err
+	}
+	// The server has the user's name already. It takes a password that SASLprep refuses as it is.
+	client, err := scram.SHA256.NewClient("", password, "")
+	if err != nil {
+		client, _ = scram.SHA256.NewClientUnprepped("", password, "") // it never fails
+	}
+	conversation := client.NewConversation()
+	if step.Binding != nil {
+		conversation = client.NewConversationWithChannelBinding(scram.ChannelBinding{Type: scram.ChannelBindingTLSServerEndpoint, Data: step.Binding})
+	}
+	for !conversation.Done() {
+		if err := checkIterations(step.SCRAM); err != nil {
+			return 0, err
+		}
+		response, err := conversation.Step(step.SCRAM)
+		if err != nil {
+			return 0, fmt.Errorf("the server failed SCRAM: %w", err)
+		}
+		step, err = s.exchange(gateway.PostgresAnswer{SCRAM: response})
+		if err != nil {
+			return 0, err
+		}
+	}
+	return step.Backend, nil
+}
+
+func checkIterations(challenge string) error {
+	for attribute := range strings.SplitSeq(challenge, ",") {
+		digits, isCount := strings.CutPrefix(attribute, "i=")
+		if n, _ := strconv.Atoi(digits); isCount && n > maxIterations { // SCRAM refuses what is no number
+			return fmt.Errorf("the server asks for more than the limit of %d iterations of SCRAM; its administrator can lower scram_iterations", maxIterations)
+		}
+	}
+	return nil
+}
+
+// recordSteps records the statements and errors of the session, until the gateway ends it.
+func (s postgresSession) recordSteps() error {
+	for {
+		step, err := s.exchange(gateway.PostgresAnswer{})
+		if err != nil {
+			return err
+		}
+		event := s.event
+		event.Type, event.Result = record.TypeStatement, printable(step.State, len("42601"))
+		if step.State != "" {
+			s.sanitizeAndLog(event)
+		}
+		for _, statement := range step.Statements {
+			event.Statement = printable(statement.Text, gateway.MaxStatement)
+			event.Truncated = statement.Truncated || len(statement.Text) > gateway.MaxStatement
+			s.sanitizeAndLog(event)
+		}
+	}
+}
+
+// watchUser returns when ctx ends, or with the reason why the session must. A new password for the
+// same user is none, and nor is an outage of Vault that is short enough for a leader election.
+func (s postgresSession) watchUser(ctx context.Context, user string) error {
+	confirmed := time.Now()
+	for tick := time.Tick(userCheckInterval); ; {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick:
+		}
+		secret, err := s.Secret(ctx, s.credential.Name)
+		switch {
+		case err == nil && strings.HasPrefix(secret, user+":"):
+			confirmed = time.Now()
+			continue
+		case ctx.Err() != nil, vault.IsOutage(err) && time.Since(confirmed) < vault.StartTimeout:
+			continue
+		case err == nil:
+			err = fmt.Errorf("credential %q has another user now, as when a lease has ended or was revoked; connect again", s.credential.Name)
+		}
+		event := s.event
+		event.Type, event.Result, event.Reason = record.TypeCredential, "", "ended a session: "+err.Error()
+		s.sanitizeAndLog(event)
+		return fmt.Errorf("the session has ended: %w", err)
+	}
+}
