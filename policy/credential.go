@@ -60,7 +60,7 @@ func (b credentialBlock) parse(at location) plan.Credential {
 		CACert:               b.CACert,
 		Provider:             keyword(b.Provider),
 		Env:                  cmp.Or(b.Env, provider.env),
-		Forge:                b.parseForge(at, provider),
+		Forge:                b.parseForge(at, provider, protocol.value),
 		Metered:              provider.inference != nil || b.MaxTokens != nil || b.Budget != nil,
 		MaxRequests:          parseBudget(at.field("max_requests"), b.MaxRequests),
 		MaxRequestsPerMinute: parseBudget(at.field("max_requests_per_minute"), b.MaxRequestsPerMinute),

@@ -210,14 +210,13 @@ func TestBadCredentialsSayWhy(t *testing.T) {
 	vault := func(body string) string { return host + "vault {\n" + body + "\n}" }
 	for body, want := range map[string]string{
 		local:                                                  "name at least one host",
-		local + `provider = "gitlab"`:                          "choose from anthropic, bedrock",
+		local + `provider = "gitlub"`:                          "choose from anthropic, bedrock",
 		local + host + `provider = "github"`:                   "github fixes its hosts",
 		local + "provider = \"npm\"\nquery = \"k\"":            "a provider says how",
 		local + host + "query = \"k\"\naws_sigv4 = true":       "choose one of",
 		local + host + `query = "k=v"`:                         "name alone",
 		local + host + `basic = "me"`:                          "must contain {secret}",
 		local + host + "inject {\n" + host + "}":               "already says how",
-		local + host + `repos = ["a/b"]`:                       `need provider = "github"`,
 		local + "provider = \"github\"\nrepos = [\"app\"]":     "write OWNER/NAME",
 		local + "provider = \"github\"\nrepos = [\"a/**\"]":    "write OWNER/NAME",
 		local + `provider = "bedrock"`:                         "a host in each region",

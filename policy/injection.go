@@ -42,8 +42,12 @@ func (b credentialBlock) parseInjections(at location, p provider) (all []plan.In
 	own := injectBlock{b.Hosts, b.Header, b.Format, b.Basic, b.Query, b.AWS}
 	written := own.Hosts != nil || own.ways() > 0
 	switch {
-	case p.github && (written || len(b.Inject) > 0):
-		at.field("provider").reportf("github fixes its hosts and how the secret is sent, since repos could not narrow any others")
+	case p.forge != nil && *p.forge == plan.GitHub && written:
+		at.field("provider").reportf(`github fixes its hosts and how the secret is sent: for a server of your own, write provider = "github-enterprise"`)
+	case p.forge != nil && len(b.Inject) > 0:
+		at.field("inject").reportf("repos could not narrow a host that is not the provider's: give that one a credential of its own")
+	case p.forge != nil && p.inject[0].Hosts == nil && own.Hosts == nil:
+		at.field("provider").reportf(`name your server, as in hosts = ["github.corp.example"]`)
 	case own.ways() > 0 && p.inject != nil:
 		at.field("provider").reportf("a provider says how the secret is sent: remove header, format, basic, query and aws_sigv4, or the provider")
 	case p.inject != nil && p.inject[0].Hosts == nil && own.Hosts == nil:

@@ -2,11 +2,8 @@ package policy
 
 import (
 	"slices"
-	"strings"
 
-	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -17,8 +14,9 @@ type provider struct {
 	// inference is set for a model's API. It is all that the credential permits, unless it has paths.
 	inference []plan.Rule
 	// usual is the same for any other API.
-	usual  []plan.Rule
-	github bool
+	usual []plan.Rule
+	// forge is set for a git host whose API is known.
+	forge *plan.ForgeKind
 }
 
 var providers = map[string]provider{
@@ -55,23 +53,25 @@ var providers = map[string]provider{
 	"github": {
 		inject: []injectBlock{{Hosts: []string{plan.GitHubGit}, Basic: "x-access-token:" + plan.SecretMark}, {Hosts: []string{plan.GitHubAPI}}},
 		env:    "GITHUB_TOKEN",
-		usual:  gitHubRequests,
-		github: true,
+		usual:  gitHubRequests("", "/graphql"),
+		forge:  new(plan.GitHub),
+	},
+	"github-enterprise": {
+		inject: []injectBlock{{Basic: "x-access-token:" + plan.SecretMark}},
+		env:    "GH_ENTERPRISE_TOKEN",
+		usual:  gitHubRequests(plan.EnterpriseAPI, plan.EnterpriseGraphQL),
+		forge:  new(plan.GitHubEnterprise),
+	},
+	"gitlab": {
+		inject: []injectBlock{{Hosts: []string{"gitlab.com"}, Basic: "oauth2:" + plan.SecretMark}},
+		env:    "GITLAB_TOKEN",
+		usual:  gitLabRequests(),
+		forge:  new(plan.GitLab),
 	},
 	"npm": {
 		inject: []injectBlock{{Hosts: []string{"registry.npmjs.org"}}},
 		env:    "NPM_TOKEN",
 		usual:  npmRequests,
-	},
-}
-
-// gitHubRequests are git, pull requests, issues and reads, of which [plan.Forge] may permit fewer.
-var gitHubRequests = []plan.Rule{
-	{Methods: []string{"GET", "HEAD"}},
-	{Methods: []string{"POST"}, Paths: []string{"/*/*/git-upload-pack", "/*/*/git-receive-pack", "/*/*.git/info/lfs/**", "/graphql"}},
-	{
-		Methods: []string{"POST", "PUT", "PATCH", "DELETE"},
-		Paths:   []string{"/repos/*/*/pulls/**", "/repos/*/*/issues/**", "/repos/*/*/git/**", "/repos/*/*/contents/**", "/repos/*/*/merges"},
 	},
 }
 
@@ -94,7 +94,7 @@ var npmRequests = []plan.Rule{
 func (b credentialBlock) usualRequests(at location, p provider, methods []string) (rules []plan.Rule) {
 	for _, rule := range p.usual {
 		rule.Methods = slices.DeleteFunc(slices.Clone(rule.Methods), func(m string) bool { return methods != nil && !slices.Contains(methods, m) })
-		if b.Hosts != nil { // a proxy may serve the registry under any prefix
+		if b.Hosts != nil && p.forge == nil { // a proxy may serve the registry under any prefix
 			rule.Paths = slices.Clone(rule.Paths)
 			for i, path := range rule.Paths {
 				rule.Paths[i] = "/**" + path
@@ -117,40 +117,4 @@ func lookUpProvider(at location, name string) provider {
 		at.reportf("%s is not a provider: choose from %s, or leave it out and name hosts", message.Quote(name), message.List(names(providers)))
 	}
 	return p
-}
-
-func (b credentialBlock) parseForge(at location, p provider) *plan.Forge {
-	if !p.github {
-		if b.Repos != nil || b.PushBranches != nil || b.GraphQL {
-			at.reportf(`repos, push_branches and graphql need provider = "github"`)
-		}
-		return nil
-	}
-	// GraphQL gets around whatever goes by a request's path, so with any of that it must be asked for.
-	narrowed := b.Repos != nil || b.PushBranches != nil || b.Paths != nil || b.Approvals != nil
-	g := &plan.Forge{GraphQL: b.GraphQL || !narrowed, AnyMutation: b.GraphQL && b.Paths != nil}
-	if b.Repos != nil && len(b.Repos) == 0 {
-		at.field("repos").reportf("the list is empty: name some repositories, or leave it out to permit all")
-	}
-	for at, repo := range each(at.field("repos"), b.Repos) {
-		repo = strings.TrimSuffix(strings.TrimSpace(repo), ".git")
-		owner, name, _ := strings.Cut(strings.ReplaceAll(repo, "*", "x"), "/")
-		// A name, unlike an owner, may start with a dot.
-		if !syntax.Name.MatchString(owner) || !syntax.Name.MatchString(strings.TrimLeft(name, "._-")) || strings.Contains(repo, "**") {
-			at.reportf(`%s is not a repository: write OWNER/NAME, such as "acme/app" or "acme/*"`, message.Quote(repo))
-		}
-		g.Repos = append(g.Repos, repo)
-	}
-	if b.PushBranches != nil {
-		g.PushBranches = []string{}
-	}
-	for at, branch := range each(at.field("push_branches"), b.PushBranches) {
-		branch = strings.TrimPrefix(strings.TrimSpace(branch), "refs/heads/")
-		if branch == "" || strings.HasPrefix(branch, "refs/") {
-			at.reportf(`%s is not a branch: write a name or a pattern, such as "agent/**"`, message.Quote(branch))
-		}
-		at.report(glob.Check(branch))
-		g.PushBranches = append(g.PushBranches, branch)
-	}
-	return g
 }

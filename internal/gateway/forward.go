@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/paddock-sandbox/paddock/internal/gateway/gitpush"
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // halfCloseTimeout is how long a plain request outlives the end of its client's
@@ -37,7 +37,7 @@ type exchange struct {
 	// What was read of the request to judge it.
 	head    []byte
 	release func() // gives back the room that head takes
-	push    *push
+	push    *gitpush.Push
 
 	grant      *grant // nil unless the supervisor awaits a report
 	status     int
@@ -52,8 +52,8 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 	err := x.authorize(r)
 	defer x.release()
 	if err != nil {
-		if statusOf(err) == http.StatusForbidden && x.push.wantsStatus() {
-			x.push.reject(w, r, "paddock: "+err.Error())
+		if statusOf(err) == http.StatusForbidden && x.push.WantsStatus() {
+			x.rejectPush(w, r, err)
 		} else {
 			s.writeError(w, err)
 		}
@@ -101,8 +101,8 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 		proxy.FlushInterval = flushInterval(res.ContentLength)
 		x.downloaded = s.registries.Observe(x.registryRequest(r), res)
 		x.reportReply(res)
-		if x.intercepted && x.secure && x.target.Host == plan.GitHubAPI {
-			x.restoreGitHubNames(res, transport)
+		if prefix, ok := x.plan.GitHubAPIAt(x.target); ok && x.intercepted && x.secure {
+			x.restoreGitHubNames(res, transport, prefix)
 		}
 		return nil
 	}

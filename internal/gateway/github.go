@@ -11,7 +11,6 @@ import (
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // GitHub's API sends clients to addresses that have a numeric ID in place of a name.
@@ -19,43 +18,47 @@ import (
 // is ever permitted or remembered, and the next request is judged like any other.
 
 const (
-	githubOrigin = "https://" + plan.GitHubAPI
 	// lookupTimeout and maxRepository bound the look-up of a repository's name.
 	lookupTimeout = 30 * time.Second
 	maxRepository = 1 << 20
 )
 
 var (
-	pageByID       = regexp.MustCompile(`<https://api\.github\.com/(?:repositories|organizations|user|teams)/\d+(?:/[^?>]*)?((?:\?[^>]*)?>\s*;\s*rel="(?:next|prev|first|last)")`)
-	repositoryByID = regexp.MustCompile(`^https://api\.github\.com(/repositories/\d+)([/?].*)?$`)
+	pageByID       = regexp.MustCompile(`<(https://[^/>]+)(?:/api/v3)?/(?:repositories|organizations|user|teams)/\d+(?:/[^?>]*)?((?:\?[^>]*)?>\s*;\s*rel="(?:next|prev|first|last)")`)
+	repositoryByID = regexp.MustCompile(`^(https://[^/]+)((?:/api/v3)?/repositories/\d+)([/?].*)?$`)
 	repositoryName = regexp.MustCompile(`^[\w-]+/[\w.-]+$`)
 )
 
-// restoreGitHubNames rewrites the Link and Location headers of a reply from GitHub's API.
-func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTripper) {
+// restoreGitHubNames rewrites the Link and Location headers of a reply from GitHub's API, which is under prefix.
+func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTripper, prefix string) {
+	origin := "https://" + strings.TrimSuffix(x.target.String(), ":443")
 	path := res.Request.URL.EscapedPath()
 	for i, value := range res.Header["Link"] {
 		// Another page of a list differs from this one only in its query.
 		res.Header["Link"][i] = pageByID.ReplaceAllStringFunc(value, func(link string) string {
-			return "<" + githubOrigin + path + pageByID.FindStringSubmatch(link)[1]
+			page := pageByID.FindStringSubmatch(link)
+			if page[1] != origin {
+				return link
+			}
+			return "<" + origin + path + page[2]
 		})
 	}
 
 	// A redirect may lead to another repository, as for an issue that was transferred.
 	// So the name is not taken from the request.
 	target := repositoryByID.FindStringSubmatch(res.Header.Get("Location"))
-	if target == nil || res.StatusCode/100 != 3 {
+	if target == nil || target[1] != origin || res.StatusCode/100 != 3 {
 		return
 	}
-	name, err := x.lookUpRepository(res.Request, transport, target[1])
+	name, err := x.lookUpRepository(res.Request, transport, target[2])
 	if err != nil {
 		return // The client is refused at the ID, and the record has the failed look-up.
 	}
-	named := "/repos/" + name
+	named := prefix + "/repos/" + name
 	if len(path) >= len(named) && strings.EqualFold(path[:len(named)], named) {
 		named = path[:len(named)] // rules match the client's spelling
 	}
-	res.Header.Set("Location", githubOrigin+named+target[2])
+	res.Header.Set("Location", origin+named+target[3])
 }
 
 // lookUpRepository asks GitHub for the OWNER/NAME of the repository at path, with the

@@ -40,12 +40,17 @@ func (x *exchange) inspect(r *http.Request, c plan.Credential, req *proto.Reques
 			return err
 		}
 	}
+	if c.ChecksQuickActions(x.target.Host, req.Methods(), req.Path) {
+		if err := x.refuseQuickActions(r, c); err != nil {
+			return err
+		}
+	}
 	if c.ChecksPush(req.Path) {
 		push, err := x.readPush(r)
 		if err != nil {
 			return err
 		}
-		x.push, req.Push = push, &proto.Push{Refs: push.refs}
+		x.push, req.Push = push, &proto.Push{Refs: push.Refs, Options: push.Options}
 	}
 	if c.ChecksGraphQL(req.Path) && r.Method == http.MethodPost {
 		graphQL, err := x.readGraphQL(r)

@@ -19,10 +19,7 @@ type Approval struct {
 
 // ApprovalFor returns the first approval that may match a request under any of its methods.
 func (c Credential) ApprovalFor(methods []string, escapedPath string) (Approval, bool) {
-	forms := []string{escapedPath}
-	if c.Forge != nil {
-		forms = pathForms(GitHubAPI, escapedPath)
-	}
+	forms := slices.Concat(pathForms(escapedPath, c.Forge != nil), pathForms(c.Forge.withPlainProject(escapedPath), c.Forge != nil))
 	for _, a := range c.Approvals {
 		for _, form := range forms {
 			if slices.ContainsFunc(methods, func(method string) bool { return a.mayMatch(method, form) }) {

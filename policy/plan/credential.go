@@ -32,7 +32,7 @@ type Credential struct {
 
 	// Rules, unless there are none, are the only requests that its hosts get.
 	Rules     []Rule     `json:"rules,omitempty"`
-	Forge     *Forge     `json:"github,omitempty"`
+	Forge     *Forge     `json:"github,omitempty"` // stored under the name of the first
 	Approvals []Approval `json:"approvals,omitempty"`
 
 	// Metered says that its hosts are a model's API, whose replies report usage.
@@ -84,6 +84,16 @@ func (c Credential) InjectionFor(to Endpoint) (Injection, bool) {
 	return Injection{}, false
 }
 
+// InjectionAt returns how the secret is sent with one request. A forge that has git and its API on
+// one host takes a bearer token for the API.
+func (c Credential) InjectionAt(to Endpoint, escapedPath string) Injection {
+	i, _ := c.InjectionFor(to)
+	if c.Forge.IsAPI(to.Host, escapedPath) {
+		return Injection{Hosts: i.Hosts, Header: "Authorization", Format: "Bearer " + SecretMark}
+	}
+	return i
+}
+
 // CredentialFor returns the credential bound to a host's port. A plan has at most one.
 func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
 	for _, c := range p.Credentials {
@@ -97,13 +107,18 @@ func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
 // Request judges a request to one of the credential's hosts, which must pass
 // [Egress.Request] as well.
 func (c Credential) Request(to Endpoint, method, escapedPath string) Verdict {
-	request := fmt.Sprintf("%s on %s", message.Quote(method+" "+escapedPath), to)
 	if c.Forge != nil {
-		if ok, err := permitsOn(to.Host, layer{Rules: c.Forge.rules()}.rulesFor(to), method, escapedPath); !ok {
-			return c.Forge.refuse(c.Name, request, escapedPath, err)
+		if v := c.Forge.request(c.Name, to, method, escapedPath); !v.Allow {
+			return v
 		}
 	}
-	switch ok, err := permitsOn(to.Host, c.Rules, method, escapedPath); {
+	forgeAPI := to.Host == GitHubAPI || c.Forge.IsAPI(to.Host, escapedPath)
+	ok, err := permitsForms(c.Rules, method, escapedPath, forgeAPI)
+	if plain := c.Forge.withPlainProject(escapedPath); !ok && plain != escapedPath {
+		ok, err = permitsForms(c.Rules, method, plain, forgeAPI)
+	}
+	request := describeRequest(to, method, escapedPath)
+	switch {
 	case err != nil:
 		return ambiguousPath("%s cannot be checked against the paths of credential %q: %v", request, c.Name, err)
 	case !ok && len(c.Rules) > 0:

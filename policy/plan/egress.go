@@ -214,8 +214,8 @@ func (e Egress) Request(host Host, port uint16, method, escapedPath string) Verd
 		if len(rules) == 0 {
 			continue
 		}
-		request := fmt.Sprintf("%s on %s", message.Quote(method+" "+escapedPath), endpoint)
-		switch ok, err := permitsOn(host, rules, method, escapedPath); {
+		request := describeRequest(endpoint, method, escapedPath)
+		switch ok, err := permitsForms(rules, method, escapedPath, host == GitHubAPI); {
 		case err != nil:
 			return ambiguousPath("%s cannot be checked against the path rules of %s: %v", request, layer.owner, err)
 		case !ok:

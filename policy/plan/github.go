@@ -2,31 +2,38 @@ package plan
 
 import (
 	"cmp"
-	"fmt"
-	"net/url"
 	"regexp"
 	"slices"
-	"strings"
 
-	"github.com/paddock-sandbox/paddock/policy/internal/glob"
-	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
-// GitHubGit is the host of GitHub's repositories.
-const GitHubGit = "github.com"
+const (
+	// GitHubGit is the host of GitHub's repositories.
+	GitHubGit = "github.com"
+	// GitHubAPI is the host of GitHub's REST API.
+	GitHubAPI = "api.github.com"
+	// EnterpriseAPI is the path under which GitHub Enterprise Server has that API, on the host of its repositories.
+	EnterpriseAPI = "/api/v3"
+	// EnterpriseGraphQL is the path of its GraphQL API.
+	EnterpriseGraphQL = "/api/graphql"
+)
 
-// GitHubAPI is the host of GitHub's REST API.
-const GitHubAPI = "api.github.com"
+var gitHubPathByID = syntax.Lazy(`^(?:/api/v3)?/(?:repositories|organizations)/\d`)
 
-// A Forge narrows a token to some repositories and branches.
-type Forge struct {
-	// Repos are patterns for OWNER/NAME. Nil is all that the token can reach.
-	Repos []string `json:"repos,omitempty"`
-	// PushBranches are patterns for branches. Nil is any ref, and empty is none.
-	PushBranches []string `json:"push_branches,omitzero"`
-	GraphQL      bool     `json:"graphql,omitempty"`
-	// AnyMutation lifts the check of [Credential.Mutation].
-	AnyMutation bool `json:"any_mutation,omitempty"`
+// GitHubAPIAt returns the path under which an endpoint serves GitHub's REST API, if it is known to.
+func (p Plan) GitHubAPIAt(to Endpoint) (prefix string, ok bool) {
+	if c, _ := p.CredentialFor(to.Host, to.Port); c.Forge != nil && c.Forge.Kind == GitHubEnterprise {
+		return EnterpriseAPI, true
+	}
+	return "", to.Host == GitHubAPI
+}
+
+func (f *Forge) graphQLPath() string {
+	if f.Kind == GitHubEnterprise {
+		return EnterpriseGraphQL
+	}
+	return "/graphql"
 }
 
 // nonBranchPaths are the parts of a repository's API that take POST and PATCH and
@@ -36,37 +43,49 @@ var nonBranchPaths = []string{
 	"/pulls/comments/*", "/issues/**", "/releases",
 }
 
-func (g Forge) rules() []Rule {
-	git, api := DestinationOf(GitHubGit).WithDefaultHTTPSPort(), DestinationOf(GitHubAPI).WithDefaultHTTPSPort()
-	reads := Rule{Host: api, Methods: []string{"GET", "HEAD"}, Paths: []string{"/user", "/rate_limit"}}
-	writes := Rule{Host: api}
-	transfers := Rule{Host: git, Methods: []string{"GET", "POST"}}
-
-	repos := g.Repos
+// permitsGitHub judges a request to GitHub or to GitHub Enterprise Server.
+func (f *Forge) permitsGitHub(host Host, method, path string) (bool, error) {
+	repos, api := f.Repos, ""
+	if f.Kind == GitHubEnterprise {
+		api = EnterpriseAPI
+	}
+	reads := Rule{Methods: []string{"GET", "HEAD"}, Paths: []string{api + "/user", api + "/rate_limit"}}
+	transfers := Rule{Methods: []string{"GET", "POST"}}
+	var writes Rule
 	if repos == nil {
 		repos = []string{"*/*"}
-		reads.Paths = append(reads.Paths, "/user/**", "/users/**", "/orgs/**", "/search/**")
+		reads.Paths = append(reads.Paths, api+"/user/**", api+"/users/**", api+"/orgs/**", api+"/search/**")
+	}
+	if api != "" { // by which gh learns what the server can do
+		reads.Paths = append(reads.Paths, api+"/meta")
 	}
 	for _, repo := range repos {
 		for _, service := range []string{"/info/refs", "/git-upload-pack", "/git-receive-pack"} {
 			transfers.Paths = append(transfers.Paths, "/"+repo+service, "/"+repo+".git"+service)
 		}
 		transfers.Paths = append(transfers.Paths, "/"+repo+".git/info/lfs/**")
-		reads.Paths = append(reads.Paths, "/repos/"+repo+"/**")
-		if g.PushBranches == nil {
-			writes.Paths = append(writes.Paths, "/repos/"+repo+"/**")
+		root := api + "/repos/" + repo
+		reads.Paths = append(reads.Paths, root+"/**")
+		if f.PushBranches == nil {
+			writes.Paths = append(writes.Paths, root+"/**")
 			continue
 		}
 		writes.Methods = []string{"POST", "PATCH"}
 		for _, part := range nonBranchPaths {
-			writes.Paths = append(writes.Paths, "/repos/"+repo+part)
+			writes.Paths = append(writes.Paths, root+part)
 		}
 	}
-	if g.GraphQL {
-		return []Rule{transfers, reads, writes, {Host: api, Paths: []string{"/graphql"}}}
+	switch {
+	case !f.IsAPI(host, path):
+		return permits([]Rule{transfers}, method, path)
+	case f.GraphQL:
+		return permits([]Rule{reads, writes, {Paths: []string{f.graphQLPath()}}}, method, path)
 	}
-	return []Rule{transfers, reads, writes}
+	return permits([]Rule{reads, writes}, method, path)
 }
+
+// ordinaryCharacter stands for a character that only a wildcard matches.
+const ordinaryCharacter = "\uFFFD"
 
 var (
 	escapedDelimiter = regexp.MustCompile(`%(?:23|3[fF])`)
@@ -75,78 +94,27 @@ var (
 
 // pathForms returns the paths that are judged in place of a request's. All must be permitted.
 //
-// That is the path itself, except on GitHub's API. It takes the names of branches, labels
+// That is the path itself, except on a forge's API. It takes the names of branches, labels
 // and files in its paths, and those can have #, ? and %XX, which CheckPath refuses. There
 // the forms are the path with these as ordinary characters, and what a server would see
 // that decoded it twice or ended it at the # or ?.
-func pathForms(host Host, path string) []string {
-	if host != GitHubAPI || len(path) > MaxPathLength {
+func pathForms(path string, forgeAPI bool) []string {
+	if !forgeAPI || len(path) > MaxPathLength {
 		return []string{path}
 	}
-	const ordinary = "\uFFFD" // stands for a character that only a wildcard matches
 	var forms []string
-	for _, decoded := range []string{escapedEscape.ReplaceAllString(path, ordinary+"${1}"), escapedEscape.ReplaceAllString(path, "%${1}")} {
-		forms = append(forms, escapedDelimiter.ReplaceAllString(decoded, ordinary), escapedDelimiter.Split(decoded, 2)[0])
+	for _, decoded := range []string{escapedEscape.ReplaceAllString(path, ordinaryCharacter+"${1}"), escapedEscape.ReplaceAllString(path, "%${1}")} {
+		forms = append(forms, escapedDelimiter.ReplaceAllString(decoded, ordinaryCharacter), escapedDelimiter.Split(decoded, 2)[0])
 	}
 	return slices.Compact(forms)
 }
 
-// permitsOn is like permits, for each form that the path has on a host.
-func permitsOn(host Host, rules []Rule, method, path string) (bool, error) {
-	for _, form := range pathForms(host, cmp.Or(path, "/")) {
+// permitsForms is like permits, for each of a path's forms.
+func permitsForms(rules []Rule, method, path string, forgeAPI bool) (bool, error) {
+	for _, form := range pathForms(cmp.Or(path, "/"), forgeAPI) {
 		if ok, err := permits(rules, method, form); !ok {
 			return false, err
 		}
 	}
 	return true, nil
-}
-
-var pathByID = regexp.MustCompile(`^/(?:repositories|organizations)/\d`)
-
-// refuse explains a request that no rule permits. PathErr is why its path could not be judged, or nil.
-func (g Forge) refuse(credential, request, path string, pathErr error) Verdict {
-	v := Verdict{
-		Code:   DenyCredentialScope,
-		Reason: fmt.Sprintf("%s is outside credential %q, which is for git and the REST API of repositories", request, credential),
-		Fix:    "the operator can change repos and push_branches in that credential's block",
-	}
-	if strings.HasPrefix(path, "/graphql") {
-		v.Reason = fmt.Sprintf("%s is refused because credential %q cannot narrow GraphQL by repos, push_branches, paths or approvals", request, credential)
-		v.Fix = "use the REST API, or have the operator set graphql = true in that credential's block"
-		return v
-	}
-	if pathErr != nil {
-		return ambiguousPath("%s is outside credential %q: %v", request, credential, pathErr)
-	}
-	if pathByID.MatchString(path) {
-		v.Reason = fmt.Sprintf("%s is outside credential %q, which judges names: an ID could stand for any", request, credential)
-		v.Fix = "use /repos/OWNER/NAME or /orgs/NAME"
-		return v
-	}
-	if g.Repos != nil {
-		v.Reason += " matching " + message.List(g.Repos)
-	}
-	if g.PushBranches != nil {
-		v.Reason += ", where the API may change only pull requests, issues and releases, and may not merge"
-	}
-	return v
-}
-
-// ChecksPush reports whether a request is a git push whose refs must pass [Credential.Push].
-func (c Credential) ChecksPush(escapedPath string) bool {
-	path, _ := url.PathUnescape(escapedPath) // no rule permits a path that fails
-	return c.Forge != nil && c.Forge.PushBranches != nil && strings.HasSuffix(path, "/git-receive-pack")
-}
-
-// Push judges a change to one ref, in a request for which ChecksPush holds.
-func (c Credential) Push(ref string) Verdict {
-	branch, ok := strings.CutPrefix(ref, "refs/heads/")
-	if ok && !strings.Contains(branch, "..") && slices.ContainsFunc(c.Forge.PushBranches, func(p string) bool { return glob.Match(p, branch) }) {
-		return Verdict{Allow: true}
-	}
-	return Verdict{
-		Code:   DenyPushRef,
-		Reason: fmt.Sprintf("credential %q may not push to %s: its push_branches are %s", c.Name, message.Quote(ref), message.List(c.Forge.PushBranches)),
-		Fix:    "push to such a branch, or have the operator add this one",
-	}
 }

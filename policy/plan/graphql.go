@@ -30,7 +30,7 @@ var (
 // ChecksGraphQL reports whether a request is one for GraphQL whose mutations must pass [Credential.Mutation].
 func (c Credential) ChecksGraphQL(escapedPath string) bool {
 	path, _ := url.PathUnescape(escapedPath) // no rule permits a path that fails
-	return c.Forge != nil && c.Forge.GraphQL && !c.Forge.AnyMutation && strings.TrimSuffix(path, "/") == "/graphql"
+	return c.Forge.IsGitHub() && c.Forge.GraphQL && !c.Forge.AnyMutation && strings.TrimSuffix(path, "/") == c.Forge.graphQLPath()
 }
 
 // Mutation judges one mutation of a request for which ChecksGraphQL holds.
@@ -46,6 +46,6 @@ func (c Credential) Mutation(name string) Verdict {
 	return Verdict{
 		Code:   DenyCredentialScope,
 		Reason: fmt.Sprintf("the GraphQL mutation %s is outside credential %q, which %s", message.Quote(name), c.Name, why),
-		Fix:    `the operator can permit every mutation with graphql = true and "/graphql" among the paths of that credential's block`,
+		Fix:    fmt.Sprintf("the operator can permit every mutation with graphql = true and %q among the paths of that credential's block", c.Forge.graphQLPath()),
 	}
 }

@@ -38,6 +38,11 @@ func (r Rule) String() string {
 	return text
 }
 
+// describeRequest names a request in a verdict.
+func describeRequest(to Endpoint, method, path string) string {
+	return fmt.Sprintf("%s on %s", message.Quote(method+" "+path), to)
+}
+
 // ruleFor writes the rule that would permit a request.
 func ruleFor(endpoint Endpoint, method, path string) string {
 	return fmt.Sprintf("a rule with host = %q, methods = [%s] and paths = [%s]", endpoint.Entry(), message.Quote(method), message.Quote(cmp.Or(path, "/")))

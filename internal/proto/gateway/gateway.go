@@ -118,8 +118,8 @@ type Request struct {
 // Methods lists every method that the upstream might take the request to have.
 func (r Request) Methods() []string { return append([]string{r.Method}, r.Overrides...) }
 
-// A Push lists the refs that a git push would change. A probe has none.
-type Push struct{ Refs []string }
+// A Push lists the refs that a git push would change, and its options. A probe has neither.
+type Push struct{ Refs, Options []string }
 
 // GraphQL lists the mutations that a request may run. A query has none.
 type GraphQL struct{ Mutations []string }

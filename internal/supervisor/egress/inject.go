@@ -51,12 +51,14 @@ func inject(ctx context.Context, how plan.Injection, secret string, req gateway.
 	return gateway.RequestDecision{Header: http.Header{name: {value}}, Secrets: toMask(secret, headerEchoes(name, value)...)}, nil
 }
 
-// replaceBearer keeps a placeholder from reaching a provider that has a header of its own for keys,
-// and whose clients may send theirs as a bearer token.
+// replaceBearer keeps a placeholder from reaching a provider that takes keys both in a header of
+// its own and as bearer tokens.
 func replaceBearer(injected http.Header, provider, path string) {
 	switch key := injected.Get("X-Goog-Api-Key"); {
 	case provider == "anthropic" && injected.Get("X-Api-Key") != "":
 		injected["Authorization"] = nil
+	case provider == "gitlab":
+		injected["Private-Token"] = nil
 	case provider == "gemini" && key != "" && strings.Contains(path, "/openai/"):
 		injected.Set("Authorization", "Bearer "+key)
 	}

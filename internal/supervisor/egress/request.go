@@ -123,7 +123,9 @@ var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
 // decideRepoNameLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
 // apply to it, so it gets no secret: the gateway uses that of the redirected request.
 func (c *call) decideRepoNameLookup(ctx context.Context, credential plan.Credential, bound bool) error {
-	if c.Target.Host != plan.GitHubAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(c.Path) {
+	prefix, isGitHub := c.Plan.GitHubAPIAt(c.Target)
+	path, inAPI := strings.CutPrefix(c.Path, prefix)
+	if !isGitHub || !inAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(path) {
 		return denyf(plan.DenyGatewayFault, "the gateway may look up only the names of GitHub's repositories")
 	}
 	if err := enforce(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
@@ -156,8 +158,18 @@ func (c *call) checkScope(credential plan.Credential) error {
 	if c.Push == nil {
 		return denyf(plan.DenyGatewayFault, "the gateway did not say which refs this push changes")
 	}
-	for _, ref := range c.Push.Refs {
+	return checkPush(credential, *c.Push)
+}
+
+// checkPush returns a denial unless a credential that limits pushes permits all of this one.
+func checkPush(credential plan.Credential, push gateway.Push) error {
+	for _, ref := range push.Refs {
 		if err := enforce(credential.Push(ref)); err != nil {
+			return err
+		}
+	}
+	for _, option := range push.Options {
+		if err := enforce(credential.PushOption(option)); err != nil {
 			return err
 		}
 	}
@@ -217,7 +229,7 @@ func (c *call) injectSecret(ctx context.Context, credential plan.Credential) (ga
 		c.event.Fault = ctx.Err() == nil // or else the workload has withdrawn its request
 		return gateway.RequestDecision{}, err
 	}
-	injection, _ := credential.InjectionFor(c.Target)
+	injection := credential.InjectionAt(c.Target, c.Path)
 	decision, err := inject(ctx, injection, secret, c.Request)
 	c.event.Fault = err != nil && !errors.Is(err, errUnsignable)
 	if err == nil {
