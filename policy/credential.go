@@ -152,7 +152,7 @@ type approvalBlock struct {
 }
 
 func (b approvalBlock) parse(at location) plan.Approval {
-	a := plan.Approval{Requests: parseRequests(at, b.Methods, b.Paths), Approvers: map[string]string{}}
+	a := plan.Approval{Requests: parseRequests(at, b.Methods, b.Paths)}
 	var err error
 	a.Timeout, err = plan.ParseDuration(cmp.Or(b.Timeout, plan.FormatDuration(defaultApprovalTimeout)))
 	at.field("timeout").report(err)
@@ -164,16 +164,23 @@ func (b approvalBlock) parse(at location) plan.Approval {
 	if len(b.Approvers) == 0 {
 		at.reportf(`name at least one, as in { alice = "ssh-ed25519 AAAA..." }`)
 	}
-	for _, name := range names(b.Approvers) {
-		key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(b.Approvers[name]))
+	a.Approvers = parseKeys(at, b.Approvers)
+	return a
+}
+
+// parseKeys reads people's names and their public SSH keys.
+func parseKeys(at location, written map[string]string) map[string]string {
+	keys := map[string]string{}
+	for _, name := range names(written) {
+		key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(written[name]))
 		switch {
 		case !syntax.Name.MatchString(name):
 			at.reportf("%s is not a name: use letters, digits, -, _ and .", message.Quote(name))
 		case err != nil || key.Type() != ssh.KeyAlgoED25519:
 			at.reportf("%s needs a public Ed25519 key: paste the .pub file that `ssh-keygen -t ed25519` writes", name)
 		default:
-			a.Approvers[name] = strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key)))
+			keys[name] = strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key)))
 		}
 	}
-	return a
+	return keys
 }

@@ -12,18 +12,20 @@ import (
 // operators is who may act across namespaces. Its fields are exported for the policy's hash.
 type operators struct {
 	Namespaces []string
+	Keys       map[string]string `json:",omitempty"`
 }
 
 type operatorsBlock struct {
-	Namespaces []string `hcl:"namespaces"`
+	Namespaces []string          `hcl:"namespaces,optional"`
+	Keys       map[string]string `hcl:"keys,optional"`
 }
 
 // parse takes no wildcard, which would also match the namespaces that teams are given later.
 func (b operatorsBlock) parse(at location) *operators {
-	if len(b.Namespaces) == 0 {
+	if len(b.Namespaces)+len(b.Keys) == 0 {
 		at.field("namespaces").reportf("name at least one, or remove the block")
 	}
-	o := new(operators)
+	o := &operators{Keys: parseKeys(at.field("keys"), b.Keys)}
 	for at, entry := range each(at.field("namespaces"), b.Namespaces) {
 		name := strings.TrimSpace(entry)
 		if !syntax.Name.MatchString(name) {
@@ -33,6 +35,9 @@ func (b operatorsBlock) parse(at location) *operators {
 	}
 	return o
 }
+
+// OperatorKeys maps the names of those who may sign orders to their public keys, each as a line of authorized_keys.
+func (p *Policy) OperatorKeys() map[string]string { return orZero(p.operators).Keys }
 
 // IsOperators reports whether the policy names a namespace as the operators'.
 func (p *Policy) IsOperators(namespace string) bool {

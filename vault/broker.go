@@ -69,7 +69,10 @@ type Broker struct {
 
 // An entry is the source of one secret, and its latest answer.
 type entry struct {
-	read func(context.Context) (Secret, error)
+	read       func(context.Context) (Secret, error)
+	dynamic    *dynamicSecret // nil unless the secret has leases
+	needsVault bool
+	withheld   atomic.Bool
 
 	lock    *semaphore.Weighted // held across a read, so that concurrent callers share it
 	secret  Secret
@@ -115,14 +118,14 @@ func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) err
 	var refused error
 	for _, c := range credentials {
 		if b.entries[c.Name] == nil {
-			read := b.source(c)
+			read, dynamic := b.source(c)
 			if !c.HoldsKey() {
 				read = oneLine(read)
 			}
 			if c.Protocol == plan.ProtocolPostgres {
 				read = userAndPassword(read)
 			}
-			b.entries[c.Name] = &entry{read: read, lock: semaphore.NewWeighted(1)}
+			b.entries[c.Name] = &entry{read: read, dynamic: dynamic, needsVault: c.NeedsVault(), lock: semaphore.NewWeighted(1)}
 		}
 		_, err := b.Secret(ctx, c.Name)
 		if IsOutage(err) {
@@ -134,23 +137,24 @@ func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) err
 	return refused
 }
 
-func (b *Broker) source(c plan.Credential) func(context.Context) (Secret, error) {
+func (b *Broker) source(c plan.Credential) (read func(context.Context) (Secret, error), dynamic *dynamicSecret) {
 	switch {
 	case c.Vault != nil:
 		where := *c.Vault
 		var err error
 		where.Path, err = b.session.expand(where.Path)
 		if err != nil {
-			return func(context.Context) (Secret, error) { return Secret{}, err }
+			return func(context.Context) (Secret, error) { return Secret{}, err }, nil
 		}
 		if where.Dynamic != "" {
-			return (&dynamicSecret{session: b.session, VaultSecret: where}).read
+			dynamic = &dynamicSecret{session: b.session, VaultSecret: where}
+			return dynamic.read, dynamic
 		}
-		return (&kvSecret{session: b.session, VaultSecret: where}).read
+		return (&kvSecret{session: b.session, VaultSecret: where}).read, nil
 	case c.FromFile != "":
-		return func(context.Context) (Secret, error) { return fromFile(c.FromFile) }
+		return func(context.Context) (Secret, error) { return fromFile(c.FromFile) }, nil
 	}
-	return func(context.Context) (Secret, error) { return fromEnv(c.FromEnv) }
+	return func(context.Context) (Secret, error) { return fromEnv(c.FromEnv) }, nil
 }
 
 // Secret returns a credential's value, at most five seconds old. It is one line, unless the
@@ -176,6 +180,9 @@ func (e *entry) get(ctx context.Context, accessor func() string) (Secret, error)
 		return Secret{}, err
 	}
 	defer e.lock.Release(1)
+	if e.withheld.Load() {
+		return Secret{}, errWithheld
+	}
 	asked, token := time.Now(), accessor()
 	if asked.Before(e.expires) && token == e.token { // a lease ends with its token
 		return e.secret, e.err

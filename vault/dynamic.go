@@ -25,6 +25,7 @@ type dynamicSecret struct {
 	secret   Secret
 	unusable error // why the issued secret cannot be used; another would be no better
 	lease    lease
+	issued   []string // the IDs of its leases, of which earlier ones may not have expired
 }
 
 type lease struct {
@@ -109,6 +110,7 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 	case reply.LeaseID == "":
 		return errors.New("it comes with no lease, so it could not be revoked: for a KV engine, remove dynamic from the vault block")
 	}
+	d.issued = append(d.issued, reply.LeaseID)
 	d.lease = lease{reply.LeaseID, time.Duration(reply.LeaseDuration) * time.Second, reply.Renewable, accessor}
 	d.secret, d.unusable = secretFromFields(reply.Data, d.Fields)
 	if d.lease.duration < minLease {

@@ -40,6 +40,7 @@ type session struct {
 	mount, role string
 	report      func(TokenEvent)
 	accessor    atomic.Pointer[string]
+	suspended   atomic.Bool // while it may have no token
 	stop        context.CancelFunc
 	refresher   sync.WaitGroup
 
@@ -167,6 +168,10 @@ func (s *session) keepAlive(ctx context.Context, wait time.Duration) {
 		if err := s.lock.Acquire(ctx, 1); err != nil {
 			return
 		}
+		if s.suspended.Load() {
+			s.lock.Release(1)
+			continue
+		}
 		err := s.renew(ctx)
 		// Near its maximum lifetime, a token is renewed for less than was asked.
 		if err != nil || s.granted < s.ttl*3/4 {
@@ -197,6 +202,9 @@ func (s *session) call(ctx context.Context, request func(*api.Logical) (*api.Sec
 	defer s.lock.Release(1)
 	if s.closed {
 		return nil, errClosed
+	}
+	if err := s.ensureToken(ctx); err != nil {
+		return nil, err
 	}
 	reply, err := request(s.client.Logical())
 	// The token may have expired while Vault was sealed or out of reach.

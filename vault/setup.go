@@ -131,6 +131,7 @@ func (s *Setup) acl(ctx context.Context, role plan.VaultRole) (string, error) {
 		}
 		if secret.Dynamic != "" {
 			grants["sys/leases/lookup"], grants["sys/leases/renew"] = []string{"update"}, []string{"update"}
+			grants["sys/leases/revoke/"+path+"/*"] = []string{"update"}
 		}
 	}
 	var acl strings.Builder

@@ -31,7 +31,7 @@ func (s *Sandbox) SignDecision(ctx context.Context, id string, approve bool, key
 		return control.ApprovalRequest{}, control.NotWaiting(id)
 	}
 	request := waiting[i]
-	return request, withSigner(keyFile, func(signer ssh.Signer) error {
+	return request, WithSigner(keyFile, func(signer ssh.Signer) error {
 		decision, err := request.Decide(approve, signer)
 		if err != nil {
 			return err
@@ -41,9 +41,9 @@ func (s *Sandbox) SignDecision(ctx context.Context, id string, approve bool, key
 	})
 }
 
-// withSigner calls use with the private key in a file. If the file has a public key, or one
+// WithSigner calls use with the private key in a file. If the file has a public key, or one
 // with a passphrase, it uses the SSH agent's copy.
-func withSigner(path string, use func(ssh.Signer) error) error {
+func WithSigner(path string, use func(ssh.Signer) error) error {
 	if path == "" {
 		return errors.New("a decision must be signed: add --key with your SSH key, such as ~/.ssh/id_ed25519")
 	}

@@ -20,8 +20,17 @@ import (
 // user named, which forwards the request. The setting is the whole process's.
 func init() { nomad.ClientConnTimeout = time.Nanosecond }
 
+// Dial takes the operators' way, on which less can be done, for a caller who may not enter the task's namespace.
 func (c *cluster) Dial(ctx context.Context, box Info) (*wire.Client, error) {
-	return dialAllocation(ctx, c.api, box)
+	conn, refusal := dialAllocation(ctx, c.api, box)
+	if refusal == nil || !isForbidden(refusal) && !errors.Is(refusal, wire.Denied) {
+		return conn, refusal
+	}
+	conn, err := c.reach(ctx, box)
+	if errors.Is(err, errNoOperatorsServer) {
+		return nil, refusal
+	}
+	return conn, err
 }
 
 // dialAllocation keeps trying while Nomad says that the task is there, unless it is refused.

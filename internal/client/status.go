@@ -42,7 +42,7 @@ func Statuses(ctx context.Context, boxes []*Sandbox) []Status {
 			defer box.Disconnect()
 			if d, err := box.Describe(ctx); !errors.Is(err, wire.Ended) {
 				statuses[i] = Status{box.Info, cmp.Or(d.Status, "unknown"), d.Plan.Isolation, d.ExpiresAt}
-				if !d.Plan.Limits.HasTimeout() && d.ExpiresAt.Equal(d.Deadline) {
+				if !d.Plan.Limits.HasTimeout() && d.ExpiresAt.Equal(d.Deadline) || d.Status == control.Quarantined {
 					statuses[i].ExpiresAt = time.Time{}
 				}
 			}

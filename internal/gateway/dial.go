@@ -31,6 +31,7 @@ type upstream struct {
 	socket  socket
 	counter *byteCounter
 	budget  chargeBytes
+	route   proto.Route
 }
 
 // spend charges n bytes to the budget, and counts them as sent if it has room for them.
@@ -90,7 +91,7 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 		counter.end(err.Error())
 		return nil, err
 	}
-	up := &upstream{peeker: &peeker{Conn: conn}, socket: conn, counter: counter, budget: spend}
+	up := &upstream{peeker: &peeker{Conn: conn}, socket: conn, counter: counter, budget: spend, route: route}
 	if route.Proxy != nil {
 		if err := tunnel(dialCtx, route.Proxy, up.peeker, target); err != nil {
 			_ = conn.Close()

@@ -68,11 +68,12 @@ type gateway struct {
 	handshakes      handshakes
 	traffic         *traffic
 	targets         *targetTable
+	sessions        sessionTable
 	memory          reservations
 	databases       postgres.Sessions
 	sent            atomic.Int64 // bytes, to all upstreams
 
-	connections, requests, dials, reports, lookups *semaphore.Weighted
+	connections, requests, dials, reports, lookups, asks *semaphore.Weighted
 }
 
 // Serve runs a gateway until ctx or the connection to the supervisor ends, which
@@ -108,19 +109,22 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 		handshakes:      handshakes{raw: syns, held: map[flow]*handshake{}},
 		traffic:         newTraffic(),
 		targets:         newTargetTable(),
+		sessions:        sessionTable{open: map[*context.CancelFunc]proto.Target{}},
+		asks:            semaphore.NewWeighted(maxAsks),
 		connections:     semaphore.NewWeighted(maxConnections),
 		requests:        semaphore.NewWeighted(maxRequests),
 		dials:           semaphore.NewWeighted(maxCalls),
 		reports:         semaphore.NewWeighted(maxCalls),
 		lookups:         semaphore.NewWeighted(maxLookups),
 	}
-	g.names.allows = g.plan.Egress.AllowsName
+	g.names.allows = func(host plan.Host) bool { return host == plan.RequestHost || g.plan.Egress.AllowsName(host) }
 	g.names.restore(hosts)
 	g.roots = sync.OnceValues(func() (*x509.CertPool, error) { return g.fetchRoots(ctx) })
 	server := g.newServer(ctx)
 	defer server.Close()
 
 	go g.serveFlush(ctx)
+	go g.serveWithdrawals(ctx)
 	go g.serveStateSaves(ctx)
 	failed := make(chan error, 4)
 	if syns != nil {
@@ -205,11 +209,17 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept f
 	defer release()
 	leave := g.targets.join(target)
 	defer leave()
+	ctx, remove := g.sessions.add(ctx, target)
+	defer remove()
 
 	var up *upstream
 	// A target that the plan denies is asked for too: the supervisor records it.
-	if verdict := g.plan.Egress.Connect(target.Host, target.Port); !verdict.Allow || !verdict.Intercept {
+	if verdict := g.plan.Egress.Connect(target.Host, target.Port); (!verdict.Allow || !verdict.Intercept) && target.Host != plan.RequestHost {
 		up, err = g.dial(ctx, target)
+	}
+	if up != nil && up.route.Intercept { // by a rule that the plan does not have
+		_ = up.Close()
+		up = nil
 	}
 	client := accept(err)
 	if client == nil {
@@ -227,6 +237,7 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept f
 	case err != nil:
 		s.reject(ctx, err)
 	case up != nil:
+		s.inspected = up.route.Inspect
 		s.carry(ctx, up)
 	case credential.Protocol != plan.ProtocolHTTP:
 		s.broker(ctx, credential)
@@ -242,6 +253,8 @@ type session struct {
 	socket socket
 	client *peeker     // reads socket
 	leave  func() bool // see [targetTable.join]
+	// inspected is set if the supervisor wants the TLS of a relayed connection inspected.
+	inspected bool
 	// certificateAsked is set from when the upstream asks for a client certificate until it replies without one.
 	certificateAsked atomic.Bool
 }

@@ -42,6 +42,10 @@ func (s *httpSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.writeError(w, err)
 		return
 	}
+	if s.target.Host == plan.RequestHost {
+		s.serveAsk(w, r)
+		return
+	}
 	if !s.requests.TryAcquire(1) {
 		s.writeError(w, s.deny(r.Context(), s.target, plan.DenyGatewayLimit, "the sandbox has %d requests in progress, which is the limit; wait for some to end", maxRequests))
 		return

@@ -31,7 +31,9 @@ var httpProtocols = []string{"h2", "http/1.1", "http/1.0"}
 func isHTTPProtocol(name string) bool { return slices.Contains(httpProtocols, name) }
 
 // inspects reports whether the plan has the target's TLS terminated.
-func (s *session) inspects() bool { return s.plan.Egress.Connect(s.target.Host, s.target.Port).Inspect }
+func (s *session) inspects() bool {
+	return s.inspected || s.plan.Egress.Connect(s.target.Host, s.target.Port).Inspect
+}
 
 // inspectTLS terminates the TLS that the workload has begun with hello. It shakes hands with
 // the upstream first, on up or else on a new connection, to offer the workload the same terms.

@@ -30,7 +30,7 @@ func removeLocalRecords(h sandbox.Host, c *Pruned, unwanted func(record.Result) 
 	for _, name := range records {
 		dir := filepath.Join(h.UnattendedRecordsDir(), name)
 		result, readErr := record.ReadResult(dir)
-		if readErr != nil || !unwanted(result) {
+		if readErr != nil || !unwanted(result) || h.Holds().CheckEvidence(dir) != nil {
 			continue
 		}
 		if removeErr := remove(dir); removeErr != nil {

@@ -21,6 +21,8 @@ type Node struct {
 	Host sandbox.Host
 	// Policy returns the policy in force. Start needs it only for [Options.Digest].
 	Policy func() (*policy.Policy, error)
+	// Permission, if set, returns what the policy now permits a sandbox that has its plan.
+	Permission func(sandbox.Config) *plan.Permission
 	// Quota, if set, enforces max_sandboxes_per_node. Only Nomad's tasks count towards that.
 	Quota *Quota
 	// Forbidden, if set, returns the endpoints that no sandbox may dial.

@@ -94,6 +94,9 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 		return nil, err
 	}
 	defer closeBase()
+	if err := n.Host.CheckHolds(config); err != nil { // now that a fork has its original's payer
+		return nil, err
+	}
 	config.Image.Mounts, err = n.prepareMounts(ctx, config, o)
 	if err != nil {
 		return nil, err
@@ -107,6 +110,9 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 		startFrom(&config, snap, snap.HasMemory())
 	}
 
+	if n.Permission != nil { // the policy may have changed during the pull or the set-up
+		config.Permission = n.Permission(config)
+	}
 	var stdio sandbox.Stdio
 	if o.BeforeSpawn != nil {
 		stdio, err = o.BeforeSpawn(&config)

@@ -70,6 +70,8 @@ type Config struct {
 	Lifetime Lifetime          `json:"-"`
 	Labels   map[string]string `json:"labels,omitempty"`
 	Plan     plan.Plan         `json:"plan"`
+	// Permission is what a Nomad node's policy permitted as the sandbox started. That may be less than its plan.
+	Permission *plan.Permission `json:"permission,omitempty"`
 	// RecordDir receives the record. Without one, the record is removed with the sandbox.
 	RecordDir string `json:"record_dir,omitempty"`
 	// HashOutput puts the hashes of the command's output in the result, for a starter that
@@ -193,6 +195,10 @@ func (c Copy) OpenWithin() (*os.File, error) {
 	defer root.Close()
 	return root.OpenFile(below, os.O_RDONLY|unix.O_DIRECTORY, 0)
 }
+
+// MayAskForHosts reports whether anybody is there to answer the workload's requests for hosts.
+// Nobody is for a trial, whose score must not depend on who was watching.
+func (c Config) MayAskForHosts() bool { return c.Role == Task && !c.HashOutput }
 
 // NewID returns a random sandbox ID that starts with prefix.
 func NewID(prefix string) string { return prefix + "-" + strings.ToLower(rand.Text()[:12]) }

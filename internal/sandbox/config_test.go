@@ -30,7 +30,7 @@ func taskConfig() Config {
 		FilesDir: "/files", ExtraExcludedPaths: []string{"/withheld"}, UserIgnore: ".envrc", Evidence: "/earlier",
 		Vault: vault.Config{Mount: "jwt"}, Network: "/netns", Ports: []Port{{Host: endpoint}}, Forbidden: []netip.AddrPort{endpoint},
 		CPUSet: "1", SharedCPUs: "nomad/share", Payer: plan.Payer{Task: "task"}, HashOutput: true, Commit: "c",
-		GroupPorts: []GroupPort{{Host: endpoint}}, Terminal: &process.Size{Rows: 1},
+		GroupPorts: []GroupPort{{Host: endpoint}}, Terminal: &process.Size{Rows: 1}, Permission: &plan.Permission{},
 	}
 }
 
@@ -43,7 +43,8 @@ func TestEveryFieldOfADerivedConfigIsAccountedFor(t *testing.T) {
 		"RestoredInputs": {inherited, inherited}, "Copies": {inherited, replaced}, "Files": {dropped, replaced}, "FilesDir": {inherited, inherited},
 		"ExtraExcludedPaths": {replaced, replaced}, "UserIgnore": {inherited, inherited}, "Evidence": {dropped, replaced},
 		"Vault": {inherited, inherited}, "Network": {inherited, inherited}, "Ports": {dropped, dropped}, "GroupPorts": {dropped, dropped}, "Terminal": {dropped, dropped},
-		"Forbidden": {inherited, inherited}, "CPUSet": {inherited, inherited}, "SharedCPUs": {inherited, inherited},
+		"Permission": {inherited, inherited},
+		"Forbidden":  {inherited, inherited}, "CPUSet": {inherited, inherited}, "SharedCPUs": {inherited, inherited},
 		"Payer": {inherited, inherited}, "HashOutput": {inherited, inherited}, "Kept": {dropped, dropped}, "Commit": {inherited, inherited},
 	}
 	task := taskConfig()

@@ -80,6 +80,7 @@ func (d Dir) CleanUp(ctx context.Context, m Manifest) error {
 // The sandbox's disk stays in the store of kept disks, unless all of its work is now sealed.
 func (d Dir) Finalize(m Manifest, log *record.Log, r *record.Result) error {
 	r.EndedAt = time.Now().UTC()
+	quarantined := m.noteQuarantine(r)
 	disks := m.Host.KeptDisks()
 	hasDisk := disks.Has(m.DiskName())
 	if hasDisk && len(r.Omitted) > 0 {
@@ -93,6 +94,9 @@ func (d Dir) Finalize(m Manifest, log *record.Log, r *record.Result) error {
 	key, sealErr := m.Host.Key()
 	if sealErr == nil {
 		sealErr = record.Seal(m.RecordDir, *r, key)
+	}
+	if quarantined && sealErr == nil {
+		logErr = errors.Join(logErr, m.keepEvidence())
 	}
 	switch {
 	case !hasDisk || r.KeptDisk != "":

@@ -123,6 +123,15 @@ func (h Host) Open(id string) (*Sandbox, error) {
 // that it cannot read.
 func (h Host) List() ([]*Sandbox, error) { return h.listExcept(func(Dir) bool { return false }) }
 
+// IDs returns those of the sandboxes that List would, and of any that are just being made. It reads none of them.
+func (h Host) IDs() (ids []string) {
+	entries, _ := os.ReadDir(h.path("sandboxes")) // there may be none yet
+	for _, entry := range entries {
+		ids = append(ids, entry.Name())
+	}
+	return ids
+}
+
 func (h Host) listExcept(skip func(Dir) bool) (sandboxes []*Sandbox, err error) {
 	entries, err := os.ReadDir(h.path("sandboxes"))
 	if errors.Is(err, fs.ErrNotExist) {

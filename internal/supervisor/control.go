@@ -33,7 +33,9 @@ func (s *supervisor) serveControl() error {
 	s.handleHostOperations(mux)
 	s.handleWorkspace(mux)
 	s.snapshots.handle(mux)
+	s.orders.handle(mux)
 	guestProxy{s.lifecycle}.handle(mux)
+	guardOperations(mux, s.lifecycle.quarantine)
 
 	go func() {
 		for {
@@ -42,7 +44,7 @@ func (s *supervisor) serveControl() error {
 				time.Sleep(100 * time.Millisecond) // out of descriptors, for now
 				continue
 			}
-			go mux.Serve(context.Background(), conn)
+			go mux.Serve(withNewCaller(context.Background()), conn)
 		}
 	}()
 	return nil
@@ -113,6 +115,10 @@ func (s *supervisor) describe() control.Description {
 		d.Deadline = s.lifecycle.deadline()
 	}
 	s.lease.describe(&d)
+	d.Standing = s.orders.standing()
+	if s.lifecycle.quarantine.isOn() {
+		d.Status = control.Quarantined
+	}
 	return d
 }
 
@@ -141,7 +147,7 @@ func readDenials(ctx context.Context, dir record.Dir, from control.LogPosition) 
 func (s *supervisor) handleWorkspace(mux wire.Mux) {
 	control.Diff.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (changes summary.Changes, err error) {
 		err = s.withWorkspace(ctx, func(ctx context.Context) error {
-			return s.lifecycle.withRunningMachine(ctx, func(m *instance) error {
+			return s.lifecycle.withAgent(ctx, func(m *instance) error {
 				changes, err = s.transfer.ReadPatch(ctx, m.Agent(), w)
 				return err
 			})

@@ -19,7 +19,8 @@
 // A sandbox that is not attached is held once it is ready, until somebody releases its command.
 // Paused, suspended and resetting are entered from running, and lead back to it.
 // A pause that was asked for also stops the clock, and one to disk also saves a snapshot. Both
-// are undone when the sandbox runs again.
+// are undone when the sandbox runs again. A quarantine is a pause that nothing but its release ends.
+// An operator who reads the files of a suspended VM in quarantine leaves it paused.
 //
 // Two rules order everything else. First, whoever starts, pauses, resumes, saves, resets
 // or finishes the machine holds the machine lock, so those happen one at a time. Second,

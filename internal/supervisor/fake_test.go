@@ -282,6 +282,8 @@ func (fakeGuestDriver) checkCommand(ctx context.Context, m *instance) error {
 
 func (fakeGuestDriver) refreshFiles(*instance) {}
 
+func (fakeGuestDriver) flushFiles(context.Context, *instance) {}
+
 func (w fakeGuestDriver) logMissingEvents() { _ = w.f.note("missing-events") }
 
 func (fakeGuestDriver) rename(ctx context.Context, m *instance) (string, error) {

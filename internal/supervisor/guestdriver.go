@@ -183,6 +183,8 @@ func (d *agentDriver) startAudit(ctx context.Context, m *instance) error {
 	return nil
 }
 
+func (*agentDriver) flushFiles(ctx context.Context, m *instance) { _ = flush(ctx, m.Agent()) }
+
 func (d *agentDriver) logMissingEvents() { d.auditor.LogMissingEvents() }
 
 func (d *agentDriver) rename(ctx context.Context, m *instance) (string, error) {

@@ -70,7 +70,7 @@ func (w idleWatcher) watch(idle plan.Idle, cpus float64) {
 
 func (w idleWatcher) inUse() bool {
 	a := &w.lifecycle.activity
-	return a.operations.Load() > 0 || a.touched.Load() || w.hasConnections()
+	return a.operations.Load() > 0 || a.touched.Load() || w.hasConnections() || w.lifecycle.quarantine.isOn()
 }
 
 func (w idleWatcher) act(idle plan.Idle) {

@@ -31,9 +31,9 @@ type diskKeeper struct {
 }
 
 // keep is called once the guest has its files, and before the command starts.
-func (k *diskKeeper) keep(ctx context.Context, guest *wire.Client) (err error) {
+func (k *diskKeeper) keep(ctx context.Context, guest *wire.Client) error {
 	c := k.config
-	contents, hasWork := k.transfer.Contents()
+	_, hasWork := k.transfer.Contents()
 	if !hasWork || c.Role != sandbox.Task || c.SaveAs != nil || c.Kept != nil {
 		return nil
 	}
@@ -41,6 +41,20 @@ func (k *diskKeeper) keep(ctx context.Context, guest *wire.Client) (err error) {
 	if err := flush(ctx, guest); err != nil {
 		return fmt.Errorf("write the task's files to its disk: %w", err)
 	}
+	return k.add()
+}
+
+// keepAsEvidence keeps the disk of a quarantined sandbox, whether or not it has work to collect.
+func (k *diskKeeper) keepAsEvidence() error {
+	if k.disk != nil || k.config.Kept != nil { // a recovery's disk is nothing without the one that it reads
+		return nil
+	}
+	return k.add()
+}
+
+func (k *diskKeeper) add() (err error) {
+	c := k.config
+	contents, _ := k.transfer.Contents()
 	contents.RootID = k.rootID
 	// These may hold secrets, and a recovery has no use for them.
 	c.Plan.Env, c.Plan.Entrypoint, c.Plan.Command, c.Plan.Verifier = nil, nil, nil, nil

@@ -131,10 +131,11 @@ func (l *lease) expire() {
 	state := l.lifecycle.state
 	message := fmt.Sprintf("the sandbox expired, having been given %s", expiry.After)
 	if expiry.Pause {
-		err := l.lifecycle.pause(state.untilOutcome, true)
+		ctx := withCause(state.untilOutcome, "its expiry")
+		err := l.lifecycle.pause(ctx, true)
 		if err != nil && !state.hasOutcome() {
 			l.lifecycle.logState("could not pause: " + sanitize(err).Error())
-			err = l.lifecycle.pause(state.untilOutcome, false)
+			err = l.lifecycle.pause(ctx, false)
 		}
 		if err == nil {
 			l.expire() // which now waits for the sandbox to resume
@@ -153,7 +154,7 @@ func (l *lease) advanceExpiry() (expiry control.Expiry, due bool) {
 	_, isStopped := l.lifecycle.clock.stoppedFor()
 	switch {
 	case l.expiresAt.IsZero() || time.Until(l.expiresAt) > 0: // it was changed just as the timer fired
-	case isStopped:
+	case isStopped || l.lifecycle.quarantine.isOn():
 		l.overdue = true
 		l.setTimer(resumePoll)
 	case l.overdue:

@@ -48,6 +48,8 @@ type guestDriver interface {
 	// refreshFiles comes before a caller's signal or command, which may be about a file that has changed.
 	refreshFiles(*instance)
 	signal(context.Context, *instance, syscall.Signal) error
+	// flushFiles has the guest write its files to its disk, as far as it will.
+	flushFiles(context.Context, *instance)
 	// logMissingEvents is called when a guest did not hand over its last output and events.
 	logMissingEvents()
 }
@@ -76,8 +78,9 @@ type lifecycle struct {
 	// then, and its guest cannot be heard.
 	halted atomic.Bool
 	// clock is stopped from a request for a pause until the sandbox runs again.
-	clock *clock
-	saver pauseSaver
+	clock      *clock
+	saver      pauseSaver
+	quarantine *quarantine
 
 	// machineLock is a channel so that a wait for it can be cancelled.
 	machineLock chan struct{}
@@ -91,7 +94,7 @@ type lifecycle struct {
 }
 
 func newLifecycle(config sandbox.Config, log func(record.Event), r resources) *lifecycle {
-	l := &lifecycle{config: config, log: log, resources: r, clock: newClock(), machineLock: make(chan struct{}, 1)}
+	l := &lifecycle{config: config, log: log, resources: r, clock: newClock(), quarantine: newQuarantine(), machineLock: make(chan struct{}, 1)}
 	l.state = newStateMachine(config.Lifetime != sandbox.Attached)
 	l.launcher = &machineLauncher{state: l.state, exited: l.machineExited}
 	return l
@@ -99,6 +102,11 @@ func newLifecycle(config sandbox.Config, log func(record.Event), r resources) *l
 
 func (l *lifecycle) logState(what string) {
 	l.log(record.Event{Type: record.TypeState, Source: record.Host, Reason: what})
+}
+
+// logStateBy is logState with whoever is behind ctx.
+func (l *lifecycle) logStateBy(ctx context.Context, what string) {
+	l.log(record.Event{Type: record.TypeState, Source: record.Host, Reason: what, By: causeOf(ctx)})
 }
 
 func withBootTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -318,9 +326,13 @@ func (l *lifecycle) stop(req control.StopRequest) {
 	if cancelled {
 		return
 	}
+	if l.quarantine.isOn() {
+		l.state.end(killed("stopped in quarantine, without being woken"))
+		return
+	}
 	imageSignal, _ := process.ParseSignal(l.config.Image.Config.StopSignal)
 	signal := cmp.Or(req.Signal, imageSignal, syscall.SIGTERM)
-	go func() { _ = l.signal(l.state.untilOutcome, signal) }() // the grace period runs even if this fails
+	go func() { _ = l.signal(withCause(l.state.untilOutcome, "a stop"), signal) }() // the grace period runs even if this fails
 	go func() {
 		graceExpired := l.state.sleep(req.Grace)
 		if graceExpired && signal != syscall.SIGKILL {
@@ -367,7 +379,7 @@ func (l *lifecycle) reset(ctx context.Context) error {
 		old.retire()
 		l.finishGuest(old)
 		old.Close()
-		l.logState("reset")
+		l.logStateBy(ctx, "reset")
 
 		err := l.resources.LimitCPU(0)
 		if err == nil {
@@ -402,7 +414,11 @@ func (l *lifecycle) finish() (*instance, agent.Report, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), bootTimeout)
 	defer cancel()
 	m := l.launcher.current()
-	if err := l.resumeLocked(ctx, m); err != nil {
+	wake := l.resumeLocked
+	if l.quarantine.isOn() { // its workload dies without running again
+		wake = l.startAgentLocked
+	}
+	if err := wake(withCause(ctx, "its end"), m); err != nil {
 		l.guest.logMissingEvents()
 		return nil, agent.Report{}, fmt.Errorf("the paused sandbox could not be resumed to hand over its files: %w", err)
 	}

@@ -22,6 +22,9 @@ func watchClock(l *lifecycle, limits plan.Limits) {
 		if isStopped {
 			left = limits.Paused - length
 		}
+		if isStopped && l.quarantine.isOn() { // whose release changes the clock
+			left = plan.NoTimeout
+		}
 		switch {
 		case left > 0:
 			select {

@@ -35,6 +35,9 @@ func (l *lifecycle) pause(ctx context.Context, toDisk bool) error {
 
 // pauseLocked adds why to the audit log's event.
 func (l *lifecycle) pauseLocked(ctx context.Context, m *instance, toDisk bool, why string) error {
+	if l.quarantine.isOn() {
+		return nil
+	}
 	if toDisk {
 		return l.pauseToDiskLocked(ctx, m, why)
 	}
@@ -45,7 +48,7 @@ func (l *lifecycle) pauseLocked(ctx context.Context, m *instance, toDisk bool, w
 		return fmt.Errorf("pause the sandbox: %w", err)
 	}
 	l.state.enter(paused)
-	l.logState("paused" + why)
+	l.logStateBy(ctx, "paused"+why)
 	return nil
 }
 
@@ -70,7 +73,7 @@ func (l *lifecycle) pauseToDiskLocked(ctx context.Context, m *instance, why stri
 		return errors.Join(fmt.Errorf("pause the sandbox to disk: %w", err), thawErr)
 	}
 	l.state.enter(next)
-	l.logState(what + why)
+	l.logStateBy(ctx, what+why)
 	return nil
 }
 
@@ -89,8 +92,8 @@ func (l *lifecycle) discardSavedLocked() {
 func (l *lifecycle) endLongPause(limit time.Duration) {
 	// The only error is that the sandbox is ending already.
 	_ = l.withMachineLock(l.state.untilOutcome, func(ctx context.Context, m *instance) error {
-		if length, isStopped := l.clock.stoppedFor(); !isStopped || length < limit {
-			return nil // it was resumed during the wait for the lock
+		if length, isStopped := l.clock.stoppedFor(); !isStopped || length < limit || l.quarantine.isOn() {
+			return nil // it was resumed or quarantined during the wait for the lock
 		}
 		e := atLimit("paused", record.Timeout, exitTimeLimit, "the sandbox was paused for its whole limits.paused of "+plan.FormatDuration(limit))
 		e.interrupted, e.unsaved = true, l.pauseToDiskLocked(ctx, m, "")
@@ -109,6 +112,9 @@ func (l *lifecycle) resume(ctx context.Context) error {
 }
 
 func (l *lifecycle) resumeLocked(ctx context.Context, m *instance) error {
+	if l.quarantine.isOn() {
+		return errQuarantined
+	}
 	var err error
 	switch l.state.current() {
 	case paused:
@@ -127,9 +133,17 @@ func (l *lifecycle) resumeLocked(ctx context.Context, m *instance) error {
 }
 
 func (l *lifecycle) resumeFromMemory(ctx context.Context, m *instance) error {
-	l.logState("resumed")
-	if err := m.Resume(ctx); err != nil {
-		return err
+	l.logStateBy(ctx, "resumed")
+	q := l.quarantine
+	isResumed, isFrozen := q.agentRuns, q.isFrozen
+	q.agentRuns, q.isFrozen = false, false
+	if !isResumed {
+		if err := m.Resume(ctx); err != nil {
+			return err
+		}
+	}
+	if isFrozen {
+		return m.Thaw(ctx)
 	}
 	// A guest that is too busy to answer is no reason to end its work.
 	ctx, cancel := context.WithTimeout(ctx, machine.FreezeTimeout)
@@ -141,7 +155,7 @@ func (l *lifecycle) resumeFromMemory(ctx context.Context, m *instance) error {
 }
 
 func (l *lifecycle) resumeFromDisk(ctx context.Context, m *instance) error {
-	l.logState("resumed from disk")
+	l.logStateBy(ctx, "resumed from disk")
 	if err := m.Machine.(machine.Saver).Restore(ctx); err != nil {
 		return err
 	}

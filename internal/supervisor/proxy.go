@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
@@ -76,7 +77,11 @@ func forwardToGuest[Request, Response any](p guestProxy, mux wire.Mux, op wire.O
 		if err := interact.Check(req); err != nil {
 			return interact.WithCode(err)
 		}
-		return sanitize(p.withRunningMachine(ctx, func(m *instance) error {
+		with := p.withRunningMachine
+		if slices.Contains(operatorsInQuarantine, string(op)) {
+			with = p.withAgent
+		}
+		return sanitize(with(ctx, func(m *instance) error {
 			if event != nil {
 				e := event(req)
 				e.Source = record.Host

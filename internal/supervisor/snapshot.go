@@ -85,6 +85,9 @@ func (s *snapshotter) save(ctx context.Context, req control.SnapshotRequest) (co
 	if err != nil {
 		return control.SnapshotResponse{}, err
 	}
+	if s.lifecycle.quarantine.isOn() { // which began during the save
+		return control.SnapshotResponse{}, errQuarantined
+	}
 	if err := draft.Commit(ctx); err != nil {
 		return control.SnapshotResponse{}, err
 	}

@@ -35,6 +35,9 @@ func (s *supervisor) start(serving context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := s.orders.inherit(); err != nil {
+		return err
+	}
 	hostProc, err := os.OpenRoot("/proc") // before it is replaced
 	if err != nil {
 		return err
@@ -186,7 +189,7 @@ func (s *supervisor) portsConfig(serving context.Context, hostProc fs.FS) networ
 		IsRunning: s.lifecycle.isRunning,
 		// A connection resumes the sandbox. If that fails, the connection is closed.
 		WhileRunning: func(relay func()) {
-			_ = s.lifecycle.withRunningMachine(serving, func(*instance) error {
+			_ = s.lifecycle.withRunningMachine(withCause(serving, "a connection to a published port"), func(*instance) error {
 				relay()
 				return nil
 			})

@@ -34,7 +34,7 @@ var transitions = map[state][]state{
 	released:  {running, ended},
 	running:   {paused, suspended, resetting, ended},
 	paused:    {running, ended},
-	suspended: {running, ended},
+	suspended: {running, paused, ended},
 	resetting: {running, ended},
 }
 

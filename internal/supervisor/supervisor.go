@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -50,6 +51,7 @@ type supervisor struct {
 	keeper    *diskKeeper
 	verifier  *verifier
 	snapshots *snapshotter
+	orders    *orders
 
 	// The rest belongs to the main goroutine.
 	auditor audit.Auditor // nil if the start failed early
@@ -118,16 +120,17 @@ func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
 	log.KeepRepeats = config.Role == sandbox.Verifier
 	s := &supervisor{
 		config: config, dir: dir, log: log, result: config.NewResult(), notices: newNotices(dir.NoticesPath()),
-		cgroups: newCgroups(group, config.Plan), egress: egress.NewService(), transfer: transfer.New(config.Config),
+		cgroups: newCgroups(group, config.Plan), egress: egress.NewService(config.Config), transfer: transfer.New(config.Config),
 	}
 	s.lifecycle = newLifecycle(config.Config, log.Add, s.cgroups)
 	s.state = s.lifecycle.state
 	s.lease = newLease(s.lifecycle, config.Labels)
 	s.stdio = newStdio(config.Config, &s.lifecycle.activity)
 	s.keeper = &diskKeeper{config: config, dir: dir, transfer: s.transfer}
-	s.verifier = &verifier{config: config, dir: dir, lifecycle: s.lifecycle, transfer: s.transfer}
+	s.verifier = &verifier{config: config, dir: dir, lifecycle: s.lifecycle, transfer: s.transfer, access: s.egress.Access}
 	s.snapshots = &snapshotter{config: config, lifecycle: s.lifecycle, lease: s.lease, egress: s.egress, transfer: s.transfer}
 	s.lifecycle.saver = s.snapshots
+	s.orders = &orders{config: config, lifecycle: s.lifecycle, egress: s.egress, keeper: s.keeper, notify: s.notices.add, challenge: rand.Text()}
 	s.tripwire = &audit.Tripwire{
 		Gateway: s.cgroups.gateway, Machine: s.cgroups.machine, Log: log.Add, Failed: s.endAsLost,
 		Tripped: func(message string) {
@@ -214,7 +217,9 @@ func (s *supervisor) tearDown(e *ending, stopServing func()) {
 	if e.unsaved != nil {
 		s.result.Omit("the paused sandbox", sanitize(e.unsaved).Error())
 	}
-	if guest != nil {
+	if s.lifecycle.quarantine.isOn() {
+		s.collectQuarantined(guest)
+	} else if guest != nil {
 		s.transfer.Collect(guest.Agent(), &s.result)
 		s.verifier.collectEvidence(guest, s.result)
 	}
@@ -237,6 +242,21 @@ func (s *supervisor) tearDown(e *ending, stopServing func()) {
 	if tripped := s.state.tripwireEnding(); tripped != nil && tripped != e {
 		s.result.Outcome, s.result.ExitCode, s.result.Signal = tripped.outcome, tripped.exit.Code, tripped.exit.Signal
 		s.result.Note(tripped.message)
+	}
+}
+
+// collectQuarantined puts the patch in the record, for an operator to read. Nothing else of the
+// work leaves the disk, and none of it is run. Guest is nil if there is no machine to collect from.
+func (s *supervisor) collectQuarantined(guest *instance) {
+	s.state.cancelVerifier()
+	if !s.state.hasStarted() {
+		return
+	}
+	if err := s.keeper.keepAsEvidence(); err != nil {
+		s.result.Note(err.Error())
+	}
+	if guest != nil && s.transfer.WorkspaceDir() != "" {
+		s.transfer.CollectPatch(context.Background(), guest.Agent(), &s.result)
 	}
 }
 

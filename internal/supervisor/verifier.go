@@ -32,6 +32,7 @@ type verifier struct {
 	dir       sandbox.Dir
 	lifecycle *lifecycle
 	transfer  *transfer.Transfer
+	access    func() plan.Access // the task's
 
 	// evidence is for the final run, and evidenceErr says why there is none. They belong to
 	// the main goroutine.
@@ -224,6 +225,7 @@ func (v *verifier) grade(
 // runSandbox runs a sandbox that cannot outlive this one. It fails if the sandbox does not
 // start, or ends for a reason that says nothing of the code in it.
 func (v *verifier) runSandbox(ctx context.Context, config sandbox.Config, input *os.File, output io.Writer) (record.Result, error) {
+	config.Permission = v.access().Permission
 	r, w, err := os.Pipe()
 	if err != nil {
 		return record.Result{}, err

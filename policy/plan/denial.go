@@ -17,6 +17,10 @@ const (
 	DenyPushRef            DenialCode = "push_ref"
 	DenyNotApproved        DenialCode = "not_approved"
 	DenyApprovalLimit      DenialCode = "approval_limit"
+	DenyPolicyChanged      DenialCode = "policy_changed"
+	DenyRevoked            DenialCode = "revoked"
+	DenyQuarantined        DenialCode = "quarantined"
+	DenyNotGranted         DenialCode = "not_granted"
 	DenyConnectionBudget   DenialCode = "connection_budget"
 	DenyConnectionRate     DenialCode = "connection_rate"
 	DenyBytesBudget        DenialCode = "bytes_budget"
@@ -48,7 +52,7 @@ func DenialCodes() []DenialCode {
 		DenyCredentialScope, DenyPushRef, DenyNotApproved, DenyApprovalLimit,
 		DenyConnectionBudget, DenyConnectionRate, DenyBytesBudget, DenyRequestBudget, DenyRequestRate, DenyTokenBudget, DenySharedBudget, DenyBatchBudget,
 		DenyHostMismatch, DenyProtocol, DenyUninspectable, DenyCertificate, DenyClientCertificate, DenyGatewayLimit, DenyGatewayFault, DenyFirewall,
-		DenyPublishedLater, DenyDateUnknown,
+		DenyPublishedLater, DenyDateUnknown, DenyPolicyChanged, DenyRevoked, DenyQuarantined, DenyNotGranted,
 		DenySyscallListed, DenySyscallPrivileged, DenySyscallUnauditable, DenySyscall32Bit,
 	}
 }

@@ -236,6 +236,15 @@ func DestinationOf(host Host) Destination {
 	return Destination{name: host}
 }
 
+// Endpoint returns what d stands for, if that is one port of one host.
+func (d Destination) Endpoint() (_ Endpoint, single bool) {
+	host := d.name
+	if d.prefix.IsSingleIP() {
+		host = Host(d.prefix.Addr().String())
+	}
+	return Endpoint{host, d.ports.first}, host != "" && !d.wildcard && d.HasPorts() && d.ports.first == d.ports.last
+}
+
 // Includes reports whether every host of other is a host of d, whatever the ports.
 func (d Destination) Includes(other Destination) bool {
 	switch {

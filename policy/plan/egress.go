@@ -15,6 +15,8 @@ type Egress struct {
 	// Allow is all that the sandbox may reach, with presets expanded and the
 	// hosts of its rules and credentials added.
 	Allow []AllowEntry `json:"allow,omitempty"`
+	// Standby lists the hosts that stay closed until the sandbox's owner opens them.
+	Standby []Destination `json:"standby,omitempty"`
 	// Deny and Rules are the job's own restrictions.
 	Deny  []Destination `json:"deny,omitempty"`
 	Rules []Rule        `json:"rules,omitempty"`

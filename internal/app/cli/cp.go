@@ -14,7 +14,7 @@ import (
 
 func cpCommand() *cobra.Command {
 	var (
-		options clientOptions
+		options operatorOptions
 		maxSize string
 		copier  filecopy.Copier
 	)

@@ -69,7 +69,7 @@ func sayEnded(ctx context.Context, box *client.Sandbox) {
 
 // stateCommand returns a command that sends one request to each sandbox that it is given.
 func stateCommand(name, short string, change func(*client.Sandbox, context.Context) error) *cobra.Command {
-	var options clientOptions
+	var options operatorOptions
 	cmd := &cobra.Command{
 		Use: name + " [flags] SANDBOX...", Short: short, Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, refs []string) (err error) {

@@ -18,7 +18,7 @@ import (
 )
 
 func diffCommand() *cobra.Command {
-	var o clientOptions
+	var o operatorOptions
 	cmd := &cobra.Command{
 		Use:   "diff SANDBOX",
 		Short: "Print the changes so far in a running sandbox's workspace, as a patch",

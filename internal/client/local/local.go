@@ -185,7 +185,12 @@ func (b backend) Stop(ctx context.Context, s client.Info, req control.StopReques
 	return nil
 }
 
-func (b backend) Purge(_ context.Context, s client.Info) error { return os.RemoveAll(b.records(s.ID)) }
+func (b backend) Purge(_ context.Context, s client.Info) error {
+	if err := b.host.Holds().CheckNoQuarantine(func(h control.Hold) bool { return h.Sandbox == s.ID }); err != nil {
+		return fmt.Errorf("its record is kept as evidence: %w", err)
+	}
+	return os.RemoveAll(b.records(s.ID))
+}
 
 func (b backend) Record(_ context.Context, s client.Info) (*client.Record, error) {
 	if box, err := b.host.Open(s.ID); err == nil {
@@ -217,7 +222,7 @@ func (b backend) KeptDisks(ctx context.Context, namespace string) (disks []clien
 }
 
 func (b backend) RemoveKeptDisk(ctx context.Context, disk client.KeptDisk) error {
-	return b.host.KeptDisks().Remove(ctx, disk.Namespace, disk.Name)
+	return b.host.RemoveKeptDisk(ctx, disk.Namespace, disk.Name)
 }
 
 var _ client.SavedStore = backend{}

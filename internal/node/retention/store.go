@@ -59,6 +59,8 @@ type Config struct {
 	Sinks []Sink
 	// HasSandbox reports whether a sandbox exists, and so may yet write its record.
 	HasSandbox func(id string) bool
+	// IsEvidence, if set, reports whether a quarantine keeps the record in a directory.
+	IsEvidence func(dir string) bool
 	Log        hclog.Logger
 }
 

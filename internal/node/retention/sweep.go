@@ -100,7 +100,7 @@ func (s *Store) sweep(now time.Time, match func(keptRecord) bool) error {
 		func(r keptRecord) bool { return s.isFull(r.Namespace) && s.isExported(r) },
 	} {
 		kept = slices.DeleteFunc(kept, func(r keptRecord) bool {
-			if !unwanted(r) {
+			if !unwanted(r) || s.config.IsEvidence != nil && s.config.IsEvidence(r.Dir) {
 				return false
 			}
 			errs = append(errs, s.remove(r))

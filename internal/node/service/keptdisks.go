@@ -27,5 +27,5 @@ func (s RecordServer) removeDisk(ctx context.Context, ref records.DiskRef) (wire
 	if !served.covers(ref.Namespace) {
 		return wire.None{}, wire.NotFound.Errorf("namespace %q has no kept disk %.64q on this node", served.own, ref.Name)
 	}
-	return wire.None{}, s.Host.KeptDisks().Remove(ctx, ref.Namespace, ref.Name)
+	return wire.None{}, s.Host.RemoveKeptDisk(ctx, ref.Namespace, ref.Name)
 }

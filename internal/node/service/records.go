@@ -32,6 +32,7 @@ func (s *Service) configureRecords(c recordsConfig) (err error) {
 		_, err := s.Host.Open(id)
 		return !errors.Is(err, fs.ErrNotExist)
 	}}
+	config.IsEvidence = func(dir string) bool { return s.Host.Holds().CheckEvidence(dir) != nil }
 	config.KeepFor = node.KeepRecordsFor
 	if c.KeepFor != "" {
 		config.KeepFor, err = plan.ParseDuration(c.KeepFor)

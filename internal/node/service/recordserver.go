@@ -45,6 +45,13 @@ func (s RecordServer) scope() (scope, error) {
 	if err != nil {
 		return scope{}, err
 	}
+	return s.scopeUnder(rules)
+}
+
+func (s RecordServer) scopeUnder(rules *policy.Policy) (scope, error) {
+	if rules == nil {
+		return scope{}, ErrNoPolicy
+	}
 	if err := rules.DecideRecordServer(s.Request); err != nil {
 		return scope{}, err
 	}
@@ -55,13 +62,16 @@ func (s RecordServer) scope() (scope, error) {
 func (s RecordServer) Serve(ctx context.Context, from io.Reader, to io.Writer, done <-chan struct{}) {
 	mux := wire.Mux{}
 	records.Describe.Handle(mux, func(context.Context, wire.None) (records.Server, error) {
-		served, err := s.scope()
+		served, err := s.scopeUnder(s.source.LastGood()) // so that a broken edit stops no order
 		return records.Server{AllNamespaces: served.all}, err
 	})
 	records.Find.Handle(mux, s.find)
 	records.Read.HandleStream(mux, s.read)
 	records.ListDisks.Handle(mux, s.listDisks)
 	records.RemoveDisk.Handle(mux, s.removeDisk)
+	records.Reach.HandleStream(mux, s.reach)
+	records.Spread.Handle(mux, s.spread)
+	records.ListHolds.Handle(mux, s.listHolds)
 	records.ListSaved.Handle(mux, s.listSaved)
 	records.RemoveSaved.Handle(mux, s.removeSaved)
 	ServeStream(ctx, mux, from, to, done)

@@ -15,41 +15,48 @@ import (
 // supervisor hangs up. The policy judges each operation, and one that is not
 // listed here is refused.
 func (s *Service) Relay(ctx context.Context, box *sandbox.Sandbox, from io.Reader, to io.Writer) error {
-	mayControl := func() error { return s.Permit(box.Labels(), policy.Control) }
-	mayExec := func() error { return s.Permit(box.Labels(), policy.Control, policy.Exec) }
-	if err := mayControl(); err != nil {
+	if err := s.Permit(box.Labels(), policy.Control); err != nil {
 		return err
 	}
 	return box.Connect(func(supervisor *wire.Client) error {
-		mux := wire.Mux{}
-		control.Started.Forward(mux, supervisor, mayControl)
-		control.Stop.Forward(mux, supervisor, mayControl)
-		control.Signal.Forward(mux, supervisor, mayControl)
-		control.Usage.Forward(mux, supervisor, mayControl)
-		control.AwaitNotice.Forward(mux, supervisor, mayControl)
-		control.Approvals.Forward(mux, supervisor, mayControl)
-		control.Decide.Forward(mux, supervisor, mayControl)
-		control.Describe.Forward(mux, supervisor, mayControl)
-		control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
-			if err := s.permitAmendment(box.Manifest().Config, a); err != nil {
-				return control.Description{}, err
-			}
-			return control.Amend.Call(ctx, supervisor, a)
-		})
-		control.ListSnapshots.Forward(mux, supervisor, mayControl)
-		control.RemoveSnapshot.Forward(mux, supervisor, mayExec)
-		control.Exec.Forward(mux, supervisor, mayExec)
-		control.Denials.Forward(mux, supervisor, mayExec)
-		control.Pause.Forward(mux, supervisor, mayControl)
-		control.Resume.Forward(mux, supervisor, mayControl)
-		control.Reset.Forward(mux, supervisor, mayControl)
-		control.Snapshot.Forward(mux, supervisor, mayExec) // whoever starts from it reads its files
-		interact.Forward(mux, supervisor, mayExec)
-		control.Diff.Op().Forward(mux, supervisor, mayExec)
-		control.Verify.Op().Forward(mux, supervisor, mayExec)
-		ServeStream(ctx, mux, from, to, supervisor.Done())
+		ServeStream(ctx, s.relayOperations(box, supervisor), from, to, supervisor.Done())
 		return nil
 	})
+}
+
+func (s *Service) relayOperations(box *sandbox.Sandbox, supervisor *wire.Client) wire.Mux {
+	mayControl := func() error { return s.Permit(box.Labels(), policy.Control) }
+	mayExec := func() error { return s.Permit(box.Labels(), policy.Control, policy.Exec) }
+	mux := wire.Mux{}
+	control.Started.Forward(mux, supervisor, mayControl)
+	control.Stop.Forward(mux, supervisor, mayControl)
+	control.Signal.Forward(mux, supervisor, mayControl)
+	control.Usage.Forward(mux, supervisor, mayControl)
+	control.AwaitNotice.Forward(mux, supervisor, mayControl)
+	control.Approvals.Forward(mux, supervisor, mayControl)
+	control.Decide.Forward(mux, supervisor, mayControl)
+	control.Describe.Forward(mux, supervisor, mayControl)
+	control.Amend.Handle(mux, func(ctx context.Context, a control.Amendment) (control.Description, error) {
+		if err := s.permitAmendment(box.Manifest().Config, a); err != nil {
+			return control.Description{}, err
+		}
+		return control.Amend.Call(ctx, supervisor, a)
+	})
+	control.ListSnapshots.Forward(mux, supervisor, mayControl)
+	control.RemoveSnapshot.Forward(mux, supervisor, mayExec)
+	control.Exec.Forward(mux, supervisor, mayExec)
+	control.Denials.Forward(mux, supervisor, mayExec)
+	control.Pause.Forward(mux, supervisor, mayControl)
+	control.Resume.Forward(mux, supervisor, mayControl)
+	control.Reset.Forward(mux, supervisor, mayControl)
+	control.Snapshot.Forward(mux, supervisor, mayExec) // whoever starts from it reads its files
+	interact.Forward(mux, supervisor, mayExec)
+	control.Diff.Op().Forward(mux, supervisor, mayExec)
+	control.Verify.Op().Forward(mux, supervisor, mayExec)
+	control.HostRequests.Forward(mux, supervisor, mayControl)
+	control.SetNetwork.Forward(mux, supervisor, mayControl)
+	s.handleOrders(mux, supervisor)
+	return mux
 }
 
 // permitAmendment checks the caller's access, and the condition that only the node can check.

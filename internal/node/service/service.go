@@ -57,15 +57,16 @@ func New(c Config, log hclog.Logger) (*Service, error) {
 		source: policysource.NewDurable(c.Policy, filepath.Join(host.StateDir, policyBackup)),
 		log:    log,
 	}
-	s.Node = node.Node{Host: host, Policy: s.currentPolicy}
+	s.Node = node.Node{Host: host, Policy: s.currentPolicy, Permission: s.permission}
 	if err := s.configureRecords(*cmp.Or(c.Records, new(recordsConfig))); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-// Run delivers records, serves metrics, trims the caches and sweeps, until ctx ends.
+// Run follows the policy, delivers records, serves metrics, trims the caches and sweeps, until ctx ends.
 func (s *Service) Run(ctx context.Context) {
+	go s.followPolicy(ctx)
 	go every(ctx, pruneInterval, func() {
 		if _, err := node.PruneCaches(ctx, s.Host); err != nil && ctx.Err() == nil {
 			s.log.Warn("could not trim the caches", "error", err)

@@ -38,6 +38,8 @@ type Description struct {
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 	// Pauses is whether the sandbox then pauses, instead of ending.
 	Pauses bool `json:"pauses,omitempty"`
+	// Standing is zero if the supervisor is of a release that takes no orders.
+	Standing Standing `json:"standing,omitzero"`
 }
 
 // An Amendment changes a sandbox's labels and expiry. An empty value stands for no label.

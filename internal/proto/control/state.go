@@ -26,6 +26,8 @@ const (
 	Starting Status = "starting"
 	Running  Status = "running"
 	Paused   Status = "paused"
+	// Quarantined is paused by an operator, and only an operator's release ends it.
+	Quarantined Status = "quarantined"
 )
 
 // A PauseRequest says how deeply to pause.

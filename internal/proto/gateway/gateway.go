@@ -36,6 +36,11 @@ const (
 	// by another, unless the gateway withdraws by closing the stream. If the request is allowed,
 	// the gateway sends Reports, and the supervisor answers each with a wire.None.
 	OpRequest wire.Op[Request, RequestDecision] = "request"
+	// OpWithdrawn is answered when the sandbox has lost a target, or its credential. The gateway
+	// then resets every connection, tunnel and brokered session to that, and calls again.
+	OpWithdrawn wire.Op[wire.None, Target] = "withdrawn"
+	// OpAsk passes on the workload's request for a host, and is answered when that is granted.
+	OpAsk wire.Op[Ask, string] = "ask"
 	// OpDeny reports a denial that the gateway decided on by itself.
 	OpDeny wire.Op[Denial, wire.None] = "deny"
 	// OpMasked reports that a reply from the target had a secret in it.
@@ -73,7 +78,16 @@ type Route struct {
 	Addrs []netip.AddrPort
 	// Proxy is set if Addrs belong to a proxy, and not to the target.
 	Proxy *Proxy `json:",omitempty"`
+	// Inspect and Intercept are those of the supervisor's verdict, which knows of grants and of the current policy.
+	Inspect   bool `json:",omitempty"`
+	Intercept bool `json:",omitempty"`
 }
+
+// An Ask is a workload's request for a host, in its own words.
+type Ask struct{ Host, Reason string }
+
+// MaxAskReason is the most bytes that a workload may give as its reason.
+const MaxAskReason = 500
 
 // A Proxy is an HTTP server that opens tunnels on CONNECT.
 type Proxy struct {

@@ -65,6 +65,8 @@ func (e Event) Summary() string {
 		}
 	case TypeApproval:
 		text = fmt.Sprintf("%s for %s %s%s", e.Approval, e.Method, endpoint, e.Path)
+	case TypeHostRequest:
+		text = e.Approval + " for " + endpoint
 	case TypeCredential:
 		text = e.Accessor
 	case TypeStatement:
@@ -112,7 +114,11 @@ func (e Event) Summary() string {
 	if e.Untrusted {
 		text = "[untrusted] " + text
 	}
-	return printable.String(text + e.Reason)
+	text += e.Reason
+	if e.By != "" {
+		text += ", by " + e.By
+	}
+	return printable.String(text)
 }
 
 // Command returns the arguments of an exec or a session. A program can be given any

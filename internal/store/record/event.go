@@ -23,37 +23,40 @@ type Type string
 
 // The types of event.
 const (
-	TypeStart      Type = "start"      // the workload is about to run
-	TypeExec       Type = "exec"       // a program was started
-	TypeExit       Type = "exit"       // a process ended: ExitCode, or Signal
-	TypeFile       Type = "file"       // a file was opened or changed: Op, Path, Target, Mode, Result
-	TypeSocket     Type = "socket"     // connect, bind or listen: Op, Host and Port or Path, Result
-	TypeSyscall    Type = "syscall"    // a sensitive or denied system call: Syscall, Args, Path, Result, Verdict
-	TypeCounts     Type = "counts"     // how often each system call was made: Calls; at level full, once, near the end
-	TypeTripwire   Type = "tripwire"   // the VMM or the gateway misbehaved and the sandbox was killed: Reason
-	TypeNet        Type = "net"        // a connection or request was allowed or denied
-	TypeDNS        Type = "dns"        // a name was looked up for the first time: Host, Query
-	TypeClose      Type = "close"      // an allowed connection ended: Host, Port, Sent, Received, Duration
-	TypeUsage      Type = "usage"      // a sample of what the sandbox has consumed: Usage
-	TypeHTTP       Type = "http"       // an HTTP request was answered
-	TypeCredential Type = "credential" // a credential's source was opened, failed or was revoked
-	TypeLogin      Type = "login"      // the gateway logged in for the workload, or could not: Host, Port, Credential, User, Result
-	TypeStatement  Type = "statement"  // SQL is about to be sent: Statement; or the server reported an error: Result
-	TypeMasked     Type = "masked"     // a secret in a reply was masked: Host, Port, Credential
-	TypeApproval   Type = "approval"   // a request began to wait for approval, or has a verdict
-	TypeSession    Type = "session"    // a command was started from outside
-	TypeState      Type = "state"      // the sandbox was restored, paused, resumed, reset or saved: Reason
-	TypeLimit      Type = "limit"      // a limit was reached
-	TypeRepeat     Type = "repeat"     // Count events repeated earlier ones, and have no lines of their own
-	TypeLost       Type = "lost"       // events happened that are not in the log
-	TypeEnd        Type = "end"        // the sandbox is gone; always the last event
+	TypeStart       Type = "start"      // the workload is about to run
+	TypeExec        Type = "exec"       // a program was started
+	TypeExit        Type = "exit"       // a process ended: ExitCode, or Signal
+	TypeFile        Type = "file"       // a file was opened or changed: Op, Path, Target, Mode, Result
+	TypeSocket      Type = "socket"     // connect, bind or listen: Op, Host and Port or Path, Result
+	TypeSyscall     Type = "syscall"    // a sensitive or denied system call: Syscall, Args, Path, Result, Verdict
+	TypeCounts      Type = "counts"     // how often each system call was made: Calls; at level full, once, near the end
+	TypeTripwire    Type = "tripwire"   // the VMM or the gateway misbehaved and the sandbox was killed: Reason
+	TypeNet         Type = "net"        // a connection or request was allowed or denied
+	TypeDNS         Type = "dns"        // a name was looked up for the first time: Host, Query
+	TypeClose       Type = "close"      // an allowed connection ended: Host, Port, Sent, Received, Duration
+	TypeUsage       Type = "usage"      // a sample of what the sandbox has consumed: Usage
+	TypeHTTP        Type = "http"       // an HTTP request was answered
+	TypeCredential  Type = "credential" // a credential's source was opened, failed or was revoked
+	TypeLogin       Type = "login"      // the gateway logged in for the workload, or could not: Host, Port, Credential, User, Result
+	TypeStatement   Type = "statement"  // SQL is about to be sent: Statement; or the server reported an error: Result
+	TypeMasked      Type = "masked"     // a secret in a reply was masked: Host, Port, Credential
+	TypeApproval    Type = "approval"   // a request began to wait for approval, or has a verdict
+	TypeSession     Type = "session"    // a command was started from outside
+	TypeState       Type = "state"      // the sandbox was restored, paused, resumed, reset or saved: Reason
+	TypeOrder       Type = "order"      // an order was carried out, a grant expired or the policy changed: Order, By, Reason
+	TypeHostRequest Type = "request"    // the workload asked for a host, or has a verdict: Approval, Host, Port, Approver, Reason
+	TypeLimit       Type = "limit"      // a limit was reached
+	TypeRepeat      Type = "repeat"     // Count events repeated earlier ones, and have no lines of their own
+	TypeLost        Type = "lost"       // events happened that are not in the log
+	TypeEnd         Type = "end"        // the sandbox is gone; always the last event
 )
 
 // Types lists every type of event.
 func Types() []Type {
 	return []Type{
 		TypeStart, TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeTripwire, TypeNet, TypeDNS,
-		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeStatement, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeLimit, TypeRepeat, TypeLost, TypeEnd,
+		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeStatement, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeOrder, TypeHostRequest,
+		TypeLimit, TypeRepeat, TypeLost, TypeEnd,
 	}
 }
 
@@ -156,6 +159,9 @@ type Event struct {
 	Statement string `json:"statement,omitempty"`
 
 	// Life cycle.
+	// Order is the kind of an order. By is who gave it, or who paused or woke the sandbox, as far as that is known.
+	Order    string  `json:"order,omitempty"`
+	By       string  `json:"by,omitempty"`
 	Limit    string  `json:"limit,omitempty"`
 	Count    uint64  `json:"count,omitempty"`
 	Of       Type    `json:"of,omitempty"` // the type of the events that were repeated or lost, if it is known

@@ -15,13 +15,14 @@ import (
 func (h *gatewayHandler) serveDial(ctx context.Context, target gateway.Target, stream *wire.Stream) error {
 	event, err := netEvent(target)
 	var route gateway.Route
+	access := h.Access.now.Load()
 	if err == nil {
-		route, event.Reason, err = h.decideDial(ctx, target)
+		route, event.Reason, err = h.decideDial(ctx, *access, target)
 	}
 
 	if d, ok := errors.AsType[denial](err); ok {
 		h.recordDenial(ctx, event, d)
-		return stream.Send(gateway.Route{Refusal: gateway.Refusal(d.reason)})
+		return stream.Send(gateway.Route{Refusal: gateway.Refusal(d.reason + h.HostRequests.hint(d.code, target))})
 	}
 	event.Verdict = record.Allow
 	if err != nil {
@@ -40,6 +41,7 @@ func (h *gatewayHandler) serveDial(ctx context.Context, target gateway.Target, s
 		defer release()
 	}
 	h.Traffic.opened(target)
+	h.noteAdmission(target, route, access)
 	if err := stream.Send(route); err != nil {
 		return err
 	}
@@ -49,8 +51,8 @@ func (h *gatewayHandler) serveDial(ctx context.Context, target gateway.Target, s
 
 // decideDial returns the route to a target, and why the plan allows it. An error other
 // than a denial means that the target is allowed and cannot be reached.
-func (h *gatewayHandler) decideDial(ctx context.Context, target gateway.Target) (route gateway.Route, reason string, err error) {
-	verdict := h.Plan.Egress.Connect(target.Host, target.Port)
+func (h *gatewayHandler) decideDial(ctx context.Context, access plan.Access, target gateway.Target) (route gateway.Route, reason string, err error) {
+	verdict := access.Connect(target)
 	if err := enforce(verdict); err != nil {
 		return route, "", err
 	}
@@ -58,6 +60,7 @@ func (h *gatewayHandler) decideDial(ctx context.Context, target gateway.Target) 
 		return route, "", err
 	}
 	route, err = h.route(ctx, target)
+	route.Inspect, route.Intercept = verdict.Inspect, verdict.Intercept
 	return route, verdict.Reason, err
 }
 

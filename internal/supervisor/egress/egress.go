@@ -31,7 +31,11 @@ import (
 // A handlerConfig is what a gatewayHandler needs. Its functions are called concurrently,
 // and may still be called just after serving has ended.
 type handlerConfig struct {
-	Plan plan.Plan
+	// Plan has the budgets and the credentials. Only Access says what may be reached.
+	Plan   plan.Plan
+	Access *liveAccess
+	// HostRequests holds the workload's requests for hosts.
+	HostRequests *HostRequests
 	// UpstreamCA holds PEM certificates to trust besides the host's own roots.
 	UpstreamCA []byte
 	// Proxy is the operator's proxy, as http://[user:password@]host:port, or "".
@@ -74,6 +78,7 @@ type gatewayHandler struct {
 	limiter   *rate.Limiter // of new connections
 	denials   *rate.Limiter
 	rootsSent atomic.Bool
+	admitted  admissions
 
 	mu          sync.Mutex
 	connections int
@@ -100,6 +105,8 @@ func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteClos
 	gateway.OpDial.HandleStream(mux, h.serveDial)
 	gateway.OpRequest.HandleStream(mux, h.serveRequest)
 	gateway.OpPostgres.HandleStream(mux, h.servePostgres)
+	gateway.OpWithdrawn.Handle(mux, h.serveWithdrawn)
+	gateway.OpAsk.HandleStream(mux, h.HostRequests.serveAsk)
 	gateway.OpGrow.Handle(mux, h.serveGrow)
 	gateway.OpDeny.Handle(mux, h.serveDeny)
 	gateway.OpMasked.Handle(mux, h.serveMasked)
@@ -145,6 +152,7 @@ func newGatewayHandler(cfg handlerConfig) (*gatewayHandler, error) {
 	return &gatewayHandler{
 		handlerConfig: cfg,
 		proxy:         proxy,
+		admitted:      admissions{byTarget: map[gateway.Target]*admission{}},
 		limiter:       rate.NewLimiter(rate.Limit(perSecond), perSecond),
 		denials:       rate.NewLimiter(denialsPerSecond, denialBurst),
 	}, nil

@@ -129,6 +129,8 @@ func newSandbox(t testing.TB, o options) (*testSandbox, handlerConfig) {
 // serve answers a gateway as a [Service] would, with defaults for the state that a test leaves out.
 func serve(ctx context.Context, gatewayConn io.ReadWriteCloser, cfg handlerConfig) (ca []byte, err error) {
 	cfg.Traffic, cfg.GatewayState = cmp.Or(cfg.Traffic, NewTraffic()), NewGatewayState(nil)
+	cfg.Access = cmp.Or(cfg.Access, newLiveAccess(plan.Access{Plan: cfg.Plan}))
+	cfg.HostRequests = cmp.Or(cfg.HostRequests, newHostRequests(cfg.Access, false, cfg.LogEvent))
 	s, err := newGatewayHandler(cfg)
 	if err != nil {
 		return nil, err

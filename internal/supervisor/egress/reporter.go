@@ -8,6 +8,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	text "github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const (
@@ -20,6 +21,8 @@ const (
 // workload of those that concern them.
 type reporter struct {
 	config ServiceConfig
+	// hint returns what the workload can do about a denial.
+	hint func(plan.DenialCode, plan.Endpoint) string
 
 	mu       sync.Mutex
 	notified []string // the hosts of whose denial the owner has been told
@@ -34,6 +37,8 @@ func (r *reporter) logEvent(e record.Event) {
 	switch {
 	case e.Type == record.TypeApproval:
 		r.reportApproval(e)
+	case e.Type == record.TypeHostRequest:
+		r.reportHostRequest(e)
 	case e.Verdict == record.Deny:
 		r.reportDenial(e)
 	}
@@ -51,6 +56,7 @@ func (r *reporter) reportDenial(e record.Event) {
 			r.config.Notify("Egress: denials of further hosts are in the audit log only")
 		}
 	}
+	line += r.hint(e.Code, plan.Endpoint{Host: plan.Host(e.Host), Port: e.Port})
 	if slices.Contains(r.listed, line) {
 		return
 	}
@@ -73,6 +79,15 @@ func (r *reporter) reportApproval(e record.Event) {
 			target = text.Command([]string{"--nomad", "--task", id.Task, id.AllocID})
 		}
 		line += ". To see it: paddock approve " + target
+	}
+	r.config.Notify(line)
+}
+
+// reportHostRequest tells the task's owner that the workload has asked for a host, or has its answer.
+func (r *reporter) reportHostRequest(e record.Event) {
+	line := "Request " + e.Summary()
+	if e.Verdict == "" {
+		line += ". An operator can answer it: see `paddock requests`"
 	}
 	r.config.Notify(line)
 }

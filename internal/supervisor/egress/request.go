@@ -91,7 +91,7 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 		return decision, c.decideRepoNameLookup(ctx, credential, bound)
 	}
 	for _, method := range c.Methods() {
-		if err := enforce(c.Plan.Egress.Request(c.Target.Host, c.Target.Port, method, c.Path)); err != nil {
+		if err := enforce(c.Access.get().Request(c.Target, method, c.Path)); err != nil {
 			return decision, err
 		}
 	}
@@ -128,7 +128,7 @@ func (c *call) decideRepoNameLookup(ctx context.Context, credential plan.Credent
 	if !isGitHub || !inAPI || c.Method != http.MethodGet || !repositoryByID.MatchString(path) {
 		return denyf(plan.DenyGatewayFault, "the gateway may look up only the names of GitHub's repositories")
 	}
-	if err := enforce(c.Plan.Egress.Connect(c.Target.Host, c.Target.Port)); err != nil || !bound {
+	if err := enforce(c.Access.get().Connect(c.Target)); err != nil || !bound {
 		return err
 	}
 	c.event.Credential = credential.Name
@@ -142,8 +142,26 @@ func (c *call) asksForEcho() bool {
 	})
 }
 
-// checkScope returns a denial unless the credential is for this request, under each of its methods.
+// checkScope returns a denial unless the credential is for this request, in the plan and in the current policy.
 func (c *call) checkScope(credential plan.Credential) error {
+	if err := c.checkScopeOf(credential); err != nil {
+		return err
+	}
+	if now, changed := c.Access.get().Redefined(credential.Name); changed {
+		return c.checkScopeOf(now)
+	}
+	return nil
+}
+
+// approvalRule returns the rule by which the request needs approval, if it does. The current
+// policy's comes first, so that an approver whom that has dropped no longer decides.
+func (c *call) approvalRule(credential plan.Credential) (rule plan.Approval, marked bool) {
+	now, _ := c.Access.get().Redefined(credential.Name)
+	credential.Approvals = slices.Concat(now.Approvals, credential.Approvals)
+	return credential.ApprovalFor(c.Methods(), c.Path)
+}
+
+func (c *call) checkScopeOf(credential plan.Credential) error {
 	for _, method := range c.Methods() {
 		if err := enforce(credential.Request(c.Target, method, c.Path)); err != nil {
 			return err
@@ -190,9 +208,12 @@ func (c *call) checkMutations(credential plan.Credential) error {
 
 // awaitApproval returns a denial if the request needs approval and does not get it.
 func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) error {
-	rule, marked := credential.ApprovalFor(c.Methods(), c.Path)
+	rule, marked := c.approvalRule(credential)
 	if !marked {
 		return nil
+	}
+	if _, planned := credential.ApprovalFor(c.Methods(), c.Path); !planned {
+		c.Partial = true // the gateway knows only the plan, and has read none of the body
 	}
 	url := "https://" + strings.TrimSuffix(c.Target.String(), ":443") + c.Path
 	if c.Query != "" {

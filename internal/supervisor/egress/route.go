@@ -108,7 +108,7 @@ func (h *gatewayHandler) checkAddress(target gateway.Target, addr netip.Addr, ow
 			return denyf(plan.DenyClusterAddress, "%s belongs to Vault or Nomad; no policy can let a sandbox reach those", netip.AddrPortFrom(addr, target.Port))
 		}
 	}
-	return enforce(h.Plan.Egress.Address(target.Host, addr, slices.Contains(own, addr)))
+	return enforce(h.Access.get().Address(target.Host, addr, slices.Contains(own, addr)))
 }
 
 // ownAddrs lists the host's addresses. They may change at any time.

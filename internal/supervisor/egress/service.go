@@ -71,7 +71,14 @@ type Service struct {
 	// Approvals holds the requests that wait for a decision.
 	Approvals approval.Queue
 
+	// HostRequests holds the workload's requests for hosts.
+	HostRequests *HostRequests
+
+	access  *liveAccess
 	traffic *Traffic
+	// withholding orders the calls to the broker's Withhold, and guards opened, which is the broker once Start has it.
+	withholding sync.Mutex
+	opened      *vault.Broker
 
 	// These are set by Start.
 	config       ServiceConfig
@@ -87,13 +94,37 @@ type Service struct {
 }
 
 // NewService returns a service that has not started.
-func NewService() *Service { return &Service{traffic: NewTraffic()} }
+func NewService(config sandbox.Config) *Service {
+	s := &Service{traffic: NewTraffic(), access: newLiveAccess(plan.Access{Plan: config.Plan, Permission: config.Permission})}
+	s.HostRequests = newHostRequests(s.access, config.MayAskForHosts(), func(e record.Event) { s.reporter.logEvent(e) })
+	return s
+}
+
+// Access returns what the sandbox may reach now.
+func (s *Service) Access() plan.Access { return s.access.get() }
+
+// ChangeAccess applies a change at once to all that is judged from now on, and has the open
+// connections that it rules out reset. Change must replace any slice that it changes.
+func (s *Service) ChangeAccess(change func(*plan.Access)) { s.access.update(change) }
+
+// WithholdSecrets revokes what Vault has issued for the credentials that the sandbox has lost, and
+// serves the others again. Call it after ChangeAccess, which alone keeps a secret from being sent.
+func (s *Service) WithholdSecrets() error {
+	s.withholding.Lock()
+	defer s.withholding.Unlock()
+	if s.opened == nil {
+		return nil // Start calls this again
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), sandbox.RevokeTimeout)
+	defer cancel()
+	return s.opened.Withhold(ctx, s.Access().Withheld())
+}
 
 // Start connects a sandbox's network to the world, until serving ends. It starts the gateway,
 // but leaves it to [Service.EnsureServing] to answer it, and to wait for it while ctx lasts.
 func (s *Service) Start(ctx, serving context.Context, net *network.Network, c ServiceConfig) error {
 	s.config, s.network = c, net
-	s.reporter = &reporter{config: c}
+	s.reporter = &reporter{config: c, hint: s.HostRequests.hint}
 	upstreamCA, err := c.Host.ReadUpstreamCA()
 	if err != nil {
 		return err
@@ -119,13 +150,19 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 		return err
 	}
 	go s.budgets.keepUp(serving)
+	s.withholding.Lock()
+	s.opened = s.broker
+	s.withholding.Unlock()
+	if err := s.WithholdSecrets(); err != nil {
+		return err
+	}
 	s.firewall, err = startFirewall(c, s.reporter.logEvent)
 	if err != nil {
 		return err
 	}
 
 	handler, err := newGatewayHandler(handlerConfig{
-		Plan: c.Plan, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
+		Plan: c.Plan, Access: s.access, HostRequests: s.HostRequests, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
 		Grow:   func(extra plan.Size) error { return c.Sandbox.RaiseMemory(int64(c.Plan.Limits.Memory + extra)) },
 		Permit: s.firewall.permit, Secret: s.secret, Budgets: s.budgets, Approvals: &s.Approvals, Task: s.reporter.taskName(),
 		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState,

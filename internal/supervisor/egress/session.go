@@ -45,7 +45,7 @@ func (s *session) admit(ctx context.Context, target gateway.Target, protocol pla
 	if err != nil {
 		return err
 	}
-	if err := enforce(s.Plan.Egress.Connect(target.Host, target.Port)); err != nil {
+	if err := enforce(s.Access.get().Connect(target)); err != nil {
 		return err
 	}
 	s.credential, _ = s.Plan.CredentialFor(target.Host, target.Port)

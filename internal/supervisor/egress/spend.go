@@ -50,7 +50,7 @@ func (c *call) admit(ctx context.Context, credential plan.Credential) error {
 	if err := c.reserve(ctx); err != nil {
 		return err
 	}
-	if _, marked := credential.ApprovalFor(c.Methods(), c.Path); !marked || c.Turn || c.RepoNameLookup {
+	if _, marked := c.approvalRule(credential); !marked || c.Turn || c.RepoNameLookup {
 		return nil
 	}
 	// Nobody is asked to approve what the budget would refuse, and nobody else waits for the answer.

@@ -55,6 +55,12 @@ func (t *Traffic) count() (n int) {
 	return n
 }
 
+func (t *Traffic) isOpen(target gateway.Target) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.open[target] > 0
+}
+
 func (t *Traffic) opened(target gateway.Target) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -73,6 +79,7 @@ func (h *gatewayHandler) serveLookup(_ context.Context, l gateway.Lookup) (wire.
 }
 
 func (h *gatewayHandler) serveClosed(_ context.Context, c gateway.Closed) (wire.None, error) {
+	defer h.forgetIfClosed(c.Target)
 	t := h.Traffic
 	t.mu.Lock()
 	defer t.mu.Unlock() // held until the event is recorded, so that Flush cannot return before that

@@ -3,11 +3,13 @@ package egress
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"net/url"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -16,6 +18,9 @@ import (
 )
 
 func (s *Service) secret(ctx context.Context, credential string) (string, error) {
+	if slices.Contains(s.Access().Withheld(), credential) {
+		return "", errors.New("an operator has taken it away from the task")
+	}
 	secret, err := s.broker.Secret(ctx, credential)
 	return secret.Reveal(), err
 }

@@ -35,7 +35,7 @@ func (t *Transfer) Collect(guest *wire.Client, result *record.Result) {
 	ctx := context.Background()
 	// The changes of a sandbox that was saved are in its snapshot, and in the patches of what starts from that.
 	if t.WorkspaceDir() != "" && (t.config.SaveAs == nil || t.config.Plan.Verifier != nil) {
-		t.collectPatch(ctx, guest, result)
+		t.CollectPatch(ctx, guest, result)
 	}
 	if t.config.Plan.Artifacts != nil {
 		if err := t.collectArtifacts(ctx, guest, result); err != nil {
@@ -56,7 +56,8 @@ func (t *Transfer) Collect(guest *wire.Client, result *record.Result) {
 	t.collectHistory(ctx, guest, result) // last, since it takes the most of the guest's memory
 }
 
-func (t *Transfer) collectPatch(ctx context.Context, guest *wire.Client, result *record.Result) {
+// CollectPatch is the part of Collect that puts the patch in the record.
+func (t *Transfer) CollectPatch(ctx context.Context, guest *wire.Client, result *record.Result) {
 	var changes summary.Changes
 	err := atomicfile.Write(filepath.Join(t.config.RecordDir, record.PatchFile), 0o600, func(w io.Writer) (err error) {
 		changes, err = t.ReadPatch(ctx, guest, w)

@@ -28,7 +28,8 @@ const source = `# This sandbox
 {{end}}
 {{- template "restrictions" .}}{{with .Profile}}{{template "restrictions" .}}{{end}}
 Only TCP leaves: UDP, QUIC and ping do not. No proxy settings are needed. A refused HTTP request gets a 403 that
-says why, and ` + DeniedPath + ` lists recent refusals. Only the task's owner can change these rules.
+says why, and ` + DeniedPath + ` lists recent refusals. Only the task's owner or an operator can change these rules:
+if a person could grant a host, its refusal says how to ask.
 HTTPS is inspected. If a program rejects a certificate, have it trust /run/paddock/ca-bundle.pem.
 {{with .AsOfText}}PyPI, npm and the Go proxy answer as they would have at {{.}}. Later releases cannot be installed.
 {{end}}{{end}}

@@ -1,0 +1,15 @@
+package plan
+
+import "fmt"
+
+// A workload asks for a host with a POST to RequestPath and the host, on port 80 of RequestHost.
+// Its gateway answers for that name, which the public DNS never will.
+const (
+	RequestHost Host = "paddock.internal"
+	RequestPath      = "/request/"
+)
+
+// RequestHint tells a workload how to ask for a host.
+func RequestHint(entry string) string {
+	return fmt.Sprintf("to ask a person for it and wait for the answer, run: curl -g -d 'YOUR REASON' http://%s%s%s", RequestHost, RequestPath, entry)
+}
