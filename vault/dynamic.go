@@ -107,8 +107,12 @@ func (d *dynamicSecret) issue(ctx context.Context) error {
 		return err
 	case reply == nil:
 		return errors.New("there is nothing at that path in Vault")
-	case reply.LeaseID == "":
-		return errors.New("it comes with no lease, so it could not be revoked: for a KV engine, remove dynamic from the vault block")
+	case reply.LeaseID == "" && d.Dynamic == plan.DynamicRead:
+		return errors.New("it comes with no lease: remove dynamic from the vault block")
+	case reply.LeaseID == "": // there is nothing to renew or revoke, so the next read writes again
+		d.lease = lease{}
+		d.secret, d.unusable = secretFromFields(reply.Data, d.Fields)
+		return nil
 	}
 	d.issued = append(d.issued, reply.LeaseID)
 	d.lease = lease{reply.LeaseID, time.Duration(reply.LeaseDuration) * time.Second, reply.Renewable, accessor}

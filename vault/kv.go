@@ -7,12 +7,15 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/hashicorp/vault/api"
+
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 const mountsPath = "sys/internal/ui/mounts/"
 
-// A kvSecret reads a secret in a KV engine of either version.
+// A kvSecret reads a secret that has no lease: one in a KV engine of either version, or at
+// any other path that can be read again and again, such as that of a database's static role.
 type kvSecret struct {
 	plan.VaultSecret
 	session *session
@@ -41,12 +44,22 @@ func (f *kvSecret) fetch(ctx context.Context) (Secret, error) {
 			return Secret{}, err
 		}
 	}
-	data, err := f.session.read(ctx, f.apiPath)
+	reply, err := f.session.call(ctx, func(vault *api.Logical) (*api.Secret, error) { return vault.ReadWithContext(ctx, f.apiPath) })
+	if hasStatus(err, http.StatusMethodNotAllowed) {
+		return Secret{}, fmt.Errorf(`%w. If "vault write" gives the secret, add dynamic = "write" to the vault block`, err)
+	}
 	if hasStatus(err, http.StatusForbidden) {
 		return Secret{}, fmt.Errorf("%w. Grant read on %s to %s", err, f.apiPath, f.session.principal())
 	}
 	if err != nil {
 		return Secret{}, err
+	}
+	var data map[string]any
+	if reply != nil {
+		data = reply.Data
+	}
+	if reply != nil && reply.LeaseID != "" { // reading it every few seconds would issue a new secret each time
+		return Secret{}, errors.New(`it comes with a lease: add dynamic = "read" to the vault block`)
 	}
 	if f.versioned {
 		data, _ = data["data"].(map[string]any) // null in a deleted version
@@ -62,7 +75,7 @@ func (f *kvSecret) fetch(ctx context.Context) (Secret, error) {
 func (f *kvSecret) locate(ctx context.Context) error {
 	mount, err := f.session.read(ctx, mountsPath+f.Path)
 	if hasStatus(err, http.StatusForbidden) {
-		return fmt.Errorf("%w. A KV engine must be mounted there, and %s must be valid and able to read the secret", err, f.session.principal())
+		return fmt.Errorf("%w. An engine must be mounted there, and %s must be valid and able to read the secret", err, f.session.principal())
 	}
 	if err != nil {
 		return err
@@ -79,12 +92,9 @@ func kvPath(mount map[string]any, path string) (apiPath string, versioned bool, 
 	switch kind := mount["type"]; {
 	case kind == nil:
 		return "", false, errNotVault
-	case kind != "kv" && kind != "generic":
-		// Reading a dynamic engine every few seconds would issue a new secret each time.
-		return "", false, fmt.Errorf(`%q is a %q engine, not KV: if it issues leases, add dynamic = "read" or "write" to the vault block`, prefix, kind)
 	case !inMount:
 		return "", false, fmt.Errorf("the path must name a secret under the mount %q", prefix)
-	case options["version"] == "2":
+	case (kind == "kv" || kind == "generic") && options["version"] == "2":
 		return prefix + "data/" + key, true, nil
 	}
 	return path, false, nil

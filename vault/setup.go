@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,6 +20,9 @@ import (
 
 // accessorMark stands in a policy for the accessor that Vault will give the mount.
 const accessorMark = "@MOUNT_ACCESSOR@"
+
+// staticRolePath matches where the database and LDAP engines have the password of a static role.
+var staticRolePath = regexp.MustCompile(`/static-creds?/[^/]+$`)
 
 // A Cluster is what Vault must be told about Nomad.
 type Cluster struct {
@@ -42,11 +46,13 @@ type write struct {
 	path string
 	data map[string]any
 	acl  string // in place of data, for a policy
+	// unlessRevocable leaves alone a database role that has revocation statements.
+	unlessRevocable bool
 }
 
 // NewSetup works out a JWT mount, and a role and a policy for each profile. If the
-// caller's variables name a Vault, it is asked about each KV engine. Otherwise each
-// is taken for version 2, mounted at the first segment of its path.
+// caller's variables name a Vault, it is asked about each engine. Otherwise a secret that is neither
+// dynamic nor a static role's is taken for one in KV version 2, mounted at the first segment of its path.
 func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []plan.VaultRole) (*Setup, error) {
 	if len(roles) == 0 {
 		return nil, errors.New("no profile of the policy has a credential or a budget that is kept in Vault")
@@ -153,6 +159,9 @@ func (s *Setup) apiPath(ctx context.Context, secret plan.VaultSecret) (string, e
 	if secret.Dynamic != "" {
 		return secret.Path, nil
 	}
+	if s.client == nil && staticRolePath.MatchString(secret.Path) {
+		return secret.Path, nil
+	}
 	if s.client == nil {
 		return strings.Replace(secret.Path, "/", "/data/", 1), nil
 	}
@@ -179,6 +188,15 @@ func (s *Setup) Apply(ctx context.Context) error {
 		}
 	}
 	for _, w := range s.writes {
+		if w.unlessRevocable {
+			revocable, err := s.hasRevocationStatements(ctx, w.path)
+			if err != nil {
+				return fmt.Errorf("read %s: %w", w.path, err)
+			}
+			if revocable {
+				continue
+			}
+		}
 		if w.acl != "" {
 			w.data = map[string]any{"policy": strings.ReplaceAll(w.acl, accessorMark, accessor)}
 		}
@@ -229,7 +247,7 @@ func (s *Setup) Script() string {
 	var b strings.Builder
 	b.WriteString("#!/bin/sh\n# Prepares Vault for a Paddock policy. Run it as Vault's administrator, as often as you like.\n")
 	if s.client == nil {
-		b.WriteString("# VAULT_ADDR was not set, so each KV engine is taken for version 2, at the first segment of its path.\n")
+		b.WriteString("# VAULT_ADDR was not set, so each engine of stored secrets is taken for version 2 of KV, at the first segment of its path.\n")
 	}
 	fmt.Fprintf(&b, `set -eu
 
@@ -249,7 +267,11 @@ for _ in 1 2 3 4 5 6 7 8 9 10; do vault read %[1]s/config >/dev/null 2>&1 && bre
 			continue
 		}
 		data, _ := json.MarshalIndent(w.data, "", "  ") // text, lists and addresses
-		fmt.Fprintf(&b, "\nvault write %s - <<'EOF'\n%s\nEOF\n", shellQuote(w.path), data)
+		b.WriteString("\n")
+		if w.unlessRevocable {
+			fmt.Fprintf(&b, "statements=$(vault read -field=%s %s)\n[ \"$statements\" != '[]' ] || ", revocationField, shellQuote(w.path))
+		}
+		fmt.Fprintf(&b, "vault write %s - <<'EOF'\n%s\nEOF\n", shellQuote(w.path), data)
 	}
 	return b.String()
 }

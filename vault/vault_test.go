@@ -87,7 +87,7 @@ func testRefusals(t *testing.T, s *server) {
 		"no such secret":         kv("secret/agents/absent"),
 		"without data/":          kv("secret/data/agents/key"),
 		"must be mounted there":  kv("nowhere/key"),
-		`not KV: if it issues`:   kv("cubbyhole/key"),
+		"has been deleted":       kv("cubbyhole/key"),
 		"line break":             kv("secret/agents/lines"),
 		"is not text":            kv("secret/agents/object"),
 		`has no field "api_key"`: misnamed,

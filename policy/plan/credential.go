@@ -187,7 +187,7 @@ type VaultSecret struct {
 	Path string `json:"path"`
 	// Fields are joined with colons. With none, the secret must have just one.
 	Fields []string `json:"fields,omitempty"`
-	// Dynamic is empty for a KV engine.
+	// Dynamic is empty for a secret that is read, and has no lease.
 	Dynamic string `json:"dynamic,omitempty"`
 	// Data is the body of a write. Its values are strings, and lists and maps as JSON has them.
 	Data map[string]any `json:"data,omitempty"`
@@ -198,6 +198,8 @@ type VaultRole struct {
 	Name, Profile string
 	Namespaces    []string // with the wildcard *
 	Secrets       []VaultSecret
+	// DatabaseUsers are the paths among those that issue users for PostgreSQL.
+	DatabaseUsers []string
 	// Ledger says that its tasks may count what they spend in Vault.
 	Ledger bool
 }

@@ -18,7 +18,7 @@ import (
 func vaultCommand() *cobra.Command {
 	var (
 		policyPath, nomadAddress, nomadCA string
-		nodes                             []string
+		nodes, databaseRoles              []string
 		config                            vault.Config
 		apply                             bool
 	)
@@ -27,7 +27,10 @@ func vaultCommand() *cobra.Command {
 		Short: "Print or write the Vault set-up that a policy needs",
 		Long: `Print, as a shell script, the JWT mount that a policy needs, and for each profile a role
 and a policy that grants its secrets and no more. With --apply, write them to the Vault that
-VAULT_ADDR and VAULT_TOKEN name. Run it again whenever the policy's credentials change.`,
+VAULT_ADDR and VAULT_TOKEN name. Run it again whenever the policy's credentials change.
+
+Each role that issues users for PostgreSQL gets statements that revoke a user whatever it has
+done, unless it has its own. --database-role writes such a role whole.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if policyPath == "" {
@@ -44,6 +47,9 @@ VAULT_ADDR and VAULT_TOKEN name. Run it again whenever the policy's credentials 
 			setup, err := vault.NewSetup(cmd.Context(), config, cluster, rules.VaultRoles())
 			if err != nil {
 				return err
+			}
+			if err := addDatabaseRoles(setup, rules, databaseRoles); err != nil {
+				return fmt.Errorf("--database-role: %w", err)
 			}
 			if !apply {
 				_, err := fmt.Fprint(cmd.OutOrStdout(), setup.Script())
@@ -64,8 +70,21 @@ VAULT_ADDR and VAULT_TOKEN name. Run it again whenever the policy's credentials 
 	flags.StringVar(&nomadCA, "nomad-ca", os.Getenv("NOMAD_CACERT"), "a PEM `FILE` with which Vault verifies Nomad")
 	flags.StringSliceVar(&nodes, "node", nil, "a `CIDR` or address from which nodes reach Vault; repeatable")
 	flags.StringVar(&config.Mount, "mount", "jwt-paddock", "the `PATH` of the JWT auth method")
+	flags.StringArrayVar(&databaseRoles, "database-role", nil, "a role for PostgreSQL to write, as `PATH=CONNECTION:GROUP`; repeatable")
 	flags.BoolVar(&apply, "apply", false, "write to Vault instead of printing")
 	return group("vault", "Prepare Vault", cmd)
+}
+
+func addDatabaseRoles(setup *vault.Setup, rules *policy.Policy, flags []string) error {
+	roles := make([]vault.DatabaseRole, len(flags))
+	for i, text := range flags {
+		var err error
+		roles[i], err = vault.ParseDatabaseRole(text)
+		if err != nil {
+			return err
+		}
+	}
+	return setup.AddDatabaseRoles(rules.VaultRoles(), roles)
 }
 
 func describeCluster(address, caFile string, nodes []string) (cluster vault.Cluster, err error) {

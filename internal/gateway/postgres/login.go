@@ -38,7 +38,7 @@ type session struct {
 	asking  sync.Mutex // held from a step to its answer
 
 	// These are set by logIn.
-	server *tls.Conn
+	server net.Conn
 	key    pgproto3.BackendKeyData
 }
 
@@ -122,15 +122,18 @@ func (s *session) roots() (*x509.CertPool, error) {
 
 // logIn returns the settings and notices with which the server greets the session.
 func (s *session) logIn(ctx context.Context, parameters map[string]string) (greeting []pgproto3.Message, err error) {
-	s.server, err = s.connect(ctx)
+	secure, err := s.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
+	s.server = secure
 	parameters["user"] = s.grant.User
 	if err := send(s.server, &pgproto3.StartupMessage{ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: parameters}); err != nil {
 		return nil, fmt.Errorf("log in: %w", err)
 	}
-	if err := s.authenticate(ctx); err != nil {
+	state := secure.ConnectionState()
+	binding, _ := scram.NewTLSServerEndpointBinding(&state) // some kinds of certificate have none
+	if err := s.authenticate(ctx, binding.Data); err != nil {
 		return nil, err
 	}
 	greeting, err = s.awaitReady()
@@ -167,16 +170,14 @@ func canWatchClient(m pgproto3.Message) bool {
 
 // authenticate carries SCRAM between the server and the supervisor. It returns once the server
 // has proved that it knows the password too.
-func (s *session) authenticate(ctx context.Context) error {
+func (s *session) authenticate(ctx context.Context, binding []byte) error {
 	var offer pgproto3.AuthenticationSASL
 	if err := s.receiveAuthentication(pgproto3.AuthTypeSASL, &offer); err != nil {
 		return err
 	}
 	mechanism, start := "SCRAM-SHA-256", proto.PostgresStep{}
-	state := s.server.ConnectionState()
-	binding, err := scram.NewTLSServerEndpointBinding(&state)
-	if err == nil && slices.Contains(offer.AuthMechanisms, mechanism+"-PLUS") {
-		mechanism, start.Binding = mechanism+"-PLUS", binding.Data
+	if binding != nil && slices.Contains(offer.AuthMechanisms, mechanism+"-PLUS") {
+		mechanism, start.Binding = mechanism+"-PLUS", binding
 	}
 	if !slices.Contains(offer.AuthMechanisms, mechanism) {
 		return errNotSCRAM

@@ -94,7 +94,7 @@ func fingerprint(e Event, command uint64) uint64 {
 	if e.ModelUse != (summary.ModelUsage{}) || e.Type == TypeCounts {
 		return 0
 	}
-	e.PID, e.PPID, e.Sent, e.Received, e.Duration = 0, 0, 0, 0, 0
+	e.PID, e.PPID, e.Backend, e.Sent, e.Received, e.Duration = 0, 0, 0, 0, 0, 0
 	text, _ := json.Marshal(e) // nothing in an event can fail
 	return chain(command, string(text))
 }

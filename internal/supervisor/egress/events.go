@@ -16,6 +16,7 @@ import (
 
 // The most bytes of each field that are recorded.
 const (
+	maxLogin   = 128
 	maxMethod  = 32
 	maxModel   = 128
 	maxPackage = 256
@@ -39,7 +40,7 @@ func (h *gatewayHandler) sanitizeAndLog(e record.Event) {
 	e.Source = record.Host
 	e.Truncated = e.Truncated || len(e.Method) > maxMethod || len(e.Path) > maxPath || len(e.Reason) > maxReason
 	e.Method, e.Path, e.Reason = printable(e.Method, maxMethod), printable(e.Path, maxPath), printable(e.Reason, maxReason)
-	e.User, e.Database = printable(e.User, maxName), printable(e.Database, maxName)
+	e.User, e.Database = printable(e.User, maxLogin), printable(e.Database, maxLogin)
 	e.ModelUse.Model = printable(e.ModelUse.Model, maxModel)
 	for _, field := range []*string{&e.Package.Ecosystem, &e.Package.Name, &e.Package.Version} {
 		*field = printable(*field, maxPackage)
