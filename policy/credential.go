@@ -49,6 +49,11 @@ type credentialBlock struct {
 	MaxTokens            *int `hcl:"max_tokens,optional"`
 
 	Budget *sharedBudgetBlock `hcl:"budget,block"`
+
+	OAuth       *oauthBlock       `hcl:"oauth,block"`
+	GitHubApp   *gitHubAppBlock   `hcl:"github_app,block"`
+	Certificate *certificateBlock `hcl:"certificate,block"`
+	Fallback    *fallbackBlock    `hcl:"fallback,block"`
 }
 
 func (b credentialBlock) parse(at location) plan.Credential {
@@ -73,6 +78,10 @@ func (b credentialBlock) parse(at location) plan.Credential {
 		c.Injections = []plan.Injection{{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts, protocol.port)}}
 	}
 	b.parseSource(at, &c)
+	b.parseExchange(at, &c)
+	if b.Fallback != nil {
+		c.Fallback = new(plan.Fallback) // until [Policy.linkFallbacks] knows the other credential
+	}
 	checkHostPath(at.field("ca_cert"), b.CACert)
 	c.Postgres = b.parsePostgres(at)
 	if b.Env != "" {
@@ -105,7 +114,15 @@ func (b credentialBlock) parseSource(at location, c *plan.Credential) {
 		at.field("from_env").report(checkEnvName(b.FromEnv))
 	}
 	checkHostPath(at.field("from_file"), b.FromFile)
-	if countTrue(b.Vault != nil, b.FromEnv != "", b.FromFile != "") != 1 {
+	if b.Certificate != nil {
+		c.Certificate = b.Certificate.parse(at.field("certificate"), b.Name)
+	}
+	switch sources := countTrue(b.Vault != nil, b.FromEnv != "", b.FromFile != ""); {
+	case c.Protocol == plan.ProtocolTLS && sources+countTrue(b.Certificate != nil) != 1:
+		at.reportf("%s needs a certificate block, or else one of a vault block, from_env and from_file that holds a certificate and its key", message.Quote(b.Name))
+	case c.Protocol == plan.ProtocolHTTP && b.CACert != "" && b.Certificate == nil:
+		at.field("ca_cert").reportf("for HTTP it needs a certificate block: trust other private CAs with upstream_ca")
+	case sources > 1 || sources == 0 && b.Certificate == nil:
 		at.reportf("%s needs exactly one of a vault block, from_env and from_file", message.Quote(b.Name))
 	}
 }

@@ -180,7 +180,7 @@ func (d decision) credentials() []plan.Credential {
 			d.refuse(at, message.Quote(name), "credentials list", message.List(d.profile.Credentials))
 		}
 	}
-	return granted
+	return d.withFallbacks(granted)
 }
 
 func (d decision) limits(isolation plan.Isolation) plan.Limits {
@@ -215,6 +215,9 @@ func (d decision) egress(credentials []plan.Credential, timeout time.Duration) p
 
 	var bound []plan.Destination
 	for _, c := range credentials {
+		if c.OnlyFallback {
+			continue
+		}
 		bound = append(bound, c.Hosts()...)
 		for _, host := range c.Hosts() {
 			e.Allow = append(e.Allow, plan.AllowEntry{To: host, From: "credential " + c.Name})
@@ -222,6 +225,7 @@ func (d decision) egress(credentials []plan.Credential, timeout time.Duration) p
 	}
 	d.allowFetch(&e)
 	e.Intercept = slices.Concat(d.profile.Intercept, bound)
+	allowFallbacks(&e, credentials)
 	d.applyRegistries(at, &e)
 	d.checkPassthrough(at.field("passthrough"), e)
 	if e.Profile != nil {
@@ -248,6 +252,9 @@ func (d decision) restrictToProfile(entries []plan.AllowEntry, bound []plan.Dest
 	profile := d.profile.Egress
 	ceiling := slices.Concat(profile.Ceiling, bound)
 	for i, allowed := range entries {
+		if allowed.IsFallback() { // the profile permits its credential, and its deny list applies to each request
+			continue
+		}
 		if j := slices.IndexFunc(profile.Deny, allowed.To.FullyDeniedBy); j >= 0 {
 			d.origin(allowed).reportf("%s is denied by %q in profile %q. The operator can change that", allowed, profile.Deny[j], profile.Name)
 			continue

@@ -144,7 +144,11 @@ func (l limit[T]) explain(block string, asked bool, got, preferred, ceiling T) S
 
 func (e *explanation) credentials() {
 	for _, c := range e.plan.Credentials {
-		e.add("credentials", c.Name, fromJob)
+		from := fromJob
+		if c.OnlyFallback {
+			from = "a credential's fallback"
+		}
+		e.add("credentials", c.Name, from)
 		for _, name := range c.Variables() {
 			e.add("env."+name, c.Placeholder(), "credential "+c.Name)
 		}

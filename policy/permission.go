@@ -26,6 +26,7 @@ func (p *Policy) Permission(namespace, job string, decided plan.Plan) plan.Permi
 	}
 	for _, had := range decided.Credentials {
 		if c := p.credentials[had.Name]; slices.Contains(profile.Credentials, had.Name) && isSameSecret(c, had) {
+			c.OnlyFallback = had.OnlyFallback
 			permission.Credentials = append(permission.Credentials, c)
 			hosts = append(hosts, c.Hosts()...)
 		}
@@ -40,7 +41,9 @@ func (p *Policy) Permission(namespace, job string, decided plan.Plan) plan.Permi
 // isSameSecret compares JSON, in which a stored plan and the policy spell an empty list alike.
 func isSameSecret(a, b plan.Credential) bool {
 	source := func(c plan.Credential) []byte {
-		text, _ := json.Marshal([]any{c.Vault, c.FromEnv, c.FromFile, c.Protocol}) // nothing in them can fail
+		app := orZero(c.GitHubApp)
+		app.Repos = nil                                                                                         // each request is judged by those
+		text, _ := json.Marshal([]any{c.Vault, c.FromEnv, c.FromFile, c.Protocol, c.OAuth, app, c.Certificate}) // nothing in them can fail
 		return text
 	}
 	return bytes.Equal(source(a), source(b))

@@ -161,6 +161,9 @@ func assemble(files ...policyFile) (*Policy, error) {
 			p.credentials[b.Name], p.plainHTTP[b.Name] = b.parse(at), b.plainHTTPHosts()
 		}
 	}
+	for i, f := range files {
+		p.linkFallbacks(locations[i], f.blocks.Credentials)
+	}
 	errs := make([]error, len(files))
 	for i, f := range files {
 		for at, b := range each(locations[i].field("profile"), f.blocks.Profiles) {

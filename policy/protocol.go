@@ -20,13 +20,14 @@ var protocols = map[string]protocol{
 	"http": {plan.ProtocolHTTP, 443, []string{
 		"provider", "header", "format", "basic", "query", "aws_sigv4", "inject", "methods", "paths", "approval",
 		"repos", "push_branches", "graphql", "max_tokens", "budget",
+		"oauth", "github_app", "fallback", "certificate", "ca_cert",
 	}},
 
 	"postgres": {plan.ProtocolPostgres, 5432, []string{"ca_cert", "database", "may_alter_role"}},
 
 	"ssh": {plan.ProtocolSSH, 22, []string{"repos", "push_branches"}},
 
-	"tls": {plan.ProtocolTLS, 443, []string{"ca_cert"}},
+	"tls": {plan.ProtocolTLS, 443, []string{"ca_cert", "certificate", "methods", "paths"}},
 }
 
 // protocolSettings says which of the settings that only some protocols have are in the block.
@@ -37,6 +38,7 @@ func (b credentialBlock) protocolSettings() map[string]bool {
 		"methods": b.Methods != nil, "paths": b.Paths != nil, "approval": b.Approvals != nil,
 		"repos": b.Repos != nil, "push_branches": b.PushBranches != nil, "graphql": b.GraphQL,
 		"max_tokens": b.MaxTokens != nil, "budget": b.Budget != nil,
+		"oauth": b.OAuth != nil, "github_app": b.GitHubApp != nil, "fallback": b.Fallback != nil, "certificate": b.Certificate != nil,
 
 		"ca_cert": b.CACert != "", "database": b.Database != "", "may_alter_role": b.MayAlterRole,
 	}

@@ -95,7 +95,9 @@ func RequestFor(p plan.Plan) Request {
 		spec.Idle = &IdleSpec{Timeout: plan.FormatDuration(p.Idle.Timeout), Action: string(p.Idle.Action)}
 	}
 	for _, c := range p.Credentials {
-		spec.Credentials = append(spec.Credentials, c.Name)
+		if !c.OnlyFallback {
+			spec.Credentials = append(spec.Credentials, c.Name)
+		}
 	}
 	req := Request{Spec: spec, Namespace: p.Storage.Namespace, User: p.User, CPUs: p.Limits.CPUs, Memory: p.Limits.Memory, Operator: p.Egress.Operator}
 	req.CPUShare = p.Limits.BurstCPUs > 0

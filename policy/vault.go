@@ -28,9 +28,12 @@ func (p *Policy) VaultRoles() (roles []plan.VaultRole) {
 			if c.HasOwnUser() {
 				role.DatabaseUsers = append(role.DatabaseUsers, c.Vault.Path)
 			}
+			if c.Certificate != nil {
+				role.Certificates = append(role.Certificates, *c.Certificate)
+			}
 			role.Ledger = role.Ledger || c.NeedsVault() && c.NeedsLedger()
 		}
-		if role.Secrets != nil || role.Ledger {
+		if role.Secrets != nil || role.Certificates != nil || role.Ledger {
 			roles = append(roles, role)
 		}
 	}

@@ -50,6 +50,8 @@ type Config struct {
 	Identity *Identity `json:"identity,omitempty"`
 	// Journal, if set, is the path of a file in which the broker notes what [RevokeAbandoned] needs.
 	Journal string `json:"-"`
+	// Outbound is for the issuers of exchanged tokens.
+	Outbound Outbound `json:"-"`
 }
 
 // A TokenEvent is a change in the life of one of the task's tokens.
@@ -58,21 +60,26 @@ type TokenEvent struct {
 	Accessor string
 	// Revoked is false when the token is new.
 	Revoked bool
+	// Credential and What are set instead, if it is that credential's exchanged token or certificate.
+	Credential, What string
 }
 
 // A Broker holds one task's secrets. It is safe for concurrent use.
 type Broker struct {
 	session *session // nil if no credential needs Vault
 	entries map[string]*entry
+	issued  *issuedJournal
 	closed  atomic.Bool
 }
 
 // An entry is the source of one secret, and its latest answer.
 type entry struct {
+	credential string
 	read       func(context.Context) (Secret, error)
 	dynamic    *dynamicSecret // nil unless the secret has leases
 	needsVault bool
 	withheld   atomic.Bool
+	exchanger  exchanger // nil unless the secret is an exchanged token or a certificate
 
 	lock    *semaphore.Weighted // held across a read, so that concurrent callers share it
 	secret  Secret
@@ -88,13 +95,13 @@ type entry struct {
 // A failure of Vault that may pass is retried for [StartTimeout], with one token for
 // all the attempts. Waiting, if it is not nil, is called with the first such failure.
 //
-// Report is called for every token that the broker gets or revokes, one at a time.
+// Report is called for every token that the broker gets or revokes: one at a time for those of Vault.
 func Open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error)) (*Broker, error) {
 	return open(ctx, config, role, credentials, report, waiting, StartTimeout)
 }
 
 func open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error), timeout time.Duration) (*Broker, error) {
-	b := &Broker{entries: map[string]*entry{}}
+	b := &Broker{entries: map[string]*entry{}, issued: newIssuedJournal(config, report)}
 	inVault := slices.IndexFunc(credentials, plan.Credential.NeedsVault)
 	err := retry(ctx, timeout, waiting, func() error {
 		if inVault >= 0 && b.session == nil {
@@ -118,23 +125,43 @@ func (b *Broker) readAll(ctx context.Context, credentials []plan.Credential) err
 	var refused error
 	for _, c := range credentials {
 		if b.entries[c.Name] == nil {
-			read, dynamic := b.source(c)
-			if !c.HoldsKey() {
-				read = oneLine(read)
-			}
-			if c.Protocol == plan.ProtocolPostgres {
-				read = userAndPassword(read)
-			}
-			b.entries[c.Name] = &entry{read: read, dynamic: dynamic, needsVault: c.NeedsVault(), lock: semaphore.NewWeighted(1)}
+			b.addEntries(c)
 		}
-		_, err := b.Secret(ctx, c.Name)
-		if IsOutage(err) {
-			b.entries[c.Name].expires = time.Time{} // so that the next attempt asks Vault
-			return cmp.Or(refused, err)
+		for _, name := range slices.Compact([]string{c.Name, c.CertificateName()}) {
+			_, err := b.Secret(ctx, name)
+			if IsOutage(err) {
+				b.entries[name].expires = time.Time{} // so that the next attempt asks Vault
+				return cmp.Or(refused, err)
+			}
+			refused = errors.Join(refused, err)
 		}
-		refused = errors.Join(refused, err)
 	}
 	return refused
+}
+
+// addEntries adds the entries of a credential's secret and of its certificate.
+func (b *Broker) addEntries(c plan.Credential) {
+	if c.Certificate != nil {
+		certificate := &pkiSecret{Certificate: *c.Certificate, credential: c.Name, session: b.session, journal: b.issued}
+		b.entries[c.CertificateName()] = &entry{credential: c.Name, read: certificate.read, exchanger: certificate, needsVault: true, lock: semaphore.NewWeighted(1)}
+		if !c.HasSource() {
+			return
+		}
+	}
+	e := &entry{credential: c.Name, needsVault: c.NeedsVault(), lock: semaphore.NewWeighted(1)}
+	e.read, e.dynamic = b.source(c)
+	e.exchanger = b.exchangerFor(c, e.read)
+	switch {
+	case e.exchanger != nil:
+		e.read = e.exchanger.read
+	case c.Protocol == plan.ProtocolTLS:
+		e.read = keyPair(e.read)
+	case c.Protocol == plan.ProtocolPostgres:
+		e.read = userAndPassword(oneLine(e.read))
+	case !c.HoldsKey():
+		e.read = oneLine(e.read)
+	}
+	b.entries[c.Name] = e
 }
 
 func (b *Broker) source(c plan.Credential) (read func(context.Context) (Secret, error), dynamic *dynamicSecret) {
@@ -212,8 +239,13 @@ func (b *Broker) Accessor() string {
 // so do not pass the one that ended with the task.
 func (b *Broker) Close(ctx context.Context) error {
 	b.closed.Store(true)
-	if b.session == nil {
-		return nil
+	for _, e := range b.entries {
+		e.withheld.Store(true)
 	}
-	return b.session.close(ctx)
+	err := b.endExchanges(ctx) // while there is a token to store a refresh token with
+	b.issued.discard()
+	if b.session == nil {
+		return err
+	}
+	return errors.Join(err, b.session.close(ctx))
 }

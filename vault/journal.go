@@ -86,6 +86,11 @@ func takeJournal(path string) (j journal, tokens []journalToken, err error) {
 // RevokeAbandoned revokes the tokens and leases of a broker that was never closed, whose
 // [Config.Journal] was path. It does nothing if there are none. Report is called for each token.
 func RevokeAbandoned(ctx context.Context, path string, report func(TokenEvent)) error {
+	err := endAbandonedExchanges(ctx, path, report) // which may need the Vault token
+	return errors.Join(err, revokeAbandonedInVault(ctx, path, report))
+}
+
+func revokeAbandonedInVault(ctx context.Context, path string, report func(TokenEvent)) error {
 	j, tokens, err := takeJournal(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil

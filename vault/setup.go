@@ -1,6 +1,7 @@
 package vault
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -83,6 +84,12 @@ func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []plan.
 			return nil, fmt.Errorf("profile %q: %w", role.Profile, err)
 		}
 		s.ledger = s.ledger || role.Ledger
+		for _, c := range role.Certificates {
+			path := c.Mount + "/roles/" + c.Role
+			if !c.OwnRole && !slices.ContainsFunc(s.writes, func(w write) bool { return w.path == path }) {
+				s.writes = append(s.writes, write{path: path, data: pkiRole(c)})
+			}
+		}
 		// The prefix keeps a role from overwriting a policy that is not Paddock's.
 		name := "paddock-" + role.Profile
 		s.writes = append(s.writes,
@@ -135,10 +142,16 @@ func (s *Setup) acl(ctx context.Context, role plan.VaultRole) (string, error) {
 		if !slices.Contains(grants[path], capability(secret)) {
 			grants[path] = append(grants[path], capability(secret))
 		}
+		if secret.Updated && !slices.Contains(grants[path], "update") {
+			grants[path] = append(grants[path], "update")
+		}
 		if secret.Dynamic != "" {
 			grants["sys/leases/lookup"], grants["sys/leases/renew"] = []string{"update"}, []string{"update"}
 			grants["sys/leases/revoke/"+path+"/*"] = []string{"update"}
 		}
+	}
+	for _, c := range role.Certificates {
+		grants[c.SignPath()] = []string{"update"}
 	}
 	var acl strings.Builder
 	for _, path := range slices.Sorted(maps.Keys(grants)) {
@@ -198,9 +211,11 @@ func (s *Setup) Apply(ctx context.Context) error {
 			}
 		}
 		if w.acl != "" {
-			w.data = map[string]any{"policy": strings.ReplaceAll(w.acl, accessorMark, accessor)}
+			w.data = map[string]any{"policy": w.acl}
 		}
-		if _, err := s.client.Logical().WriteWithContext(ctx, w.path, w.data); err != nil {
+		data, _ := json.Marshal(w.data) // text, lists and addresses
+		data = bytes.ReplaceAll(data, []byte(accessorMark), []byte(accessor))
+		if _, err := s.client.Logical().WriteBytesWithContext(ctx, w.path, data); err != nil {
 			return fmt.Errorf("write %s: %w", w.path, sanitize(err, s.client.Token()))
 		}
 	}
@@ -267,6 +282,10 @@ for _ in 1 2 3 4 5 6 7 8 9 10; do vault read %[1]s/config >/dev/null 2>&1 && bre
 			continue
 		}
 		data, _ := json.MarshalIndent(w.data, "", "  ") // text, lists and addresses
+		if bytes.Contains(data, []byte(accessorMark)) {
+			fmt.Fprintf(&b, "\nsed \"s/%s/$accessor/g\" <<'EOF' | vault write %s -\n%s\nEOF\n", accessorMark, shellQuote(w.path), data)
+			continue
+		}
 		b.WriteString("\n")
 		if w.unlessRevocable {
 			fmt.Fprintf(&b, "statements=$(vault read -field=%s %s)\n[ \"$statements\" != '[]' ] || ", revocationField, shellQuote(w.path))

@@ -20,13 +20,14 @@ var (
 // it serves one again. It may be repeated, and tries again what failed.
 func (b *Broker) Withhold(ctx context.Context, names []string) error {
 	all := true
-	for name, e := range b.entries {
-		withheld := slices.Contains(names, name)
+	for _, e := range b.entries {
+		withheld := slices.Contains(names, e.credential)
 		e.withheld.Store(withheld)
 		all = all && (withheld || !e.needsVault)
 	}
+	exchangeErr := b.endExchanges(ctx) // while there is a token to store a refresh token with
 	if b.session == nil {
-		return nil
+		return exchangeErr
 	}
 	b.session.suspended.Store(all)
 	var errs []error
@@ -37,9 +38,9 @@ func (b *Broker) Withhold(ctx context.Context, names []string) error {
 	}
 	// A role may not revoke single leases. They end with the token, and the next read logs in again.
 	if err := errors.Join(errs...); all || err != nil {
-		return b.session.revokeAll(ctx)
+		return errors.Join(exchangeErr, b.session.revokeAll(ctx))
 	}
-	return nil
+	return exchangeErr
 }
 
 // forget drops an entry's secret. It revokes its leases, unless those are about to go with the token.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // authorize asks the supervisor about r, whose body it may replace. If it succeeds,
@@ -19,8 +20,13 @@ func (x *exchange) authorize(r *http.Request) error {
 		req.Path = "/"
 	}
 	credential, bound := x.plan.CredentialFor(x.target.Host, x.target.Port)
-	x.scrub, x.scrubber = bound, x.newScrubber()
-	if bound {
+	ask := x.ask
+	if x.retried != nil {
+		credential, bound = x.plan.Credential(x.retried.Credential)
+		ask = x.retried.ask
+	}
+	x.scrub, x.scrubber = bound && credential.SendsSecret() || x.plan.IsFallback(x.target), x.newScrubber()
+	if x.scrub {
 		x.scrubber.asked = widenRange(r) // now, since the range may be signed
 	}
 	if bound && x.secure {
@@ -29,7 +35,7 @@ func (x *exchange) authorize(r *http.Request) error {
 		}
 	}
 
-	decision, granted, err := x.ask(r.Context(), req)
+	decision, granted, err := ask(r.Context(), req)
 	if err != nil {
 		return err
 	}
@@ -47,6 +53,11 @@ func (g *gateway) ask(ctx context.Context, req proto.Request) (proto.RequestDeci
 	if err != nil {
 		return decision, nil, err
 	}
+	return awaitDecision(ctx, decision, stream)
+}
+
+// awaitDecision returns the first decision on a stream that is not pending.
+func awaitDecision(ctx context.Context, decision proto.RequestDecision, stream *wire.Stream) (_ proto.RequestDecision, _ *grant, err error) {
 	for decision.Pending && err == nil {
 		decision = proto.RequestDecision{}
 		stop := context.AfterFunc(ctx, func() { _ = stream.Close() })

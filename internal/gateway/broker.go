@@ -14,6 +14,8 @@ func (s *session) broker(ctx context.Context, c plan.Credential) {
 	switch c.Protocol {
 	case plan.ProtocolPostgres:
 		s.brokerPostgres(ctx, c)
+	case plan.ProtocolTLS:
+		s.brokerTLS(ctx, c)
 	default:
 		_ = s.deny(ctx, s.target, plan.DenyProtocol, "the gateway does not speak protocol %q, which credential %q is for", c.Protocol, c.Name)
 		reset(s.socket)

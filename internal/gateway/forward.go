@@ -43,6 +43,9 @@ type exchange struct {
 	status     int
 	downloaded summary.Package
 	model      *modelCall // nil unless the request may use tokens
+
+	retry   *retry // nil unless a fallback could take the request
+	retried *retry // nil unless this is that fallback's exchange
 }
 
 // forward sends r upstream and streams the reply back.
@@ -51,6 +54,9 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 	r = r.WithContext(r.Context()) // the server still needs the original body
 	err := x.authorize(r)
 	defer x.release()
+	if x.retry != nil {
+		defer x.retry.release()
+	}
 	if err != nil {
 		if statusOf(err) == http.StatusForbidden && x.push.WantsStatus() {
 			x.rejectPush(w, r, err)
@@ -59,6 +65,13 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 		}
 		return
 	}
+	x.send(w, r)
+	x.fallBack(w)
+}
+
+// send is the rest of forward, for a request that has been authorised.
+func (x *exchange) send(w http.ResponseWriter, r *http.Request) {
+	s := x.httpSession
 	defer x.finish()
 	if !s.intercepted && !s.secure && r.ProtoMajor == 1 {
 		ctx, cancel := cancelLater(r.Context(), halfCloseTimeout)
@@ -69,6 +82,9 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 		// The transport closes a connection whose write was refused, and may report only that.
 		if refusal := s.checkBytesBudget(s.sent.Load()); refusal != "" && errors.Is(err, net.ErrClosed) {
 			err = refusal
+		}
+		if errors.Is(err, errOutage) || r.Context().Err() == nil && x.fallsBack(err) {
+			return
 		}
 		if r.Context().Err() == nil { // otherwise the workload has left, and gets no status
 			err = s.explainFailure(r.Context(), err)
@@ -92,11 +108,17 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 	proxy := &httputil.ReverseProxy{Rewrite: x.rewrite, Transport: transport, BufferPool: &copyBuffers, ErrorHandler: fail, ErrorLog: discardLog}
 	proxy.ModifyResponse = func(res *http.Response) error {
 		s.certificateAsked.Store(false)
+		if x.retry != nil {
+			x.retry.answered = res.StatusCode < http.StatusInternalServerError
+		}
 		if x.scrub {
 			if err := scrubResponse(res, x.scrubber); err != nil {
 				x.reportWithheld(res)
 				return err
 			}
+		}
+		if err := x.checkReply(res); err != nil {
+			return err
 		}
 		proxy.FlushInterval = flushInterval(res.ContentLength)
 		x.downloaded = s.registries.Observe(x.registryRequest(r), res)
@@ -106,7 +128,9 @@ func (s *httpSession) forward(w http.ResponseWriter, r *http.Request) {
 		}
 		return nil
 	}
-	proxy.ServeHTTP(reply, r)
+	limited, cancel := x.retry.limitWait(r)
+	defer cancel()
+	proxy.ServeHTTP(reply, limited)
 	reply.scrubHeader() // now it holds the trailers
 }
 

@@ -30,6 +30,7 @@ type httpSession struct {
 	idle      *upstream // dialled before the protocol was known, and not used yet
 	idleTLS   *tls.Conn // the TLS on idle, if the session is secure
 	transport *http.Transport
+	fallback  *httpSession // for the host of the credential's fallback, once that is needed
 }
 
 func (s *httpSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -93,7 +94,7 @@ func (s *httpSession) writeError(w http.ResponseWriter, err error) {
 	// An error may quote the upstream.
 	text := fmt.Appendf(nil, "paddock: %s %s: %v", verb, s.target, err)
 	s.newScrubber().mask(text)
-	if credential, _ := s.plan.CredentialFor(s.target.Host, s.target.Port); !credential.Metered {
+	if credential, _ := s.plan.CredentialFor(s.target.Host, s.target.Port); !credential.Metered && !s.plan.IsFallback(s.target) {
 		http.Error(w, string(text), status)
 		return
 	}

@@ -60,6 +60,11 @@ func (x *exchange) describeForModel(r *http.Request, c plan.Credential, req *pro
 	req.Unbounded = req.Unbounded || body.Unbounded()
 	req.Unreadable = !read || body.HidesChoices()
 	m.background = body.Background
+	if c.Fallback != nil && read && r.Method == http.MethodPost {
+		if err := x.keepForFallback(r, c, body); err != nil {
+			return err
+		}
+	}
 	// Another server may not know the option, unless the client uses it too. OpenRouter always
 	// sends usage, and a signature for AWS covers the body.
 	mayAsk := c.Provider == "openai" || body.StreamOptions && c.Provider != "openrouter" && req.AWS == nil

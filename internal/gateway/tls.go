@@ -132,6 +132,10 @@ func (s *session) ensureDialled(ctx context.Context, up *upstream) (*upstream, e
 // handshake starts verified TLS to the target. Even after an error, the connection that
 // it returns tells which protocol the upstream chose.
 func (s *session) handshake(ctx context.Context, conn net.Conn, offer []string) (*tls.Conn, error) {
+	if s.presentsCertificate() {
+		secure, _, err := s.handshakeWithCertificate(ctx, conn, offer)
+		return secure, err
+	}
 	roots, err := s.roots()
 	secure := tls.Client(conn, &tls.Config{
 		ServerName: string(s.target.Host), RootCAs: roots, NextProtos: offer,
@@ -162,6 +166,11 @@ func (s *session) explainFailure(ctx context.Context, err error) error {
 	_, unverified := errors.AsType[*tls.CertificateVerificationError](err)
 	switch {
 	case refused:
+		return err
+	case s.presentsCertificate():
+		if isDisagreement(err) && !unverified {
+			return fmt.Errorf("%w; the server must trust the issuer of the credential's client certificate", err)
+		}
 		return err
 	case unverified:
 		return fmt.Errorf("%w; the operator can trust a private CA with upstream_ca or --upstream-ca; %s", err, s.plan.Egress.PassthroughFix(s.target))

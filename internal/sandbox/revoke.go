@@ -14,12 +14,21 @@ const RevokeTimeout = 30 * time.Second
 // VaultJournalPath returns the sandbox's [vault.Config.Journal].
 func (d Dir) VaultJournalPath() string { return d.join("vault.json") }
 
+// Outbound returns how the host reaches servers for a sandbox, such as the issuers of its tokens.
+func (h Host) Outbound() vault.Outbound {
+	return vault.Outbound{CA: h.UpstreamCA, Proxy: h.UpstreamProxy, NoProxy: h.NoProxy}
+}
+
 // revokeAbandoned revokes what a supervisor that died had from Vault. The log may be nil.
 func (d Dir) revokeAbandoned(ctx context.Context, log *record.Log, result *record.Result) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), RevokeTimeout)
 	defer cancel()
 	err := vault.RevokeAbandoned(ctx, d.VaultJournalPath(), func(e vault.TokenEvent) {
-		if log != nil {
+		switch {
+		case log == nil:
+		case e.Credential != "":
+			log.Add(record.Event{Type: record.TypeCredential, Source: record.Host, Credential: e.Credential, Reason: e.What})
+		default:
 			log.Add(record.Event{Type: record.TypeCredential, Source: record.Host, Accessor: e.Accessor, Reason: "revoked this Vault token"})
 		}
 	})

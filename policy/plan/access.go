@@ -224,7 +224,7 @@ func (a Access) CheckGrant(d Destination) error {
 
 // CheckNetwork fails unless the owner's setting opens only what the plan allows or has on standby.
 func (a Access) CheckNetwork(n Network) error {
-	limit := slices.Concat(a.Plan.Egress.Standby, a.Plan.Egress.allowed())
+	limit := slices.Concat(a.Plan.Egress.Standby, a.Plan.Egress.WithoutFallbacks().allowed())
 	for _, d := range n.Allow {
 		if !d.Within(limit) {
 			return fmt.Errorf("%q is not among the hosts that the sandbox was started with", d)

@@ -23,8 +23,10 @@ func (b SharedBudget) String() string {
 	return fmt.Sprintf("%d tokens per %s for the whole %s", b.MaxTokens, FormatDuration(b.Per), b.Scope)
 }
 
-// NeedsVault reports whether a task must log in to Vault for the credential's secret or its budget.
-func (c Credential) NeedsVault() bool { return c.Vault != nil || c.Budget != nil }
+// NeedsVault reports whether a task must log in to Vault for the credential's secret, certificate or budget.
+func (c Credential) NeedsVault() bool {
+	return c.Vault != nil || c.Certificate != nil || c.Budget != nil
+}
 
 // NeedsLedger reports whether the use of the credential may count against a budget. A batch can
 // bring one for any model's credential.

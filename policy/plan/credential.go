@@ -10,7 +10,7 @@ import (
 
 // A Credential is a capability: where a secret is kept, how it is sent, and for
 // which requests. It never holds the secret. Exactly one of Vault, FromEnv and
-// FromFile is set.
+// FromFile is set, or none if it is only a Certificate.
 type Credential struct {
 	Name     string       `json:"name"`
 	Vault    *VaultSecret `json:"vault,omitempty"`
@@ -22,6 +22,12 @@ type Credential struct {
 	CACert string `json:"ca_cert,omitempty"`
 
 	Postgres Postgres `json:"postgres,omitzero"`
+
+	// OAuth or GitHubApp, if one is set, has the secret exchanged for the token that is sent.
+	OAuth     *OAuth     `json:"oauth,omitempty"`
+	GitHubApp *GitHubApp `json:"github_app,omitempty"`
+	// Certificate is presented to the hosts, besides any secret.
+	Certificate *Certificate `json:"certificate,omitempty"`
 
 	// Provider is the ready-made definition that it started from, if any.
 	Provider string `json:"provider,omitempty"`
@@ -43,6 +49,10 @@ type Credential struct {
 	MaxTokens            int `json:"max_tokens,omitempty"`
 	// Budget is shared with other tasks.
 	Budget *SharedBudget `json:"budget,omitempty"`
+
+	Fallback *Fallback `json:"fallback,omitempty"`
+	// OnlyFallback says that the task has the credential only as another's fallback.
+	OnlyFallback bool `json:"only_fallback,omitempty"`
 }
 
 // Placeholder is what the workload sees in place of the secret. It depends on
@@ -51,6 +61,9 @@ func (c Credential) Placeholder() string { return "paddock-placeholder-" + c.Nam
 
 // Variables lists the workload's variables that hold the placeholder.
 func (c Credential) Variables() (names []string) {
+	if c.OnlyFallback {
+		return nil
+	}
 	if c.Env != "" {
 		names = append(names, c.Env)
 	}
@@ -97,7 +110,7 @@ func (c Credential) InjectionAt(to Endpoint, escapedPath string) Injection {
 // CredentialFor returns the credential bound to a host's port. A plan has at most one.
 func (p Plan) CredentialFor(host Host, port uint16) (Credential, bool) {
 	for _, c := range p.Credentials {
-		if _, ok := c.InjectionFor(Endpoint{Host: host, Port: port}); ok {
+		if _, ok := c.InjectionFor(Endpoint{Host: host, Port: port}); ok && !c.OnlyFallback {
 			return c, true
 		}
 	}
@@ -189,6 +202,8 @@ type VaultSecret struct {
 	Fields []string `json:"fields,omitempty"`
 	// Dynamic is empty for a secret that is read, and has no lease.
 	Dynamic string `json:"dynamic,omitempty"`
+	// Updated says that tasks write the secret as well.
+	Updated bool `json:"updated,omitempty"`
 	// Data is the body of a write. Its values are strings, and lists and maps as JSON has them.
 	Data map[string]any `json:"data,omitempty"`
 }
@@ -200,6 +215,7 @@ type VaultRole struct {
 	Secrets       []VaultSecret
 	// DatabaseUsers are the paths among those that issue users for PostgreSQL.
 	DatabaseUsers []string
+	Certificates  []Certificate
 	// Ledger says that its tasks may count what they spend in Vault.
 	Ledger bool
 }

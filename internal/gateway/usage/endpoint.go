@@ -89,3 +89,13 @@ func EndpointAt(escapedPath string) Endpoint {
 	}
 	return e
 }
+
+// WithModel returns an escaped path with another model in it, if it has one.
+func WithModel(escapedPath, model string) string {
+	at := modelInPath.FindStringSubmatchIndex(escapedPath)
+	if at == nil {
+		return escapedPath
+	}
+	start, end := max(at[2], at[4]), max(at[3], at[5]) // of whichever group matched
+	return escapedPath[:start] + url.PathEscape(model) + escapedPath[end:]
+}

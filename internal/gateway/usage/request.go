@@ -42,7 +42,8 @@ type Request struct {
 	misspelt  bool // a key that may be a setting has an escape
 	disguised bool // so has one that may say how many replies it wants
 	usage     usageOption
-	outside   bool // it draws on what is not in it
+	modelAt   [2]int // the offsets of the quotes around Model
+	outside   bool   // it draws on what is not in it
 	images    int
 	// imageBytes is how much of the size is the content of images, which is not read as text.
 	imageBytes int
@@ -79,6 +80,15 @@ func (r *Request) Write(p []byte) (int, error) {
 
 // Size returns how many bytes were written.
 func (r *Request) Size() int { return r.size }
+
+// Rename returns the edit that makes the request name another model, which must need no escapes.
+// It changes nothing unless the request names one in a string.
+func (r *Request) Rename(model string) Edit {
+	if r.modelAt == [2]int{} {
+		return Edit{}
+	}
+	return Edit{At: r.modelAt[0] + 1, Length: r.modelAt[1] - r.modelAt[0] - 1, Text: model}
+}
 
 // Readable reports whether what was written is one JSON object, all of whose keys were understood.
 func (r *Request) Readable() bool { return r.isObject() && !r.misspelt }
@@ -169,7 +179,10 @@ func (r *Request) observeSetting(path, value string) {
 	case ".stream_id":
 		r.Lane = value
 	case ".model", ".setup.model":
-		r.Model = strings.TrimPrefix(value, "models/")
+		r.Model, r.modelAt = strings.TrimPrefix(value, "models/"), [2]int{}
+		if r.scanner.literal == 0 {
+			r.modelAt = r.scanner.quotes
+		}
 		r.outside = r.outside || strings.HasSuffix(value, ":online")
 	case ".previous_response_id":
 		r.outside = r.outside || r.Previous != ""

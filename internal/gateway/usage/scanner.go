@@ -31,9 +31,10 @@ type scanner struct {
 	inString, escaped bool
 	wantKey           bool
 
-	offset  int  // of the byte that is being read
-	literal int  // the offset of the latest scalar, or zero if that is a string
-	last    byte // the byte before this one, leaving out white space and the insides of strings
+	offset  int    // of the byte that is being read
+	literal int    // the offset of the latest scalar, or zero if that is a string
+	quotes  [2]int // the offsets of those around the latest string
+	last    byte   // the byte before this one, leaving out white space and the insides of strings
 }
 
 type container struct {
@@ -72,7 +73,7 @@ func (s *scanner) readString(p []byte) []byte {
 	s.keep(p[:i])
 	s.escaped = p[i] == '\\'
 	if !s.escaped {
-		s.inString = false
+		s.inString, s.quotes[1] = false, s.offset+i
 		s.flush()
 	}
 	return p[i+1:]
@@ -84,7 +85,7 @@ func (s *scanner) step(c byte) {
 	}
 	switch c {
 	case '"':
-		s.inString, s.literal = true, 0
+		s.inString, s.literal, s.quotes[0] = true, 0, s.offset
 	case '{', '[':
 		if s.depth < maxDepth {
 			s.open[s.depth] = container{c == '{', len(s.path)}

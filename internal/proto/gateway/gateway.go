@@ -171,6 +171,10 @@ type Report struct {
 	Deferred bool `json:",omitempty"`
 	// Withdrawn says that a turn has not taken place.
 	Withdrawn bool `json:",omitempty"`
+	// Fallback asks for the request that is to take this one's place, because of Outage. The supervisor
+	// answers as it does to OpRequest, and the reports that follow are about that request.
+	Fallback *Request `json:",omitempty"`
+	Outage   string   `json:",omitempty"`
 	// More is set in all but the last.
 	More bool `json:",omitempty"`
 }

@@ -43,6 +43,9 @@ func (e Event) Summary() string {
 		if e.Credential != "" {
 			text += ", with credential " + e.Credential
 		}
+		if e.FallbackFor != "" {
+			text += " as the fallback for " + e.FallbackFor
+		}
 		if e.Package.Name != "" {
 			text += ", package " + e.Package.String()
 		}
@@ -68,7 +71,7 @@ func (e Event) Summary() string {
 	case TypeHostRequest:
 		text = e.Approval + " for " + endpoint
 	case TypeCredential:
-		text = e.Accessor
+		text = e.Accessor + e.Credential // it has one of them
 	case TypeStatement:
 		text = endpoint + "/" + e.Database + " " + e.Statement
 		if e.Statement == "" {

@@ -146,9 +146,11 @@ type Event struct {
 
 	// Credentials.
 	ModelUse summary.ModelUsage `json:"model_use,omitzero"`
-	Approval string             `json:"approval,omitempty"` // the ID of a request that needed one
-	Approver string             `json:"approver,omitempty"`
-	Accessor string             `json:"accessor,omitempty"` // of a Vault token
+	// FallbackFor is the credential in whose place Credential was used.
+	FallbackFor string `json:"fallback_for,omitempty"`
+	Approval    string `json:"approval,omitempty"` // the ID of a request that needed one
+	Approver    string `json:"approver,omitempty"`
+	Accessor    string `json:"accessor,omitempty"` // of a Vault token
 
 	// Brokered sessions.
 	User     string `json:"user,omitempty"` // whom the upstream takes the workload for

@@ -144,6 +144,9 @@ func (a *admission) review(target gateway.Target, now plan.Access, own []netip.A
 	if !v.Allow {
 		return v
 	}
+	if v := now.FallbacksTo(*a.by, target); !v.Allow {
+		return v
+	}
 	if v.Inspect && !was.Inspect || v.Intercept && !was.Intercept || now.HasOtherRules(*a.by, target) {
 		return plan.Verdict{Code: plan.DenyPolicyChanged, Reason: "the policy has changed how requests to this host are judged", Fix: "connect again"}
 	}

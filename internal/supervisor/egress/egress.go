@@ -56,6 +56,8 @@ type handlerConfig struct {
 	// Secret returns a credential's current value. It is called for each request,
 	// and its errors are shown to the workload.
 	Secret func(ctx context.Context, credential string) (string, error)
+	// Reject is told of a secret to which a host has answered 401, if that is an exchanged token.
+	Reject func(ctx context.Context, credential, secret string)
 	// Budgets limit the use of the credentials.
 	Budgets *budgets
 	// Approvals holds the requests that need approval, which name Task as their sender.
@@ -105,6 +107,7 @@ func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteClos
 	gateway.OpDial.HandleStream(mux, h.serveDial)
 	gateway.OpRequest.HandleStream(mux, h.serveRequest)
 	gateway.OpPostgres.HandleStream(mux, h.servePostgres)
+	gateway.OpCertificate.HandleStream(mux, h.serveCertificate)
 	gateway.OpWithdrawn.Handle(mux, h.serveWithdrawn)
 	gateway.OpAsk.HandleStream(mux, h.HostRequests.serveAsk)
 	gateway.OpGrow.Handle(mux, h.serveGrow)

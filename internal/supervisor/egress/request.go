@@ -25,6 +25,10 @@ type call struct {
 	event    record.Event
 	budget   *credentialBudget // nil unless a credential goes with it
 	reserved reservation
+	// token is the exchanged one that it was sent with, if any.
+	token string
+	// first is the call in whose place this one goes to a fallback, or nil.
+	first *call
 }
 
 // serveRequest decides on one HTTP request. Once it is granted it is
@@ -41,7 +45,12 @@ func (h *gatewayHandler) serveRequest(ctx context.Context, req gateway.Request, 
 		defer withdraw()
 		c.receiveReports(requestCtx)
 	}()
+	return c.serve(ctx, requestCtx)
+}
 
+// serve answers the gateway about the call. RequestCtx ends if the request is withdrawn.
+func (c *call) serve(ctx, requestCtx context.Context) error {
+	h, stream := c.gatewayHandler, c.stream
 	decision, err := c.decide(requestCtx)
 	if d, ok := errors.AsType[denial](err); ok {
 		h.recordDenial(ctx, c.event, d)
@@ -53,10 +62,19 @@ func (h *gatewayHandler) serveRequest(ctx context.Context, req gateway.Request, 
 		h.sanitizeAndLog(c.event)
 		return err
 	}
+	var last gateway.Report
 	if err := stream.Send(decision); err != nil {
 		c.reserved.cancel()
-	} else if !c.applyReports() {
+	} else {
+		last = c.applyReports()
+	}
+	switch {
+	case last.Withdrawn && c.Turn: // there is nothing to record
 		return stream.Send(wire.None{})
+	case c.wantsFallback(last):
+		return c.fallBack(ctx, requestCtx, last)
+	case last.Status == http.StatusUnauthorized && c.token != "":
+		c.Reject(ctx, c.event.Credential, c.token)
 	}
 	if c.event.Status < 100 || c.event.Status > 999 {
 		c.event.Status, c.event.Reason = 0, "no reply was reported"
@@ -86,7 +104,10 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 	if err != nil {
 		return decision, err
 	}
-	credential, bound := c.Plan.CredentialFor(c.Target.Host, c.Target.Port)
+	credential, bound, err := c.findCredential()
+	if err != nil {
+		return decision, err
+	}
 	if c.RepoNameLookup {
 		return decision, c.decideRepoNameLookup(ctx, credential, bound)
 	}
@@ -98,7 +119,10 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 	if !bound {
 		return decision, nil
 	}
-	if !c.TLS || c.asksForEcho() || credential.Protocol != plan.ProtocolHTTP {
+	if c.TLS && credential.PresentsCertificate() {
+		c.event.Credential = credential.Name
+	}
+	if !c.TLS || c.asksForEcho() && credential.HasSource() || credential.Protocol != plan.ProtocolHTTP {
 		// It gets no secret, but could carry a key of the workload's own to any path.
 		return decision, c.checkScope(credential)
 	}
@@ -107,7 +131,7 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 	if err := c.checkScope(credential); err != nil {
 		return decision, err
 	}
-	if err := c.admit(ctx, credential); err != nil || c.Turn {
+	if err := c.admit(ctx, credential); err != nil || c.Turn || !credential.HasSource() {
 		return decision, err
 	}
 	decision, err = c.injectSecret(ctx, credential)
@@ -249,6 +273,9 @@ func (c *call) injectSecret(ctx context.Context, credential plan.Credential) (ga
 	if err != nil {
 		c.event.Fault = ctx.Err() == nil // or else the workload has withdrawn its request
 		return gateway.RequestDecision{}, err
+	}
+	if credential.IsExchanged() {
+		c.token = secret
 	}
 	injection := credential.InjectionAt(c.Target, c.Path)
 	decision, err := inject(ctx, injection, secret, c.Request)

@@ -53,6 +53,10 @@ func (s *session) admit(ctx context.Context, target gateway.Target, protocol pla
 		return denyf(plan.DenyGatewayFault, "the gateway asked to log in to %s, which has no credential for protocol %q", target, protocol)
 	}
 	s.event.Credential = s.credential.Name
+	if protocol == plan.ProtocolHTTP { // a handshake with its certificate, after which each request is counted
+		s.secret, err = s.Secret(ctx, s.credential.CertificateName())
+		return err
+	}
 
 	if !s.Budgets.calls.TryAcquire(1) {
 		return wire.Ended.Errorf("the sandbox has ended")

@@ -42,6 +42,9 @@ func (c *call) reserve(ctx context.Context) error {
 // admit passes the call through its credential's rate, approval and budgets.
 func (c *call) admit(ctx context.Context, credential plan.Credential) error {
 	c.budget = c.Budgets.byCredential[credential.Name]
+	if c.first != nil {
+		c.budget = c.budget.without(c.first.budget)
+	}
 	if !c.Begun {
 		if err := c.budget.checkRate(); err != nil {
 			return err
@@ -61,14 +64,18 @@ func (c *call) admit(ctx context.Context, credential plan.Credential) error {
 	return c.reserve(ctx)
 }
 
-// applyReports takes the gateway's reports, answers all but the last, and settles the call.
-// It reports false for a turn that was withdrawn, of which there is nothing to record.
-func (c *call) applyReports() bool {
+// applyReports takes the gateway's reports, answers all but the last, and returns that.
+// It settles the call, unless that goes to its fallback.
+func (c *call) applyReports() (last gateway.Report) {
 	used := summary.ModelUsage{Estimated: true}
 	for report := range c.reports {
+		last = report
 		if report.Withdrawn && c.Turn {
 			c.reserved.cancel()
-			return false
+			return last
+		}
+		if c.wantsFallback(report) {
+			return last
 		}
 		c.event.Status, c.event.Package, used = report.Status, report.Package, report.Usage
 		if report.Deferred {
@@ -79,7 +86,7 @@ func (c *call) applyReports() bool {
 		}
 	}
 	c.settle(used)
-	return true
+	return last
 }
 
 // settle charges what the call used. Where that is not known, it keeps what was reserved.
@@ -88,4 +95,7 @@ func (c *call) settle(used summary.ModelUsage) {
 		c.event.ModelUse = used.Or(c.Reserve)
 	}
 	c.reserved.settle(c.event.ModelUse.Tokens())
+	if c.first != nil {
+		c.first.settleWith(c.event.ModelUse.Tokens())
+	}
 }

@@ -37,11 +37,14 @@ func (s *Service) closeBroker() error {
 }
 
 func (s *Service) logTokenEvent(e vault.TokenEvent) {
-	if e.Revoked {
+	switch {
+	case e.Credential != "":
+		s.config.LogEvent(record.Event{Type: record.TypeCredential, Source: record.Host, Credential: e.Credential, Reason: e.What})
+	case e.Revoked:
 		s.logToken(e.Accessor, "revoked this Vault token")
-		return
+	default:
+		s.logToken(e.Accessor, "logged in to Vault as role "+s.config.Plan.VaultRole)
 	}
-	s.logToken(e.Accessor, "logged in to Vault as role "+s.config.Plan.VaultRole)
 }
 
 // logToken names a token as Vault's own audit log does, so that the two can be joined.

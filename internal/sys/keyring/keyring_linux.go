@@ -25,7 +25,12 @@ func Store(name string, secret []byte) error {
 }
 
 // Take returns a secret and removes it. The error is fs.ErrNotExist if there is none.
-func Take(name string) (secret []byte, err error) {
+func Take(name string) ([]byte, error) { return read(name, true) }
+
+// Read is like [Take], but leaves the secret there.
+func Read(name string) ([]byte, error) { return read(name, false) }
+
+func read(name string, remove bool) (secret []byte, err error) {
 	err = asPossessor(func() error {
 		id, err := unix.KeyctlSearch(unix.KEY_SPEC_USER_KEYRING, keyType, name, 0)
 		if errors.Is(err, unix.ENOKEY) {
@@ -39,7 +44,9 @@ func Take(name string) (secret []byte, err error) {
 			return err
 		}
 		secret = buf[:n]
-		_, err = unix.KeyctlInt(unix.KEYCTL_UNLINK, id, unix.KEY_SPEC_USER_KEYRING, 0, 0)
+		if remove {
+			_, err = unix.KeyctlInt(unix.KEYCTL_UNLINK, id, unix.KEY_SPEC_USER_KEYRING, 0, 0)
+		}
 		return err
 	})
 	return secret, err

@@ -23,7 +23,7 @@ const source = `# This sandbox
 {{if .Observe}}Any public host can be reached, and every connection is recorded.
 {{else if .Allow}}Only these destinations can be reached, on ports 80 and 443 unless a port is given:
 
-{{range .Allow}}- {{.}}
+{{range .WithoutFallbacks.Allow}}- {{.}}
 {{end}}{{else}}No host can be reached.
 {{end}}
 {{- template "restrictions" .}}{{with .Profile}}{{template "restrictions" .}}{{end}}
@@ -38,7 +38,9 @@ HTTPS is inspected. If a program rejects a certificate, have it trust /run/paddo
 
 These are added to HTTPS requests and logins outside the sandbox. Their values cannot be read here.
 
-{{range .}}- {{.Name}}, for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}
+{{range .}}- {{.Name}}, {{if .OnlyFallback}}only as a fallback{{else}}for{{range .Hosts}} {{.}}{{end}}{{with .Env}}; ${{.}} holds a placeholder to use as the key{{end}}{{end}}
+{{- if .PresentsCertificate}}; connect with TLS and no client certificate, since one is presented for you{{end}}
+{{- with .Fallback}}; {{.Credential}} answers when it is out of credit or down{{end}}
 {{- if eq .Protocol "postgres"}}; connect to PostgreSQL there as any user, with no password{{with .Postgres.Database}}; only the database {{.}}{{end}}
 {{- if .GuardsRole}}; no ALTER ROLE, DO, CREATE FUNCTION or CREATE PROCEDURE{{end}}{{end}}
 {{- with .MaxRequests}}; at most {{.}} requests{{end}}{{with .MaxRequestsPerMinute}}; at most {{.}} a minute{{end}}
