@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"log"
 	"net/http"
 	"os"
 	"os/exec"
@@ -32,6 +33,12 @@ const keys = "/run/keys/"
 var shared *cluster.Cluster
 
 func TestMain(m *testing.M) {
+	if program, _ := os.Executable(); program == pgxProgram {
+		if err := usePgx(context.Background()); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	testbed.Main(runFunc(func() int {
 		code := m.Run()
 		if shared == nil {
@@ -70,6 +77,7 @@ func startCluster(t *testing.T) {
 	var err error
 	shared, err = cluster.Start(context.Background(), map[string]string{
 		"coding.hcl":   strings.Replace(jobs.CodingPolicy, `"qemu"]`, `"qemu", "namespace"]`, 1),
+		"postgres.hcl": read(t, "testdata/postgres.hcl"),
 		"spending.hcl": spendingPolicy(t),
 		"tests.hcl":    strings.ReplaceAll(read(t, "testdata/policy.hcl"), "ALICE", strings.TrimSpace(read(t, keys+"alice.pub"))),
 	})
@@ -82,7 +90,10 @@ func startCluster(t *testing.T) {
 		vault write rabbitmq/roles/agent tags=management
 		vault secrets enable ssh
 		vault write ssh/roles/agent key_type=otp default_user=agent cidr_list=192.0.2.0/24
-		"$PADDOCK" vault init --policy "$POLICY" --node 127.0.0.1 --apply`)
+		vault secrets enable database
+		vault write database/roles/brief db_name=orders default_ttl=12s \
+			creation_statements="CREATE ROLE \"{{name}}\" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}'"
+		"$PADDOCK" vault init --policy "$POLICY" --node 127.0.0.1 --database-role database/creds/agents=orders:writers --apply`)
 }
 
 // asAdmin runs a script with Vault's root token.
