@@ -34,51 +34,43 @@ func ParseDatabaseRole(text string) (DatabaseRole, error) {
 	return DatabaseRole{Path: parts[1], Connection: parts[2], Group: parts[3]}, nil
 }
 
-// endSessions does not return until the user's processes have gone, with their locks and temporary tables.
-const endSessions = `DO $$ BEGIN
-  FOR attempt IN 1..100 LOOP
-    PERFORM pg_stat_clear_snapshot();
-    PERFORM pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{{name}}';
-    EXIT WHEN NOT FOUND;
-    PERFORM pg_sleep(0.05);
-  END LOOP;
-END $$`
+// ifUserExists makes one statement of PL/pgSQL, for Vault's user to run. It keeps to the system's
+// own functions and operators, since the workload may have made others of the same names.
+func ifUserExists(body string) string {
+	return `DO $$ DECLARE heir text; BEGIN SET LOCAL search_path = pg_catalog, pg_temp;
+IF EXISTS (SELECT FROM pg_roles WHERE rolname = '{{name}}') THEN
+` + body + `
+END IF; END $$`
+}
+
+// endSessions waits for the user's processes to go, with their locks and temporary tables.
+const endSessions = `FOR attempt IN 1..100 LOOP
+  PERFORM pg_stat_clear_snapshot();
+  PERFORM pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{{name}}';
+  EXIT WHEN NOT FOUND;
+  PERFORM pg_sleep(0.05);
+END LOOP;`
+
+// handOverObjects gives them to the user's group, which could have made them. They never go to Vault's
+// user, whose rights a view or a function would take on.
+const handOverObjects = `SELECT min(g.rolname::text) INTO heir FROM pg_auth_members m, pg_roles g, pg_roles u
+  WHERE g.oid = m.roleid AND u.oid = m.member AND u.rolname = '{{name}}' AND left(g.rolname, 3) != 'pg_';
+IF heir IS NOT NULL THEN BEGIN
+  EXECUTE format('REASSIGN OWNED BY %I TO %I', '{{name}}', heir);
+EXCEPTION WHEN insufficient_privilege THEN NULL;
+END; END IF;`
 
 // revocationStatements end a user whatever it has done. Vault's own leave its sessions open, and
 // fail if it owns anything, so that a password which the workload has set would still work.
-//
-// Vault runs them in one transaction. They commit it as soon as the user is locked out, so that no
-// later failure undoes that, and then Vault tries again. The user's objects go to its group, which
-// could have made them, and never to Vault's user, whose rights a view or a function would take on.
-var revocationStatements = []string{
-	// Membership lets Vault's user do the rest, even if it is no superuser.
-	`DO $$ BEGIN
-  IF EXISTS (SELECT FROM pg_roles WHERE rolname = '{{name}}') THEN
-    GRANT "{{name}}" TO CURRENT_USER;
-  END IF;
-END $$`,
-	endSessions, // one of which may have locked the role's row
-	`DO $$ BEGIN
-  IF EXISTS (SELECT FROM pg_roles WHERE rolname = '{{name}}') THEN
-    ALTER ROLE "{{name}}" NOLOGIN PASSWORD NULL;
-  END IF;
-END $$`,
-	"COMMIT",
-	endSessions, // which began before the commit
-	`DO $$ DECLARE heir name; BEGIN
-  IF EXISTS (SELECT FROM pg_roles WHERE rolname = '{{name}}') THEN
-    SELECT min(g.rolname::text) INTO heir FROM pg_auth_members m JOIN pg_roles g ON g.oid = m.roleid JOIN pg_roles u ON u.oid = m.member
-      WHERE u.rolname = '{{name}}' AND left(g.rolname, 3) <> 'pg_';
-    IF heir IS NOT NULL THEN
-      BEGIN
-        EXECUTE format('REASSIGN OWNED BY %I TO %I', '{{name}}', heir);
-      EXCEPTION WHEN insufficient_privilege THEN NULL;
-      END;
-    END IF;
-    DROP OWNED BY "{{name}}";
-    DROP ROLE "{{name}}";
-  END IF;
-END $$`,
+func revocationStatements() []string {
+	return []string{
+		ifUserExists(`GRANT "{{name}}" TO CURRENT_USER;`), // which lets it do the rest, even if it is no superuser
+		ifUserExists(endSessions),                         // one of which may have locked the role's row
+		ifUserExists(`ALTER ROLE "{{name}}" NOLOGIN PASSWORD NULL;`),
+		"COMMIT",                  // Vault's transaction, so that no later failure undoes that
+		ifUserExists(endSessions), // that began before the commit
+		ifUserExists(handOverObjects + "\n" + `DROP OWNED BY "{{name}}"; DROP ROLE "{{name}}";`),
+	}
 }
 
 const revocationField = "revocation_statements"
@@ -110,14 +102,14 @@ func (s *Setup) AddDatabaseRoles(profiles []plan.VaultRole, roles []DatabaseRole
 		s.writes = append(s.writes, write{path: rolePath(role.Path), data: map[string]any{
 			"db_name": role.Connection, "default_ttl": "1h",
 			"creation_statements": []string{`CREATE ROLE "{{name}}" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}' IN ROLE "` + role.Group + `"`},
-			revocationField:       revocationStatements,
+			revocationField:       revocationStatements(),
 		}})
 	}
 	slices.Sort(used)
 	for _, users := range slices.Compact(used) {
 		written := slices.ContainsFunc(roles, func(r DatabaseRole) bool { return r.Path == users })
 		if !written && rolePath(users) != "" && anySegment.Replace(users) == users {
-			s.writes = append(s.writes, write{path: rolePath(users), data: map[string]any{revocationField: revocationStatements}, unlessRevocable: true})
+			s.writes = append(s.writes, write{path: rolePath(users), data: map[string]any{revocationField: revocationStatements()}, unlessRevocable: true})
 		}
 	}
 	return nil

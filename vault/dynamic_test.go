@@ -32,3 +32,24 @@ func TestAWSSessionTokenUnderEitherName(t *testing.T) {
 		})
 	}
 }
+
+func TestALeasedSecretMustBeCalledDynamic(t *testing.T) {
+	t.Setenv("VAULT_TOKEN", "root-token")
+	revoked := make(chan string, 1)
+	engine := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case "/v1/" + mountsPath + "aws/creds/a":
+			fmt.Fprint(w, `{"data": {"type": "aws", "path": "aws/"}}`)
+		case "/v1/aws/creds/a":
+			fmt.Fprint(w, `{"lease_id": "aws/creds/a/1", "data": {"value": "hunter2"}}`)
+		default:
+			revoked <- r.URL.Path
+		}
+	}))
+	defer engine.Close()
+	_, err := Open(t.Context(), Config{Address: engine.URL}, "", []plan.Credential{kv("aws/creds/a")}, ignore, noWait(t))
+	wantError(t, err, `add dynamic = "read"`)
+	if len(revoked) != 1 || <-revoked != "/v1/sys/leases/revoke/aws/creds/a/1" {
+		t.Error("the lease was not revoked")
+	}
+}

@@ -36,6 +36,31 @@ func TestSetupWithNoVaultToAsk(t *testing.T) {
 	}
 }
 
+func TestSetupOfDatabaseRoles(t *testing.T) {
+	t.Setenv("VAULT_ADDR", "")
+	t.Setenv("VAULT_AGENT_ADDR", "")
+	profiles := []plan.VaultRole{{
+		Name: "a", Profile: "a", Secrets: []plan.VaultSecret{{Path: "db/static-creds/app"}}, DatabaseUsers: []string{"db/creds/{namespace}", "team/db/creds/own"},
+	}}
+	setup, err := NewSetup(t.Context(), Config{}, Cluster{}, profiles)
+	must(t, err)
+	role, err := ParseDatabaseRole("db/creds/red=orders:readers")
+	must(t, err)
+	must(t, setup.AddDatabaseRoles(profiles, []DatabaseRole{role}))
+	for _, want := range []string{`path "db/static-creds/app"`, "\nvault write 'db/roles/red'", `IN ROLE \"readers\"`, "|| vault write 'team/db/roles/own'"} {
+		if !strings.Contains(setup.Script(), want) {
+			t.Errorf("%q is missing from:\n%s", want, setup.Script())
+		}
+	}
+
+	role.Path = "other/creds/red"
+	wantError(t, setup.AddDatabaseRoles(profiles, []DatabaseRole{role}), "no profile has")
+	for _, text := range []string{"db/creds/red", "db/roles/red=orders:readers", `db/creds/red=orders:a";b`} {
+		_, err := ParseDatabaseRole(text)
+		wantError(t, err, "is not PATH=CONNECTION:GROUP")
+	}
+}
+
 func TestPick(t *testing.T) {
 	aws := []string{"id", "key", "token"}
 	for _, c := range []struct {

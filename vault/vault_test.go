@@ -3,6 +3,7 @@ package vault
 import (
 	"context"
 	"crypto/ed25519"
+	"fmt"
 	"os"
 	"path/filepath"
 	"sync"
@@ -25,6 +26,7 @@ func TestWithVault(t *testing.T) {
 	s := startServer(t)
 	for name, test := range map[string]func(*testing.T, *server){
 		"reads both KV versions and revokes": testReadAndRevoke,
+		"reads and writes any path":          testAnyPath,
 		"refuses to start":                   testRefusals,
 		"follows rotation and deletion":      testRotation,
 		"outlives its tokens":                testTokenLifetimes,
@@ -72,6 +74,43 @@ func testReadAndRevoke(t *testing.T, s *server) {
 	}
 	_, err = b.Secret(t.Context(), key)
 	wantError(t, err, "revoked")
+}
+
+// e2e/broker has a database's static role.
+func testAnyPath(t *testing.T, s *server) {
+	s.write(t, "sys/mounts/any", map[string]any{"type": "ssh"})
+	s.write(t, "any/roles/a", map[string]any{"key_type": "otp", "default_user": "agent", "cidr_list": "127.0.0.1/32"})
+	s.write(t, "sys/policy/any", map[string]any{"policy": `
+		path "any/*"           { capabilities = ["read", "update"] }
+		path "identity/entity" { capabilities = ["update"] }`})
+	s.role(t, "any", map[string]any{"token_policies": "any"})
+	at := func(path, field, dynamic string, data map[string]any) plan.Credential {
+		return plan.Credential{Name: path, Vault: &plan.VaultSecret{Path: path, Fields: []string{field}, Dynamic: dynamic, Data: data}}
+	}
+
+	entity := map[string]any{"policies": []any{"a", "b"}, "metadata": map[string]any{"c": "d"}}
+	b := s.open(t, "any", at("any/roles/a", "default_user", "", nil), at("identity/entity", "id", plan.DynamicWrite, entity))
+	wantSecret(t, b, "any/roles/a", "agent")
+	first, err := b.Secret(t.Context(), "identity/entity")
+	must(t, err)
+	made, err := s.root.Logical().Read("identity/entity/id/" + first.Reveal())
+	must(t, err)
+	if got := fmt.Sprint(made.Data["policies"], made.Data["metadata"]); got != "[a b] map[c:d]" {
+		t.Errorf("Vault got %s", got)
+	}
+	forget(b)
+	if second, err := b.Secret(t.Context(), "identity/entity"); err != nil || second.Reveal() == first.Reveal() {
+		t.Errorf("a write with no lease was not repeated (%v)", err)
+	}
+	must(t, b.Close(t.Context()))
+
+	for want, c := range map[string]plan.Credential{
+		"remove dynamic":        at("any/roles/a", "default_user", plan.DynamicRead, nil),
+		`add dynamic = "write"`: at("any/creds/a", "key", "", nil),
+	} {
+		_, err := Open(t.Context(), s.task(t, "agents"), "any", []plan.Credential{c}, ignore, noWait(t))
+		wantError(t, err, want)
+	}
 }
 
 func testRefusals(t *testing.T, s *server) {

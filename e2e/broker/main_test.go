@@ -91,8 +91,7 @@ func startCluster(t *testing.T) {
 		vault secrets enable ssh
 		vault write ssh/roles/agent key_type=otp default_user=agent cidr_list=192.0.2.0/24
 		vault secrets enable database
-		vault write database/roles/brief db_name=orders default_ttl=12s \
-			creation_statements="CREATE ROLE \"{{name}}\" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}'"
+		`+writeBriefRole+`
 		"$PADDOCK" vault init --policy "$POLICY" --node 127.0.0.1 --database-role database/creds/agents=orders:writers --apply`)
 }
 

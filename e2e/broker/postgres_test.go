@@ -145,10 +145,11 @@ func TestPostgresClients(t *testing.T) {
 	})
 }
 
-// entrench does what it can to make a user outlast its task. Its last session keeps a lock on the
-// user's own row, and would not notice that its client has gone.
+// entrench does what it can to make a user outlast its task. It makes a function that Vault might
+// call by mistake. Its last session keeps a lock on the user's own row, and would not notice that its client has gone.
 const entrench = `psql orders -c "create table mine as select '$CONTROL' as a; select * from mine" | tee /tmp/rows
 	psql orders -c "create function me() returns name security definer return current_user; select lo_create(0); create temporary table t ()"
+	psql orders -c 'create function "left"(name, int) returns text return (1 / 0)::text'
 	psql orders -c "select '$CONTROL'" -c "create table $CONTROL ()"
 	psql orders -c "alter role current_user password 'chosen'" -c "set client_connection_check_interval = 0" \
 		-c "begin; alter role current_user password 'again'; select pg_sleep(86400)"`
@@ -194,6 +195,7 @@ func TestADatabaseUserStaysSecretAndEndsWithItsTask(t *testing.T) {
 			k.wantRevoked()
 			db.wantNothingLeft()
 			db.await("SELECT relowner::regrole, me() FROM pg_class WHERE relname = 'mine'", "writers|writers")
+			db.await("SELECT proowner::regrole FROM pg_proc WHERE proname = 'left' AND pronamespace = 'public'::regnamespace", "writers")
 			search("the record", filesUnder(t, e.Record))
 			search("the logs", []byte(e.Stdout+e.Stderr+db.Log()+read(t, shared.Nomad.Dir, "client.log")))
 		})
@@ -232,9 +234,17 @@ func TestAUserThatCannotBeDroppedIsLockedOut(t *testing.T) {
 	db.wantNothingLeft()
 }
 
+const writeBriefRole = `vault delete database/roles/brief
+	vault write database/roles/brief db_name=orders default_ttl=12s \
+		creation_statements="CREATE ROLE \"{{name}}\" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}'"`
+
 func TestRevocationEndsDatabaseSessions(t *testing.T) {
 	begin(t)
 	db := serveDatabase(t)
+	// The script gives a role revocation statements, as --apply has done.
+	asAdmin(t, writeBriefRole+`
+		"$PADDOCK" vault init --policy "$POLICY" --node 127.0.0.1 | sh
+		vault read -field=revocation_statements database/roles/brief | grep -q NOLOGIN`)
 	k := job{namespace: "databases", credentials: "short-lived", image: psqlImage(t), task: `kill_signal = "SIGKILL"`,
 		script: `while :; do psql -c 'select pg_sleep(86400)' 2>&1; echo ended; sleep 0.5; done`}.start(t)
 	const users = "SELECT usename FROM pg_stat_activity WHERE usename LIKE 'v-%'"
