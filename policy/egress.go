@@ -202,6 +202,11 @@ func (s Spec) NarrowEgress(allow []string) (Spec, error) {
 	return s, at.err()
 }
 
+// AllowsEgress reports whether all of a destination is in the spec's allow list.
+func (s Spec) AllowsEgress(to plan.Destination) bool {
+	return to.Within(destinationsOf(orZero(s.Egress).parse(newRootLocation().field("egress")).Allow))
+}
+
 func destinationsOf(entries []plan.AllowEntry) []plan.Destination {
 	destinations := make([]plan.Destination, len(entries))
 	for i, allowed := range entries {

@@ -72,9 +72,8 @@ func TestRefusals(t *testing.T) {
 		`{"timeout": "soon"}`:                "timeout",
 		`{"timeout": -1}`:                    "negative",
 		`{"timeout": 601}`:                   "at most 600 seconds",
-		`{"mcp": {"github": {}}}`:            `\"mcp\" is not supported`,
+		`{"iam": {"tokens": {"a": {}}}}`:     `\"iam\" is not supported`,
 		`{"network": {"httpsPorts": [1]}}`:   `\"httpsPorts\" is not supported`,
-		`{"autoPauseMemory": false}`:         "not supported",
 		`{"envVars": {"A=B": ""}}`:           "env",
 		`{"cpuCount": 2}`:                    "only lower",
 		`{"memoryMB": 513}`:                  "only lower",
@@ -82,7 +81,8 @@ func TestRefusals(t *testing.T) {
 		`{"templateID": "` + image(t) + `"}`: "a path on the host",
 		`{"templateID": "localhost:1/a:b"}`:  "internal registry",
 
-		`{"network": {"allowPublicTraffic": true}}`:                 "traffic access token",
+		`{"network": {"allowPublicTraffic": true}}`:                 "public_ports=true",
+		`{"network": {"maskRequestHost": "a b"}}`:                   "takes a host",
 		`{"metadata": {"a": "` + strings.Repeat("a", 1<<16) + `"}}`: "60KiB",
 	} {
 		s.as(alice, "POST /v2/sandboxes", body).want(http.StatusBadRequest, phrase)

@@ -177,7 +177,7 @@ func (s *server) run(t testing.TB, c sdkClient, script string) string {
 	defer cancel()
 	cmd := exec.CommandContext(ctx, filepath.Join(clients, string(c)), filepath.Join("testdata", script))
 	cmd.Env = slices.Concat(os.Environ(), s.Env, []string{
-		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_API_KEY=" + alice,
+		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_VOLUME_API_URL=" + s.URL, "E2B_API_KEY=" + alice,
 		"E2B_DOMAIN=e2b.invalid", "E2B_DEBUG=", "LANGSMITH_TRACING=false", "LANGCHAIN_TRACING_V2=false",
 		"NODE_PATH=" + filepath.Join(clients, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
 	})

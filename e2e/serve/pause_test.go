@@ -63,7 +63,7 @@ func outlastsItsPauseLimit(s *server, isolation plan.Isolation) {
 	s.sh(b, beginWork)
 
 	s.pauseUntilSaved(b)
-	s.do("GET /health", "", "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.AccessToken).want(http.StatusNoContent)
+	s.do("GET /health", "", "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.AccessToken).want(http.StatusBadGateway, "paused")
 	s.as(alice, "GET "+b.path(), "").want(http.StatusOK, `"state":"paused"`, `"job":"7"`)
 	s.as(alice, "POST "+b.path()+"/pause", "").want(http.StatusConflict)
 	wantIDs(s.t, s.list(alice), b.ID)
@@ -194,4 +194,33 @@ func TestAPauseKeepsAnEarlierSandboxOfItsName(t *testing.T) {
 	}
 	must(t, namesake.Stop(t.Context(), 0))
 	s.wantOutput(b, "cat /tmp/note", "kept")
+}
+
+func TestAPauseWithoutMemoryKeepsOnlyFiles(t *testing.T) { pausesWithoutMemory(serve(t)) }
+
+func pausesWithoutMemory(s *server) {
+	const bootID = "cat /proc/sys/kernel/random/boot_id"
+	b := s.create(alice, `{"envVars": {"WORD": "mine"}, "autoPause": true, "autoPauseMemory": false}`)
+	for how, pause := range map[string]func(){
+		"on request": func() { s.as(alice, "POST "+b.path()+"/pause", `{"memory": false}`).want(http.StatusNoContent) },
+		"on expiry": func() {
+			s.as(alice, "POST "+b.path()+"/timeout", `{"timeout": 0}`).want(http.StatusNoContent)
+			s.awaitEnd(b)
+		},
+		"on connecting": func() {
+			s.as(alice, "POST "+b.path()+"/pause", "").want(http.StatusNoContent)
+			s.do("GET /health", "", "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.AccessToken).want(http.StatusBadGateway, "paused")
+		},
+	} {
+		s.sh(b, beginWork)
+		before := s.sh(b, bootID)
+		pause()
+		s.as(alice, "GET "+b.path(), "").want(http.StatusOK, `"state":"paused"`)
+		s.as(alice, "POST "+b.path()+"/connect", fmt.Sprintf(`{"memory": %t}`, how != "on connecting")).want(http.StatusCreated)
+		s.wantOutput(b, showWork, workOf(plan.Namespace))
+		if s.sh(b, bootID) == before {
+			s.t.Errorf("with its memory dropped %s, the boot ID is still %s", how, before)
+		}
+	}
+	s.wantNoneSaved()
 }

@@ -196,7 +196,7 @@ printf '#!/bin/sh\nprintf "HTTP/1.0 200 OK\\r\\n\\r\\n"; env' >cgi-bin/env; chmo
 	if strings.Contains(seen, alice) || strings.Contains(seen, b.TrafficToken) {
 		s.t.Errorf("a secret reached the sandbox:\n%s", seen)
 	}
-	byName("8080", "").want(http.StatusUnauthorized)
+	byName("8080", "").want(http.StatusForbidden)
 	byName("99999", b.TrafficToken).want(http.StatusBadRequest)
 	s.do("GET /", "", "E2b-Sandbox-Id", b.ID, "E2b-Sandbox-Port", "8080", "X-Access-Token", b.AccessToken).want(http.StatusOK, "hello")
 

@@ -31,6 +31,12 @@ func (s *Sandbox) Amend(ctx context.Context, a control.Amendment) (control.Descr
 	return call(ctx, s, control.Amend, a)
 }
 
+// SetHeaders replaces the headers that are added to the sandbox's HTTPS requests.
+func (s *Sandbox) SetHeaders(ctx context.Context, rules []control.HeaderRule) error {
+	_, err := call(ctx, s, control.SetHeaders, rules)
+	return err
+}
+
 // Usage returns the resources that the sandbox has used so far.
 func (s *Sandbox) Usage(ctx context.Context) (summary.Usage, error) {
 	return call(ctx, s, control.Usage, wire.None{})
@@ -46,6 +52,13 @@ func (s *Sandbox) Denials(ctx context.Context, after control.LogPosition) (contr
 // memory, and makes the sandbox one of [Client.Saved].
 func (s *Sandbox) Pause(ctx context.Context, toDisk bool) error {
 	_, err := call(ctx, s, control.Pause, control.PauseRequest{ToDisk: toDisk})
+	return err
+}
+
+// SaveAndEnd saves the sandbox's files as one of [Client.Saved], unless it is one already, and
+// has it end. It does not wait for that.
+func (s *Sandbox) SaveAndEnd(ctx context.Context) error {
+	_, err := call(ctx, s, control.SaveAndEnd, wire.None{})
 	return err
 }
 

@@ -50,18 +50,7 @@ func (c *Client) RemoveSaved(ctx context.Context, saved Saved) error {
 var _ SavedStore = (*cluster)(nil)
 
 func (c *cluster) Saved(ctx context.Context, namespace string) (all []Saved, err error) {
-	var mu sync.Mutex
-	byNode := map[string][]control.SavedSandbox{} // since two servers of a node may answer alike
-	survey, err := askRecordServers(ctx, c.api, "", func(server RecordServer, conn *wire.Client) error {
-		var found []control.SavedSandbox
-		_, err := records.ListSaved.Call(ctx, conn, namespace, func(r io.Reader) error { return json.NewDecoder(r).Decode(&found) })
-		mu.Lock()
-		defer mu.Unlock()
-		if len(found) > 0 {
-			byNode[server.Node] = found
-		}
-		return err
-	})
+	byNode, err := listByNode[control.SavedSandbox](ctx, c, records.ListSaved, namespace)
 	if errors.Is(err, ErrNoRecordServer) {
 		return nil, nil
 	}
@@ -70,12 +59,35 @@ func (c *cluster) Saved(ctx context.Context, namespace string) (all []Saved, err
 			all = append(all, Saved{saved, node})
 		}
 	}
-	return all, errors.Join(err, survey.Unanswered)
+	return all, err
 }
 
 func (c *cluster) RemoveSaved(ctx context.Context, saved Saved) error {
-	survey, err := askRecordServers(ctx, c.api, saved.Node, func(_ RecordServer, conn *wire.Client) error {
-		_, err := records.RemoveSaved.Call(ctx, conn, records.SavedRef{Namespace: saved.Namespace, Snapshot: saved.Snapshot})
+	return removeOnNode(ctx, c, saved.Node, records.RemoveSaved, records.SavedRef{Namespace: saved.Namespace, Snapshot: saved.Snapshot})
+}
+
+// listByNode asks every record server for a list of what a namespace has. If some do not
+// answer, it returns the others' with the error.
+func listByNode[T any](ctx context.Context, c *cluster, list wire.Download[string, wire.None], namespace string) (map[string][]T, error) {
+	var mu sync.Mutex
+	byNode := map[string][]T{} // since two servers of a node may answer alike
+	survey, err := askRecordServers(ctx, c.api, "", func(server RecordServer, conn *wire.Client) error {
+		var found []T
+		_, err := list.Call(ctx, conn, namespace, func(r io.Reader) error { return json.NewDecoder(r).Decode(&found) })
+		mu.Lock()
+		defer mu.Unlock()
+		if len(found) > 0 {
+			byNode[server.Node] = found
+		}
+		return err
+	})
+	return byNode, errors.Join(err, survey.Unanswered)
+}
+
+// removeOnNode has a node's record servers remove something, if they have it.
+func removeOnNode[T any](ctx context.Context, c *cluster, node string, remove wire.Op[T, wire.None], what T) error {
+	survey, err := askRecordServers(ctx, c.api, node, func(_ RecordServer, conn *wire.Client) error {
+		_, err := remove.Call(ctx, conn, what)
 		if errors.Is(err, wire.NotFound) { // this server is another namespace's, or an earlier one has removed it
 			return nil
 		}

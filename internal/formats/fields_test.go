@@ -41,11 +41,11 @@ func types() map[string]reflect.Type {
 	for _, operation := range []map[string]reflect.Type{
 		op(control.Started), op(control.Ready), op(control.Release), op(control.Stop), op(control.Signal), op(control.Usage), op(control.AwaitNotice),
 		op(control.Exec), op(control.Approvals), op(control.Decide), op(control.Describe), op(control.Amend), op(control.Denials),
-		op(control.Pause), op(control.Resume), op(control.Reset), op(control.Snapshot), op(control.ListSnapshots), op(control.RemoveSnapshot),
+		op(control.SetHeaders), op(records.RemoveVolume), op(control.Pause), op(control.SaveAndEnd), op(control.Resume), op(control.Reset), op(control.Snapshot), op(control.ListSnapshots), op(control.RemoveSnapshot),
 		download(control.Diff), download(control.Verify),
 		op(interact.Start), op(interact.Attach), op(interact.Processes), op(interact.Input), op(interact.Signal), op(interact.Resize),
 		op(interact.Stat), op(interact.Mkdir), op(interact.Move), op(interact.Remove), op(interact.List), op(interact.Read), op(interact.Pack),
-		op(interact.Write), op(interact.Unpack), op(interact.Watch), op(interact.Changes), op(interact.Unwatch), op(interact.Dial),
+		op(interact.SetAttributes), op(interact.Write), op(interact.Unpack), op(interact.Watch), op(interact.Changes), op(interact.Unwatch), op(interact.Dial),
 		op(control.Give), op(control.Obey), op(control.Permit), op(control.SetNetwork), op(control.HostRequests), op(records.Reach), op(records.Spread),
 		op(records.ListDisks), op(records.RemoveDisk),
 		op(records.Describe), op(records.Find), op(records.Read),

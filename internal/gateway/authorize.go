@@ -40,8 +40,11 @@ func (x *exchange) authorize(r *http.Request) error {
 		return err
 	}
 	x.decision, x.grant = decision, granted
+	if !bound && len(decision.Secrets) > 0 {
+		x.scrub, x.scrubber.secrets, x.scrubber.asked = true, &x.ownersSecrets, widenRange(r)
+	}
 	for _, secret := range decision.Secrets {
-		x.secrets.add(secret)
+		x.scrubber.secrets.add(secret)
 	}
 	return nil
 }

@@ -60,6 +60,7 @@ type gateway struct {
 	roots           func() (*x509.CertPool, error)
 	names           nameTable
 	secrets         secretSet
+	ownersSecrets   secretSet // apart, so that they cannot crowd out the credentials'
 	responses       modelResponses
 	registries      *registry.Set
 	bodyMemory      *semaphore.Weighted // bytes of requests' bodies

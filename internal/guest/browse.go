@@ -58,12 +58,11 @@ func (c *actingUser) describe(path string, stat fs.FileInfo) interact.FileInfo {
 	}
 	ids := stat.Sys().(*syscall.Stat_t)
 	info := interact.FileInfo{
-		Path: path, Mode: stat.Mode(), Size: stat.Size(), Modified: stat.ModTime().UTC(),
+		Path: path, Mode: stat.Mode(), Size: stat.Size(),
+		Modified: timeOf(ids.Mtim), Accessed: timeOf(ids.Atim), Changed: timeOf(ids.Ctim),
+		UID: ids.Uid, GID: ids.Gid, Metadata: readMetadata(path),
 		Owner: cmp.Or(c.names.users[ids.Uid], strconv.Itoa(int(ids.Uid))),
 		Group: cmp.Or(c.names.groups[ids.Gid], strconv.Itoa(int(ids.Gid))),
-	}
-	if year := info.Modified.Year(); year < 1 || year > 9999 { // which JSON cannot hold
-		info.Modified = time.Time{}
 	}
 	if stat.Mode()&fs.ModeSymlink != 0 {
 		info.Target, _ = os.Readlink(path)
@@ -74,10 +73,17 @@ func (c *actingUser) describe(path string, stat fs.FileInfo) interact.FileInfo {
 	return info
 }
 
-// encodedSize estimates the length of a description in a message.
-func encodedSize(f interact.FileInfo) int {
-	return len(f.Path) + len(f.Target) + len(f.Owner) + len(f.Group) + 32
+// timeOf returns zero for a time that JSON cannot hold.
+func timeOf(stamp syscall.Timespec) time.Time {
+	t := time.Unix(stamp.Unix()).UTC()
+	if t.Year() < 1 || t.Year() > 9999 {
+		return time.Time{}
+	}
+	return t
 }
+
+// encodedSize estimates the length of a description in a message.
+func encodedSize(f interact.FileInfo) int { return f.TextSize() + 64 }
 
 // describeAfter runs change, as withPath does, and describes the file whose path that returns.
 func (h *interactServer) describeAfter(ctx context.Context, p interact.Path, change func(c *actingUser, path string) (string, error)) (info interact.FileInfo, err error) {

@@ -23,6 +23,8 @@ type initConfig struct {
 	Privileged   bool
 	// ProcIsGuarded says that no part of /proc needs covering: see [guardProc].
 	ProcIsGuarded bool
+	// SharesKernel says that the kernel is the host's.
+	SharesKernel bool
 	// CgroupTrees is how many join files it has of each of two cgroups. The socket for a
 	// bootConfig comes after them.
 	CgroupTrees int
@@ -79,10 +81,31 @@ func setUpNamespaces(config initConfig) error {
 	if err := mountAll(config); err != nil {
 		return err
 	}
+	if config.SharesKernel {
+		if err := replaceBootID(); err != nil {
+			return fmt.Errorf("replace the boot ID: %w", err)
+		}
+	}
 	if err := unix.Sethostname([]byte(hostname)); err != nil {
 		return fmt.Errorf("set host name: %w", err)
 	}
 	return mount.Pivot(".")
+}
+
+// replaceBootID covers the host's boot ID with a new one, by which programs tell that they have been restarted.
+func replaceBootID() error {
+	const source = "dev/boot_id"
+	id, err := os.ReadFile("proc/sys/kernel/random/uuid")
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(source, id, 0o444); err != nil {
+		return err
+	}
+	if err := mount.Bind(source, "proc/sys/kernel/random/boot_id", unix.MOUNT_ATTR_RDONLY); err != nil {
+		return err
+	}
+	return os.Remove(source)
 }
 
 // mountPrivileged mounts /proc, /sys and /dev with nothing hidden.

@@ -33,6 +33,7 @@ func (srv *server) serveInteraction(mux wire.Mux) {
 	handle(mux, interact.Mkdir, h.mkdir)
 	handle(mux, interact.Move, h.move)
 	handle(mux, interact.Remove, h.remove)
+	handle(mux, interact.SetAttributes, h.setAttributes)
 	handleStream(mux, interact.List, h.list)
 	handleStream(mux, interact.Read, h.read)
 	handleStream(mux, interact.Write, h.write)

@@ -85,7 +85,7 @@ func (srv *server) prepare(req agent.PrepareRequest) (err error) {
 	if err := configureNetwork(); err != nil {
 		return fmt.Errorf("configure the network: %w", err)
 	}
-	config := initConfig{SharedMemory: req.SharedMemory, Privileged: req.Privileged}
+	config := initConfig{SharedMemory: req.SharedMemory, Privileged: req.Privileged, SharesKernel: srv.vm == nil}
 	if srv.vm != nil && !req.Privileged {
 		config.ProcIsGuarded, err = guardProc()
 		if err != nil {

@@ -74,6 +74,11 @@ func (h *interactServer) write(ctx context.Context, p interact.Path, s *wire.Str
 			return err
 		}
 		defer f.Close()
+		if errors.Is(statErr, fs.ErrNotExist) { // whatever the umask. Watchers see the change, as they do at E2B.
+			if err := f.Chmod(0o644); err != nil {
+				return err
+			}
+		}
 		return c.receive(s, path, func(content io.Reader) (err error) {
 			switch {
 			case old.Size() == 0:

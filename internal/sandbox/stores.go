@@ -69,6 +69,9 @@ func (h Host) Volumes() *volume.Store {
 	return volume.NewStore(h.path("volumes"))
 }
 
+// SecretsDir holds the secrets of a server's callers.
+func (h Host) SecretsDir() string { return h.path("secrets") }
+
 // SnapshotRef returns the full name of a snapshot in the sandbox's namespace.
 func (c Config) SnapshotRef(name string) snapshot.Ref {
 	return snapshot.Ref{Namespace: c.Plan.Storage.Namespace, Name: name}

@@ -80,6 +80,7 @@ func (s *supervisor) handleLifecycle(mux wire.Mux) {
 		return ctx.Err()
 	})
 	handleAction(mux, control.Pause, func(ctx context.Context, req control.PauseRequest) error { return l.pause(ctx, req.ToDisk) })
+	handleAction(mux, control.SaveAndEnd, func(ctx context.Context, _ wire.None) error { return l.saveAndEnd(ctx) })
 	handleAction(mux, control.Resume, func(ctx context.Context, _ wire.None) error { return l.resume(ctx) })
 	handleAction(mux, control.Reset, func(ctx context.Context, _ wire.None) error { return l.reset(ctx) })
 }
@@ -93,6 +94,9 @@ func (s *supervisor) handleHostOperations(mux wire.Mux) {
 		}
 		err := s.lease.amend(a)
 		return s.describe(), err
+	})
+	handleAction(mux, control.SetHeaders, func(_ context.Context, rules []control.HeaderRule) error {
+		return s.egress.Headers.Set(s.config.Plan, rules)
 	})
 	control.Usage.Handle(mux, func(context.Context, wire.None) (summary.Usage, error) { return s.usage() })
 	handleAction(mux, control.AwaitNotice, s.notices.await)

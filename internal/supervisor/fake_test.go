@@ -173,7 +173,7 @@ func (f *fakeSandbox) wantEnding(outcome record.Outcome, phrase string) {
 }
 
 // savePause is not among the calls, and takes no time. Its fault is that of "copy pause".
-func (f *fakeSandbox) savePause(context.Context, *instance) error {
+func (f *fakeSandbox) savePause(context.Context, *instance, bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.hasCopy.Store(f.faults["copy pause"] == nil)

@@ -132,8 +132,16 @@ func (l *lease) expire() {
 	message := fmt.Sprintf("the sandbox expired, having been given %s", expiry.After)
 	if expiry.Pause {
 		ctx := withCause(state.untilOutcome, "its expiry")
-		err := l.lifecycle.pause(ctx, true)
-		if err != nil && !state.hasOutcome() {
+		var err error
+		if expiry.DropMemory {
+			err = l.lifecycle.saveAndEnd(ctx)
+		} else {
+			err = l.lifecycle.pause(ctx, true)
+		}
+		if state.hasOutcome() {
+			return
+		}
+		if err != nil {
 			l.lifecycle.logState("could not pause: " + sanitize(err).Error())
 			err = l.lifecycle.pause(ctx, false)
 		}

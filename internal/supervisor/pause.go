@@ -16,7 +16,7 @@ import (
 type pauseSaver interface {
 	// savePause is called while the workload is frozen. The error is errNoSnapshots if the
 	// sandbox may have no copy.
-	savePause(context.Context, *instance) error
+	savePause(ctx context.Context, m *instance, withMemory bool) error
 	discardPause() error
 	// discardOrigin removes the copy of an earlier sandbox, which this one started from.
 	discardOrigin() error
@@ -63,7 +63,7 @@ func (l *lifecycle) pauseToDiskLocked(ctx context.Context, m *instance, why stri
 	if vm, ok := m.Machine.(machine.Saver); ok {
 		stop, next, what = vm.Suspend, suspended, "paused to disk"
 	}
-	err := l.saver.savePause(ctx, m)
+	err := l.saver.savePause(ctx, m, true)
 	l.isSaved = err == nil
 	if err == nil || errors.Is(err, errNoSnapshots) {
 		err = stop(ctx)
@@ -75,6 +75,36 @@ func (l *lifecycle) pauseToDiskLocked(ctx context.Context, m *instance, why stri
 	l.state.enter(next)
 	l.logStateBy(ctx, what+why)
 	return nil
+}
+
+// saveAndEnd leaves only a copy of the sandbox's files, or the copy of its pause if it has one.
+// If that cannot be made, the sandbox goes on.
+func (l *lifecycle) saveAndEnd(ctx context.Context) error {
+	return l.withMachineLock(ctx, func(ctx context.Context, m *instance) error {
+		if l.quarantine.isOn() {
+			return errQuarantined
+		}
+		e := interrupted("the sandbox was paused without its memory")
+		if l.isSaved {
+			l.state.end(e)
+			return nil
+		}
+		if err := l.freezeLocked(ctx, m); err != nil {
+			return err
+		}
+		err := l.saver.savePause(ctx, m, false)
+		l.isSaved = err == nil
+		if l.quarantine.isOn() { // which began during the save
+			err = errQuarantined
+		}
+		if err != nil {
+			thawErr := l.thawLocked(ctx, m)
+			return errors.Join(fmt.Errorf("save the sandbox's files: %w", err), thawErr)
+		}
+		l.logStateBy(ctx, "paused without its memory")
+		l.state.end(e)
+		return l.thawLocked(ctx, m)
+	})
 }
 
 // discardSavedLocked removes the copy of a sandbox that has moved on from it, or is meant to end.

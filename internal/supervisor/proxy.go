@@ -42,6 +42,7 @@ func (p guestProxy) handle(mux wire.Mux) {
 		e.Target = req.To
 		return e
 	})
+	forwardToGuest(p, mux, interact.SetAttributes, attributesEvent)
 	forwardToGuest(p, mux, interact.Stat, nil)
 	forwardToGuest(p, mux, interact.List, nil)
 	forwardToGuest(p, mux, interact.Read, nil)
@@ -62,6 +63,23 @@ func fileEvent(op record.Op) func(interact.Path) record.Event {
 	return func(p interact.Path) record.Event {
 		return record.Event{Type: record.TypeFile, Op: op, Path: p.Path, Reason: "asked for from outside" + asUser(p.User)}
 	}
+}
+
+// attributesEvent is named for the change that matters most, and has the mode in any case.
+func attributesEvent(req interact.AttributesRequest) record.Event {
+	e := fileEvent(record.OpSetxattr)(req.Path)
+	if req.Mode != nil {
+		e.Op, e.Mode = record.OpChmod, fmt.Sprintf("%04o", *req.Mode)
+	}
+	if req.UID != nil || req.GID != nil {
+		e.Op, e.Args = record.OpChown, []int64{-1, -1}
+		for i, id := range []*uint32{req.UID, req.GID} {
+			if id != nil {
+				e.Args[i] = int64(*id)
+			}
+		}
+	}
+	return e
 }
 
 func asUser(user string) string {

@@ -130,7 +130,7 @@ func (s *snapshotter) source(ctx context.Context, req control.SnapshotRequest) (
 
 // savePause saves the files too, since the host may come back with a kernel or a VMM that
 // cannot take the memory.
-func (s *snapshotter) savePause(ctx context.Context, m *instance) error {
+func (s *snapshotter) savePause(ctx context.Context, m *instance, withMemory bool) error {
 	if storage := s.config.Plan.Storage; storage.Quota.Snapshots == 0 || storage.KeptDisk != "" {
 		return errNoSnapshots
 	}
@@ -151,7 +151,7 @@ func (s *snapshotter) savePause(ctx context.Context, m *instance) error {
 	if err := s.saveFiles(ctx, m, draft); err != nil {
 		return err
 	}
-	if vm, ok := m.Machine.(machine.Saver); ok && checkSavable(s.config.Plan, control.SnapshotRequest{}) == nil {
+	if vm, ok := m.Machine.(machine.Saver); ok && withMemory && checkSavable(s.config.Plan, control.SnapshotRequest{}) == nil {
 		if err := s.saveMemory(ctx, vm, draft); err != nil {
 			return err
 		}

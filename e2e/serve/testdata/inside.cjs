@@ -73,7 +73,8 @@ async function content({ files }) {
   assert.equal(await new Response(await files.read("/d/sub/2", { format: "stream" })).text(), "2");
   await assert.rejects(files.read("/missing"), e2b.FileNotFoundError);
   await assert.rejects(files.write("/x", "", { user: "agent" }), /permission denied/);
-  await assert.rejects(files.write("/x", "", { metadata: { a: "b" } }), /does not support metadata/);
+  await files.write("/x", "", { metadata: { a: "b" } });
+  assert.deepEqual((await files.getInfo("/x")).metadata, { a: "b" });
 }
 
 async function directories({ files }) {

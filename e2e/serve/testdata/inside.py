@@ -120,7 +120,17 @@ def content() -> None:
     raises(e2b.FileNotFoundException, "/missing", lambda: files.read("/missing"))
     raises(e2b.InvalidArgumentException, "directory", lambda: files.read("/tmp"))
     raises(refused, "permission denied", lambda: files.write("/x", data, user="agent"))
-    raises(refused, "metadata", lambda: files.write("/x", "", metadata={"a": "b"}))
+
+
+def metadata() -> None:
+    assert files.write("/m/a", "", metadata={"Author": "me", "n": "1"}).metadata == {"author": "me", "n": "1"}
+    assert files.write("/m/a", "x", metadata={"n": "2"}).metadata == {"n": "2"}
+    assert files.rename("/m/a", "/m/b").metadata == {"n": "2"}
+    assert [entry.metadata for entry in files.list("/m")] == [{"n": "2"}]
+    raises(e2b.InvalidArgumentException, "limit of 4096", lambda: files.write("/m/b", "y", metadata={"n": "3" * 5000}))
+    assert files.read("/m/b") == "x"
+    files.write("/m/b", "y")
+    assert files.get_info("/m/b").metadata is None
 
 
 def directories() -> None:
@@ -129,7 +139,7 @@ def directories() -> None:
     commands.run("cd /d; echo 123 >sub/f; chmod 640 sub/f; ln -s sub link")
     assert [entry.name for entry in files.list("/d")] == ["link", "sub"]
     assert files.list("/d", depth=2)[-1].path == "/d/sub/f"
-    assert files.get_info("/d/link").symlink_target == "sub"
+    assert files.get_info("/d/link").symlink_target == "/d/sub"
 
     info = files.rename("/d/sub/f", "/d/g")
     assert (info.type, info.size, info.mode) == (e2b.FileType.FILE, 4, 0o640)
@@ -152,6 +162,9 @@ def watching() -> None:
 
     eventually(has_seen)
     assert seen["create", "new"].type == e2b.FileType.DIR
+    files.write("/w/g", "x")
+    eventually(lambda: has_seen() and ("write", "g") in seen)
+    assert [action for action, name in seen if name == "g"] == ["create", "chmod", "write"]
     watcher.stop()
     raises(e2b.FileNotFoundException, "", lambda: files.watch_dir("/missing"))
 
@@ -168,6 +181,8 @@ def signed_urls() -> None:
     denied = urllib.error.HTTPError
     raises(denied, "401", lambda: fetch(url, b"not for writing"))
     raises(denied, "401", lambda: fetch(url.replace("signed", "other")))
+    expired = raises(denied, "401", lambda: fetch(sandbox.download_url("/home/agent/signed", use_signature_expiration=-9)))
+    assert b"signature is already expired" in expired.read()
 
 
 async def asynchronously() -> None:
@@ -183,6 +198,8 @@ async def asynchronously() -> None:
 
 for part in foreground, background, terminal, content, directories, watching:
     part()
+if current:
+    metadata()
 signed_urls()
 asyncio.run(asynchronously())
 

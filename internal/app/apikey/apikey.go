@@ -26,6 +26,7 @@ const (
 
 	defaultMaxSandboxes = 20
 	defaultMaxSnapshots = 100
+	defaultMaxVolumes   = 10
 	defaultRate         = 500
 )
 
@@ -37,13 +38,20 @@ type Key struct {
 	Namespace    string
 	MaxSandboxes int
 	MaxSnapshots int
+	MaxVolumes   int
+	// PublicPorts permits sandboxes whose ports take requests from anybody.
+	PublicPorts bool
 
-	digest  [sha256.Size]byte // of the secret
-	limiter *rate.Limiter
+	digest                 [sha256.Size]byte // of the secret
+	limiter, publicLimiter *rate.Limiter
 }
 
 // Allow counts a request, and reports whether it is within the key's rate.
 func (k *Key) Allow() bool { return k.limiter.Allow() }
+
+// AllowPublic is Allow for a request to a public port. Those are counted apart, so that
+// strangers cannot use up the key's own rate.
+func (k *Key) AllowPublic() bool { return k.publicLimiter.Allow() }
 
 // Token returns a secret for one purpose, which only this key gives.
 func (k *Key) Token(purpose string) string {
@@ -113,11 +121,12 @@ func parseKey(secret string, settings []string) (*Key, error) {
 	if len(secret) < 16 || len(secret) > 256 || !secretSyntax.MatchString(secret) {
 		return nil, errors.New("a line starts with a secret of 16 to 256 letters, digits and ._~+/-: " + howToMake)
 	}
-	key := &Key{digest: sha256.Sum256([]byte(secret)), MaxSandboxes: defaultMaxSandboxes, MaxSnapshots: defaultMaxSnapshots}
+	key := &Key{digest: sha256.Sum256([]byte(secret)), MaxSandboxes: defaultMaxSandboxes, MaxSnapshots: defaultMaxSnapshots, MaxVolumes: defaultMaxVolumes}
 	key.Name = "key-" + key.Token("name")[:12]
 	perSecond := defaultRate
 	texts := map[string]*string{"name": &key.Name, "namespace": &key.Namespace}
-	numbers := map[string]*int{"max_sandboxes": &key.MaxSandboxes, "max_snapshots": &key.MaxSnapshots, "requests_per_second": &perSecond}
+	numbers := map[string]*int{"max_sandboxes": &key.MaxSandboxes, "max_snapshots": &key.MaxSnapshots, "max_volumes": &key.MaxVolumes, "requests_per_second": &perSecond}
+	switches := map[string]*bool{"public_ports": &key.PublicPorts}
 
 	for i, setting := range settings {
 		name, value, _ := strings.Cut(setting, "=")
@@ -131,13 +140,19 @@ func parseKey(secret string, settings []string) (*Key, error) {
 			*numbers[name] = n
 		case numbers[name] != nil:
 			return nil, fmt.Errorf("%s takes a number from 1 to 1000000", name)
+		case switches[name] != nil && (value == "true" || value == "false"):
+			*switches[name] = value == "true"
+		case switches[name] != nil:
+			return nil, fmt.Errorf("%s takes true or false", name)
 		default:
-			return nil, fmt.Errorf("setting %d is repeated, or is not one of name=, namespace=, max_sandboxes=, max_snapshots= and requests_per_second=", i+1)
+			return nil, fmt.Errorf("setting %d is repeated, or is not one of name=, namespace=, max_sandboxes=, max_snapshots=, max_volumes=, requests_per_second= and public_ports=", i+1)
 		}
 		delete(texts, name)
 		delete(numbers, name)
+		delete(switches, name)
 	}
 	key.limiter = rate.NewLimiter(rate.Limit(perSecond), 2*perSecond)
+	key.publicLimiter = rate.NewLimiter(rate.Limit(perSecond), 2*perSecond)
 	return key, nil
 }
 

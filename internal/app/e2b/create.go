@@ -23,10 +23,13 @@ type createRequest struct {
 	Metadata   map[string]string `json:"metadata"`
 	EnvVars    map[string]string `json:"envVars"`
 	AutoPause  bool              `json:"autoPause"`
+	Volumes    []volumeMount     `json:"volumeMounts"`
 	restrictions
 
-	// Access is always secured, a pause always keeps memory, and a request always resumes.
-	Secure          bool  `json:"secure"`
+	// Access is always secured, and it is the SDK that starts MCP servers, with a command.
+	Secure bool `json:"secure"`
+	MCP    any  `json:"mcp"`
+
 	AutoPauseMemory *bool `json:"autoPauseMemory"`
 	AutoResume      struct {
 		Enabled bool `json:"enabled"`
@@ -38,15 +41,22 @@ func (s *Server) create(c *call) error {
 	if err := decode(c.body, &req); err != nil {
 		return err
 	}
-	if isFalse(req.AutoPauseMemory) {
-		return errKeepsMemory
-	}
 	if err := policy.CheckEnv(req.EnvVars); err != nil {
 		return err
 	}
 	opts := options{
 		Template: cmp.Or(req.TemplateID, BaseTemplate), Restrictions: req.restrictions, Metadata: req.Metadata, Env: req.EnvVars,
 		AutoPause: req.AutoPause, IdempotencyKey: c.Header.Get("Idempotency-Key"), RequestDigest: digest(c.body),
+		DropMemory: isFalse(req.AutoPauseMemory), AutoResume: req.AutoResume.Enabled,
+	}
+	if err := opts.choosePorts(c.key); err != nil {
+		return err
+	}
+	if err := s.chooseVolumes(c.Context(), c.key, req.Volumes, &opts); err != nil {
+		return err
+	}
+	if err := s.checkSecretsExist(c.Context(), c.key, req.Network.Rules); err != nil {
+		return err
 	}
 	if plan.Size(len(opts.encode())) > maxOptions {
 		return invalid("metadata and envVars together take more than the limit of %s: pass large input in a file", maxOptions)
@@ -98,6 +108,9 @@ func (s *Server) takeOrStart(ctx context.Context, key *apikey.Key, spec client.S
 	pool := s.pools[s.poolID(spec.Request)]
 	if err := s.checkPolicy(ctx, pool); err != nil {
 		return nil, err
+	}
+	if len(opts.Restrictions.Network.Rules) > 0 { // a spare is not the key's until it is too late to refuse them
+		return s.startOwned(ctx, key, spec, opts, timeout)
 	}
 	for ctx.Err() == nil {
 		handle := pool.take(func(s spare) bool { return !timeout.exceeds(time.Until(s.deadline)) })

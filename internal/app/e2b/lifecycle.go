@@ -9,6 +9,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -53,6 +54,7 @@ type detail struct {
 	DiskSizeMB plan.Size         `json:"diskSizeMB"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
 	Internet   *bool             `json:"allowInternetAccess,omitempty"`
+	Volumes    []volumeMount     `json:"volumeMounts,omitempty"`
 	Lifecycle  lifecycle         `json:"lifecycle"`
 	// The SDKs need these two. They are null, since a paused sandbox is kept until it is killed.
 	PausedRetention *int       `json:"pausedRetentionSeconds"`
@@ -77,7 +79,7 @@ func (s *Server) detailOf(box *sandbox, limits plan.Limits, status control.Statu
 	out := detail{
 		identity: s.identity(box), State: control.Running, StartedAt: box.AssignedAt, EndAt: endAt,
 		CPUCount: cpuCount(limits), MemoryMB: limits.Memory / plan.MiB, DiskSizeMB: limits.Disk / plan.MiB,
-		Metadata: box.Metadata, Internet: box.Restrictions.Internet, Lifecycle: lifecycle{true, "kill"},
+		Metadata: box.Metadata, Volumes: box.Volumes, Internet: box.Restrictions.Internet, Lifecycle: lifecycle{true, "kill"},
 	}
 	if box.AutoPause {
 		out.Lifecycle.OnTimeout = "pause"
@@ -164,7 +166,9 @@ func setExpiry(ctx context.Context, box *sandbox, timeout seconds, extend bool) 
 }
 
 func amendExpiry(ctx context.Context, box *sandbox, timeout seconds, extend bool) error {
-	_, err := box.Amend(ctx, control.Amendment{Expiry: &control.Expiry{After: timeout.duration(), Pause: box.AutoPause, Extend: extend}})
+	expiry := box.expiry(timeout)
+	expiry.Extend = extend
+	_, err := box.Amend(ctx, control.Amendment{Expiry: expiry})
 	return err
 }
 
@@ -216,10 +220,16 @@ func (s *Server) connect(c *call) error {
 
 func (s *Server) connectLive(c *call, box *sandbox, timeout seconds, withMemory bool) error {
 	if !withMemory {
-		if _, err := box.Describe(c.Context()); err != nil {
-			return err // and if it has ended, its snapshot can do without
+		d, err := box.Describe(c.Context())
+		if err != nil {
+			return err
 		}
-		return errKeepsMemory
+		if d.Status == control.Paused {
+			if err := s.saveAndEnd(c.Context(), c.key, box); err != nil {
+				return err
+			}
+			return client.ErrEnded // so the request goes to its snapshot
+		}
 	}
 	before, err := setExpiry(c.Context(), box, timeout, true)
 	if err != nil {
@@ -245,18 +255,17 @@ func (s *Server) pause(c *call) error {
 		return err
 	}
 	return s.use(c.Context(), c.key, c.PathValue("id"), func(box *sandbox) error {
-		if isFalse(req.Memory) {
-			return errKeepsMemory
-		}
 		before, err := box.Describe(c.Context())
-		if err == nil && before.Status != control.Paused {
-			_, err = box.Amend(c.Context(), control.Amendment{DeferExpiryWhilePaused: true})
-		}
 		if err != nil {
 			return err
 		}
 		// One that is paused for being idle has yet to be saved, and to have its clock stopped.
-		if err := box.Pause(c.Context(), true); err != nil {
+		if isFalse(req.Memory) && before.Status != control.Paused {
+			err = s.saveAndEnd(c.Context(), c.key, box)
+		} else {
+			err = pauseToDisk(c.Context(), box, before)
+		}
+		if err != nil {
 			return err
 		}
 		if before.Status == control.Paused {
@@ -264,4 +273,13 @@ func (s *Server) pause(c *call) error {
 		}
 		return c.reply(http.StatusNoContent, nil)
 	}, func(*savedSandbox) error { return errPausedAlready })
+}
+
+func pauseToDisk(ctx context.Context, box *sandbox, before control.Description) error {
+	if before.Status != control.Paused {
+		if _, err := box.Amend(ctx, control.Amendment{DeferExpiryWhilePaused: true}); err != nil {
+			return err
+		}
+	}
+	return box.Pause(ctx, true)
 }

@@ -89,7 +89,7 @@ func filterOf(query url.Values) (func(*sandbox) bool, error) {
 				return false
 			}
 		}
-		return box.AssignedAt.After(after) && (template == "" || template == box.Template)
+		return !box.AssignedAt.Before(after) && (template == "" || template == box.Template)
 	}, nil
 }
 

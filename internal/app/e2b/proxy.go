@@ -4,19 +4,15 @@ import (
 	"cmp"
 	"context"
 	"crypto/hmac"
-	"errors"
-	"log/slog"
-	"net"
 	"net/http"
-	"net/http/httputil"
 	"regexp"
 	"strconv"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd"
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // The headers of requests that are for a sandbox, and not about one.
@@ -63,15 +59,16 @@ func (s *Server) forward(w http.ResponseWriter, r *http.Request, to target) erro
 	if err != nil || port == 0 {
 		return invalid("%s takes a number from 1 to 65535", headerPort)
 	}
-	key, id, err := s.authenticate(r, to.id, port == envd.Port)
+	key, id, err := s.admit(r, to.id, uint16(port))
 	if err != nil {
 		return err
 	}
-	if !key.Allow() {
-		return errTooFast
-	}
 	if port == envd.Port && r.Method == http.MethodGet && r.URL.Path == "/health" {
-		return s.health(w, r, key, id)
+		if err := s.checkRunning(r.Context(), key, id); err != nil {
+			return err
+		}
+		w.WriteHeader(http.StatusNoContent)
+		return nil
 	}
 	var (
 		box   *sandbox
@@ -88,21 +85,37 @@ func (s *Server) forward(w http.ResponseWriter, r *http.Request, to target) erro
 	if port == envd.Port {
 		envd.Handler{Guest: guest, Env: box.Env}.ServeHTTP(w, r)
 	} else {
-		s.portProxy(guest, uint16(port)).ServeHTTP(w, r)
+		s.portProxy(box, guest, uint16(port)).ServeHTTP(w, r)
 	}
 	return nil
 }
 
-// health answers for envd. It wakes no sandbox, since one that is awake ends when its time is up.
-func (s *Server) health(w http.ResponseWriter, r *http.Request, key *apikey.Key, id string) error {
-	err := s.use(r.Context(), key, id, func(box *sandbox) error {
-		_, err := box.Describe(r.Context())
+var errPaused = errorf(http.StatusBadGateway, "the sandbox is paused: connect to it to resume it")
+
+// checkRunning wakes no sandbox, since one that is awake ends when its time is up.
+func (s *Server) checkRunning(ctx context.Context, key *apikey.Key, id string) error {
+	return s.use(ctx, key, id, func(box *sandbox) error {
+		d, err := box.Describe(ctx)
+		if err == nil && d.Status != control.Running {
+			return errPaused
+		}
 		return err
-	}, func(*savedSandbox) error { return nil })
-	if err == nil {
-		w.WriteHeader(http.StatusNoContent)
+	}, func(*savedSandbox) error { return errPaused })
+}
+
+// admit returns the key and the ID of the sandbox that a request may reach, and counts the request.
+func (s *Server) admit(r *http.Request, id string, port uint16) (*apikey.Key, string, error) {
+	key, found, err := s.authenticate(r, id, port == envd.Port)
+	if err != nil {
+		if owner, box := s.findPublic(id, port); box != nil {
+			return owner, id, s.admitPublic(r.Context(), owner, box)
+		}
+		return nil, "", err
 	}
-	return err
+	if !key.Allow() {
+		return nil, "", errTooFast
+	}
+	return key, found, nil
 }
 
 // authenticate finds the key that a request's token or signature comes from, and the
@@ -137,43 +150,11 @@ func (s *Server) authenticate(r *http.Request, id string, forEnvd bool) (*apikey
 			}
 		}
 	}
+	if forEnvd && envd.HasExpired(r) {
+		return nil, "", errorf(http.StatusUnauthorized, "signature is already expired") // in E2B's words
+	}
 	if forEnvd {
 		return nil, "", errorf(http.StatusUnauthorized, "this needs the sandbox's access token in %s, or for a file a signature that has not expired", headerAccessToken)
 	}
-	return nil, "", errorf(http.StatusUnauthorized, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
-}
-
-// portProxy serves one request, or WebSocket, from a port in a sandbox.
-func (s *Server) portProxy(guest interact.Client, port uint16) http.Handler {
-	return &httputil.ReverseProxy{
-		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.Scheme, r.Out.URL.Host = "http", "sandbox"
-			r.Out.URL.RawQuery = r.In.URL.RawQuery
-			for _, secret := range []string{headerAccessToken, headerTrafficToken} {
-				r.Out.Header.Del(secret)
-			}
-			if _, ours := s.Keys.Find(r.Out.Header.Get("X-API-Key")); ours {
-				r.Out.Header.Del("X-API-Key")
-			}
-		},
-		Transport: &http.Transport{
-			DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-				conn, err := guest.Dial(ctx, port)
-				if err != nil {
-					return nil, err
-				}
-				return conn, nil
-			},
-			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: 64 << 10,
-		},
-		FlushInterval: -1,
-		ErrorLog:      slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
-		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			message := "the sandbox's port gave no answer: " + err.Error()
-			if errors.Is(err, wire.NotListening) {
-				message = "the sandbox is running, but its port is not open: nothing listens on " + strconv.Itoa(int(port))
-			}
-			envd.WriteError(w, r, http.StatusBadGateway, message)
-		},
-	}
+	return nil, "", errorf(http.StatusForbidden, "this needs the sandbox's traffic access token in %s", headerTrafficToken)
 }

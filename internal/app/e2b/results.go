@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -110,33 +111,40 @@ func (s *Server) record(c *call) error {
 	return s.recordFile(c, cmp.Or(c.PathValue("file"), record.ResultFile))
 }
 
-// recordFile answers with a file of a sandbox's record. Once that has ended, its
-// result says whose it was.
-func (s *Server) recordFile(c *call, name string) error {
+// findRecord returns the record of a call's sandbox, and its result if it has ended. That
+// then says whose it was.
+func (s *Server) findRecord(c *call) (*client.Record, *record.Result, error) {
 	box, _, err := s.Client.Named(c.Context(), c.key.Namespace, c.PathValue("id"))
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
 	if box.Labels[labelPool] == "" {
-		return errNotFound
+		return nil, nil, errNotFound
 	}
 	files, err := box.Record(c.Context())
 	if err != nil {
-		return errNotFound
+		return nil, nil, errNotFound
 	}
 	result, err := files.Result()
+	if errors.Is(err, fs.ErrNotExist) {
+		_, err = s.find(c.Context(), c.key, box.Name)
+		return files, nil, err
+	}
+	if err == nil && result.Labels[labelOwner] != c.key.Name {
+		err = errNotFound
+	}
+	return files, &result, err
+}
+
+// recordFile answers with a file of a sandbox's record.
+func (s *Server) recordFile(c *call, name string) error {
+	files, result, err := s.findRecord(c)
 	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		if _, err := s.find(c.Context(), c.key, box.Name); err != nil {
-			return err
-		}
-		if name != record.AuditFile {
-			return errorf(http.StatusConflict, "until the sandbox ends, its record has only %s", record.AuditFile)
-		}
 	case err != nil:
 		return err
-	case result.Labels[labelOwner] != c.key.Name:
-		return errNotFound
+	case name == record.AuditFile:
+	case result == nil:
+		return errorf(http.StatusConflict, "until the sandbox ends, its record has only %s", record.AuditFile)
 	case !slices.Contains(record.Parts(), name) && !slices.ContainsFunc(result.Files(), func(f summary.File) bool { return f.Path == name }):
 		return errorf(http.StatusNotFound, "the record has no file %.200q", name)
 	}

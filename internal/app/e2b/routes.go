@@ -45,11 +45,22 @@ func (s *Server) routes() *http.ServeMux {
 		"POST /sandboxes/{id}/timeout":         s.setTimeout,
 		"POST /sandboxes/{id}/pause":           s.pause,
 		"GET /sandboxes/{id}/metrics":          s.metrics,
+		"GET /sandboxes/{id}/logs":             s.logs,
+		"GET /v2/sandboxes/{id}/logs":          s.logsV2,
 		"POST /sandboxes/{id}/fork":            s.withSandbox(s.fork),
 		"POST /sandboxes/{id}/snapshots":       s.withSandbox(s.snapshot),
 		"GET /snapshots":                       s.listSnapshots,
 		"DELETE /templates/{id}":               s.deleteSnapshot,
 		"GET /templates/aliases/{name}":        s.findTemplate,
+		"POST /volumes":                        s.createVolume,
+		"GET /volumes":                         s.listVolumes,
+		"GET /volumes/{id}":                    s.getVolume,
+		"DELETE /volumes/{id}":                 s.deleteVolume,
+		"POST /secrets":                        s.createSecret,
+		"GET /secrets":                         s.listSecrets,
+		"GET /secrets/{id}":                    s.getSecret,
+		"POST /secrets/{id}":                   s.updateSecret,
+		"DELETE /secrets/{id}":                 s.deleteSecret,
 		"GET /sandboxes/{id}/patch":            s.patch,
 		"POST /sandboxes/{id}/verify":          s.withSandbox(s.verify),
 		"GET /sandboxes/{id}/record":           s.record,
@@ -58,8 +69,6 @@ func (s *Server) routes() *http.ServeMux {
 		"PUT /sandboxes/{id}/network":          unsupported("a sandbox's network is fixed when it is created"),
 		"PUT /sandboxes/{id}/paused-retention": unsupported("a paused sandbox is kept until it is killed"),
 		"POST /v3/templates":                   unsupported("build an image with your usual tools, and give its reference as the template"),
-		"/secrets":                             unsupported("the operator gives templates their credentials"),
-		"/volumes":                             unsupported("the operator gives templates their volumes"),
 		"/":                                    unsupported("Paddock's manual lists the routes that are"),
 	} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
@@ -73,6 +82,7 @@ func (s *Server) routes() *http.ServeMux {
 			}
 		})
 	}
+	s.routeVolumeContent(mux)
 	return mux
 }
 
@@ -149,16 +159,16 @@ func invalid(format string, args ...any) error { return errorf(http.StatusBadReq
 
 var (
 	// errNotFound is also what a key is told of another's sandbox. The SDKs know these words.
-	errNotFound    = errorf(http.StatusNotFound, "the sandbox was not found: it has ended, or this key never had it")
-	errNoSnapshot  = errorf(http.StatusNotFound, "this key has no such snapshot")
-	errTooFast     = errorf(http.StatusTooManyRequests, "this key has made more requests than its requests_per_second permits")
-	errKeepsMemory = invalid("dropping a paused sandbox's memory is not supported: take a snapshot without memory, and create a sandbox from that")
+	errNotFound   = errorf(http.StatusNotFound, "the sandbox was not found: it has ended, or this key never had it")
+	errNoSnapshot = errorf(http.StatusNotFound, "this key has no such snapshot")
+	errTooFast    = errorf(http.StatusTooManyRequests, "this key has made more requests than its requests_per_second permits")
 )
 
 // statuses has the status for each code. Any other error is the server's own failure.
 var statuses = map[wire.Code]int{
 	wire.Invalid:     http.StatusBadRequest,
 	wire.Denied:      http.StatusBadRequest,
+	wire.Permission:  http.StatusForbidden,
 	wire.NotFound:    http.StatusNotFound,
 	wire.Conflict:    http.StatusConflict,
 	wire.Exists:      http.StatusConflict,

@@ -34,6 +34,14 @@ type options struct {
 	Metadata     map[string]string `json:"metadata,omitempty"`
 	Env          map[string]string `json:"env,omitempty"`
 	AutoPause    bool              `json:"auto_pause,omitempty"`
+	// DropMemory is for the pause that AutoPause makes.
+	DropMemory bool `json:"drop_memory,omitempty"`
+	// PublicPorts take requests with no token, which wake the sandbox only with AutoResume.
+	PublicPorts bool `json:"public_ports,omitempty"`
+	AutoResume  bool `json:"auto_resume,omitempty"`
+	// Volumes are besides the template's, and VolumeNode has them.
+	Volumes    []volumeMount `json:"volumes,omitempty"`
+	VolumeNode string        `json:"volume_node,omitempty"`
 	// AssignedAt is the sandbox's start as its owner sees it. A spare started earlier.
 	AssignedAt     time.Time `json:"since"`
 	IdempotencyKey string    `json:"repeat,omitempty"`
@@ -43,6 +51,11 @@ type options struct {
 func (o options) encode() string {
 	encoded, _ := json.Marshal(o) // nothing in them can fail
 	return string(encoded)
+}
+
+// expiry is what ends or pauses a sandbox with these options.
+func (o options) expiry(timeout seconds) *control.Expiry {
+	return &control.Expiry{After: timeout.duration(), Pause: o.AutoPause, DropMemory: o.DropMemory}
 }
 
 // A sandbox is one that belongs to a key. Its ID in E2B's API is its Name. It never changes.

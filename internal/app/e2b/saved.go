@@ -45,6 +45,19 @@ func (x *index) endedLocked(key *apikey.Key) []*savedSandbox {
 	})
 }
 
+// known returns a key's sandbox, whether it has a supervisor or is only saved, or nil.
+func (x *index) known(key *apikey.Key, id string) *sandbox {
+	if box := x.get(key.Namespace, id); box != nil && box.belongsTo(key) {
+		return box
+	}
+	for _, saved := range x.ended(key) {
+		if saved.Name == id {
+			return saved.sandbox
+		}
+	}
+	return nil
+}
+
 func (x *index) setSaved(namespace string, saved []*savedSandbox) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
@@ -210,6 +223,25 @@ func (s *Server) specToRevive(key *apikey.Key, saved *savedSandbox, withMemory b
 	}
 	limits.Timeout, spec.Spec.Limits = plan.FormatDuration(saved.stored.Limits.Timeout.Truncate(time.Millisecond)), &limits
 	return spec, nil
+}
+
+// saveAndEnd leaves only a sandbox's snapshot, which has no memory unless it was saved already.
+func (s *Server) saveAndEnd(ctx context.Context, key *apikey.Key, box *sandbox) error {
+	if err := box.SaveAndEnd(ctx); err != nil {
+		return err
+	}
+	saved, err := s.findSaved(ctx, key, box.Name)
+	if isGone(err) {
+		return nil // another request has resumed or killed it already
+	}
+	if err != nil {
+		return err
+	}
+	successor, err := s.awaitEnd(ctx, key, saved)
+	if err == nil && successor == nil {
+		s.index.remove(box)
+	}
+	return err
 }
 
 // awaitEnd waits until no sandbox has the ID of a saved one, whose own may be just ending. If

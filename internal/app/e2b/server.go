@@ -15,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sync/singleflight"
 	"golang.org/x/time/rate"
 
@@ -66,6 +67,9 @@ type account struct {
 
 	mu     sync.Mutex
 	saving int // how many snapshots
+
+	// volumes is held while a sandbox of the server's own has one of the key's volumes.
+	volumes *semaphore.Weighted
 }
 
 // New returns a server that knows the sandboxes that earlier ones have left.
@@ -82,7 +86,7 @@ func New(ctx context.Context, config Config) (*Server, error) {
 		maxStarts = policy.MaxWarm // this is a cluster, whose client has a limit of its own
 	}
 	for _, key := range s.Keys {
-		s.accounts[key.Name] = &account{key: key, starts: make(chan struct{}, maxStarts)}
+		s.accounts[key.Name] = &account{key: key, starts: make(chan struct{}, maxStarts), volumes: semaphore.NewWeighted(1)}
 	}
 	s.api = s.routes()
 	for _, namespace := range s.namespaces() {

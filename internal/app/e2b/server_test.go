@@ -191,7 +191,6 @@ func TestPauseAndResume(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		s := newServer(t, node, 0)
 		path := " /sandboxes/" + s.newSandbox(alice, `{"autoPause": true}`)
-		s.send(alice, "POST"+path+"/pause", `{"memory": false}`).want(http.StatusBadRequest, "not supported")
 		s.send(alice, "POST"+path+"/pause", "").want(http.StatusNoContent, "")
 		s.send(alice, "GET"+path, "").want(http.StatusOK, `"state":"paused"`)
 		s.send(alice, "POST"+path+"/pause", "").want(http.StatusConflict, "paused already")

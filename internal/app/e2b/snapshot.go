@@ -241,7 +241,7 @@ func (s *Server) fork(c *call, parent *sandbox) error {
 		return invalid("count takes a number from 1 to %d", maxForks)
 	}
 	ctx, opts := c.Context(), parent.options
-	opts.IdempotencyKey = ""
+	opts.IdempotencyKey, opts.Volumes = "", nil
 	spec, err := s.specFor(c.key, opts)
 	if err != nil {
 		return err

@@ -24,6 +24,11 @@ func (s *Server) startOwned(ctx context.Context, key *apikey.Key, spec client.Sp
 		if timeout.exceeds(d.Plan.Limits.Timeout) {
 			return errTooLong(d.Plan.Limits.Timeout)
 		}
+		if rules := opts.Restrictions.Network.Rules; len(rules) > 0 {
+			if err := s.setHeaders(ctx, key, handle, rules); err != nil {
+				return err
+			}
+		}
 		box, err = assign(ctx, handle, key, opts, timeout, false)
 		return err
 	})
@@ -89,7 +94,7 @@ func assign(ctx context.Context, handle *client.Sandbox, key *apikey.Key, opts o
 	_, err := handle.Amend(ctx, control.Amendment{
 		If: unowned, IfPolicyCurrent: isSpare, ReplaceSaved: isRevival,
 		Labels: map[string]string{labelOwner: key.Name, labelTemplate: opts.Template, labelOptions: opts.encode()},
-		Expiry: &control.Expiry{After: timeout.duration(), Pause: opts.AutoPause},
+		Expiry: opts.expiry(timeout),
 	})
 	if err != nil {
 		return nil, fmt.Errorf("assign the sandbox: %w", err)

@@ -26,9 +26,11 @@ type restrictions struct {
 }
 
 type network struct {
-	AllowOut []string `json:"allowOut,omitempty"`
-	DenyOut  []string `json:"denyOut,omitempty"`
-	Public   bool     `json:"allowPublicTraffic,omitempty"`
+	AllowOut []string     `json:"allowOut,omitempty"`
+	DenyOut  []string     `json:"denyOut,omitempty"`
+	Public   *bool        `json:"allowPublicTraffic,omitempty"`
+	Rules    networkRules `json:"rules,omitempty"`
+	MaskHost string       `json:"maskRequestHost,omitempty"`
 }
 
 func (n *network) UnmarshalJSON(data []byte) error {
@@ -58,6 +60,12 @@ func (s *Server) specFor(key *apikey.Key, opts options) (spec client.Spec, err e
 	}
 	if isSnapshot {
 		spec.Node, spec.Spec = snap.node, fromSnapshot(spec.Spec, snap.storeName())
+	}
+	if err := opts.addVolumes(&spec); err != nil {
+		return spec, err
+	}
+	if err := opts.Restrictions.Network.Rules.checkHosts(spec.Spec); err != nil {
+		return spec, err
 	}
 	spec.Namespace, spec.Spec = key.Namespace, spec.Spec.WithVolumesOf(key.Name)
 	return spec, opts.Restrictions.apply(&spec.Request)
@@ -97,9 +105,6 @@ func (s *Server) findTemplate(c *call) error {
 func isEverything(entry string) bool { return entry == "0.0.0.0/0" || entry == "::/0" }
 
 func (only restrictions) apply(r *policy.Request) (err error) {
-	if only.Network.Public {
-		return invalid("allowPublicTraffic is not supported: a request to a port always needs the sandbox's traffic access token")
-	}
 	if only.CPUs != 0 {
 		most := cmp.Or(r.CPUs, client.DefaultCPUs)
 		r.CPUs = float64(only.CPUs)

@@ -74,6 +74,8 @@ func (s RecordServer) Serve(ctx context.Context, from io.Reader, to io.Writer, d
 	records.ListHolds.Handle(mux, s.listHolds)
 	records.ListSaved.Handle(mux, s.listSaved)
 	records.RemoveSaved.Handle(mux, s.removeSaved)
+	records.ListVolumes.Handle(mux, s.listVolumes)
+	records.RemoveVolume.Handle(mux, s.removeVolume)
 	ServeStream(ctx, mux, from, to, done)
 }
 

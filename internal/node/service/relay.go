@@ -47,6 +47,7 @@ func (s *Service) relayOperations(box *sandbox.Sandbox, supervisor *wire.Client)
 	control.Exec.Forward(mux, supervisor, mayExec)
 	control.Denials.Forward(mux, supervisor, mayExec)
 	control.Pause.Forward(mux, supervisor, mayControl)
+	control.SaveAndEnd.Forward(mux, supervisor, mayControl)
 	control.Resume.Forward(mux, supervisor, mayControl)
 	control.Reset.Forward(mux, supervisor, mayControl)
 	control.Snapshot.Forward(mux, supervisor, mayExec) // whoever starts from it reads its files
@@ -55,6 +56,7 @@ func (s *Service) relayOperations(box *sandbox.Sandbox, supervisor *wire.Client)
 	control.Verify.Op().Forward(mux, supervisor, mayExec)
 	control.HostRequests.Forward(mux, supervisor, mayControl)
 	control.SetNetwork.Forward(mux, supervisor, mayControl)
+	control.SetHeaders.Forward(mux, supervisor, mayExec) // since a command could send them
 	s.handleOrders(mux, supervisor)
 	return mux
 }

@@ -68,6 +68,8 @@ type Expiry struct {
 	After time.Duration `json:"after_ns"`
 	// Pause pauses the sandbox instead, to disk if it can.
 	Pause bool `json:"pause,omitempty"`
+	// DropMemory makes that pause a [SaveAndEnd].
+	DropMemory bool `json:"drop_memory,omitempty"`
 	// Extend keeps an expiry that is later.
 	Extend bool `json:"extend,omitempty"`
 }

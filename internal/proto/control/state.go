@@ -12,6 +12,9 @@ const (
 	// Pause stops the workload and its clock until Resume, or until an operation needs the guest.
 	Pause  wire.Op[PauseRequest, wire.None] = "pause"
 	Resume wire.Op[wire.None, wire.None]    = "resume"
+	// SaveAndEnd pauses the sandbox to disk without its memory, unless it is saved already, and
+	// ends it. Only a [SavedSandbox] is then left.
+	SaveAndEnd wire.Op[wire.None, wire.None] = "save-and-end"
 	// Reset returns the sandbox to what it started from, and starts its command again.
 	Reset wire.Op[wire.None, wire.None] = "reset"
 	// Snapshot saves the sandbox in its node's store, and lets it go on.

@@ -2,6 +2,7 @@ package interact
 
 import (
 	"context"
+	"errors"
 	"io"
 	"io/fs"
 	"time"
@@ -14,9 +15,14 @@ const (
 	MaxEntries = 50_000
 	// MaxWatchers is the most watchers that a sandbox has at once.
 	MaxWatchers = 16
+	// MetadataPrefix begins the names of the extended attributes that are a file's metadata.
+	MetadataPrefix = "user.e2b."
+	// MaxMetadata bounds the names and values of those attributes together.
+	MaxMetadata = 4096
 
-	maxListing = 32 << 20 // bytes of names
-	maxPath    = 4095     // as in Linux
+	maxListing     = 32 << 20 // bytes of names
+	maxPath        = 4095     // as in Linux
+	maxMetadataKey = 255 - len(MetadataPrefix)
 )
 
 // A Path names a file, and who asks for it.
@@ -50,7 +56,61 @@ type FileInfo struct {
 	// Owner and Group are numbers if the image has no names for them.
 	Owner string `json:"owner"`
 	Group string `json:"group"`
+
+	// An agent of the first release gives none of these.
+	UID      uint32    `json:"uid,omitempty"`
+	GID      uint32    `json:"gid,omitempty"`
+	Accessed time.Time `json:"accessed,omitzero"`
+	Changed  time.Time `json:"changed,omitzero"`
+	Metadata Metadata  `json:"metadata,omitempty"`
 }
+
+// TextSize is the length of the parts of a description that have no fixed one.
+func (f FileInfo) TextSize() int {
+	return len(f.Path) + len(f.Target) + len(f.Owner) + len(f.Group) + f.Metadata.Size()
+}
+
+// Metadata are the extended attributes of a file that begin with [MetadataPrefix], without that.
+type Metadata map[string]string
+
+// Size is what counts towards [MaxMetadata].
+func (m Metadata) Size() (size int) {
+	for key, value := range m {
+		size += len(MetadataPrefix) + len(key) + len(value)
+	}
+	return size
+}
+
+// Check refuses metadata that no file can have.
+func (m Metadata) Check() error {
+	for key := range m {
+		if key == "" || len(key) > maxMetadataKey {
+			return wire.Invalid.Errorf("a key of a file's metadata takes 1 to %d bytes", maxMetadataKey)
+		}
+	}
+	if m.Size() > MaxMetadata {
+		return wire.Invalid.Errorf("the file's metadata takes %d bytes, more than the limit of %d", m.Size(), MaxMetadata)
+	}
+	return nil
+}
+
+// Attributes are changes to a file. What is nil stays as it is.
+type Attributes struct {
+	UID *uint32 `json:"uid,omitempty"`
+	GID *uint32 `json:"gid,omitempty"`
+	// Mode is as chmod(2) takes it.
+	Mode *uint32 `json:"mode,omitempty"`
+	// Metadata replaces all that the file has.
+	Metadata Metadata `json:"metadata,omitzero"`
+}
+
+// An AttributesRequest changes a file's attributes.
+type AttributesRequest struct {
+	Path
+	Attributes
+}
+
+func (r AttributesRequest) check() error { return errors.Join(r.Path.check(), r.Metadata.Check()) }
 
 // IsDir reports whether the file is a directory, or a link to one.
 func (f FileInfo) IsDir() bool { return f.Mode.IsDir() || f.TargetMode != nil && f.TargetMode.IsDir() }
@@ -95,6 +155,11 @@ func (c Client) Move(ctx context.Context, p Path, to string) (FileInfo, error) {
 	return call(ctx, c, Move, MoveRequest{p, to})
 }
 
+// SetAttributes changes a file's owner, mode or metadata.
+func (c Client) SetAttributes(ctx context.Context, p Path, a Attributes) (FileInfo, error) {
+	return call(ctx, c, SetAttributes, AttributesRequest{p, a})
+}
+
 // Remove removes a file, or a directory with all that is in it, if it exists.
 func (c Client) Remove(ctx context.Context, p Path) error {
 	_, err := call(ctx, c, Remove, p)
@@ -117,7 +182,7 @@ func (c Client) List(ctx context.Context, p Path, depth int) ([]FileInfo, error)
 			return all, nil
 		}
 		for _, f := range some {
-			size += len(f.Path) + len(f.Target) + len(f.Owner) + len(f.Group)
+			size += f.TextSize()
 		}
 		all = append(all, some...)
 	}

@@ -41,6 +41,8 @@ const (
 	Mkdir  wire.Op[Path, FileInfo]        = "file.mkdir"
 	Move   wire.Op[MoveRequest, FileInfo] = "file.move"
 	Remove wire.Op[Path, wire.None]       = "file.remove"
+	// SetAttributes follows a symbolic link.
+	SetAttributes wire.Op[AttributesRequest, FileInfo] = "file.set-attributes"
 	// List is followed by slices of FileInfo, of which the last is empty.
 	List wire.Op[ListRequest, wire.None] = "file.list"
 	// Read is followed by the content in Stdout frames, and Pack by a tar archive.
@@ -67,7 +69,7 @@ func Forward(m wire.Mux, to *wire.Client, permit func() error) {
 		Forward(wire.Mux, *wire.Client, func() error)
 	}{
 		Start, Attach, Processes, Input, Signal, Resize,
-		Stat, Mkdir, Move, Remove, List, Read, Pack, Write, Unpack, Watch, Changes, Unwatch, Dial,
+		Stat, Mkdir, Move, Remove, SetAttributes, List, Read, Pack, Write, Unpack, Watch, Changes, Unwatch, Dial,
 	} {
 		op.Forward(m, to, permit)
 	}

@@ -45,6 +45,14 @@ const (
 	RemoveSaved wire.Op[SavedRef, wire.None] = "remove-saved"
 )
 
+// The operations on the node's named volumes that belong to API keys.
+const (
+	// ListVolumes takes a namespace, and answers with a JSON array of [control.Volume].
+	ListVolumes wire.Download[string, wire.None] = "list-volumes"
+	// RemoveVolume deletes one that is not in use.
+	RemoveVolume wire.Op[control.Volume, wire.None] = "remove-volume"
+)
+
 // A SavedRef names the snapshot of a saved sandbox.
 type SavedRef struct {
 	Namespace string `json:"namespace"`

@@ -58,6 +58,8 @@ type handlerConfig struct {
 	Secret func(ctx context.Context, credential string) (string, error)
 	// Reject is told of a secret to which a host has answered 401, if that is an exchanged token.
 	Reject func(ctx context.Context, credential, secret string)
+	// Headers are for hosts that have no credential. It may be nil.
+	Headers *HeaderRules
 	// Budgets limit the use of the credentials.
 	Budgets *budgets
 	// Approvals holds the requests that need approval, which name Task as their sender.

@@ -117,7 +117,7 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 		}
 	}
 	if !bound {
-		return decision, nil
+		return c.addOwnersHeaders(), nil
 	}
 	if c.TLS && credential.PresentsCertificate() {
 		c.event.Credential = credential.Name

@@ -70,6 +70,8 @@ type ServiceConfig struct {
 type Service struct {
 	// Approvals holds the requests that wait for a decision.
 	Approvals approval.Queue
+	// Headers are those that the sandbox's owner adds to its requests.
+	Headers HeaderRules
 
 	// HostRequests holds the workload's requests for hosts.
 	HostRequests *HostRequests
@@ -166,7 +168,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 		Plan: c.Plan, Access: s.access, HostRequests: s.HostRequests, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
 		Grow:   func(extra plan.Size) error { return c.Sandbox.RaiseMemory(int64(c.Plan.Limits.Memory + extra)) },
 		Permit: s.firewall.permit, Secret: s.secret, Reject: s.broker.Reject, Budgets: s.budgets, Approvals: &s.Approvals, Task: s.reporter.taskName(),
-		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState,
+		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState, Headers: &s.Headers,
 	})
 	if err != nil {
 		return fmt.Errorf("start the gateway: %w", err)

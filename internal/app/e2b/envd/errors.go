@@ -48,7 +48,7 @@ func codeOf(status int) connect.Code { return cmp.Or(connectCodes[status], conne
 func explain(err error) (int, error) {
 	code := wire.CodeOf(err)
 	if code == wire.Ended || code == "" && !wire.IsRemote(err) {
-		return http.StatusBadGateway, fmt.Errorf("the connection to the sandbox was lost: %w", err)
+		return http.StatusBadGateway, fmt.Errorf("the sandbox was killed or reached its end of life, or the connection to it was lost: %w", err)
 	}
 	return cmp.Or(statuses[code], http.StatusInternalServerError), err
 }

@@ -17,13 +17,16 @@ func entryOf(f interact.FileInfo) *pb.Entry {
 	entry := &pb.Entry{
 		Name: path.Base(f.Path), Path: f.Path, Type: pb.FileType_FILE_TYPE_FILE, Size: f.Size,
 		Mode: uint32(f.Mode.Perm()), Permissions: f.Mode.String(), Owner: f.Owner, Group: f.Group,
-		ModifiedTime: timestamppb.New(f.Modified),
+		ModifiedTime: timestamppb.New(f.Modified), Metadata: f.Metadata,
 	}
 	if f.IsDir() {
 		entry.Type = pb.FileType_FILE_TYPE_DIRECTORY
 	}
 	if f.Mode&fs.ModeSymlink != 0 {
 		entry.IsSymlink, entry.SymlinkTarget = true, &f.Target
+		if !path.IsAbs(f.Target) {
+			entry.SymlinkTarget = new(path.Join(path.Dir(f.Path), f.Target))
+		}
 	}
 	if f.TargetMode != nil {
 		entry.Mode = uint32(f.TargetMode.Perm())

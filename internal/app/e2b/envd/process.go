@@ -90,7 +90,7 @@ func (c call) follow(ctx context.Context, p *interact.Process, out *sender[pb.Pr
 		// The end of the sandbox kills its commands too. That is no exit status of theirs,
 		// and the SDKs raise a time-out for it.
 		if _, err := c.Guest.Processes(ctx); err != nil {
-			return wire.Ended.Errorf("it expired or was killed before the command ended")
+			return wire.Ended.Errorf("the command had not ended")
 		}
 	}
 	return send(&pb.Event{Kind: &pb.Event_End_{End: endOf(exit)}})

@@ -11,6 +11,12 @@ import (
 	"time"
 )
 
+// HasExpired reports whether r's URL says that its signature has expired.
+func HasExpired(r *http.Request) bool {
+	expiry, err := strconv.ParseInt(r.URL.Query().Get("signature_expiration"), 10, 64)
+	return err == nil && expiry < time.Now().Unix()
+}
+
 // Signed returns a test of whether r is a download or an upload whose URL was signed with
 // an access token, and has not expired. Each use of it is cheap, however long the URL.
 func Signed(r *http.Request) func(accessToken string) bool {
@@ -28,7 +34,7 @@ func Signed(r *http.Request) func(accessToken string) bool {
 	var end string
 	if query.Has("signature_expiration") {
 		expiry, err := strconv.ParseInt(query.Get("signature_expiration"), 10, 64)
-		if err != nil || expiry < time.Now().Unix() {
+		if err != nil || HasExpired(r) {
 			return never
 		}
 		end = ":" + strconv.FormatInt(expiry, 10)

@@ -26,9 +26,10 @@ const (
 
 // uploadedFile describes a file that was uploaded.
 type uploadedFile struct {
-	Name string `json:"name"`
-	Path string `json:"path"`
-	Type string `json:"type"`
+	Name     string            `json:"name"`
+	Path     string            `json:"path"`
+	Type     string            `json:"type"`
+	Metadata interact.Metadata `json:"metadata,omitempty"`
 }
 
 func (h Handler) upload(w http.ResponseWriter, r *http.Request) {
@@ -42,10 +43,9 @@ func (h Handler) upload(w http.ResponseWriter, r *http.Request) {
 }
 
 func (h Handler) receive(r *http.Request) (files []uploadedFile, err error) {
-	for name := range r.Header {
-		if strings.HasPrefix(name, "X-Metadata-") {
-			return nil, wire.Invalid.Errorf("Paddock does not support metadata on files")
-		}
+	metadata, err := metadataOf(r.Header)
+	if err != nil {
+		return nil, err
 	}
 	var body io.Reader = r.Body
 	switch encoding := strings.ToLower(r.Header.Get("Content-Encoding")); encoding {
@@ -61,17 +61,33 @@ func (h Handler) receive(r *http.Request) (files []uploadedFile, err error) {
 
 	switch kind, params, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind {
 	case "multipart/form-data":
-		return h.writeParts(r.Context(), fileOf(r), multipart.NewReader(body, params["boundary"]))
+		return h.writeParts(r.Context(), fileOf(r), metadata, multipart.NewReader(body, params["boundary"]))
 	case "application/octet-stream":
-		file, err := h.write(r.Context(), fileOf(r), body)
+		file, err := h.write(r.Context(), fileOf(r), metadata, body)
 		return []uploadedFile{file}, err
 	default:
 		return nil, wire.Invalid.Errorf("the content type %.40q is not supported: use multipart/form-data or application/octet-stream", kind)
 	}
 }
 
+// metadataOf returns what an upload's headers say of each of its files.
+func metadataOf(header http.Header) (interact.Metadata, error) {
+	metadata := interact.Metadata{}
+	for name, values := range header {
+		key, ok := strings.CutPrefix(strings.ToLower(name), "x-metadata-")
+		if !ok {
+			continue
+		}
+		if strings.ContainsFunc(values[0], func(r rune) bool { return r < ' ' || r > '~' }) {
+			return nil, wire.Invalid.Errorf("the metadata %.100q is not printable ASCII", key)
+		}
+		metadata[key] = values[0]
+	}
+	return metadata, metadata.Check()
+}
+
 // writeParts writes each part under its own name, or the only one at the query's path.
-func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *multipart.Reader) ([]uploadedFile, error) {
+func (h Handler) writeParts(ctx context.Context, query interact.Path, metadata interact.Metadata, parts *multipart.Reader) ([]uploadedFile, error) {
 	var files []uploadedFile
 	for {
 		part, err := parts.NextRawPart()
@@ -89,7 +105,7 @@ func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *mul
 		}
 		// FileName would leave out the directory.
 		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
-		file, err := h.write(ctx, interact.Path{Path: cmp.Or(query.Path, params["filename"]), User: query.User}, part)
+		file, err := h.write(ctx, interact.Path{Path: cmp.Or(query.Path, params["filename"]), User: query.User}, metadata, part)
 		if err != nil {
 			return nil, err
 		}
@@ -97,12 +113,16 @@ func (h Handler) writeParts(ctx context.Context, query interact.Path, parts *mul
 	}
 }
 
-func (h Handler) write(ctx context.Context, to interact.Path, content io.Reader) (uploadedFile, error) {
+// write replaces a file's content and its metadata.
+func (h Handler) write(ctx context.Context, to interact.Path, metadata interact.Metadata, content io.Reader) (uploadedFile, error) {
 	if to.Path == "" {
 		return uploadedFile{}, wire.Invalid.Errorf("the upload names no path")
 	}
 	info, err := h.Guest.Write(ctx, to, uploadReader{content})
-	return uploadedFile{Name: path.Base(info.Path), Path: info.Path, Type: "file"}, err
+	if err == nil && len(metadata)+len(info.Metadata) > 0 {
+		info, err = h.Guest.SetAttributes(ctx, to, interact.Attributes{Metadata: metadata})
+	}
+	return uploadedFile{Name: path.Base(info.Path), Path: info.Path, Type: "file", Metadata: info.Metadata}, err
 }
 
 // An uploadReader reports a failure to read an upload as the caller's mistake.

@@ -142,6 +142,7 @@ type Entry struct {
 	Group         string                 `protobuf:"bytes,8,opt,name=group,proto3" json:"group,omitempty"`
 	ModifiedTime  *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=modified_time,json=modifiedTime,proto3" json:"modified_time,omitempty"`
 	SymlinkTarget *string                `protobuf:"bytes,10,opt,name=symlink_target,json=symlinkTarget,proto3,oneof" json:"symlink_target,omitempty"`
+	Metadata      map[string]string      `protobuf:"bytes,11,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	IsSymlink     bool                   `protobuf:"varint,12,opt,name=is_symlink,json=isSymlink,proto3" json:"is_symlink,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -245,6 +246,13 @@ func (x *Entry) GetSymlinkTarget() string {
 		return *x.SymlinkTarget
 	}
 	return ""
+}
+
+func (x *Entry) GetMetadata() map[string]string {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
 }
 
 func (x *Entry) GetIsSymlink() bool {
@@ -813,7 +821,7 @@ var File_envd_filesystem_proto protoreflect.FileDescriptor
 
 const file_envd_filesystem_proto_rawDesc = "" +
 	"\n" +
-	"\x15envd_filesystem.proto\x12\fpaddock.envd\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf0\x02\n" +
+	"\x15envd_filesystem.proto\x12\fpaddock.envd\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xec\x03\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12*\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x16.paddock.envd.FileTypeR\x04type\x12\x12\n" +
@@ -825,9 +833,13 @@ const file_envd_filesystem_proto_rawDesc = "" +
 	"\x05group\x18\b \x01(\tR\x05group\x12?\n" +
 	"\rmodified_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\fmodifiedTime\x12*\n" +
 	"\x0esymlink_target\x18\n" +
-	" \x01(\tH\x00R\rsymlinkTarget\x88\x01\x01\x12\x1d\n" +
+	" \x01(\tH\x00R\rsymlinkTarget\x88\x01\x01\x12=\n" +
+	"\bmetadata\x18\v \x03(\v2!.paddock.envd.Entry.MetadataEntryR\bmetadata\x12\x1d\n" +
 	"\n" +
-	"is_symlink\x18\f \x01(\bR\tisSymlinkB\x11\n" +
+	"is_symlink\x18\f \x01(\bR\tisSymlink\x1a;\n" +
+	"\rMetadataEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x11\n" +
 	"\x0f_symlink_target\"!\n" +
 	"\vPathRequest\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\":\n" +
@@ -887,7 +899,7 @@ func file_envd_filesystem_proto_rawDescGZIP() []byte {
 }
 
 var file_envd_filesystem_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_envd_filesystem_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_envd_filesystem_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_envd_filesystem_proto_goTypes = []any{
 	(FileType)(0),                 // 0: paddock.envd.FileType
 	(EventType)(0),                // 1: paddock.envd.EventType
@@ -902,25 +914,27 @@ var file_envd_filesystem_proto_goTypes = []any{
 	(*WatchResponse)(nil),         // 10: paddock.envd.WatchResponse
 	(*Watcher)(nil),               // 11: paddock.envd.Watcher
 	(*Changes)(nil),               // 12: paddock.envd.Changes
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 14: google.protobuf.Empty
+	nil,                           // 13: paddock.envd.Entry.MetadataEntry
+	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),         // 15: google.protobuf.Empty
 }
 var file_envd_filesystem_proto_depIdxs = []int32{
 	0,  // 0: paddock.envd.Entry.type:type_name -> paddock.envd.FileType
-	13, // 1: paddock.envd.Entry.modified_time:type_name -> google.protobuf.Timestamp
-	2,  // 2: paddock.envd.EntryResponse.entry:type_name -> paddock.envd.Entry
-	2,  // 3: paddock.envd.ListDirResponse.entries:type_name -> paddock.envd.Entry
-	1,  // 4: paddock.envd.Change.type:type_name -> paddock.envd.EventType
-	2,  // 5: paddock.envd.Change.entry:type_name -> paddock.envd.Entry
-	14, // 6: paddock.envd.WatchResponse.start:type_name -> google.protobuf.Empty
-	9,  // 7: paddock.envd.WatchResponse.filesystem:type_name -> paddock.envd.Change
-	14, // 8: paddock.envd.WatchResponse.keepalive:type_name -> google.protobuf.Empty
-	9,  // 9: paddock.envd.Changes.events:type_name -> paddock.envd.Change
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	14, // 1: paddock.envd.Entry.modified_time:type_name -> google.protobuf.Timestamp
+	13, // 2: paddock.envd.Entry.metadata:type_name -> paddock.envd.Entry.MetadataEntry
+	2,  // 3: paddock.envd.EntryResponse.entry:type_name -> paddock.envd.Entry
+	2,  // 4: paddock.envd.ListDirResponse.entries:type_name -> paddock.envd.Entry
+	1,  // 5: paddock.envd.Change.type:type_name -> paddock.envd.EventType
+	2,  // 6: paddock.envd.Change.entry:type_name -> paddock.envd.Entry
+	15, // 7: paddock.envd.WatchResponse.start:type_name -> google.protobuf.Empty
+	9,  // 8: paddock.envd.WatchResponse.filesystem:type_name -> paddock.envd.Change
+	15, // 9: paddock.envd.WatchResponse.keepalive:type_name -> google.protobuf.Empty
+	9,  // 10: paddock.envd.Changes.events:type_name -> paddock.envd.Change
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_envd_filesystem_proto_init() }
@@ -940,7 +954,7 @@ func file_envd_filesystem_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_envd_filesystem_proto_rawDesc), len(file_envd_filesystem_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
