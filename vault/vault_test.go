@@ -37,6 +37,8 @@ func TestWithVault(t *testing.T) {
 		"starts despite a seal":              testStartOutlastsSeal,
 		"gives up waiting":                   testWaitEnds,
 		"leaves no retried lease":            testRetriedLeases,
+		"shares a refresh token":             testSharedRefreshToken,
+		"loses no refresh token":             testRefreshOutlastsOutage,
 	} {
 		t.Run(name, func(t *testing.T) {
 			test(t, s)
