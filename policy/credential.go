@@ -56,6 +56,14 @@ type credentialBlock struct {
 	Fallback    *fallbackBlock    `hcl:"fallback,block"`
 }
 
+// Credentials returns all that the policy defines, in the order of their names.
+func (p *Policy) Credentials() (all []plan.Credential) {
+	for _, name := range names(p.credentials) {
+		all = append(all, p.credentials[name])
+	}
+	return all
+}
+
 func (b credentialBlock) parse(at location) plan.Credential {
 	protocol := b.parseProtocol(at)
 	provider := lookUpProvider(at.field("provider"), b.Provider)

@@ -29,6 +29,9 @@ func (c Config) address() string {
 	return cmp.Or(c.Address, os.Getenv(api.EnvVaultAgentAddr), os.Getenv(api.EnvVaultAddress))
 }
 
+// IsConfigured reports whether the caller's variables name a Vault.
+func IsConfigured() bool { return Config{}.address() != "" }
+
 func (c Config) mount() string {
 	return cmp.Or(strings.TrimPrefix(strings.Trim(c.Mount, "/"), "auth/"), defaultMount)
 }

@@ -49,7 +49,16 @@ func (o *hostOptions) declareMachine(flags *pflag.FlagSet) {
 	flags.BoolVar(&o.alwaysBoot, "always-boot", false, "boot every VM, instead of restoring it from the boot cache")
 }
 
-func (o *hostOptions) declareRegistry(flags *pflag.FlagSet) {
+func (o *hostOptions) declareProxy(flags *pflag.FlagSet) {
+	flags.StringVar(&o.upstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
+	flags.StringSliceVar(&o.noProxy, "no-proxy", nil, "connect to `HOST` directly, despite --upstream-proxy")
+}
+
+func (o *hostOptions) declareUpstreamCA(flags *pflag.FlagSet) {
 	flags.StringVar(&o.upstreamCA, "upstream-ca", "", "also trust the authorities in the PEM `FILE`")
+}
+
+func (o *hostOptions) declareRegistry(flags *pflag.FlagSet) {
+	o.declareUpstreamCA(flags)
 	flags.StringArrayVar(&o.registryMirrors, "registry-mirror", nil, "ask a mirror first for a registry's images, as `REGISTRY=MIRROR`")
 }

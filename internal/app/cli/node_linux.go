@@ -12,7 +12,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/supervisor"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func nodeCommand() *cobra.Command {
@@ -69,46 +68,6 @@ func printNextSteps(out io.Writer, result nodeinit.Node) {
 	if result.VaultAddress != "" {
 		fmt.Fprintln(out, "  - Once the policy has credentials, make their roles in Vault: paddock vault init --help")
 	}
-}
-
-func doctorCommand() *cobra.Command {
-	var (
-		options hostOptions
-		asJSON  bool
-	)
-	cmd := &cobra.Command{
-		Use:   "doctor",
-		Short: "Check this machine, and start a sandbox of each kind",
-		Long:  "Check each prerequisite, start a sandbox under each isolation, and say how to fix what fails.\nThe exit status is 0 if any isolation works, and 1 if none does.",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			ctx, stop := untilInterrupted(cmd.Context())
-			defer stop()
-			host, err := options.host()
-			if err != nil {
-				return err
-			}
-			out := cmd.OutOrStdout()
-			if asJSON {
-				var findings []doctor.Finding
-				working := doctor.Examine(ctx, host, plan.Isolations(), func(f doctor.Finding) { findings = append(findings, f) })
-				if err := printJSONList(out, findings); err != nil || len(working) > 0 {
-					return err
-				}
-				return exitStatus(exitNo)
-			}
-			working := doctor.Examine(ctx, host, plan.Isolations(), func(f doctor.Finding) { printFinding(out, f) })
-			if len(working) == 0 {
-				fmt.Fprintln(out, "\nNo sandbox can run here yet.")
-				return exitStatus(exitNo)
-			}
-			fmt.Fprintf(out, "\nThe strongest isolation that works here is %s.\n", working[0])
-			return nil
-		},
-	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON array")
-	options.declareMachine(cmd.Flags())
-	return cmd
 }
 
 func printFinding(out io.Writer, f doctor.Finding) {

@@ -86,8 +86,7 @@ func (o *runOptions) declare(flags *pflag.FlagSet) {
 	flags.BoolVar(&o.spec.Privileged, "privileged", false, "give the command the whole of its VM, as Docker Engine needs")
 
 	o.host.declareRegistry(flags)
-	flags.StringVar(&o.host.upstreamProxy, "upstream-proxy", "", "connect through the HTTP proxy at `URL`")
-	flags.StringSliceVar(&o.host.noProxy, "no-proxy", nil, "connect to `HOST` directly, despite --upstream-proxy")
+	o.host.declareProxy(flags)
 	o.host.declareMachine(flags)
 }
 

@@ -1,4 +1,4 @@
-// Package doctor finds out what a machine can run, and what would fix the rest.
+// Package doctor finds out what a machine can run, and what would fix the rest, and whether credentials work.
 package doctor
 
 import (
@@ -22,6 +22,8 @@ const (
 	OK   Status = "ok"
 	Warn Status = "warn"
 	Fail Status = "FAIL"
+	// Skip says that there is no answer either way.
+	Skip Status = "skip"
 )
 
 // A Finding is the answer to one question. The detail of a failure includes its fix.
