@@ -202,13 +202,17 @@ type credentialUse struct {
 }
 
 func (r *Report) addCredential(e record.Event, times int) {
-	if e.Type != record.TypeHTTP || e.Credential == "" {
+	if !e.UsesCredential() {
 		return
 	}
 	m := e.ModelUse
 	use := r.credentials.at(credentialKey{e.Credential, e.Host, m.Model})
 	use.requests += times
-	if e.Status == 0 || e.Status >= 400 {
+	failed := e.Status == 0 || e.Status >= 400
+	if e.Type == record.TypeLogin {
+		failed = e.Result != record.OK && e.Reason != "" // a repeat has neither
+	}
+	if failed {
 		use.failed += times
 	}
 	use.input, use.output, use.tools = use.input+m.InputTokens, use.output+m.OutputTokens, use.tools+m.ToolCalls

@@ -89,7 +89,7 @@ func (m *Metrics) countEvent(namespace string, e record.Event) {
 	case e.Type == record.TypeClose:
 		m.bytes.WithLabelValues(namespace, "sent").Add(float64(max(0, e.Sent)))
 		m.bytes.WithLabelValues(namespace, "received").Add(float64(max(0, e.Received)))
-	case e.Type == record.TypeHTTP && e.Credential != "":
+	case e.UsesCredential():
 		m.credentialUse.WithLabelValues(namespace, e.Credential).Add(float64(times))
 		m.countTokens(namespace, e.Credential, e.ModelUse)
 	case e.Type == record.TypeLimit:

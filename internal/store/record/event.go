@@ -181,6 +181,11 @@ type Event struct {
 // Endpoint returns the host and port of an event.
 func (e Event) Endpoint() string { return net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port))) }
 
+// UsesCredential reports whether the event is a request or a login that a credential was for.
+func (e Event) UsesCredential() bool {
+	return (e.Type == TypeHTTP || e.Type == TypeLogin) && e.Credential != ""
+}
+
 // IsAlarming reports whether a reviewer should not miss the event.
 func (e Event) IsAlarming() bool {
 	return e.Verdict == Deny || e.Type == TypeLimit || e.Type == TypeLost || e.Type == TypeTripwire
