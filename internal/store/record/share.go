@@ -28,6 +28,7 @@ var (
 	statementShare  = share{"SQL statements", 48 << 20, true}
 	denialShare     = share{"denials", 16 << 20, true}
 	sessionShare    = share{"commands from outside", 32 << 20, false}
+	orderShare      = share{"orders", 4 << 20, false}
 	tallyShare      = share{"counts of repeats and losses", 8 << 20, false}
 	lifeShare       = share{"the sandbox's life", 16 << 20, false}
 )
@@ -57,6 +58,8 @@ func shareOf(e Event) share {
 		return statementShare
 	case TypeSession:
 		return sessionShare
+	case TypeOrder, TypeHostRequest:
+		return orderShare
 	case TypeRepeat, TypeLost:
 		return tallyShare
 	}

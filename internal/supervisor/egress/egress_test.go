@@ -94,7 +94,7 @@ func TestServeFailsClearly(t *testing.T) {
 func TestVet(t *testing.T) {
 	o := allow("a.test")
 	o.publicOnly = true
-	s := must(newGatewayHandler(handlerConfig{Plan: o.plan(t), Forbidden: []netip.AddrPort{
+	s := must(newGatewayHandler(handlerConfig{Access: newLiveAccess(plan.Access{}), Plan: o.plan(t), Forbidden: []netip.AddrPort{
 		netip.MustParseAddrPort("203.0.113.9:8200"), netip.MustParseAddrPort("0.0.0.0:4646"),
 	}}))
 	own := []netip.Addr{netip.MustParseAddr("203.0.113.1")}

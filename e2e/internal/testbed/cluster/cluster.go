@@ -32,7 +32,7 @@ type Cluster struct {
 type Options struct {
 	// ACLs turns Nomad's on. The cluster's own client then has a management token.
 	ACLs bool
-	// TLS has the agents serve only TLS, to callers with a certificate. It does not go with Nodes.
+	// TLS has the agents serve only TLS, to callers with a certificate.
 	TLS bool
 	// PluginConfig is added to the plugin's config block.
 	PluginConfig string

@@ -32,7 +32,7 @@ func (c *Cluster) startNodes(ctx context.Context, o Options) error {
 			return err
 		}
 		node := &Node{Machine: machine, Nomad: &Nomad{
-			Client: c.Nomad.Client, options: o, name: name, machine: machine,
+			Client: c.Nomad.Client, options: o, certDir: c.Nomad.certDir, name: name, machine: machine,
 			Paths: Paths{Dir: dir, DataDir: filepath.Join(dir, "nomad"), StateDir: filepath.Join(dir, "state"), Policy: c.Nomad.Policy},
 		}}
 		c.Nodes = append(c.Nodes, node)

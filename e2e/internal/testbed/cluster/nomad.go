@@ -59,6 +59,7 @@ type Nomad struct {
 	Paths
 
 	options        Options
+	certDir        string           // the server's directory
 	name           string           // of the client
 	machine        *testbed.Machine // the client's, if it is not the testbed itself
 	server, client *daemon
@@ -67,7 +68,7 @@ type Nomad struct {
 
 // startNomad returns once the client can run Paddock tasks.
 func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, err error) {
-	n := &Nomad{Paths: paths, options: options, newCgroups: missingCgroups()}
+	n := &Nomad{Paths: paths, options: options, certDir: paths.Dir, newCgroups: missingCgroups()}
 	address := clientAddress
 	if options.Nodes > 0 {
 		address = serverAddress
@@ -152,11 +153,11 @@ func (n *Nomad) startAgent(ctx context.Context, role string, ready func() error)
 	err := configs.ExecuteTemplate(&config, role, struct {
 		Paths
 		Options
-		Kernel                                 string
-		TotalMHz                               int
-		Grace                                  time.Duration
-		Role, Name, Bind, Addr, Hub, CA, Vault string
-	}{n.Paths, n.options, n.kernel(), CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), role, n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200"})
+		Kernel                                          string
+		TotalMHz                                        int
+		Grace                                           time.Duration
+		Role, Name, Bind, Addr, Hub, CA, Vault, CertDir string
+	}{n.Paths, n.options, n.kernel(), CoreMHz * runtime.NumCPU(), testbed.Scale(5 * time.Second), role, n.name, bind, addr, hub, testbed.CAFile, "http://" + hub + ":8200", n.certDir})
 	if err != nil {
 		return nil, err
 	}
