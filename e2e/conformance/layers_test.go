@@ -106,6 +106,12 @@ func checkGuestKernel(t *testing.T, run *local.Run, _ plan.Isolation) {
 		for f in vm/swappiness kernel/core_pattern kernel/modprobe kernel/poweroff_cmd fs/suid_dumpable; do
 			value=$(cat $f); echo $value >$f && echo $f
 		done 2>/dev/null; true'`, "vm/swappiness")
+	// Nor can it leave the agent without threads or memory, however it spells the number.
+	expectOutput(t, run, `cd /proc/sys
+		for s in kernel/pid_max=301 kernel/pid_max=040000 kernel/threads-max=20 vm/max_map_count=1 vm/overcommit_memory=2 vm/overcommit_memory=0x2 \
+			kernel/pid_max=65536 kernel/threads-max=200000 vm/max_map_count=262144 vm/overcommit_memory=1; do
+			echo ${s#*=} >${s%=*} && echo ${s#*=}
+		done 2>/dev/null | xargs`, "65536 200000 262144 1")
 	// Only under lockdown does the kernel refuse to change a PCI device. An empty write changes nothing.
 	expectOutput(t, run, `python -c 'import glob, os
 for path in glob.glob("/proc/bus/pci/*/*"):

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
+	"math"
 	"os"
 	"strings"
 
@@ -19,10 +21,19 @@ var harmlessSysctls = []string{
 	"net/", "user/",
 	"fs/aio-max-nr", "fs/epoll/", "fs/fanotify/", "fs/file-max", "fs/inotify/", "fs/lease", "fs/mount-max", "fs/mqueue/",
 	"fs/nr_open", "fs/pipe-", "fs/protected_",
-	"kernel/core_uses_pid", "kernel/domainname", "kernel/hostname", "kernel/keys/", "kernel/msg", "kernel/pid_max", "kernel/pty/",
-	"kernel/randomize_va_space", "kernel/sem", "kernel/shm", "kernel/threads-max", "kernel/unprivileged_userns_clone",
-	"vm/compact_memory", "vm/dirty_", "vm/drop_caches", "vm/max_map_count", "vm/mmap_rnd_", "vm/overcommit_", "vm/swappiness",
+	"kernel/core_uses_pid", "kernel/domainname", "kernel/hostname", "kernel/keys/", "kernel/msg", "kernel/pty/",
+	"kernel/randomize_va_space", "kernel/sem", "kernel/shm", "kernel/unprivileged_userns_clone",
+	"vm/compact_memory", "vm/dirty_", "vm/drop_caches", "vm/mmap_rnd_", "vm/overcommit_", "vm/swappiness",
 	"vm/unprivileged_userfaultfd", "vm/vfs_cache_pressure",
+}
+
+// boundedSysctls are harmless within their ranges. Outside them, the agent could be refused
+// a thread or memory, and would crash with the last audit events.
+var boundedSysctls = map[string]ebpf.SysctlRange{
+	"kernel/pid_max":       {Min: 32768, Max: math.MaxInt32},
+	"kernel/threads-max":   {Min: 32768, Max: math.MaxInt32},
+	"vm/max_map_count":     {Min: 65530, Max: math.MaxInt32},
+	"vm/overcommit_memory": {Max: 1},
 }
 
 // tuneKernel gives a VM the limits of a developer's machine. A kernel derives most of its
@@ -88,5 +99,9 @@ func guardProc() (guarded bool, err error) {
 		return false, err
 	}
 	defer root.Close()
-	return true, ebpf.LimitSysctls(root, harmlessSysctls)
+	permitted := maps.Clone(boundedSysctls)
+	for _, prefix := range harmlessSysctls {
+		permitted[prefix] = ebpf.SysctlRange{}
+	}
+	return true, ebpf.LimitSysctls(root, permitted)
 }
