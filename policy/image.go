@@ -209,17 +209,17 @@ func IsLocalImage(ref string) bool {
 	return local
 }
 
-// ImageAt returns a reference to the plan's image at a digest. It returns the plan's own if
+// ImageAt returns a reference to one of a plan's images at a digest. It returns ref itself if
 // that cannot take a digest, or if the profile permits only some of the repository's tags.
-func (p *Policy) ImageAt(decided plan.Plan, digest string) string {
-	img, err := parseImage(decided.Image)
+func (p *Policy) ImageAt(decided plan.Plan, ref, digest string) string {
+	img, err := parseImage(ref)
 	if err != nil || img.scheme != "" || img.digest != "" {
-		return decided.Image
+		return ref
 	}
-	img, err = parseImage(decided.Image + "@" + digest)
+	img, err = parseImage(ref + "@" + digest)
 	profile, hasProfile := p.profiles[decided.Profile]
 	if err != nil || hasProfile && !slices.ContainsFunc(profile.Images, img.matches) || !hasProfile && decided.PolicyHash != p.hash {
-		return decided.Image
+		return ref
 	}
 	return img.String()
 }

@@ -104,10 +104,16 @@ func TestAMovedTagChangesNoTrial(t *testing.T) {
 	tasks := taskFile(t, object{"id": "a", "command": "grep first /version"})
 	tagOnly := write(t, "policy.hcl", fmt.Sprintf("profile \"p\" {\n namespaces = [\"*\"]\n isolation = [\"namespace\"]\n images = [%q]\n}", ref))
 
+	mounted := []string{"--image-mount", "/kit=" + ref}
+	readsMount := taskFile(t, object{"id": "a", "command": "grep first /kit/version"})
+
 	push("first")
+	m := here(t, plan.Namespace, readsMount, mounted...).expect(0, "1 passed")
 	c := here(t, plan.Namespace, tasks, "--image", ref).expect(0, "1 passed")
 	push("second")
 	c.again("--repeat", "3").expect(0, "3 passed")
+	m.again("--repeat", "2").expect(0, "2 passed")
+	here(t, plan.Namespace, readsMount, mounted...).expect(0, "1 failed")
 	c.again("--repeat", "4", "--policy", tagOnly).expect(2, "would not all start alike")
 	here(t, plan.Namespace, tasks, "--image", ref).expect(0, "1 failed")
 }

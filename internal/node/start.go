@@ -20,6 +20,8 @@ type Options struct {
 	// Digest is what the plan's image or snapshot must be. An image is pulled by it where the
 	// policy permits that, and any other that has changed gives a [*MovedError].
 	Digest string
+	// MountDigests are the same for the plan's image mounts, in their order.
+	MountDigests []string
 	// Progress follows a pull, as for [image.Store.Pull]. Without it, the use of a cached
 	// image during an outage is still reported, on SetupOutput or else standard error.
 	Progress func(image.Progress)
@@ -42,9 +44,9 @@ func (e *MovedError) Error() string {
 	return fmt.Sprintf("%s was %s, and is now %s", e.Name, e.Was, e.Is)
 }
 
-func (o Options) checkDigest(name, digest string) error {
-	if o.Digest != "" && o.Digest != digest {
-		return &MovedError{name, o.Digest, digest}
+func checkDigest(name, want, digest string) error {
+	if want != "" && want != digest {
+		return &MovedError{name, want, digest}
 	}
 	return nil
 }
@@ -145,7 +147,7 @@ func (n Node) prepareBase(ctx context.Context, config *sandbox.Config, o Options
 		return nil, err
 	}
 	memory := snap.HasMemory() && !p.Storage.DiskOnly
-	if err := errors.Join(checkFit(snap, p, memory), o.checkDigest(p.Storage.Snapshot, snap.Digest)); err != nil {
+	if err := errors.Join(checkFit(snap, p, memory), checkDigest(p.Storage.Snapshot, o.Digest, snap.Digest)); err != nil {
 		snap.Close()
 		return nil, err
 	}
@@ -162,25 +164,30 @@ func (n Node) pull(ctx context.Context, p plan.Plan, o Options) (image.Image, er
 		return image.Image{}, err
 	}
 	images.Anonymous = p.AnonymousPull
-	ref := p.Image
-	if o.Digest != "" {
+	return n.pullAt(ctx, images, p, p.Image, o.Digest, o)
+}
+
+// pullAt pulls one of a plan's images, which must have the digest if there is one.
+func (n Node) pullAt(ctx context.Context, images *image.Store, p plan.Plan, name, digest string, o Options) (image.Image, error) {
+	ref := name
+	if digest != "" {
 		rules, err := n.Policy()
 		if err != nil {
 			return image.Image{}, err
 		}
-		ref = rules.ImageAt(p, o.Digest)
+		ref = rules.ImageAt(p, name, digest)
 	}
 	pulled, err := images.Pull(ctx, ref, o.progress)
 	if err != nil {
 		return image.Image{}, err
 	}
-	return pulled, o.checkDigest(p.Image, pulled.Digest)
+	return pulled, checkDigest(name, digest, pulled.Digest)
 }
 
 // prepareMounts pulls the plan's image mounts. One that came with a snapshot stays as it was
 // then, as the snapshot's own image does.
 func (n Node) prepareMounts(ctx context.Context, config sandbox.Config, o Options) (mounts []image.Mount, err error) {
-	for _, wanted := range config.Plan.Storage.ImageMounts {
+	for place, wanted := range config.Plan.Storage.ImageMounts {
 		if i := slices.IndexFunc(config.Image.Mounts, func(m image.Mount) bool { return isSameMount(wanted, m) }); i >= 0 {
 			mounts = append(mounts, config.Image.Mounts[i])
 			continue
@@ -190,7 +197,11 @@ func (n Node) prepareMounts(ctx context.Context, config sandbox.Config, o Option
 			return nil, err
 		}
 		images.Anonymous, images.Flat = wanted.AnonymousPull, true
-		pulled, err := images.Pull(ctx, wanted.Image, o.progress)
+		var digest string
+		if place < len(o.MountDigests) {
+			digest = o.MountDigests[place]
+		}
+		pulled, err := n.pullAt(ctx, images, config.Plan, wanted.Image, digest, o)
 		if err != nil {
 			return nil, fmt.Errorf("the image to mount at %s: %w", wanted.Path, err)
 		}

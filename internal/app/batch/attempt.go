@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"reflect"
 	"strconv"
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
@@ -128,7 +129,7 @@ func (r *run) conclude(ctx context.Context, a *attempt, mayRetry bool) error {
 	}
 	r.mu.Lock()
 	agrees := r.pins.add(a.sent.Task, a.result)
-	wasPinned := r.pins.lookUp(a.sent.Task, a.result.Node) == a.sent.Pin
+	wasPinned := reflect.DeepEqual(r.pins.lookUp(a.sent.Task, a.result.Node), a.sent.Pin)
 	r.mu.Unlock()
 	switch {
 	case agrees:

@@ -2,6 +2,7 @@ package batch
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
@@ -9,7 +10,7 @@ import (
 )
 
 // pins holds what each name that can move stood for in a batch's first result: the digest
-// of an image or a snapshot, and the commit of a repository's ref. Later trials start from the same.
+// of each image or snapshot, and the commit of a repository's ref. Later trials start from the same.
 //
 // It is not safe for concurrent use.
 type pins struct {
@@ -17,30 +18,38 @@ type pins struct {
 	first   map[hash]string
 }
 
-// keys returns the keys of a task's baseline and repository. A snapshot or a local image is
-// made on each node, so those are pinned node by node.
-func (p pins) keys(task trial.Task, node string) (baseline, repository hash) {
+// keys returns the keys of a task's baseline, mounted images and repository. A snapshot or a local
+// image is made on each node, so those are pinned node by node.
+func (p pins) keys(task trial.Task, node string) (baseline, mounts, repository hash) {
 	spec := p.request.Spec
 	if task.Image != "" || task.Snapshot != "" {
 		spec.Image, spec.Snapshot = task.Image, task.Snapshot
 	}
-	if spec.Snapshot == "" && !policy.IsLocalImage(strings.TrimSpace(spec.Image)) {
-		node = ""
+	isLocal := func(image string) bool { return policy.IsLocalImage(strings.TrimSpace(image)) }
+	var baselineNode, mountsNode string
+	if spec.Snapshot != "" || isLocal(spec.Image) {
+		baselineNode = node
 	}
-	return hashOf(encode([]string{spec.Image, spec.Snapshot, node})), hashOf(encode(cmp.Or(task.Workspace, spec.Workspace)))
+	// A snapshot brings the mounts that it was made with.
+	if spec.Snapshot != "" || slices.ContainsFunc(spec.ImageMounts, func(m policy.ImageMountSpec) bool { return isLocal(m.Image) }) {
+		mountsNode = node
+	}
+	return hashOf(encode([]string{spec.Image, spec.Snapshot, baselineNode})), hashOf(encode([]string{spec.Snapshot, mountsNode})),
+		hashOf(encode(cmp.Or(task.Workspace, spec.Workspace)))
 }
 
 // lookUp returns what a trial of the task must start from on a node, as far as that is known.
 func (p pins) lookUp(task trial.Task, node string) trial.Pin {
-	baseline, repository := p.keys(task, node)
-	return trial.Pin{Digest: p.first[baseline], Commit: p.first[repository]}
+	baseline, mounts, repository := p.keys(task, node)
+	return trial.Pin{Digest: p.first[baseline], Mounts: strings.Fields(p.first[mounts]), Commit: p.first[repository]}
 }
 
 // add pins what a result of the task started from, and reports whether that agrees with earlier results.
 func (p pins) add(task trial.Task, r Result) (agrees bool) {
-	baseline, repository := p.keys(task, r.Node)
+	baseline, mounts, repository := p.keys(task, r.Node)
 	sameBaseline, sameCommit := p.pin(baseline, r.BaselineDigest), p.pin(repository, r.Commit)
-	return sameBaseline && sameCommit
+	sameMounts := p.pin(mounts, strings.Join(r.MountDigests, " "))
+	return sameBaseline && sameMounts && sameCommit
 }
 
 func (p pins) pin(key hash, value string) (agrees bool) {

@@ -64,6 +64,8 @@ type Result struct {
 	// Baseline is the image or snapshot that the trial started from.
 	Baseline       string `json:"baseline,omitempty"`
 	BaselineDigest string `json:"baseline_digest,omitempty"`
+	// MountDigests are those of the mounted images, in their order.
+	MountDigests []string `json:"image_mount_digests,omitempty"`
 	// Commit is that of a fetched repository.
 	Commit string `json:"commit,omitempty"`
 
@@ -161,6 +163,7 @@ func (r *Result) readRecord(dir string, trust record.Trust) (record.Finding, err
 		r.Denied = log.denied
 	}
 	r.Baseline, r.BaselineDigest = cmp.Or(ended.Plan.Storage.Snapshot, ended.Plan.Image), ended.ImageDigest
+	r.MountDigests = ended.MountDigests
 	if ended.Snapshot != nil && ended.Plan.Storage.Snapshot != "" {
 		r.BaselineDigest = ended.Snapshot.Digest
 	}

@@ -105,6 +105,8 @@ type Pin struct {
 	// Digest is that of the image or snapshot, and Commit that of a fetched repository.
 	Digest string `json:"digest,omitempty"`
 	Commit string `json:"commit,omitempty"`
+	// Mounts has the digests of the mounted images, in their order.
+	Mounts []string `json:"mounts,omitempty"`
 }
 
 // RequestOn returns the trial's request, given that of the worker that runs it. It fails if

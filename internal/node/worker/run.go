@@ -46,7 +46,7 @@ func RunTrial(ctx context.Context, n node.Node, t trial.Trial, config sandbox.Co
 
 	prepared := false
 	box, err := n.Start(ctx, config, node.Options{
-		Digest: t.Pin.Digest, SetupOutput: stderr,
+		Digest: t.Pin.Digest, MountDigests: t.Pin.Mounts, SetupOutput: stderr,
 		BeforeSpawn: func(config *sandbox.Config) (sandbox.Stdio, error) {
 			prepared = true
 			config.Plan.Env, config.Files, config.HashOutput = own, t.Task.Files, true
