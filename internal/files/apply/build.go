@@ -220,6 +220,9 @@ func (b *builder) buildSubmodules(start, links tree, changes []change) ([]change
 		case len(sub.files) == 0 && len(inside) > 0: // it was removed, or only emptied
 			if slices.ContainsFunc(changes, func(c change) bool { return c.Path == ".gitmodules" || c.Path == name }) {
 				links[b.prefix+name] = gitrepo.Entry{}
+			} else if to := findMove(inside, changes); to != "" {
+				b.applied.Failed = append(b.applied.Failed, fmt.Errorf("%s a submodule: the task moved %s there without `git mv`, so the branch has plain files there and keeps the old submodule",
+					b.label(b.prefix+to), b.label(b.prefix+name)))
 			}
 			sub.tip = base
 		case isTouched:
@@ -229,6 +232,27 @@ func (b *builder) buildSubmodules(start, links tree, changes []change) ([]change
 		}
 	}
 	return changes, nil
+}
+
+// findMove returns a directory to which changes add most of the removed files, by name, or else "".
+func findMove(removed, changes []change) string {
+	names, counts := map[string]bool{}, map[string]int{}
+	for _, c := range removed {
+		names[c.Path] = true
+	}
+	for _, c := range changes {
+		for i, r := range c.Path {
+			if r == '/' && c.Old == patch.Absent && names[c.Path[i+1:]] {
+				counts[c.Path[:i]]++
+			}
+		}
+	}
+	for _, dir := range sortedKeys(counts) {
+		if 2*counts[dir] > len(names) {
+			return dir
+		}
+	}
+	return ""
 }
 
 // keepLinks takes from the task's last commit the submodules that were never checked out. Their

@@ -314,6 +314,9 @@ func TestSessions(t *testing.T) {
 		"a submodule that is moved and edited": {
 			before: withLib, agent: "git mv lib new; echo 2 >>new/l", check: "git show agent:new/l", want: "l 2", failure: "new a submodule",
 		},
+		"a submodule that is moved without git": {
+			before: withLib, agent: "mkdir in; mv lib in/new; echo 2 >>in/new/l", check: names, want: ".gitmodules a b in/new/l lib", failure: "in/new a submodule",
+		},
 		"a submodule that is added": {
 			before: "git init -q ../up; cd ../up; save u", agent: `git submodule -q add "$UP" new`,
 			check: names + "git ls-tree --format='%(objecttype)' p/index new", want: ".gitmodules a b new/u commit", failure: "new a submodule",
