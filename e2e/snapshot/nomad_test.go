@@ -88,6 +88,7 @@ func TestOnNomad(t *testing.T) {
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
 		t.Run("example", func(t *testing.T) { testExample(t, c.Nomad, isolation) })
 		t.Run("mount", func(t *testing.T) { testImageMount(t, c.Nomad, isolation, toolkit) })
+		t.Run("alloc", func(t *testing.T) { testAllocStaysBehind(t, c.Nomad, isolation) })
 		t.Run("fork", func(t *testing.T) { testForksAndSnapshots(t, c.Nomad, isolation) })
 	})
 }
@@ -120,6 +121,29 @@ func testExample(t *testing.T, nomad *cluster.Nomad, isolation plan.Isolation) {
 	wantSame(t, second.Stdout, strings.Replace(first.Stdout, "run 1", "run 2", 1))
 	wantSame(t, first.Stderr+second.Stderr, "building the tools\n")
 	start(t, "volume", "rm", "--state-dir", nomad.StateDir, "--namespace", "trials", "trial-history").want(0)
+}
+
+// testAllocStaysBehind saves a task which, like its set-up, has written to its group's directory.
+func testAllocStaysBehind(t *testing.T, nomad *cluster.Nomad, isolation plan.Isolation) {
+	submit := func(config, script string) *cluster.Task {
+		job, err := nomad.Submit(fmt.Sprintf(jobTemplate, unique(), "default", fmt.Sprintf("isolation = %q\n%s", isolation, config), script, share), nil)
+		return only(t, job, err)
+	}
+	task := submit(fmt.Sprintf("image = %q\nsetup = [\"touch\", \"/built\", \"/alloc/built\"]", busybox(t)), "touch /alloc/data/left; ls /alloc/built; exec sleep 600")
+	must(t, testbed.Await(t.Context(), patience, func() error {
+		if out, err := task.Output("stdout"); out != "/alloc/built\n" {
+			return errors.Join(errors.New("the task is not up"), err)
+		}
+		return nil
+	}))
+	name := unique()
+	start(t, "snapshot", "save", "--nomad", task.Alloc.ID, name).want(0)
+	start(t, "stop", "--nomad", "--grace", "0s", task.Alloc.ID).want(0)
+
+	next := submit(fmt.Sprintf("snapshot = %q", name), "touch /alloc/own; find /built /alloc -type f")
+	e, err := next.Wait(t.Context())
+	must(t, err)
+	wantSame(t, e.Stdout, "/built\n/alloc/own\n")
 }
 
 func testForksAndSnapshots(t *testing.T, nomad *cluster.Nomad, isolation plan.Isolation) {

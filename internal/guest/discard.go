@@ -32,8 +32,8 @@ func (w *workload) discard(path string) error {
 			}
 		}
 		for _, name := range slices.Backward(written) {
-			// A directory may have the image's files, and a whiteout is no file.
-			if err := os.Remove(name); err != nil && !errors.Is(err, unix.ENOTEMPTY) && !errors.Is(err, fs.ErrNotExist) {
+			// A directory may have the image's files or a mount, and a whiteout is no file.
+			if err := os.Remove(name); err != nil && !errors.Is(err, unix.ENOTEMPTY) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, fs.ErrNotExist) {
 				return err
 			}
 		}

@@ -85,7 +85,7 @@ func (c Config) SnapshotSource() snapshot.Source {
 // InputPaths returns the paths of the inputs that the sandbox has in its guest: its own, and
 // those that came with a fork point, or with the memory of a set-up.
 func (c Config) InputPaths() (paths []string) {
-	if c.DiscardedInputs() == nil {
+	if c.DiscardedPaths() == nil {
 		paths = slices.Clone(c.RestoredInputs)
 	}
 	for _, input := range c.Plan.Inputs {
@@ -95,11 +95,17 @@ func (c Config) InputPaths() (paths []string) {
 	return slices.Compact(paths)
 }
 
-// DiscardedInputs returns the paths of the inputs that came with the memory of a named
-// snapshot. They were another task's, and are removed before the command starts.
-func (c Config) DiscardedInputs() []string {
+// DiscardedPaths returns the paths of the inputs and the group's directory that came with the
+// memory of a named snapshot. They were another task's, and are removed before the command starts.
+func (c Config) DiscardedPaths() []string {
 	if c.From == nil || snapshot.KindOf(c.From.Name) != snapshot.Named || plan.ContinuesTask(c.From.Name) {
 		return nil
 	}
-	return c.RestoredInputs
+	paths := slices.Clone(c.RestoredInputs)
+	for _, copied := range c.Copies {
+		if copied.Shared && c.Restore != "" {
+			paths = append(paths, copied.To)
+		}
+	}
+	return paths
 }

@@ -233,7 +233,7 @@ func (s *snapshotter) saveFiles(ctx context.Context, m machine.Machine, draft *s
 	case plan.ContinuesTask(draft.Name): // which keeps everything
 		req.Locate = private
 	case draft.Kind() == snapshot.Setup: // its task is sent the inputs again, and may be saved under a name
-		req.Omit = s.config.InputPaths()
+		req.Omit, req.Locate = s.config.InputPaths(), s.copiedPaths()
 	default:
 		req.Omit = private
 	}

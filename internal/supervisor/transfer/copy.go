@@ -121,13 +121,13 @@ func (t *Transfer) sendReadOnly(ctx context.Context, guest *wire.Client, from, t
 	return err
 }
 
-// discardInputs removes the inputs that came with a named snapshot's memory. All are made
-// writable first, since one may be mounted inside another.
-func (t *Transfer) discardInputs(ctx context.Context, guest *wire.Client) error {
+// discardPaths removes another task's files that came with a named snapshot's memory. All are
+// made writable first, since one may be mounted inside another.
+func (t *Transfer) discardPaths(ctx context.Context, guest *wire.Client) error {
 	for _, discard := range []bool{false, true} {
-		for _, path := range t.config.DiscardedInputs() {
+		for _, path := range t.config.DiscardedPaths() {
 			if _, err := agent.Protect.Call(ctx, guest, agent.ProtectRequest{Path: path, Discard: discard}); err != nil {
-				return fmt.Errorf("remove the snapshot's input %s: %w", path, err)
+				return fmt.Errorf("remove the snapshot's %s: %w", path, err)
 			}
 		}
 	}

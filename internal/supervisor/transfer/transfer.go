@@ -54,8 +54,11 @@ func New(config sandbox.Config) *Transfer {
 	return t
 }
 
-// SendCopies sends those of the config's Copies that exist.
+// SendCopies sends those of the config's Copies that exist, once another task's files have been removed.
 func (t *Transfer) SendCopies(ctx context.Context, guest *wire.Client) error {
+	if err := t.discardPaths(ctx, guest); err != nil {
+		return err
+	}
 	for _, c := range t.followed {
 		if err := c.sendAll(ctx, guest); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("copy files to %s: %w", c.To, err)
@@ -68,9 +71,6 @@ func (t *Transfer) SendCopies(ctx context.Context, guest *wire.Client) error {
 // must be set up and audited, since a repository is fetched in it.
 func (t *Transfer) SendWork(ctx context.Context, guest *wire.Client) error {
 	p := t.config.Plan
-	if err := t.discardInputs(ctx, guest); err != nil {
-		return err
-	}
 	if err := t.sendVolumes(ctx, guest); err != nil {
 		return err
 	}
