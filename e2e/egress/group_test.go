@@ -185,6 +185,7 @@ func TestGroup(t *testing.T) {
 			t.Run("ports and checks", g.testPorts)
 			t.Run("redirects", g.testRedirects)
 			t.Run("templates", g.testTemplates)
+			t.Run("a stale template", g.testStaleTemplate)
 			t.Run("alloc", g.testAllocDir)
 		})
 	})
@@ -345,6 +346,23 @@ func (g group) testTemplates(t *testing.T) {
 		t.Errorf("at the signal, the task printed %q", out)
 	}
 	g.main.soon(t, "cat /tmp/script-saw /local/noop", "script two\nnoop two")
+}
+
+func (g group) testStaleTemplate(t *testing.T) {
+	signal := func() error { return g.nomad.Allocations().Signal(g.main.Alloc, nil, "main", "SIGHUP") }
+	g.main.now(t, "chmod 555 /local", "")
+	must(t, os.WriteFile(filepath.Join(g.nomad.DataDir, "alloc", g.main.Alloc.ID, "main/local/signal"), []byte("three\n"), 0o644))
+	wantText(t, fmt.Sprint(signal()), "the signal was not sent", "/local/signal")
+
+	g.main.now(t, "chmod 755 /local", "")
+	must(t, signal())
+	eventually(t, func() error {
+		out, err := g.main.Output("stdout")
+		if !strings.HasSuffix(out, "three\n") {
+			return errors.Join(fmt.Errorf("the task printed %q", out), err)
+		}
+		return nil
+	})
 }
 
 func (g group) testAllocDir(t *testing.T) {

@@ -280,7 +280,7 @@ func (fakeGuestDriver) checkCommand(ctx context.Context, m *instance) error {
 	return fakeOf(m).step(ctx, "check")
 }
 
-func (fakeGuestDriver) refreshFiles(*instance) {}
+func (fakeGuestDriver) refreshFiles(*instance) error { return nil }
 
 func (fakeGuestDriver) flushFiles(context.Context, *instance) {}
 

@@ -228,7 +228,9 @@ func (d *agentDriver) startCommand(ctx context.Context, m *instance) (wait func(
 func (d *agentDriver) notify(line string) { d.notices.add(printable.String(line)) }
 
 // refreshFiles sends what has changed on the host, such as a template that has rendered again.
-func (d *agentDriver) refreshFiles(m *instance) { d.transfer.Refresh(m.active, m.Agent(), d.notify) }
+func (d *agentDriver) refreshFiles(m *instance) error {
+	return d.transfer.Refresh(m.active, m.Agent(), d.notify)
+}
 
 // connectPorts serves the sandbox's ports for as long as the machine is active.
 func (d *agentDriver) connectPorts(ctx context.Context, m *instance) error {

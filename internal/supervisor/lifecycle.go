@@ -46,7 +46,7 @@ type guestDriver interface {
 	startCommand(context.Context, *instance) (wait func() *ending, err error)
 
 	// refreshFiles comes before a caller's signal or command, which may be about a file that has changed.
-	refreshFiles(*instance)
+	refreshFiles(*instance) error
 	signal(context.Context, *instance, syscall.Signal) error
 	// flushFiles has the guest write its files to its disk, as far as it will.
 	flushFiles(context.Context, *instance)
@@ -350,13 +350,16 @@ func (l *lifecycle) signal(ctx context.Context, signal syscall.Signal) error {
 	return l.withRunningMachine(ctx, func(m *instance) error { return l.guest.signal(ctx, m, signal) })
 }
 
-// refreshAndSignal is signal for a caller. A stop does not wait for files.
+// refreshAndSignal is signal for a caller. It sends none that would have the task reload an old
+// file. A stop does not wait for files.
 func (l *lifecycle) refreshAndSignal(ctx context.Context, signal syscall.Signal) error {
 	if signal == syscall.SIGKILL {
 		return l.signal(ctx, signal)
 	}
 	return l.withRunningMachine(ctx, func(m *instance) error {
-		l.guest.refreshFiles(m)
+		if err := l.guest.refreshFiles(m); err != nil {
+			return fmt.Errorf("the signal was not sent: %w", err)
+		}
 		return l.guest.signal(ctx, m, signal)
 	})
 }

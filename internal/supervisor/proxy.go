@@ -186,7 +186,7 @@ func (p guestProxy) dial(ctx context.Context, port uint16, caller *wire.Stream) 
 func (p guestProxy) exec(ctx context.Context, req control.ExecRequest, caller *wire.Stream) error {
 	return sanitize(p.withRunningMachine(ctx, func(m *instance) error {
 		p.log(record.Event{Type: record.TypeSession, Source: record.Host, Argv: req.Argv})
-		p.guest.refreshFiles(m)
+		_ = p.guest.refreshFiles(m) // a notice has said so, and this command may be the repair
 		command, err := spawn(ctx, m.Agent(), agent.RunRequest{Argv: req.Argv, TTY: req.TTY})
 		failure, refused := errors.AsType[*ending](err)
 		if err != nil && !refused {

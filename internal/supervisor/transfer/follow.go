@@ -76,16 +76,37 @@ func (t *Transfer) Follow(ctx context.Context, guest *wire.Client, isRunning fun
 	}
 }
 
-// Refresh sends the host's changes now, and tries again those that failed. It gives up after a minute.
-func (t *Transfer) Refresh(ctx context.Context, guest *wire.Client, notify func(string)) {
+// Refresh sends the host's changes now, and tries again those that failed. It gives up after a
+// minute. The error says that the guest may be left with an old version of some file.
+func (t *Transfer) Refresh(ctx context.Context, guest *wire.Client, notify func(string)) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
+	var stale []string
 	for _, c := range t.followed {
 		c.withRoot(ctx, func(root *os.Root) {
 			maps.DeleteFunc(c.onHost, func(name string, _ stamp) bool { return c.unsent[name] })
 			c.push(ctx, root, interact.NewClient(guest), notify)
+			stale = append(stale, c.stalePaths()...)
 		})
 	}
+	if err := ctx.Err(); err != nil {
+		return fmt.Errorf("send the files that have changed: %w", err)
+	}
+	if len(stale) > 0 {
+		return fmt.Errorf("%.200q has changed, and the task still has the old one", slices.Min(stale))
+	}
+	return nil
+}
+
+// stalePaths lists the files that the guest has, and whose new versions could not be sent.
+func (c *followedCopy) stalePaths() (paths []string) {
+	for name := range c.unsent {
+		_, isOnHost := c.onHost[name]
+		if _, isInGuest := c.sent[name]; isOnHost && isInGuest {
+			paths = append(paths, path.Join(c.To, name))
+		}
+	}
+	return paths
 }
 
 // withRoot waits for its turn, and calls use unless ctx ends first or the host has no such directory.
@@ -167,7 +188,7 @@ func (c *followedCopy) scanHost(root *os.Root) (map[string]stamp, error) {
 	return stamps, err
 }
 
-// isCovered reports whether the guest has a volume or an input at a name, in place of the copy's file.
+// isCovered reports whether the guest has a volume, an image or an input at a name, in place of the copy's file.
 func (c *followedCopy) isCovered(name string) bool {
 	covers := func(dir string) bool {
 		return strings.HasPrefix(dir, c.To+"/") && strings.HasPrefix(path.Join(c.To, name)+"/", path.Clean(dir)+"/")
@@ -175,6 +196,7 @@ func (c *followedCopy) isCovered(name string) bool {
 	p := &c.config.Plan
 	return slices.ContainsFunc(p.HostVolumes, func(v plan.Volume) bool { return covers(v.Destination) }) ||
 		slices.ContainsFunc(p.Storage.NamedVolumes, func(v plan.NamedVolume) bool { return covers(v.Path) }) ||
+		slices.ContainsFunc(p.Storage.ImageMounts, func(m plan.ImageMount) bool { return covers(m.Path) }) ||
 		slices.ContainsFunc(p.Inputs, func(input plan.Input) bool { return covers(input.Destination) })
 }
 
