@@ -130,13 +130,18 @@ func testClosedPorts(t *testing.T, b *box) {
 	const connect = `python3 -c 'import errno, socket
 for end in %s:
     print(errno.errorcode.get(socket.socket().connect_ex(end), "open"), end=" ")'`
-	h := testbed.Internet.Host(t, "late.allowed.test")
+	h, intercepted := testbed.Internet.Host(t, "late.allowed.test"), testbed.Internet.Host(t, "ruled.allowed.test")
+	must(t, intercepted.ServeHTTP(7001, greeting(intercepted.Name)))
 	b.ok(t, fmt.Sprintf(connect, `("late.allowed.test", 7000), ("late.allowed.test", 443), ("unknown.allowed.test", 7000)`), strings.Repeat("ECONNREFUSED ", 2)+"ECONNREFUSED")
+	b.ok(t, fmt.Sprintf(connect, `("ruled.allowed.test", 7000), ("ruled.allowed.test", 7001)`), "ECONNREFUSED open")
+	b.ok(t, curl+"http://ruled.allowed.test:7001")
 	must(t, h.ServeHTTP(7000, greeting(h.Name)))
 	b.ok(t, fmt.Sprintf(connect, `[("late.allowed.test", 7000)]`), "open")
 	b.ok(t, curl+"http://late.allowed.test:7000")
-	if n := h.Connections(); n != 2 {
-		t.Errorf("two connections of the workload's made %d to the server", n)
+	for _, server := range []*testbed.Host{h, intercepted} {
+		if n := server.Connections(); n != 2 {
+			t.Errorf("two connections of the workload's made %d to %s", n, server.Name)
+		}
 	}
 }
 

@@ -81,7 +81,13 @@ func TestSandbox(t *testing.T) {
 		postgres(t, db)
 		b := start(t, isolation, toolsImage(t), append(flags,
 			"--allow", "direct.test:22,db.corp.test:5432,*.allowed.test,late.allowed.test:7000,unknown.allowed.test:7000", "--deny", "gist.allowed.test",
-			"--allow-private", db.Addr.String(), "--publish", "18080:8080", "--memory", "1GiB")...)
+			"--allow-private", db.Addr.String(), "--publish", "18080:8080", "--memory", "1GiB",
+			"--config", writeTemp(t, `egress {
+  rule {
+    host    = "ruled.allowed.test:7000-7001"
+    methods = ["GET"]
+  }
+}`))...)
 
 		for _, tool := range tools {
 			tool.test(t, b)

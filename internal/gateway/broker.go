@@ -6,9 +6,9 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// broker serves a connection to a host whose credential is not for HTTP. Nothing has been dialled.
+// broker serves a connection to a host whose credential is not for HTTP. Nothing has been sent to it.
 //
-// Each protocol's handler calls [gateway.dial] for its upstream, and opens that protocol's
+// Each protocol's handler calls [session.dial] for its upstream, and opens that protocol's
 // operation to have the supervisor log in. It keeps nothing of that for a later session.
 func (s *session) broker(ctx context.Context, c plan.Credential) {
 	switch c.Protocol {

@@ -102,6 +102,32 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 	return up, nil
 }
 
+// A dialResult is what [gateway.dial] returned.
+type dialResult struct {
+	up  *upstream
+	err error
+}
+
+// dial is like [gateway.dial], but first uses the session's early dial.
+func (s *session) dial(ctx context.Context, target proto.Target) (*upstream, error) {
+	early := s.early.Swap(nil)
+	switch {
+	case early == nil:
+	case early.err != nil || isEstablished(early.up.socket):
+		return early.up, early.err
+	default: // the upstream has tired of waiting
+		_ = early.up.Close()
+	}
+	return s.gateway.dial(ctx, target)
+}
+
+// dropEarly closes the connection of an early dial that was never used.
+func (s *session) dropEarly() {
+	if early := s.early.Swap(nil); early != nil && early.err == nil {
+		_ = early.up.Close()
+	}
+}
+
 // spend counts bytes against the task's budget. After one denial, every later call is denied.
 func (g *gateway) spend(ctx context.Context, target proto.Target, n int) error {
 	total := g.sent.Add(int64(n))

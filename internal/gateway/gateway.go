@@ -214,13 +214,11 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept f
 	defer remove()
 
 	var up *upstream
+	verdict := g.plan.Egress.Connect(target.Host, target.Port)
 	// A target that the plan denies is asked for too: the supervisor records it.
-	if verdict := g.plan.Egress.Connect(target.Host, target.Port); (!verdict.Allow || !verdict.Intercept) && target.Host != plan.RequestHost {
+	dials := !dialsLate(target, verdict) && target.Host != plan.RequestHost
+	if dials {
 		up, err = g.dial(ctx, target)
-	}
-	if up != nil && up.route.Intercept { // by a rule that the plan does not have
-		_ = up.Close()
-		up = nil
 	}
 	client := accept(err)
 	if client == nil {
@@ -234,10 +232,16 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept f
 
 	s := &session{gateway: g, target: target, socket: client, client: &peeker{Conn: client}, leave: leave}
 	credential, _ := g.plan.CredentialFor(target.Host, target.Port)
+	// The route may have a rule that the plan does not.
+	intercepted := !dials || verdict.Allow && verdict.Intercept || up != nil && up.route.Intercept
+	if intercepted && dials {
+		s.early.Store(&dialResult{up, err})
+		defer s.dropEarly()
+	}
 	switch {
-	case err != nil:
+	case !intercepted && err != nil:
 		s.reject(ctx, err)
-	case up != nil:
+	case !intercepted:
 		s.inspected = up.route.Inspect
 		s.carry(ctx, up)
 	case credential.Protocol != plan.ProtocolHTTP:
@@ -256,6 +260,8 @@ type session struct {
 	leave  func() bool // see [targetTable.join]
 	// inspected is set if the supervisor wants the TLS of a relayed connection inspected.
 	inspected bool
+	// early is the dial that decided the connect to an intercepted target, until [session.dial] takes it.
+	early atomic.Pointer[dialResult]
 	// certificateAsked is set from when the upstream asks for a client certificate until it replies without one.
 	certificateAsked atomic.Bool
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // handshakeTimeout is how long an upstream's connection waits for the workload's to be
@@ -47,7 +48,7 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 		target := g.target(s.to)
 		verdict := g.plan.Egress.Connect(target.Host, target.Port)
 		// Any other connection is accepted first, so that the client can be told of a denial.
-		if s.to == nameServer || !verdict.Allow || verdict.Intercept || !g.connections.TryAcquire(1) {
+		if s.to == nameServer || !verdict.Allow || dialsLate(target, verdict) || !g.connections.TryAcquire(1) {
 			g.handshakes.send(s.packet(), s.to)
 			continue
 		}
@@ -64,6 +65,12 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 			})
 		}()
 	}
+}
+
+// dialsLate reports whether a target is not even looked up until a request is allowed. Its
+// clients speak HTTP, and so can be told then that it is down.
+func dialsLate(target proto.Target, verdict plan.Verdict) bool {
+	return verdict.Allow && verdict.Intercept && isWebPort(target.Port)
 }
 
 // failsConnect reports whether the workload's connect fails for an error of the gateway's

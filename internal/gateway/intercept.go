@@ -22,7 +22,7 @@ const (
 var errNotHTTP = errors.New("the client did not speak HTTP")
 
 // intercept serves a target that takes nothing but requests which the gateway has seen.
-// Nothing is dialled until one of them is allowed.
+// Nothing is sent to it until one of them is allowed.
 func (s *session) intercept(ctx context.Context) {
 	conn := s.client
 	var err error
