@@ -66,6 +66,18 @@ func TestSessions(t *testing.T) {
 	}
 	repo.want("git show first:greeting; cat greeting", "Hello\nHelo")
 
+	// Into a pipe whose reader has gone.
+	closed, pipe, err := os.Pipe()
+	must(t, err)
+	defer pipe.Close()
+	must(t, closed.Close())
+	cmd = repo.agent(v, image, preset, "--branch", "piped", "--", "echo Hi >greeting; yes")
+	cmd.Stdout = pipe
+	if err := cmd.Run(); cmd.ProcessState.ExitCode() != 141 {
+		t.Errorf("with no reader: %v", err)
+	}
+	repo.want("git show piped:greeting", "Hi")
+
 	// On a terminal, at another commit, with the same installation.
 	repo.sh("git add .; git commit -qm notes")
 	s := target.OnScreen(t, repo.agent(v, image, preset), "vt220")

@@ -5,8 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"os/signal"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -94,6 +97,8 @@ func (o *agentOptions) run(cmd *cobra.Command, name string, args []string) error
 	}
 	defer c.Close()
 
+	// If the reader of our output goes, as head does, the session must still be ended and its work offered.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
 	session, err := agent.Start(ctx, c, options)

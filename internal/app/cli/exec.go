@@ -150,6 +150,9 @@ func (o *execOptions) attach(ctx context.Context, guest interact.Client) (proces
 	if errors.Is(err, context.Canceled) {
 		return process.Killed(int(syscall.SIGKILL)), nil
 	}
+	if failed, ok := errors.AsType[*os.PathError](err); ok && errors.Is(failed, syscall.EPIPE) {
+		return process.Killed(int(syscall.SIGPIPE)), nil
+	}
 	return exit, err
 }
 
