@@ -75,6 +75,7 @@ job "JOB" {
         args = ["sh", "-ec", <<-EOT
           echo first has spoken; cd /alloc; mkdir bin; printf '#!/bin/sh\necho tool ran' >bin/tool; chmod +x bin/tool
           ln -s ../bin/tool data/link; rm data/old
+          (umask 077; mkdir keys; echo key >keys/key); echo public >keys/public
         EOT
         ]
       }
@@ -369,6 +370,9 @@ func (g group) testAllocDir(t *testing.T) {
 	onHost := filepath.Join(g.nomad.DataDir, "alloc", g.main.Alloc.ID, "alloc")
 	g.main.now(t, "cd /alloc; cat app.toml; data/link; ls data", "from a template\ntool ran\nlink\n")
 	g.main.now(t, "echo $(find /alloc/logs /alloc/../secrets /first -type f 2>/dev/null | wc -l) files", "0 files")
+	g.main.now(t, "cd /alloc; stat -c %a keys keys/key keys/public", "700\n600\n644\n")
+	g.peer.now(t, "echo key >/alloc/late; chmod 600 /alloc/late; chmod 644 /alloc/keys/key", "")
+	g.main.soon(t, "cd /alloc; stat -c %a keys/key late", "644\n600\n")
 	log, err := os.ReadFile(filepath.Join(onHost, "logs/first.stdout.0"))
 	must(t, err)
 	wantText(t, string(log), "first has spoken")

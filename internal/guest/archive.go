@@ -70,6 +70,11 @@ func listTree(_ context.Context, dir string, w *bufio.Writer) (wire.None, error)
 	err := withDir(dir, func(t workspace.Tree) error {
 		return t.Walk(func(name string, entry fs.DirEntry) (enter bool, err error) {
 			header := &tar.Header{Name: name, Typeflag: tar.TypeFifo, Format: tar.FormatGNU}
+			info, err := t.Lstat(name)
+			if err != nil {
+				return false, err
+			}
+			header.Mode = int64(info.Mode().Perm())
 			switch entry.Type() {
 			case 0:
 				header.Typeflag = tar.TypeReg

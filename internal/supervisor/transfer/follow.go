@@ -158,10 +158,11 @@ func (c *followedCopy) sendAll(ctx context.Context, guest *wire.Client) error {
 	})
 }
 
-// entryOf is like the function, and also says whether a file is executable.
+// entryOf is like the function, and also says whether a file is executable or private.
 func (c *followedCopy) entryOf(header *tar.Header, content io.Reader) (entry, error) {
 	e, err := entryOf(header, content)
 	e.executable = e.kind == tar.TypeReg && header.Mode&0o100 != 0
+	e.private = isPrivate(header.FileInfo().Mode())
 	return e, err
 }
 

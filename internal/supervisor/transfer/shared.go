@@ -48,11 +48,25 @@ func checkShareable(name string, e entry) error {
 	return nil
 }
 
+// isPrivate reports whether a file or a directory is closed to all but its owner.
+func isPrivate(mode fs.FileMode) bool { return (mode.IsRegular() || mode.IsDir()) && mode&0o077 == 0 }
+
+// withPrivacy closes permissions to all but the owner, or else opens them to readers if they were closed.
+func withPrivacy(mode fs.FileMode, private bool) fs.FileMode {
+	switch {
+	case private:
+		return mode &^ 0o077
+	case mode&0o077 == 0:
+		return mode | 0o044 | mode&0o100>>3 | mode&0o100>>6
+	}
+	return mode
+}
+
 func guestStamp(mode fs.FileMode, size int64, modified time.Time, target string) stamp {
 	if !mode.IsRegular() {
-		return stamp{mode: mode.Type(), target: target}
+		return stamp{mode: mode & (fs.ModeType | fs.ModePerm), target: target}
 	}
-	return stamp{mode: mode & 0o100, size: size, time: modified.UnixNano()}
+	return stamp{mode: mode.Perm(), size: size, time: modified.UnixNano()}
 }
 
 // pull makes on the host the changes that a running guest has had. It passes over whatever
@@ -108,8 +122,8 @@ func (c *followedCopy) fetch(ctx context.Context, guest interact.Client, now map
 		case !isKept && len(left) >= workspace.MaxFiles, is.size < 0, is.size > room+left[name].size:
 			delete(now, name)
 		case is.mode.IsDir():
-			left[name] = entry{kind: tar.TypeDir}
-		case is.mode == fs.ModeSymlink:
+			left[name] = entry{kind: tar.TypeDir, private: isPrivate(is.mode)}
+		case is.mode.Type() == fs.ModeSymlink:
 			left[name] = entry{kind: tar.TypeSymlink, content: is.target}
 		case is.mode.IsRegular():
 			e, err := c.fetchFile(ctx, guest, name, is, incoming)
@@ -138,7 +152,7 @@ func (c *followedCopy) fetchFile(ctx context.Context, guest interact.Client, nam
 	}
 	defer content.Close()
 	sum, err := workspace.Tree{Root: incoming}.Create(name, io.LimitReader(content, is.size))
-	return entry{kind: tar.TypeReg, content: sum, size: is.size, executable: is.mode&0o100 != 0}, err
+	return entry{kind: tar.TypeReg, content: sum, size: is.size, executable: is.mode&0o100 != 0, private: isPrivate(is.mode)}, err
 }
 
 // collect calls writeBack. A task that did not end by itself has failed already, and its guest may

@@ -36,8 +36,8 @@ type entry struct {
 	// content is a link's target, or the SHA-256 of a regular file that has been read.
 	content string
 	size    int64 // of a regular file
-	// executable is set only in a followed copy.
-	executable bool
+	// These are set only in a followed copy. A private file or directory is closed to all but its owner.
+	executable, private bool
 }
 
 // entryOf describes an entry of an archive that the host has made.

@@ -83,10 +83,11 @@ func (d destination) receive(ctx context.Context, guest *wire.Client, dir string
 	if err != nil {
 		return nil, err
 	}
-	left, err := listTree(ctx, guest, dir)
+	left, err := d.listTree(ctx, guest, dir)
+	modes := left
 	if errors.Is(err, wire.Unsupported) { // the agent in an old snapshot's memory
 		// Its files are the whole copy only if it left nothing out. Directories are taken to have stayed.
-		left, err = maps.Clone(sent), nil
+		left, modes, err = maps.Clone(sent), sent, nil
 		maps.DeleteFunc(left, func(_ string, e entry) bool { return e.kind != tar.TypeDir })
 		if omitted.Count > 0 {
 			err = fmt.Errorf("%.300s, and the snapshot is too old to hand such files back: make it again", omitted.First)
@@ -96,13 +97,13 @@ func (d destination) receive(ctx context.Context, guest *wire.Client, dir string
 		return nil, err
 	}
 	for _, f := range files {
-		left[f.Name] = entry{kind: tar.TypeReg, content: f.SHA256, size: f.Size, executable: d.shared && f.Executable}
+		left[f.Name] = entry{kind: tar.TypeReg, content: f.SHA256, size: f.Size, executable: d.shared && f.Executable, private: modes[f.Name].private}
 	}
 	return left, nil
 }
 
 // listTree describes a directory of the guest, without the content of its regular files.
-func listTree(ctx context.Context, guest *wire.Client, dir string) (tree, error) {
+func (d destination) listTree(ctx context.Context, guest *wire.Client, dir string) (tree, error) {
 	const maxText = 64 * plan.MiB
 	ctx, cancel := withCollectTimeout(ctx)
 	defer cancel()
@@ -113,7 +114,7 @@ func listTree(ctx context.Context, guest *wire.Client, dir string) (tree, error)
 			if plan.Size(text) > maxText {
 				return fmt.Errorf("the names of its files take more than %s", maxText)
 			}
-			e := entry{kind: header.Typeflag}
+			e := entry{kind: header.Typeflag, private: d.shared && isPrivate(header.FileInfo().Mode())}
 			if e.kind == tar.TypeSymlink {
 				e.content = header.Linkname
 			}
@@ -199,12 +200,15 @@ func (d destination) checkReturnable(name string, e entry) error {
 
 // install puts an entry in place. A regular file takes the owner and permissions of the one
 // that it replaces, and anything else those of its directory. In a group's directory, a file
-// is executable if it was in the guest.
+// is executable if it was in the guest, and a file or directory is private likewise.
 func (d destination) install(name string, e entry) error {
 	root := d.root
 	if e.isDir() {
-		_, err := makeDirs(root, name)
-		return err
+		made, err := makeDirs(root, name)
+		if err != nil || !d.shared {
+			return err
+		}
+		return d.chmodDir(name, withPrivacy(made.Mode().Perm(), e.private))
 	}
 	like, err := makeDirs(root, path.Dir(name))
 	if err != nil {
@@ -225,7 +229,7 @@ func (d destination) install(name string, e entry) error {
 		like, mode = old, old.Mode().Perm()
 	}
 	if d.shared {
-		mode &^= 0o111
+		mode = withPrivacy(mode&^0o111, e.private)
 	}
 	if e.executable {
 		mode |= mode & 0o444 >> 2
@@ -235,6 +239,13 @@ func (d destination) install(name string, e entry) error {
 		return err
 	}
 	return d.moveIn(staged, name)
+}
+
+// chmodDir follows no link, as inParent does not.
+func (d destination) chmodDir(name string, mode fs.FileMode) error {
+	return d.inParent(name+"/file", func(dir int, _ string) error {
+		return os.NewSyscallError("chmod", unix.Fchmodat(dir, ".", uint32(mode), 0))
+	})
 }
 
 // moveIn renames a file that is in d.incoming.
