@@ -193,13 +193,14 @@ func (g *gateway) serveConn(ctx context.Context, client socket) {
 	if dest := addrPort(client.LocalAddr()); dest == nameServer {
 		g.serveQueries(ctx, client)
 	} else {
-		g.serveTarget(ctx, g.target(dest), func(error) socket { return client })
+		g.serveTarget(ctx, g.target(dest), false, func(error) socket { return client })
 	}
 }
 
 // serveTarget serves one connection. It calls accept for the workload's end, with the error
-// of any dial. That returns nil if there is none to serve.
-func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept func(dialErr error) socket) {
+// of any dial. That returns nil if there is none to serve. An intercepted target is dialled
+// before its first request only if the connect is held, and so can still fail.
+func (g *gateway) serveTarget(ctx context.Context, target proto.Target, held bool, accept func(dialErr error) socket) {
 	release, err := g.reserve(ctx, target, connectionCost)
 	if err != nil {
 		if client := accept(nil); client != nil {
@@ -216,7 +217,7 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, accept f
 	var up *upstream
 	verdict := g.plan.Egress.Connect(target.Host, target.Port)
 	// A target that the plan denies is asked for too: the supervisor records it.
-	dials := !dialsLate(target, verdict) && target.Host != plan.RequestHost
+	dials := (held || !verdict.Allow || !verdict.Intercept) && target.Host != plan.RequestHost
 	if dials {
 		up, err = g.dial(ctx, target)
 	}

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // handshakeTimeout is how long an upstream's connection waits for the workload's to be
@@ -48,7 +47,8 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 		target := g.target(s.to)
 		verdict := g.plan.Egress.Connect(target.Host, target.Port)
 		// Any other connection is accepted first, so that the client can be told of a denial.
-		if s.to == nameServer || !verdict.Allow || dialsLate(target, verdict) || !g.connections.TryAcquire(1) {
+		// An intercepted web server is not even looked up until a request is allowed.
+		if s.to == nameServer || !verdict.Allow || verdict.Intercept && isWebPort(target.Port) || !g.connections.TryAcquire(1) {
 			g.handshakes.send(s.packet(), s.to)
 			continue
 		}
@@ -56,7 +56,7 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 		go func() {
 			defer g.connections.Release(1)
 			defer g.handshakes.forget(h)
-			g.serveTarget(ctx, target, func(dialErr error) socket {
+			g.serveTarget(ctx, target, true, func(dialErr error) socket {
 				if failsConnect(target, dialErr) {
 					g.handshakes.send(s.refusal(), s.from)
 					return nil
@@ -65,12 +65,6 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 			})
 		}()
 	}
-}
-
-// dialsLate reports whether a target is not even looked up until a request is allowed. Its
-// clients speak HTTP, and so can be told then that it is down.
-func dialsLate(target proto.Target, verdict plan.Verdict) bool {
-	return verdict.Allow && verdict.Intercept && isWebPort(target.Port)
 }
 
 // failsConnect reports whether the workload's connect fails for an error of the gateway's
