@@ -26,7 +26,7 @@ type Metrics struct {
 	tasksEnded, cpuSeconds, events, lostEvents     *prometheus.CounterVec
 	decisions, bytes, credentialUse, limitsReached *prometheus.CounterVec
 	startSeconds                                   *prometheus.SummaryVec
-	modelTokens                                    *prometheus.CounterVec
+	modelTokens, denials                           *prometheus.CounterVec
 
 	mu     sync.Mutex
 	models map[string][]string // by namespace, those that have series
@@ -45,6 +45,7 @@ func NewMetrics() *Metrics {
 		events:        counter("paddock_audit_events_total", "Events in audit logs.", "namespace", "type"),
 		lostEvents:    counter("paddock_audit_events_lost_total", "Events that audit logs report as lost.", "namespace"),
 		decisions:     counter("paddock_egress_decisions_total", "Connections allowed, and connections or requests denied.", "namespace", "verdict"),
+		denials:       counter("paddock_egress_denials_total", "Connections and requests denied, by the denial's code.", "namespace", "code"),
 		bytes:         counter("paddock_egress_bytes_total", "Bytes of the connections that have ended.", "namespace", "direction"),
 		credentialUse: counter("paddock_credential_requests_total", "Requests that carried a brokered credential.", "namespace", "credential"),
 		limitsReached: counter("paddock_limits_reached_total", "Times that a task ran into a limit.", "namespace", "limit"),
@@ -86,6 +87,9 @@ func (m *Metrics) countEvent(namespace string, e record.Event) {
 		m.lostEvents.WithLabelValues(namespace).Add(float64(e.Count))
 	case e.Type == record.TypeNet:
 		m.decisions.WithLabelValues(namespace, e.Verdict).Add(float64(times))
+		if e.Verdict == record.Deny {
+			m.denials.WithLabelValues(namespace, string(e.Code)).Add(float64(times))
+		}
 	case e.Type == record.TypeClose:
 		m.bytes.WithLabelValues(namespace, "sent").Add(float64(max(0, e.Sent)))
 		m.bytes.WithLabelValues(namespace, "received").Add(float64(max(0, e.Received)))
