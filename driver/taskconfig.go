@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -66,18 +67,20 @@ func (n *configuredNode) configForRequest(ctx context.Context, task *pb.TaskConf
 		return sandbox.Config{}, err
 	}
 
+	labels := record.MetaLabels(metaOf(request.Env))
+	maps.Copy(labels, map[string]string{
+		service.LabelNamespace: task.GetNamespace(),
+		service.LabelJob:       task.GetJobId(),
+		node.LabelProfile:      p.Profile,
+		service.LabelAlloc:     task.GetAllocId(),
+		service.LabelAllocDir:  task.GetAllocDir(),
+		service.LabelTask:      task.GetName(),
+	})
 	return sandbox.Config{
-		ID:       sandboxID(task.GetId()),
-		Role:     sandbox.Task,
-		Lifetime: sandbox.Detached,
-		Labels: map[string]string{
-			service.LabelNamespace: task.GetNamespace(),
-			service.LabelJob:       task.GetJobId(),
-			node.LabelProfile:      p.Profile,
-			service.LabelAlloc:     task.GetAllocId(),
-			service.LabelAllocDir:  task.GetAllocDir(),
-			service.LabelTask:      task.GetName(),
-		},
+		ID:         sandboxID(task.GetId()),
+		Role:       sandbox.Task,
+		Lifetime:   sandbox.Detached,
+		Labels:     labels,
 		Plan:       p,
 		Copies:     []sandbox.Copy{{From: filepath.Join(taskDir, "local"), To: "/local"}},
 		FilesDir:   taskDir,
@@ -88,6 +91,19 @@ func (n *configuredNode) configForRequest(ctx context.Context, task *pb.TaskConf
 		CPUSet:     task.GetResources().GetLinux().GetCpusetCpus(),
 		SharedCPUs: sharedCPUs(task),
 	}, nil
+}
+
+// metaOf returns a task's meta, of which Nomad tells a driver only in variables: each key once as
+// it is written, and once in upper case. A variable that lacks its twin is from an env or a
+// template block, where it may be a secret.
+func metaOf(env map[string]string) map[string]string {
+	meta := map[string]string{}
+	for name, value := range env {
+		if key, isMeta := strings.CutPrefix(name, "NOMAD_META_"); isMeta && env[strings.ToUpper(name)] == value {
+			meta[key] = value
+		}
+	}
+	return meta
 }
 
 // payerOf names a task by its allocation's name, such as job.group[0], which a replacement keeps.

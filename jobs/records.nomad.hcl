@@ -1,5 +1,5 @@
-# Lets `paddock audit`, `report` and `apply` reach the records that nodes keep, after Nomad
-# has collected their allocations. Run it once in each namespace that has Paddock tasks:
+# Lets `paddock audit`, `report` and `apply` reach and search the records that nodes keep, after
+# Nomad has collected their allocations. Run it once in each namespace that has Paddock tasks:
 #
 #   nomad job run -namespace agents records.nomad.hcl
 #

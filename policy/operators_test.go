@@ -51,6 +51,7 @@ func TestRecordServerIsDecidedByItsNamespace(t *testing.T) {
 func TestOperatorsAreNamedOnceAndInFull(t *testing.T) {
 	for want, texts := range map[string][]string{
 		"no wildcard":     {`operators { namespaces = ["ops-*"] }`},
+		"of their own":    {"operators {\nnamespaces = [\"a\"]\nauditors = [\"a\"]\n}"},
 		"at least one":    {`operators { namespaces = [] }`},
 		"already defined": {`operators { namespaces = ["a"] }`, `operators { namespaces = ["b"] }`},
 	} {

@@ -62,6 +62,8 @@ type Info struct {
 	CreatedAt time.Time         `json:"created_at"`
 	// StartedByClient is true if [Client.Start] started it, and false for `paddock run` or somebody's job.
 	StartedByClient bool `json:"managed"`
+
+	isWorker bool
 }
 
 // ref is what Find takes for this sandbox and no other.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 // maxCalls is how many starts, and again how many stops, may hold a connection to Nomad.
@@ -82,19 +84,27 @@ func isLive(clientStatus string) bool {
 
 func isDead(state *nomad.TaskState) bool { return state != nil && state.State == "dead" }
 
-// sandboxesOf returns an allocation's Paddock tasks, but for a record server.
-func sandboxesOf(alloc *nomad.Allocation) (boxes []Info) {
-	labels, startedByClient := alloc.Job.Meta[metaLabels]
+// sandboxesOf returns an allocation's Paddock tasks, but for a record server. It is never nil.
+func sandboxesOf(alloc *nomad.Allocation) []Info {
+	boxes := []Info{}
+	encoded, startedByClient := alloc.Job.Meta[metaLabels]
 	pool := cmp.Or(alloc.Job.NodePool, new(string))
 	for _, task := range alloc.GetTaskGroup().Tasks {
 		if task.Driver != driverName || servesRecords(task) {
 			continue
 		}
 		image, _ := task.Config["image"].(string)
+		meta := map[string]string{}
+		for _, level := range []map[string]string{alloc.Job.Meta, alloc.GetTaskGroup().Meta, task.Meta} {
+			maps.Copy(meta, level)
+		}
+		labels := decodeLabels(encoded)
+		maps.Copy(labels, record.MetaLabels(meta))
 		boxes = append(boxes, Info{
 			ID: alloc.ID, Name: alloc.JobID, Namespace: alloc.Namespace, Image: image,
 			Task: task.Name, Node: alloc.NodeID, NodeName: alloc.NodeName, NodePool: *pool,
-			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, alloc.CreateTime).UTC(), StartedByClient: startedByClient,
+			Labels: labels, CreatedAt: time.Unix(0, alloc.CreateTime).UTC(), StartedByClient: startedByClient,
+			isWorker: task.Config["worker"] != nil,
 		})
 	}
 	return boxes
@@ -114,7 +124,8 @@ func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub)
 	return sandboxesOf(alloc), nil
 }
 
-func (c *cluster) List(ctx context.Context, namespace string) (boxes []Info, err error) {
+// liveAllocations lists the allocations that have not ended, and forgets what it knew of any other.
+func (c *cluster) liveAllocations(ctx context.Context, namespace string) ([]*nomad.AllocationListStub, error) {
 	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
 	q.Filter = `ClientStatus == "pending" or ClientStatus == "running"`
 	stubs, err := fromServers(c.api.Allocations().List(q))
@@ -123,17 +134,7 @@ func (c *cluster) List(ctx context.Context, namespace string) (boxes []Info, err
 	}
 	live := map[any]bool{}
 	for _, stub := range stubs {
-		tasks, err := c.sandboxes(ctx, stub)
-		if err != nil {
-			return nil, err
-		}
-		c.known.Store(stub.ID, tasks)
 		live[stub.ID] = true
-		for _, box := range tasks {
-			if !isDead(stub.TaskStates[box.Task]) {
-				boxes = append(boxes, box)
-			}
-		}
 	}
 	for id, known := range c.known.Range {
 		tasks := known.([]Info)
@@ -142,7 +143,56 @@ func (c *cluster) List(ctx context.Context, namespace string) (boxes []Info, err
 			c.known.Delete(id)
 		}
 	}
+	return stubs, nil
+}
+
+func (c *cluster) List(ctx context.Context, namespace string) (boxes []Info, err error) {
+	stubs, err := c.liveAllocations(ctx, namespace)
+	if err != nil {
+		return nil, err
+	}
+	groups := groupTasks{}
+	for _, stub := range stubs {
+		tasks, err := groups.of(ctx, c, stub)
+		if err != nil {
+			return nil, err
+		}
+		for _, box := range tasks {
+			if !isDead(stub.TaskStates[box.Task]) {
+				boxes = append(boxes, box)
+			}
+		}
+	}
 	return boxes, nil
+}
+
+// groupTasks saves reading more than one allocation of a group.
+type groupTasks map[groupVersion][]Info
+
+type groupVersion struct {
+	namespace, job, group string
+	version               uint64
+}
+
+// of returns the Paddock tasks of an allocation.
+func (g groupTasks) of(ctx context.Context, c *cluster, stub *nomad.AllocationListStub) ([]Info, error) {
+	key := groupVersion{stub.Namespace, stub.JobID, stub.TaskGroup, stub.JobVersion}
+	tasks, isKnown := g[key]
+	if !isKnown {
+		read, err := c.sandboxes(ctx, stub)
+		if read == nil { // it has just been collected, which says nothing of the others
+			return nil, err
+		}
+		tasks, g[key] = read, read
+	}
+	tasks = slices.Clone(tasks)
+	for i := range tasks {
+		tasks[i].ID, tasks[i].Node, tasks[i].NodeName, tasks[i].CreatedAt = stub.ID, stub.NodeID, stub.NodeName, time.Unix(0, stub.CreateTime).UTC()
+	}
+	if isLive(stub.ClientStatus) {
+		c.known.Store(stub.ID, tasks)
+	}
+	return tasks, nil
 }
 
 func (c *cluster) Named(ctx context.Context, namespace, name string) (Info, bool, error) {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 	"golang.org/x/sync/errgroup"
@@ -82,6 +83,46 @@ type Survey struct {
 	Namespaces []string
 	// Unanswered names each server that did not, and why. It is nil if all did.
 	Unanswered error
+
+	nodes map[string]nodeAnswer // by ID, those that have a server
+}
+
+// A nodeAnswer is how one node's servers answered. The zero value is for a node that has none.
+type nodeAnswer struct {
+	name       string
+	all        bool // one answered for all namespaces
+	namespaces []string
+	failures   map[string]error // by namespace
+}
+
+// covers reports whether the node answered for a namespace or, if that is empty, for any.
+func (a nodeAnswer) covers(namespace string) bool {
+	return a.all || slices.Contains(a.namespaces, namespace) || namespace == "" && len(a.namespaces) > 0
+}
+
+func (s Survey) hasAllNamespaces() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(s.nodes)), func(a nodeAnswer) bool { return a.all })
+}
+
+// gap says why a node did not answer for a namespace. One that answered for none has a single gap.
+func (s Survey) gap(node, nodeName, namespace string) Gap {
+	answer := s.nodes[node]
+	gap := Gap{Node: node, NodeName: nodeName, Namespace: namespace, Reason: "it is down, or does not run the job " + records.Job + " where you can see it"}
+	failure := answer.failures[namespace]
+	if !answer.covers("") {
+		gap.Namespace, failure = "", nil
+		for _, failed := range slices.Sorted(maps.Keys(answer.failures)) {
+			if failure == nil || errors.Is(failure, errForbidden) { // any other failure says more
+				failure = answer.failures[failed]
+			}
+		}
+	} else {
+		gap.Reason = "it does not run the job " + records.Job + " in that namespace, or you cannot see it there"
+	}
+	if failure != nil {
+		gap.Reason = failure.Error()
+	}
+	return gap
 }
 
 // AskRecordServers calls ask for every record server that the caller can reach, in the cluster
@@ -96,69 +137,127 @@ func AskRecordServers(ctx context.Context, ask func(RecordServer, *wire.Client) 
 }
 
 func askRecordServers(ctx context.Context, api *nomad.Client, node string, ask func(RecordServer, *wire.Client) error) (Survey, error) {
+	return askRecordServersWithin(ctx, api, node, dialTimeout, ask)
+}
+
+// askRecordServersWithin gives up on a node whose servers it has not reached within patience.
+func askRecordServersWithin(ctx context.Context, api *nomad.Client, node string, patience time.Duration, ask func(RecordServer, *wire.Client) error) (Survey, error) {
 	byNode, err := recordServers(ctx, api, node)
 	if err != nil {
 		return Survey{}, err
 	}
-	s := &surveyor{ask: ask, servesAll: map[string]bool{}}
+	s := &surveyor{ask: ask, patience: patience, described: map[string]records.Server{}, forbidden: map[string]error{}}
+	survey := Survey{nodes: map[string]nodeAnswer{}}
 	var nodes errgroup.Group
 	nodes.SetLimit(maxDials)
-	for _, servers := range byNode {
+	for id, servers := range byNode {
 		nodes.Go(func() error {
-			s.askNode(ctx, servers)
+			answer := s.askNode(ctx, servers)
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			survey.nodes[id] = answer
 			return nil
 		})
 	}
-	_ = nodes.Wait() // the surveyor has the errors
-	slices.SortFunc(s.failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
-	return Survey{Namespaces: slices.Sorted(maps.Keys(s.servesAll)), Unanswered: errors.Join(s.failures...)}, nil
+	_ = nodes.Wait() // the answers have the errors
+
+	var failures []error
+	for _, answer := range survey.nodes {
+		survey.Namespaces = append(survey.Namespaces, answer.namespaces...)
+		for namespace, err := range answer.failures {
+			failures = append(failures, fmt.Errorf("%s in namespace %s on node %s: %w", records.Job, namespace, answer.name, err))
+		}
+	}
+	slices.Sort(survey.Namespaces)
+	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
+	survey.Namespaces, survey.Unanswered = slices.Compact(survey.Namespaces), errors.Join(failures...)
+	return survey, nil
 }
 
-// A surveyor is one run of askRecordServers.
+// A surveyor is one run of askRecordServers. What it learns of a namespace on one node saves asking on others.
 type surveyor struct {
-	ask func(RecordServer, *wire.Client) error
+	ask      func(RecordServer, *wire.Client) error
+	patience time.Duration
 
 	mu        sync.Mutex
-	servesAll map[string]bool // by the namespace of each server that has answered
-	failures  []error
+	described map[string]records.Server // by namespace
+	forbidden map[string]error          // likewise
 }
 
-// askNode starts with a namespace that served all others on another node, which saves asking those.
-func (s *surveyor) askNode(ctx context.Context, servers []RecordServer) {
+// askNode asks the servers in turn, until one has answered for all namespaces. An auditors'
+// server comes last, since it would refuse what the caller may be able to do through another.
+func (s *surveyor) askNode(ctx context.Context, servers []RecordServer) nodeAnswer {
 	s.mu.Lock()
-	if i := slices.IndexFunc(servers, func(server RecordServer) bool { return s.servesAll[server.Namespace] }); i > 0 {
+	if i := slices.IndexFunc(servers, func(server RecordServer) bool {
+		return s.described[server.Namespace] == records.Server{AllNamespaces: true}
+	}); i > 0 {
 		servers[0], servers[i] = servers[i], servers[0]
 	}
 	s.mu.Unlock()
 
-	var failures []error
+	answer := nodeAnswer{name: servers[0].NodeName, failures: map[string]error{}}
+	ask := func(server RecordServer, conn *wire.Client, described records.Server) {
+		if err := s.ask(server, conn); err != nil {
+			answer.failures[server.Namespace] = err
+			return
+		}
+		answer.namespaces, answer.all = append(answer.namespaces, server.Namespace), described.AllNamespaces
+		if answer.all {
+			clear(answer.failures)
+		}
+	}
+	lastResort := func() {}
+	var unreachable error // set once the node has taken all of the patience
 	for _, server := range servers {
-		all, err := s.askServer(ctx, server)
-		if err != nil {
-			failures = append(failures, fmt.Errorf("%s in namespace %s on node %s: %w", records.Job, server.Namespace, server.NodeName, err))
+		if unreachable != nil {
+			answer.failures[server.Namespace] = unreachable
 			continue
 		}
-		s.mu.Lock()
-		s.servesAll[server.Namespace] = all
-		s.mu.Unlock()
-		if all {
-			return
+		started := time.Now()
+		conn, described, err := s.connect(ctx, server)
+		if err != nil {
+			answer.failures[server.Namespace] = err
+			if time.Since(started) >= s.patience {
+				unreachable = err
+			}
+			continue
+		}
+		defer conn.Close()
+		if described.ReadOnly {
+			lastResort = func() { ask(server, conn, described) }
+			continue
+		}
+		ask(server, conn, described)
+		if answer.all {
+			return answer
+		}
+	}
+	lastResort()
+	return answer
+}
+
+func (s *surveyor) connect(ctx context.Context, server RecordServer) (conn *wire.Client, described records.Server, err error) {
+	s.mu.Lock()
+	err = s.forbidden[server.Namespace]
+	s.mu.Unlock()
+	if err != nil {
+		return nil, described, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.patience)
+	defer cancel()
+	conn, err = server.Dial(ctx)
+	if err == nil {
+		described, err = records.Describe.Call(ctx, conn, wire.None{})
+		if err != nil {
+			_ = conn.Close()
 		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.failures = append(s.failures, failures...)
-}
-
-func (s *surveyor) askServer(ctx context.Context, server RecordServer) (servesAll bool, err error) {
-	conn, err := server.Dial(ctx)
-	if err != nil {
-		return false, err
+	if errors.Is(err, errForbidden) {
+		s.forbidden[server.Namespace] = err
+	} else if err == nil {
+		s.described[server.Namespace] = described
 	}
-	defer conn.Close()
-	described, err := records.Describe.Call(ctx, conn, wire.None{})
-	if err != nil {
-		return false, err
-	}
-	return described.AllNamespaces, s.ask(server, conn)
+	return conn, described, err
 }

@@ -36,6 +36,8 @@ func types() map[string]reflect.Type {
 		"results.jsonl": reflect.TypeFor[batch.Result](),
 		"list-saved":    reflect.TypeFor[[]control.SavedSandbox](),
 		"hold":          reflect.TypeFor[control.Hold](),
+		"search line":   reflect.TypeFor[records.Match](),
+		"live line":     reflect.TypeFor[records.Live](),
 		"exit frame":    reflect.TypeFor[process.Exit](),
 	}
 	for _, operation := range []map[string]reflect.Type{
@@ -48,7 +50,7 @@ func types() map[string]reflect.Type {
 		op(interact.SetAttributes), op(interact.Write), op(interact.Unpack), op(interact.Watch), op(interact.Changes), op(interact.Unwatch), op(interact.Dial),
 		op(control.Give), op(control.Obey), op(control.Permit), op(control.SetNetwork), op(control.HostRequests), op(records.Reach), op(records.Spread),
 		op(records.ListDisks), op(records.RemoveDisk),
-		op(records.Describe), op(records.Find), op(records.Read),
+		op(records.Describe), op(records.Find), op(records.Read), download(records.Search), download(records.ListLive),
 		op(records.RemoveSaved), op(trial.Renew), op(trial.Run),
 	} {
 		maps.Copy(all, operation)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -57,10 +58,11 @@ func (c Config) ForSetup() Config {
 		setup.RecordDir = filepath.Join(c.RecordDir, SetupRecordDir)
 	}
 	// The set-up keeps Nomad's labels, by which the node finds and removes it once the
-	// allocation is gone. With the task's other labels it would be mistaken for the task.
+	// allocation is gone, and its job's meta, under which it spends. With the task's other
+	// labels it would be mistaken for the task.
 	setup.Labels = map[string]string{labelSetupFor: c.ID}
 	for name, value := range c.Labels {
-		if strings.HasPrefix(name, "nomad.") {
+		if strings.HasPrefix(name, "nomad.") || strings.HasPrefix(name, record.MetaPrefix) {
 			setup.Labels[name] = value
 		}
 	}

@@ -93,6 +93,12 @@ func (h Host) Images() (*image.Store, error) {
 	return store, nil
 }
 
+// Dir returns the state directory.
+func (h Host) Dir() string { return h.path() }
+
+// TaskRecordsDir returns the directory for the records of Nomad's tasks.
+func (h Host) TaskRecordsDir() string { return h.path("records") }
+
 // UnattendedRecordsDir returns the directory for the records of unattended sandboxes.
 func (h Host) UnattendedRecordsDir() string { return h.path("kept") }
 

@@ -270,6 +270,12 @@ func (d Destination) restricts(target Destination, port uint16) bool {
 	return (d.MatchesAnyName() || d.Includes(target)) && (!d.HasPorts() || d.ports.contains(port))
 }
 
+// Matches reports whether d, read as a restriction is, applies to a port of a host. Port zero
+// stands for one that is not known.
+func (d Destination) Matches(host Host, port uint16) bool {
+	return host != "" && d.restricts(DestinationOf(host), cmp.Or(port, d.ports.first))
+}
+
 // Overlaps reports whether d and other, in allow lists, open a port in common.
 func (d Destination) Overlaps(other Destination) bool {
 	if !d.Includes(other) && !other.Includes(d) {

@@ -20,7 +20,7 @@ import (
 )
 
 func auditCommand() *cobra.Command {
-	return group("audit", "Read and check records", showCommand(), auditVerifyCommand(), auditDiffCommand())
+	return group("audit", "Read, search and check records", showCommand(), searchCommand(), auditVerifyCommand(), auditDiffCommand())
 }
 
 func auditVerifyCommand() *cobra.Command {

@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
@@ -32,17 +34,23 @@ func lsCommand() *cobra.Command {
 				disks, listErr := c.KeptDisks(cmd.Context(), options.searchNamespace())
 				return errors.Join(listErr, printKeptDisks(cmd.OutOrStdout(), disks, asJSON, quiet))
 			}
-			boxes, listErr := c.List(cmd.Context(), options.searchNamespace())
-			switch out := cmd.OutOrStdout(); {
-			case boxes == nil && listErr != nil:
-			case quiet:
+			if quiet {
+				boxes, err := c.List(cmd.Context(), options.searchNamespace())
 				for _, box := range boxes {
-					fmt.Fprintln(out, printable.String(box.Name))
+					fmt.Fprintln(cmd.OutOrStdout(), printable.String(box.Name))
 				}
+				return err
+			}
+			view, listErr := c.Overview(cmd.Context(), options.searchNamespace())
+			for _, gap := range view.Gaps {
+				sayError(gap)
+			}
+			switch out := cmd.OutOrStdout(); {
+			case len(view.Sandboxes) == 0 && listErr != nil:
 			case asJSON:
-				err = printJSONList(out, client.Statuses(cmd.Context(), boxes))
+				err = printJSONList(out, view.Sandboxes)
 			default:
-				err = printStatuses(out, client.Statuses(cmd.Context(), boxes), options.nomad)
+				err = printStatuses(out, view.Sandboxes, options.nomad)
 				if disks := keptDisksAtHand(cmd.Context(), c, options.searchNamespace()); err == nil && len(disks) > 0 {
 					fmt.Fprintln(out)
 					err = printKeptDisks(out, disks, false, false)
@@ -61,9 +69,13 @@ func lsCommand() *cobra.Command {
 
 func printStatuses(out io.Writer, statuses []client.Status, withNodes bool) error {
 	var rows [][]any
-	addRow := func(node string, cells ...string) {
+	withLabels := slices.ContainsFunc(statuses, func(s client.Status) bool { return formatMeta(s.Labels) != "" })
+	addRow := func(node, labels string, cells ...string) {
 		if withNodes {
 			cells = append(cells, node)
+		}
+		if withLabels {
+			cells = append(cells, labels)
 		}
 		var row []any
 		for _, cell := range cells {
@@ -71,7 +83,7 @@ func printStatuses(out io.Writer, statuses []client.Status, withNodes bool) erro
 		}
 		rows = append(rows, row)
 	}
-	addRow("NODE", "NAME", "ID", "NAMESPACE", "STATUS", "AGE", "LEFT", "ISOLATION", "IMAGE")
+	addRow("NODE", "LABELS", "NAME", "ID", "NAMESPACE", "STATUS", "AGE", "LEFT", "ISOLATION", "IMAGE")
 	for _, s := range statuses {
 		name, left := s.Name, ""
 		if s.Task != "" && !s.StartedByClient {
@@ -80,10 +92,22 @@ func printStatuses(out io.Writer, statuses []client.Status, withNodes bool) erro
 		if !s.ExpiresAt.IsZero() {
 			left = formatAge(time.Until(s.ExpiresAt))
 		}
-		addRow(s.NodeName, name, fmt.Sprintf("%.8s", s.ID), s.Namespace, string(s.Status),
+		addRow(s.NodeName, formatMeta(s.Labels), name, fmt.Sprintf("%.8s", s.ID), s.Namespace, string(s.Status),
 			formatAge(time.Since(s.CreatedAt)), left, string(s.Isolation), s.Image)
 	}
 	return printTable(out, rows)
+}
+
+// formatMeta returns the labels that come from a job's meta, as a search takes them.
+func formatMeta(labels map[string]string) string {
+	var pairs []string
+	for name, value := range labels {
+		if key, isMeta := strings.CutPrefix(name, record.MetaPrefix); isMeta {
+			pairs = append(pairs, key+"="+value)
+		}
+	}
+	slices.Sort(pairs)
+	return strings.Join(pairs, ",")
 }
 
 // keptDisksAtHand returns the kept disks that can be listed within a few seconds. Only --kept

@@ -18,17 +18,12 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/node"
+	"github.com/paddock-sandbox/paddock/internal/node/search"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
-)
-
-// The labels by which a sandbox on this machine is known.
-const (
-	labelName      = "paddock.name"
-	labelNamespace = "paddock.namespace"
 )
 
 // New returns a client of this machine. It puts each start to the policy at policyPath,
@@ -39,7 +34,7 @@ func New(host sandbox.Host, policyPath string) *client.Client {
 
 // OnNode is like [New], for a caller that has a policy of its own or shows the progress of starts.
 func OnNode(n node.Node, options node.Options) *client.Client {
-	return client.New(backend{n.Host, n, options})
+	return client.New(backend{n.Host, n, options, &search.Searcher{Host: n.Host}})
 }
 
 // ForForks is like [New], with the host's settings that a sandbox was started with.
@@ -57,9 +52,10 @@ func ForForks(stateDir, policyPath string, original client.Info) (*client.Client
 }
 
 type backend struct {
-	host    sandbox.Host
-	node    node.Node
-	options node.Options
+	host     sandbox.Host
+	node     node.Node
+	options  node.Options
+	searcher *search.Searcher
 }
 
 // id makes the host refuse a name that is taken. It depends on the state directory
@@ -82,7 +78,7 @@ func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, erro
 	config.RecordDir = filepath.Join(b.records(config.ID), time.Now().UTC().Format("20060102T150405.000000000Z"))
 	config.Labels = map[string]string{}
 	maps.Copy(config.Labels, spec.Labels)
-	config.Labels[labelName], config.Labels[labelNamespace] = spec.Name, spec.Namespace
+	config.Labels[record.LabelLocalName], config.Labels[record.LabelLocalNamespace] = spec.Name, spec.Namespace
 	if earlier, err := b.host.Open(config.ID); err == nil {
 		reapIfDead(ctx, earlier)
 	}
@@ -99,9 +95,9 @@ func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, erro
 
 func infoOf(r record.Result) client.Info {
 	return client.Info{
-		ID: r.ID, Name: cmp.Or(r.Labels[labelName], r.Labels["nomad.job"], r.ID),
-		Namespace: cmp.Or(r.Labels[labelNamespace], r.Labels["nomad.namespace"], "default"),
-		Image:     r.Plan.Image, Labels: r.Labels, CreatedAt: r.CreatedAt, StartedByClient: r.Labels[labelName] != "",
+		ID: r.ID, Name: cmp.Or(r.Labels[record.LabelLocalName], r.Labels["nomad.job"], r.ID),
+		Namespace: cmp.Or(r.Labels[record.LabelLocalNamespace], r.Labels["nomad.namespace"], "default"),
+		Image:     r.Plan.Image, Labels: r.Labels, CreatedAt: r.CreatedAt, StartedByClient: r.Labels[record.LabelLocalName] != "",
 	}
 }
 

@@ -122,6 +122,16 @@ func (x *exporter) forget(id string) {
 	delete(x.pending, id)
 }
 
+// abandon is like forget, but returns only once nothing more will be written beside the record.
+func (x *exporter) abandon(id string) {
+	if d := x.get(id); d != nil {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.Done = true
+	}
+	x.forget(id)
+}
+
 func (x *exporter) run(ctx context.Context) {
 	for tick := time.Tick(pollInterval); ctx.Err() == nil; {
 		for _, id := range x.ids() {

@@ -6,11 +6,13 @@
 //	ALLOC/ID/        the record
 //	ALLOC/ID.json    its Entry
 //	ALLOC/ID.SINK    how much of it a sink has
+//	ALLOC/ID.index   its index, which package search keeps
 package retention
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -57,6 +59,8 @@ type Config struct {
 	MaxSize int64
 	// Sinks get every record, besides the allocation's own directory.
 	Sinks []Sink
+	// Caches get every record too, but none is kept for their sake.
+	Caches []Sink
 	// HasSandbox reports whether a sandbox exists, and so may yet write its record.
 	HasSandbox func(id string) bool
 	// IsEvidence, if set, reports whether a quarantine keeps the record in a directory.
@@ -67,46 +71,69 @@ type Config struct {
 // A Store holds a node's records. It is safe for concurrent use, by one process at a time.
 type Store struct {
 	config    Config
-	exporters []*exporter // the first is the publisher's
+	exporters []*exporter // the publisher's, then the sinks', then the caches'
 	load      func()
 
 	sweeping sync.Mutex // held while records are measured or removed
 
-	mu        sync.Mutex
-	entries   map[string]Entry      // by ID; each is also in one of the next two
-	unsettled map[string]Entry      // those that may still have an allocation
-	kept      map[string]keptRecord // those whose allocation is gone
-	used      map[string]int64      // the size of the kept records, by namespace
+	mu         sync.Mutex
+	entries    map[string]Entry      // by ID; each is also in one of the next two
+	unsettled  map[string]Entry      // those that may still have an allocation
+	kept       map[string]keptRecord // those whose allocation is gone
+	used       map[string]int64      // the size of the kept records, by namespace
+	unreadable int                   // how many entries could not be loaded
 }
 
 // New has no effect on the host.
 func New(config Config) *Store {
 	s := &Store{config: config, entries: map[string]Entry{}, unsettled: map[string]Entry{}, kept: map[string]keptRecord{}, used: map[string]int64{}}
-	for _, sink := range append([]Sink{publisher{}}, config.Sinks...) {
+	for _, sink := range slices.Concat([]Sink{publisher{}}, config.Sinks, config.Caches) {
 		s.exporters = append(s.exporters, &exporter{sink: sink, isFinal: s.isFinal, log: config.Log, pending: map[string]*delivery{}})
 	}
-	s.load = sync.OnceFunc(s.readEntries)
+	s.load = sync.OnceFunc(s.loadEntries)
 	return s
 }
 
-func (s *Store) readEntries() {
+func (s *Store) loadEntries() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.removeDrafts()
-	names, _ := fs.Glob(os.DirFS(s.config.Dir), "*/*.json") // the pattern is valid
+	entries, errs := readEntries(s.config.Dir)
+	for _, err := range errs {
+		s.config.Log.Warn("leaving a record alone, as its entry cannot be read", "error", err)
+	}
+	s.unreadable = len(errs)
+	for _, e := range entries {
+		s.track(e)
+	}
+}
+
+// ReadEntries returns the entries of the store in dir, which another process may be running. If
+// some cannot be read, it returns the others with the error.
+func ReadEntries(dir string) ([]Entry, error) {
+	entries, errs := readEntries(dir)
+	return entries, errors.Join(errs...)
+}
+
+func readEntries(dir string) (entries []Entry, errs []error) {
+	if _, err := os.ReadDir(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, []error{err}
+	}
+	names, _ := fs.Glob(os.DirFS(dir), "*/*.json") // the pattern is valid
 	for _, name := range names {
 		var e Entry
-		data, err := os.ReadFile(filepath.Join(s.config.Dir, name))
+		data, err := os.ReadFile(filepath.Join(dir, name))
 		if err == nil {
 			err = versioned.DecodeOptional(data, entryVersion, &e)
 		}
-		if err != nil {
-			s.config.Log.Warn("leaving a record alone, as its entry cannot be read", "entry", name, "error", err)
-			continue
+		if err == nil {
+			e.Dir = filepath.Join(dir, e.Alloc, e.ID)
+			entries = append(entries, e)
+		} else if !errors.Is(err, fs.ErrNotExist) { // or else it has just expired
+			errs = append(errs, fmt.Errorf("read the entry %s: %w", name, err))
 		}
-		e.Dir = filepath.Join(s.config.Dir, e.Alloc, e.ID)
-		s.track(e)
 	}
+	return entries, errs
 }
 
 // track is called with the lock held.
@@ -196,13 +223,15 @@ type Stats struct {
 	KeptBytes int64
 	// Full says of each namespace that has had such records whether it is over MaxSize.
 	Full map[string]bool
+	// Unreadable counts the records whose entries could not be read, and which are left alone.
+	Unreadable int
 }
 
 // Stats returns the figures of this moment, and the counts since New.
 func (s *Store) Stats() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stats := Stats{Pending: map[string]int{}, Failures: map[string]int{}, Full: map[string]bool{}}
+	stats := Stats{Pending: map[string]int{}, Failures: map[string]int{}, Full: map[string]bool{}, Unreadable: s.unreadable}
 	for _, x := range s.exporters {
 		stats.Pending[x.sink.Name()] = len(x.ids())
 		stats.Failures[x.sink.Name()] = int(x.failures.Load())

@@ -112,7 +112,7 @@ func (s *Store) sweep(now time.Time, match func(keptRecord) bool) error {
 
 // isPending reports whether a sink still lacks some of a record.
 func (s *Store) isPending(r keptRecord) bool {
-	return slices.ContainsFunc(s.exporters[1:], func(x *exporter) bool { return x.get(r.ID) != nil })
+	return slices.ContainsFunc(s.exporters[1:1+len(s.config.Sinks)], func(x *exporter) bool { return x.get(r.ID) != nil })
 }
 
 // isExported reports whether no sink waits for a record, and one has all that matters of it.
@@ -157,7 +157,7 @@ func (s *Store) settle() {
 // remove deletes the entry last, so that a removal that was cut short is taken up again.
 func (s *Store) remove(e keptRecord) error {
 	for _, x := range s.exporters {
-		x.forget(e.ID)
+		x.abandon(e.ID)
 	}
 	parent := filepath.Dir(e.Dir)
 	files, _ := os.ReadDir(parent) // the operator may have removed it

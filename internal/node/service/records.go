@@ -8,27 +8,28 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
-	"path/filepath"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/export"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/node/search"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // recordsConfig is the plugin's records block.
 type recordsConfig struct {
-	KeepFor        string             `hcl:"keep_for,optional"`
-	MaxSize        string             `hcl:"max_size,optional"`
-	MetricsAddress string             `hcl:"metrics_address,optional"`
-	S3             *export.S3Config   `hcl:"s3,block"`
-	OTLP           *export.OTLPConfig `hcl:"otlp,block"`
+	KeepFor        string                `hcl:"keep_for,optional"`
+	MaxSize        string                `hcl:"max_size,optional"`
+	MetricsAddress string                `hcl:"metrics_address,optional"`
+	S3             *export.S3Config      `hcl:"s3,block"`
+	OTLP           *export.OTLPConfig    `hcl:"otlp,block"`
+	Webhook        *export.WebhookConfig `hcl:"webhook,block"`
 }
 
 // configureRecords makes the record store and its sinks, and has no effect on the host.
 func (s *Service) configureRecords(c recordsConfig) (err error) {
-	config := retention.Config{Dir: filepath.Join(s.Host.StateDir, "records"), Log: s.log, HasSandbox: func(id string) bool {
+	config := retention.Config{Dir: s.Host.TaskRecordsDir(), Log: s.log, HasSandbox: func(id string) bool {
 		_, err := s.Host.Open(id)
 		return !errors.Is(err, fs.ErrNotExist)
 	}}
@@ -66,6 +67,16 @@ func (s *Service) configureRecords(c recordsConfig) (err error) {
 		}
 		config.Sinks = append(config.Sinks, otlp)
 	}
+	if c.Webhook != nil {
+		webhook, err := export.NewWebhook(*c.Webhook, s.Host.ReadUpstreamCA)
+		if err != nil {
+			return fmt.Errorf("records.webhook.%w", err)
+		}
+		if err := checkAbsolute("secret_file", c.Webhook.SecretFile); err != nil {
+			return fmt.Errorf("records.webhook.%w", err)
+		}
+		config.Sinks = append(config.Sinks, webhook)
+	}
 	if c.MetricsAddress != "" {
 		if _, _, err := net.SplitHostPort(c.MetricsAddress); err != nil {
 			return fmt.Errorf(`records.metrics_address must be like "127.0.0.1:9464": %w`, err)
@@ -73,7 +84,8 @@ func (s *Service) configureRecords(c recordsConfig) (err error) {
 		s.metrics, s.metricsAddress = export.NewMetrics(), c.MetricsAddress
 		config.Sinks = append(config.Sinks, s.metrics)
 	}
-	s.Records = retention.New(config)
+	config.Caches = []retention.Sink{search.Indexer{}}
+	s.Records, s.searcher = retention.New(config), &search.Searcher{Host: s.Host}
 	return nil
 }
 

@@ -36,6 +36,8 @@ func (s RecordServer) Check() error {
 type scope struct {
 	own string
 	all bool
+	// readOnly is set for auditors.
+	readOnly bool
 }
 
 func (s scope) covers(namespace string) bool { return s.all || namespace == s.own }
@@ -55,27 +57,49 @@ func (s RecordServer) scopeUnder(rules *policy.Policy) (scope, error) {
 	if err := rules.DecideRecordServer(s.Request); err != nil {
 		return scope{}, err
 	}
-	return scope{own: s.Request.Namespace, all: rules.IsOperators(s.Request.Namespace)}, nil
+	own := s.Request.Namespace
+	return scope{own: own, all: rules.IsOperators(own) || rules.IsAuditors(own), readOnly: rules.IsAuditors(own)}, nil
+}
+
+// refuseAuditors wraps the handler of an operation that does more than read.
+func (s RecordServer) refuseAuditors(handle func(context.Context, *wire.Stream) error) func(context.Context, *wire.Stream) error {
+	return func(ctx context.Context, stream *wire.Stream) error {
+		served, err := s.scopeUnder(s.source.LastGood())
+		if err != nil {
+			return err
+		}
+		if served.readOnly {
+			return wire.Denied.Errorf("namespace %s is the auditors', who may only read records", served.own)
+		}
+		return handle(ctx, stream)
+	}
 }
 
 // Serve answers the operations of package records, until the caller hangs up or done is closed.
 func (s RecordServer) Serve(ctx context.Context, from io.Reader, to io.Writer, done <-chan struct{}) {
 	mux := wire.Mux{}
+	records.RemoveDisk.Handle(mux, s.removeDisk)
+	records.ListSaved.Handle(mux, s.listSaved) // whose labels may hold a caller's variables
+	records.RemoveSaved.Handle(mux, s.removeSaved)
+	records.Reach.HandleStream(mux, s.reach)
+	records.Spread.Handle(mux, s.spread)
+	records.ListVolumes.Handle(mux, s.listVolumes)
+	records.RemoveVolume.Handle(mux, s.removeVolume)
+	for op, handle := range mux {
+		mux[op] = s.refuseAuditors(handle)
+	}
+
+	// Auditors may call only what follows.
 	records.Describe.Handle(mux, func(context.Context, wire.None) (records.Server, error) {
 		served, err := s.scopeUnder(s.source.LastGood()) // so that a broken edit stops no order
-		return records.Server{AllNamespaces: served.all}, err
+		return records.Server{AllNamespaces: served.all, ReadOnly: served.readOnly}, err
 	})
 	records.Find.Handle(mux, s.find)
 	records.Read.HandleStream(mux, s.read)
 	records.ListDisks.Handle(mux, s.listDisks)
-	records.RemoveDisk.Handle(mux, s.removeDisk)
-	records.Reach.HandleStream(mux, s.reach)
-	records.Spread.Handle(mux, s.spread)
 	records.ListHolds.Handle(mux, s.listHolds)
-	records.ListSaved.Handle(mux, s.listSaved)
-	records.RemoveSaved.Handle(mux, s.removeSaved)
-	records.ListVolumes.Handle(mux, s.listVolumes)
-	records.RemoveVolume.Handle(mux, s.removeVolume)
+	records.Search.Handle(mux, s.search)
+	records.ListLive.Handle(mux, s.listLive)
 	ServeStream(ctx, mux, from, to, done)
 }
 

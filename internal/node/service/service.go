@@ -19,6 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/health"
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
+	"github.com/paddock-sandbox/paddock/internal/node/search"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
@@ -38,6 +39,7 @@ type Service struct {
 	Vault vault.Config
 
 	source         *policysource.Source
+	searcher       *search.Searcher
 	metrics        *export.Metrics // nil without an address
 	metricsAddress string
 	log            hclog.Logger

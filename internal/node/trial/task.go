@@ -10,6 +10,7 @@ import (
 	"maps"
 	"strconv"
 
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -139,7 +140,7 @@ const (
 	LabelTask   = LabelNamespace + "task"
 	LabelNumber = LabelNamespace + "trial"
 	LabelSeed   = LabelNamespace + "seed"
-	LabelPrefix = LabelNamespace + "label."
+	LabelPrefix = record.TrialPrefix
 )
 
 // Labels returns the labels of the trial's sandbox.

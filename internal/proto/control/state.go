@@ -33,6 +33,9 @@ const (
 	Quarantined Status = "quarantined"
 )
 
+// Unknown is the status, in a listing, of a sandbox whose supervisor did not answer.
+const Unknown Status = "unknown"
+
 // A PauseRequest says how deeply to pause.
 type PauseRequest struct {
 	// ToDisk also frees a VM's memory, and saves the sandbox until it resumes: see [SavedSandbox].

@@ -63,6 +63,8 @@ type SavedRef struct {
 type Server struct {
 	// AllNamespaces is set in an operators' namespace. Any other serves only itself.
 	AllNamespaces bool `json:"all_namespaces"`
+	// ReadOnly is set in an auditors' namespace, which also serves all.
+	ReadOnly bool `json:"read_only,omitempty"`
 }
 
 // A Query chooses records.

@@ -9,12 +9,18 @@ import (
 )
 
 // Search answers with a JSON [Match] a line, with no limit on their number.
-const Search wire.Download[Filter, wire.None] = "search-records"
+const Search wire.Download[Filter, Searched] = "search-records"
+
+// Searched ends the answer to a search.
+type Searched struct {
+	// Unreadable counts the records that were left out because the node cannot tell whose they are.
+	Unreadable int `json:"unreadable,omitempty"`
+}
 
 // A Filter chooses sandboxes. One matches if it has the namespace and all the labels, and
-// if one of its events has a host, a credential, the verdict and a time that the filter asks
-// for. A field that is empty asks for nothing. A filter that asks nothing of events but a time
-// matches the sandboxes that existed then.
+// if one of its connections or requests has a host, a credential, the verdict and a time that
+// the filter asks for. A field that is empty asks for nothing. A filter that asks nothing of
+// events but a time matches the sandboxes that existed then.
 type Filter struct {
 	Namespace string            `json:"namespace,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
@@ -62,7 +68,7 @@ type Subject struct {
 // A Match is a sandbox that a filter chose, with the totals of the events that it chose.
 type Match struct {
 	Subject
-	// Allowed and Denied count connections and requests. Denied also counts system calls.
+	// Allowed and Denied count connections and requests.
 	Allowed int `json:"allowed"`
 	Denied  int `json:"denied"`
 	// First and Last are the times of the events, if there are any.

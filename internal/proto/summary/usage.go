@@ -67,5 +67,38 @@ func (t *ModelTotal) Add(u ModelUsage) {
 	}
 }
 
+// Merge adds another total of the same model.
+func (t *ModelTotal) Merge(other ModelTotal) {
+	t.Requests += other.Requests
+	t.InputTokens += other.InputTokens
+	t.OutputTokens += other.OutputTokens
+	t.EstimatedTokens += other.EstimatedTokens
+}
+
+// Without returns what is left of the total once a part of it is taken away.
+func (t ModelTotal) Without(part ModelTotal) ModelTotal {
+	t.Merge(ModelTotal{Requests: -part.Requests, InputTokens: -part.InputTokens, OutputTokens: -part.OutputTokens, EstimatedTokens: -part.EstimatedTokens})
+	return t
+}
+
+// AddModelTotal merges more into the total of its model, or appends it.
+func AddModelTotal(totals []ModelTotal, more ModelTotal) []ModelTotal {
+	for i := range totals {
+		if totals[i].Model == more.Model {
+			totals[i].Merge(more)
+			return totals
+		}
+	}
+	return append(totals, more)
+}
+
+// TotalTokens returns the input and output of all models together.
+func TotalTokens(totals []ModelTotal) (tokens int) {
+	for _, t := range totals {
+		tokens += t.InputTokens + t.OutputTokens
+	}
+	return tokens
+}
+
 // ClampTokens keeps a count of tokens that an upstream claims from being negative or overflowing a sum.
 func ClampTokens(n int) int { return min(max(n, 0), MaxTokens) }

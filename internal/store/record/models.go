@@ -7,8 +7,8 @@ import (
 )
 
 const (
-	// maxModels is how many models have a total of their own. An upstream or a workload names them.
-	maxModels = 64
+	// MaxModels is how many models have a total of their own. An upstream or a workload names them.
+	MaxModels = 64
 	// OtherModels stands for the models beyond a limit, and for a model that nothing named.
 	OtherModels = "other"
 )
@@ -23,7 +23,7 @@ func (t *modelTotals) add(used summary.ModelUsage) {
 	index := func(model string) int {
 		return slices.IndexFunc(*t, func(total summary.ModelTotal) bool { return total.Model == model })
 	}
-	if used.Model == "" || index(used.Model) < 0 && len(*t) >= maxModels {
+	if used.Model == "" || index(used.Model) < 0 && len(*t) >= MaxModels {
 		used.Model = OtherModels
 	}
 	if index(used.Model) < 0 {

@@ -15,7 +15,7 @@ func TestTotalsByModelAreFewAndOutliveTheLogsWriter(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		for i := range maxModels + 10 {
+		for i := range MaxModels + 10 {
 			log.Add(Event{Type: TypeHTTP, Source: Host, ModelUse: summary.ModelUsage{Model: fmt.Sprint("m", i), InputTokens: 1, OutputTokens: 2, Estimated: writer == 0}})
 		}
 		if writer == 0 {
@@ -29,7 +29,7 @@ func TestTotalsByModelAreFewAndOutliveTheLogsWriter(t *testing.T) {
 	}
 	first := summary.ModelTotal{Model: "m0", Requests: 2, InputTokens: 2, OutputTokens: 4, EstimatedTokens: 3}
 	rest := summary.ModelTotal{Model: OtherModels, Requests: 20, InputTokens: 20, OutputTokens: 40, EstimatedTokens: 30}
-	if got := result.Models; len(got) != maxModels+1 || got[0] != first || got[maxModels] != rest {
+	if got := result.Models; len(got) != MaxModels+1 || got[0] != first || got[MaxModels] != rest {
 		t.Errorf("got %+v", got)
 	}
 }

@@ -43,6 +43,12 @@ const (
 	LabelTask  = "nomad.task"
 )
 
+// The labels by which a sandbox that a client started on this machine is known.
+const (
+	LabelLocalName      = "paddock.name"
+	LabelLocalNamespace = "paddock.namespace"
+)
+
 // An Outcome says why a sandbox ended.
 type Outcome string
 
