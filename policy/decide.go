@@ -128,6 +128,11 @@ func (d decision) image() image {
 	if d.req.Spec.Image == "" && (d.req.Spec.Snapshot != "" || d.req.Spec.KeptDisk != "") {
 		return image{} // only the node knows it, and decides again
 	}
+	if plan.IsBuilt(d.req.Spec.Image) { // likewise
+		_, err := plan.ImageSnapshot(d.req.Spec.Image)
+		d.at.field("image").withValue(d.req.Spec.Image).report(err)
+		return image{}
+	}
 	return d.permittedImage(d.at.field("image"), d.req.Spec.Image)
 }
 
@@ -139,7 +144,7 @@ func (d decision) permittedImage(at location, ref string) image {
 		at.report(err)
 		return image{}
 	}
-	exempt := d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.hasNoProfile())
+	exempt := img.String() == plan.Scratch || d.req.Operator && !d.req.ForeignImage && (img.scheme != "" || d.hasNoProfile())
 	permitted := d.profile.Images
 	if d.hasNoProfile() {
 		permitted = []string{anyRegistryImage}

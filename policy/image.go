@@ -17,16 +17,15 @@ import (
 )
 
 const (
-	dockerHub         = "docker.io"
-	maxImageLength    = 4096
-	anyRegistryImage  = "**"
-	repositorySegment = `[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*`
+	dockerHub        = "docker.io"
+	maxImageLength   = 4096
+	anyRegistryImage = "**"
 )
 
 var (
 	localSchemes = []string{"oci:", "docker-archive:", "dir:"}
 	// The grammar of the OCI distribution specification, after the registry.
-	referenceSyntax = syntax.Lazy(`^(` + repositorySegment + `(?:/` + repositorySegment + `)*)` +
+	referenceSyntax = syntax.Lazy(`^(` + plan.RepositorySegment + `(?:/` + plan.RepositorySegment + `)*)` +
 		`(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?$`)
 )
 
@@ -61,6 +60,9 @@ func parseImage(s string) (image, error) {
 			return image{}, fmt.Errorf("%s: the path cannot end in a space", message.Quote(s))
 		}
 		return img, nil
+	}
+	if plan.IsBuilt(ref) {
+		return image{}, fmt.Errorf("%s is a built image, which can only be a task's own", message.Quote(s))
 	}
 	if _, rest, ok := strings.Cut(ref, "://"); ok {
 		return image{}, fmt.Errorf("a reference is not a URL: write %s", message.Quote(rest))

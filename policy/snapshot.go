@@ -37,7 +37,9 @@ func (r Request) WithSnapshotDefaults(from plan.Plan, memory bool) (Request, err
 	maps.Copy(env, r.Env)
 	r.Env = env
 	if !memory {
-		r.DefaultIsolation = cmp.Or(r.DefaultIsolation, from.Isolation)
+		if !plan.IsBuildResult(r.Spec.Snapshot) { // an image says nothing of its isolation
+			r.DefaultIsolation = cmp.Or(r.DefaultIsolation, from.Isolation)
+		}
 		return r, nil
 	}
 

@@ -87,7 +87,7 @@ func (b templateBlock) parse(at location) Template {
 	}
 	config := at.field("config")
 	b.Config.check(config)
-	if b.Config.Snapshot == "" {
+	if b.Config.Snapshot == "" && !plan.IsBuilt(b.Config.Image) {
 		_, err := parseImage(b.Config.Image)
 		config.field("image").report(err)
 	}

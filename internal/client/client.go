@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // The errors that a client and its backends make themselves.
@@ -136,6 +137,9 @@ func (c *Client) Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 	spec.Namespace = cmp.Or(spec.Namespace, "default")
 	spec.Job = spec.Name
 	spec.Spec = spec.Spec.WithDefaultIdleCommand()
+	if spec.Node == "" && plan.IsBuilt(spec.Spec.Image) {
+		spec.Node = c.NodeWithImage(ctx, spec.Namespace, spec.Spec.Image)
+	}
 	info, err := c.backend.Start(ctx, spec)
 	if err != nil {
 		return nil, err

@@ -44,6 +44,7 @@ func types() map[string]reflect.Type {
 		op(control.Started), op(control.Ready), op(control.Release), op(control.Stop), op(control.Signal), op(control.Usage), op(control.AwaitNotice),
 		op(control.Exec), op(control.Approvals), op(control.Decide), op(control.Describe), op(control.Amend), op(control.Denials),
 		op(control.SetHeaders), op(records.RemoveVolume), op(control.Pause), op(control.SaveAndEnd), op(control.Resume), op(control.Reset), op(control.Snapshot), op(control.ListSnapshots), op(control.RemoveSnapshot),
+		op(control.FindImage), op(control.LockImage), op(control.SaveImage), op(interact.BeginStep), op(interact.Export), op(interact.Import),
 		download(control.Diff), download(control.Verify),
 		op(interact.Start), op(interact.Attach), op(interact.Processes), op(interact.Input), op(interact.Signal), op(interact.Resize),
 		op(interact.Stat), op(interact.Mkdir), op(interact.Move), op(interact.Remove), op(interact.List), op(interact.Read), op(interact.Pack),

@@ -43,6 +43,10 @@ func (srv *server) serveInteraction(mux wire.Mux) {
 	handle(mux, interact.Changes, h.watchers.changes)
 	handle(mux, interact.Unwatch, h.watchers.unwatch)
 
+	handle(mux, interact.BeginStep, h.beginStep)
+	handleStream(mux, interact.Export, h.export)
+	handleStream(mux, interact.Import, h.importArchive)
+
 	if srv.vm != nil { // on the host's kernel the agent may not use the network at all
 		handleStream(mux, interact.Dial, func(ctx context.Context, port uint16, s *wire.Stream) error {
 			conn, err := interact.DialLoopback(ctx, port)

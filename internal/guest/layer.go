@@ -46,6 +46,11 @@ func (srv *server) sendLayer(ctx context.Context, req agent.LayerRequest, s *wir
 		return err
 	}
 	diff.Omit, diff.Contents = added.has, added.cleaned
+	if step := srv.current().step.Load(); req.Step && step != nil {
+		if err := step.narrow(ctx, &diff); err != nil {
+			return err
+		}
+	}
 
 	return s.SendOutput(func(w *bufio.Writer) error { return diff.WriteLayer(ctx, w) })
 }
@@ -57,10 +62,12 @@ type addedFiles struct {
 	cleaned map[string][]byte
 }
 
-func (o addedFiles) has(file string) bool {
-	// As writeAnchors names them, and as update-ca-certificates then links to them.
+func (o addedFiles) has(file string) bool { return isAnchor(file) || slices.Contains(o.paths, file) }
+
+// isAnchor knows the names that writeAnchors gives, and those of update-ca-certificates' links to them.
+func isAnchor(file string) bool {
 	anchor, _ := path.Match("paddock-[0-9]*.[cp][re][tm]", path.Base(file))
-	return anchor && (strings.HasPrefix(file, "/etc/") || path.Dir(file) == debianAnchorDir) || slices.Contains(o.paths, file)
+	return anchor && (strings.HasPrefix(file, "/etc/") || path.Dir(file) == debianAnchorDir)
 }
 
 func (w *workload) findAddedFiles(more []string) (addedFiles, error) {

@@ -37,6 +37,8 @@ type workload struct {
 	// launchThread runs functions on the one thread that starts all launchers. Commands
 	// thus share a Landlock domain, and can debug one another.
 	launchThread chan func()
+	// step is set once a step of a build has begun.
+	step atomic.Pointer[buildStep]
 
 	mu   sync.Mutex
 	env  map[string]string

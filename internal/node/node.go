@@ -36,7 +36,7 @@ func Local(host sandbox.Host, policyPath string) Node {
 }
 
 // Decide is like [policy.Policy.Decide], but first completes a request that names a
-// snapshot or a kept disk with the image and the settings that made it.
+// snapshot, a built image or a kept disk with the image and the settings that made it.
 func (n Node) Decide(ctx context.Context, req policy.Request) (plan.Plan, error) {
 	rules, err := n.Policy()
 	if err != nil {
@@ -53,6 +53,10 @@ func (n Node) Decide(ctx context.Context, req policy.Request) (plan.Plan, error)
 			return plan.Plan{}, err
 		}
 		return rules.Decide(req)
+	}
+	req, err = n.withBuiltImage(ctx, req)
+	if err != nil {
+		return plan.Plan{}, err
 	}
 	name := strings.TrimSpace(req.Spec.Snapshot)
 	if plan.CheckSnapshotName(name) != nil {

@@ -114,6 +114,7 @@ func (s *supervisor) describe() control.Description {
 	d := control.Description{ID: c.ID, Status: s.state.status(), Plan: c.Plan, ImageDigest: c.Image.Digest, CreatedAt: c.CreatedAt}
 	d.Plan = record.NewRedactor(c.Plan).Commands(c.Plan)
 	d.Plan.Env = nil
+	d.ImageLabels, d.Restored = c.Image.Config.Labels, c.From != nil && c.From.Memory
 	d.StartedAt = s.state.startTime()
 	if !d.StartedAt.IsZero() {
 		d.Deadline = s.lifecycle.deadline()

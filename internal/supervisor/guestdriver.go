@@ -50,6 +50,9 @@ type agentDriver struct {
 
 // commandLine combines the plan with the image as Docker does.
 func commandLine(p plan.Plan, config image.Config) ([]string, error) {
+	if p.KeepsFiles() {
+		return []string{plan.IdleCommand}, nil
+	}
 	entrypoint, command := config.Entrypoint, config.Cmd
 	if p.Entrypoint != nil {
 		// The image's command is arguments for the image's entrypoint.
@@ -80,7 +83,7 @@ func (d *agentDriver) configureGuest(ctx context.Context, m *instance) error {
 		return err
 	}
 	// A recovery with no network leaves the trust stores alone, which may be in the workspace.
-	if d.config.Kept == nil || len(d.config.Plan.Egress.Allow) > 0 {
+	if (d.config.Kept == nil || len(d.config.Plan.Egress.Allow) > 0) && !d.config.Plan.KeepsFiles() {
 		if err := d.sendAuthorities(ctx, m.Agent(), guest.HasRoots); err != nil {
 			return fmt.Errorf("install the sandbox's certificate authority: %w", err)
 		}

@@ -50,6 +50,12 @@ func (p guestProxy) handle(mux wire.Mux) {
 	forwardToGuest(p, mux, interact.Watch, nil)
 	forwardToGuest(p, mux, interact.Changes, nil)
 	forwardToGuest(p, mux, interact.Unwatch, nil)
+
+	forwardToGuest(p, mux, interact.BeginStep, nil)
+	forwardToGuest(p, mux, interact.Export, nil)
+	forwardToGuest(p, mux, interact.Import, func(to interact.Destination) record.Event {
+		return fileEvent(record.OpWrite)(interact.Path{Path: to.Path})
+	})
 }
 
 // sessionEvent cuts a command short, since agents send whole files in theirs.

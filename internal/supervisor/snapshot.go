@@ -31,6 +31,7 @@ type snapshotter struct {
 }
 
 func (s *snapshotter) handle(mux wire.Mux) {
+	s.handleImages(mux)
 	control.Snapshot.Handle(mux, func(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
 		if err := plan.CheckSnapshotName(req.Name); err != nil {
 			return control.SnapshotResponse{}, wire.Invalid.Wrap(err)
@@ -49,6 +50,9 @@ func (s *snapshotter) handle(mux wire.Mux) {
 func (s *snapshotter) save(ctx context.Context, req control.SnapshotRequest) (control.SnapshotResponse, error) {
 	if s.config.SnapshotRef(req.Name).IsPaused() {
 		return control.SnapshotResponse{}, wire.Invalid.Errorf("names that start with %q are for paused sandboxes; choose another", plan.PausedPrefix)
+	}
+	if plan.IsBuildResult(req.Name) {
+		return control.SnapshotResponse{}, wire.Invalid.Errorf("names that start with %q or %q are for builds; choose another", plan.ImagePrefix, plan.StepPrefix)
 	}
 	if err := checkSavable(s.config.Plan, req); err != nil {
 		return control.SnapshotResponse{}, err
@@ -228,7 +232,7 @@ func (s *snapshotter) saveFiles(ctx context.Context, m machine.Machine, draft *s
 	if err != nil {
 		return err
 	}
-	var req agent.LayerRequest
+	req := agent.LayerRequest{Step: draft.Kind() == snapshot.Step}
 	switch private := append(s.copiedPaths(), s.config.InputPaths()...); {
 	case plan.ContinuesTask(draft.Name): // which keeps everything
 		req.Locate = private

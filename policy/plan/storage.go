@@ -95,7 +95,12 @@ func ContinuesTask(snapshot string) bool {
 }
 
 // CheckSnapshotName refuses a name by which a job may neither make nor use a snapshot.
-func CheckSnapshotName(name string) error { return CheckName(strings.TrimPrefix(name, ForkPrefix)) }
+func CheckSnapshotName(name string) error {
+	if step, ok := strings.CutPrefix(name, StepPrefix); ok {
+		return CheckName(step)
+	}
+	return CheckName(strings.TrimPrefix(name, ForkPrefix))
+}
 
 // CheckKeptDiskName refuses what cannot name a kept disk.
 func CheckKeptDiskName(name string) error {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // pins holds what each name that can move stood for in a batch's first result: the digest
@@ -27,7 +28,7 @@ func (p pins) keys(task trial.Task, node string) (baseline, mounts, repository h
 	}
 	isLocal := func(image string) bool { return policy.IsLocalImage(strings.TrimSpace(image)) }
 	var baselineNode, mountsNode string
-	if spec.Snapshot != "" || isLocal(spec.Image) {
+	if spec.Snapshot != "" || plan.IsBuilt(spec.Image) || isLocal(spec.Image) {
 		baselineNode = node
 	}
 	// A snapshot brings the mounts that it was made with.

@@ -234,3 +234,13 @@ func (b backend) Saved(_ context.Context, namespace string) (all []client.Saved,
 func (b backend) RemoveSaved(ctx context.Context, saved client.Saved) error {
 	return b.RemoveSnapshot(ctx, saved.Namespace, saved.Snapshot)
 }
+
+var _ client.ImageStore = backend{}
+
+func (b backend) Images(_ context.Context, namespace string) (all []client.Image, err error) {
+	found, err := b.host.Snapshots().Images(namespace)
+	for _, img := range found {
+		all = append(all, client.Image{Image: img})
+	}
+	return all, err
+}

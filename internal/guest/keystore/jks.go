@@ -49,3 +49,25 @@ func jksDigest(content []byte) []byte {
 	sum := sha1.Sum(slices.Concat(bigEndianUTF16(jksPassword), []byte(salt), content)) //nolint:gosec // as above
 	return sum[:]
 }
+
+// Remove returns a JKS store with Java's default password without a trusted DER certificate,
+// whatever its alias. It returns any other file as it is.
+func Remove(store, certificate []byte) []byte {
+	end, order := len(store)-sha1.Size, binary.BigEndian
+	if end < jksHeaderSize || !bytes.HasPrefix(store, []byte(jksMagic+jksVersion)) || !bytes.Equal(jksDigest(store[:end]), store[end:]) {
+		return store
+	}
+	// An entry is its kind, an alias and a time, and then this.
+	tail := append(order.AppendUint32(appendJavaString(nil, "X.509"), uint32(len(certificate))), certificate...)
+	before, after, found := bytes.Cut(store[:end], tail)
+	const kindSize, lengthSize, timeSize = 4, 2, 8
+	last := len(before) - timeSize - lengthSize - kindSize // where an entry with no alias would start
+	for start := last; found && start >= jksHeaderSize; start-- {
+		if order.Uint32(before[start:]) == jksTrustedCertificate && int(order.Uint16(before[start+kindSize:])) == last-start {
+			b := slices.Concat(before[:start], after)
+			order.PutUint32(b[jksCountOffset:], order.Uint32(b[jksCountOffset:])-1)
+			return append(b, jksDigest(b)...)
+		}
+	}
+	return store
+}

@@ -102,3 +102,15 @@ func FuzzAdd(f *testing.F) {
 		}
 	})
 }
+
+func TestRemoveUndoesAdd(t *testing.T) {
+	empty := []byte(jksMagic + jksVersion + "\x00\x00\x00\x00")
+	root, added := certificate("root"), certificate("added")
+	store := must(Add(append(empty, jksDigest(empty)...), root))
+	if got := Remove(must(Add(store, added)), added); !bytes.Equal(got, store) {
+		t.Errorf("got %x, want %x", got, store)
+	}
+	if got := Remove(store, added); !bytes.Equal(got, store) {
+		t.Error("a store without the certificate has changed")
+	}
+}

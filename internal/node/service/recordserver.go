@@ -79,7 +79,8 @@ func (s RecordServer) refuseAuditors(handle func(context.Context, *wire.Stream) 
 func (s RecordServer) Serve(ctx context.Context, from io.Reader, to io.Writer, done <-chan struct{}) {
 	mux := wire.Mux{}
 	records.RemoveDisk.Handle(mux, s.removeDisk)
-	records.ListSaved.Handle(mux, s.listSaved) // whose labels may hold a caller's variables
+	records.ListSaved.Handle(mux, s.listSaved)
+	records.ListImages.Handle(mux, s.listImages) // with their variables
 	records.RemoveSaved.Handle(mux, s.removeSaved)
 	records.Reach.HandleStream(mux, s.reach)
 	records.Spread.Handle(mux, s.spread)

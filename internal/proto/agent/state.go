@@ -45,6 +45,8 @@ const Layer wire.Op[LayerRequest, LayerResponse] = "layer"
 
 // A LayerRequest lists what to leave out, besides the files that the agent itself wrote.
 type LayerRequest struct {
+	// Step asks only for what a step of a build has written.
+	Step bool `json:"step,omitempty"`
 	Omit []string
 	// Locate are paths that stay in the layer, where symbolic links may give them other names.
 	Locate []string `json:",omitempty"`

@@ -25,6 +25,10 @@ type Description struct {
 	// Plan lacks the environment, which is for those who may run commands.
 	Plan        plan.Plan `json:"plan"`
 	ImageDigest string    `json:"image_digest,omitempty"`
+	// ImageLabels are those that a build gave its image.
+	ImageLabels map[string]string `json:"image_labels,omitempty"`
+	// Restored says that it started with the processes of a snapshot.
+	Restored bool `json:"restored,omitempty"`
 	// Labels are those that it started with and those set since. Its record gets all
 	// but those whose name starts with a dot.
 	Labels map[string]string `json:"labels,omitempty"`

@@ -210,16 +210,16 @@ func (c Client) Pack(ctx context.Context, p Path) (io.ReadCloser, FileInfo, erro
 
 // Write creates or overwrites a regular file, and makes its parents.
 func (c Client) Write(ctx context.Context, p Path, content io.Reader) (FileInfo, error) {
-	return c.upload(ctx, Write, p, content)
+	return upload(ctx, c, Write, p, content)
 }
 
 // Unpack extracts a tar archive into a directory, which it makes. All that it creates
 // is in the directory and belongs to the user.
 func (c Client) Unpack(ctx context.Context, dir Path, archive io.Reader) (FileInfo, error) {
-	return c.upload(ctx, Unpack, dir, archive)
+	return upload(ctx, c, Unpack, dir, archive)
 }
 
-func (c Client) upload(ctx context.Context, op wire.Op[Path, wire.None], p Path, content io.Reader) (FileInfo, error) {
+func upload[Request any](ctx context.Context, c Client, op wire.Op[Request, wire.None], p Request, content io.Reader) (FileInfo, error) {
 	_, s, err := open(ctx, c, op, p)
 	if err != nil {
 		return FileInfo{}, err

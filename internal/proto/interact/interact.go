@@ -70,6 +70,7 @@ func Forward(m wire.Mux, to *wire.Client, permit func() error) {
 	}{
 		Start, Attach, Processes, Input, Signal, Resize,
 		Stat, Mkdir, Move, Remove, SetAttributes, List, Read, Pack, Write, Unpack, Watch, Changes, Unwatch, Dial,
+		BeginStep, Export, Import,
 	} {
 		op.Forward(m, to, permit)
 	}

@@ -53,6 +53,9 @@ const (
 	RemoveVolume wire.Op[control.Volume, wire.None] = "remove-volume"
 )
 
+// ListImages takes a namespace, and answers with a JSON array of the [control.Image] of each that it has built on the node.
+const ListImages wire.Download[string, wire.None] = "list-images"
+
 // A SavedRef names the snapshot of a saved sandbox.
 type SavedRef struct {
 	Namespace string `json:"namespace"`

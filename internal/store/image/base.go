@@ -19,10 +19,14 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/paddock-sandbox/paddock/internal/files/tartree"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // openBase opens the image that was pulled, by its digest, at the place that it came from.
 func (s *Store) openBase(ctx context.Context, e Export) (v1.Image, error) {
+	if e.Base == plan.Scratch {
+		return emptyImage(Config{})
+	}
 	digest, err := v1.NewHash(e.Digest)
 	if err != nil {
 		return nil, err
@@ -82,15 +86,18 @@ func openBaseDirectory(ctx context.Context, path string, digest v1.Hash) (v1.Ima
 	if err != nil {
 		return nil, err
 	}
-	run := directoryConfig()
-	img, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
-		OS: hostPlatform.OS, Architecture: hostPlatform.Architecture,
-		RootFS: v1.RootFS{Type: "layers"}, Config: v1.Config{Env: run.Env, Cmd: run.Cmd},
-	})
+	img, err := emptyImage(directoryConfig())
 	if err != nil {
 		return nil, err
 	}
 	return mutate.AppendLayers(img, layer)
+}
+
+func emptyImage(run Config) (v1.Image, error) {
+	return mutate.ConfigFile(empty.Image, &v1.ConfigFile{
+		OS: hostPlatform.OS, Architecture: hostPlatform.Architecture,
+		RootFS: v1.RootFS{Type: "layers"}, Config: v1.Config{Env: run.Env, Cmd: run.Cmd},
+	})
 }
 
 // openBaseLayout finds a manifest by its digest, since the layout's tags may have moved.

@@ -24,7 +24,9 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // MaxLayers is the most files that an Image has. Each is a disk of the sandbox.
@@ -66,14 +68,7 @@ type Change struct {
 }
 
 // Config is how the image asks to be run.
-type Config struct {
-	Entrypoint []string `json:"entrypoint,omitempty"`
-	Cmd        []string `json:"cmd,omitempty"`
-	Env        []string `json:"env,omitempty"`
-	User       string   `json:"user,omitempty"`
-	WorkingDir string   `json:"working_dir,omitempty"`
-	StopSignal string   `json:"stop_signal,omitempty"`
-}
+type Config = control.ImageConfig
 
 // A Store is a cache of images. Any number of goroutines and processes may share
 // its directory.
@@ -148,6 +143,9 @@ func (p *pull) run(ctx context.Context, ref string) (Image, error) {
 	defer lock.Close()
 	defer p.sweep()
 
+	if ref == plan.Scratch {
+		return p.fromScratch(ctx)
+	}
 	switch scheme, rest, _ := strings.Cut(ref, ":"); scheme {
 	case "oci":
 		return p.fromLayout(ctx, rest)

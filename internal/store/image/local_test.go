@@ -40,7 +40,7 @@ func wantCached(t *testing.T, s *Store, ref string, want Image) {
 }
 
 func TestEveryFormGivesTheSameImage(t *testing.T) {
-	want := Config{[]string{"init"}, []string{"a b"}, []string{"A=1"}, "agent", "/work", "SIGINT"}
+	want := Config{Entrypoint: []string{"init"}, Cmd: []string{"a b"}, Env: []string{"A=1"}, User: "agent", WorkingDir: "/work", StopSignal: "SIGINT"}
 	plain := must(mutate.Config(imageOf(files{{Name: "a", Body: "1"}}), v1.Config{
 		Entrypoint: want.Entrypoint, Cmd: want.Cmd, Env: want.Env, User: "agent", WorkingDir: "/work", StopSignal: "SIGINT",
 	}))

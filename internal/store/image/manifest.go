@@ -132,12 +132,17 @@ type configFile struct {
 	OS, Architecture string
 	RootFS           v1.RootFS
 	Config           struct {
-		Entrypoint, Cmd, Env         []string
-		User, WorkingDir, StopSignal string
+		Entrypoint, Cmd, Env, Shell, OnBuild []string
+		User, WorkingDir, StopSignal         string
 	}
 }
 
-func (c *configFile) run() Config { return Config(c.Config) }
+func (c *configFile) run() Config {
+	r := c.Config
+	return Config{
+		Entrypoint: r.Entrypoint, Cmd: r.Cmd, Env: r.Env, User: r.User, WorkingDir: r.WorkingDir, StopSignal: r.StopSignal, Shell: r.Shell, OnBuild: r.OnBuild,
+	}
+}
 
 // check reports whether this host can run the image, whose manifest has so many layers.
 func (c *configFile) check(layers int) error {

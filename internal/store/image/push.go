@@ -1,9 +1,11 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"strings"
 	"time"
 
@@ -84,7 +86,8 @@ func (e Export) onto(base v1.Image) (v1.Image, error) {
 		return nil, err
 	}
 	config = config.DeepCopy()
-	config.Created, config.Config.User, config.Config.WorkingDir = v1.Time{Time: e.Created}, e.Config.User, e.Config.WorkingDir
+	config.Created, config.Author = v1.Time{Time: e.Created}, cmp.Or(e.Config.Author, config.Author)
+	configure(&config.Config, e.Config)
 	config.RootFS.DiffIDs = nil
 	for _, c := range e.Changes {
 		layer, err := tarball.LayerFromOpener(c.open, tarball.WithMediaType(types.OCILayer))
@@ -118,4 +121,24 @@ func (e Export) onto(base v1.Image) (v1.Image, error) {
 		return nil, err
 	}
 	return mutate.ConfigFile(img, config)
+}
+
+// configure makes the configuration of a base image that of the image which was made from it.
+func configure(base *v1.Config, c Config) {
+	base.Entrypoint, base.Cmd, base.Env, base.Shell, base.OnBuild = c.Entrypoint, c.Cmd, c.Env, c.Shell, c.OnBuild
+	base.User, base.WorkingDir, base.StopSignal = c.User, c.WorkingDir, c.StopSignal
+	base.Labels = maps.Collect(maps.All(base.Labels))
+	maps.Copy(base.Labels, c.Labels)
+	base.ExposedPorts, base.Volumes = withMembers(base.ExposedPorts, c.Ports), withMembers(base.Volumes, c.Volumes)
+	if c.Healthcheck != nil {
+		base.Healthcheck = new(v1.HealthConfig(*c.Healthcheck))
+	}
+}
+
+func withMembers(set map[string]struct{}, members []string) map[string]struct{} {
+	set = maps.Collect(maps.All(set))
+	for _, member := range members {
+		set[member] = struct{}{}
+	}
+	return set
 }

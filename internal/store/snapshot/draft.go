@@ -33,7 +33,7 @@ type Draft struct {
 }
 
 // Begin starts a snapshot, unless its name is taken (ErrExists) or its namespace is at
-// its quota. The caller must close the draft.
+// its quota. The result of a build replaces any of its name. The caller must close the draft.
 func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, error) {
 	if err := ref.check(); err != nil {
 		return nil, err
@@ -144,7 +144,11 @@ func (d *Draft) Commit(ctx context.Context) error {
 	if err := os.MkdirAll(filepath.Dir(name), 0o700); err != nil {
 		return err
 	}
-	if err := os.Symlink(d.ID, name); err != nil {
+	link := filepath.Join(d.dir, "name")
+	if err := os.Symlink(d.ID, link); err != nil {
+		return err
+	}
+	if err := os.Rename(link, name); err != nil {
 		return err
 	}
 	d.committed = true

@@ -72,13 +72,18 @@ func (p *Pristine) linkInto(dir string) (err error) {
 	if err != nil || p.Machine == "" {
 		return err
 	}
-	return fs.WalkDir(os.DirFS(p.Machine), ".", func(name string, entry fs.DirEntry, err error) error {
+	return linkTree(p.Machine, filepath.Join(dir, pristineDir))
+}
+
+// linkTree links the files below one directory into another.
+func linkTree(from, to string) error {
+	return fs.WalkDir(os.DirFS(from), ".", func(name string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
 			return err
 		case entry.IsDir():
-			return os.Mkdir(filepath.Join(dir, pristineDir, name), 0o755)
+			return os.MkdirAll(filepath.Join(to, name), 0o755)
 		}
-		return linkOrCopy(filepath.Join(p.Machine, name), filepath.Join(dir, pristineDir, name))
+		return linkOrCopy(filepath.Join(from, name), filepath.Join(to, name))
 	})
 }

@@ -42,6 +42,7 @@ const (
 	Named Kind = ""              // made on request, and kept until it is removed
 	Fork  Kind = plan.ForkPrefix // the moment from which a sandbox's forks start
 	Setup Kind = "setup:"        // the result of a job's set-up command
+	Step  Kind = plan.StepPrefix // the result of a step of a build
 	Boot  Kind = "boot:"         // a guest that has booted and run nothing
 )
 
@@ -70,7 +71,7 @@ func (r Ref) check() error {
 	if err := plan.CheckName(r.Namespace); err != nil && r.Namespace != Node {
 		return fmt.Errorf("namespace: %w", err)
 	}
-	if kind := r.Kind(); slices.Contains([]Kind{Fork, Setup, Boot}, kind) {
+	if kind := r.Kind(); slices.Contains([]Kind{Fork, Setup, Step, Boot}, kind) {
 		return plan.CheckName(r.Name[len(kind):])
 	}
 	return plan.CheckName(r.Name)

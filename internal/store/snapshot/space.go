@@ -221,7 +221,7 @@ func (s *Store) makeRoom(d *Draft) error {
 	if err != nil {
 		return err
 	}
-	if _, err := os.Lstat(s.namePath(d.Ref)); err == nil {
+	if _, err := os.Lstat(s.namePath(d.Ref)); err == nil && !plan.IsBuildResult(d.Name) {
 		return fmt.Errorf("%s %w", d.Ref, ErrExists)
 	}
 	_, own := c.total(func(e *Entry) bool { return e.ID == d.ID })
@@ -243,7 +243,7 @@ func (s *Store) makeRoom(d *Draft) error {
 // fitQuota evicts the namespace's own cache entries, if that lets the draft in.
 func (c *inventory) fitQuota(d *Draft, own plan.Size) error {
 	quota := d.Plan.Storage.Quota
-	sameNamespace := func(e *Entry) bool { return e.Namespace == d.Namespace && e.ID != d.ID }
+	sameNamespace := func(e *Entry) bool { return e.Namespace == d.Namespace && e.ID != d.ID && e.Name != d.Name }
 	check := func(counts func(*Entry) bool) error {
 		// Paused sandboxes count for their space, but must not keep one another from pausing.
 		n, _ := c.total(func(e *Entry) bool { return counts(e) && !e.IsPaused() })
