@@ -77,6 +77,7 @@ func startCluster(t *testing.T) {
 	var err error
 	shared, err = cluster.Start(context.Background(), map[string]string{
 		"coding.hcl":   strings.Replace(jobs.CodingPolicy, `"qemu"]`, `"qemu", "namespace"]`, 1),
+		"issued.hcl":   read(t, "testdata/issued.hcl"),
 		"postgres.hcl": read(t, "testdata/postgres.hcl"),
 		"spending.hcl": spendingPolicy(t),
 		"tests.hcl":    strings.ReplaceAll(read(t, "testdata/policy.hcl"), "ALICE", strings.TrimSpace(read(t, keys+"alice.pub"))),
@@ -90,6 +91,8 @@ func startCluster(t *testing.T) {
 		vault write rabbitmq/roles/agent tags=management
 		vault secrets enable ssh
 		vault write ssh/roles/agent key_type=otp default_user=agent cidr_list=192.0.2.0/24
+		vault secrets enable pki
+		vault write -field=serial_number pki/root/generate/internal common_name=agents key_type=ec ttl=24h
 		vault secrets enable database
 		`+writeBriefRole+`
 		"$PADDOCK" vault init --policy "$POLICY" --node 127.0.0.1 --database-role database/creds/agents=orders:writers --apply`)
