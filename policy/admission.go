@@ -76,7 +76,9 @@ func (p *Policy) Admission(namespace, job string) (Admission, error) {
 	a.Profile = profile.Name
 	a.MaxTimeout = cmp.Or(profile.Max.Timeout, plan.NoTimeout)
 	a.DefaultTimeout = min(cmp.Or(profile.Defaults.Timeout, plan.DefaultTimeout), a.MaxTimeout)
-	a.InVault = slices.DeleteFunc(slices.Clone(profile.Credentials), func(name string) bool { return !p.credentials[name].NeedsVault() })
+	a.InVault = slices.DeleteFunc(slices.Clone(profile.Credentials), func(name string) bool {
+		return !slices.ContainsFunc(p.withFallbacks(profile, []plan.Credential{p.credentials[name]}), plan.Credential.NeedsVault)
+	})
 	return a, nil
 }
 

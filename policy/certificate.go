@@ -2,7 +2,6 @@ package policy
 
 import (
 	"cmp"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -28,8 +27,8 @@ type certificateBlock struct {
 
 var (
 	// trustDomain and nameSegment have the characters that the SPIFFE ID standard permits.
-	trustDomain = regexp.MustCompile(`^[a-z0-9._-]{1,255}$`)
-	nameSegment = regexp.MustCompile(`^[\w.-]*[\w-][\w.-]*$`)
+	trustDomain = syntax.Lazy(`^[a-z0-9._-]{1,255}$`)
+	nameSegment = syntax.Lazy(`^[\w.-]*[\w-][\w.-]*$`)
 )
 
 func (b certificateBlock) parse(at location, credential string) *plan.Certificate {

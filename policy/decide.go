@@ -185,7 +185,7 @@ func (d decision) credentials() []plan.Credential {
 			d.refuse(at, message.Quote(name), "credentials list", message.List(d.profile.Credentials))
 		}
 	}
-	return d.withFallbacks(granted)
+	return d.policy.withFallbacks(d.profile, granted)
 }
 
 func (d decision) limits(isolation plan.Isolation) plan.Limits {

@@ -2,12 +2,12 @@ package policy
 
 import (
 	"cmp"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -20,8 +20,8 @@ type fallbackBlock struct {
 
 var (
 	// modelName is short enough for the gateway to keep whole, and needs no escapes in JSON.
-	modelName = regexp.MustCompile(`^[\w.:/@+~\[\]-]{1,127}$`)
-	basePath  = regexp.MustCompile(`^(?:/[\w-][\w.-]*)*/$`)
+	modelName = syntax.Lazy(`^[\w.:/@+~\[\]-]{1,127}$`)
+	basePath  = syntax.Lazy(`^(?:/[\w-][\w.-]*)*/$`)
 )
 
 // linkFallbacks completes the credentials that have a fallback, once all the files' credentials are known.
@@ -80,13 +80,13 @@ func (b fallbackBlock) parse(at location, first plan.Credential, defined map[str
 }
 
 // withFallbacks adds the fallbacks of a task's credentials. One that the profile does not permit is not used.
-func (d decision) withFallbacks(asked []plan.Credential) []plan.Credential {
+func (p *Policy) withFallbacks(profile *profile, asked []plan.Credential) []plan.Credential {
 	all := slices.Clone(asked)
 	for i, c := range asked {
 		switch {
 		case c.Fallback == nil, slices.ContainsFunc(all, func(other plan.Credential) bool { return other.Name == c.Fallback.Credential }):
-		case slices.Contains(d.profile.Credentials, c.Fallback.Credential):
-			second := d.policy.credentials[c.Fallback.Credential]
+		case slices.Contains(profile.Credentials, c.Fallback.Credential):
+			second := p.credentials[c.Fallback.Credential]
 			second.OnlyFallback = true
 			all = append(all, second)
 		default:

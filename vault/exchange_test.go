@@ -387,6 +387,7 @@ func testRefreshOutlastsOutage(t *testing.T, s *server) {
 			must(t, b.Close(t.Context()))
 		},
 		"the next task does": func(b *Broker, config Config, c plan.Credential) {
+			b.entries["c"].exchanger.(*sharedGrant).stop() // or Close would wait for Vault
 			wantError(t, b.Close(t.Context()), "which this host keeps")
 			down.Store(false)
 			must(t, openWith(t, config, c).Close(t.Context()))

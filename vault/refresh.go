@@ -226,7 +226,9 @@ func (s *sharedGrant) reject() {
 }
 
 func (s *sharedGrant) end(ctx context.Context) error {
-	s.stop()
+	// An election of Vault's leader passes sooner than the next task may come to this host.
+	patience := time.AfterFunc(revokeTimeout, s.stop)
+	defer patience.Stop()
 	s.storing.Wait()
 	s.token = accessToken{}
 	return s.flush(ctx)

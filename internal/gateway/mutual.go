@@ -77,6 +77,10 @@ func (s *session) presentsCertificate() bool {
 func (s *session) handshakeWithCertificate(ctx context.Context, conn net.Conn, offer []string) (_ *tls.Conn, onlyHTTP bool, err error) {
 	config := &tls.Config{ServerName: string(s.target.Host), NextProtos: offer}
 	secure := tls.Client(conn, config)
+	if err := s.dials.Acquire(ctx, 1); err != nil { // it holds a stream to the supervisor, as a dial does
+		return secure, false, err
+	}
+	defer s.dials.Release(1)
 	grant, stream, err := proto.OpCertificate.Open(ctx, s.supervisor, s.target)
 	if errors.Is(err, wire.Denied) {
 		err = proto.Refusal(err.Error())

@@ -2,10 +2,11 @@ package plan
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 // A Fallback names the credential that takes a request to a model when the first is out of credit or down.
@@ -113,11 +114,11 @@ func (c Credential) InferencePath() string {
 	return "/v1/"
 }
 
-var bedrockHost = regexp.MustCompile(`(?:^|\.)bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.`)
+var bedrockHost = syntax.Lazy(`(?:^|\.)bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.`)
 
 // BedrockRegion returns the region of one of Bedrock's hosts, or "" for any other.
 func BedrockRegion(host Host) string {
-	if match := bedrockHost.FindStringSubmatch(string(host)); match != nil {
+	if match := bedrockHost().FindStringSubmatch(string(host)); match != nil {
 		return match[1]
 	}
 	return ""

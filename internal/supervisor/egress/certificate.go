@@ -2,7 +2,6 @@ package egress
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"crypto"
 	"crypto/ed25519"
@@ -52,7 +51,10 @@ func (h *gatewayHandler) serveCertificate(ctx context.Context, target gateway.Ta
 		s.event.User, s.event.Reason = "", "the server asked for no certificate"
 	}
 	h.sanitizeAndLog(s.event)
-	return cmp.Or(err, stream.Send([]byte(nil)))
+	if err != nil {
+		return err
+	}
+	return stream.Send([]byte(nil))
 }
 
 func signOneHandshake(stream *wire.Stream, grant gateway.CertificateGrant, key crypto.Signer) (signed bool, err error) {

@@ -44,6 +44,11 @@ func (h *gatewayHandler) serveMasked(ctx context.Context, target gateway.Target)
 	}
 	_ = h.denials.Wait(ctx) // like denials, these count against no budget
 	credential, _ := h.Plan.CredentialFor(target.Host, target.Port)
+	for _, first := range h.Plan.Credentials {
+		if credential.Name == "" && first.Fallback != nil && first.Fallback.To == target {
+			credential.Name = first.Fallback.Credential
+		}
+	}
 	event.Type, event.Credential, event.Reason = record.TypeMasked, credential.Name, "its reply had a secret, which was masked"
 	h.sanitizeAndLog(event)
 	return wire.None{}, nil
