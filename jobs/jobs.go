@@ -30,6 +30,16 @@ var (
 	//go:embed coding-policy.hcl
 	CodingPolicy string
 
+	// ReportAgent is a job that queries a database and pushes over SSH.
+	//
+	//go:embed report-agent.nomad.hcl
+	ReportAgent string
+
+	// ReportPolicy is a node policy that admits ReportAgent.
+	//
+	//go:embed report-policy.hcl
+	ReportPolicy string
+
 	// Records is the system job through which nodes serve the records that they keep.
 	//
 	//go:embed records.nomad.hcl

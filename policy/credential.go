@@ -41,6 +41,11 @@ type credentialBlock struct {
 	PushBranches []string `hcl:"push_branches,optional"`
 	GraphQL      bool     `hcl:"graphql,optional"`
 
+	User     string   `hcl:"user,optional"`
+	HostKeys []string `hcl:"host_keys,optional"`
+	HostCAs  []string `hcl:"host_cas,optional"`
+	Commands []string `hcl:"commands,optional"`
+
 	Database     string `hcl:"database,optional"`
 	MayAlterRole bool   `hcl:"may_alter_role,optional"`
 
@@ -92,6 +97,9 @@ func (b credentialBlock) parse(at location) plan.Credential {
 	}
 	checkHostPath(at.field("ca_cert"), b.CACert)
 	c.Postgres = b.parsePostgres(at)
+	if c.Protocol == plan.ProtocolSSH {
+		b.parseSSH(at, &c)
+	}
 	if b.Env != "" {
 		at.field("env").report(checkEnvName(b.Env))
 	}

@@ -25,7 +25,7 @@ var protocols = map[string]protocol{
 
 	"postgres": {plan.ProtocolPostgres, 5432, []string{"ca_cert", "database", "may_alter_role"}},
 
-	"ssh": {plan.ProtocolSSH, 22, []string{"repos", "push_branches"}},
+	"ssh": {plan.ProtocolSSH, 22, []string{"user", "host_keys", "host_cas", "commands", "repos", "push_branches"}},
 
 	"tls": {plan.ProtocolTLS, 443, []string{"ca_cert", "certificate", "methods", "paths"}},
 }
@@ -41,6 +41,7 @@ func (b credentialBlock) protocolSettings() map[string]bool {
 		"oauth": b.OAuth != nil, "github_app": b.GitHubApp != nil, "fallback": b.Fallback != nil, "certificate": b.Certificate != nil,
 
 		"ca_cert": b.CACert != "", "database": b.Database != "", "may_alter_role": b.MayAlterRole,
+		"user": b.User != "", "host_keys": b.HostKeys != nil, "host_cas": b.HostCAs != nil, "commands": b.Commands != nil,
 	}
 }
 

@@ -25,6 +25,9 @@ func (p *Policy) VaultRoles() (roles []plan.VaultRole) {
 			if c.Vault != nil {
 				role.Secrets = append(role.Secrets, *c.Vault)
 			}
+			if c.SignsSSHKeys() {
+				role.SSHSigners = append(role.SSHSigners, *c.Vault)
+			}
 			if c.HasOwnUser() {
 				role.DatabaseUsers = append(role.DatabaseUsers, c.Vault.Path)
 			}

@@ -10,6 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/internal/pathrule"
+	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -112,11 +113,16 @@ func checkWorkspace(at location, s plan.Workspace) plan.Workspace {
 	return w
 }
 
+// sshRemote matches git's ways to name a repository over SSH.
+var sshRemote = syntax.Lazy(`^(?:(?:git\+)?ssh://|[\w.-]+@[\w.-]+:)`)
+
 // fetchRule returns the requests that fetching the repository takes. The URL is never
 // quoted, since it may hold a password.
 func fetchRule(at location, w plan.Workspace) plan.Rule {
 	u, err := url.Parse(w.Git)
 	switch {
+	case sshRemote.MatchString(w.Git):
+		at.reportf(`a workspace is fetched over HTTPS, not SSH: write an HTTPS URL, such as "https://github.com/acme/app", or have the command run git clone with an SSH credential`)
 	case err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" || strings.Trim(u.Path, "/") == "":
 		at.reportf(`write an HTTPS URL, such as "https://github.com/acme/app"`)
 	case u.User != nil || u.RawQuery != "" || u.Fragment != "" || strings.Contains(u.Path, "*"):
@@ -186,7 +192,7 @@ func ParseWorkspace(text string) *plan.Workspace {
 	if path, ok := strings.CutPrefix(text, "image:"); ok {
 		return &plan.Workspace{Path: path}
 	}
-	if strings.Contains(text, "://") {
+	if strings.Contains(text, "://") || sshRemote.MatchString(text) {
 		url, ref, _ := strings.Cut(text, "#")
 		return &plan.Workspace{Git: url, Ref: ref}
 	}

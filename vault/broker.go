@@ -158,6 +158,8 @@ func (b *Broker) addEntries(c plan.Credential) {
 		e.read = keyPair(e.read)
 	case c.Protocol == plan.ProtocolPostgres:
 		e.read = userAndPassword(oneLine(e.read))
+	case c.Protocol == plan.ProtocolSSH:
+		e.read = sshKey(e.read)
 	case !c.HoldsKey():
 		e.read = oneLine(e.read)
 	}
@@ -172,6 +174,9 @@ func (b *Broker) source(c plan.Credential) (read func(context.Context) (Secret, 
 		where.Path, err = b.session.expand(where.Path)
 		if err != nil {
 			return func(context.Context) (Secret, error) { return Secret{}, err }, nil
+		}
+		if c.SignsSSHKeys() {
+			return (&sshCertificate{session: b.session, VaultSecret: where}).read, nil
 		}
 		if where.Dynamic != "" {
 			dynamic = &dynamicSecret{session: b.session, VaultSecret: where}

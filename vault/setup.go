@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -49,6 +50,8 @@ type write struct {
 	acl  string // in place of data, for a policy
 	// unlessRevocable leaves alone a database role that has revocation statements.
 	unlessRevocable bool
+	// unlessPresent leaves alone whatever is at the path.
+	unlessPresent bool
 }
 
 // NewSetup works out a JWT mount, and a role and a policy for each profile. If the
@@ -96,6 +99,7 @@ func NewSetup(ctx context.Context, config Config, cluster Cluster, roles []plan.
 			write{path: "sys/policies/acl/" + name, acl: acl},
 			write{path: "auth/" + s.mount + "/role/" + role.Name, data: roleData(role, name, cluster.Nodes)})
 	}
+	s.writes = append(s.writes, sshWrites(roles)...)
 	if s.ledger {
 		s.writes = append(s.writes, write{path: ledgerMount + "/config", data: map[string]any{"max_versions": 1, "cas_required": true}})
 	}
@@ -145,7 +149,8 @@ func (s *Setup) acl(ctx context.Context, role plan.VaultRole) (string, error) {
 		if secret.Updated && !slices.Contains(grants[path], "update") {
 			grants[path] = append(grants[path], "update")
 		}
-		if secret.Dynamic != "" {
+		signsKeys := slices.ContainsFunc(role.SSHSigners, func(s plan.VaultSecret) bool { return s.Path == secret.Path })
+		if secret.Dynamic != "" && !signsKeys {
 			grants["sys/leases/lookup"], grants["sys/leases/renew"] = []string{"update"}, []string{"update"}
 			grants["sys/leases/revoke/"+path+"/*"] = []string{"update"}
 		}
@@ -207,6 +212,16 @@ func (s *Setup) Apply(ctx context.Context) error {
 				return fmt.Errorf("read %s: %w", w.path, err)
 			}
 			if revocable {
+				continue
+			}
+		}
+		if w.unlessPresent {
+			present, err := s.client.Logical().ReadWithContext(ctx, w.path)
+			err = sanitize(err, s.client.Token())
+			if err != nil && !hasStatus(err, http.StatusBadRequest) { // which is the answer for a missing mount or CA
+				return fmt.Errorf("read %s: %w", w.path, err)
+			}
+			if present != nil {
 				continue
 			}
 		}
@@ -287,6 +302,9 @@ for _ in 1 2 3 4 5 6 7 8 9 10; do vault read %[1]s/config >/dev/null 2>&1 && bre
 			continue
 		}
 		b.WriteString("\n")
+		if w.unlessPresent {
+			fmt.Fprintf(&b, "vault read %s >/dev/null 2>&1 || ", shellQuote(w.path))
+		}
 		if w.unlessRevocable {
 			fmt.Fprintf(&b, "statements=$(vault read -field=%s %s)\n[ \"$statements\" != '[]' ] || ", revocationField, shellQuote(w.path))
 		}

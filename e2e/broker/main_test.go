@@ -79,6 +79,7 @@ func startCluster(t *testing.T) {
 		"coding.hcl":   strings.Replace(jobs.CodingPolicy, `"qemu"]`, `"qemu", "namespace"]`, 1),
 		"issued.hcl":   read(t, "testdata/issued.hcl"),
 		"postgres.hcl": read(t, "testdata/postgres.hcl"),
+		"ssh.hcl":      sshPolicy(t),
 		"spending.hcl": spendingPolicy(t),
 		"tests.hcl":    strings.ReplaceAll(read(t, "testdata/policy.hcl"), "ALICE", strings.TrimSpace(read(t, keys+"alice.pub"))),
 	})

@@ -130,36 +130,11 @@ func tarball(t *testing.T, path, content string) string {
 // sshServer runs OpenSSH on port 22, and returns a private key that it lets in.
 func sshServer(t *testing.T, h *testbed.Host) (key string) {
 	t.Helper()
-	sshd, dir := resolved(t, testenv.NeedProgram(t, "sshd")), t.TempDir()
-	// It gets accounts of its own, as `make setup` unpacks it and makes none.
-	must(t, os.WriteFile(dir+"/passwd", []byte("root:*:0:0::/:/bin/sh\nsshd:*:65534:65534::/run/sshd:/bin/false\n"), 0o644))
-	argv := []string{
-		"unshare", "--mount", "sh", "-c", `mount --bind $0/passwd /etc/passwd && exec "$@"`, dir,
-		sshd, "-i", "-f", os.DevNull, "-h", dir + "/host", "-oStrictModes=no", "-oAuthorizedKeysFile=" + dir + "/client.pub",
-		"-oPasswordAuthentication=no", "-oForceCommand=echo hello from sshd",
-	}
-	// From version 9.8 on, sshd is several programs.
-	for option, name := range map[string]string{"SshdSessionPath": "sshd-session", "SshdAuthPath": "sshd-auth"} {
-		for _, path := range matching(filepath.Join(sshd, "../../lib/openssh", name)) {
-			argv = append(argv, "-o"+option+"="+path)
-		}
-	}
-	must(t, os.MkdirAll("/run/sshd", 0o755))
+	dir := t.TempDir()
 	for _, name := range []string{"host", "client"} {
 		onHost(t, dir, "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", name)
 	}
-	listener, err := h.Listen(22)
-	must(t, err)
-	go acceptAll(listener, func(conn net.Conn) {
-		socket, err := conn.(*net.TCPConn).File()
-		if err != nil {
-			return
-		}
-		defer socket.Close()
-		cmd := exec.Command(argv[0], argv[1:]...)
-		cmd.Stdin, cmd.Stdout = socket, socket
-		_ = cmd.Run() // the client reports a failure
-	})
+	h.ServeSSH(t, 22, "/", "-h", dir+"/host", "-oAuthorizedKeysFile="+dir+"/client.pub", "-oForceCommand=echo hello from sshd")
 	return read(t, dir+"/client")
 }
 

@@ -20,7 +20,7 @@ import (
 const maxLeaves = 128
 
 // An authority is the sandbox's CA. Only that sandbox and its clones trust it. Its key
-// leaves this process only for a snapshot of the sandbox's memory.
+// leaves this process only for a snapshot of the sandbox's memory. It is the gateway's SSH host key too.
 type authority struct {
 	cert         *x509.Certificate
 	key, leafKey *ecdsa.PrivateKey

@@ -2,7 +2,6 @@ package gateway
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"io"
 	"net/http"
@@ -21,14 +20,10 @@ func (x *exchange) readPush(r *http.Request) (*gitpush.Push, error) {
 		err = errors.New("it is compressed")
 	}
 	if err != nil {
-		return nil, x.denyUnreadablePush(r.Context(), err)
+		return nil, x.deny(r.Context(), x.target, plan.DenyUninspectable, "%s", gitpush.Unreadable(err))
 	}
 	push.Head = nil // the request's body has it
 	return push, nil
-}
-
-func (s *session) denyUnreadablePush(ctx context.Context, why error) error {
-	return s.deny(ctx, s.target, plan.DenyUninspectable, "this push cannot be checked against push_branches, because %v; push fewer refs, unsigned, with git itself", why)
 }
 
 // rejectPush refuses each ref as a server would, since git shows nothing of an HTTP

@@ -13,14 +13,7 @@ const postgresCost = 256 * plan.KiB
 
 // brokerPostgres serves a connection to a host of a credential for PostgreSQL.
 func (s *session) brokerPostgres(ctx context.Context, c plan.Credential) {
-	// A session holds a stream to the supervisor, as an HTTP request does.
-	if !s.requests.TryAcquire(1) {
-		_ = s.deny(ctx, s.target, plan.DenyGatewayLimit, "the sandbox has %d requests and sessions in progress, which is the limit; end some first", maxRequests)
-		reset(s.socket)
-		return
-	}
-	defer s.requests.Release(1)
-	release, err := s.reserve(ctx, s.target, postgresCost)
+	release, err := s.reserveSession(ctx, postgresCost)
 	if err != nil {
 		reset(s.socket)
 		return

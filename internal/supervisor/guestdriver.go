@@ -88,6 +88,9 @@ func (d *agentDriver) configureGuest(ctx context.Context, m *instance) error {
 			return fmt.Errorf("install the sandbox's certificate authority: %w", err)
 		}
 	}
+	if err := d.sendKnownHosts(ctx, m.Agent()); err != nil {
+		return fmt.Errorf("install the gateway's SSH host key: %w", err)
+	}
 	if err := d.sendBriefing(ctx, m.Agent()); err != nil {
 		return err
 	}
@@ -138,6 +141,15 @@ func (d *agentDriver) sendAuthorities(ctx context.Context, guest *wire.Client, h
 		return err
 	}
 	return stream.Receive(new(wire.None))
+}
+
+func (d *agentDriver) sendKnownHosts(ctx context.Context, guest *wire.Client) error {
+	lines, err := d.egress.KnownHosts()
+	if err != nil || lines == nil {
+		return err
+	}
+	_, err = agent.WriteFile.Call(ctx, guest, agent.File{Path: egress.KnownHostsPath, Content: lines})
+	return err
 }
 
 // sendBriefing gives the workload its rules, and an empty list of denials.

@@ -22,6 +22,7 @@ type Credential struct {
 	CACert string `json:"ca_cert,omitempty"`
 
 	Postgres Postgres `json:"postgres,omitzero"`
+	SSH      SSH      `json:"ssh,omitzero"`
 
 	// OAuth or GitHubApp, if one is set, has the secret exchanged for the token that is sent.
 	OAuth     *OAuth     `json:"oauth,omitempty"`
@@ -215,7 +216,9 @@ type VaultRole struct {
 	Secrets       []VaultSecret
 	// DatabaseUsers are the paths among those that issue users for PostgreSQL.
 	DatabaseUsers []string
-	Certificates  []Certificate
+	// SSHSigners are those that sign keys for SSH.
+	SSHSigners   []VaultSecret
+	Certificates []Certificate
 	// Ledger says that its tasks may count what they spend in Vault.
 	Ledger bool
 }

@@ -61,6 +61,11 @@ func Read(r io.Reader) (*Push, error) {
 	return p, nil
 }
 
+// Unreadable returns the refusal of a push that could not be read.
+func Unreadable(why error) string {
+	return fmt.Sprintf("this push cannot be checked against push_branches, because %v; push fewer refs, unsigned, with git itself", why)
+}
+
 // readList returns the lines before a flush packet.
 func readList(r io.Reader) (lines []string, err error) {
 	for {

@@ -72,6 +72,11 @@ func (e Event) Summary() string {
 		text = e.Approval + " for " + endpoint
 	case TypeCredential:
 		text = e.Accessor + e.Credential // it has one of them
+	case TypeCommand:
+		text = fmt.Sprintf("%s@%s %s", e.User, endpoint, e.RemoteCommand)
+		if e.ExitCode != nil {
+			text += fmt.Sprintf(" -> status %d", *e.ExitCode)
+		}
 	case TypeStatement:
 		text = endpoint + "/" + e.Database + " " + e.Statement
 		if e.Statement == "" {

@@ -39,6 +39,7 @@ const (
 	TypeCredential  Type = "credential" // a credential's source was opened, failed or was revoked
 	TypeLogin       Type = "login"      // the gateway logged in for the workload, or could not: Host, Port, Credential, User, Result
 	TypeStatement   Type = "statement"  // SQL is about to be sent: Statement; or the server reported an error: Result
+	TypeCommand     Type = "command"    // RemoteCommand is about to be sent over SSH; or it pushes or failed: Reason; or it ended: ExitCode
 	TypeMasked      Type = "masked"     // a secret in a reply was masked: Host, Port, Credential
 	TypeApproval    Type = "approval"   // a request began to wait for approval, or has a verdict
 	TypeSession     Type = "session"    // a command was started from outside
@@ -55,7 +56,7 @@ const (
 func Types() []Type {
 	return []Type{
 		TypeStart, TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeTripwire, TypeNet, TypeDNS,
-		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeStatement, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeOrder, TypeHostRequest,
+		TypeClose, TypeUsage, TypeHTTP, TypeLogin, TypeStatement, TypeCommand, TypeCredential, TypeMasked, TypeApproval, TypeSession, TypeState, TypeOrder, TypeHostRequest,
 		TypeLimit, TypeRepeat, TypeLost, TypeEnd,
 	}
 }
@@ -159,6 +160,8 @@ type Event struct {
 	Backend uint32 `json:"backend_pid,omitempty"`
 	// Statement has a ? in place of each value.
 	Statement string `json:"statement,omitempty"`
+	// RemoteCommand is what an SSH server was asked to run.
+	RemoteCommand string `json:"remote_command,omitempty"`
 
 	// Life cycle.
 	// Order is the kind of an order. By is who gave it, or who paused or woke the sandbox, as far as that is known.

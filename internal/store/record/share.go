@@ -44,7 +44,7 @@ func shareOf(e Event) share {
 			return readShare
 		}
 		return callShare
-	case TypeNet, TypeDNS, TypeClose, TypeHTTP, TypeLogin, TypeMasked:
+	case TypeNet, TypeDNS, TypeClose, TypeHTTP, TypeLogin, TypeCommand, TypeMasked:
 		switch {
 		case e.Verdict == Deny:
 			return denialShare
@@ -79,6 +79,8 @@ func groupsOf(e Event) []string {
 		return []string{string(e.Op), e.Host + e.Path, strconv.Itoa(int(e.Port))}
 	case TypeSyscall:
 		return []string{e.Syscall, e.Result}
+	case TypeCommand:
+		return []string{e.Credential, e.RemoteCommand}
 	case TypeStatement:
 		verb, rest, _ := strings.Cut(e.Statement, " ")
 		return []string{strings.ToLower(verb), rest[:min(len(rest), 32)]}

@@ -109,6 +109,7 @@ func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteClos
 	gateway.OpDial.HandleStream(mux, h.serveDial)
 	gateway.OpRequest.HandleStream(mux, h.serveRequest)
 	gateway.OpPostgres.HandleStream(mux, h.servePostgres)
+	gateway.OpSSH.HandleStream(mux, h.serveSSH)
 	gateway.OpCertificate.HandleStream(mux, h.serveCertificate)
 	gateway.OpWithdrawn.Handle(mux, h.serveWithdrawn)
 	gateway.OpAsk.HandleStream(mux, h.HostRequests.serveAsk)

@@ -38,9 +38,10 @@ func netEvent(target gateway.Target) (record.Event, error) {
 // sanitizeAndLog bounds the text of an event, which may be the workload's, and logs it.
 func (h *gatewayHandler) sanitizeAndLog(e record.Event) {
 	e.Source = record.Host
-	e.Truncated = e.Truncated || len(e.Method) > maxMethod || len(e.Path) > maxPath || len(e.Reason) > maxReason
+	e.Truncated = e.Truncated || len(e.Method) > maxMethod || len(e.Path) > maxPath || len(e.Reason) > maxReason || len(e.RemoteCommand) > plan.MaxCommand
 	e.Method, e.Path, e.Reason = printable(e.Method, maxMethod), printable(e.Path, maxPath), printable(e.Reason, maxReason)
 	e.User, e.Database = printable(e.User, maxLogin), printable(e.Database, maxLogin)
+	e.RemoteCommand = printable(e.RemoteCommand, plan.MaxCommand)
 	e.ModelUse.Model = printable(e.ModelUse.Model, maxModel)
 	for _, field := range []*string{&e.Package.Ecosystem, &e.Package.Name, &e.Package.Version} {
 		*field = printable(*field, maxPackage)

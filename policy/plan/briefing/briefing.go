@@ -43,6 +43,8 @@ These are added to HTTPS requests and logins outside the sandbox. Their values c
 {{- with .Fallback}}; {{.Credential}} answers when it is out of credit or down{{end}}
 {{- if eq .Protocol "postgres"}}; connect to PostgreSQL there as any user, with no password{{with .Postgres.Database}}; only the database {{.}}{{end}}
 {{- if .GuardsRole}}; no ALTER ROLE, DO, CREATE FUNCTION or CREATE PROCEDURE{{end}}{{end}}
+{{- if eq .Protocol "ssh"}}; use SSH there with no key, which logs in as {{.SSH.User}}, with no shell or forwarding
+{{- if .Forge}}; only git{{else}}; only the commands {{printf "%q" .SSH.Commands}}{{end}}{{end}}
 {{- with .MaxRequests}}; at most {{.}} requests{{end}}{{with .MaxRequestsPerMinute}}; at most {{.}} a minute{{end}}
 {{- with .MaxTokens}}; at most {{.}} tokens{{end}}{{with .Budget}}; at most {{.}}{{end}}{{range .Rules}}; only {{.}}{{end}}
 {{- with .Forge}}{{with .Repos}}; only the repositories {{.}}{{end}}{{with .PushBranches}}; pushes only to the branches {{.}}{{end}}{{end}}
