@@ -135,6 +135,10 @@ func TestAJobGetsNoOtherJobsCertificate(t *testing.T) {
 		job{id: id, namespace: "issued", credentials: "billing"}.place(t).wantRefusal(phrase)
 	}
 
+	// The script makes the same role as --apply.
+	policy := writePolicy(t, read(t, "testdata/issued.hcl"))
+	asAdmin(t, `vault delete pki/roles/paddock-billing; "$PADDOCK" vault init --node 127.0.0.1 --policy `+policy+` | sh`)
+
 	// Even with a task's own token, Vault signs for no other name.
 	k := job{id: "intern", namespace: "issued", credentials: "billing"}.start(t)
 	client, err := shared.Vault.Clone()

@@ -3,6 +3,7 @@ package usage
 import (
 	"net/url"
 	"regexp"
+	"sync"
 )
 
 // A Kind says how the requests to an endpoint spend tokens.
@@ -42,47 +43,56 @@ type Endpoint struct {
 	limits []string
 }
 
+// A pattern is compiled on first use, since every paddock command links this package.
+type pattern func() *regexp.Regexp
+
+func lazy(expression string) pattern {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expression) })
+}
+
+func (p pattern) matches(text string) bool { return p().MatchString(text) }
+
 var (
-	modelInPath = regexp.MustCompile(`/models/([^/:]+):\w+$|^/model/(.+)/[\w-]+$`)
-	completions = regexp.MustCompile(`/completions$`)
-	responses   = regexp.MustCompile(`/responses$`)
-	sockets     = regexp.MustCompile(`^[\w/-]*/(responses|realtime|[\w.]+[./]BidiGenerateContent)$`)
-	choices     = regexp.MustCompile(`(/completions|:generateContent|:streamGenerateContent)$`)
+	modelInPath = lazy(`/models/([^/:]+):\w+$|^/model/(.+)/[\w-]+$`)
+	completions = lazy(`/completions$`)
+	responses   = lazy(`/responses$`)
+	sockets     = lazy(`^[\w/-]*/(responses|realtime|[\w.]+[./]BidiGenerateContent)$`)
+	choices     = lazy(`(/completions|:generateContent|:streamGenerateContent)$`)
 	chatLimits  = []string{".max_tokens", ".max_completion_tokens"}
 )
 
 // endpoints are tried in order. A path with a dot segment or a parameter matches none that is cheap.
 var endpoints = []struct {
-	path   *regexp.Regexp
+	path   pattern
 	kind   Kind
 	limits []string
 }{
-	{regexp.MustCompile(`^[\w/-]*/responses/[\w-]+/cancel$`), Poll, nil},
-	{regexp.MustCompile(`^[\w/-]*/(count_tokens|input_tokens|moderations|files|uploads(/[\w/-]+)?|cancel|models/[\w.-]+:countTokens)$|^/model/[^;]+/count-tokens$`), Free, nil},
-	{regexp.MustCompile(`^[\w/-]*/(embeddings|models/[\w.-]+:(embedContent|batchEmbedContents))$`), Embedding, nil},
-	{regexp.MustCompile(`^[\w/-]*/messages/batches$`), Batch, nil},
-	{regexp.MustCompile(`(?i)batch(es|Generate|Embed)|fine_tuning|tunedModels/?$|async-invoke|bidirectional|predictLongRunning|` +
+	{lazy(`^[\w/-]*/responses/[\w-]+/cancel$`), Poll, nil},
+	{lazy(`^[\w/-]*/(count_tokens|input_tokens|moderations|files|uploads(/[\w/-]+)?|cancel|models/[\w.-]+:countTokens)$|^/model/[^;]+/count-tokens$`), Free, nil},
+	{lazy(`^[\w/-]*/(embeddings|models/[\w.-]+:(embedContent|batchEmbedContents))$`), Embedding, nil},
+	{lazy(`^[\w/-]*/messages/batches$`), Batch, nil},
+	{lazy(`(?i)batch(es|Generate|Embed)|fine_tuning|tunedModels/?$|async-invoke|bidirectional|predictLongRunning|` +
 		`/(runs?|sessions|transcription_sessions|deployments/?$|dreams|automations|calls|client_secrets|auth_tokens)(/|;|$)`), Unbounded, nil},
 	{responses, Generation, []string{".max_output_tokens"}},
-	{regexp.MustCompile(`/realtime$`), Generation, []string{".response.max_output_tokens"}},
-	{regexp.MustCompile(`/messages$`), Generation, []string{".max_tokens"}},
-	{regexp.MustCompile(`[gG]enerateContent$|/interactions$`), Generation, []string{
+	{lazy(`/realtime$`), Generation, []string{".response.max_output_tokens"}},
+	{lazy(`/messages$`), Generation, []string{".max_tokens"}},
+	{lazy(`[gG]enerateContent$|/interactions$`), Generation, []string{
 		".generationConfig.maxOutputTokens", ".generationConfig.max_output_tokens", ".generation_config.maxOutputTokens", ".generation_config.max_output_tokens",
 	}},
-	{regexp.MustCompile(`/converse(-stream)?$`), Generation, []string{".inferenceConfig.maxTokens"}},
-	{regexp.MustCompile(`/invoke(-with-response-stream)?$`), Generation, append([]string{".inferenceConfig.maxTokens", ".max_gen_len"}, chatLimits...)},
+	{lazy(`/converse(-stream)?$`), Generation, []string{".inferenceConfig.maxTokens"}},
+	{lazy(`/invoke(-with-response-stream)?$`), Generation, append([]string{".inferenceConfig.maxTokens", ".max_gen_len"}, chatLimits...)},
 }
 
 // EndpointAt returns the endpoint at a path, which is escaped.
 func EndpointAt(escapedPath string) Endpoint {
 	path, _ := url.PathUnescape(escapedPath) // the server has parsed it
-	e := Endpoint{Responses: responses.MatchString(path), Completions: completions.MatchString(path), Turns: sockets.MatchString(path), limits: chatLimits}
-	e.Choices = choices.MatchString(path)
-	if match := modelInPath.FindStringSubmatch(path); match != nil {
+	e := Endpoint{Responses: responses.matches(path), Completions: completions.matches(path), Turns: sockets.matches(path), limits: chatLimits}
+	e.Choices = choices.matches(path)
+	if match := modelInPath().FindStringSubmatch(path); match != nil {
 		e.Model = match[1] + match[2]
 	}
 	for _, known := range endpoints {
-		if known.path.MatchString(path) {
+		if known.path.matches(path) {
 			e.Kind, e.limits = known.kind, known.limits
 			break
 		}
@@ -92,7 +102,7 @@ func EndpointAt(escapedPath string) Endpoint {
 
 // WithModel returns an escaped path with another model in it, if it has one.
 func WithModel(escapedPath, model string) string {
-	at := modelInPath.FindStringSubmatchIndex(escapedPath)
+	at := modelInPath().FindStringSubmatchIndex(escapedPath)
 	if at == nil {
 		return escapedPath
 	}
