@@ -28,7 +28,7 @@ var layers = [][]string{
 	{"internal/proto"},
 	{"internal/files", "policy/plan"},
 	{"ebpf", "policy/internal"},
-	{"internal/sys", "jobs"},
+	{"internal/sys", "jobs", "templates"},
 }
 
 // testSupport is outside the layers. Only tests and e2e may import it.

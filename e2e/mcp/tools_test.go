@@ -83,6 +83,11 @@ func (c *client) testPython(t *testing.T) {
 	if strings.Contains(trace, "<string>") {
 		t.Errorf("the traceback shows the interpreter's own frames:\n%s", trace)
 	}
+	const picture = "class Picture:\n  def _repr_png_(self): return b'\\x89PNG\\r\\n\\x1a\\n'\ndisplay(Picture()); print('two'); Picture()"
+	if shown := c.python(t, picture).ok("two").Content; len(shown) != 3 || shown[2].MimeType != "image/png" {
+		t.Errorf("two images came back as %+v", shown)
+	}
+	c.python(t, "import asyncio\n!echo from a shell\nawait asyncio.sleep(0, 'awaited')").ok("from a shell\n'awaited'")
 	c.python(t, "def (").fails("SyntaxError")
 	c.python(t, "input()").fails("EOFError")
 	c.python(t, "raise SystemExit(4)").fails("SystemExit: 4")

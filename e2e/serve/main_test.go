@@ -169,21 +169,33 @@ const (
 // JavaScript gets the SDK with require("e2b"), so its scripts are .cjs files.
 func (s *server) run(t testing.TB, c sdkClient, script string) string {
 	t.Helper()
-	clients := filepath.Join(filepath.Dir(testbed.Paddock(t)), "../.tools/clients")
-	_, err := os.Stat(filepath.Join(clients, string(c)))
-	testenv.Need(t, err == nil, "the E2B SDKs; `make setup` installs them")
+	return s.runClient(t, c, "", filepath.Join("testdata", script))
+}
 
+// installed returns the path of something that tools/setup put under .tools/clients.
+func installed(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(filepath.Dir(testbed.Paddock(t)), "../.tools/clients", name)
+	_, err := os.Stat(path)
+	testenv.Need(t, err == nil, ".tools/clients/"+name+"; `make setup` installs it")
+	return path
+}
+
+// runClient is run with any input and arguments.
+func (s *server) runClient(t testing.TB, c sdkClient, input string, args ...string) string {
+	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(patience))
 	defer cancel()
-	cmd := exec.CommandContext(ctx, filepath.Join(clients, string(c)), filepath.Join("testdata", script))
-	cmd.Env = slices.Concat(os.Environ(), s.Env, []string{
+	cmd := exec.CommandContext(ctx, installed(t, string(c)), args...)
+	cmd.Stdin, cmd.Env = strings.NewReader(input), slices.Concat(os.Environ(), s.Env, []string{
 		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_VOLUME_API_URL=" + s.URL, "E2B_API_KEY=" + alice,
 		"E2B_DOMAIN=e2b.invalid", "E2B_DEBUG=", "LANGSMITH_TRACING=false", "LANGCHAIN_TRACING_V2=false",
-		"NODE_PATH=" + filepath.Join(clients, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
+		"OPENAI_AGENTS_DISABLE_TRACING=1", "NO_UPDATE_NOTIFIER=1", "DO_NOT_TRACK=1",
+		"NODE_PATH=" + installed(t, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
 	})
 	output, err := cmd.CombinedOutput()
 	if err != nil {
-		t.Fatalf("%s: %v\n%s", script, err, output)
+		t.Fatalf("%s: %v\n%s", args, err, output)
 	}
 	return string(output)
 }

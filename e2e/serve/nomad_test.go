@@ -36,6 +36,8 @@ func startNomad(t *testing.T) *cluster.Nomad {
   namespaces = ["default"]
   isolation  = ["namespace", "qemu", "cloud-hypervisor"]
   images     = [%q]
+  egress { allow = ["api.test"] }
+  storage { volumes = ["data"] }
 }`, image(t))})
 	must(t, err)
 	t.Cleanup(func() {
@@ -45,7 +47,12 @@ func startNomad(t *testing.T) *cluster.Nomad {
 		must(t, c.Close())
 	})
 	_, err = c.Nomad.ACLPolicies().Upsert(&nomad.ACLPolicy{Name: "serve", Rules: `
-namespace "default" { capabilities = ["read-job", "submit-job", "alloc-exec", "read-fs"] }
+namespace "default" {
+  capabilities = ["read-job", "submit-job", "alloc-exec", "read-fs"]
+  variables {
+    path "paddock/secrets/*" { capabilities = ["read", "write"] }
+  }
+}
 node { policy = "read" }`}, nil)
 	must(t, err)
 	token, _, err := c.Nomad.ACLTokens().Create(&nomad.ACLToken{Type: "client", Policies: []string{"serve"}}, nil)
@@ -117,6 +124,14 @@ func TestOnNomad(t *testing.T) {
 		usesItsPool(serveOnNomad(t, isolation, "--warm", "2", "--cpus", cpusToFit(4)), `{}`)
 	})
 
+	t.Run("secrets", func(t *testing.T) {
+		s := serveOnNomad(t, isolation, "--allow", "api.test")
+		s.as(alice, "POST /secrets", `{"name": "api", "value": "first"}`).want(http.StatusCreated)
+		s.create(alice, `{"network": {"rules": {"api.test": [{"transform": {"headers": {"X-Key": "${e2b.secrets.api}"}}}]}}}`)
+		s.as(alice, "POST /secrets/api", `{"value": "second"}`).want(http.StatusOK, `"currentVersion":2`)
+		s.as(bob, "GET /secrets/api", "").want(http.StatusNotFound)
+	})
+
 	t.Run("refusal", func(t *testing.T) {
 		s := serveOnNomad(t, isolation)
 		s.as(alice, "POST /v2/sandboxes", `{"templateID": "registry.test/other:1"}`).want(http.StatusBadRequest, `not permitted by profile \"all\"`)
@@ -167,6 +182,11 @@ func TestAPausedSandboxOutlastsItsAllocation(t *testing.T) {
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
 		outlastsItsPauseLimit(serveOnNomad(t, isolation, "--cpus", cpusToFit(2), "--max-paused", "1s"), isolation)
 	})
+
+	// These need the record servers too.
+	isolation := testbed.AnyIsolation(t, local.Probe)
+	t.Run("without memory", func(t *testing.T) { pausesWithoutMemory(serveOnNomad(t, isolation, "--cpus", cpusToFit(2))) })
+	t.Run("volumes", func(t *testing.T) { serveOnNomad(t, isolation, "--cpus", cpusToFit(2)).run(t, python, "volumes.py") })
 }
 
 func wantNoLiveJob(t *testing.T, agent *cluster.Nomad) {

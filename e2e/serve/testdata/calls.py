@@ -87,9 +87,11 @@ call("Sandbox.fork", box.fork, lambda forks: forks[0].files.read("/tmp/up") == "
 call("Template.exists", lambda: (Template.exists("base"), Template.exists("other")), lambda both: both == (True, False))
 call("Template.build", lambda: Template.build(Template().from_image("python:3.13"), "mine"))
 call("Template.list", lambda: Template.list().next_items())
-secret = call("Secret.create", lambda: Secret.create("token", "value"))
+secret = call("Secret.create", lambda: Secret.create("api", "value"))
+rule = {"transform": {"headers": {"Authorization": "Bearer " + Secret.fill("api")}}}
+Sandbox.create(network={"rules": {"api.example.test": [rule]}})
 call("Secret.list", lambda: Secret.list().next_items(), lambda found: found == [secret])
-call("Secret.destroy", lambda: Secret.destroy("token"), bool)
+call("Secret.destroy", lambda: Secret.destroy("api"), bool)
 call("Volume.list", Volume.list, lambda found: found == [])
 call("Sandbox.update_network", lambda: box.update_network({"deny_out": ["0.0.0.0/0"]}))
 call("Sandbox.set_paused_retention", lambda: box.set_paused_retention(3600))

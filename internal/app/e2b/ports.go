@@ -18,9 +18,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
-// interpreterPort is the code interpreter's. It runs what it is sent, and so is never public.
-const interpreterPort = 49999
-
 // choosePorts makes a new sandbox's ports public if its key permits that, unless the request says not to.
 func (o *options) choosePorts(key *apikey.Key) error {
 	asked := o.Restrictions.Network
@@ -76,6 +73,9 @@ func (s *Server) portProxy(box *sandbox, guest interact.Client, port uint16) htt
 				r.Out.Host = maskedHost(mask, port)
 				r.Out.Header.Set("X-Forwarded-Host", r.In.Host)
 			}
+			if port == interpreterPort {
+				r.Out.Header[headerEnv] = encodeEnv(box.Env)
+			}
 			for _, secret := range []string{headerAccessToken, headerTrafficToken} {
 				r.Out.Header.Del(secret)
 			}
@@ -86,6 +86,9 @@ func (s *Server) portProxy(box *sandbox, guest interact.Client, port uint16) htt
 		Transport: &http.Transport{
 			DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 				conn, err := guest.Dial(ctx, port)
+				for port == interpreterPort && errors.Is(err, wire.NotListening) && box.mayBeStarting(ctx) && sleep(ctx, nil, interpreterPoll) {
+					conn, err = guest.Dial(ctx, port)
+				}
 				if err != nil {
 					return nil, err
 				}

@@ -28,7 +28,7 @@ func FuzzClip(f *testing.F) {
 
 // FuzzCells shows that it does not matter where an interpreter's output is cut into writes.
 func FuzzCells(f *testing.F) {
-	f.Add([]byte("one<end>0two<end>1<en"), uint8(5))
+	f.Add([]byte("one<end>{\"type\": \"end\"}\ntwo<end>{}\n<en"), uint8(5))
 	f.Add([]byte("<en<end>"), uint8(7))
 	f.Fuzz(func(t *testing.T, output []byte, cut uint8) {
 		read := func(pieces ...[]byte) (string, int) {

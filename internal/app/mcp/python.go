@@ -5,10 +5,13 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	_ "embed"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
+	"net/http"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
@@ -16,10 +19,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/templates"
 )
-
-//go:embed interpreter.py
-var interpreterSource string
 
 // interruptGrace is how long an interpreter gets to start and to interrupt its own code.
 const interruptGrace = 15 * time.Second
@@ -57,7 +58,13 @@ func (c call) runPython(ctx context.Context, args pythonArgs) (*mcp.CallToolResu
 	output := preface + p.current.output.take()
 	switch {
 	case err == nil:
-		return reply(cmp.Or(output, "[no output]"), raised), nil
+		images := p.current.output.takeImages()
+		if output == "" && len(images) > 0 {
+			return &mcp.CallToolResult{Content: images, IsError: raised}, nil
+		}
+		result := reply(cmp.Or(output, "[no output]"), raised)
+		result.Content = append(result.Content, images...)
+		return result, nil
 	case errors.Is(err, errTimeout):
 		return failure(annotate(output, "the code could not be interrupted after %s, so Python was killed", args.timeout())), nil
 	case errors.Is(err, errExited):
@@ -71,7 +78,7 @@ func (c call) runPython(ctx context.Context, args pythonArgs) (*mcp.CallToolResu
 
 var errExited = errors.New("the interpreter exited")
 
-// An interpreter is a running interpreter.py.
+// An interpreter is a running [templates.PythonKernel].
 type interpreter struct {
 	input  io.Writer
 	output cellWriter
@@ -91,7 +98,7 @@ func startInterpreter(ctx context.Context, guest interact.Client) *interpreter {
 		defer close(i.ended)
 		defer stdin.Close()
 		defer i.kill()
-		command := interact.Command{Argv: []string{"python3", "-u", "-c", interpreterSource, marker}}
+		command := interact.Command{Argv: []string{"python3", "-u", "-c", templates.PythonKernel, marker}}
 		i.exit, i.err = guest.Run(ctx, command, process.IO{Stdin: stdin, Stdout: &i.output, Stderr: &i.output.clipBuffer})
 		i.output.flush()
 	}()
@@ -125,27 +132,46 @@ func (i *interpreter) run(ctx context.Context, code string, limit time.Duration)
 	}
 }
 
-// A cellWriter clips an interpreter's output, less the markers that end each piece of code.
+const (
+	// maxImages is how many images one result may carry.
+	maxImages = 8
+	// maxEvent has room for an image in both of its formats.
+	maxEvent = 3 * maxImage
+)
+
+// A cellWriter clips an interpreter's output, and takes out the events in it. Each is a marker and a line of JSON.
 type cellWriter struct {
 	clipBuffer
 	marker  []byte
 	ends    chan bool // whether the code raised
-	pending []byte    // may turn out to be a marker
+	pending []byte    // the start of an event, or what may turn out to be a marker
+	inEvent bool
+
+	imagesMu sync.Mutex
+	images   []mcp.Content
 }
 
 func (c *cellWriter) Write(p []byte) (int, error) {
 	c.pending = append(c.pending, p...)
 	for {
-		before, after, found := bytes.Cut(c.pending, c.marker)
-		if !found || len(after) == 0 {
+		separator := c.marker
+		if c.inEvent {
+			separator = []byte("\n")
+		}
+		before, after, found := bytes.Cut(c.pending, separator)
+		if !found {
 			break
 		}
-		_, _ = c.clipBuffer.Write(before)
-		select {
-		case c.ends <- after[0] != '0':
-		default: // nobody asked
+		if c.inEvent {
+			c.handle(before)
+		} else {
+			_, _ = c.clipBuffer.Write(before)
 		}
-		c.pending = after[1:]
+		c.pending, c.inEvent = after, !c.inEvent
+	}
+	if c.inEvent {
+		c.pending = c.pending[:min(len(c.pending), maxEvent)]
+		return len(p), nil
 	}
 	safe := max(0, len(c.pending)-len(c.marker))
 	_, _ = c.clipBuffer.Write(c.pending[:safe])
@@ -153,5 +179,42 @@ func (c *cellWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+func (c *cellWriter) handle(line []byte) {
+	var event struct {
+		Type      string
+		Failed    bool
+		PNG, JPEG []byte
+	}
+	_ = json.Unmarshal(line, &event) // one that was cut short has no image
+	if event.Type == "end" {
+		select {
+		case c.ends <- event.Failed:
+		default: // nobody asked
+		}
+		return
+	}
+	c.imagesMu.Lock()
+	defer c.imagesMu.Unlock()
+	for _, image := range [][]byte{event.PNG, event.JPEG} {
+		if kind := http.DetectContentType(image); slices.Contains(imageTypes, kind) && len(image) <= maxImage && len(c.images) < maxImages {
+			c.images = append(c.images, &mcp.ImageContent{MIMEType: kind, Data: image})
+			return
+		}
+	}
+	fmt.Fprintf(&c.clipBuffer, "[an image is left out: a result has up to %d, of %d MiB each]\n", maxImages, maxImage>>20)
+}
+
+// takeImages returns the images so far, and forgets them.
+func (c *cellWriter) takeImages() (images []mcp.Content) {
+	c.imagesMu.Lock()
+	defer c.imagesMu.Unlock()
+	images, c.images = c.images, nil
+	return images
+}
+
 // flush follows the last Write.
-func (c *cellWriter) flush() { _, _ = c.clipBuffer.Write(c.pending) }
+func (c *cellWriter) flush() {
+	if !c.inEvent {
+		_, _ = c.clipBuffer.Write(c.pending)
+	}
+}

@@ -31,7 +31,7 @@ func addTools(s *mcp.Server) {
 	add(s, call.runCommand, commandTool, nil, "Run a shell command in the sandbox, with bash if there is one, and return its output "+
 		"and exit status. Each call has a new shell with no terminal and no input. Start servers with background."+bounded)
 	add(s, call.runPython, pythonTool, nil, "Run Python in the sandbox, and return what it prints and the value of a last expression. "+
-		"Variables and imports are kept between calls. To see a plot, save it and use read_file."+bounded)
+		"Variables and imports are kept between calls. Figures of matplotlib, and images that are passed to display(), are returned as images."+bounded)
 	add(s, call.readFile, "read_file", readOnly, fmt.Sprintf("Read a file in the sandbox, %d KiB at a time. An image of up to %d MiB "+
 		"is returned as an image, and other binary content as base64.", maxOutput>>10, maxImage>>20))
 	add(s, call.writeFile, "write_file", changes, "Create or overwrite a file in the sandbox, and make its directory.")
