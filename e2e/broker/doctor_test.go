@@ -3,6 +3,8 @@
 package broker_test
 
 import (
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -106,4 +108,44 @@ func TestDoctorLogsInToPostgres(t *testing.T) {
 	write(t, "secret/data/databases/app", map[string]any{"data": map[string]any{"username": "vault", "password": "wrong"}})
 	wantDiagnosis(t, shared.Nomad.Policy, "--credential leased,stored", 1, "ok leased db.test:5432 let v-", "FAIL stored", "password authentication failed")
 	db.wantNothingLeft()
+}
+
+func TestDoctorLogsInOverSSH(t *testing.T) {
+	begin(t)
+	for hostKey, status := range map[string]int{"host": 0, "mallory": 1} {
+		t.Run(hostKey, func(t *testing.T) {
+			server := newGitServer(t).overSSH(testbed.Internet.Host(t, "forge.test"), hostKey)
+			wantDiagnosis(t, shared.Nomad.Policy, "--credential forge", status, []string{"let git log in", "not among the credential's host_keys"}[status])
+			if log := server.Log(); strings.Contains(log, "Accepted") != (status == 0) {
+				t.Errorf("the server has logged:\n%s", log)
+			}
+		})
+	}
+}
+
+func TestDoctorShakesHandsWithAServerThatIsNotForHTTP(t *testing.T) {
+	begin(t)
+	host, file := testbed.Internet.Host(t, "queue.test"), filepath.Join(t.TempDir(), "pair.pem")
+	must(t, host.WriteKeyPair(file))
+	pair, err := tls.LoadX509KeyPair(file, file)
+	must(t, err)
+	// The second takes anybody, and the third trusts no issuer.
+	for port, auth := range map[uint16]tls.ClientAuthType{1: tls.RequireAnyClientCert, 2: tls.RequestClientCert, 3: tls.RequireAndVerifyClientCert} {
+		listener, err := host.Listen(port)
+		must(t, err)
+		go func() {
+			for {
+				conn, err := listener.Accept()
+				if err != nil {
+					return
+				}
+				secure := tls.Server(conn, &tls.Config{Certificates: []tls.Certificate{pair}, ClientAuth: auth, ClientCAs: x509.NewCertPool()})
+				fmt.Fprintln(secure, "ready")
+				_, _ = io.Copy(io.Discard, conn)
+				_ = conn.Close()
+			}
+		}()
+	}
+	policy := fmt.Sprintf("credential \"q\" {\nprotocol = \"tls\"\nhosts = [\"queue.test:1\", \"queue.test:2\", \"queue.test:3\"]\nfrom_file = %q\n}", file)
+	wantDiagnosis(t, writePolicy(t, policy), "", 1, "ok q queue.test:1 accepted its certificate", "queue.test:2 does not refuse", "FAIL q queue.test:3")
 }

@@ -31,6 +31,27 @@ func FormatSSHKey(key ssh.PublicKey) string {
 	return strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key)))
 }
 
+// HostKeyAlgorithms lists first those that could pass, since a server with several keys shows only one.
+// The others follow, so that a refusal can name the key.
+func (s SSH) HostKeyAlgorithms() []string {
+	var certified, pinned, others []string
+	for _, algorithm := range ssh.SupportedAlgorithms().HostKeys {
+		keyType := algorithm
+		if algorithm == ssh.KeyAlgoRSASHA256 || algorithm == ssh.KeyAlgoRSASHA512 {
+			keyType = ssh.KeyAlgoRSA
+		}
+		switch {
+		case s.HostCAs != nil && strings.Contains(algorithm, "-cert-"):
+			certified = append(certified, algorithm)
+		case slices.ContainsFunc(s.HostKeys, func(key string) bool { return strings.HasPrefix(key, keyType+" ") }):
+			pinned = append(pinned, algorithm)
+		default:
+			others = append(others, algorithm)
+		}
+	}
+	return slices.Concat(certified, pinned, others)
+}
+
 // CheckHostKey refuses a server's key unless it is pinned, or a pinned authority has certified it for that host.
 func (s SSH) CheckHostKey(to Endpoint, key ssh.PublicKey) error {
 	certificate, certified := key.(*ssh.Certificate)

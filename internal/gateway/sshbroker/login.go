@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"slices"
-	"strings"
 	"sync"
 
 	"golang.org/x/crypto/cryptobyte"
@@ -31,7 +30,7 @@ func (c *command) logIn(conn net.Conn, grant proto.SSHGrant) (*ssh.Client, error
 		ClientVersion:     version,
 		User:              pins.User,
 		Auth:              []ssh.AuthMethod{ssh.PublicKeys(supervisorSigner{c, key, tap})},
-		HostKeyAlgorithms: hostKeyAlgorithms(pins),
+		HostKeyAlgorithms: pins.HostKeyAlgorithms(),
 		HostKeyCallback: func(_ string, _ net.Addr, key ssh.PublicKey) error {
 			tap.stop()
 			return pins.CheckHostKey(c.Target, key)
@@ -46,27 +45,6 @@ func (c *command) logIn(conn net.Conn, grant proto.SSHGrant) (*ssh.Client, error
 	client := ssh.NewClient(server, channels, requests) // which refuses all that the server opens or asks
 	_, err = c.ask(proto.SSHStep{LoggedIn: true})
 	return client, err
-}
-
-// hostKeyAlgorithms lists first those that could pass, since a server with several keys shows only one.
-// The others follow, so that a refusal can name the key.
-func hostKeyAlgorithms(pins plan.SSH) []string {
-	var certified, pinned, others []string
-	for _, algorithm := range ssh.SupportedAlgorithms().HostKeys {
-		keyType := algorithm
-		if algorithm == ssh.KeyAlgoRSASHA256 || algorithm == ssh.KeyAlgoRSASHA512 {
-			keyType = ssh.KeyAlgoRSA
-		}
-		switch {
-		case pins.HostCAs != nil && strings.Contains(algorithm, "-cert-"):
-			certified = append(certified, algorithm)
-		case slices.ContainsFunc(pins.HostKeys, func(key string) bool { return strings.HasPrefix(key, keyType+" ") }):
-			pinned = append(pinned, algorithm)
-		default:
-			others = append(others, algorithm)
-		}
-	}
-	return slices.Concat(certified, pinned, others)
 }
 
 // A supervisorSigner stands for a private key that the gateway does not have.

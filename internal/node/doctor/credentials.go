@@ -24,7 +24,7 @@ func uncheckedf(format string, args ...any) error { return unchecked{fmt.Errorf(
 type prober struct {
 	plan.Credential
 	outbound vault.Outbound
-	// hint is the model or the path that the operator has named, or "".
+	// hint is the model, path or database that the operator has named, or "".
 	hint string
 	// secret is what the hosts get, and certificate what they are shown, in PEM with its key. Either may be "".
 	secret, certificate string
@@ -32,7 +32,7 @@ type prober struct {
 
 // ExamineCredential reads a credential's secret as the caller, tries it on each host, and revokes
 // whatever was issued for that. It reports OK only for a host that has shown it to be good.
-// Hint is the model to ask for a tool call, or the path to get, or "".
+// Hint is the model to ask for a tool call, the path to get, the database to log in to, or "".
 func ExamineCredential(ctx context.Context, host sandbox.Host, c plan.Credential, hint string, report func(Finding)) {
 	conclude := func(detail string, err error) {
 		_, isUnchecked := errors.AsType[unchecked](err)
@@ -122,8 +122,8 @@ func (p prober) probe(ctx context.Context, to plan.Endpoint) (string, error) {
 		return p.probePostgres(ctx, to)
 	case p.Protocol == plan.ProtocolTLS:
 		return p.probeTLS(ctx, to)
-	case p.Protocol != plan.ProtocolHTTP:
-		return "", uncheckedf("there is no probe for protocol %q", p.Protocol)
+	case p.Protocol == plan.ProtocolSSH:
+		return p.probeSSH(ctx, to)
 	case p.Metered && !strings.HasPrefix(p.hint, "/"):
 		return p.probeModel(ctx, to)
 	}

@@ -17,8 +17,10 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"golang.org/x/crypto/ssh"
 
 	"github.com/paddock-sandbox/paddock/policy/plan"
+	"github.com/paddock-sandbox/paddock/vault"
 )
 
 // alertWait is how long a server gets to object to a client's certificate. In TLS 1.3 it does so after the handshake.
@@ -158,4 +160,33 @@ func (p prober) probePostgres(ctx context.Context, to plan.Endpoint) (string, er
 	}
 	defer conn.Close(ctx)
 	return fmt.Sprintf("let %s log in to the database %s", config.User, config.Database), nil
+}
+
+// probeSSH logs in to a server whose key is pinned, and runs nothing.
+func (p prober) probeSSH(ctx context.Context, to plan.Endpoint) (string, error) {
+	signer, err := vault.ParseSSHKey(p.secret)
+	if err != nil {
+		return "", err
+	}
+	conn, err := p.dial(ctx, to)
+	if err != nil {
+		return "", err
+	}
+	askedForKey := false
+	server, _, _, err := ssh.NewClientConn(conn, to.String(), &ssh.ClientConfig{
+		User: p.SSH.User, HostKeyAlgorithms: p.SSH.HostKeyAlgorithms(),
+		HostKeyCallback: func(_ string, _ net.Addr, key ssh.PublicKey) error { return p.SSH.CheckHostKey(to, key) },
+		Auth: []ssh.AuthMethod{ssh.PublicKeysCallback(func() ([]ssh.Signer, error) {
+			askedForKey = true
+			return []ssh.Signer{signer}, nil
+		})},
+	})
+	if err != nil {
+		return "", err
+	}
+	defer server.Close()
+	if !askedForKey {
+		return "", uncheckedf("%s lets %s in without any key", to, p.SSH.User)
+	}
+	return fmt.Sprintf("has a pinned host key, and let %s log in", p.SSH.User), nil
 }
