@@ -235,6 +235,7 @@ func (d decision) egress(credentials []plan.Credential, timeout time.Duration) p
 	d.checkPassthrough(at.field("passthrough"), e)
 	if e.Profile != nil {
 		e.Allow = d.restrictToProfile(e.Allow, bound)
+		e.Standby = slices.DeleteFunc(e.Standby, func(host plan.Destination) bool { return !host.Within(e.Profile.Ceiling) })
 	}
 
 	// A job in observe mode may dial any host, so it could reach everything in the

@@ -17,6 +17,8 @@ type EgressSpec struct {
 	Allow []string   `hcl:"allow,optional"`
 	Deny  []string   `hcl:"deny,optional"`
 	Rules []RuleSpec `hcl:"rule,block"`
+	// Standby lists the hosts that the sandbox's owner may open while it runs. It allows none.
+	Standby []string `hcl:"standby,optional"`
 	// Passthrough exempts hosts from inspection. It allows none.
 	Passthrough []string `hcl:"passthrough,optional"`
 	// AsOf is the date or time as of which registries of packages answer.
@@ -59,6 +61,7 @@ func (s EgressSpec) parse(at location) plan.Egress {
 		return nil
 	})
 	e.Passthrough = parseDestinations(at.field("passthrough"), s.Passthrough, anyDestination)
+	e.Standby = parseDestinations(at.field("standby"), s.Standby, anyDestination)
 	e.AsOf, e.Mirrors = s.parseRegistries(at)
 	switch keyword(s.Mode) {
 	case "", "enforce":
@@ -90,6 +93,13 @@ func parseDestinations(at location, entries []string, check func(plan.Destinatio
 		}
 	}
 	return out
+}
+
+// ParseDestinations reads a list of hosts, which may have presets. Setting names it in errors.
+func ParseDestinations(setting string, entries []string) ([]plan.Destination, error) {
+	at := newRootLocation().field(setting)
+	destinations := parseDestinations(at, entries, anyDestination)
+	return destinations, at.err()
 }
 
 func anyDestination(plan.Destination) error { return nil }
@@ -172,7 +182,8 @@ func (d decision) checkPassthrough(at location, e plan.Egress) {
 }
 
 // NarrowEgress returns the spec with no credentials, and with egress to nothing but allow. It
-// fails unless the spec allowed all of that itself. The spec's restrictions stay.
+// fails unless the spec allowed all of that itself. The spec's restrictions stay. Its other hosts
+// go on standby, but for those that would then lack a rule.
 func (s Spec) NarrowEgress(allow []string) (Spec, error) {
 	at := newRootLocation().field("allow")
 	egress := orZero(s.Egress)
@@ -187,16 +198,24 @@ func (s Spec) NarrowEgress(allow []string) (Spec, error) {
 		}
 	}
 	egress.Allow, egress.Rules, egress.Mode = slices.Clone(allow), nil, ""
+	spare := slices.DeleteFunc(slices.Clone(had), func(d plan.Destination) bool { return d.Within(wanted) })
 	for _, rule := range before.Rules {
+		applies := func(d plan.Destination) bool {
+			return d.Includes(rule.Host) || rule.Host.MatchesAnyName() || rule.Host.Includes(d)
+		}
 		switch {
 		case rule.Host.Within(wanted):
 			egress.Rules = append(egress.Rules, RuleSpec{rule.Host.String(), rule.Methods, rule.Paths})
 			egress.Allow = append(egress.Allow, rule.Host.String()) // keeps a preset from adding its own rule for this host
-		case slices.ContainsFunc(wanted, func(d plan.Destination) bool {
-			return d.Includes(rule.Host) || rule.Host.MatchesAnyName() || rule.Host.Includes(d)
-		}):
+		case slices.ContainsFunc(wanted, applies):
 			at.reportf("the template has a rule for %s: ask for all of that, or none", message.Quote(rule.Host.String()))
+		default:
+			spare = slices.DeleteFunc(spare, applies)
 		}
+	}
+	egress.Standby = nil
+	for _, d := range spare {
+		egress.Standby = append(egress.Standby, d.String())
 	}
 	s.Egress, s.Credentials = &egress, nil
 	return s, at.err()

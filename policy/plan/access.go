@@ -227,7 +227,7 @@ func (a Access) CheckNetwork(n Network) error {
 	limit := slices.Concat(a.Plan.Egress.Standby, a.Plan.Egress.WithoutFallbacks().allowed())
 	for _, d := range n.Allow {
 		if !d.Within(limit) {
-			return fmt.Errorf("%q is not among the hosts that the sandbox was started with", d)
+			return fmt.Errorf("%q is neither allowed nor on standby in the sandbox's plan, so only a new sandbox can have it", d)
 		}
 	}
 	return nil

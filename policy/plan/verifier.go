@@ -172,6 +172,7 @@ func (p Plan) ForVerifier(v Verifier) Plan {
 	p.Entrypoint, p.Command, p.Limits.Timeout = []string{""}, v.Command, v.Timeout
 	p.Env, p.Limits.Output = p.OwnEnv(), p.Limits.FiniteOutput()
 	p.Egress.Allow, p.Egress.Rules, p.Egress.Observe, p.Egress.OfVerifier = v.Allow, v.Rules, false, true
+	p.Egress.Standby = nil
 	p.Credentials, p.VaultRole, p.Artifacts, p.Verifier = nil, "", nil, &v
 	p.Storage.KeptDisk = ""
 	p.Storage.NamedVolumes, p.Storage.Setup, p.Idle = nil, nil, Idle{}

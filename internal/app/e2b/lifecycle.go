@@ -84,7 +84,7 @@ func (s *Server) detailOf(box *sandbox, limits plan.Limits, status control.Statu
 	if box.AutoPause {
 		out.Lifecycle.OnTimeout = "pause"
 	}
-	if status == control.Paused {
+	if status == control.Paused || status == control.Quarantined {
 		out.State = control.Paused
 	}
 	return out

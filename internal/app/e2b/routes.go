@@ -43,6 +43,7 @@ func (s *Server) routes() *http.ServeMux {
 		"POST /v2/sandboxes/{id}/connect":      s.connect,
 		"POST /sandboxes/{id}/resume":          s.connect,
 		"POST /sandboxes/{id}/timeout":         s.setTimeout,
+		"PUT /sandboxes/{id}/network":          s.updateNetwork,
 		"POST /sandboxes/{id}/pause":           s.pause,
 		"GET /sandboxes/{id}/metrics":          s.metrics,
 		"GET /sandboxes/{id}/logs":             s.logs,
@@ -66,7 +67,6 @@ func (s *Server) routes() *http.ServeMux {
 		"GET /sandboxes/{id}/record":           s.record,
 		"GET /sandboxes/{id}/record/{file...}": s.record,
 
-		"PUT /sandboxes/{id}/network":          unsupported("a sandbox's network is fixed when it is created"),
 		"PUT /sandboxes/{id}/paused-retention": unsupported("a paused sandbox is kept until it is killed"),
 		"POST /v3/templates":                   unsupported("build an image with your usual tools, and give its reference as the template"),
 		"/":                                    unsupported("Paddock's manual lists the routes that are"),

@@ -58,7 +58,7 @@ func (o options) expiry(timeout seconds) *control.Expiry {
 	return &control.Expiry{After: timeout.duration(), Pause: o.AutoPause, DropMemory: o.DropMemory}
 }
 
-// A sandbox is one that belongs to a key. Its ID in E2B's API is its Name. It never changes.
+// A sandbox is one that belongs to a key. Its ID in E2B's API is its Name. It is replaced, and never changed.
 type sandbox struct {
 	*client.Sandbox
 	owner string // the key's name

@@ -240,6 +240,10 @@ func (s *Server) fork(c *call, parent *sandbox) error {
 	if req.Count < 1 || req.Count > maxForks {
 		return invalid("count takes a number from 1 to %d", maxForks)
 	}
+	parent, err := parent.refreshed(c.Context())
+	if err != nil {
+		return err
+	}
 	ctx, opts := c.Context(), parent.options
 	opts.IdempotencyKey, opts.Volumes = "", nil
 	spec, err := s.specFor(c.key, opts)

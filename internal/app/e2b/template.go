@@ -119,13 +119,13 @@ func (only restrictions) apply(r *policy.Request) (err error) {
 			return invalid("memoryMB can only lower the template's, which is %s", most)
 		}
 	}
-	if isFalse(only.Internet) || len(only.Network.AllowOut) > 0 || slices.ContainsFunc(only.Network.DenyOut, isEverything) {
+	if only.closesNetwork() {
 		r.Spec, err = r.Spec.NarrowEgress(only.Network.AllowOut)
 		if err != nil {
 			return err
 		}
 	}
-	if deny := slices.DeleteFunc(slices.Clone(only.Network.DenyOut), isEverything); len(deny) > 0 {
+	if deny := only.denied(); len(deny) > 0 {
 		r.Spec = r.Spec.DenyEgress(deny)
 	}
 	return nil
