@@ -42,7 +42,8 @@ func (p *Policy) Permission(namespace, job string, decided plan.Plan) plan.Permi
 func isSameSecret(a, b plan.Credential) bool {
 	source := func(c plan.Credential) []byte {
 		app := orZero(c.GitHubApp)
-		app.Repos = nil                                                                                         // each request is judged by those
+		// Each request is judged by the repositories.
+		app.Repos = nil
 		text, _ := json.Marshal([]any{c.Vault, c.FromEnv, c.FromFile, c.Protocol, c.OAuth, app, c.Certificate}) // nothing in them can fail
 		return text
 	}

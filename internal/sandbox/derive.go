@@ -104,7 +104,7 @@ func (c Config) ForVerifier(v plan.Verifier, workspace, evidence, recordDir stri
 	p.Env["PYTHONPATH"] = strings.TrimSuffix(ProbeDir+":"+c.variable("PYTHONPATH"), ":")
 	p.Env["NODE_OPTIONS"] = strings.TrimSpace("--require " + path.Join(ProbeDir, NodeProbe) + " " + c.variable("NODE_OPTIONS"))
 
-	verifier := c.derive(Verifier, fmt.Sprintf("%.40s-verify-%s", c.ID, strings.ToLower(rand.Text()[:6])), p)
+	verifier := c.derive(Verifier, c.verifierPrefix()+strings.ToLower(rand.Text()[:6]), p)
 	verifier.Evidence, verifier.RecordDir, verifier.ExtraExcludedPaths = evidence, recordDir, c.ExcludedPaths()
 	// The agent has written to its group's directory.
 	verifier.Copies = slices.DeleteFunc(slices.Clone(c.Copies), func(c Copy) bool { return c.Shared })
@@ -115,6 +115,9 @@ func (c Config) ForVerifier(v plan.Verifier, workspace, evidence, recordDir stri
 	})
 	return verifier
 }
+
+// verifierPrefix starts the ID of each of the task's verifiers.
+func (c Config) verifierPrefix() string { return fmt.Sprintf("%.40s-verify-", c.ID) }
 
 // variable returns the value that a variable has for the task's command.
 func (c Config) variable(name string) string {

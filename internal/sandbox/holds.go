@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -77,6 +78,24 @@ func (h Host) Obey(ctx context.Context, supervisor *wire.Client, order control.C
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// PassToVerifiers revokes an order's hosts from the sandbox's running verifiers. Later ones find its hold.
+func (m Manifest) PassToVerifiers(ctx context.Context, order control.CheckedOrder) error {
+	for _, id := range m.Host.IDs() {
+		if !strings.HasPrefix(id, m.verifierPrefix()) {
+			continue
+		}
+		box, err := m.Host.Open(id)
+		if err != nil {
+			continue // it has gone, or has yet to look for holds
+		}
+		order.Subject, order.Challenge, order.Credentials = box.manifest.Subject(), "", nil
+		if _, err := call(ctx, box, control.Obey, order); err != nil && !errors.Is(err, wire.Ended) {
+			return fmt.Errorf("revoke the hosts of verifier %s: %w", id, err)
+		}
+	}
+	return nil
 }
 
 // Permit tells the sandbox what the node's policy now permits it.

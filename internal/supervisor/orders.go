@@ -47,7 +47,7 @@ func (o *orders) inherit() error {
 	defer o.mu.Unlock()
 	for _, h := range holds {
 		switch {
-		case slices.ContainsFunc(o.holds, func(own control.Hold) bool { return own.Hold == h.Hold }):
+		case o.hasLocked(h.Hold):
 		case h.Kind == control.OrderRevoke:
 			o.holds = append(o.holds, h)
 			o.report(h.CheckedOrder, h.String()+", in force from before the start")
@@ -57,6 +57,10 @@ func (o *orders) inherit() error {
 	}
 	o.updateAccessLocked()
 	return nil
+}
+
+func (o *orders) hasLocked(id string) bool {
+	return slices.ContainsFunc(o.holds, func(h control.Hold) bool { return h.Hold == id })
 }
 
 func (o *orders) handle(mux wire.Mux) {
@@ -83,7 +87,17 @@ func (o *orders) obey(ctx context.Context, order control.CheckedOrder) error {
 	if err := o.accept(ctx, order); err != nil {
 		return err
 	}
-	if !order.MakesHold() && order.Kind != control.OrderRelease {
+	switch state := o.lifecycle.state; {
+	case order.Kind == control.OrderRevoke && len(order.Hosts) > 0:
+		if err := o.config.PassToVerifiers(context.WithoutCancel(ctx), order); err != nil || len(order.Credentials) == 0 {
+			return err
+		}
+	case !order.MakesHold() && order.Kind != control.OrderRelease:
+		return nil
+	case state.hasOutcome():
+		if order.Kind == control.OrderQuarantine {
+			state.cancelVerifier()
+		}
 		return nil
 	}
 	withheld := make(chan error, 1)
@@ -91,6 +105,9 @@ func (o *orders) obey(ctx context.Context, order control.CheckedOrder) error {
 	var err error
 	if order.Kind != control.OrderRevoke {
 		err = o.lifecycle.applyQuarantine(o.keeper.keepAsEvidence)
+		if err == nil { // by now the gateway has started
+			err = o.egress.MatchGatewayToQuarantine()
+		}
 	}
 	if err := errors.Join(err, <-withheld); err != nil {
 		return fmt.Errorf("the order is in force, but: %w", err)
@@ -105,17 +122,19 @@ func (o *orders) accept(ctx context.Context, order control.CheckedOrder) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	switch {
-	case o.lifecycle.state.hasOutcome():
-		return errEnding
 	case order.Kind == control.OrderRelease:
 		o.releaseLocked(order)
 		return nil
+	case o.lifecycle.state.hasOutcome() && !order.MakesHold(): // a hold is still good for the verifier and the record
+		return errEnding
 	case order.Subject != o.config.Subject():
 		return wire.Denied.Errorf("the order is for another sandbox")
+	case order.Challenge == "": // it is from root on the node, since a signed one must have a challenge
 	case order.Challenge != o.challenge:
 		return wire.Conflict.Errorf("the order has been given before, or another has come since it was made")
+	default:
+		o.challenge = rand.Text()
 	}
-	o.challenge = rand.Text()
 
 	switch order.Kind {
 	case control.OrderSignIn:
@@ -143,6 +162,9 @@ func (o *orders) holdLocked(order control.CheckedOrder) error {
 		if !slices.ContainsFunc(o.config.Plan.Credentials, func(c plan.Credential) bool { return c.Name == name }) {
 			return wire.NotFound.Errorf("the sandbox has no credential %.100q", name)
 		}
+	}
+	if o.hasLocked(order.Hold) {
+		return nil
 	}
 	h := control.Hold{CheckedOrder: order, At: time.Now().UTC()}
 	if order.Kind == control.OrderQuarantine {

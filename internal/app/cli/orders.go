@@ -54,8 +54,8 @@ func (o *operatorOptions) use(ctx context.Context, ref string, work func(*client
 			if key == nil && o.nomad {
 				return work(box)
 			}
-			// A sandbox of an earlier release has no sign-in, and no quarantine that would need one.
-			if err := box.SignIn(ctx, key); err != nil && !errors.Is(err, wire.Unsupported) {
+			// A sandbox of an earlier release has no sign-in, and work says best that one has ended.
+			if err := box.SignIn(ctx, key); err != nil && !errors.Is(err, wire.Unsupported) && !errors.Is(err, wire.Ended) {
 				return fmt.Errorf("sign in to %s: %w", ref, err)
 			}
 			return work(box)

@@ -20,6 +20,7 @@ func (b backend) DialForOrders(ctx context.Context, box client.Info) (*wire.Clie
 
 // Deliver needs no key, since only root can reach a supervisor.
 func (b backend) Deliver(ctx context.Context, conn *wire.Client, order control.Order, _ ssh.Signer) (control.SignedOrder, error) {
+	order.Challenge = "" // so that callers at the same moment do not conflict
 	checked := control.CheckedOrder{Order: order, By: cmp.Or(os.Getenv("SUDO_USER"), "root") + " on the node"}
 	return control.SignedOrder{}, b.host.Obey(ctx, conn, checked)
 }

@@ -77,7 +77,8 @@ type Order struct {
 	Kind OrderKind `json:"kind"`
 	Subject
 	// Challenge is the sandbox's when the order was made. Each order changes it, so none works
-	// twice or elsewhere. A release has none, since it names a hold that is never made again.
+	// twice or elsewhere. A release has none, since it names a hold that is never made again,
+	// and neither has an order from root on the node.
 	Challenge string `json:"challenge,omitempty"`
 	// Hold is the ID of the hold to make or to remove.
 	Hold        string             `json:"hold,omitempty"`

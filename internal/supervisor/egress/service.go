@@ -30,6 +30,8 @@ const (
 	gatewayStateFile = "gateway"
 	// saveTimeout is how long the gateway has to hand that over.
 	saveTimeout = 30 * time.Second
+	// resetTimeout is how long it has to reset its connections, before a quarantine freezes it.
+	resetTimeout = 2 * time.Second
 	// settleTimeout is how long the ledger has to take what the last requests used.
 	settleTimeout = 30 * time.Second
 )
@@ -76,8 +78,9 @@ type Service struct {
 	// HostRequests holds the workload's requests for hosts.
 	HostRequests *HostRequests
 
-	access  *liveAccess
-	traffic *Traffic
+	access   *liveAccess
+	traffic  *Traffic
+	freezing sync.Mutex // orders the changes to the gateway's freezer
 	// withholding orders the calls to the broker's Withhold, and guards opened, which is the broker once Start has it.
 	withholding sync.Mutex
 	opened      *vault.Broker
@@ -108,6 +111,20 @@ func (s *Service) Access() plan.Access { return s.access.get() }
 // ChangeAccess applies a change at once to all that is judged from now on, and has the open
 // connections that it rules out reset. Change must replace any slice that it changes.
 func (s *Service) ChangeAccess(change func(*plan.Access)) { s.access.update(change) }
+
+// MatchGatewayToQuarantine freezes the gateway of a quarantined sandbox, or else thaws it. One that the
+// workload has subverted would not reset its connections, and could go on using them.
+func (s *Service) MatchGatewayToQuarantine() error {
+	s.freezing.Lock()
+	defer s.freezing.Unlock()
+	if !s.Access().Quarantined {
+		return s.config.Gateway.Thaw()
+	}
+	for deadline := time.Now().Add(resetTimeout); s.HasConnections() && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return s.config.Gateway.StartFreeze()
+}
 
 // WithholdSecrets revokes what Vault has issued for the credentials that the sandbox has lost, and
 // serves the others again. Call it after ChangeAccess, which alone keeps a secret from being sent.
