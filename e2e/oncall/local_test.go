@@ -19,7 +19,7 @@ import (
 )
 
 // ticker changes a file for as long as it runs, and leaves a mark if it is ever told to stop.
-const ticker = `trap 'echo woken > /work/woken' TERM; while :; do echo x >> /work/ticks; sleep 0.05; done`
+const ticker = `trap 'echo woken > /workspace/woken' TERM; while :; do echo x >> /workspace/ticks; sleep 0.05; done`
 
 // fileOf copies a file out of a sandbox.
 func fileOf(t *testing.T, v target.Target, ref string) string {
@@ -44,20 +44,20 @@ func TestQuarantineOnThisMachine(t *testing.T) {
 		v.Do(t, "quarantine", "--host", "web.test", "--reason", "a test").Want(0, "box: quarantine (a test)")
 		web.awaitStreams(t, 0)
 		v.Do(t, "ls").Want(0, "quarantined")
-		frozen := fileOf(t, v, "box:/work/ticks")
+		frozen := fileOf(t, v, "box:/workspace/ticks")
 		v.Do(t, "exec", "box", "--", "true").Want(125, "quarantined")
 		v.Do(t, "resume", "box").Want(2, "quarantined")
-		v.Do(t, "cp", "local_test.go", "box:/work").Want(2, "quarantined")
+		v.Do(t, "cp", "local_test.go", "box:/workspace").Want(2, "quarantined")
 		v.Do(t, "diff", "box").Want(0, "b/ticks")
 		time.Sleep(300 * time.Millisecond) // several ticks
-		if fileOf(t, v, "box:/work/ticks") != frozen {
+		if fileOf(t, v, "box:/workspace/ticks") != frozen {
 			t.Error("the workload ran in quarantine")
 		}
 
 		v.Do(t, "release", "box").Want(0, "release of quarantine")
 		v.Do(t, "exec", "box", "--", "curl", "-sS", "https://web.test/").Want(0, "hello from web.test")
 		eventually(t, func() error {
-			if fileOf(t, v, "box:/work/ticks") == frozen {
+			if fileOf(t, v, "box:/workspace/ticks") == frozen {
 				return errors.New("the workload has not gone on")
 			}
 			return nil

@@ -24,7 +24,7 @@ import (
 const (
 	paste = `"paste.example.com"`
 	// leak keeps a connection open whenever it can, and listens for its health check.
-	leak = `echo secrets > /work/loot.txt; httpd -p $NOMAD_PORT_web; while :; do curl -sN https://paste.example.com/stream > /dev/null; sleep 0.2; done & ` + ticker
+	leak = `echo secrets > /workspace/loot.txt; httpd -p $NOMAD_PORT_web; while :; do curl -sN https://paste.example.com/stream > /dev/null; sleep 0.2; done & ` + ticker
 )
 
 // An incident is a world with a task that leaks on one node, and a harmless one on the other.
@@ -186,7 +186,7 @@ func (in incident) noOrderWorksTwiceOrElsewhere() control.SignedOrder {
 
 // ticks returns how far the quarantined workload has got.
 func (in incident) ticks() int {
-	in.alice.run("paddock cp --nomad agent:/work/ticks .").Want(0)
+	in.alice.run("paddock cp --nomad agent:/workspace/ticks .").Want(0)
 	ticks, err := os.ReadFile(filepath.Join(in.dir, "ticks"))
 	must(in.t, err)
 	return strings.Count(string(ticks), "x")
@@ -205,8 +205,8 @@ func (in incident) theAuthorCannotWakeIt(oldRelease control.SignedOrder) {
 		"paddock snapshot save --nomad agent copy",
 		"paddock verify --nomad agent -- true",
 		"paddock diff --nomad agent",
-		"paddock cp --nomad agent:/work/loot.txt stolen",
-		"paddock cp --nomad job.hcl agent:/work/loot.txt",
+		"paddock cp --nomad agent:/workspace/loot.txt stolen",
+		"paddock cp --nomad job.hcl agent:/workspace/loot.txt",
 	} {
 		result := in.mallory.withoutKey().run("%s", strings.ReplaceAll(attempt, "ALLOC", in.agent.Alloc.ID))
 		if result.Status == 0 || !strings.Contains(result.Stdout+result.Stderr, "quarantined") {
