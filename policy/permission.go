@@ -44,7 +44,7 @@ func isSameSecret(a, b plan.Credential) bool {
 		app := orZero(c.GitHubApp)
 		// Each request is judged by the repositories.
 		app.Repos = nil
-		text, _ := json.Marshal([]any{c.Vault, c.FromEnv, c.FromFile, c.Protocol, c.OAuth, app, c.Certificate}) // nothing in them can fail
+		text, _ := json.Marshal([]any{c.Vault, c.FromEnv, c.FromFile, c.Protocol, c.SSH.User, c.OAuth, app, c.Certificate}) // nothing in them can fail
 		return text
 	}
 	return bytes.Equal(source(a), source(b))

@@ -245,7 +245,7 @@ func (a Access) rulesFor(to Endpoint) string {
 		profile, credentials = p.Egress.Profile, p.Credentials
 	}
 	c, _ := Plan{Credentials: credentials}.CredentialFor(to.Host, to.Port)
-	text, _ := json.Marshal([]any{Egress{Profile: profile}.layers()[0].rulesFor(to), Credential{Rules: c.Rules, Forge: c.Forge}}) // nothing in them can fail
+	text, _ := json.Marshal([]any{Egress{Profile: profile}.layers()[0].rulesFor(to), Credential{Rules: c.Rules, Forge: c.Forge, SSH: c.SSH}}) // nothing in them can fail
 	return string(text)
 }
 

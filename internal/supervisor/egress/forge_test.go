@@ -82,3 +82,13 @@ func TestGitHubEnterpriseKeepsNames(t *testing.T) {
 	link := s.get(api+"/repos/acme/old/issues").want(http.StatusOK, "bearer").Header.Get("Link")
 	equal(t, "link", link, "<"+api+`/repos/acme/app/issues?page=2>; rel="next"`)
 }
+
+func TestPushBranchesThatAnEditAddsAreNotIgnored(t *testing.T) {
+	u := serveWeb(t, "https", 1, sayLogin)
+	s, url := startLive(t, withCredential(u.as("a.test"), `provider = "gitlab"`)), "https://"+u.as("a.test")
+	s.access.update(underProfile(withCredential(u.as("a.test"), `provider = "gitlab"`, agentBranches).policy, "credentials = [\"key\"]\negress { private = [\"127.0.0.0/8\"] }"))
+	s.get(url+"/api/v4/user").want(http.StatusOK, "bearer")
+	for _, path := range []string{"/api/v4/projects/7/merge_requests/1/notes", "/a/b.git/git-receive-pack"} {
+		s.post(1, url+path, "body=/merge").want(http.StatusForbidden, "has been given push_branches")
+	}
+}

@@ -171,10 +171,22 @@ func (c *call) checkScope(credential plan.Credential) error {
 	if err := c.checkScopeOf(credential); err != nil {
 		return err
 	}
-	if now, changed := c.Access.get().Redefined(credential.Name); changed {
-		return c.checkScopeOf(now)
+	now, changed := c.Access.get().Redefined(credential.Name)
+	if !changed {
+		return nil
 	}
-	return nil
+	mayMoveBranch := func(as plan.Credential) bool {
+		return as.ChecksPush(c.Path) || as.ChecksQuickActions(c.Target.Host, c.Methods(), c.Path)
+	}
+	if mayMoveBranch(now) && !mayMoveBranch(credential) {
+		return denyForNewPushLimit(now)
+	}
+	return c.checkScopeOf(now)
+}
+
+// denyForNewPushLimit refuses what the gateway has not looked into, since it goes by the plan.
+func denyForNewPushLimit(c plan.Credential) error {
+	return denyf(plan.DenyPolicyChanged, "credential %q has been given push_branches since the task started, and this cannot be checked against them; restart the task", c.Name)
 }
 
 // approvalRule returns the rule by which the request needs approval, if it does. The current

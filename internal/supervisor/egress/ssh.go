@@ -32,7 +32,7 @@ type sshSession struct {
 func (h *gatewayHandler) serveSSH(ctx context.Context, command gateway.SSHCommand, stream *wire.Stream) error {
 	// This comes first, so that a refused command uses none of the credential's budget.
 	if c, _ := h.Plan.CredentialFor(command.Target.Host, command.Target.Port); c.Protocol == plan.ProtocolSSH {
-		if err := enforce(c.Command(command.Command)); err != nil {
+		if err := h.checkCommand(c, command.Command); err != nil {
 			return h.refuseSSH(ctx, command, c, err)
 		}
 	}
@@ -65,6 +65,26 @@ func (h *gatewayHandler) serveSSH(ctx context.Context, command gateway.SSHComman
 	}
 }
 
+// definitions returns a credential as the plan has it and, if the policy has changed, as that does. A use must suit both.
+func (h *gatewayHandler) definitions(c plan.Credential) []plan.Credential {
+	if now, changed := h.Access.get().Redefined(c.Name); changed {
+		return []plan.Credential{c, now}
+	}
+	return []plan.Credential{c}
+}
+
+func (h *gatewayHandler) checkCommand(planned plan.Credential, command string) error {
+	for _, c := range h.definitions(planned) {
+		if err := enforce(c.Command(command)); err != nil {
+			return err
+		}
+		if c.ChecksPushIn(command) && !planned.LimitsPushes() {
+			return denyForNewPushLimit(c)
+		}
+	}
+	return nil
+}
+
 // refuseSSH records a denial, and returns it for the gateway.
 func (h *gatewayHandler) refuseSSH(ctx context.Context, command gateway.SSHCommand, c plan.Credential, err error) error {
 	d, denied := errors.AsType[denial](err)
@@ -92,14 +112,26 @@ func (s *sshSession) take(step gateway.SSHStep) (answer gateway.SSHAnswer, err e
 		}
 		s.sanitizeAndLog(event)
 	case step.Push != nil && s.credential.ChecksPushIn(s.Command):
-		err = checkPush(s.credential, *step.Push)
-		if err == nil && len(step.Push.Refs) > 0 {
-			s.logCommand(nil, "pushes "+strings.Join(step.Push.Refs, ", "))
-		}
+		err = s.admitPush(*step.Push)
 	default:
 		err = denyf(plan.DenyGatewayFault, "the gateway took a step that has no place in an SSH session")
 	}
 	return answer, err
+}
+
+func (s *sshSession) admitPush(push gateway.Push) error {
+	for _, c := range s.definitions(s.credential) {
+		if !c.LimitsPushes() {
+			continue
+		}
+		if err := checkPush(c, push); err != nil {
+			return err
+		}
+	}
+	if len(push.Refs) > 0 {
+		s.logCommand(nil, "pushes "+strings.Join(push.Refs, ", "))
+	}
+	return nil
 }
 
 // sign signs nothing but a login as the credential's user, in a session with a host that it pins. So
@@ -139,8 +171,10 @@ func (s *sshSession) checkHost(request gateway.SSHLogin, sessionID []byte) error
 	if err != nil {
 		return err
 	}
-	if err := s.credential.SSH.CheckHostKey(s.Target, key); err != nil {
-		return err
+	for _, c := range s.definitions(s.credential) {
+		if err := c.SSH.CheckHostKey(s.Target, key); err != nil {
+			return err
+		}
 	}
 	var signature ssh.Signature
 	if err := ssh.Unmarshal(request.HostSignature, &signature); err != nil {

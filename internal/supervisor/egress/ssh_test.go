@@ -253,7 +253,8 @@ type login struct {
 
 // newSigning returns a session, and the parts of a login to the host that it pins.
 func newSigning(host ssh.Signer) (*sshSession, login, gateway.SSHLogin) {
-	s := &sshSession{session: new(session), signer: newSSHKey().(ssh.AlgorithmSigner)}
+	h := &gatewayHandler{handlerConfig: handlerConfig{Access: newLiveAccess(plan.Access{})}}
+	s := &sshSession{session: &session{gatewayHandler: h}, signer: newSSHKey().(ssh.AlgorithmSigner)}
 	s.credential.SSH = plan.SSH{User: "deploy", HostKeys: []string{plan.FormatSSHKey(host.PublicKey())}}
 	data := login{bytes.Repeat([]byte{7}, 32), 50, "deploy", "ssh-connection", "publickey", true, ssh.KeyAlgoED25519, s.signer.PublicKey().Marshal()}
 	return s, data, gateway.SSHLogin{
@@ -309,4 +310,25 @@ func FuzzSSHLogin(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestAnEditOfThePolicyNarrowsSSH(t *testing.T) {
+	key := newSSHKey()
+	h := serveSSHHost(t, cat, key)
+	const push, anyRepo = "git-receive-pack 'a/b'", "user = \"deploy\"\nrepos = [\"**\"]\n"
+	for _, c := range []struct{ before, after, command, refusal string }{
+		{permitsCat, strings.Replace(permitsCat, "cat", "id", 1), "cat", "which permits id"},
+		{anyRepo + agentBranches, anyRepo + `push_branches = ["agent/y"]`, push, "may not push"},
+		{anyRepo, anyRepo + agentBranches, push, "has been given push_branches"},
+	} {
+		credential := func(settings string) options {
+			return withCredential(h.address, `protocol = "ssh"`, pin("host_keys", key), settings)
+		}
+		// The control has a sandbox of its own, since an edit resets whatever is still closing.
+		wantOutput(t, startWithSSH(t, h.address, pin("host_keys", key), c.before).ssh(h.address, c.command, pushOf("refs/heads/agent/x")), "agent/x0000[0]")
+		s := startLive(t, credential(c.before))
+		s.secret.Store(storedKey(must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))))
+		s.access.update(underProfile(credential(c.after).policy, "credentials = [\"key\"]\negress { private = [\"127.0.0.0/8\"] }"))
+		wantOutput(t, s.ssh(h.address, c.command, pushOf("refs/heads/agent/x")), c.refusal, "[126]")
+	}
 }
