@@ -16,7 +16,7 @@ import (
 
 // elsewhere are the examples that other packages' tests hold. Each test's file must have the phrase.
 var elsewhere = []struct{ page, phrase, file string }{
-	{"credentials", `credential "github" may not push to "refs/heads/main": its push_branches are agent/**`, "e2e/broker/git_test.go"},
+	{"git", `credential "github" may not push to "refs/heads/main": its push_branches are agent/**`, "e2e/broker/git_test.go"},
 	{"records", "exec        cc a.c  (2 times, against 1)", "internal/app/report/compare/compare_test.go"},
 	{"oncall", "nomad namespace apply paddock-ops", "e2e/oncall/cluster_test.go"},
 	{"oncall", "paddock ls --nomad", "e2e/oncall/runbook_test.go"},
