@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 )
 
 // pgxProgram is where an image has this test's own binary, which there runs usePgx.
+// Its argument is the size of the longest value to send.
 const pgxProgram = "/usr/bin/pgx"
 
 func usePgx(ctx context.Context) error {
@@ -32,9 +35,12 @@ func usePgx(ctx context.Context) error {
 	}
 	fmt.Println("pgx copies", copied)
 
-	// This is more than the gateway may hold of a message.
+	size, err := strconv.Atoi(os.Args[1])
+	if err != nil {
+		return err
+	}
 	var echo string
-	long := strings.Repeat("confidential", 17<<20/len("confidential"))
+	long := strings.Repeat("confidential", size/len("confidential"))
 	if err := db.QueryRow(ctx, "select $1::text", long).Scan(&echo); err != nil {
 		return err
 	}

@@ -111,6 +111,10 @@ func TestPostgresClients(t *testing.T) {
 
 	testbed.EachIsolation(t, testbed.DefaultProbe, func(t *testing.T, isolation plan.Isolation) {
 		db := serveDatabase(t)
+		longest := 17 << 20 // more than the gateway may hold of a message
+		if isolation != plan.Namespace {
+			longest = 64 << 10 // emulated TLS is slow
+		}
 		k := job{namespace: "databases", credentials: "leased", isolation: isolation, image: clients, mhz: cluster.CoreMHz, mib: 512, script: `
 			exec 2>&1
 			for mode in disable prefer require verify-full; do
@@ -121,7 +125,7 @@ func TestPostgresClients(t *testing.T) {
 			until psql orders -c 'select wait_event from pg_stat_activity' | grep -q PgSleep; do sleep 0.1; done
 			kill -INT $!; wait
 			psql absent
-			PYTHONPATH=` + packages + ` python /database.py && ` + pgxProgram}.place(t)
+			PYTHONPATH=` + packages + ` python /database.py && ` + fmt.Sprint(pgxProgram, " ", longest)}.place(t)
 		wantText(t, k.output(),
 			"disable: true\nprefer: true\nrequire: true\nverify-full: true\n", "\nCOPY 2\n", "2\tconfidential two\n", "it's confidential",
 			"permission denied for table salaries", `invalid input syntax for type integer: "confidential"`,
