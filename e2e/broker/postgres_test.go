@@ -277,7 +277,7 @@ func TestRevocationEndsDatabaseSessions(t *testing.T) {
 func TestDatabaseUsersThatOutlastTheirTasks(t *testing.T) {
 	begin(t)
 	db := serveDatabase(t, "hostssl all old all password")
-	password := "pässword: " + rand.Text()
+	password := "pa\u0308ss\u00adword:\u00a0" + rand.Text() // which SASLprep changes in three ways
 	db.SQL(t, "orders", fmt.Sprintf("CREATE ROLE app LOGIN ADMIN vault; CREATE ROLE kept LOGIN PASSWORD '%[1]s'; CREATE ROLE old LOGIN PASSWORD '%[1]s'", password))
 	const roles = "SELECT rolpassword, (SELECT count(*) FROM pg_db_role_setting) FROM pg_authid WHERE rolname IN ('app', 'kept') ORDER BY rolname"
 

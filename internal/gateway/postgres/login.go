@@ -2,11 +2,14 @@ package postgres
 
 import (
 	"context"
+	"crypto/sha256"
+	"crypto/sha512"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash"
 	"io"
 	"net"
 	"slices"
@@ -16,7 +19,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
-	"github.com/xdg-go/scram"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -131,9 +133,7 @@ func (s *session) logIn(ctx context.Context, parameters map[string]string) (gree
 	if err := send(s.server, &pgproto3.StartupMessage{ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: parameters}); err != nil {
 		return nil, fmt.Errorf("log in: %w", err)
 	}
-	state := secure.ConnectionState()
-	binding, _ := scram.NewTLSServerEndpointBinding(&state) // some kinds of certificate have none
-	if err := s.authenticate(ctx, binding.Data); err != nil {
+	if err := s.authenticate(ctx, bindingOf(secure.ConnectionState().PeerCertificates[0])); err != nil {
 		return nil, err
 	}
 	greeting, err = s.awaitReady()
@@ -155,6 +155,23 @@ func (s *session) logIn(ctx context.Context, parameters map[string]string) (gree
 	}
 	_, err = s.step(ctx, proto.PostgresStep{Backend: s.key.ProcessID})
 	return greeting, errors.Join(err, s.server.SetDeadline(time.Time{}))
+}
+
+// bindingOf returns the hash that binds a login to a certificate (RFC 5929), or nil if its kind has none.
+func bindingOf(cert *x509.Certificate) []byte {
+	var h hash.Hash
+	switch cert.SignatureAlgorithm {
+	case x509.SHA256WithRSA, x509.ECDSAWithSHA256:
+		h = sha256.New()
+	case x509.SHA384WithRSA, x509.ECDSAWithSHA384:
+		h = sha512.New384()
+	case x509.SHA512WithRSA, x509.ECDSAWithSHA512:
+		h = sha512.New()
+	default:
+		return nil
+	}
+	h.Write(cert.Raw)
+	return h.Sum(nil)
 }
 
 // canWatchClient reports whether m gives a version that has client_connection_check_interval.

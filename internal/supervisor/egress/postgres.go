@@ -4,11 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"time"
-
-	"github.com/xdg-go/scram"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -17,13 +14,8 @@ import (
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
-const (
-	// maxIterations bounds the work that a server can ask of the supervisor for one login.
-	// PostgreSQL's default, which is also the least that is accepted, is 4096.
-	maxIterations = 1_000_000
-	// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
-	userCheckInterval = time.Second
-)
+// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
+const userCheckInterval = time.Second
 
 // A postgresSession is the supervisor's side of [gateway.OpPostgres].
 type postgresSession struct {
@@ -76,45 +68,30 @@ func (s postgresSession) exchange(message any) (step gateway.PostgresStep, err e
 	return step, nil
 }
 
-// logIn is the client's side of SCRAM (RFC 5802). It returns the ID of the server's process.
+// logIn takes the gateway through SCRAM, and returns the ID of the server's process.
 func (s postgresSession) logIn(grant gateway.PostgresGrant, password string) (backend uint32, err error) {
 	step, err := s.exchange(grant)
 	if err != nil {
 		return 0, err
 	}
-	// The server has the user's name already. It takes a password that SASLprep refuses as it is.
-	client, err := scram.SHA256.NewClient("", password, "")
+	client := newSCRAMClient(password, step.Binding)
+	step, err = s.exchange(gateway.PostgresAnswer{SCRAM: client.header() + client.hello()})
 	if err != nil {
-		client, _ = scram.SHA256.NewClientUnprepped("", password, "") // it never fails
+		return 0, err
 	}
-	conversation := client.NewConversation()
-	if step.Binding != nil {
-		conversation = client.NewConversationWithChannelBinding(scram.ChannelBinding{Type: scram.ChannelBindingTLSServerEndpoint, Data: step.Binding})
+	proof, err := client.prove(step.SCRAM)
+	if err != nil {
+		return 0, err
 	}
-	for !conversation.Done() {
-		if err := checkIterations(step.SCRAM); err != nil {
-			return 0, err
-		}
-		response, err := conversation.Step(step.SCRAM)
-		if err != nil {
-			return 0, fmt.Errorf("the server failed SCRAM: %w", err)
-		}
-		step, err = s.exchange(gateway.PostgresAnswer{SCRAM: response})
-		if err != nil {
-			return 0, err
-		}
+	step, err = s.exchange(gateway.PostgresAnswer{SCRAM: proof})
+	if err != nil {
+		return 0, err
 	}
-	return step.Backend, nil
-}
-
-func checkIterations(challenge string) error {
-	for attribute := range strings.SplitSeq(challenge, ",") {
-		digits, isCount := strings.CutPrefix(attribute, "i=")
-		if n, _ := strconv.Atoi(digits); isCount && n > maxIterations { // SCRAM refuses what is no number
-			return fmt.Errorf("the server asks for more than the limit of %d iterations of SCRAM; its administrator can lower scram_iterations", maxIterations)
-		}
+	if err := client.verify(step.SCRAM); err != nil {
+		return 0, err
 	}
-	return nil
+	step, err = s.exchange(gateway.PostgresAnswer{})
+	return step.Backend, err
 }
 
 // recordSteps records the statements and errors of the session, until the gateway ends it.

@@ -115,8 +115,8 @@ func TestADatabaseThatMisbehavesGetsNoPassword(t *testing.T) {
 		"MD5":                 {says(&pgproto3.AuthenticationMD5Password{}), "with SCRAM"},
 		"trust":               {says(&pgproto3.AuthenticationOk{}), "with SCRAM"},
 		"another mechanism":   {says(&pgproto3.AuthenticationSASL{AuthMechanisms: []string{"OAUTHBEARER"}}), "with SCRAM"},
-		"too few iterations":  {func(p databasePeer) { p.challenge(1) }, "too few iterations"},
-		"too many iterations": {func(p databasePeer) { p.challenge(1 << 30) }, "limit of 1000000 iterations"},
+		"too few iterations":  {func(p databasePeer) { p.challenge(1) }, "4096 to 1000000 iterations"},
+		"too many iterations": {func(p databasePeer) { p.challenge(1 << 30) }, "4096 to 1000000 iterations"},
 		"no proof":            {func(p databasePeer) { p.challenge(4096); p.say(&pgproto3.AuthenticationOk{}) }, "with SCRAM"},
 		"a wrong proof": {func(p databasePeer) {
 			p.challenge(4096)
@@ -215,5 +215,16 @@ func TestADatabaseSessionEnds(t *testing.T) {
 		equal(t, "what the server got next", <-rest, "")
 		statement := s.recorded(func(e record.Event) bool { return e.Type == record.TypeStatement })[0]
 		equal(t, "the record", statement.Summary(), u.as("a.test")+"/root select ?  (backend 7)")
+	})
+}
+
+func FuzzSCRAM(f *testing.F) {
+	f.Add("r=ab,s=c2FsdA==,i=4096", "v=a")
+	f.Fuzz(func(t *testing.T, challenge, outcome string) {
+		client := newSCRAMClient(databasePassword, nil)
+		client.nonce = "a"
+		if _, err := client.prove(challenge); err == nil && client.verify(outcome) == nil {
+			t.Error("a server without the password was believed")
+		}
 	})
 }
