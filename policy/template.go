@@ -16,8 +16,10 @@ type Template struct {
 	// Namespaces are patterns for those that may use it, or nil for all.
 	Namespaces []string
 	// Warm is how many spares to keep, in each namespace.
-	Warm    int
-	Request Request
+	Warm int
+	// DefaultUser is whom commands and files are for if a caller names nobody. The task itself is then root.
+	DefaultUser string
+	Request     Request
 }
 
 // Serves reports whether a namespace may use the template.
@@ -26,14 +28,15 @@ func (t Template) Serves(namespace string) bool {
 }
 
 type templateBlock struct {
-	Name       string            `hcl:"name,label"`
-	Namespaces []string          `hcl:"namespaces,optional"`
-	Warm       int               `hcl:"warm,optional"`
-	User       string            `hcl:"user,optional"`
-	Env        map[string]string `hcl:"env,optional"`
-	CPUs       *float64          `hcl:"cpus,optional"`
-	Memory     string            `hcl:"memory,optional"`
-	Config     Spec              `hcl:"config,block"`
+	Name        string            `hcl:"name,label"`
+	Namespaces  []string          `hcl:"namespaces,optional"`
+	Warm        int               `hcl:"warm,optional"`
+	User        string            `hcl:"user,optional"`
+	DefaultUser string            `hcl:"default_user,optional"`
+	Env         map[string]string `hcl:"env,optional"`
+	CPUs        *float64          `hcl:"cpus,optional"`
+	Memory      string            `hcl:"memory,optional"`
+	Config      Spec              `hcl:"config,block"`
 }
 
 // MaxWarm bounds a template's pool of spares.
@@ -94,9 +97,16 @@ func (b templateBlock) parse(at location) Template {
 	if b.Config.Ports != nil {
 		config.field("ports").reportf("a template publishes no port: requests reach them through the server")
 	}
+	if b.DefaultUser != "" {
+		at.field("default_user").report(plan.CheckText(b.DefaultUser))
+		if b.User != "" {
+			at.field("default_user").reportf("this lets callers ask for any user, and user confines them to one: leave one of them out")
+		}
+		b.User = "0"
+	}
 	setProcess(new(plan.Plan), at, Request{User: b.User, Env: b.Env})
 	return Template{
-		Name: b.Name, Namespaces: b.Namespaces, Warm: warmLimit.check(at, b.Warm),
+		Name: b.Name, Namespaces: b.Namespaces, Warm: warmLimit.check(at, b.Warm), DefaultUser: b.DefaultUser,
 		Request: Request{
 			Spec: b.Config, User: b.User, Env: b.Env,
 			CPUs: cpusLimit.optional(at, b.CPUs), Memory: memoryLimit.parse(at, b.Memory, plan.ParseSize),

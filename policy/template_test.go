@@ -20,7 +20,7 @@ const exampleTemplate = `template "fix" {
 `
 
 func TestTemplates(t *testing.T) {
-	want := []Template{{"fix", []string{"rl-*"}, 8, Request{Spec: Spec{Image: "python:3.13"}, Env: map[string]string{"CI": "1"}, Memory: 2 * plan.GiB}}}
+	want := []Template{{Name: "fix", Namespaces: []string{"rl-*"}, Warm: 8, Request: Request{Spec: Spec{Image: "python:3.13"}, Env: map[string]string{"CI": "1"}, Memory: 2 * plan.GiB}}}
 	for _, text := range []string{exampleTemplate, "\ufeff" + strings.ReplaceAll(strings.TrimSpace(exampleTemplate), "\n", "\r\n")} {
 		if got, err := appendTemplates(nil, "t.hcl", []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, %v", got, err)

@@ -29,7 +29,9 @@ func layerOf(t *testing.T, v target.Target, name string) (names []string) {
 	must(t, err)
 	defer plain.Close()
 	must(t, tarfile.Each(plain, tarfile.NoLimit, func(h *tar.Header, _ io.Reader) error {
-		names = append(names, path.Clean(h.Name))
+		if path.Base(h.Name) != ".wh..wh..opq" { // which some kernels give every new directory
+			names = append(names, path.Clean(h.Name))
+		}
 		return nil
 	}))
 	return names

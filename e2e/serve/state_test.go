@@ -28,7 +28,7 @@ func TestTheManualsTableIsTrue(t *testing.T) {
 			claimed = append(claimed, row[2]+" "+strings.Trim(call, "`")+"\n")
 		}
 	}
-	found := serve(t, "--domain", "sandboxes.test", "--allow", "api.example.test").run(t, python, "calls.py")
+	found := serveBuilds(t, "--domain", "sandboxes.test", "--allow", "api.example.test").run(t, python, "calls.py")
 	if diff := cmp.Diff(slices.Sorted(slices.Values(claimed)), slices.Sorted(strings.Lines(found))); diff != "" {
 		t.Errorf("the manual (-) and the server (+) differ:\n%s", diff)
 	}

@@ -85,8 +85,8 @@ call("Sandbox.delete_snapshot", lambda: Sandbox.delete_snapshot(snapshot.snapsho
 call("Sandbox.fork", box.fork, lambda forks: forks[0].files.read("/tmp/up") == "U")
 
 call("Template.exists", lambda: (Template.exists("base"), Template.exists("other")), lambda both: both == (True, False))
-call("Template.build", lambda: Template.build(Template().from_image("python:3.13"), "mine"))
-call("Template.list", lambda: Template.list().next_items())
+call("Template.build", lambda: Template.build(Template().from_template("base"), "mine"))
+call("Template.list", lambda: Template.list().next_items(), lambda found: len(found) == 1)
 secret = call("Secret.create", lambda: Secret.create("api", "value"))
 rule = {"transform": {"headers": {"Authorization": "Bearer " + Secret.fill("api")}}}
 Sandbox.create(network={"rules": {"api.example.test": [rule]}})

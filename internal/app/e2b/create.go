@@ -58,6 +58,9 @@ func (s *Server) create(c *call) error {
 	if err := s.checkSecretsExist(c.Context(), c.key, req.Network.Rules); err != nil {
 		return err
 	}
+	if err := s.chooseBuilt(c.Context(), c.key, &opts); err != nil {
+		return err
+	}
 	if plan.Size(len(opts.encode())) > maxOptions {
 		return invalid("metadata and envVars together take more than the limit of %s: pass large input in a file", maxOptions)
 	}
@@ -65,7 +68,12 @@ func (s *Server) create(c *call) error {
 	if err != nil {
 		return err
 	}
-	box, err := s.createOnce(c.key, opts, func() (*sandbox, error) { return s.takeOrStart(c.Context(), c.key, spec, opts, req.Timeout) })
+	box, err := s.createOnce(c.key, opts, func() (*sandbox, error) {
+		if opts.Built != nil {
+			return s.startBuilt(c.Context(), c.key, spec, opts, req.Timeout)
+		}
+		return s.takeOrStart(c.Context(), c.key, spec, opts, req.Timeout)
+	})
 	if errors.Is(err, wire.NotFound) && snapshotIDSyntax.MatchString(opts.Template) {
 		return errNoSnapshot
 	}

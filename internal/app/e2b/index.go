@@ -100,7 +100,9 @@ func (s *Server) reserve(ctx context.Context, key *apikey.Key, n int) error {
 	if s.index.reserve(key, n) {
 		return nil
 	}
-	return errorf(http.StatusTooManyRequests, "this key may have %d sandboxes at once, paused ones included: kill one, or have the operator raise its max_sandboxes", key.MaxSandboxes)
+	// Harbor waits for a free place if it finds the words "maximum number of concurrent".
+	return errorf(http.StatusTooManyRequests, "this key has reached its maximum number of concurrent sandboxes, which is %d, paused ones included: "+
+		"kill one, or have the operator raise its max_sandboxes", key.MaxSandboxes)
 }
 
 // find returns a key's sandbox, unless that is known to have ended.

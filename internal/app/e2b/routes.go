@@ -33,42 +33,52 @@ type call struct {
 func (s *Server) routes() *http.ServeMux {
 	mux := http.NewServeMux()
 	for pattern, handle := range map[string]func(*call) error{
-		"POST /sandboxes":                      s.create,
-		"POST /v2/sandboxes":                   s.create,
-		"GET /sandboxes":                       s.list,
-		"GET /v2/sandboxes":                    s.list,
-		"GET /sandboxes/{id}":                  s.get,
-		"DELETE /sandboxes/{id}":               s.kill,
-		"POST /sandboxes/{id}/connect":         s.connect,
-		"POST /v2/sandboxes/{id}/connect":      s.connect,
-		"POST /sandboxes/{id}/resume":          s.connect,
-		"POST /sandboxes/{id}/timeout":         s.setTimeout,
-		"PUT /sandboxes/{id}/network":          s.updateNetwork,
-		"POST /sandboxes/{id}/pause":           s.pause,
-		"GET /sandboxes/{id}/metrics":          s.metrics,
-		"GET /sandboxes/{id}/logs":             s.logs,
-		"GET /v2/sandboxes/{id}/logs":          s.logsV2,
-		"POST /sandboxes/{id}/fork":            s.withSandbox(s.fork),
-		"POST /sandboxes/{id}/snapshots":       s.withSandbox(s.snapshot),
-		"GET /snapshots":                       s.listSnapshots,
-		"DELETE /templates/{id}":               s.deleteSnapshot,
-		"GET /templates/aliases/{name}":        s.findTemplate,
-		"POST /volumes":                        s.createVolume,
-		"GET /volumes":                         s.listVolumes,
-		"GET /volumes/{id}":                    s.getVolume,
-		"DELETE /volumes/{id}":                 s.deleteVolume,
-		"POST /secrets":                        s.createSecret,
-		"GET /secrets":                         s.listSecrets,
-		"GET /secrets/{id}":                    s.getSecret,
-		"POST /secrets/{id}":                   s.updateSecret,
-		"DELETE /secrets/{id}":                 s.deleteSecret,
-		"GET /sandboxes/{id}/patch":            s.patch,
-		"POST /sandboxes/{id}/verify":          s.withSandbox(s.verify),
-		"GET /sandboxes/{id}/record":           s.record,
-		"GET /sandboxes/{id}/record/{file...}": s.record,
+		"POST /sandboxes":                           s.create,
+		"POST /v2/sandboxes":                        s.create,
+		"GET /sandboxes":                            s.list,
+		"GET /v2/sandboxes":                         s.list,
+		"GET /sandboxes/{id}":                       s.get,
+		"DELETE /sandboxes/{id}":                    s.kill,
+		"POST /sandboxes/{id}/connect":              s.connect,
+		"POST /v2/sandboxes/{id}/connect":           s.connect,
+		"POST /sandboxes/{id}/resume":               s.connect,
+		"POST /sandboxes/{id}/timeout":              s.setTimeout,
+		"PUT /sandboxes/{id}/network":               s.updateNetwork,
+		"POST /sandboxes/{id}/pause":                s.pause,
+		"GET /sandboxes/{id}/metrics":               s.metrics,
+		"GET /sandboxes/{id}/logs":                  s.logs,
+		"GET /v2/sandboxes/{id}/logs":               s.logsV2,
+		"POST /sandboxes/{id}/fork":                 s.withSandbox(s.fork),
+		"POST /sandboxes/{id}/snapshots":            s.withSandbox(s.snapshot),
+		"GET /snapshots":                            s.listSnapshots,
+		"DELETE /templates/{id}":                    s.deleteTemplate,
+		"GET /templates/aliases/{name}":             s.findTemplate,
+		"POST /v3/templates":                        s.registerBuild,
+		"GET /templates/{id}/files/{hash}":          s.offerUpload,
+		"POST /v2/templates/{id}/builds/{build}":    s.startBuild,
+		"GET /templates/{id}/builds/{build}/status": s.buildStatus,
+		"GET /templates":                            s.listTemplates,
+		"GET /v2/templates":                         s.listTemplates,
+		"GET /templates/{id}":                       s.withTags(getTemplate),
+		"GET /v2/templates/{id}":                    s.withTags(getTemplate),
+		"GET /templates/{id}/{part}":                s.templatePart,
+		"POST /templates/tags":                      s.assignTags,
+		"DELETE /templates/tags":                    s.deleteTags,
+		"POST /volumes":                             s.createVolume,
+		"GET /volumes":                              s.listVolumes,
+		"GET /volumes/{id}":                         s.getVolume,
+		"DELETE /volumes/{id}":                      s.deleteVolume,
+		"POST /secrets":                             s.createSecret,
+		"GET /secrets":                              s.listSecrets,
+		"GET /secrets/{id}":                         s.getSecret,
+		"POST /secrets/{id}":                        s.updateSecret,
+		"DELETE /secrets/{id}":                      s.deleteSecret,
+		"GET /sandboxes/{id}/patch":                 s.patch,
+		"POST /sandboxes/{id}/verify":               s.withSandbox(s.verify),
+		"GET /sandboxes/{id}/record":                s.record,
+		"GET /sandboxes/{id}/record/{file...}":      s.record,
 
 		"PUT /sandboxes/{id}/paused-retention": unsupported("a paused sandbox is kept until it is killed"),
-		"POST /v3/templates":                   unsupported("build an image with your usual tools, and give its reference as the template"),
 		"/":                                    unsupported("Paddock's manual lists the routes that are"),
 	} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
@@ -83,6 +93,7 @@ func (s *Server) routes() *http.ServeMux {
 		})
 	}
 	s.routeVolumeContent(mux)
+	mux.HandleFunc("PUT /uploads/{hash}", s.serveUpload)
 	return mux
 }
 
@@ -159,9 +170,10 @@ func invalid(format string, args ...any) error { return errorf(http.StatusBadReq
 
 var (
 	// errNotFound is also what a key is told of another's sandbox. The SDKs know these words.
-	errNotFound   = errorf(http.StatusNotFound, "the sandbox was not found: it has ended, or this key never had it")
-	errNoSnapshot = errorf(http.StatusNotFound, "this key has no such snapshot")
-	errTooFast    = errorf(http.StatusTooManyRequests, "this key has made more requests than its requests_per_second permits")
+	errNotFound     = errorf(http.StatusNotFound, "the sandbox was not found: it has ended, or this key never had it")
+	errShuttingDown = errorf(http.StatusServiceUnavailable, "the server is shutting down")
+	errNoSnapshot   = errorf(http.StatusNotFound, "this key has no such snapshot")
+	errTooFast      = errorf(http.StatusTooManyRequests, "this key has made more requests than its requests_per_second permits")
 )
 
 // statuses has the status for each code. Any other error is the server's own failure.

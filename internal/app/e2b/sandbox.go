@@ -42,6 +42,11 @@ type options struct {
 	// Volumes are besides the template's, and VolumeNode has them.
 	Volumes    []volumeMount `json:"volumes,omitempty"`
 	VolumeNode string        `json:"volume_node,omitempty"`
+	// Built is set if Template is one that the key has built. User and Dir are the defaults
+	// of such a sandbox, and of any that descends from one.
+	Built *builtRef `json:"built,omitempty"`
+	User  string    `json:"user,omitempty"`
+	Dir   string    `json:"dir,omitempty"`
 	// AssignedAt is the sandbox's start as its owner sees it. A spare started earlier.
 	AssignedAt     time.Time `json:"since"`
 	IdempotencyKey string    `json:"repeat,omitempty"`

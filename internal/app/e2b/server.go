@@ -8,6 +8,7 @@ package e2b
 
 import (
 	"context"
+	"crypto/rand"
 	"log/slog"
 	"net/http"
 	"runtime"
@@ -50,10 +51,14 @@ type Server struct {
 	pools    map[string]*pool    // by ID
 	accounts map[string]*account // by the name of their key
 
-	shutdown sync.RWMutex       // each start holds it for reading, and Run locks it as it returns
+	shutdown sync.RWMutex       // each start and each build holds it for reading, and Run locks it as it returns
 	starting sync.Map           // names that are in neither the index nor a pool yet, which reconcile skips
 	creates  singleflight.Group // by owner and Idempotency-Key
 	revivals singleflight.Group // by namespace and ID
+	// building is the context of builds, which outlive their requests. Run ends it.
+	building     context.Context
+	stopBuilding func()
+	uploadSecret string
 	// signedURLs limits requests that name no sandbox, since each is checked against them all.
 	signedURLs *rate.Limiter
 }
@@ -68,6 +73,10 @@ type account struct {
 	mu     sync.Mutex
 	saving int // how many snapshots
 
+	builds  buildList
+	uploads uploadList
+	catalog catalog
+
 	// volumes is held while a sandbox of the server's own has one of the key's volumes.
 	volumes *semaphore.Weighted
 }
@@ -81,12 +90,15 @@ func New(ctx context.Context, config Config) (*Server, error) {
 		accounts:   map[string]*account{},
 		signedURLs: rate.NewLimiter(100, 200),
 	}
+	s.building, s.stopBuilding = context.WithCancel(context.WithoutCancel(ctx))
+	s.uploadSecret = rand.Text()
 	maxStarts := 4 * runtime.NumCPU()
 	if s.Client.SnapshotStore() == nil {
 		maxStarts = policy.MaxWarm // this is a cluster, whose client has a limit of its own
 	}
 	for _, key := range s.Keys {
 		s.accounts[key.Name] = &account{key: key, starts: make(chan struct{}, maxStarts), volumes: semaphore.NewWeighted(1)}
+		s.accounts[key.Name].builds = buildList{latest: map[string]*templateBuild{}, running: make(chan struct{}, maxRunningBuilds)}
 	}
 	s.api = s.routes()
 	for _, namespace := range s.namespaces() {
@@ -113,15 +125,19 @@ func (s *Server) namespaces() (namespaces []string) {
 }
 
 // Run keeps the pools full and the index up to date until ctx ends. It then removes the
-// spares, and waits until each start in progress is complete or undone. Callers' sandboxes go on.
+// spares, ends the builds, and waits until each start in progress is complete or undone. Callers' sandboxes go on.
 func (s *Server) Run(ctx context.Context) {
 	defer s.shutdown.Lock()
+	defer s.stopBuilding()
 	var pools sync.WaitGroup
 	defer pools.Wait()
 	for _, p := range s.pools {
 		pools.Go(func() { p.run(ctx) })
 	}
 	for sleep(ctx, nil, reconcileInterval) {
+		for _, a := range s.accounts {
+			a.uploads.drop(uploadLife)
+		}
 		for _, namespace := range s.namespaces() {
 			if err := s.reconcile(ctx, namespace); err != nil && ctx.Err() == nil {
 				s.Log.Warn("sandboxes cannot be listed", "namespace", namespace, "error", err)

@@ -140,6 +140,8 @@ func (s *Server) snapshot(c *call, box *sandbox) error {
 	snap := snapshotID{owner: ownerTag(c.key), source: box.Name, template: box.Template, name: req.Name, nonce: client.NewName()[:6], node: box.Node}
 	if parent, ok := parseSnapshotID(box.Template); ok {
 		snap.template = parent.template
+	} else if box.Built != nil {
+		snap.template = box.Built.snapshotTemplate()
 	} else if isImage(box.Template) {
 		snap.template = noTemplate
 	}

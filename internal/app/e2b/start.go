@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
@@ -28,6 +27,9 @@ func (s *Server) startOwned(ctx context.Context, key *apikey.Key, spec client.Sp
 			if err := s.setHeaders(ctx, key, handle, rules); err != nil {
 				return err
 			}
+		}
+		if err := launchBuilt(ctx, handle, d, &opts); err != nil {
+			return err
 		}
 		box, err = assign(ctx, handle, key, opts, timeout, false)
 		return err
@@ -53,7 +55,7 @@ func (s *Server) startFor(ctx context.Context, key *apikey.Key, spec client.Spec
 // goes on from a saved sandbox.
 func (s *Server) start(ctx context.Context, spec client.Spec, poolID string, use func(*client.Sandbox) error) error {
 	if !s.shutdown.TryRLock() {
-		return errorf(http.StatusServiceUnavailable, "the server is shutting down")
+		return errShuttingDown
 	}
 	defer s.shutdown.RUnlock()
 	isRevival := spec.Name != ""

@@ -49,7 +49,13 @@ func (s *Server) specFor(key *apikey.Key, opts options) (spec client.Spec, err e
 		name = snap.template
 	}
 
+	builtSize, isOfBuilt := parseSnapshotTemplate(name)
 	switch template, ok := s.template(key, name); {
+	case opts.Built != nil:
+		spec.Request = s.builtRequest(opts.Built.size)
+		spec.Node, spec.Spec.Snapshot = opts.Built.Node, opts.Built.Snapshot
+	case isSnapshot && isOfBuilt:
+		spec.Request = s.builtRequest(builtSize)
 	case ok:
 		spec.Request = template.Request
 	case isSnapshot && name == noTemplate, !isSnapshot && isImage(name):
@@ -90,16 +96,21 @@ func (s *Server) errNoTemplate(key *apikey.Key, name string) error {
 			names = append(names, t.Name)
 		}
 	}
-	return errorf(http.StatusNotFound, "there is no template %.100q: give an image with its tag, such as python:3.13-slim, or one of the operator's templates (%s)",
+	return errorf(http.StatusNotFound, "there is no template %.100q: build it, or give an image with its tag, such as python:3.13-slim, or one of the operator's templates (%s)",
 		name, cmp.Or(strings.Join(names, ", "), "there are none"))
 }
 
 func (s *Server) findTemplate(c *call) error {
-	t, ok := s.template(c.key, c.PathValue("name"))
-	if !ok {
-		return s.errNoTemplate(c.key, c.PathValue("name"))
+	id := c.PathValue("name")
+	if _, isOperators := s.template(c.key, id); !isOperators {
+		name, tag, _ := strings.Cut(id, ":")
+		tags := s.tagsOf(c.Context(), c.key, name)
+		if !slices.ContainsFunc(tags, func(t builtTag) bool { return tag == "" || t.Tag == tag }) {
+			return s.errNoTemplate(c.key, id)
+		}
+		id = templateID(c.key, tags[0].Name)
 	}
-	return c.reply(http.StatusOK, map[string]any{"templateID": t.Name, "public": false})
+	return c.reply(http.StatusOK, map[string]any{"templateID": id, "public": false})
 }
 
 func isEverything(entry string) bool { return entry == "0.0.0.0/0" || entry == "::/0" }

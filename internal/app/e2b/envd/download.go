@@ -24,7 +24,7 @@ func (h Handler) download(w http.ResponseWriter, r *http.Request) {
 		WriteError(w, r, http.StatusBadRequest, "the query names no path")
 		return
 	}
-	content, info, err := h.Guest.Read(r.Context(), file, 0)
+	content, info, err := h.Guest.Read(r.Context(), h.withDefaults(file), 0)
 	if err != nil {
 		fail(w, r, err)
 		return

@@ -4,7 +4,9 @@
 package envd
 
 import (
+	"cmp"
 	"net/http"
+	"path"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
@@ -23,6 +25,17 @@ type Handler struct {
 	Guest interact.Client
 	// Env is given to every command, unless that sets the same names.
 	Env map[string]string
+	// User and Dir, unless they are empty, are the defaults in place of the task's own.
+	User, Dir string
+}
+
+// withDefaults gives a file the handler's user if it names none, and resolves it against Dir.
+func (h Handler) withDefaults(file interact.Path) interact.Path {
+	file.User = cmp.Or(file.User, h.User)
+	if h.Dir != "" && !path.IsAbs(file.Path) && file.Path != "~" && !strings.HasPrefix(file.Path, "~/") {
+		file.Path = path.Join(h.Dir, file.Path)
+	}
+	return file
 }
 
 // A call is what the handler of a procedure knows besides its message.
@@ -54,12 +67,12 @@ var procedures = map[string]func(c call, procedure string) http.Handler{
 }
 
 func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	path := r.URL.Path
-	if handler, ok := procedures[path]; ok {
-		handler(call{h, r.Header, userOf(r)}, path).ServeHTTP(w, r)
+	route := r.URL.Path
+	if handler, ok := procedures[route]; ok {
+		handler(call{h, r.Header, cmp.Or(userOf(r), h.User)}, route).ServeHTTP(w, r)
 		return
 	}
-	switch r.Method + " " + path {
+	switch r.Method + " " + route {
 	case "GET " + filesPath:
 		h.download(w, r)
 	case "POST " + filesPath:
@@ -79,4 +92,6 @@ func userOf(r *http.Request) string {
 	return user
 }
 
-func (c call) path(path string) interact.Path { return interact.Path{Path: path, User: c.user} }
+func (c call) path(name string) interact.Path {
+	return c.withDefaults(interact.Path{Path: name, User: c.user})
+}

@@ -47,7 +47,7 @@ func (c call) makeDir(ctx context.Context, req *pb.PathRequest) (*pb.EntryRespon
 }
 
 func (c call) move(ctx context.Context, req *pb.MoveRequest) (*pb.EntryResponse, error) {
-	return entryResponse(c.Guest.Move(ctx, c.path(req.GetSource()), req.GetDestination()))
+	return entryResponse(c.Guest.Move(ctx, c.path(req.GetSource()), c.path(req.GetDestination()).Path))
 }
 
 func (c call) remove(ctx context.Context, req *pb.PathRequest) (*emptypb.Empty, error) {

@@ -29,7 +29,7 @@ func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.Pr
 	}
 	command := interact.Command{
 		Argv: append([]string{config.GetCmd()}, config.GetArgs()...), Env: map[string]string{},
-		Dir: config.GetCwd(), User: c.user, Tag: req.GetTag(), Stdin: req.Stdin == nil || req.GetStdin(),
+		Dir: c.path(config.GetCwd()).Path, User: c.user, Tag: req.GetTag(), Stdin: req.Stdin == nil || req.GetStdin(),
 	}
 	maps.Copy(command.Env, c.Env)
 	maps.Copy(command.Env, config.GetEnvs())

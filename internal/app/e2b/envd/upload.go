@@ -118,6 +118,7 @@ func (h Handler) write(ctx context.Context, to interact.Path, metadata interact.
 	if to.Path == "" {
 		return uploadedFile{}, wire.Invalid.Errorf("the upload names no path")
 	}
+	to = h.withDefaults(to)
 	info, err := h.Guest.Write(ctx, to, uploadReader{content})
 	if err == nil && len(metadata)+len(info.Metadata) > 0 {
 		info, err = h.Guest.SetAttributes(ctx, to, interact.Attributes{Metadata: metadata})

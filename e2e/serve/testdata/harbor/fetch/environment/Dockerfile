@@ -1,0 +1,2 @@
+FROM ubuntu:24.04
+RUN wget -q -O /package http://packages.test/package

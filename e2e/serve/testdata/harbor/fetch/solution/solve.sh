@@ -1,0 +1,2 @@
+#!/bin/bash
+wget -q -O answer http://packages.test/answer

@@ -1,0 +1,2 @@
+#!/bin/bash
+echo "$GREETING $(cat name.txt)" >/tmp/greeting

@@ -1,0 +1,5 @@
+services:
+  default:
+    build: .
+    environment:
+      - MARKER=and Compose

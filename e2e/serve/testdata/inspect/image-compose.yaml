@@ -1,0 +1,5 @@
+services:
+  default:
+    image: ubuntu:24.04
+    environment:
+      - MARKER=from an image
