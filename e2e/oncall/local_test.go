@@ -41,8 +41,15 @@ func TestQuarantineOnThisMachine(t *testing.T) {
 		t.Cleanup(func() { v.Do(t, "stop", "--grace", "0s", "box") })
 		web.awaitStreams(t, 1)
 
+		shell := target.Command(t, v.Argv("exec", "box", "--", "curl", "-sN", "https://web.test/stream")...)
+		must(t, shell.Start())
+		web.awaitStreams(t, 2)
+
 		v.Do(t, "quarantine", "--host", "web.test", "--reason", "a test").Want(0, "box: quarantine (a test)")
 		web.awaitStreams(t, 0)
+		if err := shell.Wait(); err == nil {
+			t.Error("a command that was in progress was not broken off")
+		}
 		v.Do(t, "ls").Want(0, "quarantined")
 		frozen := fileOf(t, v, "box:/workspace/ticks")
 		v.Do(t, "exec", "box", "--", "true").Want(125, "quarantined")

@@ -94,6 +94,17 @@ func TestRetention(t *testing.T) {
 	}
 }
 
+func TestEvidenceOutlastsEveryLimit(t *testing.T) {
+	config := testConfig(t, &tape{keeps: WholeRecord})
+	config.KeepFor, config.MaxSize = time.Hour, 0
+	config.IsEvidence = func(dir string) bool { return filepath.Base(dir) == "2" }
+	addRecords(t, New(config), "team", "1 2 3")
+	must(t, New(config).Sweep(time.Now()))
+	if got := recordsIn(t, config.Dir); got != "2" {
+		t.Errorf("kept %q, want only the evidence", got)
+	}
+}
+
 func TestOnlyAFullNamespaceIsRefused(t *testing.T) {
 	config := testConfig(t, &tape{keeps: WholeRecord})
 	config.KeepFor, config.MaxSize = 30*day, recordSize
