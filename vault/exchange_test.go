@@ -316,6 +316,21 @@ func TestTasksShareARefreshTokenInAFile(t *testing.T) {
 	}
 }
 
+func TestARefreshTokenIsKeptFromAnAnswerOfNoOtherUse(t *testing.T) {
+	for _, rest := range []string{`"access_token": "a", "expires_in": 3599.5`, `"access_token": "a\nb"`, `"id_token": "a"`} {
+		address, outbound := serveIssuer(t, func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Content-Type", "application/json")
+			fmt.Fprintf(w, `{"refresh_token": "next", %s}`, rest)
+		})
+		c := plan.Credential{Name: "c", FromFile: writeFile(t, `{"refresh_token": "hunter2"}`), OAuth: &plan.OAuth{Grant: plan.GrantRefreshToken, TokenURL: address}}
+		_, err := Open(t.Context(), Config{Outbound: outbound}, "", []plan.Credential{c}, ignore, nil)
+		wantError(t, err, "the issuer's")
+		if text, _ := os.ReadFile(c.FromFile); !strings.Contains(string(text), `"refresh_token": "next"`) {
+			t.Errorf("after %s, the file has %s", rest, text)
+		}
+	}
+}
+
 func (s *server) storeGrant(t *testing.T, i *strictIssuer, capabilities string) plan.Credential {
 	s.write(t, "sys/policy/grant", map[string]any{"policy": `path "secret/data/grant" { capabilities = [` + capabilities + `] }`})
 	s.role(t, "agents", map[string]any{"token_policies": "agents,grant"})

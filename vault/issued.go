@@ -203,15 +203,7 @@ func endAbandonedExchanges(ctx context.Context, path string, report func(TokenEv
 
 	var errs []error
 	for _, store := range j.Grants {
-		if store.APIPath != "" {
-			store.session, err = borrowSession(j.Vault, path)
-			if err != nil {
-				errs = append(errs, fmt.Errorf("check the refresh token in %s: %w", store, err))
-				continue
-			}
-			defer store.session.disconnect()
-		}
-		errs = append(errs, store.release(ctx, j.Holder, nil))
+		errs = append(errs, j.releaseAbandoned(ctx, store, path))
 	}
 	for i := range j.Tokens {
 		var secrets [2]string
@@ -221,6 +213,17 @@ func endAbandonedExchanges(ctx context.Context, path string, report func(TokenEv
 		j.Tokens[i].Token, j.Tokens[i].ClientSecret = secrets[0], secrets[1]
 	}
 	return errors.Join(append(errs, j.revoke(ctx, ""))...)
+}
+
+func (j *issuedJournal) releaseAbandoned(ctx context.Context, store grantStore, vaultJournal string) (err error) {
+	if store.APIPath != "" {
+		store.session, err = borrowSession(j.Vault, vaultJournal)
+		if err != nil {
+			return fmt.Errorf("check the refresh token in %s: %w", store, err)
+		}
+		defer store.session.disconnect()
+	}
+	return store.release(ctx, j.Holder, nil)
 }
 
 // borrowSession returns a session with the latest token of the Vault journal at path.

@@ -1,10 +1,14 @@
 package vault
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"encoding/base64"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -34,7 +38,8 @@ func (c oauthClient) issue(ctx context.Context, clientSecret string) (accessToke
 	return token, &revocation{URL: c.RevokeURL, ClientID: c.ClientID, ClientSecret: clientSecret, SecretInBody: c.SecretInBody}, nil
 }
 
-// request makes exactly one request, since a refresh token may be good for no more.
+// request makes exactly one request, since a refresh token may be good for no more. Even with
+// an error, a reply that is not nil has the refresh token to use next.
 func (c oauthClient) request(ctx context.Context, clientSecret, refreshToken string) (reply *oauth2.Token, err error) {
 	// Unlike oauth2.Config, this sends scopes and parameters with a refresh token too.
 	config := clientcredentials.Config{
@@ -51,8 +56,11 @@ func (c oauthClient) request(ctx context.Context, clientSecret, refreshToken str
 		config.EndpointParams.Set("refresh_token", refreshToken)
 	}
 	err = c.outbound.callIssuer(ctx, func(ctx context.Context, client *http.Client) error {
+		answer := &recorder{RoundTripper: client.Transport}
+		client.Transport = answer
 		reply, err = config.Token(context.WithValue(ctx, oauth2.HTTPClient, client))
 		if err != nil {
+			reply = &oauth2.Token{RefreshToken: cmp.Or(answer.refreshToken(), refreshToken)}
 			return c.explain(err, clientSecret, refreshToken)
 		}
 		return nil
@@ -75,4 +83,30 @@ func (c oauthClient) explain(err error, clientSecret, refreshToken string) error
 		return fmt.Errorf("%w. Authorise the client again, and store its new refresh token", err)
 	}
 	return err
+}
+
+// A recorder keeps what is read of an answer. x/oauth2 drops one with any field that it cannot
+// use, such as an expires_in with a fraction, and that may hold the only copy of a new refresh token.
+type recorder struct {
+	http.RoundTripper
+	body bytes.Buffer
+}
+
+func (r *recorder) RoundTrip(req *http.Request) (*http.Response, error) {
+	res, err := r.RoundTripper.RoundTrip(req)
+	if err == nil && res.StatusCode == http.StatusOK {
+		res.Body = struct {
+			io.Reader
+			io.Closer
+		}{io.TeeReader(res.Body, &r.body), res.Body}
+	}
+	return res, err
+}
+
+func (r *recorder) refreshToken() string {
+	var answer struct {
+		RefreshToken string `json:"refresh_token"`
+	}
+	_ = json.Unmarshal(r.body.Bytes(), &answer) // then it has none
+	return answer.RefreshToken
 }

@@ -163,8 +163,10 @@ func (s *sharedGrant) mayLock(holder string) bool {
 func (s *sharedGrant) refresh(ctx context.Context, g grant) (accessToken, error) {
 	r := refresh{Spent: digest(g.refreshToken), RefreshToken: g.refreshToken, Terms: s.terms, Token: s.usable(g)}
 	reply, err := s.client.request(ctx, g.clientSecret, g.refreshToken)
+	if reply != nil {
+		r.RefreshToken = reply.RefreshToken // which is the old one if there is no new one
+	}
 	if err == nil {
-		r.RefreshToken = reply.RefreshToken // x/oauth2 gives the old one if there is no new one
 		r.Token, err = newAccessToken(reply.AccessToken, reply.Expiry)
 	}
 	what := fmt.Sprintf("exchanged its refresh token at %s for a token that lasts %s", s.client.TokenURL, r.Token.lifetime())

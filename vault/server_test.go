@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -70,6 +71,9 @@ func startServer(t *testing.T) *server {
 		"-dev-root-token-id=root-token", "-dev-listen-address="+address)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	// The signal comes when the thread that started Vault ends, and the keyring's calls end theirs.
+	runtime.LockOSThread()
+	t.Cleanup(runtime.UnlockOSThread)
 	must(t, cmd.Start())
 	exited := make(chan struct{})
 	go func() {

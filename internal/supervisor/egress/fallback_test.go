@@ -240,3 +240,16 @@ func TestFallbackToAnotherKeyOfOneHost(t *testing.T) {
 	req.Header.Set("OpenAI-Organization", "first")
 	s.send(s.client(2), req).want(200, `{"stream": true,"stream_options":{"include_usage":true}}`)
 }
+
+func TestFallbackIsSignedForItsOwnRegion(t *testing.T) {
+	first := serveWeb(t, "https", 1, failWith(503, "")).as("a.test")
+	second := serveWeb(t, "https", 1, func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, r.URL.EscapedPath(), " ", r.Header.Get("Authorization"))
+	}).as("bedrock-runtime.eu-west-1.test")
+	o := withCredential(first, `provider = "bedrock-api-key"`, "fallback {\ncredential = \"spare\"\nmodels = { \"us.nova\" = \"eu.nova\" }\n}")
+	o.policy += "\n" + strings.Replace(withCredential(second, `provider = "bedrock"`).policy, `"key"`, `"spare"`, 1)
+	s := start(t, o)
+	s.secret.Store("AKID:" + secret)
+	req := must(http.NewRequest(http.MethodPost, "https://"+first+"/model/us.nova/converse", strings.NewReader(`{}`)))
+	s.send(s.client(1), req).want(200, "/model/eu.nova/converse AWS4-HMAC-SHA256 Credential=AKID/", "/eu-west-1/bedrock/aws4_request")
+}

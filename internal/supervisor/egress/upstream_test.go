@@ -85,10 +85,10 @@ type certificate struct {
 	pem []byte
 }
 
-// upstreamCert is self-signed, for a.test, b.test and the stand-in for api.github.com.
+// upstreamCert is self-signed, for a.test, b.test and the stand-ins for Bedrock and api.github.com.
 var upstreamCert = sync.OnceValue(func() certificate {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
-	template := &x509.Certificate{DNSNames: []string{"a.test", "b.test", "api.github.com"}, NotAfter: time.Now().Add(24 * time.Hour)}
+	template := &x509.Certificate{DNSNames: []string{"a.test", "b.test", "bedrock-runtime.eu-west-1.test", "api.github.com"}, NotAfter: time.Now().Add(24 * time.Hour)}
 	der := must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
 	return certificate{
 		tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key},
