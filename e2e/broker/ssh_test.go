@@ -115,7 +115,7 @@ func TestSSH(t *testing.T) {
 			t.Fatalf("the clone printed:\n%s\n%s", out, forge.Log())
 		}
 		git.wantPushesHeld(k)
-		wantText(t, k.sh("GIT_TRACE_PACKET=1 git ls-remote ssh://forge.test/acme/app 2>&1; ssh forge.test id"), "< version 2", "outside credential")
+		wantText(t, k.sh("GIT_TRACE_PACKET=1 git ls-remote forge.test:acme/app 2>&1; ssh forge.test id"), "< version 2", "outside credential")
 
 		for script, want := range map[string]string{
 			production + "echo deployed v1.2":                    "deployed v1.2\n",

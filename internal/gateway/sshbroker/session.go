@@ -40,6 +40,8 @@ type session struct {
 	Broker
 	client        ssh.Channel
 	gitProtocolV2 bool
+	// terminal says that the client has asked for one, and so has its own in raw mode.
+	terminal bool
 }
 
 func (b Broker) serveSession(ctx context.Context, opening ssh.NewChannel) {
@@ -81,6 +83,9 @@ func (s *session) awaitCommand(requests <-chan *ssh.Request) (string, error) {
 		switch request.Type {
 		case "exec":
 			_ = request.Reply(true, nil)
+			if s.terminal {
+				return "", s.denyFeature("a terminal (ssh -t)")
+			}
 			var exec execRequest
 			if ssh.Unmarshal(request.Payload, &exec) != nil {
 				return "", s.Deny(plan.DenyProtocol, "the request to run a command is malformed; use an SSH client")
@@ -100,7 +105,10 @@ func (s *session) awaitCommand(requests <-chan *ssh.Request) (string, error) {
 				s.tell(s.denyFeature(fmt.Sprintf("setting the variable %.64q", env.Name)))
 			}
 		case "pty-req":
-			s.tell(s.denyFeature("a terminal"))
+			// Its command is refused. If this request failed, ssh would give up with that command already sent.
+			s.terminal = true
+			_ = request.Reply(true, nil)
+			continue
 		case "x11-req":
 			s.tell(s.denyFeature("forwarding of X11"))
 		case "auth-agent-req@openssh.com", "agent-req":
@@ -112,4 +120,10 @@ func (s *session) awaitCommand(requests <-chan *ssh.Request) (string, error) {
 }
 
 // tell writes to the workload's standard error. Nothing else may be writing there.
-func (s *session) tell(err error) { _, _ = fmt.Fprintln(s.client.Stderr(), explain(err)) }
+func (s *session) tell(err error) {
+	end := "\n"
+	if s.terminal {
+		end = "\r\n"
+	}
+	_, _ = fmt.Fprint(s.client.Stderr(), explain(err), end)
+}
