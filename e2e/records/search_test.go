@@ -3,6 +3,8 @@
 package records_test
 
 import (
+	"bytes"
+	"crypto/ed25519"
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/base64"
@@ -23,6 +25,7 @@ import (
 	"testing"
 
 	nomad "github.com/hashicorp/nomad/api"
+	"golang.org/x/crypto/ssh"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
@@ -41,11 +44,12 @@ const (
 	  namespaces = ["agents", "other"]
 	  isolation  = ["namespace"]
 	  images     = [%q]
-	  egress { allow = ["site.test"] }
+	  egress { allow = ["site.test", "docs.test"] }
 	}
 	operators {
 	  namespaces = ["paddock-ops"]
 	  auditors   = ["paddock-audit"]
+	  keys       = { alice = %q }
 	}`
 	labelledJob = `job %[1]q {
 	  type      = "batch"
@@ -76,11 +80,18 @@ const (
 	}`
 )
 
+// askForDocs is a script that asks for a host, and waits for the answer.
+const askForDocs = "wget -q --post-data '<b>please</b>' http://" + string(plan.RequestHost) + plan.RequestPath + "docs.test"
+
 func startRoles(t *testing.T, options cluster.Options) *cluster.Cluster {
 	begin(t)
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
-	c, err := options.Start(t.Context(), map[string]string{"roles.hcl": fmt.Sprintf(rolesPolicy, busybox(t))})
+	public, _, err := ed25519.GenerateKey(nil)
+	must(t, err)
+	key, err := ssh.NewPublicKey(public) // without an operator, no agent can ask for a host
+	must(t, err)
+	c, err := options.Start(t.Context(), map[string]string{"roles.hcl": fmt.Sprintf(rolesPolicy, busybox(t), bytes.TrimSpace(ssh.MarshalAuthorizedKey(key)))})
 	must(t, err)
 	t.Cleanup(func() { must(t, c.Close()) })
 	return c
@@ -153,7 +164,7 @@ func TestTheShippedRolesSearchWhatIsTheirs(t *testing.T) {
 	ended := runLabelled(t, c, "ended", "agents", "node1", deny)
 	_, err := ended.Wait(t.Context())
 	must(t, err)
-	running := runLabelled(t, c, "running", "agents", "node2", deny+"; sleep 1d")
+	running := runLabelled(t, c, "running", "agents", "node2", deny+"; "+askForDocs+"; sleep 1d")
 	foreign := runLabelled(t, c, "foreign", "other", "node1", deny+"; sleep 1d")
 	author("audit", "search", "--nomad").want(2, "jobs/records.nomad.hcl")
 	author("ls", "--nomad").want(0, "running/agent", "team=running")
@@ -196,6 +207,12 @@ func TestTheShippedRolesSearchWhatIsTheirs(t *testing.T) {
 			return s.Status != control.Running || s.Denied != 1 || s.Usage.CPU == 0 || s.Labels["meta.team"] != s.Name || s.Image == "" || s.NodePool == ""
 		}) {
 			t.Errorf("got %+v", listed)
+		}
+	}
+	for name, as := range map[string]func(...string) *command{"author": author, "operator": operator, "auditor": auditor} {
+		asker := decodeOutput[[]client.Status](t, as("ls", "--nomad", "--json").want(0))[0]
+		if asker.Waiting != 1 || (len(asker.HostRequests) == 0) != (name == "auditor") {
+			t.Errorf("the %s got %+v", name, asker)
 		}
 	}
 	if listed := decodeOutput[[]client.Status](t, author("ls", "--nomad", "--json").want(0)); len(listed) != 1 {
@@ -293,4 +310,8 @@ func TestAWebhookIsDeliveredFromTheNode(t *testing.T) {
 	isUp.Store(true)
 	eventually(t, "the delivery", func() bool { return delivered.Load() != nil })
 	wantText(t, delivered.Load().(string), `"type":"budget.exhausted"`, `"code":"connection_budget"`, task.Alloc.ID)
+
+	runLabelled(t, c, "asker", "agents", ".", "echo ready; "+askForDocs)
+	eventually(t, "the request", func() bool { return strings.Contains(delivered.Load().(string), `"type":"request.waiting"`) })
+	wantText(t, delivered.Load().(string), `"host":"docs.test"`, `\u003cb\u003eplease`)
 }

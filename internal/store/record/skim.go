@@ -7,8 +7,20 @@ import (
 	"fmt"
 )
 
-// Skim visits the events that the host saw, but for samples of usage, in the whole lines that a
-// log has from an offset on. It returns the offset to go on from. It is many times faster than
+// isSkimmedOver reports whether a line is about a process, a system call or a sample of usage.
+// No text before the type can imitate it, since only a number and a time are there.
+func isSkimmedOver(line []byte) bool {
+	_, rest, _ := bytes.Cut(line, []byte(`"type":"`))
+	name, _, _ := bytes.Cut(rest, []byte(`"`))
+	switch Type(name) {
+	case TypeExec, TypeExit, TypeFile, TypeSocket, TypeSyscall, TypeCounts, TypeUsage:
+		return true
+	}
+	return false
+}
+
+// Skim visits the events of a sandbox's network and life, in the whole lines that a log has from
+// an offset on. It returns the offset to go on from. It is many times faster than
 // [Cursor.Advance], because it decodes no other line and checks no hash.
 func Skim(files Files, offset int64, visit func(Event)) (next int64, err error) {
 	log, err := files.Open(AuditFile, offset)
@@ -22,9 +34,7 @@ func Skim(files Files, offset int64, visit func(Event)) (next int64, err error) 
 		} else if err != nil {
 			return offset, fmt.Errorf("read %s: %w", AuditFile, err)
 		}
-		// The type and source come first, and no text can imitate them, since its quotes are escaped.
-		head := line[:min(len(line), 128)]
-		if !bytes.Contains(head, []byte(`"source":"guest"`)) && !bytes.Contains(head, []byte(`"type":"usage"`)) {
+		if !isSkimmedOver(line) {
 			var e Event
 			if err := json.Unmarshal(line, &e); err != nil {
 				return offset, flawf("%s has a line that is not an event, at byte %d", AuditFile, offset)
