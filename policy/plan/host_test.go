@@ -82,7 +82,7 @@ func TestParseDestination(t *testing.T) {
 		"a.test:0":                "1 to 65535",
 		"a.test:":                 "1 to 65535",
 		"a.test:90-80":            "rising range",
-		"postgres://db.test":      `"db.test:PORT"`,
+		"mysql://db.test":         `"db.test:PORT"`,
 		"":                        "empty",
 	} {
 		t.Run(in, func(t *testing.T) {
