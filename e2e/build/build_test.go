@@ -6,7 +6,10 @@ package build_test
 import (
 	"encoding/json"
 	"fmt"
+	"io"
+	"log"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,6 +20,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/google/go-containerregistry/pkg/registry"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/target"
@@ -233,6 +237,11 @@ func TestScratchAndImagesThatAreBuiltOn(t *testing.T) {
 		t.Errorf("the layer has %q", got)
 	}
 	build(t, v, "child", contextOf(t, "note", "triggered", "Dockerfile", "FROM tiny\nCMD [\"/note\"]\n")).Want(0)
+	hub := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
+	defer hub.Close()
+	pushed := hub.Listener.Addr().String() + "/child:1"
+	v.Do(t, "snapshot push", "image.child", pushed).Want(0)
+	run(t, v, pushed).Want(0, "triggered")
 	v.Do(t, "image ls").Want(0, "built:tiny", "built:child")
 	v.Do(t, "image rm", "tiny").Want(0)
 	run(t, v, "built:tiny").Want(record.ExitFailure, "has no image built:tiny", "paddock build")

@@ -31,6 +31,8 @@ var elsewhere = []struct{ page, phrase, file string }{
 	{"interpreter", "templates/code-interpreter", "e2e/serve/interpreter_slow_test.go"},
 	{"interpreter", `template "code-interpreter-v1"`, "e2e/serve/interpreter_slow_test.go"},
 	{"interpreter", "from e2b_code_interpreter import Sandbox", "e2e/serve/testdata/interpreter.py"},
+	{"builds", "Template.build(", "e2e/serve/testdata/build.py"},
+	{"builds", "--path", "e2e/serve/harness_test.go"},
 	{"production", "sha256sum --check", "e2e/release/release_test.go"},
 	{"production", "tar -xzf", "e2e/release/release_test.go"},
 	{"production", "paddock node init", "e2e/release/debian_test.go"},

@@ -27,6 +27,8 @@ import (
 	"github.com/paddock-sandbox/paddock/jobs"
 )
 
+func newRegistry() http.Handler { return registry.New(registry.Logger(log.New(io.Discard, "", 0))) }
+
 // hubWith serves an image under some of Docker Hub's names, and returns the flag that uses it as a mirror.
 func hubWith(t *testing.T, ref string, names ...string) string {
 	t.Helper()
@@ -36,7 +38,7 @@ func hubWith(t *testing.T, ref string, names ...string) string {
 	must(t, err)
 	img, err := index.Image(manifest.Manifests[0].Digest)
 	must(t, err)
-	hub := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
+	hub := httptest.NewServer(newRegistry())
 	t.Cleanup(hub.Close)
 	for _, n := range names {
 		tag, err := name.NewTag(hub.Listener.Addr().String() + "/" + n)

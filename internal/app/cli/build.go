@@ -18,10 +18,9 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-// borrowFlags gives a command those of the options' flags that say where and how a sandbox runs,
-// and the named others.
+// borrowFlags gives a command those of the options' flags that name a store, and the named others.
 func (o *startOptions) borrowFlags(flags *pflag.FlagSet, others ...string) {
-	names := append(others, "nomad", "node-pool", "constraint", "namespace", "isolation", "policy", "state-dir")
+	names := slices.Concat(others, []string{"nomad", "namespace", "state-dir"})
 	all := pflag.NewFlagSet("", pflag.ContinueOnError)
 	o.declare(all)
 	all.VisitAll(func(flag *pflag.Flag) {
@@ -58,7 +57,8 @@ record, and is cached. As in any sandbox, a RUN reaches only the hosts that you 
 	flags.StringArrayVar(&o.bases, "base", nil, "where the Dockerfile names an image, use another, as `NAME=REF`")
 	flags.BoolVar(&o.build.NoCache, "no-cache", false, "run every step again")
 	flags.BoolVar(&o.asJSON, "json", false, "describe the image as JSON")
-	o.borrowFlags(flags, "allow", "deny", "passthrough", "as-of", "mirror", "allow-private", "observe", "credential",
+	o.borrowFlags(flags, "isolation", "policy", "node-pool", "constraint",
+		"allow", "deny", "passthrough", "as-of", "mirror", "allow-private", "observe", "credential",
 		"cpus", "memory", "disk", "pids", "timeout", "cpu-time", "audit", "deny-syscall", "privileged",
 		"upstream-ca", "upstream-proxy", "no-proxy", "registry-mirror", "kernel", "cloud-hypervisor", "always-boot")
 	return cmd
@@ -179,6 +179,6 @@ func imageRemoveCommand() *cobra.Command {
 			})
 		},
 	}
-	options.borrowFlags(cmd.Flags())
+	options.borrowFlags(cmd.Flags(), "node-pool")
 	return cmd
 }

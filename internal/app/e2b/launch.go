@@ -24,7 +24,7 @@ const (
 )
 
 // startDocker does what systemd does at E2B for an image in which Docker's package has enabled its service.
-const startDocker = `[ -L /etc/systemd/system/multi-user.target.wants/docker.service ] && exec dockerd >/var/log/dockerd.log 2>&1`
+const startDocker = `[ -L /etc/systemd/system/multi-user.target.wants/docker.service ] && mkdir -p /var/log && exec dockerd >/var/log/dockerd.log 2>&1`
 
 // A launch is how the sandboxes of a built template begin.
 type launch struct {
