@@ -5,7 +5,7 @@ package serve_test
 import (
 	"archive/tar"
 	"fmt"
-	"os"
+	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
@@ -21,34 +21,30 @@ import (
 const (
 	interpreterSDK sdkClient = "interpreter/bin/python"
 	agentsSDK      sdkClient = "agents/bin/python" // OpenAI's
-
-	interpreterSource = "../../templates/code-interpreter"
 )
 
-// interpreterImage has what the template's Dockerfile installs, from this machine.
-var interpreterImage = local.Image(func() (v1.Image, error) {
+// pythonSlim stands in for the template's base. It has the packages already, from this machine,
+// and its installers only check that.
+var pythonSlim = local.Image(func() (v1.Image, error) {
 	clients, err := filepath.Abs("../../.tools/clients")
 	if err != nil {
 		return nil, err
 	}
 	nodejs := filepath.Join(clients, string(node))
 	packages, _ := filepath.Glob(clients + "/charts/lib/python3*/site-packages")
-	sources, _ := filepath.Glob(interpreterSource + "/*.*")
 	if len(packages) != 1 {
 		return nil, fmt.Errorf("%s has no matplotlib: run `make setup`", clients)
 	}
-	files := []testimage.File{
-		{Name: "usr/lib/python3/dist-packages", Type: tar.TypeSymlink, Link: packages[0]},
-		{Name: "bin/node", Type: tar.TypeSymlink, Link: nodejs},
+	script := func(name, text string) testimage.File {
+		return testimage.File{Name: "bin/" + name, Mode: 0o755, Body: "#!/bin/sh\n" + text}
 	}
-	for _, source := range sources {
-		text, err := os.ReadFile(source)
-		if err != nil {
-			return nil, err
-		}
-		files = append(files, testimage.File{Name: "opt/interpreter/" + filepath.Base(source), Body: string(text)})
-	}
-	layer, err := testimage.Layer(files...)
+	layer, err := testimage.Layer(
+		testimage.File{Name: "usr/lib/python3/dist-packages", Type: tar.TypeSymlink, Link: packages[0]},
+		testimage.File{Name: "bin/node", Type: tar.TypeSymlink, Link: nodejs},
+		script("apt-get", "node --version"),
+		script("pip", `shift 2; for pin; do ls -d /usr/lib/python3/dist-packages/${pin%==*}-${pin#*==}.dist-info || exit; done`),
+		script("useradd", "echo user:x:1234:1234::/home/user:/bin/bash >>/etc/passwd; mkdir -p /home/user; chown 1234 /home/user"),
+	)
 	if err != nil {
 		return nil, err
 	}
@@ -63,17 +59,23 @@ var interpreterImage = local.Image(func() (v1.Image, error) {
 	return mutate.AppendLayers(base, layer)
 })
 
+// interpreterTemplate builds the template's Dockerfile, and returns the path of a file that defines it.
 func interpreterTemplate(t *testing.T) string {
-	testbed.Paddock(t)
-	return write(t, "templates.hcl", fmt.Sprintf(`template "code-interpreter-v1" {
+	output, err := exec.CommandContext(t.Context(), testbed.Paddock(t), "build", "--state-dir", local.Host().StateDir,
+		"--isolation", string(testbed.AnyIsolation(t, local.Probe)), "--base", "python:3.13-slim="+pythonSlim(t),
+		"-t", "code-interpreter", "../../templates/code-interpreter").CombinedOutput()
+	if err != nil {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	return write(t, "templates.hcl", `template "code-interpreter-v1" {
   memory = "1GiB"
 
   config {
-    image   = %q
+    image   = "built:code-interpreter"
     command = "python3"
     args    = ["/opt/interpreter/server.py"]
   }
-}`, interpreterImage(t)))
+}`)
 }
 
 func TestSlowCodeInterpreter(t *testing.T) {

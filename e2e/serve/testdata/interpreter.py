@@ -55,6 +55,7 @@ language(
 language("bash", "declare x=42", "echo $x", "sh -c 'echo $A'", "echo é >&2", "false", "while :; do :; done", "sleep 999; x=0", "exit 1")
 refused("not supported", lambda: sandbox.run_code("1", language="r"))
 
+assert printed("echo $(id -un) $PWD", language="bash") == "user /home/user\n"
 run("x = 1")
 context = sandbox.create_code_context(cwd="/tmp")
 assert run("import os; x = 2; os.getcwd(), len(os.environ['LONG'])", context=context).text == "('/tmp', 50000)"

@@ -27,6 +27,7 @@ refused("no volume", lambda: Sandbox.create(volume_mounts={"/data": "other"}))
 box = Sandbox.create(volume_mounts={"/data": volume})
 assert box.commands.run("cat /data/in/a.txt; echo from inside >/data/b.txt").stdout == "from outside"
 assert volume.read_file("/b.txt") == "from inside\n"
+box.commands.run("touch /data/c && rm /data/c", user="agent")
 assert not volume.exists("/../etc/passwd")
 refused("exists", lambda: volume.write_file("/b.txt", "x"))
 volume.write_file("/in/a.txt", "replaced", force=True)

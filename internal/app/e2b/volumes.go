@@ -9,6 +9,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -162,7 +163,7 @@ func (s *Server) createVolume(c *call) error {
 	case len(volumes) >= c.key.MaxVolumes:
 		return errorf(http.StatusTooManyRequests, "this key may have %d volumes: delete one, or have the operator raise its max_volumes", c.key.MaxVolumes)
 	}
-	if err := s.withVolume(ctx, c.key, req.Name, "", func(*client.Sandbox) error { return nil }); err != nil {
+	if err := s.withVolume(ctx, c.key, req.Name, "", func(box *client.Sandbox) error { return openToAllUsers(ctx, box) }); err != nil {
 		return err
 	}
 	made, err := s.findVolume(ctx, c.key, req.Name)
@@ -170,6 +171,16 @@ func (s *Server) createVolume(c *call) error {
 		return err
 	}
 	return c.reply(http.StatusCreated, made)
+}
+
+// openToAllUsers lets the users of any template write to a new volume.
+func openToAllUsers(ctx context.Context, box *client.Sandbox) error {
+	guest, err := box.Guest(ctx)
+	if err != nil {
+		return err
+	}
+	_, err = guest.SetAttributes(ctx, interact.Path{Path: volumeDir}, interact.Attributes{Mode: new(uint32(0o777))})
+	return err
 }
 
 func (s *Server) listVolumes(c *call) error {
