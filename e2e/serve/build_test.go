@@ -187,6 +187,8 @@ func TestADefaultUserIsNoConfinement(t *testing.T) {
 		t.Error("the default user wrote in /etc")
 	}
 	s.do("POST /files?path=/etc/note&username=root", "x", headers...).want(http.StatusOK)
+	daemon{s, b}.call("filesystem.Filesystem/MakeDir", `{"path": "/workspace"}`).want(http.StatusOK)
+	s.wantOutput(b, "stat -c %U /workspace", "agent")
 
 	s.create(bob, "")
 	s.as(bob, "POST /sandboxes", "").want(http.StatusTooManyRequests, "maximum number of concurrent")

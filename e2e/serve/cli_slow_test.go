@@ -3,13 +3,17 @@
 package serve_test
 
 import (
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 )
 
 func TestSlowCommandLine(t *testing.T) {
-	s := serve(t)
+	testbed.Paddock(t)
+	s := serveBuilds(t, hubWith(t, image(t), "library/tools"))
 	s.Env = []string{"HOME=" + t.TempDir(), "NO_COLOR=1"}
 	e2b := func(input, line, want string) string {
 		t.Helper()
@@ -34,4 +38,13 @@ func TestSlowCommandLine(t *testing.T) {
 	e2b("", "sandbox snapshot delete "+snapshot, "(?i)deleted")
 	e2b("", "sandbox kill "+id, "killed")
 	wantIDs(t, s.list(alice))
+
+	dockerfile := write(t, "Dockerfile", "FROM tools\nRUN echo built >/note\n")
+	e2b("", "template create mine --memory-mb 512 --cpu-count 1 --path "+filepath.Dir(dockerfile), "mine")
+	e2b("", "template list --format json", `"mine"`)
+	id = e2b("", "sandbox create mine --detach", `\b[a-z2-7]{20}\b`)
+	e2b("", "sandbox exec "+id+" cat /note", "built")
+	e2b("", "sandbox kill "+id, "killed")
+	e2b("", "template delete mine --yes", "mine")
+	e2b("", "template list --format json", `(?m)^\[\]$`)
 }

@@ -79,14 +79,14 @@ func interpreterTemplate(t *testing.T) string {
 }
 
 func TestSlowCodeInterpreter(t *testing.T) {
-	serve(t, "--templates", interpreterTemplate(t)).run(t, interpreterSDK, "interpreter.py")
+	serveBuilds(t, "--templates", interpreterTemplate(t)).run(t, interpreterSDK, "interpreter.py")
 }
 
 // The SDK reaches ports only by name, with TLS on port 443.
 func TestSlowOpenAIAgents(t *testing.T) {
 	pair := filepath.Join(t.TempDir(), "pair.pem")
 	must(t, (&testbed.Host{Name: "*.sandboxes.test"}).WriteKeyPair(pair))
-	s := serve(t, "--templates", interpreterTemplate(t), "--domain", "sandboxes.test", "--api-key-file", write(t, "keys", alice+" public_ports=true"))
+	s := serveBuilds(t, "--templates", interpreterTemplate(t), "--domain", "sandboxes.test", "--api-key-file", write(t, "keys", alice+" public_ports=true"))
 	s.stop(syscall.SIGTERM)
 	s.URL, s.Env, s.args = "https://127.0.0.1:443", []string{"SSL_CERT_FILE=" + testbed.CAFile}, append(s.args, "--tls-cert", pair, "--tls-key", pair)
 	s.start().URL = "https://api.sandboxes.test"

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 func (h *interactServer) setAttributes(ctx context.Context, req interact.AttributesRequest) (interact.FileInfo, error) {
@@ -18,6 +19,13 @@ func (h *interactServer) setAttributes(ctx context.Context, req interact.Attribu
 			if err := replaceMetadata(path, req.Metadata); err != nil {
 				return "", fmt.Errorf("set the metadata of %s: %w", path, err)
 			}
+		}
+		if req.Owner != "" {
+			owner, err := lookUpAccount(req.Owner)
+			if err != nil {
+				return "", wire.UnknownUser.Wrap(err)
+			}
+			req.UID, req.GID = new(uint32(owner.UID)), new(uint32(owner.GID))
 		}
 		if req.UID != nil || req.GID != nil { // before the mode, from which it takes the set-ID bits
 			if err := os.Chown(path, idOrUnchanged(req.UID), idOrUnchanged(req.GID)); err != nil {

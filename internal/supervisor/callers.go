@@ -44,6 +44,7 @@ var anyonesInQuarantine = []string{
 	string(control.Started), string(control.Ready), string(control.Release), string(control.Stop), string(control.AwaitOutcome),
 	string(control.AwaitNotice), string(control.Usage), string(control.Describe), string(control.Denials), string(control.ListSnapshots),
 	string(control.Approvals), string(control.Decide), string(control.HostRequests), string(control.Obey), string(control.Permit),
+	string(control.SetHeaders),
 }
 
 // operatorsInQuarantine lists the operations that only read files.

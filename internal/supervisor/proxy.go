@@ -77,7 +77,9 @@ func attributesEvent(req interact.AttributesRequest) record.Event {
 	if req.Mode != nil {
 		e.Op, e.Mode = record.OpChmod, fmt.Sprintf("%04o", *req.Mode)
 	}
-	if req.UID != nil || req.GID != nil {
+	if req.Owner != "" {
+		e.Op, e.Target = record.OpChown, req.Owner
+	} else if req.UID != nil || req.GID != nil {
 		e.Op, e.Args = record.OpChown, []int64{-1, -1}
 		for i, id := range []*uint32{req.UID, req.GID} {
 			if id != nil {

@@ -62,6 +62,9 @@ func (s *Server) setNetwork(ctx context.Context, key *apikey.Key, box *sandbox, 
 
 	ctx, cancel := uninterrupted(ctx)
 	defer cancel()
+	if err := s.setHeaders(ctx, key, box.Sandbox, req.Rules); err != nil { // first, since the supervisor may refuse them
+		return err
+	}
 	if err := box.SetNetwork(ctx, network); err != nil {
 		return err
 	}
@@ -69,7 +72,7 @@ func (s *Server) setNetwork(ctx context.Context, key *apikey.Key, box *sandbox, 
 		return err
 	}
 	s.index.add(&updated)
-	return s.setHeaders(ctx, key, box.Sandbox, req.Rules)
+	return nil
 }
 
 // closesNetwork reports whether nothing is to be open but what allowOut lists.

@@ -164,12 +164,12 @@ func (s *Server) refreshHeaders(ctx context.Context, key *apikey.Key) error {
 	boxes := s.index.ownedBy(key)
 	errs := make([]error, len(boxes))
 	forEach(ctx, boxes, func(ctx context.Context, i int, box *sandbox) {
-		rules := box.Restrictions.Network.Rules
-		if len(rules.references()) == 0 {
-			return
+		now, err := box.refreshed(ctx)
+		if err == nil && len(now.Restrictions.Network.Rules.references()) > 0 {
+			err = s.setHeaders(ctx, key, box.Sandbox, now.Restrictions.Network.Rules)
 		}
-		if err := s.setHeaders(ctx, key, box.Sandbox, rules); err != nil && !errors.Is(err, wire.Ended) {
-			errs[i] = errorf(http.StatusServiceUnavailable, "the change is stored, but sandbox %s still has the old value: %v", box.Name, err)
+		if err != nil && !errors.Is(err, wire.Ended) {
+			errs[i] = errorf(http.StatusServiceUnavailable, "the change is stored, but sandbox %s may still have the old value: %v", box.Name, err)
 		}
 	})
 	return errors.Join(errs...)

@@ -98,6 +98,8 @@ func (m Metadata) Check() error {
 type Attributes struct {
 	UID *uint32 `json:"uid,omitempty"`
 	GID *uint32 `json:"gid,omitempty"`
+	// Owner names a user, as [Path.User] does, whose IDs replace those two.
+	Owner string `json:"owner,omitempty"`
 	// Mode is as chmod(2) takes it.
 	Mode *uint32 `json:"mode,omitempty"`
 	// Metadata replaces all that the file has.
@@ -110,7 +112,9 @@ type AttributesRequest struct {
 	Attributes
 }
 
-func (r AttributesRequest) check() error { return errors.Join(r.Path.check(), r.Metadata.Check()) }
+func (r AttributesRequest) check() error {
+	return errors.Join(r.Path.check(), Path{User: r.Owner}.check(), r.Metadata.Check())
+}
 
 // IsDir reports whether the file is a directory, or a link to one.
 func (f FileInfo) IsDir() bool { return f.Mode.IsDir() || f.TargetMode != nil && f.TargetMode.IsDir() }

@@ -2,6 +2,7 @@ package envd
 
 import (
 	"context"
+	"errors"
 	"io/fs"
 	"path"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/e2b/envd/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // entryOf gives every file one of two types, since the SDKs leave others out of listings.
@@ -42,8 +44,19 @@ func (c call) stat(ctx context.Context, req *pb.PathRequest) (*pb.EntryResponse,
 	return entryResponse(c.Guest.Stat(ctx, c.path(req.GetPath())))
 }
 
+// makeDir gives a template's default user a directory anywhere, as E2B does and as harnesses
+// expect of /workspace. Whoever has such a sandbox may ask for root anyway.
 func (c call) makeDir(ctx context.Context, req *pb.PathRequest) (*pb.EntryResponse, error) {
-	return entryResponse(c.Guest.Mkdir(ctx, c.path(req.GetPath())))
+	dir := c.path(req.GetPath())
+	info, err := c.Guest.Mkdir(ctx, dir)
+	if !errors.Is(err, wire.Permission) || c.User == "" || dir.User != c.User || !path.IsAbs(dir.Path) {
+		return entryResponse(info, err)
+	}
+	dir.User = "0"
+	if _, err := c.Guest.Mkdir(ctx, dir); err != nil {
+		return nil, err
+	}
+	return entryResponse(c.Guest.SetAttributes(ctx, dir, interact.Attributes{Owner: c.User}))
 }
 
 func (c call) move(ctx context.Context, req *pb.MoveRequest) (*pb.EntryResponse, error) {
