@@ -7,7 +7,10 @@ import (
 	"testing"
 )
 
-func TestVolumes(t *testing.T) { serve(t).run(t, python, "volumes.py") }
+// The key has a name of its own, since other tests leave volumes to Alice's.
+func TestVolumes(t *testing.T) {
+	serve(t, "--api-key-file", write(t, "keys", alice+" name=no-volumes")).run(t, python, "volumes.py")
+}
 
 func TestAVolumeAnswersOnlyToItsKeyAndItsToken(t *testing.T) {
 	s := serve(t, "--api-key-file", write(t, "keys", alice+" name=one-volume max_volumes=1\n"+bob+" name=bob"))

@@ -92,7 +92,7 @@ rule = {"transform": {"headers": {"Authorization": "Bearer " + Secret.fill("api"
 Sandbox.create(network={"rules": {"api.example.test": [rule]}})
 call("Secret.list", lambda: Secret.list().next_items(), lambda found: found == [secret])
 call("Secret.destroy", lambda: Secret.destroy("api"), bool)
-call("Volume.list", Volume.list, lambda found: found == [])
+call("Volume.list", Volume.list)
 call("Sandbox.update_network", lambda: box.update_network({"deny_out": ["0.0.0.0/0"]}))
 call("Sandbox.set_paused_retention", lambda: box.set_paused_retention(3600))
 files.write("/etc/mcp-gateway/.token", "T")  # as a template's mcp-gateway would
