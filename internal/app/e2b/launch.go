@@ -23,8 +23,12 @@ const (
 	readyInterval = 2 * time.Second
 )
 
-// startDocker does what systemd does at E2B for an image in which Docker's package has enabled its service.
-const startDocker = `[ -L /etc/systemd/system/multi-user.target.wants/docker.service ] && mkdir -p /var/log && exec dockerd >/var/log/dockerd.log 2>&1`
+// Docker's package enables its service, which at E2B systemd has started before a sandbox is handed out.
+const (
+	unlessDocker = "[ -L /etc/systemd/system/multi-user.target.wants/docker.service ] || exit 0; "
+	startDocker  = unlessDocker + "mkdir -p /var/log && exec dockerd >/var/log/dockerd.log 2>&1"
+	dockerReady  = unlessDocker + "docker version >/dev/null 2>&1"
+)
 
 // A launch is how the sandboxes of a built template begin.
 type launch struct {
@@ -38,13 +42,12 @@ type launch struct {
 func loginShell(script string) []string { return []string{"/bin/bash", "-l", "-c", script} }
 
 // run starts the start command, which goes on, and waits until the ready command succeeds.
+// In a privileged sandbox it first does the same for Docker, if the image has that.
 func (l launch) run(ctx context.Context, guest interact.Client, privileged bool, output io.Writer) error {
 	if privileged {
-		docker, err := guest.Start(ctx, interact.Command{Argv: loginShell(startDocker)})
-		if err != nil {
+		if err := (launch{Start: startDocker, Ready: dockerReady}).run(ctx, guest, false, output); err != nil {
 			return fmt.Errorf("start Docker: %w", err)
 		}
-		docker.Close()
 	}
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
