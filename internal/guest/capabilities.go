@@ -44,15 +44,15 @@ func limitCapabilities(kept uint64) error {
 	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
 }
 
-// raiseLaunchCapabilities makes launchCapabilities effective. Execve derives capabilities
+// raiseCapabilities makes some of the permitted ones effective. Execve derives capabilities
 // afresh from the bounding set and the user, so the command does not inherit them.
-func raiseLaunchCapabilities() error {
+func raiseCapabilities(raised uint64) error {
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var sets [2]unix.CapUserData
 	if err := unix.Capget(&header, &sets[0]); err != nil {
 		return err
 	}
-	sets[0].Effective |= uint32(launchCapabilities)
+	sets[0].Effective |= uint32(raised)
 	return unix.Capset(&header, &sets[0])
 }
 

@@ -3,6 +3,8 @@ package guest
 import (
 	"context"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
@@ -84,5 +86,13 @@ func (h *interactServer) withPath(ctx context.Context, p interact.Path, f func(c
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	return h.workload().asUser(p.User, func(c *actingUser) error { return f(c, c.resolve(p.Path)) })
+	w := h.workload()
+	return w.asUser(p.User, func(c *actingUser) error {
+		if p.Unchecked && w.user.UID == 0 {
+			if err := raiseCapabilities(1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER); err != nil {
+				return err
+			}
+		}
+		return f(c, c.resolve(p.Path))
+	})
 }

@@ -74,7 +74,7 @@ func execCommand(config launchConfig) error {
 	}
 	env := environ(config.Env)
 
-	if err := raiseLaunchCapabilities(); err != nil {
+	if err := raiseCapabilities(launchCapabilities); err != nil {
 		return fmt.Errorf("raise the launcher's capabilities: %w", err)
 	}
 	// This comes late because the filter may refuse any of the calls above.

@@ -31,6 +31,8 @@ listing = box.commands.run("stat -c '%n %U %a' /app lib/b.md /home/user/texts/*;
 assert listing == "/app user 755\nlib/b.md root 750\n/home/user/texts/a.txt user 644\nroot\n", listing
 box.files.write("note", "mine")
 assert box.files.get_info("/app/note").owner == "user"
+assert box.files.make_dir("/made") and box.files.get_info("/made").owner == "user"
+assert box.commands.run("mkdir /other || echo refused").stdout == "refused\n"
 copy = Sandbox.create(box.create_snapshot().snapshot_id)
 assert copy.commands.run("id -un; cat note; kill -0 $(cat pid)").stdout == "user\nmine"
 copy.kill()

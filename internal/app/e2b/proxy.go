@@ -83,7 +83,7 @@ func (s *Server) forward(w http.ResponseWriter, r *http.Request, to target) erro
 		return err
 	}
 	if port == envd.Port {
-		envd.Handler{Guest: guest, Env: box.Env, User: s.defaultUser(key, box), Dir: box.Dir}.ServeHTTP(w, r)
+		envd.Handler{Guest: guest, Env: box.Env, User: s.defaultUser(key, box), Dir: box.Dir, Unchecked: box.User != ""}.ServeHTTP(w, r)
 	} else {
 		s.portProxy(box, guest, uint16(port)).ServeHTTP(w, r)
 	}

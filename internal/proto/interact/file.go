@@ -33,6 +33,9 @@ type Path struct {
 	// User is understood as a task's user is, and is the task's if empty. A task that
 	// does not run as root has no other.
 	User string `json:"user,omitempty"`
+	// Unchecked passes over files' permissions, as root does, while what is made still belongs
+	// to User. It has no effect in a task that does not run as root.
+	Unchecked bool `json:"unchecked,omitempty"`
 }
 
 // check refuses a path that no file has.

@@ -75,7 +75,7 @@ func (c Command) check() error {
 			return wire.Invalid.Errorf("an argument or variable has a NUL byte, which no program can receive")
 		}
 	}
-	return Path{c.Dir, c.User}.check()
+	return Path{Path: c.Dir, User: c.User}.check()
 }
 
 // Abridge returns a copy of about the first size bytes of a command line.

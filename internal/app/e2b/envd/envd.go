@@ -27,11 +27,13 @@ type Handler struct {
 	Env map[string]string
 	// User and Dir, unless they are empty, are the defaults in place of the task's own.
 	User, Dir string
+	// Unchecked gives a request for files that names no user the rights of root, as envd does.
+	Unchecked bool
 }
 
 // withDefaults gives a file the handler's user if it names none, and resolves it against Dir.
 func (h Handler) withDefaults(file interact.Path) interact.Path {
-	file.User = cmp.Or(file.User, h.User)
+	file.User, file.Unchecked = cmp.Or(file.User, h.User), h.Unchecked && file.User == ""
 	if h.Dir != "" && !path.IsAbs(file.Path) && file.Path != "~" && !strings.HasPrefix(file.Path, "~/") {
 		file.Path = path.Join(h.Dir, file.Path)
 	}
@@ -69,7 +71,7 @@ var procedures = map[string]func(c call, procedure string) http.Handler{
 func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	route := r.URL.Path
 	if handler, ok := procedures[route]; ok {
-		handler(call{h, r.Header, cmp.Or(userOf(r), h.User)}, route).ServeHTTP(w, r)
+		handler(call{h, r.Header, userOf(r)}, route).ServeHTTP(w, r)
 		return
 	}
 	switch r.Method + " " + route {

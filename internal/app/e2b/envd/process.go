@@ -1,6 +1,7 @@
 package envd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,7 +30,7 @@ func (c call) start(ctx context.Context, req *pb.StartRequest, out *sender[pb.Pr
 	}
 	command := interact.Command{
 		Argv: append([]string{config.GetCmd()}, config.GetArgs()...), Env: map[string]string{},
-		Dir: c.path(config.GetCwd()).Path, User: c.user, Tag: req.GetTag(), Stdin: req.Stdin == nil || req.GetStdin(),
+		Dir: c.path(config.GetCwd()).Path, User: cmp.Or(c.user, c.User), Tag: req.GetTag(), Stdin: req.Stdin == nil || req.GetStdin(),
 	}
 	maps.Copy(command.Env, c.Env)
 	maps.Copy(command.Env, config.GetEnvs())
