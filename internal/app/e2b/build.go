@@ -331,14 +331,14 @@ func (s *Server) baseOf(ctx context.Context, key *apikey.Key, r recipe) (base bu
 	return build.Base{Image: t.Request.Spec.Image, Snapshot: t.Request.Spec.Snapshot}, "", l, nil
 }
 
-// finalize gives the build's tags to its result. A template with a start or a ready command is
-// first launched, unless an earlier build has done that with the same result.
+// finalize gives the build's tags to its result. A template with a start or a ready command, or that
+// may have Docker, is first launched, unless an earlier build has done that with the same result.
 func (s *Server) finalize(ctx context.Context, key *apikey.Key, b *templateBuild, d *draft) error {
 	if err := s.checkRoomForTags(ctx, key, b.name, b.tags); err != nil {
 		return err
 	}
 	info := builtInfo{Name: b.name, Builds: []string{b.id}, size: b.size, launch: d.launch}
-	source, needsLaunch := d.files, d.hasCommands()
+	source, needsLaunch := d.files, d.hasCommands() || s.Base.Spec.Privileged
 	for _, t := range s.tagsOf(ctx, key, b.name) {
 		isSame := t.image.ID == d.files.ID && t.image.Node == d.builder.Node() && reflect.DeepEqual(t.image.Config, t.labelled(d.config))
 		if isSame && t.size == info.size && t.launch == info.launch && !d.builder.NoCache {
