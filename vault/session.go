@@ -173,8 +173,9 @@ func (s *session) keepAlive(ctx context.Context, wait time.Duration) {
 			continue
 		}
 		err := s.renew(ctx)
-		// Near its maximum lifetime, a token is renewed for less than was asked.
-		if err != nil || s.granted < s.ttl*3/4 {
+		// Near its maximum lifetime, a token is renewed for less than was asked. One that only
+		// an outage kept from being renewed is not replaced, since its leases would go with it.
+		if err != nil && !IsOutage(err) || s.granted < s.ttl*3/4 {
 			err = s.login(ctx)
 		}
 		wait = s.granted / 2

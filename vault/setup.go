@@ -111,6 +111,10 @@ func roleData(role plan.VaultRole, policyName string, nodes []netip.Prefix) map[
 	for _, claim := range markedClaims {
 		mappings[claim] = claim
 	}
+	maxTTL := "1h"
+	if len(role.DatabaseUsers) > 0 {
+		maxTTL = "0" // Vault's own limit, since a lease ends with its token, and a user's sessions with its lease
+	}
 	return map[string]any{
 		"role_type":         "jwt",
 		"bound_audiences":   []string{"paddock"},
@@ -124,7 +128,7 @@ func roleData(role plan.VaultRole, policyName string, nodes []netip.Prefix) map[
 		"token_policies":          []string{policyName},
 		"token_no_default_policy": true,
 		"token_ttl":               "5m",
-		"token_max_ttl":           "1h",
+		"token_max_ttl":           maxTTL,
 	}
 }
 

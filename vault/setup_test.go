@@ -16,7 +16,7 @@ func TestSetupWithNoVaultToAsk(t *testing.T) {
 	setup, err := NewSetup(t.Context(), Config{Mount: "it's"}, Cluster{}, []plan.VaultRole{role("a", "secret/{job}/$HOME")})
 	must(t, err)
 	for _, want := range []string{
-		"taken for version 2", `mount='it'\''s'`, "<<'EOF'",
+		"taken for version 2", `mount='it'\''s'`, "<<'EOF'", `"token_max_ttl": "1h"`,
 		`path "secret/data/{{identity.entity.aliases.@MOUNT_ACCESSOR@.metadata.nomad_job_id}}/$HOME" { capabilities = ["read"] }`,
 	} {
 		if !strings.Contains(setup.Script(), want) {
@@ -47,7 +47,7 @@ func TestSetupOfDatabaseRoles(t *testing.T) {
 	role, err := ParseDatabaseRole("db/creds/red=orders:readers")
 	must(t, err)
 	must(t, setup.AddDatabaseRoles(profiles, []DatabaseRole{role}))
-	for _, want := range []string{`path "db/static-creds/app"`, "\nvault write 'db/roles/red'", `IN ROLE \"readers\"`, "|| vault write 'team/db/roles/own'"} {
+	for _, want := range []string{`path "db/static-creds/app"`, "\nvault write 'db/roles/red'", `IN ROLE \"readers\"`, "|| vault write 'team/db/roles/own'", `"token_max_ttl": "0"`} {
 		if !strings.Contains(setup.Script(), want) {
 			t.Errorf("%q is missing from:\n%s", want, setup.Script())
 		}
