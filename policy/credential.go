@@ -86,7 +86,6 @@ func (b credentialBlock) parse(at location) plan.Credential {
 	}
 	if c.Protocol == plan.ProtocolHTTP {
 		c.Injections = b.parseInjections(at, provider)
-		b.checkSpeaksHTTP(at, c)
 	} else {
 		c.Injections = []plan.Injection{{Hosts: parseCredentialHosts(at.field("hosts"), b.Hosts, protocol.port)}}
 	}

@@ -176,7 +176,7 @@ func (d decision) credentials() []plan.Credential {
 			for _, other := range granted {
 				at.report(c.Conflict(other))
 			}
-			d.checkBoundToTLS(at, name)
+			d.checkUsable(at, name)
 			granted = append(granted, c)
 		case d.req.Operator && d.hasNoProfile():
 			at.reportf("%s is not defined: pass --policy with a file that has that credential block (defined now: %s)",

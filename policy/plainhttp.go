@@ -2,6 +2,7 @@ package policy
 
 import (
 	"cmp"
+	"fmt"
 	"net/url"
 	"slices"
 	"strconv"
@@ -27,13 +28,21 @@ func (b credentialBlock) plainHTTPHosts() []string {
 	})
 }
 
-// checkBoundToTLS refuses a credential that the policy binds to plain HTTP. The policy itself
+// notTLS returns what is wrong with a credential that is bound to plain HTTP.
+func (b credentialBlock) notTLS() (problems []string) {
+	for _, entry := range b.plainHTTPHosts() {
+		host, _ := plan.ParseDestination(entry) // a bad one is reported with the rest of the block
+		problems = append(problems, fmt.Sprintf("credential %q is bound to plain HTTP, and a secret is sent only over TLS: the host must serve HTTPS, "+
+			"and the operator must replace %s in the credential's hosts with %q", b.Name, message.Quote(entry), host.WithoutPorts().WithDefaultHTTPSPort()))
+	}
+	return problems
+}
+
+// checkUsable refuses a credential that its hosts could never get. The policy itself
 // still loads, so that its other jobs run.
-func (d decision) checkBoundToTLS(at location, name string) {
-	for _, entry := range d.policy.plainHTTP[name] {
-		host, _ := plan.ParseDestination(entry) // it was checked with the policy
-		at.reportf("credential %q is bound to plain HTTP, and a secret is sent only over TLS: the host must serve HTTPS, "+
-			"and the operator must replace %s in the credential's hosts with %q", name, message.Quote(entry), host.WithoutPorts().WithDefaultHTTPSPort())
+func (d decision) checkUsable(at location, name string) {
+	for _, problem := range d.policy.unusable[name] {
+		at.reportf("%s", problem)
 	}
 }
 

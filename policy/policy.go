@@ -21,7 +21,7 @@ import (
 // namespaces. The zero value is the absence of a policy.
 type Policy struct {
 	credentials map[string]plan.Credential
-	plainHTTP   map[string][]string // by credential, its hosts that could never get it
+	unusable    map[string][]string // by credential, why its jobs are refused
 	profiles    map[string]*profile
 	operators   *operators // nil without the block
 	hash        string
@@ -141,7 +141,7 @@ func ReadFile(path string) ([]byte, error) {
 }
 
 func assemble(files ...policyFile) (*Policy, error) {
-	p := &Policy{credentials: map[string]plan.Credential{}, plainHTTP: map[string][]string{}, profiles: map[string]*profile{}}
+	p := &Policy{credentials: map[string]plan.Credential{}, unusable: map[string][]string{}, profiles: map[string]*profile{}}
 	definedIn := map[[2]string]string{}
 	define := func(at location, kind, name, file string) {
 		if !syntax.Name.MatchString(name) {
@@ -158,7 +158,8 @@ func assemble(files ...policyFile) (*Policy, error) {
 		locations[i] = newRootLocation()
 		for at, b := range each(locations[i].field("credential"), f.blocks.Credentials) {
 			define(at, "credential", b.Name, f.source.name)
-			p.credentials[b.Name], p.plainHTTP[b.Name] = b.parse(at), b.plainHTTPHosts()
+			c := b.parse(at)
+			p.credentials[b.Name], p.unusable[b.Name] = c, append(b.notTLS(), b.notHTTP(c)...)
 		}
 	}
 	for i, f := range files {

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
@@ -64,24 +65,25 @@ func (b credentialBlock) parseProtocol(at location) protocol {
 
 // otherPorts are the well-known ports of servers that speak no HTTP, with what to do about each.
 var otherPorts = map[string]string{
-	"22":    `SSH's: add protocol = "ssh"`,
-	"5432":  `PostgreSQL's: add protocol = "postgres"`,
-	"6432":  `PgBouncer's: add protocol = "postgres"`,
-	"1433":  "SQL Server's, whose logins cannot be brokered: remove the credential",
-	"3306":  "MySQL's, whose logins cannot be brokered: remove the credential",
-	"6379":  "Redis's, whose passwords cannot be brokered: remove the credential",
-	"27017": "MongoDB's, whose passwords cannot be brokered: remove the credential",
+	"22":    `SSH's: the operator must add protocol = "ssh"`,
+	"5432":  `PostgreSQL's: the operator must add protocol = "postgres"`,
+	"6432":  `PgBouncer's: the operator must add protocol = "postgres"`,
+	"1433":  "SQL Server's, whose logins cannot be brokered: the operator must remove the credential",
+	"3306":  "MySQL's, whose logins cannot be brokered: the operator must remove the credential",
+	"6379":  "Redis's, whose passwords cannot be brokered: the operator must remove the credential",
+	"27017": "MongoDB's, whose passwords cannot be brokered: the operator must remove the credential",
 }
 
-// checkSpeaksHTTP refuses a credential that is for HTTP only by default, and whose hosts seem to speak something else.
-func (b credentialBlock) checkSpeaksHTTP(at location, c plan.Credential) {
+// notHTTP returns what is wrong with a credential that is for HTTP only by default, and whose hosts seem to speak something else.
+func (b credentialBlock) notHTTP(c plan.Credential) (problems []string) {
 	if keyword(b.Protocol) != "" {
-		return
+		return nil
 	}
 	for _, host := range c.Hosts() {
 		_, port, _ := plan.SplitPorts(host.String())
 		if fix, ok := otherPorts[port]; ok {
-			at.field("hosts").reportf(`the secret would be sent to %s only in HTTPS requests, but port %s is %s, or write protocol = "http" if it does serve HTTPS`, host, port, fix)
+			problems = append(problems, fmt.Sprintf(`credential %q would be sent to %s only in HTTPS requests, but port %s is %s, or write protocol = "http" if it does serve HTTPS`, b.Name, host, port, fix))
 		}
 	}
+	return problems
 }

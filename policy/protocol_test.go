@@ -42,6 +42,16 @@ func TestACredentialThatCouldNeverWorkIsRefused(t *testing.T) {
 	}
 }
 
+func TestACredentialOnAnotherProtocolsPortStopsOnlyItsOwnJobs(t *testing.T) {
+	rules, err := policy.Parse("policy.hcl", []byte("credential \"c\" {\nfrom_env = \"A\"\nhosts = [\"db.test:5432\"]\n}"))
+	if err == nil {
+		_, err = rules.Decide(policy.Request{Operator: true, Spec: policy.Spec{Image: "alpine", Command: "true"}})
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}
+
 func TestOnlyALeasedUserMayAlterItsRole(t *testing.T) {
 	for source, guarded := range map[string]bool{
 		`from_env = "A"`: true,
