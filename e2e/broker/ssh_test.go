@@ -134,8 +134,8 @@ func TestSSH(t *testing.T) {
 		if out := k.sh(production + "-oSetEnv=BASH_ENV=planted env"); strings.Contains(out, "=planted") || lacking(out, "USER=deploy", `the variable "BASH_ENV"`) != nil {
 			t.Errorf("the variable should be dropped, with a reason:\n%s", out)
 		}
-		if logins := strings.Count(web.Log(), "Accepted publickey for deploy"); logins != 4 {
-			t.Errorf("want a login for each permitted command, and no other:\n%s", web.Log())
+		if logins := strings.Count(web.Log(), "Accepted publickey for deploy"); logins != 4 || web.Accepted() != 4 {
+			t.Errorf("want a connection and a login for each permitted command, and no other; got %d connections:\n%s", web.Accepted(), web.Log())
 		}
 
 		wantText(t, summaries(k.events(record.TypeCommand)),

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // handshakeTimeout is how long an upstream's connection waits for the workload's to be
@@ -47,8 +48,7 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 		target := g.target(s.to)
 		verdict := g.plan.Egress.Connect(target.Host, target.Port)
 		// Any other connection is accepted first, so that the client can be told of a denial.
-		// An intercepted web server is not even looked up until a request is allowed.
-		if s.to == nameServer || !verdict.Allow || verdict.Intercept && isWebPort(target.Port) || !g.connections.TryAcquire(1) {
+		if s.to == nameServer || !verdict.Allow || verdict.Intercept && g.dialsLate(target) || !g.connections.TryAcquire(1) {
 			g.handshakes.send(s.packet(), s.to)
 			continue
 		}
@@ -65,6 +65,13 @@ func (g *gateway) serveSYNs(ctx context.Context) error {
 			})
 		}()
 	}
+}
+
+// dialsLate reports whether an intercepted target is not even looked up until a request or a command is allowed.
+// An SSH server holds each connection that does not log in against its address, which other tasks share.
+func (g *gateway) dialsLate(target proto.Target) bool {
+	c, _ := g.plan.CredentialFor(target.Host, target.Port)
+	return isWebPort(target.Port) || c.Protocol == plan.ProtocolSSH
 }
 
 // failsConnect reports whether the workload's connect fails for an error of the gateway's

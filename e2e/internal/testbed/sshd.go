@@ -15,6 +15,7 @@ import (
 type SSHServer struct {
 	log         string
 	connections atomic.Int32
+	accepted    atomic.Int32
 }
 
 // ServeSSH runs sshd with these arguments for each connection to a port. Home is that of every account.
@@ -60,6 +61,7 @@ func (h *Host) ServeSSH(t testing.TB, port uint16, home string, args ...string) 
 }
 
 func (s *SSHServer) serve(conn *net.TCPConn, unshareArgs []string) {
+	s.accepted.Add(1)
 	s.connections.Add(1)
 	defer s.connections.Add(-1)
 	defer conn.Close()
@@ -75,6 +77,9 @@ func (s *SSHServer) serve(conn *net.TCPConn, unshareArgs []string) {
 
 // Connections counts those that are open.
 func (s *SSHServer) Connections() int { return int(s.connections.Load()) }
+
+// Accepted counts all the connections that there have been.
+func (s *SSHServer) Accepted() int { return int(s.accepted.Load()) }
 
 // Log returns all that the server has logged.
 func (s *SSHServer) Log() string {

@@ -70,6 +70,11 @@ func (c *command) execute(ctx context.Context, grant proto.SSHGrant) (int, error
 	if err != nil {
 		return 0, fmt.Errorf("log in to %s as %s: %w", c.Target, c.Credential.SSH.User, err)
 	}
+	// Only now can the workload have it cut, since a server holds an unfinished login against the whole node.
+	if c.wanted.Err() != nil {
+		return 0, errors.New("the session was closed")
+	}
+	defer context.AfterFunc(c.wanted, hangUp)()
 	remote, err := c.start(server)
 	if err != nil {
 		return 0, fmt.Errorf("start the command on %s: %w", c.Target, err)

@@ -40,6 +40,8 @@ type session struct {
 	Broker
 	client        ssh.Channel
 	gitProtocolV2 bool
+	// wanted ends when the workload closes the session.
+	wanted context.Context
 	// terminal says that the client has asked for one, and so has its own in raw mode.
 	terminal bool
 }
@@ -53,8 +55,9 @@ func (b Broker) serveSession(ctx context.Context, opening ssh.NewChannel) {
 	command, err := s.awaitCommand(requests)
 
 	// The session keeps its memory until the workload has closed its end too.
-	ctx, hungUp := context.WithCancel(ctx)
-	defer func() { <-ctx.Done() }()
+	wanted, hungUp := context.WithCancel(ctx)
+	s.wanted = wanted
+	defer func() { <-wanted.Done() }()
 	defer client.Close()
 	go func() {
 		defer hungUp()

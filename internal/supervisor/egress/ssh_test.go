@@ -214,6 +214,30 @@ func TestSSHClientsThatMisbehave(t *testing.T) {
 	equal(t, "commands", h.ran.Load(), 1)
 }
 
+func TestAnSSHLoginIsFinishedThoughTheWorkloadHangsUp(t *testing.T) {
+	key, connected, hungUp := newSSHKey(), make(chan struct{}), make(chan struct{})
+	config := &ssh.ServerConfig{PublicKeyCallback: func(ssh.ConnMetadata, ssh.PublicKey) (*ssh.Permissions, error) { return new(ssh.Permissions), nil }}
+	config.AddHostKey(key)
+	login := make(chan error, 1)
+	address := listenAsHost(t, func(conn net.Conn) {
+		close(connected)
+		<-hungUp
+		_, _, _, err := ssh.NewServerConn(conn, config)
+		login <- err
+	})
+	conn, channels, requests, err := ssh.NewClientConn(startWithSSH(t, address, permitsCat, pin("host_keys", key)).dial(address), address,
+		&ssh.ClientConfig{HostKeyCallback: func(string, net.Addr, ssh.PublicKey) error { return nil }})
+	client := ssh.NewClient(must(conn, err), channels, requests)
+	defer client.Close()
+	session := must(client.NewSession())
+	equal(t, "starting", session.Start("cat"), nil)
+	<-connected
+	equal(t, "closing", session.Close(), nil)
+	_ = session.Wait() // for the gateway to close its end
+	close(hungUp)
+	equal(t, "the login", <-login, nil)
+}
+
 func TestNoPartOfARefusedPushReachesAnSSHServer(t *testing.T) {
 	key, received := newSSHKey(), make(chan string, 1)
 	h := serveSSHHost(t, func(conn ssh.Conn, channel ssh.Channel) {
