@@ -7,15 +7,18 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
@@ -135,6 +138,9 @@ func TestPostgresClients(t *testing.T) {
 		db.await("SELECT name FROM items WHERE id >= 200 AND id < 300", "confidential too")
 		k.wantRevoked()
 		db.wantNothingLeft()
+		if log := db.Log(); strings.Contains(log, "in cancel request") {
+			t.Errorf("a session that ended in good order was cancelled:\n%s", log)
+		}
 
 		wantText(t, summaries(k.events(record.TypeLogin)), "db.test:5432/orders as v-", "with credential leased", "there is no such database")
 		statements := k.events(record.TypeStatement)
@@ -238,6 +244,13 @@ func TestAUserThatCannotBeDroppedIsLockedOut(t *testing.T) {
 	db.wantNothingLeft()
 }
 
+// longestTokenLife asks Vault to renew the task's token for as long as it will.
+func (k task) longestTokenLife() time.Duration {
+	renewed, err := shared.Vault.Auth().Token().RenewAccessor(k.accessors()[0], math.MaxInt32)
+	must(k.t, err)
+	return time.Duration(renewed.Auth.LeaseDuration) * time.Second
+}
+
 const writeBriefRole = `vault delete database/roles/brief
 	vault write database/roles/brief db_name=orders default_ttl=12s \
 		creation_statements="CREATE ROLE \"{{name}}\" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}'"`
@@ -261,6 +274,9 @@ func TestRevocationEndsDatabaseSessions(t *testing.T) {
 		return nil
 	})
 	db.await(users, first)
+	if longest := k.longestTokenLife(); longest < 24*time.Hour {
+		t.Errorf("the task's token, and so its sessions, can last only %s", longest)
+	}
 
 	must(t, shared.Vault.Sys().Revoke(lease))
 	db.await("SELECT count(*) FROM pg_roles WHERE rolname = '"+first+"'", "0")
@@ -272,6 +288,22 @@ func TestRevocationEndsDatabaseSessions(t *testing.T) {
 	}
 	db.wantNothingLeft()
 	wantText(t, k.sh("psql -c 'select 1'"), "FATAL:  paddock:", "revoked")
+}
+
+// queuedSleeps returns, for printf, a session that sends several endless statements at once.
+func queuedSleeps(t *testing.T) (escaped string) {
+	sleep := &pgproto3.Query{String: "select pg_sleep(86400)"}
+	for _, m := range []pgproto3.Message{
+		&pgproto3.StartupMessage{ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: map[string]string{"user": "any"}},
+		&pgproto3.Query{String: "set client_connection_check_interval = 0"}, sleep, sleep, sleep, sleep,
+	} {
+		encoded, err := m.Encode(nil)
+		must(t, err)
+		for _, b := range encoded {
+			escaped += fmt.Sprintf(`\%03o`, b)
+		}
+	}
+	return escaped
 }
 
 func TestDatabaseUsersThatOutlastTheirTasks(t *testing.T) {
@@ -308,6 +340,23 @@ func TestDatabaseUsersThatOutlastTheirTasks(t *testing.T) {
 		k.wait()
 		db.await(sessions, "0")
 	})
+
+	for _, end := range []string{"stop", "quarantine"} {
+		t.Run("statements that ignore their client, at a "+end, func(t *testing.T) {
+			write(t, "secret/data/databases/app", map[string]any{"data": map[string]any{"username": "kept", "password": password}})
+			k := job{namespace: "databases", credentials: "stored", image: psqlImage(t), task: `kill_signal = "SIGKILL"`,
+				script: "(printf '" + queuedSleeps(t) + "'; sleep 86400) | nc db.test 5432; sleep 86400"}.start(t)
+			db.await(sleepers, "1")
+			if end == "quarantine" {
+				onHost(t, testbed.Paddock(t), "quarantine", "--state-dir", shared.Nomad.StateDir, k.sandbox().ID())
+				db.await(sessions, "0")
+				onHost(t, testbed.Paddock(t), "release", "--state-dir", shared.Nomad.StateDir, k.sandbox().ID())
+			}
+			must(t, k.Job.Stop())
+			k.wait()
+			db.await(sessions, "0")
+		})
+	}
 
 	t.Run("KV", func(t *testing.T) {
 		write(t, "secret/data/databases/app", map[string]any{"data": map[string]any{"username": "kept", "password": password}})

@@ -42,6 +42,9 @@ type session struct {
 	// These are set by logIn.
 	server net.Conn
 	key    pgproto3.BackendKeyData
+
+	// These are kept by relay: the batches of messages that the server was sent, and those that it has answered.
+	batches, answered int
 }
 
 // open asks the supervisor for the session, and ends that when the supervisor does.
@@ -153,7 +156,7 @@ func (s *session) logIn(ctx context.Context, parameters map[string]string) (gree
 			return nil, err
 		}
 	}
-	_, err = s.step(ctx, proto.PostgresStep{Backend: s.key.ProcessID})
+	_, err = s.step(ctx, proto.PostgresStep{Backend: s.key.ProcessID, CancelKey: s.key.SecretKey})
 	return greeting, errors.Join(err, s.server.SetDeadline(time.Time{}))
 }
 
@@ -192,9 +195,9 @@ func (s *session) authenticate(ctx context.Context, binding []byte) error {
 	if err := s.receiveAuthentication(pgproto3.AuthTypeSASL, &offer); err != nil {
 		return err
 	}
-	mechanism, start := "SCRAM-SHA-256", proto.PostgresStep{}
+	mechanism, start := "SCRAM-SHA-256", proto.PostgresStep{Binding: binding}
 	if binding != nil && slices.Contains(offer.AuthMechanisms, mechanism+"-PLUS") {
-		mechanism, start.Binding = mechanism+"-PLUS", binding
+		mechanism, start.Bound = mechanism+"-PLUS", true
 	}
 	if !slices.Contains(offer.AuthMechanisms, mechanism) {
 		return errNotSCRAM

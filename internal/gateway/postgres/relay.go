@@ -45,6 +45,9 @@ func (s *session) relay(ctx context.Context) error {
 	s.end(err)
 	<-stopped
 	<-uploaded
+	if s.answered == s.batches {
+		_ = s.stream.Send(proto.PostgresStep{Finished: true}) // if it is lost, a request to cancel does no harm
+	}
 	if cause := context.Cause(ctx); isWorthTelling(cause) && whole {
 		return cause
 	} else if r, ok := errors.AsType[*refusal](cause); ok {
@@ -82,6 +85,9 @@ func (s *session) download(ctx context.Context) (whole bool, err error) {
 		if err != nil {
 			return client.Flush() == nil, err
 		}
+		if h.kind == 'Z' {
+			s.answered++
+		}
 		if h.kind == 'E' {
 			err = s.passError(ctx, h, client, server)
 		} else {
@@ -115,7 +121,10 @@ func (s *session) passError(ctx context.Context, h header, client *bufio.Writer,
 // upload passes the client's messages on, each after what it asks for has been recorded.
 func (s *session) upload(ctx context.Context) error {
 	server, client := buffer(serverWriter{s.server}, s.client)
-	var previous byte // the type of the last Parse or Bind
+	var (
+		unbound bool // the unnamed statement has been parsed, and no Bind has followed
+		inBatch bool // of the extended protocol, which a Sync ends
+	)
 	for {
 		h, err := readHeader(client, clientTypes)
 		if err != nil {
@@ -123,17 +132,24 @@ func (s *session) upload(ctx context.Context) error {
 		}
 		switch h.kind {
 		case 'Q', 'P':
+			start, _ := client.Peek(int(min(h.size, 1))) // the next read meets any error again
+			unbound = h.kind == 'P' && string(start) == "\x00"
 			err = s.passQuery(ctx, h, server, client)
 		case 'B', 'F':
-			err = s.passCall(ctx, h, previous == 'P', server, client)
+			err = s.passCall(ctx, h, unbound, server, client)
+			unbound = false
 		default:
 			err = h.copyTo(server, client)
 		}
 		if err != nil {
 			return err
 		}
-		if h.kind == 'P' || h.kind == 'B' {
-			previous = h.kind
+		switch h.kind {
+		case 'Q', 'F', 'S', 'P', 'B', 'D', 'E':
+			if !inBatch {
+				s.batches++
+			}
+			inBatch = h.kind != 'Q' && h.kind != 'F' && h.kind != 'S' // which ReadyForQuery answers
 		}
 	}
 }

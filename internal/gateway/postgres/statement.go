@@ -17,6 +17,7 @@ type statement struct {
 
 	last     token
 	spaced   bool // white space or a comment follows last
+	sets     bool // it has the SET of a setting
 	settings bool // the rest is the value of a SET, which needs no quotes
 }
 
@@ -60,7 +61,8 @@ func (s *statement) add(t token, source []byte) {
 	default:
 		s.write(source)
 	}
-	s.settings = s.settings || s.opensWith("set") && (is("=") || is("to"))
+	s.settings = s.settings || s.sets && (is("=") || is("to"))
+	s.sets = s.sets || is("set") && slices.ContainsFunc(settingChanges, s.opensWith)
 	s.last, s.spaced = t, false
 }
 
@@ -70,9 +72,12 @@ func (s *statement) write(b []byte) {
 	s.truncated = s.truncated || len(b) > room
 }
 
-func (s *statement) opensWith(words ...string) bool {
+func (s *statement) opensWith(words []string) bool {
 	return len(s.opening) >= len(words) && slices.Equal(s.opening[:len(words)], words)
 }
+
+// settingChanges open the statements that may give a setting its value.
+var settingChanges = [][]string{{"set"}, {"alter", "role"}, {"alter", "user"}, {"alter", "database"}, {"alter", "system"}}
 
 // roleChanges open the statements by which any user can change its own password and settings:
 // those that say so, and those that bring code which could run them.
@@ -85,7 +90,7 @@ var roleChanges = [][]string{
 
 func (q query) mayAlterRole() bool {
 	for s := range q.statements {
-		if slices.ContainsFunc(roleChanges, func(words []string) bool { return s.opensWith(words...) }) {
+		if slices.ContainsFunc(roleChanges, s.opensWith) {
 			return true
 		}
 	}

@@ -34,6 +34,8 @@ var queries = map[string]string{
 	"select E'a' -- it's\n\n 'b\\' secret'":                 "select ?",
 	"select 'secret;' ;\n; delete  from t; ":                "select ? ;; delete from t",
 	`SET app.token TO secret; set a = "secret", secret`:     "SET app.token TO ? ;; set a = ?, ?",
+	`alter role me set app.token = secret`:                  "alter role me set app.token = ?",
+	`alter database d rename to e`:                          "alter database d rename to e",
 	`update t set a = b`:                                    "update t set a = b",
 	`alter role me password 'secret'`:                       "alter role me password ?",
 	`select 名前[1], 名前||'秘密' from 表`:                         "select 名前[?], 名前||? from 表",

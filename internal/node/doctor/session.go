@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -10,8 +9,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
-	"net/url"
 	"os"
 	"strings"
 	"time"
@@ -19,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"golang.org/x/crypto/ssh"
 
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -44,26 +42,12 @@ func (p prober) dial(ctx context.Context, to plan.Endpoint) (net.Conn, error) {
 	if proxy == nil {
 		return conn, nil
 	}
-	connect := &http.Request{Method: http.MethodConnect, URL: &url.URL{Host: to.String()}, Header: http.Header{}}
+	authorization := ""
 	if password, ok := proxy.User.Password(); ok {
-		connect.Header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(proxy.User.Username()+":"+password)))
+		authorization = "Basic " + base64.StdEncoding.EncodeToString([]byte(proxy.User.Username()+":"+password))
 	}
-	if err := connect.Write(conn); err != nil {
-		return nil, err
-	}
-	tunnel := bufferedConn{conn, bufio.NewReader(conn)}
-	if res, err := http.ReadResponse(tunnel.in, connect); err != nil || res.StatusCode/100 != 2 { //nolint:bodyclose // its body is the tunnel
-		return nil, errors.New("the proxy opened no tunnel")
-	}
-	return tunnel, nil
+	return egress.Tunnel(conn, to.String(), authorization)
 }
-
-type bufferedConn struct {
-	net.Conn
-	in *bufio.Reader
-}
-
-func (c bufferedConn) Read(p []byte) (int, error) { return c.in.Read(p) }
 
 func (p prober) tlsConfig(to plan.Endpoint) (*tls.Config, error) {
 	roots, err := p.outbound.Roots(p.CACert)

@@ -5,7 +5,7 @@ import "github.com/paddock-sandbox/paddock/internal/proto/wire"
 // OpPostgres asks for a session with a PostgreSQL server. The gateway then sends PostgresSteps, and
 // the supervisor answers each with a PostgresAnswer. The first three are SCRAM's, the fourth ends the
 // login, and the rest are for the record. The supervisor ends the stream, with the reason, once the
-// session's user is no longer the task's.
+// session's user is no longer the task's. However it ends, the supervisor cancels what may still be running.
 const OpPostgres wire.Op[PostgresLogin, PostgresGrant] = "postgres"
 
 // A PostgresLogin says where a client wants to log in.
@@ -23,12 +23,15 @@ type PostgresGrant struct {
 
 // A PostgresStep is what the gateway has to say next of a session.
 type PostgresStep struct {
-	// Binding may be set in the first step. It is the hash of the server's certificate (RFC 5929).
+	// Binding is the hash of the server's certificate (RFC 5929), in the first step, unless its kind has none.
 	Binding []byte `json:",omitempty"`
+	// Bound says that the server has offered to bind the login to that.
+	Bound bool `json:",omitempty"`
 	// SCRAM is the server's message in the second and third.
 	SCRAM string `json:",omitempty"`
-	// Backend is the ID of the server's process, in the fourth.
-	Backend uint32 `json:",omitempty"`
+	// Backend and CancelKey, in the fourth, are the ID of the server's process and what cancels its statements.
+	Backend   uint32 `json:",omitempty"`
+	CancelKey []byte `json:",omitempty"`
 	// Failure may take the place of any of those, and says why there is no session.
 	Failure string `json:",omitempty"`
 
@@ -36,6 +39,8 @@ type PostgresStep struct {
 	Statements []Statement `json:",omitempty"`
 	// State is the SQLSTATE of an error from the server.
 	State string `json:",omitempty"`
+	// Finished ends a session in which the server has answered everything. It gets no answer.
+	Finished bool `json:",omitempty"`
 }
 
 // A PostgresAnswer has the client's message of SCRAM, for the first two steps.

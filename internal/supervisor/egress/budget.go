@@ -20,7 +20,7 @@ import (
 type budgets struct {
 	byCredential map[string]*credentialBudget
 	accounts     []*account
-	// calls has a unit taken for each request that is yet to be settled and recorded.
+	// calls has a unit taken for each request that is yet to be settled and recorded, and for each database session.
 	calls *semaphore.Weighted
 }
 

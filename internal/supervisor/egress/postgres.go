@@ -2,6 +2,7 @@ package egress
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"strings"
@@ -14,8 +15,18 @@ import (
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
-// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
-const userCheckInterval = time.Second
+const (
+	// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
+	userCheckInterval = time.Second
+	// cancelPause precedes each request to cancel, so that the session's connection is closed by then.
+	cancelPause = 200 * time.Millisecond
+	// cancelTimeout bounds all of a session's requests to cancel.
+	cancelTimeout = 5 * time.Second
+	// maxCancelKey is the size of a key in version 3.0 of the protocol. It bounds what a gateway can have the supervisor send.
+	maxCancelKey = 4
+)
+
+var errFinished = errors.New("the session has ended with no statement running")
 
 // A postgresSession is the supervisor's side of [gateway.OpPostgres].
 type postgresSession struct {
@@ -42,19 +53,30 @@ func (h *gatewayHandler) servePostgres(ctx context.Context, login gateway.Postgr
 		return s.fail(ctx, err)
 	}
 
-	s.event.Backend, err = s.logIn(gateway.PostgresGrant{User: user, Roots: roots}, password)
+	backend, err := s.logIn(gateway.PostgresGrant{User: user, Roots: roots}, password)
 	if err != nil {
 		s.event.Reason = err.Error()
 		h.sanitizeAndLog(s.event)
 		return err
 	}
-	s.event.Result = record.OK
+	s.event.Backend, s.event.Result = backend.Backend, record.OK
 	h.sanitizeAndLog(s.event)
 
+	if !h.Budgets.calls.TryAcquire(1) { // so that the supervisor stays until it has cancelled
+		return wire.Ended.Errorf("the sandbox has ended")
+	}
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	go func() { end(s.recordSteps()) }()
-	return s.watchUser(ctx, user)
+	err = s.watchUser(ctx, user)
+	finished := errors.Is(context.Cause(ctx), errFinished)
+	go func() { // while the gateway is told of the end
+		defer h.Budgets.calls.Release(1)
+		if !finished {
+			s.cancelStatements(context.WithoutCancel(ctx), login.Target, backend)
+		}
+	}()
+	return err
 }
 
 // exchange sends the gateway a message, and returns its next step.
@@ -68,30 +90,29 @@ func (s postgresSession) exchange(message any) (step gateway.PostgresStep, err e
 	return step, nil
 }
 
-// logIn takes the gateway through SCRAM, and returns the ID of the server's process.
-func (s postgresSession) logIn(grant gateway.PostgresGrant, password string) (backend uint32, err error) {
+// logIn takes the gateway through SCRAM, and returns the last step, which names the server's process.
+func (s postgresSession) logIn(grant gateway.PostgresGrant, password string) (gateway.PostgresStep, error) {
 	step, err := s.exchange(grant)
 	if err != nil {
-		return 0, err
+		return step, err
 	}
-	client := newSCRAMClient(password, step.Binding)
-	step, err = s.exchange(gateway.PostgresAnswer{SCRAM: client.header() + client.hello()})
+	client := newSCRAMClient(password, step.Binding, step.Bound)
+	step, err = s.exchange(gateway.PostgresAnswer{SCRAM: client.header + client.hello()})
 	if err != nil {
-		return 0, err
+		return step, err
 	}
 	proof, err := client.prove(step.SCRAM)
 	if err != nil {
-		return 0, err
+		return step, err
 	}
 	step, err = s.exchange(gateway.PostgresAnswer{SCRAM: proof})
 	if err != nil {
-		return 0, err
+		return step, err
 	}
 	if err := client.verify(step.SCRAM); err != nil {
-		return 0, err
+		return step, err
 	}
-	step, err = s.exchange(gateway.PostgresAnswer{})
-	return step.Backend, err
+	return s.exchange(gateway.PostgresAnswer{})
 }
 
 // recordSteps records the statements and errors of the session, until the gateway ends it.
@@ -100,6 +121,9 @@ func (s postgresSession) recordSteps() error {
 		step, err := s.exchange(gateway.PostgresAnswer{})
 		if err != nil {
 			return err
+		}
+		if step.Finished {
+			return errFinished
 		}
 		event := s.event
 		event.Type, event.Result = record.TypeStatement, printable(step.State, len("42601"))
@@ -138,5 +162,34 @@ func (s postgresSession) watchUser(ctx context.Context, user string) error {
 		event.Type, event.Result, event.Reason = record.TypeCredential, "", "ended a session: "+err.Error()
 		s.sanitizeAndLog(event)
 		return fmt.Errorf("the session has ended: %w", err)
+	}
+}
+
+// cancelStatements stops what an ended session has left running. The workload can keep the server
+// from noticing that its client has gone, and the gateway may be dead, frozen or cut off by now.
+//
+// It asks twice. A statement that was queued may start after the first, but the server then
+// fails to report the second, and ends the session.
+func (s postgresSession) cancelStatements(ctx context.Context, target gateway.Target, backend gateway.PostgresStep) {
+	if len(backend.CancelKey) > maxCancelKey {
+		return
+	}
+	ctx, stop := context.WithTimeout(ctx, cancelTimeout)
+	defer stop()
+	const cancelRequestCode = 80877102
+	var request []byte
+	for _, field := range []uint32{uint32(12 + len(backend.CancelKey)), cancelRequestCode, backend.Backend} {
+		request = binary.BigEndian.AppendUint32(request, field)
+	}
+	request = append(request, backend.CancelKey...)
+
+	for range 2 {
+		time.Sleep(cancelPause)
+		if err := s.sendTo(ctx, target, request); err != nil {
+			event := s.event
+			event.Type, event.Result, event.Reason = record.TypeCredential, "", "could not cancel what an ended session may have left running: "+err.Error()
+			s.sanitizeAndLog(event)
+			return
+		}
 	}
 }

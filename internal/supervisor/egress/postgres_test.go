@@ -218,10 +218,43 @@ func TestADatabaseSessionEnds(t *testing.T) {
 	})
 }
 
+func TestEachRunOfTheUnnamedStatementIsRecorded(t *testing.T) {
+	synced := make(chan struct{})
+	u, _ := serveDatabase(t, func(p databasePeer) {
+		p.admit()
+		for range 5 {
+			must(p.Receive())
+		}
+		close(synced)
+	})
+	s := startForDatabase(t, u.as("a.test"))
+	client := databasePeer{Conn: s.dial(u.as("a.test"))}
+	must(io.WriteString(client.Conn, startupFor()))
+	client.say(&pgproto3.Parse{Query: "call pay()"}, &pgproto3.Bind{}, &pgproto3.Parse{Name: "other", Query: "select"}, &pgproto3.Bind{}, &pgproto3.Sync{})
+	<-synced
+	var statements []string
+	for _, e := range s.recorded(func(e record.Event) bool { return e.Type == record.TypeStatement }) {
+		statements = append(statements, e.Statement)
+	}
+	equal(t, "the record", strings.Join(statements, "; "), `call pay(); PREPARE "other" AS select; EXECUTE ""`)
+}
+
+func TestSCRAMSaysWhetherItCouldHaveBeenBound(t *testing.T) {
+	hash := []byte("hash")
+	for want, client := range map[string]*scramClient{
+		"n,,":                          newSCRAMClient("a", nil, false),
+		"y,,":                          newSCRAMClient("a", hash, false),
+		"p=tls-server-end-point,,hash": newSCRAMClient("a", hash, true),
+	} {
+		answer, _, _ := strings.Cut(must(client.prove("r="+client.nonce+"b,s=c2FsdA==,i=4096")), ",")
+		equal(t, "the binding", answer, "c="+base64.StdEncoding.EncodeToString([]byte(want)))
+	}
+}
+
 func FuzzSCRAM(f *testing.F) {
 	f.Add("r=ab,s=c2FsdA==,i=4096", "v=a")
 	f.Fuzz(func(t *testing.T, challenge, outcome string) {
-		client := newSCRAMClient(databasePassword, nil)
+		client := newSCRAMClient(databasePassword, nil, false)
 		client.nonce = "a"
 		if _, err := client.prove(challenge); err == nil && client.verify(outcome) == nil {
 			t.Error("a server without the password was believed")

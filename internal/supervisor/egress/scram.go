@@ -29,21 +29,25 @@ const (
 // A scramClient is the client's side of one exchange of SCRAM-SHA-256 (RFC 5802 and RFC 7677).
 type scramClient struct {
 	password, nonce string
-	// binding is the hash of the server's certificate, or nil if the proof is not bound to it.
+	// header says whether the proof is bound to the server's certificate, and binding is then that one's hash.
+	header  string
 	binding []byte
 	// serverProof is what the server must answer to the client's.
 	serverProof string
 }
 
-func newSCRAMClient(password string, binding []byte) *scramClient {
-	return &scramClient{password: preparePassword(password), nonce: rand.Text(), binding: binding}
-}
-
-func (c *scramClient) header() string {
-	if c.binding == nil {
-		return "n,,"
+// newSCRAMClient takes the hash of the server's certificate, or nil, and whether the server has offered to bind to it.
+func newSCRAMClient(password string, binding []byte, offered bool) *scramClient {
+	c := &scramClient{password: preparePassword(password), nonce: rand.Text()}
+	switch {
+	case binding == nil:
+		c.header = "n,,"
+	case offered:
+		c.header, c.binding = "p=tls-server-end-point,,", binding
+	default: // by which a server that did offer it learns that somebody in between removed the offer
+		c.header = "y,,"
 	}
-	return "p=tls-server-end-point,,"
+	return c
 }
 
 // hello is the first message, after its header. It has no user, since PostgreSQL knows that already.
@@ -68,7 +72,7 @@ func (c *scramClient) prove(challenge string) (string, error) {
 	}
 
 	encode := base64.StdEncoding.EncodeToString
-	answer := "c=" + encode(append([]byte(c.header()), c.binding...)) + "," + attributes[0]
+	answer := "c=" + encode(append([]byte(c.header), c.binding...)) + "," + attributes[0]
 	transcript := c.hello() + "," + challenge + "," + answer
 	c.serverProof = "v=" + encode(hmacSHA256(hmacSHA256(salted, "Server Key"), transcript))
 	proof := hmacSHA256(salted, "Client Key")
