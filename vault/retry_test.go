@@ -86,6 +86,21 @@ func testStartOutlastsFaults(t *testing.T, s *server) {
 	}
 }
 
+// A new token would end the leases of the old one, and with them a database's sessions.
+func testAFailedRenewalKeepsTheToken(t *testing.T, s *server) {
+	s.role(t, "renewed", map[string]any{"token_ttl": "10s"})
+	address, renewals := s.proxy(t, "/renew-self", 3, answer(http.StatusBadGateway, "<html>"))
+	config := s.taskAt(t, address)
+	var events atomic.Int32
+	b, err := Open(t.Context(), config, "renewed", []plan.Credential{kv(key)}, func(TokenEvent) { events.Add(1) }, nil)
+	must(t, err)
+	eventually(t, "a renewal after the failure", func() bool { return renewals.Load() > 3 })
+	if n := events.Load(); n != 1 {
+		t.Errorf("%d tokens were made or revoked, want only the first", n)
+	}
+	must(t, b.Close(t.Context()))
+}
+
 func testStartOutlastsSeal(t *testing.T, s *server) {
 	must(t, s.root.Sys().Seal())
 	b, err := Open(t.Context(), s.task(t, "agents"), "agents", []plan.Credential{kv(key)}, ignore, func(err error) {

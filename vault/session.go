@@ -180,7 +180,7 @@ func (s *session) keepAlive(ctx context.Context, wait time.Duration) {
 		}
 		wait = s.granted / 2
 		if err != nil {
-			wait = min(s.ttl/2, retryPause)
+			wait = min(s.ttl/8, retryPause)
 		}
 		s.lock.Release(1)
 	}

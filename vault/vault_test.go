@@ -35,6 +35,7 @@ func TestWithVault(t *testing.T) {
 		"borrows the caller's token":         testCallersToken,
 		"starts despite faults":              testStartOutlastsFaults,
 		"starts despite a seal":              testStartOutlastsSeal,
+		"keeps its token through a fault":    testAFailedRenewalKeepsTheToken,
 		"gives up waiting":                   testWaitEnds,
 		"leaves no retried lease":            testRetriedLeases,
 		"shares a refresh token":             testSharedRefreshToken,
