@@ -45,6 +45,8 @@ type session struct {
 
 	// These are kept by relay: the batches of messages that the server was sent, and those that it has answered.
 	batches, answered int
+	// unbound says that the unnamed statement has just been parsed, and no Bind has followed.
+	unbound bool
 }
 
 // open asks the supervisor for the session, and ends that when the supervisor does.

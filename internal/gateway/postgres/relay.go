@@ -121,10 +121,7 @@ func (s *session) passError(ctx context.Context, h header, client *bufio.Writer,
 // upload passes the client's messages on, each after what it asks for has been recorded.
 func (s *session) upload(ctx context.Context) error {
 	server, client := buffer(serverWriter{s.server}, s.client)
-	var (
-		unbound bool // the unnamed statement has been parsed, and no Bind has followed
-		inBatch bool // of the extended protocol, which a Sync ends
-	)
+	inBatch := false // of the extended protocol, which a Sync ends
 	for {
 		h, err := readHeader(client, clientTypes)
 		if err != nil {
@@ -132,12 +129,9 @@ func (s *session) upload(ctx context.Context) error {
 		}
 		switch h.kind {
 		case 'Q', 'P':
-			start, _ := client.Peek(int(min(h.size, 1))) // the next read meets any error again
-			unbound = h.kind == 'P' && string(start) == "\x00"
 			err = s.passQuery(ctx, h, server, client)
 		case 'B', 'F':
-			err = s.passCall(ctx, h, unbound, server, client)
-			unbound = false
+			err = s.passCall(ctx, h, server, client)
 		default:
 			err = h.copyTo(server, client)
 		}
@@ -179,6 +173,8 @@ func (s *session) passQuery(ctx context.Context, h header, server *bufio.Writer,
 	if !ended || h.kind == 'Q' && len(rest) > 0 {
 		return fmt.Errorf("%w: its query does not end where it should", errMalformed)
 	}
+
+	s.unbound = h.kind == 'P' && len(name) == 0
 
 	q, r := read(sql)
 	if r == nil && s.Credential.GuardsRole() && q.mayAlterRole() {
@@ -228,7 +224,7 @@ func (s *session) recordQuery(ctx context.Context, name []byte, q query) error {
 
 // passCall passes on a Bind or a FunctionCall, whose values may be of any size. The first Bind of
 // the unnamed statement is not recorded, since the Parse that it follows stands for it.
-func (s *session) passCall(ctx context.Context, h header, followsParse bool, server *bufio.Writer, client *bufio.Reader) error {
+func (s *session) passCall(ctx context.Context, h header, server *bufio.Writer, client *bufio.Reader) error {
 	start, err := h.peekBody(client)
 	if err != nil {
 		return err
@@ -239,9 +235,10 @@ func (s *session) passCall(ctx context.Context, h header, followsParse bool, ser
 		text = fmt.Sprintf("CALL FUNCTION WITH OID %d", binary.BigEndian.Uint32(start))
 	case h.kind == 'F' || len(names) < 3:
 		return fmt.Errorf("%w: it does not say within %d bytes what to run", errMalformed, peekSize)
-	case len(names[1]) > 0 || !followsParse:
+	case len(names[1]) > 0 || !s.unbound:
 		text = fmt.Sprintf("EXECUTE %.63q", names[1])
 	}
+	s.unbound = false
 	if text != "" {
 		if _, err := s.step(ctx, proto.PostgresStep{Statements: []proto.Statement{{Text: text}}}); err != nil {
 			return err

@@ -122,6 +122,9 @@ type prefixedConn struct {
 	prefix string // what is yet to come of it
 }
 
+// Close only stops reads and writes. The caller of [Broker.Serve] closes the connection, once any denial is recorded.
+func (c *prefixedConn) Close() error { return c.SetDeadline(time.Now()) }
+
 func (c *prefixedConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	checked := min(n, len(c.prefix))
