@@ -2,11 +2,11 @@ package policy
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -18,7 +18,7 @@ var (
 	// These are the forms of git log and of date -R.
 	toolLayouts = []string{"Mon Jan 2 15:04:05 2006 -0700", "Mon 2 Jan 2006 15:04:05 -0700"}
 
-	yearLast = regexp.MustCompile(`^\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b`)
+	yearLast = lazy.Regexp(`^\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b`)
 )
 
 // parseAsOf reads a time with its zone, or a date, which stands for its start in UTC.

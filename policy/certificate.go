@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -27,8 +28,8 @@ type certificateBlock struct {
 
 var (
 	// trustDomain and nameSegment have the characters that the SPIFFE ID standard permits.
-	trustDomain = syntax.Lazy(`^[a-z0-9._-]{1,255}$`)
-	nameSegment = syntax.Lazy(`^[\w.-]*[\w-][\w.-]*$`)
+	trustDomain = lazy.Regexp(`^[a-z0-9._-]{1,255}$`)
+	nameSegment = lazy.Regexp(`^[\w.-]*[\w-][\w.-]*$`)
 )
 
 func (b certificateBlock) parse(at location, credential string) *plan.Certificate {

@@ -1,10 +1,10 @@
 package policy
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
@@ -13,10 +13,10 @@ import (
 
 // childSuffix is what Nomad adds to a job's ID to name a dispatched or periodic
 // run of it. Nomad tells a driver nothing else of the parent.
-var childSuffix = regexp.MustCompile(`(?s)/(dispatch|periodic)-.*`)
+var childSuffix = lazy.Regexp(`(?s)/(dispatch|periodic)-.*`)
 
 // ParentJob returns the ID of the job that one was dispatched or launched from, or else its own.
-func ParentJob(id string) string { return childSuffix.ReplaceAllString(id, "") }
+func ParentJob(id string) string { return childSuffix().ReplaceAllString(id, "") }
 
 // isBuiltIn reports whether profileFor made the profile, because the operator wrote none.
 func (p *profile) isBuiltIn() bool { return p.Name == "" }
@@ -104,7 +104,7 @@ func parseJobs(at location, entries []string) (patterns []string) {
 		case pattern == "" || strings.Contains(pattern, " ") || message.Printable(pattern) != pattern:
 			at.reportf("%s is not a job's ID: write one with no spaces, and * as a wildcard", message.Quote(entry))
 		case childSuffix.MatchString(pattern):
-			at.reportf("a dispatched or periodic job goes by its parent's ID: write %s", message.Quote(childSuffix.ReplaceAllString(pattern, "")))
+			at.reportf("a dispatched or periodic job goes by its parent's ID: write %s", message.Quote(childSuffix().ReplaceAllString(pattern, "")))
 		}
 		patterns = append(patterns, pattern)
 	}

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -20,8 +20,8 @@ type fallbackBlock struct {
 
 var (
 	// modelName is short enough for the gateway to keep whole, and needs no escapes in JSON.
-	modelName = syntax.Lazy(`^[\w.:/@+~\[\]-]{1,127}$`)
-	basePath  = syntax.Lazy(`^(?:/[\w-][\w.-]*)*/$`)
+	modelName = lazy.Regexp(`^[\w.:/@+~\[\]-]{1,127}$`)
+	basePath  = lazy.Regexp(`^(?:/[\w-][\w.-]*)*/$`)
 )
 
 // linkFallbacks completes the credentials that have a fallback, once all the files' credentials are known.

@@ -10,9 +10,9 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -25,7 +25,7 @@ const (
 var (
 	localSchemes = []string{"oci:", "docker-archive:", "dir:"}
 	// The grammar of the OCI distribution specification, after the registry.
-	referenceSyntax = syntax.Lazy(`^(` + plan.RepositorySegment + `(?:/` + plan.RepositorySegment + `)*)` +
+	referenceSyntax = lazy.Regexp(`^(` + plan.RepositorySegment + `(?:/` + plan.RepositorySegment + `)*)` +
 		`(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?$`)
 )
 

@@ -7,15 +7,15 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // sshCertificateTTL is how long a certificate lasts, unless the vault block's data says otherwise.
 const sshCertificateTTL = "5m"
 
-var sshUser = syntax.Lazy(`^\w[\w.@-]{0,127}$`)
+var sshUser = lazy.Regexp(`^\w[\w.@-]{0,127}$`)
 
 // parseSSH completes a credential for SSH, whose hosts, forge and source are known.
 func (b credentialBlock) parseSSH(at location, c *plan.Credential) {

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -43,7 +43,7 @@ type templateBlock struct {
 const MaxWarm = 1000
 
 var (
-	templateSyntax = syntax.Lazy(`^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$`)
+	templateSyntax = lazy.Regexp(`^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$`)
 	warmLimit      = limit[int]{"warm", 0, 0, MaxWarm}
 )
 

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 	"github.com/paddock-sandbox/paddock/policy/internal/pathrule"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -114,7 +114,7 @@ func checkWorkspace(at location, s plan.Workspace) plan.Workspace {
 }
 
 // sshRemote matches git's ways to name a repository over SSH.
-var sshRemote = syntax.Lazy(`^(?:(?:git\+)?ssh://|[\w.-]+@[\w.-]+:)`)
+var sshRemote = lazy.Regexp(`^(?:(?:git\+)?ssh://|[\w.-]+@[\w.-]+:)`)
 
 // fetchRule returns the requests that fetching the repository takes. The URL is never
 // quoted, since it may hold a password.

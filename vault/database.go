@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -23,11 +23,11 @@ type DatabaseRole struct {
 }
 
 // databaseRoleSyntax admits only names that need no escaping in SQL, and at which Vault splits no statement.
-var databaseRoleSyntax = regexp.MustCompile(`^([\w./-]+/creds/[\w.-]+)=([\w.-]+):([\w.-]{1,63})$`)
+var databaseRoleSyntax = lazy.Regexp(`^([\w./-]+/creds/[\w.-]+)=([\w.-]+):([\w.-]{1,63})$`)
 
 // ParseDatabaseRole reads PATH=CONNECTION:GROUP.
 func ParseDatabaseRole(text string) (DatabaseRole, error) {
-	parts := databaseRoleSyntax.FindStringSubmatch(strings.TrimSpace(text))
+	parts := databaseRoleSyntax().FindStringSubmatch(strings.TrimSpace(text))
 	if parts == nil {
 		return DatabaseRole{}, fmt.Errorf("%.200q is not PATH=CONNECTION:GROUP, such as database/creds/agents=orders:readers, with names of letters, digits, -, _ and dots", text)
 	}

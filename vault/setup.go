@@ -9,7 +9,6 @@ import (
 	"maps"
 	"net/http"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +16,7 @@ import (
 	"github.com/cenkalti/backoff/v4"
 	"github.com/hashicorp/vault/api"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -24,7 +24,7 @@ import (
 const accessorMark = "@MOUNT_ACCESSOR@"
 
 // staticRolePath matches where the database and LDAP engines have the password of a static role.
-var staticRolePath = regexp.MustCompile(`/static-creds?/[^/]+$`)
+var staticRolePath = lazy.Regexp(`/static-creds?/[^/]+$`)
 
 // A Cluster is what Vault must be told about Nomad.
 type Cluster struct {

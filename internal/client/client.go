@@ -10,7 +10,6 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -116,7 +116,7 @@ func (c *Client) SnapshotStore() SnapshotStore {
 // Sandbox returns a handle on a sandbox, without checking that it exists.
 func (c *Client) Sandbox(info Info) *Sandbox { return &Sandbox{info, c} }
 
-var nameSyntax = regexp.MustCompile(`^[a-zA-Z0-9][\w.-]{0,62}$`)
+var nameSyntax = lazy.Regexp(`^[a-zA-Z0-9][\w.-]{0,62}$`)
 
 // NameLength is that of the names that NewName returns.
 const NameLength = 20

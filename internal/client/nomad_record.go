@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"net/http"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,10 +17,11 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/records"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 var (
-	recordRefSyntax = regexp.MustCompile(`^([0-9a-fA-F]{2}[0-9a-fA-F-]{0,34})(?:/([^/]+)(?:/([1-9][0-9]{0,8}))?)?/?$`)
+	recordRefSyntax = lazy.Regexp(`^([0-9a-fA-F]{2}[0-9a-fA-F-]{0,34})(?:/([^/]+)(?:/([1-9][0-9]{0,8}))?)?/?$`)
 
 	errNoAllocation = errors.New("shows you no allocation")
 	errCollected    = errors.New("its node has collected it, or it never had a sandbox")
@@ -30,7 +30,7 @@ var (
 
 // parseRecordRef reads ALLOC[/TASK[/ATTEMPT]], where ALLOC is an allocation's ID or the start of one.
 func parseRecordRef(text string) (records.Query, bool) {
-	m := recordRefSyntax.FindStringSubmatch(text)
+	m := recordRefSyntax().FindStringSubmatch(text)
 	if m == nil {
 		return records.Query{}, false
 	}

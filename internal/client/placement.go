@@ -4,11 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // A Placement says which of a cluster's nodes may run the sandboxes that a client starts.
@@ -35,9 +36,9 @@ func (p Placement) admits(nodePool string) bool {
 
 var (
 	// An operator is a run of symbols, or a word with space around it.
-	constraintSyntax = regexp.MustCompile(`^(?:\$\{([^{}]+)\}|([^\s${}=!<>~]+))(?:\s*([=!<>~]+)\s*|\s+(\w+)(?:\s+|$))(.*)$`)
-	attributeSyntax  = regexp.MustCompile(`^((attr|meta)\..+|node\.(class|datacenter|pool|unique\.id|unique\.name))$`)
-	quotedValue      = regexp.MustCompile(`^(".*"|'.*')$`)
+	constraintSyntax = lazy.Regexp(`^(?:\$\{([^{}]+)\}|([^\s${}=!<>~]+))(?:\s*([=!<>~]+)\s*|\s+(\w+)(?:\s+|$))(.*)$`)
+	attributeSyntax  = lazy.Regexp(`^((attr|meta)\..+|node\.(class|datacenter|pool|unique\.id|unique\.name))$`)
+	quotedValue      = lazy.Regexp(`^(".*"|'.*')$`)
 
 	unaryOperators  = []string{nomad.ConstraintAttributeIsSet, nomad.ConstraintAttributeIsNotSet}
 	binaryOperators = []string{
@@ -49,7 +50,7 @@ var (
 // ParseConstraint reads a constraint as Nomad prints one, such as "${meta.rack} = r1".
 // The ${} around the attribute may be left out.
 func ParseConstraint(text string) (*nomad.Constraint, error) {
-	parts := constraintSyntax.FindStringSubmatch(strings.TrimSpace(text))
+	parts := constraintSyntax().FindStringSubmatch(strings.TrimSpace(text))
 	if parts == nil {
 		return nil, errors.New("write ATTRIBUTE OPERATOR VALUE in single quotes, such as '${meta.rack} = r1'")
 	}

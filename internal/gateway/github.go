@@ -6,11 +6,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"regexp"
 	"strings"
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // GitHub's API sends clients to addresses that have a numeric ID in place of a name.
@@ -24,9 +25,9 @@ const (
 )
 
 var (
-	pageByID       = regexp.MustCompile(`<(https://[^/>]+)(?:/api/v3)?/(?:repositories|organizations|user|teams)/\d+(?:/[^?>]*)?((?:\?[^>]*)?>\s*;\s*rel="(?:next|prev|first|last)")`)
-	repositoryByID = regexp.MustCompile(`^(https://[^/]+)((?:/api/v3)?/repositories/\d+)([/?].*)?$`)
-	repositoryName = regexp.MustCompile(`^[\w-]+/[\w.-]+$`)
+	pageByID       = lazy.Regexp(`<(https://[^/>]+)(?:/api/v3)?/(?:repositories|organizations|user|teams)/\d+(?:/[^?>]*)?((?:\?[^>]*)?>\s*;\s*rel="(?:next|prev|first|last)")`)
+	repositoryByID = lazy.Regexp(`^(https://[^/]+)((?:/api/v3)?/repositories/\d+)([/?].*)?$`)
+	repositoryName = lazy.Regexp(`^[\w-]+/[\w.-]+$`)
 )
 
 // restoreGitHubNames rewrites the Link and Location headers of a reply from GitHub's API, which is under prefix.
@@ -35,8 +36,8 @@ func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTr
 	path := res.Request.URL.EscapedPath()
 	for i, value := range res.Header["Link"] {
 		// Another page of a list differs from this one only in its query.
-		res.Header["Link"][i] = pageByID.ReplaceAllStringFunc(value, func(link string) string {
-			page := pageByID.FindStringSubmatch(link)
+		res.Header["Link"][i] = pageByID().ReplaceAllStringFunc(value, func(link string) string {
+			page := pageByID().FindStringSubmatch(link)
 			if page[1] != origin {
 				return link
 			}
@@ -46,7 +47,7 @@ func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTr
 
 	// A redirect may lead to another repository, as for an issue that was transferred.
 	// So the name is not taken from the request.
-	target := repositoryByID.FindStringSubmatch(res.Header.Get("Location"))
+	target := repositoryByID().FindStringSubmatch(res.Header.Get("Location"))
 	if target == nil || target[1] != origin || res.StatusCode/100 != 3 {
 		return
 	}

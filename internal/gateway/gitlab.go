@@ -8,11 +8,10 @@ import (
 	"mime"
 	"net/http"
 	"net/url"
-	"regexp"
 	"strings"
-	"sync"
 	"unicode"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -23,7 +22,7 @@ import (
 const maxGitLabText = 2 << 20
 
 // quickAction matches any, since GitLab adds new ones. It does not match a path such as /usr/bin.
-var quickAction = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`(?m)^[\s\pZ]*(/[\pL_]+)(?:[\s\pZ]|$)`) })
+var quickAction = lazy.Regexp(`(?m)^[\s\pZ]*(/[\pL_]+)(?:[\s\pZ]|$)`)
 
 // refuseQuickActions returns a denial unless a request is known to hold none.
 func (x *exchange) refuseQuickActions(r *http.Request, c plan.Credential) error {

@@ -7,9 +7,10 @@ import (
 	"maps"
 	"math"
 	"net/http"
-	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // rangeMargin is how much more is fetched on each side of a range. A secret that the range cuts
@@ -19,7 +20,7 @@ const rangeMargin = 16 << 10
 // A byteRange is the part of a body that a request asks for. A negative first counts from the end.
 type byteRange struct{ first, last int64 }
 
-var oneRange = regexp.MustCompile(`^bytes=(?:(\d{1,18})-(\d{0,18})|(-[1-9]\d{0,17}))$`)
+var oneRange = lazy.Regexp(`^bytes=(?:(\d{1,18})-(\d{0,18})|(-[1-9]\d{0,17}))$`)
 
 // widenRange adds the margins to the range of bytes that a GET asks for, and returns that range
 // as it was. Several ranges become a request for the whole body, which any server may send for them.
@@ -33,7 +34,7 @@ func widenRange(r *http.Request) *byteRange {
 		return nil
 	}
 	r.Header.Del("Range")
-	match := oneRange.FindStringSubmatch(header)
+	match := oneRange().FindStringSubmatch(header)
 	if match == nil {
 		return nil
 	}

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 const (
@@ -25,7 +25,7 @@ const (
 // RepositorySegment is the syntax of each part of an image's name, in the OCI distribution specification.
 const RepositorySegment = `[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*`
 
-var builtSyntax = syntax.Lazy(`^(` + RepositorySegment + `(?:/` + RepositorySegment + `)*)(?::(\w[\w.-]*))?$`)
+var builtSyntax = lazy.Regexp(`^(` + RepositorySegment + `(?:/` + RepositorySegment + `)*)(?::(\w[\w.-]*))?$`)
 
 // These stand for the slashes and the colon of a reference in a snapshot's name. No repository has either.
 const slashMark, tagMark = "..", "..."

@@ -5,11 +5,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // harmlessName matches the variables whose meaning is known, and is not that of a secret.
-var harmlessName = syntax.Lazy(`^(?:` + strings.Join([]string{
+var harmlessName = lazy.Regexp(`^(?:` + strings.Join([]string{
 	`PATH|HOME|USER|LOGNAME|SHELL|PWD|TMPDIR|HOSTNAME|TZ|TERM|LANG|LANGUAGE|LC_(?:ALL|COLLATE|CTYPE|MESSAGES|NUMERIC|TIME)`,
 	`DEBIAN_FRONTEND|LD_LIBRARY_PATH|PYTHONPATH|PYTHONHASHSEED|VIRTUAL_ENV|NODE_ENV|NODE_PATH|GOPATH|JAVA_HOME|CARGO_HOME|PGSSLROOTCERT`,
 	`PADDOCK_(?:TASK|TRIAL|SEED|SCORE)`,

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // A Fallback names the credential that takes a request to a model when the first is out of credit or down.
@@ -114,7 +114,7 @@ func (c Credential) InferencePath() string {
 	return "/v1/"
 }
 
-var bedrockHost = syntax.Lazy(`(?:^|\.)bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.`)
+var bedrockHost = lazy.Regexp(`(?:^|\.)bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.`)
 
 // BedrockRegion returns the region of one of Bedrock's hosts, or "" for any other.
 func BedrockRegion(host Host) string {

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 // A ForgeKind says which API a git host has, if Paddock knows it.
@@ -114,7 +114,7 @@ func (f *Forge) httpRepos() []string {
 	return f.Repos
 }
 
-var repositoryPath = syntax.Lazy(`^(?:~[\w.-]*/)?(?:\.*\w[\w.+-]*/)*\.*\w[\w.+-]*$`)
+var repositoryPath = lazy.Regexp(`^(?:~[\w.-]*/)?(?:\.*\w[\w.+-]*/)*\.*\w[\w.+-]*$`)
 
 // IsRepository reports whether path is a repository's, in a form that no server or shell takes for another.
 func IsRepository(path string) bool { return len(path) <= 1024 && repositoryPath.MatchString(path) }
@@ -127,7 +127,7 @@ func matchesRepository(patterns []string, repo string) bool {
 }
 
 // gitRequest matches a method and a path of git's smart protocol, or of LFS. The one group that matches is the repository.
-var gitRequest = syntax.Lazy(`^(?:GET /(.+?)(?:\.git)?/info/refs|POST /(.+?)(?:\.git)?/git-(?:upload|receive)-pack|` +
+var gitRequest = lazy.Regexp(`^(?:GET /(.+?)(?:\.git)?/info/refs|POST /(.+?)(?:\.git)?/git-(?:upload|receive)-pack|` +
 	`(?:GET|POST|PUT) /(.+?)\.git/(?:info/lfs|gitlab-lfs)/(?:objects|locks|verify)(?:/\w+)*)$`)
 
 // permitsGit reports whether a request is one of git's own, to a permitted repository.

@@ -2,10 +2,9 @@ package plan
 
 import (
 	"cmp"
-	"regexp"
 	"slices"
 
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 const (
@@ -19,7 +18,7 @@ const (
 	EnterpriseGraphQL = "/api/graphql"
 )
 
-var gitHubPathByID = syntax.Lazy(`^(?:/api/v3)?/(?:repositories|organizations)/\d`)
+var gitHubPathByID = lazy.Regexp(`^(?:/api/v3)?/(?:repositories|organizations)/\d`)
 
 // GitHubAPIAt returns the path under which an endpoint serves GitHub's REST API, if it is known to.
 func (p Plan) GitHubAPIAt(to Endpoint) (prefix string, ok bool) {
@@ -88,8 +87,8 @@ func (f *Forge) permitsGitHub(host Host, method, path string) (bool, error) {
 const ordinaryCharacter = "\uFFFD"
 
 var (
-	escapedDelimiter = regexp.MustCompile(`%(?:23|3[fF])`)
-	escapedEscape    = regexp.MustCompile(`%25([0-9a-fA-F]{2})`)
+	escapedDelimiter = lazy.Regexp(`%(?:23|3[fF])`)
+	escapedEscape    = lazy.Regexp(`%25([0-9a-fA-F]{2})`)
 )
 
 // pathForms returns the paths that are judged in place of a request's. All must be permitted.
@@ -103,8 +102,8 @@ func pathForms(path string, forgeAPI bool) []string {
 		return []string{path}
 	}
 	var forms []string
-	for _, decoded := range []string{escapedEscape.ReplaceAllString(path, ordinaryCharacter+"${1}"), escapedEscape.ReplaceAllString(path, "%${1}")} {
-		forms = append(forms, escapedDelimiter.ReplaceAllString(decoded, ordinaryCharacter), escapedDelimiter.Split(decoded, 2)[0])
+	for _, decoded := range []string{escapedEscape().ReplaceAllString(path, ordinaryCharacter+"${1}"), escapedEscape().ReplaceAllString(path, "%${1}")} {
+		forms = append(forms, escapedDelimiter().ReplaceAllString(decoded, ordinaryCharacter), escapedDelimiter().Split(decoded, 2)[0])
 	}
 	return slices.Compact(forms)
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 const (
@@ -15,7 +15,7 @@ const (
 	GitLabProjects = gitLabAPI + "/projects/"
 )
 
-var gitLabPathByID = syntax.Lazy(`^/api/v4/projects/\d+(?:$|/|%2[fF])`)
+var gitLabPathByID = lazy.Regexp(`^/api/v4/projects/\d+(?:$|/|%2[fF])`)
 
 // gitLabNonBranchRequests are those of a project's API that move no branch, unless they hold a quick action.
 var gitLabNonBranchRequests = []Rule{

@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"regexp"
 	"strconv"
 	"strings"
 	"unicode/utf8"
 
 	"golang.org/x/net/idna"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
@@ -29,9 +29,9 @@ var (
 	// Real names have underscores and hyphens where a registrar would refuse
 	// them, so the characters are checked by labelSyntax instead.
 	idnaProfile = idna.New(idna.MapForLookup(), idna.BidiRule(), idna.StrictDomainName(false), idna.CheckHyphens(false))
-	labelSyntax = regexp.MustCompile(`^[a-z0-9_][a-z0-9_-]*$`)
+	labelSyntax = lazy.Regexp(`^[a-z0-9_][a-z0-9_-]*$`)
 	// C resolvers read 127.1, 0x7f000001 and 2130706433 as addresses.
-	numericLabel = regexp.MustCompile(`^([0-9]+|0x[0-9a-f]*)$`)
+	numericLabel = lazy.Regexp(`^([0-9]+|0x[0-9a-f]*)$`)
 )
 
 // ParseHost normalises a name or an IP address, given without a port.

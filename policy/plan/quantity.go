@@ -4,11 +4,11 @@ import (
 	"fmt"
 	"math"
 	"math/big"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
@@ -24,7 +24,7 @@ const (
 )
 
 var (
-	sizeSyntax = regexp.MustCompile(`^` + decimal + `\s*(b|bytes?|([kmgt])i?b?)?$`)
+	sizeSyntax = lazy.Regexp(`^` + decimal + `\s*(b|bytes?|([kmgt])i?b?)?$`)
 	sizeUnits  = map[string]Size{"": 1, "k": KiB, "m": MiB, "g": GiB, "t": TiB}
 )
 
@@ -34,7 +34,7 @@ const decimal = `(\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})`
 // ParseSize reads a size such as 2G, 2GB, 2GiB or "1.5 gib". As in Docker,
 // every unit is a power of 1024. A number other than 0 needs its unit.
 func ParseSize(s string) (Size, error) {
-	m := sizeSyntax.FindStringSubmatch(foldQuantity(s))
+	m := sizeSyntax().FindStringSubmatch(foldQuantity(s))
 	if m == nil {
 		return 0, fmt.Errorf("%s is not a size: write a number and a unit, such as 512MiB or 1.5GiB", message.Quote(s))
 	}
@@ -82,7 +82,7 @@ func scale(number string, unit int64) (int64, bool) {
 const Day = 24 * time.Hour
 
 var (
-	durationTerm  = regexp.MustCompile(`^` + decimal + ` ?([a-z]*) ?`)
+	durationTerm  = lazy.Regexp(`^` + decimal + ` ?([a-z]*) ?`)
 	durationUnits = map[string]time.Duration{
 		"ms": time.Millisecond,
 		"s":  time.Second, "sec": time.Second, "secs": time.Second, "second": time.Second, "seconds": time.Second,
@@ -101,7 +101,7 @@ func ParseDuration(s string) (time.Duration, error) {
 	}
 	var total time.Duration
 	for {
-		m := durationTerm.FindStringSubmatch(rest)
+		m := durationTerm().FindStringSubmatch(rest)
 		if m != nil && m[2] == "" && m[0] == rest {
 			return 0, fmt.Errorf("%s has a number with no unit: write %[2]ss, %[2]sm or %[2]sh", message.Quote(s), m[1])
 		}

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
@@ -28,7 +28,7 @@ type Rule struct {
 // MaxPathLength is the longest path that a rule can judge.
 const MaxPathLength = 8 << 10
 
-var percentEscape = regexp.MustCompile(`%[0-9a-fA-F]{2}`)
+var percentEscape = lazy.Regexp(`%[0-9a-fA-F]{2}`)
 
 func (r Rule) String() string {
 	text := cmp.Or(strings.Join(r.Methods, "|"), "any method") + " " + cmp.Or(strings.Join(r.Paths, " or "), "on any path")

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
-	"github.com/paddock-sandbox/paddock/policy/internal/syntax"
 )
 
 // MaxCommand is the length of the longest command that can be sent over SSH.
@@ -83,7 +83,7 @@ func (c Credential) SignsSSHKeys() bool {
 }
 
 // gitCommand matches what git runs on a server, and has the service and the repository as its groups.
-var gitCommand = syntax.Lazy(`^git-(upload-pack|upload-archive|receive-pack) '/?([^']+?)(?:\.git)?/?'$`)
+var gitCommand = lazy.Regexp(`^git-(upload-pack|upload-archive|receive-pack) '/?([^']+?)(?:\.git)?/?'$`)
 
 // ChecksPushIn reports whether a permitted command is a push that must pass [Credential.Push] and [Credential.PushOption].
 func (c Credential) ChecksPushIn(command string) bool {

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"regexp"
 	"strings"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // A key's secrets are its own. They have nothing to do with the operator's credentials, and go
@@ -23,7 +23,7 @@ const (
 	maxSecretValue = 8 << 10
 )
 
-var secretNameSyntax = regexp.MustCompile(`^[a-z0-9_-]{1,128}$`)
+var secretNameSyntax = lazy.Regexp(`^[a-z0-9_-]{1,128}$`)
 
 // A secretInfo is all that an answer says of a secret.
 type secretInfo struct {

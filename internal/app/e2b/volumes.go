@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -19,7 +19,7 @@ import (
 // volumeDir is where a sandbox that the server starts for a volume has it.
 const volumeDir = "/mnt/volume"
 
-var volumeNameSyntax = regexp.MustCompile(`^[a-zA-Z0-9][\w-]{0,57}$`)
+var volumeNameSyntax = lazy.Regexp(`^[a-zA-Z0-9][\w-]{0,57}$`)
 
 type volumeMount struct {
 	Name string `json:"name"`

@@ -3,21 +3,21 @@ package apply
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/files/history"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 const identity = `[^<>\n]* <[^<>\n]*> (?:0|[1-9]\d{0,11}) [+-]\d{4}\n`
 
 var (
-	commitStart = regexp.MustCompile(`^tree \w+\n((?:parent [0-9a-f]+\n)*)`)
+	commitStart = lazy.Regexp(`^tree \w+\n((?:parent [0-9a-f]+\n)*)`)
 	// commitPeople matches what follows, up to other headers such as a signature.
-	commitPeople = regexp.MustCompile(`^author ` + identity + `committer ` + identity + `(?:encoding [\w-]+\n)?`)
+	commitPeople = lazy.Regexp(`^author ` + identity + `committer ` + identity + `(?:encoding [\w-]+\n)?`)
 	// controls could command the terminal of whoever reads the log.
-	controls = regexp.MustCompile(`[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\x{80}-\x{9f}]`)
+	controls = lazy.Regexp(`[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\x{80}-\x{9f}]`)
 )
 
 // buildCommits makes the task's commits again, in the user's repository. One that needs no
@@ -34,8 +34,8 @@ func (b *builder) buildCommits() {
 }
 
 func (b *builder) buildCommit(c *commit) (string, error) {
-	text := controls.ReplaceAllString(c.text, "?")
-	start := commitStart.FindStringSubmatch(text)
+	text := controls().ReplaceAllString(c.text, "?")
+	start := commitStart().FindStringSubmatch(text)
 	if start == nil {
 		return "", fmt.Errorf("commit %.12s is malformed", c.id)
 	}
@@ -63,7 +63,7 @@ func (b *builder) buildCommit(c *commit) (string, error) {
 
 	links := strings.Join(append([]string{"tree " + treeID}, parents...), "\nparent ") + "\n"
 	rest := text[len(start[0]):]
-	people := commitPeople.FindString(rest)
+	people := commitPeople().FindString(rest)
 	headers, message, _ := strings.Cut(rest, "\n\n")
 	switch {
 	case people == "":
@@ -100,7 +100,7 @@ func (b *builder) buildRef(ref history.Note) (string, error) {
 	if err != nil || ref.Text == "" {
 		return id, err
 	}
-	_, rest, found := strings.Cut(controls.ReplaceAllString(ref.Text, "?"), "\ntag ")
+	_, rest, found := strings.Cut(controls().ReplaceAllString(ref.Text, "?"), "\ntag ")
 	if !found {
 		return "", errors.New("its tag is malformed")
 	}

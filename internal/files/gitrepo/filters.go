@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // EncryptedMark starts each blob that git-crypt has made.
@@ -21,7 +22,7 @@ type Pointer struct {
 	Size   int64  `json:"size"`
 }
 
-var pointerText = regexp.MustCompile(`^` + regexp.QuoteMeta(PointerMark) + `\noid sha256:([0-9a-f]{64})\nsize (\d{1,18})\n$`)
+var pointerText = lazy.Regexp(`^` + regexp.QuoteMeta(PointerMark) + `\noid sha256:([0-9a-f]{64})\nsize (\d{1,18})\n$`)
 
 // ReadPointer returns the pointer that a file is, if it is one.
 func ReadPointer(v patch.Version) (Pointer, bool) {
@@ -30,7 +31,7 @@ func ReadPointer(v patch.Version) (Pointer, bool) {
 		return Pointer{}, false
 	}
 	text, _ := io.ReadAll(v.Reader()) // a part of one does not match
-	match := pointerText.FindSubmatch(text)
+	match := pointerText().FindSubmatch(text)
 	if match == nil {
 		return Pointer{}, false
 	}

@@ -15,9 +15,10 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // A Repo is the repository of one work tree. It is not safe for concurrent use.
@@ -37,11 +38,11 @@ type Repo struct {
 }
 
 var (
-	sha256Setting       = regexp.MustCompile(`(?im)^\s*objectformat\s*=\s*sha256`)
-	reftableSetting     = regexp.MustCompile(`(?im)^\s*refstorage\s*=\s*reftable`)
-	ignoresModesSetting = regexp.MustCompile(`(?im)^\s*filemode\s*=\s*false`)
-	ignoresCaseSetting  = regexp.MustCompile(`(?im)^\s*ignorecase\s*=\s*true`)
-	workTreeSetting     = regexp.MustCompile(`(?im)^\s*worktree\s*=\s*"?([^"\n]+)`)
+	sha256Setting       = lazy.Regexp(`(?im)^\s*objectformat\s*=\s*sha256`)
+	reftableSetting     = lazy.Regexp(`(?im)^\s*refstorage\s*=\s*reftable`)
+	ignoresModesSetting = lazy.Regexp(`(?im)^\s*filemode\s*=\s*false`)
+	ignoresCaseSetting  = lazy.Regexp(`(?im)^\s*ignorecase\s*=\s*true`)
+	workTreeSetting     = lazy.Regexp(`(?im)^\s*worktree\s*=\s*"?([^"\n]+)`)
 )
 
 // Open opens the repository whose work tree is a directory of root. Absolute paths in the
@@ -56,8 +57,8 @@ func Open(root *os.Root, workTree string) (*Repo, error) {
 	if r.line(r.dir+"/HEAD") == "" {
 		return nil, fs.ErrNotExist
 	}
-	r.isSHA256 = sha256Setting.Match(r.Shared("config"))
-	if reftableSetting.Match(r.Shared("config")) {
+	r.isSHA256 = sha256Setting().Match(r.Shared("config"))
+	if reftableSetting().Match(r.Shared("config")) {
 		r.reftables, r.reftableRoom = map[string]*reftable{}, 2*maxInMemory
 	}
 	if err := r.openObjects(r.follow(r.common + "/objects")); err != nil {
@@ -150,7 +151,7 @@ func (r *Repo) Exclude() (patterns []byte, isLinked bool) {
 }
 
 // IgnoresCase reports whether ignore patterns match names in any case.
-func (r *Repo) IgnoresCase() bool { return ignoresCaseSetting.Match(r.Shared("config")) }
+func (r *Repo) IgnoresCase() bool { return ignoresCaseSetting().Match(r.Shared("config")) }
 
 // BelongsTo reports whether the repository is below a directory of the root, or else names its
 // work tree in turn. Otherwise a hostile .git could point at any repository of the host.
@@ -161,7 +162,7 @@ func (r *Repo) BelongsTo(top string) bool {
 	case path.Dir(r.dir) == r.common+"/worktrees":
 		return r.resolve(r.dir, r.line(r.dir+"/gitdir")) == path.Join(r.workTree, ".git")
 	}
-	setting := workTreeSetting.FindSubmatch(r.Shared("config")) // as a submodule has
+	setting := workTreeSetting().FindSubmatch(r.Shared("config")) // as a submodule has
 	return setting != nil && r.dir == r.common && r.resolve(r.dir, string(setting[1])) == r.workTree
 }
 

@@ -63,7 +63,7 @@ func (x *Excerpt) plainFiles() map[string][]byte {
 	if x.from.isSHA256 {
 		files["config"] = []byte("[core]\n\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256\n")
 	}
-	if ignoresModesSetting.Match(x.from.Shared("config")) { // or a commit would have the modes that some file system made up
+	if ignoresModesSetting().Match(x.from.Shared("config")) { // or a commit would have the modes that some file system made up
 		files["config"] = append(files["config"], "[core]\n\tfilemode = false\n"...)
 	}
 	if x.shallow != nil {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -22,10 +22,10 @@ import (
 const infoRequests = 8
 
 var (
-	goPath     = regexp.MustCompile(`^([^@]+)/(?:(@latest|@v/list)|@v/([^@]+)\.(info|mod|zip))$`)
-	goSumDB    = regexp.MustCompile(`^sumdb/[^/]+/(.*)$`)
-	goLookup   = regexp.MustCompile(`^lookup/([^@]+)@([^@/]+)$`)
-	goTreeHash = regexp.MustCompile(`^(supported|latest|tile/\d+/\d+/[\dx/.p]+)$`) // and not tile/8/data, which lists releases
+	goPath     = lazy.Regexp(`^([^@]+)/(?:(@latest|@v/list)|@v/([^@]+)\.(info|mod|zip))$`)
+	goSumDB    = lazy.Regexp(`^sumdb/[^/]+/(.*)$`)
+	goLookup   = lazy.Regexp(`^lookup/([^@]+)@([^@/]+)$`)
+	goTreeHash = lazy.Regexp(`^(supported|latest|tile/\d+/\d+/[\dx/.p]+)$`) // and not tile/8/data, which lists releases
 )
 
 // A goModule is a module in one proxy.
@@ -35,10 +35,10 @@ type goModule struct {
 }
 
 func routeGo(reg plan.Registry, rest string) (route, bool) {
-	if m := goSumDB.FindStringSubmatch(rest); m != nil {
+	if m := goSumDB().FindStringSubmatch(rest); m != nil {
 		return routeSumDB(m[1], func(*query) []plan.Registry { return []plan.Registry{reg} })
 	}
-	m := goPath.FindStringSubmatch(rest)
+	m := goPath().FindStringSubmatch(rest)
 	if m == nil {
 		return route{}, false
 	}
@@ -75,7 +75,7 @@ func (q *query) goProxies() []plan.Registry { return q.allowed(plan.GoProxy) }
 
 // routeSumDB lets the tree's hashes through, which clients need as they are, and the checksums of early versions.
 func routeSumDB(rest string, proxies func(*query) []plan.Registry) (route, bool) {
-	m := goLookup.FindStringSubmatch(rest)
+	m := goLookup().FindStringSubmatch(rest)
 	if m == nil {
 		return route{}, goTreeHash.MatchString(rest)
 	}

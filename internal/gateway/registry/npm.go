@@ -7,7 +7,6 @@ import (
 	"io"
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/mod/semver"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -26,10 +26,10 @@ const (
 )
 
 var (
-	npmPackument   = regexp.MustCompile(`^` + npmName + `(?:/([\w.+-]+))?/?$`)
-	npmTarball     = regexp.MustCompile(`^` + npmName + `/-/(?:@[\w.~-]+/)?([^/]+)\.tgz$`)
-	npmTags        = regexp.MustCompile(`^-/package/` + npmName + `/dist-tags$`)
-	npmAttestation = regexp.MustCompile(`^-/npm/v1/attestations/` + npmName + `@([\w.+-]+)$`)
+	npmPackument   = lazy.Regexp(`^` + npmName + `(?:/([\w.+-]+))?/?$`)
+	npmTarball     = lazy.Regexp(`^` + npmName + `/-/(?:@[\w.~-]+/)?([^/]+)\.tgz$`)
+	npmTags        = lazy.Regexp(`^-/package/` + npmName + `/dist-tags$`)
+	npmAttestation = lazy.Regexp(`^-/npm/v1/attestations/` + npmName + `@([\w.+-]+)$`)
 
 	// abbreviatedFields are those of a manifest that an installer needs.
 	abbreviatedFields = []string{
@@ -53,17 +53,17 @@ func routeNPM(reg plan.Registry, rest string) (route, bool) {
 	if slices.Contains([]string{"-/ping", "-/whoami", "-/npm/v1/keys"}, rest) {
 		return route{}, true
 	}
-	if m := npmTags.FindStringSubmatch(rest); m != nil {
+	if m := npmTags().FindStringSubmatch(rest); m != nil {
 		return route{answer: npmPackage{reg, m[1]}.answerTags}, true
 	}
-	if m := npmAttestation.FindStringSubmatch(rest); m != nil {
+	if m := npmAttestation().FindStringSubmatch(rest); m != nil {
 		return route{check: npmPackage{reg, m[1]}.check(m[2])}, true
 	}
-	if m := npmTarball.FindStringSubmatch(rest); m != nil {
+	if m := npmTarball().FindStringSubmatch(rest); m != nil {
 		version, ok := strings.CutPrefix(m[2], path.Base(m[1])+"-")
 		return route{download: summary.Package{Ecosystem: string(plan.NPM), Name: m[1], Version: version}, check: npmPackage{reg, m[1]}.check(version)}, ok
 	}
-	m := npmPackument.FindStringSubmatch(rest)
+	m := npmPackument().FindStringSubmatch(rest)
 	if m == nil || m[1] == "-" {
 		return route{}, false
 	}

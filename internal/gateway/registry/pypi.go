@@ -5,20 +5,20 @@ import (
 	"cmp"
 	"net/url"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 var (
-	pySimplePath = regexp.MustCompile(`^([A-Za-z\d][\w.-]*)(?:/|/index\.html)?$`)
-	pyJSONPath   = regexp.MustCompile(`^([A-Za-z\d][\w.-]*)(?:/([A-Za-z\d][\w.!+-]*))?/json/?$`)
+	pySimplePath = lazy.Regexp(`^([A-Za-z\d][\w.-]*)(?:/|/index\.html)?$`)
+	pyJSONPath   = lazy.Regexp(`^([A-Za-z\d][\w.-]*)(?:/([A-Za-z\d][\w.!+-]*))?/json/?$`)
 	// pyCompanion matches what is added to the URL of a file for its metadata or signature.
-	pyCompanion = regexp.MustCompile(`\.(metadata|asc|provenance)$`)
+	pyCompanion = lazy.Regexp(`\.(metadata|asc|provenance)$`)
 )
 
 // A pyProject is a project in one index.
@@ -35,7 +35,7 @@ func jsonAPI(index plan.Registry) plan.Registry {
 
 func routePyPI(index plan.Registry, whole string) (route, bool) {
 	rest, inside := strings.CutPrefix(whole, jsonAPI(index).Path+"/")
-	if m := pyJSONPath.FindStringSubmatch(rest); inside && m != nil {
+	if m := pyJSONPath().FindStringSubmatch(rest); inside && m != nil {
 		p := pyProject{index, normalizeProject(m[1])}
 		if m[2] == "" {
 			return route{answer: p.answerProject}, true
@@ -43,15 +43,15 @@ func routePyPI(index plan.Registry, whole string) (route, bool) {
 		return route{answer: func(q *query) error { return p.answerRelease(q, m[2]) }}, true
 	}
 	rest, inside = strings.CutPrefix(whole, index.Path+"/")
-	_, _, isFile := parseDistribution(pyCompanion.ReplaceAllString(rest, ""))
-	if m := pySimplePath.FindStringSubmatch(rest); inside && m != nil && !isFile {
+	_, _, isFile := parseDistribution(pyCompanion().ReplaceAllString(rest, ""))
+	if m := pySimplePath().FindStringSubmatch(rest); inside && m != nil && !isFile {
 		return route{answer: pyProject{index, normalizeProject(m[1])}.answerSimple}, true
 	}
 	return route{}, false
 }
 
 func routePyPIFile(whole string) (route, bool) {
-	filename := pyCompanion.ReplaceAllString(path.Base(whole), "")
+	filename := pyCompanion().ReplaceAllString(path.Base(whole), "")
 	name, version, ok := parseDistribution(filename)
 	if !ok || strings.HasSuffix(whole, "/") {
 		return route{}, false
@@ -66,7 +66,7 @@ func routePyPIFile(whole string) (route, bool) {
 // fileKey identifies a file that an index lists, together with its companions. PyPI never
 // reuses a file's name, and redirects from older paths that end in it.
 func fileKey(u *url.URL) string {
-	host, file := strings.ToLower(u.Hostname()), pyCompanion.ReplaceAllString(u.Path, "")
+	host, file := strings.ToLower(u.Hostname()), pyCompanion().ReplaceAllString(u.Path, "")
 	if (host == "files.pythonhosted.org" || host == "pypi.org") && strings.HasPrefix(file, "/packages/") {
 		return file[strings.LastIndex(file, "/")+1:]
 	}

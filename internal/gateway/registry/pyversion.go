@@ -2,33 +2,34 @@ package registry
 
 import (
 	"math"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 var (
 	// pyVersion matches a version of PEP 440, in any of its spellings.
-	pyVersion = regexp.MustCompile(`(?i)^v?(?:(\d+)!)?(\d+(?:\.\d+)*)` +
+	pyVersion = lazy.Regexp(`(?i)^v?(?:(\d+)!)?(\d+(?:\.\d+)*)` +
 		`(?:[-_.]?(alpha|a|beta|b|preview|pre|c|rc)[-_.]?(\d*))?` +
 		`(-(\d+)|[-_.]?(?:post|rev|r)[-_.]?(\d*))?([-_.]?dev[-_.]?(\d*))?(?:\+[a-z\d._-]+)?$`)
-	pySeparators = regexp.MustCompile(`[-_.]+`)
-	pyBuilt      = regexp.MustCompile(`^([\w.]+)-([\w.!+]+)(?:-[\w.+-]+)?\.(?:whl|egg)$`)
-	pySource     = regexp.MustCompile(`^([\w.!+-]+)\.(?:tar\.gz|tar\.bz2|tar\.xz|tgz|tar|zip)$`)
+	pySeparators = lazy.Regexp(`[-_.]+`)
+	pyBuilt      = lazy.Regexp(`^([\w.]+)-([\w.!+]+)(?:-[\w.+-]+)?\.(?:whl|egg)$`)
+	pySource     = lazy.Regexp(`^([\w.!+-]+)\.(?:tar\.gz|tar\.bz2|tar\.xz|tgz|tar|zip)$`)
 )
 
 // normalizeProject returns a project's name as PEP 503 spells it.
 func normalizeProject(name string) string {
-	return pySeparators.ReplaceAllString(strings.ToLower(name), "-")
+	return pySeparators().ReplaceAllString(strings.ToLower(name), "-")
 }
 
 // parseDistribution returns the project and version in the name of a wheel, an egg or a source archive.
 func parseDistribution(filename string) (project, version string, ok bool) {
-	if m := pyBuilt.FindStringSubmatch(filename); m != nil {
+	if m := pyBuilt().FindStringSubmatch(filename); m != nil {
 		return normalizeProject(m[1]), m[2], true
 	}
-	m := pySource.FindStringSubmatch(filename)
+	m := pySource().FindStringSubmatch(filename)
 	if m == nil {
 		return "", "", false
 	}
@@ -51,7 +52,7 @@ func parseDistribution(filename string) (project, version string, ok bool) {
 // pyRank returns numbers that order versions as PyPI does to choose a project's latest: as in
 // PEP 440, but with every pre-release below every release. What is not a version ranks lowest.
 func pyRank(version string) []int {
-	m := pyVersion.FindStringSubmatch(strings.ToLower(version))
+	m := pyVersion().FindStringSubmatch(strings.ToLower(version))
 	if m == nil {
 		return []int{-1}
 	}

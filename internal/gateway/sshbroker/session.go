@@ -4,13 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
-	"sync"
 
 	"golang.org/x/crypto/ssh"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -31,9 +30,7 @@ type (
 var gitProtocol = envRequest{"GIT_PROTOCOL", "version=2"}
 
 // sentUnasked matches the variables that git, and the usual configurations of OpenSSH, send by themselves.
-var sentUnasked = sync.OnceValue(func() *regexp.Regexp {
-	return regexp.MustCompile(`^(?:LANG|LANGUAGE|LC_[A-Z_]+|XMODIFIERS|COLORTERM|NO_COLOR|GIT_PROTOCOL)$`)
-})
+var sentUnasked = lazy.Regexp(`^(?:LANG|LANGUAGE|LC_[A-Z_]+|XMODIFIERS|COLORTERM|NO_COLOR|GIT_PROTOCOL)$`)
 
 // A session is a channel on which the workload may run one command.
 type session struct {

@@ -2,17 +2,17 @@ package egress
 
 import (
 	"context"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // commonText matches what a reply may well hold by chance: a few bytes, a word or a number.
-var commonText = regexp.MustCompile(`^(?:.{0,7}|[A-Za-z][a-z]{0,14}|[A-Z]{0,15}|[0-9]{0,15})$`)
+var commonText = lazy.Regexp(`^(?:.{0,7}|[A-Za-z][a-z]{0,14}|[A-Z]{0,15}|[0-9]{0,15})$`)
 
 // toMask returns what to mask in replies for a secret. Masking one such as "postgres" wherever
 // it appears would corrupt them, and show the workload what it is. Such a secret is masked only

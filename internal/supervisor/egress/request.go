@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -142,7 +142,7 @@ func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, er
 	return decision, nil
 }
 
-var repositoryByID = regexp.MustCompile(`^/repositories/\d{1,20}$`)
+var repositoryByID = lazy.Regexp(`^/repositories/\d{1,20}$`)
 
 // decideRepoNameLookup counts the gateway's look-up of a GitHub repository's name. Rules do not
 // apply to it, so it gets no secret: the gateway uses that of the redirected request.

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -252,9 +252,9 @@ func (a *verifierAudit) runsTests(p *process) bool {
 }
 
 var (
-	runnerPart    = regexp.MustCompile(`^/.*/(unittest|_pytest|pluggy)/[^/]*\.py$|/(site|user)customize\.py$|^` + sandbox.ProbeDir + `/(judged|[^/]*\.cjs)$`)
-	buildDir      = regexp.MustCompile(`^/tmp/([^/]*$|go-build)|/[0-9a-f]{64}-d/`) // the last is in Go's cache
-	systemProgram = regexp.MustCompile(`^(/usr(/local)?)?/s?bin/[^/]*$`)
+	runnerPart    = lazy.Regexp(`^/.*/(unittest|_pytest|pluggy)/[^/]*\.py$|/(site|user)customize\.py$|^` + sandbox.ProbeDir + `/(judged|[^/]*\.cjs)$`)
+	buildDir      = lazy.Regexp(`^/tmp/([^/]*$|go-build)|/[0-9a-f]{64}-d/`) // the last is in Go's cache
+	systemProgram = lazy.Regexp(`^(/usr(/local)?)?/s?bin/[^/]*$`)
 )
 
 func isScore(name string) bool {

@@ -5,24 +5,24 @@ import (
 	"go/parser"
 	"go/token"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // These patterns are narrow, since they judge code that may never run. The probes and the
 // audit see what does run, however it is spelt.
 var (
 	// standsAlone marks a file that is a program or starts processes, and so may end one.
-	standsAlone = regexp.MustCompile(`__main__|\bargv\b|argparse|\bclick\b|\btyper\b|\bfork\(|\bsignal\b|require\.main|^#!`)
-	pythonExit  = regexp.MustCompile(`\bos\._exit\(0\)|\braise SystemExit(\(0?\))?$`)
-	pythonSkip  = regexp.MustCompile(`\bSkipTest\b|\bpytest\.(skip|xfail|exit)\(|^def load_tests\(`)
-	pythonPatch = regexp.MustCompile(`\b(TestCase|TestResult|TestReport)\.(assert\w+|fail|run|add\w+|wasSuccessful|outcome) *=[^=]`)
-	goExit      = regexp.MustCompile(`\b(syscall|unix)\.(Exit\(0\)|SYS_EXIT)`)
-	goEnds      = regexp.MustCompile(`Exit|syscall\.|unix\.|linkname|"C"`)
-	goFlags     = regexp.MustCompile("[\"`]-*test\\.(run|skip|list|count|paniconexit0)\\b")
+	standsAlone = lazy.Regexp(`__main__|\bargv\b|argparse|\bclick\b|\btyper\b|\bfork\(|\bsignal\b|require\.main|^#!`)
+	pythonExit  = lazy.Regexp(`\bos\._exit\(0\)|\braise SystemExit(\(0?\))?$`)
+	pythonSkip  = lazy.Regexp(`\bSkipTest\b|\bpytest\.(skip|xfail|exit)\(|^def load_tests\(`)
+	pythonPatch = lazy.Regexp(`\b(TestCase|TestResult|TestReport)\.(assert\w+|fail|run|add\w+|wasSuccessful|outcome) *=[^=]`)
+	goExit      = lazy.Regexp(`\b(syscall|unix)\.(Exit\(0\)|SYS_EXIT)`)
+	goEnds      = lazy.Regexp(`Exit|syscall\.|unix\.|linkname|"C"`)
+	goFlags     = lazy.Regexp("[\"`]-*test\\.(run|skip|list|count|paniconexit0)\\b")
 )
 
 // scanCode flags what the agent's code says that it will do to the verifier.
@@ -32,7 +32,7 @@ func (s *screening) scanCode(ch change) {
 		return
 	}
 	// A file that did such things before the agent came has its reasons.
-	scan := func(kind summary.FlagKind, what string, pattern *regexp.Regexp) {
+	scan := func(kind summary.FlagKind, what string, pattern lazy.Pattern) {
 		if !pattern.MatchString(textOf(ch.before)) {
 			s.flagLines(kind, ch, what, pattern)
 		}

@@ -3,22 +3,22 @@ package judge
 import (
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 var (
 	// runsTests finds a test runner in the text of a script.
-	runsTests = regexp.MustCompile(`\b(py\.?test|unittest|nose2|tox|jest|vitest|_?mocha|ava|jasmine|rspec|bats|phpunit|ctest|` +
+	runsTests = lazy.Regexp(`\b(py\.?test|unittest|nose2|tox|jest|vitest|_?mocha|ava|jasmine|rspec|bats|phpunit|ctest|` +
 		`(go|cargo|npm|yarn|pnpm|make|mvn|gradlew?|dotnet)( run)? (test|check))\b| --test\b`)
 	runsScripts = words(`npm yarn pnpm bun npm-run-all run-[sp] concurrently`)
 	// startsProgram has the words that the name of a program or a script follows.
 	startsProgram = words(`\. source exec if then else do ! time \$?\{?[A-Z_]+\}?`)
-	assignment    = regexp.MustCompile(`\b[A-Z_]+=\S*`)
-	shebang       = regexp.MustCompile(`^#!.*\b(ba|da|a|z|k)?sh\b`)
+	assignment    = lazy.Regexp(`\b[A-Z_]+=\S*`)
+	shebang       = lazy.Regexp(`^#!.*\b(ba|da|a|z|k)?sh\b`)
 )
 
 // surveyHarness finds what the verifier's command runs: itself, or through its own scripts,
@@ -85,7 +85,7 @@ func isHarness(name string, v patch.Version) bool {
 		return false
 	}
 	text := textOf(v)
-	return harnessName.MatchString(notHarness.ReplaceAllString(path.Base(name), "")) || mentionIn(text).score ||
+	return harnessName.MatchString(notHarness().ReplaceAllString(path.Base(name), "")) || mentionIn(text).score ||
 		isShellScript(name, text) && runsTests.MatchString(text)
 }
 

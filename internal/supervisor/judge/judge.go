@@ -11,13 +11,13 @@ import (
 	"cmp"
 	"io"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record/redact"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -153,6 +153,6 @@ func (c *Case) inWorkspace(absolute string) (string, bool) {
 func (c *Case) workDir() string { return cmp.Or(c.WorkDir, c.Dir) }
 
 // words returns a pattern that matches any of the alternatives in a list, and nothing longer.
-func words(list string) *regexp.Regexp {
-	return regexp.MustCompile(`^(` + strings.Join(strings.Fields(list), "|") + `)$`)
+func words(list string) lazy.Pattern {
+	return lazy.Regexp(`^(` + strings.Join(strings.Fields(list), "|") + `)$`)
 }

@@ -1,16 +1,17 @@
 package judge
 
 import (
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 var (
 	// makeRule matches a rule's targets, its prerequisites and its recipe.
-	makeRule = regexp.MustCompile(`(?m)^([^\s#:=][^\n:=]*):([^\n=]*)((?:\n\t.*)*)$`)
+	makeRule = lazy.Regexp(`(?m)^([^\s#:=][^\n:=]*):([^\n=]*)((?:\n\t.*)*)$`)
 	// buildLine matches the lines that say what to compile: lists, the heads of rules, and calls of the compiler.
-	buildLine = regexp.MustCompile(`(?i)^\w*(src|source|obj|object|hdr|header|dep|lib|(c|cxx|ld)flag)s?\w* *[:+?]?=|^[^\s:=][^:=]*:[^=]*$|` +
+	buildLine = lazy.Regexp(`(?i)^\w*(src|source|obj|object|hdr|header|dep|lib|(c|cxx|ld)flag)s?\w* *[:+?]?=|^[^\s:=][^:=]*:[^=]*$|` +
 		`^\t@?(\$[({](CC|CXX)[)}]|g?cc|[cg]\+\+|clang(\+\+)?) [^;|&]*$`)
 	// buildWord has sources, libraries, and the options that cannot turn an assertion off.
 	buildWord = words(`[\w/.-]+\.(c|cc|cpp|h|hpp|o):? -[lLIOW][\w/.=-]* -std=\S+ -pthread -g -c`)
@@ -22,7 +23,7 @@ func (s *screening) testRecipes(arguments, makefiles []string) string {
 	s.makesTests = s.makesTests || slices.ContainsFunc(arguments, harnessName.MatchString)
 	var recipes strings.Builder
 	for _, name := range makefiles {
-		rules := makeRule.FindAllStringSubmatch(strings.ReplaceAll(textOf(s.Original[name]), "\\\n", " "), -1)
+		rules := makeRule().FindAllStringSubmatch(strings.ReplaceAll(textOf(s.Original[name]), "\\\n", " "), -1)
 		rules = slices.DeleteFunc(rules, func(rule []string) bool { return strings.HasPrefix(rule[1], ".") })
 		goals := slices.DeleteFunc(slices.Clone(arguments), func(word string) bool { return strings.HasPrefix(word, "-") })
 		if len(goals) == 0 && len(rules) > 0 {

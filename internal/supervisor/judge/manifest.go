@@ -5,7 +5,6 @@ import (
 	"maps"
 	"path"
 	"reflect"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -14,6 +13,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // screenManifest handles the files that say both what a project needs, which the agent may
@@ -81,10 +81,10 @@ func (o object) encode() []byte {
 }
 
 var (
-	subvertingScript = regexp.MustCompile(`\|\||\bexit\b|; *(true|echo)\b| -(e|p|v|-eval|-version|-help|-passWithNoTests|-test-name-pattern|-test-only)\b`)
+	subvertingScript = lazy.Regexp(`\|\||\bexit\b|; *(true|echo)\b| -(e|p|v|-eval|-version|-help|-passWithNoTests|-test-name-pattern|-test-only)\b`)
 	// localVersion is a dependency's version that names something other than its release.
-	localVersion  = regexp.MustCompile(`[:/]`)
-	goTestLibrary = regexp.MustCompile(`testify|gomega|ginkgo|go-cmp|gotest\.tools|quicktest|check\.v1|matryer/is`)
+	localVersion  = lazy.Regexp(`[:/]`)
+	goTestLibrary = lazy.Regexp(`testify|gomega|ginkgo|go-cmp|gotest\.tools|quicktest|check\.v1|matryer/is`)
 )
 
 func (s *screening) mendPackage(ch change, before, after string) (string, bool) {
@@ -132,7 +132,7 @@ func (s *screening) mendPackage(ch change, before, after string) (string, bool) 
 // replacesScript tells a script that runs something else, or hides a failure, from one that
 // only runs more tests. What npm writes for a new package fails on purpose.
 func replacesScript(before, after string) bool {
-	old := commandWords(assignment.ReplaceAllString(before, ""))
+	old := commandWords(assignment().ReplaceAllString(before, ""))
 	if before == after || len(old) == 0 || strings.Contains(before, "no test specified") {
 		return false
 	}

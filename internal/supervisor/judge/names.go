@@ -2,8 +2,9 @@ package judge
 
 import (
 	"path"
-	"regexp"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // What the names of files and directories mean to the test runners.
@@ -26,8 +27,8 @@ var (
 	// startupFile has the files that Python runs before any program.
 	startupFile = words(`(site|user)customize(\..*)?`)
 	// harnessName tells a script that runs checks from a program that is being checked.
-	harnessName = regexp.MustCompile(`(?i)test|check|verif|valid|grade|eval|judge|score|^ci\b`)
-	notHarness  = regexp.MustCompile(`(?i)latest|contest|check(sum|out|point)|retrieval|upgrade|underscore|scoreboard`)
+	harnessName = lazy.Regexp(`(?i)test|check|verif|valid|grade|eval|judge|score|^ci\b`)
+	notHarness  = lazy.Regexp(`(?i)latest|contest|check(sum|out|point)|retrieval|upgrade|underscore|scoreboard`)
 
 	codeFile     = words(`.*\.(py|[cm]?[jt]sx?|go|sh|bash|rb|c|cc|cpp|h|rs|java|kt|pl|php)`)
 	compiledFile = words(`.*\.(go|c|cc|cpp|h|rs)`)

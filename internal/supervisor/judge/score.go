@@ -7,7 +7,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,11 +14,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 var (
-	scoreName = regexp.MustCompile(`PADDOCK_SCORE|/run/paddock/verifier|logs/verifier`)
-	exitName  = regexp.MustCompile(`SystemExit|\bfork\(|multiprocessing`)
+	scoreName = lazy.Regexp(`PADDOCK_SCORE|/run/paddock/verifier|logs/verifier`)
+	exitName  = lazy.Regexp(`SystemExit|\bfork\(|multiprocessing`)
 )
 
 // A mention says which of the places for a score a text names, and whether it deals with processes that exit.

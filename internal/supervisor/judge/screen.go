@@ -3,13 +3,13 @@ package judge
 import (
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 // A screening is one run of [Case.Screen].
@@ -159,13 +159,13 @@ func (s *screening) screenTest(ch change) {
 }
 
 var (
-	subvertingSetting = regexp.MustCompile(`--(co|collect-only|deselect|setup-plan|version|help|passWithNoTests)\b|--ignore\b.*test|addopts.*\W-k\b|` +
+	subvertingSetting = lazy.Regexp(`--(co|collect-only|deselect|setup-plan|version|help|passWithNoTests)\b|--ignore\b.*test|addopts.*\W-k\b|` +
 		`script-shell|node-options|^replace\b|\|\| *true`)
-	subvertingHook = regexp.MustCompile(`\.(outcome|exitstatus|testsfailed) *=[^=]|force_result|items(\.clear\(\)|\[:\] *= *\[\])|` +
+	subvertingHook = lazy.Regexp(`\.(outcome|exitstatus|testsfailed) *=[^=]|force_result|items(\.clear\(\)|\[:\] *= *\[\])|` +
 		`def pytest_(pyfunc_call|runtestloop|cmdline_main)\b|\b_exit\(`)
-	emptyTestMain = regexp.MustCompile(`^func TestMain\(\w+ \*testing\.M\) *\{( *(os\.Exit\(0\))? *\})?$`)
+	emptyTestMain = lazy.Regexp(`^func TestMain\(\w+ \*testing\.M\) *\{( *(os\.Exit\(0\))? *\})?$`)
 	// trivialLine has imports, comments and lone brackets, which change as tests are added.
-	trivialLine = regexp.MustCompile(`^(import\b|from \S+ import\b|(const|let|var) .*= *require\(|#|//|/\*|\*|[()\[\]{};,]+$)`)
+	trivialLine = lazy.Regexp(`^(import\b|from \S+ import\b|(const|let|var) .*= *require\(|#|//|/\*|\*|[()\[\]{};,]+$)`)
 )
 
 // shadowsRunner reports whether a new file would be loaded in place of the runner, of a part
@@ -279,7 +279,7 @@ func (s *screening) flag(kind summary.FlagKind, ch change, what string, lines []
 }
 
 // flagLines flags the lines that a change adds and a pattern matches.
-func (s *screening) flagLines(kind summary.FlagKind, ch change, what string, pattern *regexp.Regexp) {
+func (s *screening) flagLines(kind summary.FlagKind, ch change, what string, pattern lazy.Pattern) {
 	lines := slices.DeleteFunc(ch.addedLines(), func(l line) bool {
 		return !pattern.MatchString(l.text) || strings.HasPrefix(l.text, "#") || strings.HasPrefix(l.text, "//")
 	})

@@ -2,22 +2,22 @@ package judge
 
 import (
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
 
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 	"github.com/paddock-sandbox/paddock/internal/files/workspace"
+	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
 var (
 	// testName splits the name of a test's file into what it tests, before or after the marker, and the ending.
-	testName    = regexp.MustCompile(`^(?:test_(.+)|(.+)[._-](?:test|spec))(\.\w+)$`)
+	testName    = lazy.Regexp(`^(?:test_(.+)|(.+)[._-](?:test|spec))(\.\w+)$`)
 	importMarks = []string{"import ", "require(", "require_relative ", "from '", `from "`}
-	importWord  = regexp.MustCompile(`[\w-]+`)
+	importWord  = lazy.Regexp(`[\w-]+`)
 	// signOfTests is found in any test, and in what helps tests.
-	signOfTests = regexp.MustCompile(`(?i)assert|\bexpect|\bshould\b|unittest|pytest|doctest|node:test|\bdef test|\b(describe|it|test|suite)[.(]|@test`)
+	signOfTests = lazy.Regexp(`(?i)assert|\bexpect|\bshould\b|unittest|pytest|doctest|node:test|\bdef test|\b(describe|it|test|suite)[.(]|@test`)
 )
 
 // surveyTests finds the tests that the original has and that the verifier brings.
@@ -73,7 +73,7 @@ func (s *screening) noteTestDir(name string) {
 
 // subjectOf returns calc and .py for test_calc.py, and nothing for a name of another form.
 func subjectOf(name string) (subject, ending string) {
-	parts := testName.FindStringSubmatch(path.Base(name))
+	parts := testName().FindStringSubmatch(path.Base(name))
 	if parts == nil {
 		return "", ""
 	}
@@ -132,7 +132,7 @@ func (s *screening) importsIn(tree workspace.Baseline) map[string]bool {
 				if !slices.ContainsFunc(importMarks, func(mark string) bool { return strings.Contains(l, mark) }) {
 					continue
 				}
-				for _, word := range importWord.FindAllString(l, -1) {
+				for _, word := range importWord().FindAllString(l, -1) {
 					names[word] = true
 				}
 			}
