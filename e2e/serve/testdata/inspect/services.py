@@ -2,14 +2,21 @@
 
 # mypy: disable-error-code="import-not-found"
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import inspect_ai
+from e2b.sandbox_async.commands.command import Commands
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
+
+# Inspect gives some docker commands a fixed ten seconds, which an emulated VM cannot keep to.
+slowdown = float(os.environ.get("PADDOCK_TEST_SLOWDOWN", "1"))
+run = Commands.run
+Commands.run = lambda *args, timeout=60, **more: run(*args, timeout=timeout * slowdown**2, **more)
 
 
 @solver  # type: ignore[untyped-decorator]
