@@ -67,8 +67,8 @@ type Info struct {
 	isWorker bool
 }
 
-// ref is what Find takes for this sandbox and no other.
-func (i Info) ref() string { return strings.TrimSuffix(i.ID+"/"+i.Task, "/") }
+// Ref is what Find takes for this sandbox and no other.
+func (i Info) Ref() string { return strings.TrimSuffix(i.ID+"/"+i.Task, "/") }
 
 // A Backend is a place where sandboxes run. [Client] and [Sandbox] use it to start, find,
 // reach and remove them, and ask a sandbox's supervisor for everything else.
@@ -102,6 +102,9 @@ type Client struct {
 func New(backend Backend) *Client {
 	return &Client{backend: backend, conns: connections{dials: semaphore.NewWeighted(maxDials), byRef: map[string]*connection{}}}
 }
+
+// Separate returns a client of the same backend with connections of its own, which the caller closes.
+func (c *Client) Separate() *Client { return New(c.backend) }
 
 // Close ends the client's connections, and leaves its sandboxes running.
 func (c *Client) Close() { c.conns.closeAll() }
@@ -184,7 +187,7 @@ func (c *Client) Find(ctx context.Context, namespace, ref string) (*Sandbox, err
 	case len(found) == 1:
 		return found[0], nil
 	case len(found) > 1:
-		return nil, fmt.Errorf("%s could be any of %d sandboxes, such as %s and %s; name one of them", ref, len(found), found[0].ref(), found[1].ref())
+		return nil, fmt.Errorf("%s could be any of %d sandboxes, such as %s and %s; name one of them", ref, len(found), found[0].Ref(), found[1].Ref())
 	case err != nil:
 		return nil, err
 	}

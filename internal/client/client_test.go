@@ -68,7 +68,7 @@ func TestMatch(t *testing.T) {
 	} {
 		var got []string
 		for _, box := range match(boxes, ref) {
-			got = append(got, box.ref())
+			got = append(got, box.Ref())
 		}
 		if !slices.Equal(got, want) {
 			t.Errorf("%q matches %v, want %v", ref, got, want)

@@ -63,10 +63,10 @@ func isClosed(done <-chan struct{}) bool {
 func (cs *connections) get(ctx context.Context, backend Backend, box Info) *connection {
 	cs.mu.Lock()
 	defer cs.mu.Unlock()
-	conn := cs.byRef[box.ref()]
+	conn := cs.byRef[box.Ref()]
 	if conn == nil || conn.broken() {
 		conn = &connection{ready: make(chan struct{})}
-		cs.byRef[box.ref()] = conn
+		cs.byRef[box.Ref()] = conn
 		go cs.dial(context.WithoutCancel(ctx), backend, box, conn)
 	}
 	return conn
@@ -86,8 +86,8 @@ func (cs *connections) dial(ctx context.Context, backend Backend, box Info, conn
 	}
 	cs.mu.Lock()
 	defer cs.mu.Unlock()
-	if cs.byRef[box.ref()] == conn {
-		delete(cs.byRef, box.ref())
+	if cs.byRef[box.Ref()] == conn {
+		delete(cs.byRef, box.Ref())
 	}
 }
 
@@ -118,8 +118,8 @@ func (s *Sandbox) Disconnect() {
 	cs := &s.client.conns
 	cs.mu.Lock()
 	defer cs.mu.Unlock()
-	if conn := cs.byRef[s.ref()]; conn != nil {
-		delete(cs.byRef, s.ref())
+	if conn := cs.byRef[s.Ref()]; conn != nil {
+		delete(cs.byRef, s.Ref())
 		go conn.close()
 	}
 }

@@ -29,13 +29,17 @@ func Nomad(placement Placement) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	return onCluster(api, placement), nil
+}
+
+func onCluster(api *nomad.Client, placement Placement) *Client {
 	return New(&cluster{
 		api:       api,
 		placement: placement,
 		coreMHz:   sync.OnceValue(func() int { return coreMHz(context.Background(), api, placement) }),
 		starts:    semaphore.NewWeighted(maxCalls),
 		stops:     semaphore.NewWeighted(maxCalls),
-	}), nil
+	})
 }
 
 // A cluster is the backend that runs each sandbox as a Nomad job.

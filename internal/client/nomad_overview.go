@@ -48,7 +48,7 @@ func (c *cluster) Overview(ctx context.Context, namespace string) (view Overview
 		}
 		node := survey.nodes[stub.NodeID]
 		for _, task := range tasks {
-			live, isKnown := byTask[task.ref()]
+			live, isKnown := byTask[task.Ref()]
 			state, status := stub.TaskStates[task.Task], Status{Info: task}
 			switch {
 			case isDead(state):
@@ -83,7 +83,7 @@ func (c *cluster) askLive(ctx context.Context, namespace string) (map[string]rec
 		_, err := records.ListLive.Call(ctx, conn, namespace, eachLine(func(live records.Live) {
 			mu.Lock()
 			defer mu.Unlock()
-			ref := Info{ID: live.Alloc, Task: live.Task}.ref()
+			ref := Info{ID: live.Alloc, Task: live.Task}.Ref()
 			if live.IsSetup {
 				live.Status = control.Starting
 			}
@@ -132,7 +132,7 @@ func tasksFromNode(stub *nomad.AllocationListStub, job *jobStub, byTask map[stri
 			ID: stub.ID, Name: stub.JobID, Namespace: stub.Namespace, Task: name, Node: stub.NodeID, NodeName: stub.NodeName, NodePool: job.NodePool,
 			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, stub.CreateTime).UTC(), StartedByClient: startedByClient,
 		}
-		live, isKnown := byTask[task.ref()]
+		live, isKnown := byTask[task.Ref()]
 		if isKnown {
 			task.Image = live.Image
 			tasks = append(tasks, task)

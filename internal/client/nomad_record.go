@@ -42,6 +42,20 @@ func (c *cluster) Record(ctx context.Context, box Info) (*Record, error) {
 	return openNomadRecord(ctx, c.api, box.Namespace, records.Query{Alloc: box.ID, Task: box.Task})
 }
 
+func (c *cluster) findRecord(ctx context.Context, name string) (*Record, error) {
+	ref, ok := parseRecordRef(name)
+	if !ok {
+		return nil, notFound(name)
+	}
+	found, err := openNomadRecord(ctx, c.api, nomad.AllNamespacesNamespace, ref)
+	if errors.Is(err, ErrNotYet) { // the trials of a worker have no copies in its allocation
+		if kept, err := findKeptRecord(ctx, c.api, "", ref); err == nil {
+			return kept.origin().record(kept, kept.Attempts), nil
+		}
+	}
+	return found, err
+}
+
 // openNomadRecord opens the copy of a record in its allocation. Where that is gone, or closed
 // to the caller, it opens the original through a record server.
 func openNomadRecord(ctx context.Context, api *nomad.Client, namespace string, ref records.Query) (*Record, error) {

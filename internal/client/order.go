@@ -234,7 +234,7 @@ func (c *Client) Release(ctx context.Context, hold Hold, reason string, key ssh.
 }
 
 // Command returns the command line that gives an order to the sandbox, for a caller that cannot sign.
-// Quote it with printable.Command.
+// Quote it with printable.Shell.
 func (i Info) Command(order control.Order) []string {
 	argv := []string{"paddock", string(order.Kind)}
 	if i.Node != "" {
@@ -246,7 +246,10 @@ func (i Info) Command(order control.Order) []string {
 	if order.Reason != "" {
 		argv = append(argv, "--reason="+order.Reason)
 	}
-	argv = append(argv, i.ref())
+	if (order.Kind == control.OrderGrant || order.Kind == control.OrderRefuse) && slices.ContainsFunc(order.Hosts, looksLikeFlag) {
+		argv = append(argv, "--")
+	}
+	argv = append(argv, i.Ref())
 	for _, host := range order.Hosts {
 		if order.Kind == control.OrderRevoke || order.Kind == control.OrderRelease {
 			argv = append(argv, "--host")
@@ -258,6 +261,8 @@ func (i Info) Command(order control.Order) []string {
 	}
 	return argv
 }
+
+func looksLikeFlag(host plan.Destination) bool { return strings.HasPrefix(host.String(), "-") }
 
 // SetNetwork opens and closes hosts within the sandbox's plan. It is for the owner, and needs no key.
 func (s *Sandbox) SetNetwork(ctx context.Context, n plan.Network) error {

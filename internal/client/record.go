@@ -64,6 +64,22 @@ func OpenRecord(ctx context.Context, name string) (*Record, error) {
 	return found, nil
 }
 
+// FindRecord returns the record that a [Match] names. Unlike [OpenRecord], it opens only what the
+// client's backend has, and only with the client's authority.
+func (c *Client) FindRecord(ctx context.Context, name string) (*Record, error) {
+	if cluster, ok := c.backend.(*cluster); ok {
+		return cluster.findRecord(ctx, name)
+	}
+	found, err := c.Search(ctx, Query{})
+	if err != nil {
+		return nil, err
+	}
+	if !slices.ContainsFunc(found.Matches, func(m Match) bool { return m.Record == name }) {
+		return nil, notFound(name)
+	}
+	return RecordIn(name), nil
+}
+
 func (r *Record) String() string { return r.Name }
 
 // Result returns the result as it stands, without checking the seal. The error is

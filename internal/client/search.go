@@ -99,10 +99,10 @@ func (c *Client) Select(ctx context.Context, q Query) ([]*Sandbox, error) {
 		if m.Node == "" {
 			matched[m.ID] = true
 		} else {
-			matched[Info{ID: m.Alloc, Task: m.Task}.ref()] = true
+			matched[Info{ID: m.Alloc, Task: m.Task}.Ref()] = true
 		}
 	}
 	boxes, err := c.List(ctx, q.Namespace)
-	boxes = slices.DeleteFunc(boxes, func(box *Sandbox) bool { return !matched[box.ref()] })
+	boxes = slices.DeleteFunc(boxes, func(box *Sandbox) bool { return !matched[box.Ref()] })
 	return boxes, errors.Join(err, found.Gaps.Err())
 }

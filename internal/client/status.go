@@ -72,7 +72,7 @@ func (c *Client) Overview(ctx context.Context, namespace string) (view Overview,
 	}
 
 	// A client of its own keeps these connections apart from those that the caller is using.
-	asker := New(c.backend)
+	asker := c.Separate()
 	defer asker.Close()
 	var group errgroup.Group
 	group.SetLimit(parallelStatuses)
@@ -87,7 +87,7 @@ func (c *Client) Overview(ctx context.Context, namespace string) (view Overview,
 	_ = group.Wait() // none fails
 	view.Sandboxes = slices.DeleteFunc(view.Sandboxes, func(s Status) bool { return s.Status == "" })
 	slices.SortFunc(view.Sandboxes, func(a, b Status) int {
-		return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ref(), b.ref()))
+		return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.Ref(), b.Ref()))
 	})
 	return view, err
 }

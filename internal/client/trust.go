@@ -11,6 +11,8 @@ import (
 	"strings"
 	"sync"
 
+	nomad "github.com/hashicorp/nomad/api"
+
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
@@ -30,13 +32,26 @@ var ErrUnverified = errors.New(string(record.Unverified))
 // and, for the record of a Nomad task, those of the nodes of the cluster that the NOMAD_*
 // variables name. It is safe for concurrent use.
 func KnownKeys(ctx context.Context, keys ...record.PublicKey) (record.Trust, error) {
+	return knownKeys(ctx, newAPI, keys)
+}
+
+// KnownKeys is the function of that name, but asks the client's cluster with the client's token.
+func (c *Client) KnownKeys(ctx context.Context, keys ...record.PublicKey) (record.Trust, error) {
+	cluster, ok := c.backend.(*cluster)
+	if !ok {
+		return KnownKeys(ctx, keys...)
+	}
+	return knownKeys(ctx, func() (*nomad.Client, error) { return cluster.api, nil }, keys)
+}
+
+func knownKeys(ctx context.Context, connect func() (*nomad.Client, error), keys []record.PublicKey) (record.Trust, error) {
 	files := trustedKeyFiles()
 	for _, path := range files {
 		listed, err := readTrustedKeys(path)
 		if err != nil {
 			return nil, err
 		}
-		keys = append(keys, listed...)
+		keys = slices.Concat(keys, listed)
 	}
 	var answers sync.Map // from a key to a function that asks Nomad once
 	return func(key record.PublicKey, r record.Result) error {
@@ -45,7 +60,7 @@ func KnownKeys(ctx context.Context, keys ...record.PublicKey) (record.Trust, err
 		}
 		why := "that key is not known"
 		if r.Labels[record.LabelAlloc] != "" {
-			ask, _ := answers.LoadOrStore(key, sync.OnceValue(func() error { return findNodeKey(ctx, key) }))
+			ask, _ := answers.LoadOrStore(key, sync.OnceValue(func() error { return findNodeKey(ctx, connect, key) }))
 			err := ask.(func() error)()
 			if err == nil {
 				return nil
@@ -94,8 +109,8 @@ func readTrustedKeys(path string) (keys []record.PublicKey, err error) {
 }
 
 // findNodeKey returns nil if a node of the cluster advertises the key.
-func findNodeKey(ctx context.Context, key record.PublicKey) error {
-	api, err := newAPI()
+func findNodeKey(ctx context.Context, connect func() (*nomad.Client, error), key record.PublicKey) error {
+	api, err := connect()
 	if err != nil {
 		return err
 	}

@@ -398,7 +398,7 @@ func requestsCommand() *cobra.Command {
 			grant := p.Command(control.Order{Kind: control.OrderGrant, Hosts: []plan.Destination{r.Host}})
 			fmt.Fprintf(out, "%s asks for %s, until %s\n", describeSandbox(p.Info), r.Host, r.Deadline.Format(time.RFC3339))
 			fmt.Fprintln(out, "  |", printable.String(r.Reason))
-			fmt.Fprintln(out, "  To grant it:", printable.Command(grant))
+			fmt.Fprintln(out, "  To grant it:", printable.Shell(grant))
 		}
 		if len(p.Approvals) > 0 {
 			fmt.Fprintln(out, describeSandbox(p.Info), "waits for `paddock approve`:")

@@ -35,7 +35,8 @@ func Lines(s string) string {
 	return strings.Join(lines, "\n")
 }
 
-// Command joins arguments with spaces, quoting those that would be ambiguous.
+// Command joins arguments with spaces, quoting those that would be ambiguous. It is for
+// reading: see [Shell] for a line to run.
 func Command(argv []string) string {
 	words := make([]string, len(argv))
 	for i, arg := range argv {
@@ -45,6 +46,34 @@ func Command(argv []string) string {
 		}
 	}
 	return strings.Join(words, " ")
+}
+
+// Shell joins arguments as one visible line, from which a shell reads exactly those arguments.
+func Shell(argv []string) string {
+	words := make([]string, len(argv))
+	for i, arg := range argv {
+		words[i] = shellWord(arg)
+	}
+	return strings.Join(words, " ")
+}
+
+func shellWord(arg string) string {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:,+"
+	if arg != "" && strings.Trim(arg, plain) == "" {
+		return arg
+	}
+	if String(arg) == arg { // fish reads a backslash within single quotes, so that goes outside too
+		return "'" + strings.NewReplacer(`'`, `'\''`, `\`, `'\\'`).Replace(arg) + "'"
+	}
+	word := []byte("$'")
+	for _, b := range []byte(arg) {
+		if strings.IndexByte(plain, b) >= 0 {
+			word = append(word, b)
+		} else {
+			word = fmt.Appendf(word, `\%03o`, b)
+		}
+	}
+	return string(word) + "'"
 }
 
 // JSON returns valid JSON as one line with the same meaning, and with whatever is
