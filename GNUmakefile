@@ -55,7 +55,7 @@ precompile: guest
 precompile-race: guest
 	GOGC=400 CGO_ENABLED=1 go list -race -gcflags './...=-l -dwarf=false' -export -deps -test ./... >/dev/null
 
-lint: need-lint guest ## Lint Go, shell and Python
+lint: need-lint guest ## Lint Go, shell, Python and JavaScript
 	@tools/lint
 
 generate: need-generate ## Regenerate the protocol code and the eBPF objects

@@ -3,7 +3,6 @@
 package records_test
 
 import (
-	"encoding/base64"
 	"errors"
 	"flag"
 	"fmt"
@@ -13,6 +12,7 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/paddock-sandbox/paddock/e2e/internal/browser"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
@@ -57,21 +57,21 @@ func writeReport(t *testing.T, status int, args ...string) string {
 }
 
 func TestReport(t *testing.T) {
-	b := openBrowser(t)
-	for name, test := range map[string]func(*testing.T, *browser){
+	b := browser.Start(t)
+	for name, test := range map[string]func(*testing.T, *browser.Browser){
 		"a real run": reportOfRun, "hostile text": reportOfHostileText, "100,000 events": reportOfFlood,
 	} {
 		t.Run(name, func(t *testing.T) {
-			b.t = t
+			b.ReportTo(t)
 			test(t, b)
-			if len(b.complaints) > 0 || len(b.requests) != 1 {
-				t.Errorf("the page asked for %q, and the browser said %q", b.requests, b.complaints)
+			if len(b.Complaints) > 0 || len(b.Requests) != 1 {
+				t.Errorf("the page asked for %q, and the browser said %q", b.Requests, b.Complaints)
 			}
 		})
 	}
 }
 
-func reportOfRun(t *testing.T, b *browser) {
+func reportOfRun(t *testing.T, b *browser.Browser) {
 	begin(t)
 	must(t, testbed.Internet.Host(t, "files.test").ServeHTTP(80, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, 12<<20)) })))
 	must(t, testbed.Internet.Host(t, "model.test").ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
@@ -85,7 +85,7 @@ func reportOfRun(t *testing.T, b *browser) {
 		"--cpus", "1", "--memory", "256MiB", "--output", "1KiB", "-e", "AGENT="+agent, "--", "sh", "-c", `echo "$AGENT" >/tmp/agent.py && python3 /tmp/agent.py`)
 	run.Expect(record.Exited, 0)
 
-	b.open(writeReport(t, 0, "--key", nodeKey(t, local.Host().StateDir), run.RecordDir))
+	b.Open("file://" + writeReport(t, 0, "--key", nodeKey(t, local.Host().StateDir), run.RecordDir))
 	for selector, phrases := range map[string][]string{
 		"header":       {"exited, status 0", "seal holds", "python3 /tmp/agent.py"},
 		"#attention":   {"deny paste.test:80"},
@@ -95,23 +95,22 @@ func reportOfRun(t *testing.T, b *browser) {
 		"#files":       {"/work/build/data.gz", "rename from /work/draft", "chmod 0444"},
 		".plots":       {"of 1.00 cores", "of 256 MiB", "of 1 KiB"},
 	} {
-		wantText(t, b.text(selector), phrases...)
+		wantText(t, b.Text(selector), phrases...)
 	}
-	if got := b.eval(`[...document.querySelectorAll("#timeline svg, .plots polyline")].map(e => e.getBBox().height > 0)`); got != "true,true,true,true,true,true,true,true" {
+	if got := b.Eval(`[...document.querySelectorAll("#timeline svg, .plots polyline")].map(e => e.getBBox().height > 0)`); got != "true,true,true,true,true,true,true,true" {
 		t.Errorf("of the lanes and the plots, these are drawn: %s", got)
 	}
 
 	backgrounds := map[string]bool{}
 	for _, scheme := range []string{"light", "dark"} {
-		b.prefer(scheme, 380, 800)
-		if b.eval("document.documentElement.scrollWidth <= innerWidth") != "true" {
+		b.Prefer(scheme, 380, 800)
+		if b.Eval("document.documentElement.scrollWidth <= innerWidth") != "true" {
 			t.Error("the page is too wide for a phone")
 		}
-		b.prefer(scheme, 1200, 1500)
-		backgrounds[b.eval("getComputedStyle(document.body).backgroundColor")] = true
+		b.Prefer(scheme, 1200, 1500)
+		backgrounds[b.Eval("getComputedStyle(document.body).backgroundColor")] = true
 		if *screenshots != "" {
-			image, err := base64.StdEncoding.DecodeString(b.call("Page.captureScreenshot", nil)["data"].(string))
-			must(t, errors.Join(err, os.WriteFile(filepath.Join(*screenshots, "report-"+scheme+".png"), image, 0o644)))
+			b.Screenshot(filepath.Join(*screenshots, "report-"+scheme+".png"))
 		}
 	}
 	if len(backgrounds) != 2 {
@@ -119,8 +118,8 @@ func reportOfRun(t *testing.T, b *browser) {
 	}
 
 	edit(t, run.RecordDir, "paste.test", "other.test")
-	b.open(writeReport(t, 1, run.RecordDir))
-	wantText(t, b.text("header"), "tampered with", "audit.jsonl:", "Nothing below can be relied on")
+	b.Open("file://" + writeReport(t, 1, run.RecordDir))
+	wantText(t, b.Text("header"), "tampered with", "audit.jsonl:", "Nothing below can be relied on")
 }
 
 // forge returns a sealed record of whatever a test likes.
@@ -135,7 +134,7 @@ func forge(t *testing.T, result record.Result, fill func(add func(record.Event))
 	return dir
 }
 
-func reportOfHostileText(t *testing.T, b *browser) {
+func reportOfHostileText(t *testing.T, b *browser.Browser) {
 	const h = `"'><!--<script>` + hostile
 	result := record.Result{ID: "</title>" + h, Outcome: h, Message: h, Machine: h, Plan: plan.Plan{Image: h, Profile: h, Command: []string{h}}}
 	dir := forge(t, result, func(add func(record.Event)) {
@@ -146,25 +145,25 @@ func reportOfHostileText(t *testing.T, b *browser) {
 			})
 		}
 	})
-	b.open(writeReport(t, 0, dir))
+	b.Open("file://" + writeReport(t, 0, dir))
 	for _, selector := range []string{"h1", "#outcome", ".command", ".setup", "#attention", "#hosts", "#credentials", "#processes", "#files", "#events"} {
-		wantText(t, b.text(selector), `\x1b[2J\u009b\x7f\u202e</script><img src=x onerror=window.pwned=1>`)
+		wantText(t, b.Text(selector), `\x1b[2J\u009b\x7f\u202e</script><img src=x onerror=window.pwned=1>`)
 	}
-	if got := b.eval(`[window.pwned, document.images.length, /[\x1b\u202e]/.test(document.body.innerText)]`); got != ",0,false" {
+	if got := b.Eval(`[window.pwned, document.images.length, /[\x1b\u202e]/.test(document.body.innerText)]`); got != ",0,false" {
 		t.Errorf("pwned, images and controls are %s", got)
 	}
 
 	// Had something got through, the policy would have stopped it.
-	before := len(b.complaints)
-	b.eval(`document.body.append(Object.assign(document.createElement("style"), {textContent: "body {display: none}"}))`)
-	if b.eval("getComputedStyle(document.body).display") == "none" {
+	before := len(b.Complaints)
+	b.Eval(`document.body.append(Object.assign(document.createElement("style"), {textContent: "body {display: none}"}))`)
+	if b.Eval("getComputedStyle(document.body).display") == "none" {
 		t.Error("the page has no content security policy")
 	}
-	eventually(t, "the browser's complaint", func() bool { b.eval("0"); return len(b.complaints) > before })
-	b.complaints = b.complaints[:before]
+	eventually(t, "the browser's complaint", func() bool { b.Eval("0"); return len(b.Complaints) > before })
+	b.Complaints = b.Complaints[:before]
 }
 
-func reportOfFlood(t *testing.T, b *browser) {
+func reportOfFlood(t *testing.T, b *browser.Browser) {
 	const programs = 33_333
 	dir := forge(t, record.Result{}, func(add func(record.Event)) {
 		for i := range uint32(programs) {
@@ -174,24 +173,24 @@ func reportOfFlood(t *testing.T, b *browser) {
 			add(record.Event{Type: record.TypeNet, Host: fmt.Sprintf("host-%d.test", i), Port: 443, Verdict: record.Deny})
 		}
 	})
-	b.open(writeReport(t, 0, dir))
+	b.Open("file://" + writeReport(t, 0, dir))
 	// What keeps a page quick is that the browser lays out little of it.
-	if elements, _ := strconv.Atoi(b.eval(`document.querySelectorAll("*").length`)); elements == 0 || elements > 6000 {
+	if elements, _ := strconv.Atoi(b.Eval(`document.querySelectorAll("*").length`)); elements == 0 || elements > 6000 {
 		t.Errorf("the page has %d elements", elements)
 	}
-	wantText(t, b.text("#events output"), "1–100 of 100,000")
-	b.click("#events [name=next]")
-	wantText(t, b.text("#events output"), "101–200 of 100,000")
-	b.typeIn("#events input", "UNIT-33332. exec")
-	wantText(t, b.text("#events tbody"), "99997\t", "cc unit-33332.c")
-	b.typeIn("#files input", "unit-2222")
-	if got := b.text("#files output"); got != "11" {
+	wantText(t, b.Text("#events output"), "1–100 of 100,000")
+	b.Click("#events [name=next]")
+	wantText(t, b.Text("#events output"), "101–200 of 100,000")
+	b.TypeIn("#events input", "UNIT-33332. exec")
+	wantText(t, b.Text("#events tbody"), "99997\t", "cc unit-33332.c")
+	b.TypeIn("#files input", "unit-2222")
+	if got := b.Text("#files output"); got != "11" {
 		t.Errorf("%s files pass the filter, want 11", got)
 	}
-	b.click("#timeline .programs rect:last-of-type")
-	row := b.eval(`Number(document.querySelector("#timeline .programs rect:last-of-type").dataset.row) + 1`)
-	if got := b.text("#events td"); got != row {
+	b.Click("#timeline .programs rect:last-of-type")
+	row := b.Eval(`Number(document.querySelector("#timeline .programs rect:last-of-type").dataset.row) + 1`)
+	if got := b.Text("#events td"); got != row {
 		t.Errorf("the timeline led to event %s, want %s", got, row)
 	}
-	t.Logf("the page loaded in %s ms", b.eval(`Math.round(performance.getEntriesByType("navigation")[0].duration)`))
+	t.Logf("the page loaded in %s ms", b.Eval(`Math.round(performance.getEntriesByType("navigation")[0].duration)`))
 }

@@ -48,7 +48,7 @@ func Main(args []string) int {
 		quarantineCommand(), releaseCommand(), revokeCommand(), holdsCommand(), requestsCommand(), grantCommand(), refuseCommand(),
 		snapshot, forkCommand(), pauseCommand(), resumeCommand(), resetCommand(),
 		diffCommand(), verifyCommand(), applyCommand(), recoverCommand(), audit, reportCommand(),
-		buildCommand(), imageCommand(), batchCommand(), serveCommand(), mcpCommand(),
+		buildCommand(), imageCommand(), batchCommand(), serveCommand(), consoleCommand(), mcpCommand(),
 		policyCommand(), admitCommand(), vaultCommand(), versionCommand(),
 	)
 	addLocalCommands(root, audit, snapshot)

@@ -22,8 +22,12 @@ type listenOptions struct {
 }
 
 func (o *listenOptions) declare(flags *pflag.FlagSet, defaultAddr string) {
-	flags.StringVar(&o.addr, "listen", defaultAddr, "listen on `ADDR`")
+	o.declareAddress(flags, defaultAddr)
 	flags.StringVar(&o.keyFile, "api-key-file", "", "admit callers who have a key in `FILE`")
+}
+
+func (o *listenOptions) declareAddress(flags *pflag.FlagSet, defaultAddr string) {
+	flags.StringVar(&o.addr, "listen", defaultAddr, "listen on `ADDR`")
 	flags.StringVar(&o.tls.Cert, "tls-cert", "", "serve TLS with the certificate in `FILE`")
 	flags.StringVar(&o.tls.Key, "tls-key", "", "the key `FILE` for --tls-cert")
 }
@@ -37,6 +41,11 @@ func (o *listenOptions) keys() (apikey.Keys, error) {
 
 // serve answers requests until ctx ends or the program is told to.
 func (o *listenOptions) serve(ctx context.Context, handler http.Handler) error {
+	return o.serveAt(ctx, func(*net.TCPAddr) (http.Handler, error) { return handler, nil })
+}
+
+// serveAt is serve for a handler that depends on the address that it has got.
+func (o *listenOptions) serveAt(ctx context.Context, handlerAt func(*net.TCPAddr) (http.Handler, error)) error {
 	if (o.tls.Cert == "") != (o.tls.Key == "") {
 		return errors.New("--tls-cert and --tls-key go together")
 	}
@@ -47,6 +56,10 @@ func (o *listenOptions) serve(ctx context.Context, handler http.Handler) error {
 		return err
 	}
 	defer listener.Close()
+	handler, err := handlerAt(listener.Addr().(*net.TCPAddr))
+	if err != nil {
+		return err
+	}
 	log := newLog()
 	if o.tls.Cert != "" {
 		config, err := o.tls.ServerConfig(log)

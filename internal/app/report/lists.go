@@ -15,9 +15,9 @@ import (
 // maxText is how many characters of one value are shown. The log has the rest.
 const maxText = 2000
 
-// text truncates a value, and escapes the characters that a browser would hide or obey,
+// Text truncates a value, and escapes the characters that a browser would hide or obey,
 // such as a change of direction.
-func text(s string) string {
+func Text(s string) string {
 	if len(s) > maxText {
 		if short := fmt.Sprintf("%.*s", maxText, s); short != s {
 			s = short + "…"
@@ -26,15 +26,15 @@ func text(s string) string {
 	return printable.String(s)
 }
 
-// A list is a table that the page's script fills.
-type list struct {
+// A List is a table that the page's script fills.
+type List struct {
 	ID, Title, Empty string
-	Columns          []column
-	Rows             []row
+	Columns          []Column
+	Rows             []Row
 }
 
-// A column's kind is a class of the style sheet.
-type column struct{ Name, Kind string }
+// A Column has a Kind, which is a class of the style sheet.
+type Column struct{ Name, Kind string }
 
 const (
 	number = "number"
@@ -42,17 +42,18 @@ const (
 	wide   = "wide"
 )
 
-type row struct {
+// A Row is a line of a list. Its cells have been through [Text].
+type Row struct {
 	Cells []string `json:"c"`
 	Alarm bool     `json:"a,omitempty"`
 	Depth int      `json:"d,omitempty"` // of the wide cell, in a tree
 }
 
-func newRow(alarm bool, cells ...string) row {
+func newRow(alarm bool, cells ...string) Row {
 	for i, cell := range cells {
-		cells[i] = text(cell)
+		cells[i] = Text(cell)
 	}
-	return row{Cells: cells, Alarm: alarm}
+	return Row{Cells: cells, Alarm: alarm}
 }
 
 // An orderedMap is a map that remembers the order of its keys. The zero value is empty.
@@ -82,8 +83,8 @@ func (m *orderedMap[K, V]) all() iter.Seq2[K, *V] {
 	}
 }
 
-func eventList(id, title, empty string, rows []row) list {
-	return list{id, title, empty, []column{{"#", number}, {"Seconds", number}, {"Source", word}, {"Type", word}, {"Event", wide}}, rows}
+func eventList(id, title, empty string, rows []Row) List {
+	return List{id, title, empty, []Column{{"#", number}, {"Seconds", number}, {"Source", word}, {"Type", word}, {"Event", wide}}, rows}
 }
 
 type fileUse struct {
@@ -133,8 +134,8 @@ func (r *Report) filesChanged() (n int) {
 	return n
 }
 
-func (r *Report) fileList() list {
-	l := list{"files", "Files changed", "The log has no change to a file.", []column{{"Path", wide}, {"Changes", wide}, {"Last by", word}}, nil}
+func (r *Report) fileList() List {
+	l := List{"files", "Files changed", "The log has no change to a file.", []Column{{"Path", wide}, {"Changes", wide}, {"Last by", word}}, nil}
 	for _, path := range slices.Sorted(slices.Values(r.files.keys)) {
 		use := r.files.at(path)
 		l.Rows = append(l.Rows, newRow(false, path, strings.Join(use.operations, ", "), use.lastProgram))
@@ -165,8 +166,8 @@ func (r *Report) addHost(e record.Event, times int) {
 	}
 }
 
-func (r *Report) hostList() list {
-	l := list{"hosts", "Hosts", "No connection was tried.", []column{
+func (r *Report) hostList() List {
+	l := List{"hosts", "Hosts", "No connection was tried.", []Column{
 		{"Host", word}, {"Verdict", word}, {"Times", number}, {"Requests seen", number}, {"Sent", number}, {"Received", number}, {"Why", wide},
 	}, nil}
 	for key, use := range r.hosts.all() {
@@ -186,8 +187,8 @@ func (r *Report) addPackage(e record.Event) {
 	}
 }
 
-func (r *Report) packageList() list {
-	l := list{"packages", "Packages", "No package was downloaded.", []column{{"Ecosystem", word}, {"Name", wide}, {"Version", word}, {"From", word}}, nil}
+func (r *Report) packageList() List {
+	l := List{"packages", "Packages", "No package was downloaded.", []Column{{"Ecosystem", word}, {"Name", wide}, {"Version", word}, {"From", word}}, nil}
 	for _, p := range slices.SortedFunc(slices.Values(r.packages.keys), summary.Package.Compare) {
 		l.Rows = append(l.Rows, newRow(false, p.Ecosystem, p.Name, p.Version, *r.packages.at(p)))
 	}
@@ -219,8 +220,8 @@ func (r *Report) addCredential(e record.Event, times int) {
 	use.estimated = use.estimated || m.Estimated
 }
 
-func (r *Report) credentialList() list {
-	l := list{"credentials", "Credentials and models", "No credential was used.", []column{
+func (r *Report) credentialList() List {
+	l := List{"credentials", "Credentials and models", "No credential was used.", []Column{
 		{"Credential", word}, {"Host", word}, {"Model", wide}, {"Requests", number}, {"Failed", number},
 		{"Tokens in", number}, {"Tokens out", number}, {"Tool calls", number},
 	}, nil}

@@ -80,8 +80,8 @@ func (t *processes) name(pid uint32) string {
 	return fmt.Sprint("pid ", pid)
 }
 
-func (t *processes) list() list {
-	l := list{"processes", "Process tree", "The log has no program.", []column{
+func (t *processes) list() List {
+	l := List{"processes", "Process tree", "The log has no program.", []Column{
 		{"Seconds", number}, {"PID", number}, {"Command", wide}, {"Took", number}, {"Status", number},
 	}, nil}
 	var visit func(p *process, depth int)

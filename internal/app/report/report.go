@@ -16,6 +16,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
@@ -38,8 +39,8 @@ type Report struct {
 	began, ended time.Time
 	marks        []mark
 	samples      []sample
-	events       []row
-	alarms       []row
+	events       []Row
+	alarms       []Row
 	untrusted    bool
 
 	processes   processes
@@ -79,46 +80,57 @@ func (r *Report) Add(e record.Event) {
 
 func seconds(d time.Duration) string { return fmt.Sprintf("%.3f", d.Seconds()) }
 
-// A field is a name and a value. Its tone, "good", "warn" or "bad", gives it a colour.
-type field struct{ Name, Value, Tone string }
+// A Field is a name and a value. Its tone, "good", "warn" or "bad", gives it a colour.
+type Field struct{ Name, Value, Tone string }
 
-// page is what the template shows.
-type page struct {
+// A View is what a page shows of a record. Its strings are the record's own, apart from those of its lists.
+type View struct {
 	Title, Command, Message string
-	Outcome, Seal           field
+	Outcome, Seal           Field
 	Caveats                 []string
-	Tiles, Setup            []field
-	Timeline                timeline
-	Plots                   []plot
-	Lists                   []list
-
-	Policy string
-	Style  template.CSS
-	Script template.JS
+	Tiles, Setup            []Field
+	// Charts are the timeline and the plots.
+	Charts template.HTML
+	Lists  []List
 }
 
-// Write writes the page. Name is its title if the record has no result.
-func (r *Report) Write(w io.Writer, name string, f record.Finding) error {
-	p := page{
-		Title: name, Outcome: field{Value: "not ended", Tone: "warn"}, Seal: sealOf(f), Caveats: r.caveats(f),
-		Tiles: r.tiles(f), Timeline: r.timeline(), Plots: r.plots(f.Result),
-		Lists: []list{
+var templates = sync.OnceValue(func() *template.Template {
+	return template.Must(template.New("page").Funcs(template.FuncMap{"text": Text}).Parse(pageSource))
+})
+
+// View returns the parts of the page. Name is its title if the record has no result.
+func (r *Report) View(name string, f record.Finding) (View, error) {
+	var charts strings.Builder
+	err := templates().ExecuteTemplate(&charts, "charts", map[string]any{"Timeline": r.timeline(), "Plots": r.plots(f.Result)})
+	v := View{
+		Title: name, Outcome: Field{Value: "not ended", Tone: "warn"}, Seal: sealOf(f), Caveats: r.caveats(f),
+		Tiles: r.tiles(f), Charts: template.HTML(charts.String()),
+		Lists: []List{
 			eventList("attention", "Denials and limits", "Nothing was denied, and no limit was reached.", r.alarms),
 			r.hostList(), r.packageList(), r.credentialList(), r.processes.list(), r.fileList(),
 			eventList("events", "All events", "The log is empty.", r.events),
 		},
-		Style: template.CSS(style), Script: template.JS(script),
-		Policy: fmt.Sprintf("default-src 'none'; style-src %s; script-src %s; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'", hashOf(style), hashOf(script)),
 	}
 	if f.Result != nil {
-		p.describe(*f.Result)
-		p.describeWork(*f.Result)
+		v.describe(*f.Result)
+		v.describeWork(*f.Result)
 	}
-	t, err := template.New("page").Funcs(template.FuncMap{"text": text}).Parse(pageSource)
+	return v, err
+}
+
+// Write writes the page. Name is its title if the record has no result.
+func (r *Report) Write(w io.Writer, name string, f record.Finding) error {
+	view, err := r.View(name, f)
 	if err != nil {
 		return err
 	}
-	return t.Execute(w, p)
+	policy := fmt.Sprintf("default-src 'none'; style-src %s; script-src %s; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'", hashOf(style), hashOf(script))
+	return templates().Execute(w, struct {
+		View
+		Policy string
+		Style  template.CSS
+		Script template.JS
+	}{view, policy, template.CSS(style), template.JS(script)})
 }
 
 func hashOf(source string) string {
@@ -126,38 +138,38 @@ func hashOf(source string) string {
 	return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
 }
 
-func (p *page) describe(r record.Result) {
-	p.Title, p.Message = r.ID, r.Explanation()
+func (v *View) describe(r record.Result) {
+	v.Title, v.Message = r.ID, r.Explanation()
 	if task := r.Labels[record.LabelTask]; task != "" {
-		p.Title = fmt.Sprintf("%s in %.8s", task, r.Labels[record.LabelAlloc])
+		v.Title = fmt.Sprintf("%s in %.8s", task, r.Labels[record.LabelAlloc])
 	}
-	p.Command = printable.Command(slices.Concat(r.Plan.Entrypoint, r.Plan.Command))
-	p.Outcome = field{Value: fmt.Sprintf("%s, status %d", r.Outcome, r.Status()), Tone: "bad"}
+	v.Command = printable.Command(slices.Concat(r.Plan.Entrypoint, r.Plan.Command))
+	v.Outcome = Field{Value: fmt.Sprintf("%s, status %d", r.Outcome, r.Status()), Tone: "bad"}
 	if r.Outcome == record.Exited && r.Status() == 0 {
-		p.Outcome.Tone = "good"
+		v.Outcome.Tone = "good"
 	}
-	p.Setup = slices.DeleteFunc([]field{
+	v.Setup = slices.DeleteFunc([]Field{
 		{Name: "Created", Value: r.CreatedAt.UTC().Format(time.DateTime + " UTC")},
 		{Name: "Image", Value: strings.TrimSpace(r.Plan.Image + " " + r.ImageDigest)},
 		{Name: "Isolation", Value: cmp.Or(r.Machine, string(r.Plan.Isolation))},
 		{Name: "Profile", Value: r.Plan.Profile},
 		{Name: "Allowed", Value: strings.Trim(fmt.Sprint(r.Plan.Egress.Allow), "[]")},
 		{Name: "Packages as of", Value: r.Plan.Egress.AsOfText()},
-	}, func(f field) bool { return f.Value == "" })
+	}, func(f Field) bool { return f.Value == "" })
 }
 
-func sealOf(f record.Finding) field {
+func sealOf(f record.Finding) Field {
 	switch {
 	case f.Condition == record.Tampered:
-		return field{Value: "tampered with", Tone: "bad"}
+		return Field{Value: "tampered with", Tone: "bad"}
 	case f.Condition == record.Unsealed:
-		return field{Value: "unsealed", Tone: "warn"}
+		return Field{Value: "unsealed", Tone: "warn"}
 	case f.Condition == record.Unverified:
-		return field{Name: f.Key.String(), Value: "unverified", Tone: "bad"}
+		return Field{Name: f.Key.String(), Value: "unverified", Tone: "bad"}
 	case f.Result.SealedLate:
-		return field{Name: f.Key.String(), Value: "sealed late", Tone: "warn"}
+		return Field{Name: f.Key.String(), Value: "sealed late", Tone: "warn"}
 	}
-	return field{Name: f.Key.String(), Value: "seal holds", Tone: "good"}
+	return Field{Name: f.Key.String(), Value: "seal holds", Tone: "good"}
 }
 
 // caveats are the reasons why the page may be incomplete or wrong.
@@ -178,7 +190,7 @@ func (r *Report) caveats(f record.Finding) []string {
 	return caveats
 }
 
-func (r *Report) tiles(f record.Finding) []field {
+func (r *Report) tiles(f record.Finding) []Field {
 	used, ran := r.lastUsage(f.Result), r.ended.Sub(r.began)
 	var allowed, denied, tokens int
 	for key := range r.hosts.all() {
@@ -191,7 +203,7 @@ func (r *Report) tiles(f record.Finding) []field {
 	for _, use := range r.credentials.all() {
 		tokens += use.input + use.output
 	}
-	tiles := []field{
+	tiles := []Field{
 		{Name: "Ran for", Value: record.FormatDuration(ran)},
 		{Name: "CPU time", Value: record.FormatDuration(used.CPU)},
 		{Name: "Peak memory", Value: record.FormatBytes(used.PeakMemory)},
@@ -208,14 +220,14 @@ func (r *Report) tiles(f record.Finding) []field {
 }
 
 // describeWork adds the task's patch, artifacts and verdict, after the denials.
-func (p *page) describeWork(r record.Result) {
-	var lists []list
+func (v *View) describeWork(r record.Result) {
+	var lists []List
 	if w := r.Workspace; w != nil {
 		counts := cmp.Or(w.Error, fmt.Sprintf("%d changed, %d flagged", w.Changed, w.Flagged))
-		p.Setup = append(p.Setup, field{Name: "Workspace", Value: strings.TrimSpace(w.Dir+" "+w.Commit) + ": " + counts})
-		changes := list{
+		v.Setup = append(v.Setup, Field{Name: "Workspace", Value: strings.TrimSpace(w.Dir+" "+w.Commit) + ": " + counts})
+		changes := List{
 			ID: "patch", Title: "Patch", Empty: cmp.Or(w.Error, "Nothing in the workspace changed."),
-			Columns: []column{{"Change", word}, {"File", wide}, {"May run as", word}},
+			Columns: []Column{{"Change", word}, {"File", wide}, {"May run as", word}},
 		}
 		for _, c := range w.Files {
 			changes.Rows = append(changes.Rows, newRow(c.Flag != "", c.Status, c.Path, c.Flag))
@@ -223,28 +235,28 @@ func (p *page) describeWork(r record.Result) {
 		lists = append(lists, changes)
 	}
 	if r.Plan.Artifacts != nil {
-		artifacts := list{ID: "artifacts", Title: "Artifacts", Empty: "No file matched.", Columns: []column{{"File", wide}, {"Size", number}, {"SHA-256", word}}}
+		artifacts := List{ID: "artifacts", Title: "Artifacts", Empty: "No file matched.", Columns: []Column{{"File", wide}, {"Size", number}, {"SHA-256", word}}}
 		for _, f := range r.Artifacts {
 			artifacts.Rows = append(artifacts.Rows, newRow(false, f.Path, record.FormatBytes(uint64(f.Size)), f.SHA256))
 		}
 		lists = append(lists, artifacts)
 	}
 	if r.Verifier != nil {
-		p.Setup = append(p.Setup, field{Name: "Verifier", Value: r.Verifier.String()})
+		v.Setup = append(v.Setup, Field{Name: "Verifier", Value: r.Verifier.String()})
 		if len(r.Verifier.Undone) > 0 {
-			p.Setup = append(p.Setup, field{Name: "Judged without", Value: strings.Join(r.Verifier.Undone, ", ")})
+			v.Setup = append(v.Setup, Field{Name: "Judged without", Value: strings.Join(r.Verifier.Undone, ", ")})
 		}
 		lists = slices.Insert(lists, 0, flagList(r.Verifier.Flags))
 		if !r.Verifier.Clean() {
-			p.Outcome.Tone = "bad"
+			v.Outcome.Tone = "bad"
 		}
 	}
-	p.Lists = slices.Insert(p.Lists, 1, lists...)
+	v.Lists = slices.Insert(v.Lists, 1, lists...)
 }
 
 // flagList has a row for each piece of evidence against a verdict.
-func flagList(flags []summary.Flag) list {
-	l := list{ID: "flags", Title: "Flags on the verdict", Empty: "Nothing was flagged.", Columns: []column{{"Flag", word}, {"Why", wide}, {"Evidence", wide}}}
+func flagList(flags []summary.Flag) List {
+	l := List{ID: "flags", Title: "Flags on the verdict", Empty: "Nothing was flagged.", Columns: []Column{{"Flag", word}, {"Why", wide}, {"Evidence", wide}}}
 	for _, flag := range flags {
 		evidence := flag.Evidence()
 		if len(evidence) == 0 {
