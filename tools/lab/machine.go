@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -31,7 +32,12 @@ func modules(j job) []string {
 	if j.Systemd {
 		return forRoot
 	}
-	return append(forRoot, "ext4", "overlay", "kvm-amd", "loop", "tun", "veth", "dummy?", "bridge?")
+	forPaddock := []string{"ext4", "overlay", "kvm-amd", "loop", "tun", "veth", "dummy?"}
+	forNomadsBridge := []string{
+		"bridge?", "nft_compat?", "nft_chain_nat?", "xt_addrtype?", "xt_comment?", "xt_conntrack?",
+		"xt_mark?", "xt_MASQUERADE?", "xt_multiport?", "xt_nat?", "xt_tcpudp?",
+	}
+	return slices.Concat(forRoot, forPaddock, forNomadsBridge)
 }
 
 // qemuArgs describes the machine. Its descriptors are those of parts, in order, from 3.
