@@ -74,12 +74,12 @@ func (s *Source) latest() (rules *policy.Policy, expired bool, err error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.good == nil {
+		s.restore()
+	}
 	err = s.refresh()
 	if err == nil {
 		return s.good, false, nil
-	}
-	if s.good == nil {
-		s.restore()
 	}
 	if s.brokenSince.IsZero() {
 		s.brokenSince = time.Now()
@@ -112,12 +112,27 @@ func (s *Source) refresh() error {
 }
 
 func (s *Source) load(files []policy.File) error {
+	if err := s.checkNoneEmptied(files); err != nil {
+		return err
+	}
 	p, err := policy.ParseFiles(files...)
 	if err != nil {
 		return err
 	}
 	s.good, s.files, s.brokenSince = p, files, time.Time{}
 	s.save()
+	return nil
+}
+
+// checkNoneEmptied refuses a file that has lost all of its text. That parses, but it is what a
+// save looks like until its first write, however long the writer takes.
+func (s *Source) checkNoneEmptied(files []policy.File) error {
+	for _, f := range files {
+		hadText := func(last policy.File) bool { return last.Name == f.Name && len(last.Text) > 0 }
+		if len(f.Text) == 0 && slices.ContainsFunc(s.files, hadText) {
+			return fmt.Errorf("read policy: %s has been emptied, as by a save in progress: if that is meant, remove it or leave a comment in it", f.Name)
+		}
+	}
 	return nil
 }
 

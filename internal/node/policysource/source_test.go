@@ -137,3 +137,17 @@ func TestGraceEndsAndNeitherARestartNorAnotherTypoRenewsIt(t *testing.T) {
 	write(t, file, broken)
 	want(t, NewDurable(file, backup), second, "a.hcl:1")
 }
+
+func TestAFileThatASaveHasEmptiedIsNotThePolicy(t *testing.T) {
+	t.Parallel()
+	dir, backup := t.TempDir(), filepath.Join(t.TempDir(), "backup")
+	s := NewDurable(dir, backup)
+	write(t, dir+"/a.hcl", first)
+	write(t, dir+"/always-empty.hcl", "")
+	want(t, s, first, "")
+	write(t, dir+"/a.hcl", "")
+	want(t, s, first, "a.hcl has been emptied")
+	want(t, NewDurable(dir, backup), first, "a.hcl has been emptied")
+	write(t, dir+"/a.hcl", "# nothing")
+	want(t, s, "# nothing", "")
+}

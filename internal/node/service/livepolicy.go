@@ -38,11 +38,24 @@ func permissionUnder(rules *policy.Policy, config sandbox.Config) plan.Permissio
 // and one that has just started tells them all again.
 func (s *Service) followPolicy(ctx context.Context) {
 	told := map[string]*policy.Policy{} // by sandbox ID
-	every(ctx, policyInterval, func() {
-		if rules := s.source.LastGood(); rules != nil {
-			told = s.tellSandboxes(ctx, rules, told)
+	onceSettled(ctx, s.source.LastGood, func(rules *policy.Policy) { told = s.tellSandboxes(ctx, rules, told) })
+}
+
+// onceSettled calls use in each round whose policy is that of the round before. Half of a save can be
+// a valid policy, and the connections and leases that it would take away cannot be given back.
+func onceSettled(ctx context.Context, read func() *policy.Policy, use func(*policy.Policy)) {
+	var previous *policy.Policy
+	for ctx.Err() == nil {
+		rules := read()
+		if rules != nil && previous != nil && rules.Hash() == previous.Hash() {
+			use(rules)
 		}
-	})
+		previous = rules
+		select {
+		case <-ctx.Done():
+		case <-time.After(policyInterval):
+		}
+	}
 }
 
 // tellSandboxes returns the sandboxes that now have rules. It reads only those that did not.
