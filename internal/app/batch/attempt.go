@@ -44,6 +44,9 @@ func (r *run) attempt(ctx context.Context, worker Worker, t pendingTrial) (lost 
 	case cause == trial.Moved:
 		r.stopStarting(fmt.Errorf("on %s, %w, so the trials would not all start alike: put it back, or choose another --out", worker.Node(), err))
 		return nil
+	case cause == trial.Held: // which says nothing of the trial, so a later run repeats it
+		r.stopStarting(fmt.Errorf("on %s, %w", worker.Node(), err))
+		return nil
 	case cause == trial.Busy:
 		r.notify("waiting for room on %s: %v", worker.Node(), err)
 		r.requeue(t)

@@ -50,6 +50,9 @@ func (w fakeWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
 	if result.Message == "no secret" {
 		log.Add(record.Event{Type: record.TypeHTTP, Source: record.Host, Fault: true})
 	}
+	if result.Message == "revoked" {
+		log.Add(record.Event{Type: record.TypeNet, Source: record.Host, Verdict: record.Deny, Code: plan.DenyRevoked})
+	}
 	result.Version, result.Labels = record.Version, t.Labels()
 	if err := log.End(&result); err != nil {
 		return err
@@ -173,6 +176,7 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 		{result: record.Result{Outcome: record.Exited, Omitted: []summary.Omission{{What: "big"}}}, want: "failed exited 1 10"},
 		{result: record.Result{Outcome: record.Lost, ExitCode: 125, Crashed: true}, want: "failed lost 1 10"},
 		{result: record.Result{Outcome: record.Exited, ExitCode: 1, Message: "no secret"}, want: "error exited 3 30"},
+		{result: record.Result{Outcome: record.Exited, ExitCode: 1, Message: "revoked"}, want: "error exited 3 30"},
 		{result: record.Result{Outcome: record.Exited, Message: "no secret"}, want: "passed exited 1 10"},
 		{result: record.Result{Outcome: record.StartFailed, ExitCode: 125}, want: "error start_failed 3 30"},
 		{result: record.Result{Outcome: record.Killed, ExitCode: 137, Message: "tripwire"}, want: "failed killed 1 10"},
@@ -191,6 +195,22 @@ func TestOnlyTheInfrastructuresFailuresAreRetried(t *testing.T) {
 				t.Errorf("status, outcome, attempts and tokens are %q, not %q", got, c.want)
 			}
 		})
+	}
+}
+
+func TestAHoldStopsTheBatchAndCostsNoTrial(t *testing.T) {
+	var held error = &trial.Error{Cause: trial.Held, Message: "alice ordered: quarantine"}
+	r := newFixture(t, 3, func(context.Context, trial.Trial) (record.Result, error) { return passing, held })
+	_, err := r.run(t.Context())
+	wantError(t, err, "alice ordered")
+	if got := r.results(); len(got) != 0 {
+		t.Errorf("the results are %+v", got)
+	}
+	held = nil
+	_, err = r.run(t.Context())
+	must(t, err)
+	if got := r.results(); len(got) != 3 {
+		t.Errorf("after the release the results are %+v", got)
 	}
 }
 

@@ -112,10 +112,13 @@ type logDigest struct {
 	tokens Tokens
 	cutOff string
 	denied map[string]int
-	// hitLimit explains a kill, and fault is why Paddock first failed one of the workload's requests.
+	// hitLimit explains a kill, and fault is why Paddock or an operator first failed one of the workload's requests.
 	hitLimit bool
 	fault    string
 }
+
+// interventions are the denials of what a trial had when it started.
+var interventions = []plan.DenialCode{plan.DenyQuarantined, plan.DenyRevoked, plan.DenyPolicyChanged}
 
 func (d *logDigest) add(e record.Event) {
 	d.tokens.Input += max(0, e.ModelUse.InputTokens)
@@ -126,6 +129,9 @@ func (d *logDigest) add(e record.Event) {
 	d.hitLimit = d.hitLimit || e.Type == record.TypeLimit || e.Type == record.TypeTripwire
 	if e.Fault && d.fault == "" {
 		d.fault = "Paddock failed a request: " + e.Reason
+	}
+	if slices.Contains(interventions, e.Code) && d.fault == "" {
+		d.fault = "an operator intervened: " + e.Reason
 	}
 	e, times := e.Unmerged()
 	if e.Type == record.TypeNet && e.Verdict == record.Deny && e.Host != "" && (len(d.denied) < maxDenied || d.denied[e.Host] > 0) {

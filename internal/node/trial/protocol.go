@@ -30,6 +30,7 @@ const (
 	Fault   Cause = "fault"   // another try may work
 	Busy    Cause = "busy"    // nothing was tried, for lack of room
 	Moved   Cause = "moved"   // what the trial is pinned to cannot be had
+	Held    Cause = "held"    // an operator's order keeps the worker's job from starting it
 )
 
 // An Error is why a trial has no record, though its worker can go on.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
@@ -56,6 +57,11 @@ func RunTrial(ctx context.Context, n node.Node, t trial.Trial, config sandbox.Co
 	})
 	if _, moved := errors.AsType[*node.MovedError](err); moved {
 		return trial.NewError(trial.Moved, err)
+	}
+	if err != nil {
+		if held := n.Host.CheckHolds(config); errors.Is(held, wire.Denied) {
+			return trial.NewError(trial.Held, held)
+		}
 	}
 	if err != nil && !prepared && !isTransient(err) {
 		return trial.NewError(trial.Refused, withOutputTail(err, stderr))
