@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -82,7 +83,25 @@ func (v *verifier) runNow(ctx context.Context, chosen plan.Verifier, output io.W
 	}
 	defer os.RemoveAll(string(evidence))
 	v.lifecycle.log(record.Event{Type: record.TypeSession, Source: record.Host, Argv: chosen.Command, Reason: "a verifier, in a sandbox of its own"})
-	return v.run(ctx, chosen, evidence, string(evidence), output), nil
+	verdict := v.run(ctx, chosen, evidence, string(evidence), output)
+	copyTraffic(string(evidence), v.lifecycle.log)
+	return verdict, nil
+}
+
+// copyTraffic passes on what a verifier and its grader contacted and spent, since their records below dir are not kept.
+func copyTraffic(dir string, log func(record.Event)) {
+	kept := []record.Type{record.TypeNet, record.TypeDNS, record.TypeClose, record.TypeHTTP, record.TypeLogin, record.TypeTripwire}
+	for _, name := range []string{record.VerifierDir, record.GraderDir} {
+		_, err := record.Read(filepath.Join(dir, name), func(e record.Event) {
+			if slices.Contains(kept, e.Type) || e.Type == record.TypeLost && slices.Contains(kept, e.Of) {
+				e.By = "the " + name
+				log(e)
+			}
+		})
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			log(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeNet, Reason: "the log of a verifier could not be read"})
+		}
+	}
 }
 
 // saveEvidence takes the patch from the record if that has one, and otherwise from the guest.

@@ -131,17 +131,28 @@ func classify(e record.Event) (topic, what string) {
 }
 
 // Deliver sends a record's events in order, and stops at one that is worth another attempt.
+// Those of its verifier and grader come last.
 func (w *Webhook) Deliver(ctx context.Context, entry retention.Entry, at *record.Cursor, final bool) error {
 	var refusals []error
-	var err error
-	if log, statErr := os.Stat(filepath.Join(entry.Dir, record.AuditFile)); statErr != nil || !w.isStale(log.ModTime()) {
-		err = at.Advance(record.Dir(entry.Dir), func(e record.Event, _ []byte) error {
-			status, err := w.send(ctx, entry, e)
+	sendLog := func(part string, from *record.Cursor) error {
+		dir := filepath.Join(entry.Dir, part)
+		log, err := os.Stat(filepath.Join(dir, record.AuditFile))
+		if err == nil && w.isStale(log.ModTime()) || err != nil && part != "" {
+			return nil
+		}
+		return from.Advance(record.Dir(dir), func(e record.Event, _ []byte) error {
+			status, err := w.send(ctx, entry, part, e)
 			if status == http.StatusBadRequest || status == http.StatusRequestEntityTooLarge || status == http.StatusUnprocessableEntity {
 				refusals, err = append(refusals, err), nil // it would be refused every time
 			}
 			return err
 		})
+	}
+	err := sendLog("", at)
+	for _, part := range []string{record.VerifierDir, record.GraderDir} {
+		if err == nil && final {
+			err = sendLog(part, new(record.Cursor))
+		}
 	}
 	if err == nil && final {
 		w.mu.Lock()
@@ -153,8 +164,8 @@ func (w *Webhook) Deliver(ctx context.Context, entry retention.Entry, at *record
 
 func (w *Webhook) isStale(t time.Time) bool { return w.now().Sub(t) > webhookPatience }
 
-// send posts an event, if it is wanted. The status is zero if there was no reply.
-func (w *Webhook) send(ctx context.Context, entry retention.Entry, e record.Event) (status int, err error) {
+// send posts an event, if it is wanted. Part is the directory of its log within the record. The status is zero if there was no reply.
+func (w *Webhook) send(ctx context.Context, entry retention.Entry, part string, e record.Event) (status int, err error) {
 	topic, what := classify(e)
 	if !slices.Contains(w.config.Events, topic) || w.isStale(e.Time) {
 		return 0, nil
@@ -163,7 +174,10 @@ func (w *Webhook) send(ctx context.Context, entry retention.Entry, e record.Even
 	if topic == topicBudget { // a shared budget can run out again in a long task
 		occasion = fmt.Sprint(e.Code, " ", e.Credential, " ", e.Time.Truncate(time.Hour).Unix())
 	}
-	id := fmt.Sprintf("msg_%.16x", sha256.Sum256([]byte(entry.ID+" "+occasion)))
+	id := fmt.Sprintf("msg_%.16x", sha256.Sum256([]byte(entry.ID+part+" "+occasion)))
+	if part != "" {
+		e.By = "the " + part
+	}
 	w.mu.Lock()
 	isRepeat := slices.Contains(w.sent[entry.ID], id)
 	w.mu.Unlock()

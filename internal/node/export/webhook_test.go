@@ -5,6 +5,8 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -75,6 +77,17 @@ func TestAWebhookSendsWhatNeedsAPersonAsText(t *testing.T) {
 	must(0, hook.Deliver(t.Context(), finished(t, notable()...), new(record.Cursor), true))
 	if len(r.types) != 1 {
 		t.Errorf("got %q, want only the tripwire", r.types)
+	}
+}
+
+func TestAWebhookSendsAVerifiersEvents(t *testing.T) {
+	r, hook := newReceiver(t, nil)
+	tripped := record.Event{Type: record.TypeTripwire}
+	entry := finished(t, tripped)
+	must(0, os.Rename(finished(t, tripped).Dir, filepath.Join(entry.Dir, record.VerifierDir)))
+	must(0, hook.Deliver(t.Context(), entry, new(record.Cursor), true))
+	if len(r.ids) != 2 || r.ids[0] == r.ids[1] || !strings.Contains(r.bodies[1], `"by":"the verifier"`) {
+		t.Errorf("got %q", r.bodies)
 	}
 }
 

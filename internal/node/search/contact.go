@@ -28,6 +28,8 @@ type kind struct {
 	Port       uint16 `json:"port,omitempty"`
 	Credential string `json:"credential,omitempty"`
 	Verdict    string `json:"verdict,omitempty"`
+	// Lookup marks a name that was looked up, which has no port, credential or verdict.
+	Lookup bool `json:"lookup,omitempty"`
 	// Vague says why the fields that are empty may have been anything.
 	Vague string `json:"vague,omitempty"`
 }
@@ -92,6 +94,9 @@ func (r *reader) contactOf(logged record.Event) (c contact, ok bool) {
 	at := plan.Endpoint{Host: plan.Host(e.Host), Port: e.Port}
 	c = contact{kind: kind{Host: e.Host, Port: e.Port, Credential: e.Credential, Verdict: cmp.Or(e.Verdict, record.Allow)}, From: e.Time, To: e.Time}
 	switch {
+	case e.Type == record.TypeDNS && e.Host != "":
+		c.kind = kind{Host: e.Host, Lookup: true}
+		return c, true
 	case e.Type == record.TypeLost:
 		r.closesLost = r.closesLost || e.Of == record.TypeClose
 		c.kind = kind{Vague: vagueLost}
@@ -199,7 +204,7 @@ type contactKey struct {
 
 func (cs *contacts) add(c contact) {
 	if _, known := cs.index[contactKey{c.kind, c.Use.Model}]; !known && len(cs.list) >= maxContacts && c.Vague == "" {
-		c.kind = kind{Verdict: c.Verdict, Vague: vagueIndexed}
+		c.kind = kind{Verdict: c.Verdict, Lookup: c.Lookup, Vague: vagueIndexed}
 	}
 	key := contactKey{c.kind, c.Use.Model}
 	i, known := cs.index[key]

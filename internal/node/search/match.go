@@ -78,7 +78,12 @@ func (m *matcher) addUse(use summary.ModelTotal) {
 
 func (m *matcher) kindFit(k kind) fit {
 	f, vague := m.filter, k.Vague != ""
-	isHost := slices.ContainsFunc(f.Hosts, func(d plan.Destination) bool { return d.Matches(plan.Host(k.Host), k.Port) })
+	if k.Lookup && (len(f.Hosts) == 0 || len(f.Credentials) > 0 || f.Verdict != "") {
+		return no
+	}
+	isHost := slices.ContainsFunc(f.Hosts, func(d plan.Destination) bool {
+		return d.Matches(plan.Host(k.Host), k.Port) && (!k.Lookup || !d.HasPorts())
+	})
 	return min(
 		fitOf(len(f.Hosts) > 0, vague && k.Host == "", isHost),
 		fitOf(len(f.Credentials) > 0, vague && k.Credential == "" && m.holds, hasName(f.Credentials, k.Credential)),

@@ -133,6 +133,16 @@ func TestOneEventMustPassEveryFilter(t *testing.T) {
 	m.want(records.Filter{Namespace: "other"}, "")
 }
 
+func TestAHostMatchesANameThatWasOnlyLookedUp(t *testing.T) {
+	m := newMachine(t)
+	m.add(ended("a"), record.Event{Time: minute(10), Type: record.TypeDNS, Host: "c2VjcmV0.evil.test", Query: "TXT"})
+	m.want(records.Filter{Hosts: hosts("*.evil.test")}, "a 0/0/0")
+	m.want(records.Filter{Hosts: hosts("*.evil.test"), Since: minute(11)}, "")
+	m.want(records.Filter{Hosts: hosts("*.evil.test:443", "other.test")}, "")
+	m.want(records.Filter{Hosts: hosts("*.evil.test"), Verdict: record.Allow}, "")
+	m.want(records.Filter{Verdict: record.Deny}, "")
+}
+
 func TestAWindowTakesPartOfALongTask(t *testing.T) {
 	m := newMachine(t)
 	m.add(ended("a"), connect(5, "db.test", 5432, record.Allow),
