@@ -65,6 +65,8 @@ type Info struct {
 	StartedByClient bool `json:"managed"`
 
 	isWorker bool
+	// evidence names the kept disk that stands for a sandbox which ended in quarantine.
+	evidence string
 }
 
 // Ref is what Find takes for this sandbox and no other.

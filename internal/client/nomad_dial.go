@@ -22,6 +22,9 @@ func init() { nomad.ClientConnTimeout = time.Nanosecond }
 
 // Dial takes the operators' way, on which less can be done, for a caller who may not enter the task's namespace.
 func (c *cluster) Dial(ctx context.Context, box Info) (*wire.Client, error) {
+	if box.evidence != "" {
+		return c.reach(ctx, box)
+	}
 	conn, refusal := dialAllocation(ctx, c.api, box)
 	if refusal == nil || !isForbidden(refusal) && !errors.Is(refusal, wire.Denied) {
 		return conn, refusal

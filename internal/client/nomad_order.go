@@ -34,7 +34,7 @@ func (c *cluster) reach(ctx context.Context, box Info) (*wire.Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	_, stream, err := records.Reach.Open(ctx, server, records.TaskRef{Alloc: box.ID, Task: box.Task})
+	_, stream, err := records.Reach.Open(ctx, server, records.TaskRef{Alloc: box.ID, Task: box.Task, Evidence: box.evidence})
 	if err != nil {
 		_ = server.Close()
 		return nil, err

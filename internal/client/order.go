@@ -162,13 +162,21 @@ func (c *Client) Holds(ctx context.Context, namespace string) (holds []Hold, err
 		return nil, err
 	}
 	found, err := orderer.Holds(ctx, namespace)
-	slices.SortFunc(found, func(a, b control.Hold) int { return a.At.Compare(b.At) })
-	for _, h := range found { // the sandbox's own node has the first, with the evidence
-		if !slices.ContainsFunc(holds, func(known Hold) bool { return known.Hold.Hold == h.Hold }) {
+	return mergeHolds(found), err
+}
+
+// mergeHolds keeps one of the nodes' copies of each hold, oldest first. It prefers the copy that
+// names the evidence, which is not the oldest if another node's clock is behind.
+func mergeHolds(copies []control.Hold) (holds []Hold) {
+	slices.SortFunc(copies, func(a, b control.Hold) int { return a.At.Compare(b.At) })
+	for _, h := range copies {
+		if i := slices.IndexFunc(holds, func(known Hold) bool { return known.Hold.Hold == h.Hold }); i < 0 {
 			holds = append(holds, Hold{Hold: h})
+		} else if h.Disk != "" {
+			holds[i].Hold = h
 		}
 	}
-	return holds, err
+	return holds
 }
 
 // FindHolds returns the holds on the sandbox that [Client.Find] finds for ref. If that has none, it
@@ -193,6 +201,25 @@ func (c *Client) FindHolds(ctx context.Context, namespace, ref string) (holds []
 		}
 	}
 	return holds, err
+}
+
+// FindEvidence returns a handle on the files of a Nomad task that ended in quarantine, given what
+// [Client.FindHolds] takes. Once an operator has signed in, it is good for Diff and for reading files.
+func (c *Client) FindEvidence(ctx context.Context, namespace, ref string) (*Sandbox, error) {
+	holds, err := c.FindHolds(ctx, namespace, ref)
+	holds = slices.DeleteFunc(holds, func(h Hold) bool { return h.Disk == "" })
+	if len(holds) == 0 {
+		return nil, errors.Join(notFound(ref), err)
+	}
+	h := holds[0]
+	if i := slices.IndexFunc(holds, func(other Hold) bool { return other.Disk != h.Disk }); i >= 0 {
+		return nil, fmt.Errorf("%.100s has the evidence of several sandboxes, such as in the holds %s and %s; name one hold", ref, h.Hold.Hold, holds[i].Hold.Hold)
+	}
+	disk, err := c.FindKeptDisk(ctx, h.Namespace, h.Disk)
+	if err != nil {
+		return nil, err
+	}
+	return c.Sandbox(Info{ID: h.Alloc, Name: h.Job, Namespace: h.Namespace, Node: disk.Node, NodeName: disk.NodeName, evidence: h.Disk}), nil
 }
 
 // Holds returns the holds that the sandbox is under.

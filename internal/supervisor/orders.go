@@ -47,7 +47,7 @@ func (o *orders) inherit() error {
 	defer o.mu.Unlock()
 	for _, h := range holds {
 		switch {
-		case o.hasLocked(h.Hold):
+		case o.indexLocked(h.Hold) >= 0:
 		case h.Kind == control.OrderRevoke:
 			o.holds = append(o.holds, h)
 			o.report(h.CheckedOrder, h.String()+", in force from before the start")
@@ -59,8 +59,9 @@ func (o *orders) inherit() error {
 	return nil
 }
 
-func (o *orders) hasLocked(id string) bool {
-	return slices.ContainsFunc(o.holds, func(h control.Hold) bool { return h.Hold == id })
+// indexLocked returns the place of a hold, or -1.
+func (o *orders) indexLocked(id string) int {
+	return slices.IndexFunc(o.holds, func(h control.Hold) bool { return h.Hold == id })
 }
 
 func (o *orders) handle(mux wire.Mux) {
@@ -87,13 +88,38 @@ func (o *orders) obey(ctx context.Context, order control.CheckedOrder) error {
 	if err := o.accept(ctx, order); err != nil {
 		return err
 	}
+	if !order.MakesHold() && order.Kind != control.OrderRelease {
+		return nil
+	}
+	storeErr := o.store(order)
+	if err := errors.Join(storeErr, o.enforce(context.WithoutCancel(ctx), order)); err != nil {
+		return fmt.Errorf("the order is in force, but: %w", err)
+	}
+	return nil
+}
+
+// store has the node keep an order's hold, unless that has been released.
+func (o *orders) store(order control.CheckedOrder) error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	i := o.indexLocked(order.Hold)
+	if i < 0 {
+		return nil
+	}
+	if err := o.config.Host.Holds().Add(o.holds[i]); err != nil {
+		o.report(order, "the order will not outlast the sandbox: "+err.Error())
+		return fmt.Errorf("it will not outlast the sandbox: %w", err)
+	}
+	return nil
+}
+
+// enforce brings the verifiers, the machine and Vault into line with a hold or its release.
+func (o *orders) enforce(ctx context.Context, order control.CheckedOrder) error {
 	switch state := o.lifecycle.state; {
 	case order.Kind == control.OrderRevoke && len(order.Hosts) > 0:
-		if err := o.config.PassToVerifiers(context.WithoutCancel(ctx), order); err != nil || len(order.Credentials) == 0 {
+		if err := o.config.PassToVerifiers(ctx, order); err != nil || len(order.Credentials) == 0 {
 			return err
 		}
-	case !order.MakesHold() && order.Kind != control.OrderRelease:
-		return nil
 	case state.hasOutcome():
 		if order.Kind == control.OrderQuarantine {
 			state.cancelVerifier()
@@ -109,10 +135,7 @@ func (o *orders) obey(ctx context.Context, order control.CheckedOrder) error {
 			err = o.egress.MatchGatewayToQuarantine()
 		}
 	}
-	if err := errors.Join(err, <-withheld); err != nil {
-		return fmt.Errorf("the order is in force, but: %w", err)
-	}
-	return nil
+	return errors.Join(err, <-withheld)
 }
 
 func (o *orders) accept(ctx context.Context, order control.CheckedOrder) error {
@@ -156,14 +179,14 @@ func (o *orders) accept(ctx context.Context, order control.CheckedOrder) error {
 	return o.holdLocked(order)
 }
 
-// holdLocked puts a hold in force even if the node cannot store it, as when its disk is full.
+// holdLocked puts a hold in force, which it stays even if the node then cannot store it.
 func (o *orders) holdLocked(order control.CheckedOrder) error {
 	for _, name := range order.Credentials {
 		if !slices.ContainsFunc(o.config.Plan.Credentials, func(c plan.Credential) bool { return c.Name == name }) {
 			return wire.NotFound.Errorf("the sandbox has no credential %.100q", name)
 		}
 	}
-	if o.hasLocked(order.Hold) {
+	if o.indexLocked(order.Hold) >= 0 {
 		return nil
 	}
 	h := control.Hold{CheckedOrder: order, At: time.Now().UTC()}
@@ -173,14 +196,11 @@ func (o *orders) holdLocked(order control.CheckedOrder) error {
 	o.holds = append(o.holds, h)
 	o.updateAccessLocked()
 	o.report(order, order.String())
-	if err := o.config.Host.Holds().Add(h); err != nil {
-		o.report(order, "the order will not outlast the sandbox: "+err.Error())
-	}
 	return nil
 }
 
 func (o *orders) releaseLocked(order control.CheckedOrder) {
-	i := slices.IndexFunc(o.holds, func(h control.Hold) bool { return h.Hold == order.Hold })
+	i := o.indexLocked(order.Hold)
 	if i < 0 {
 		return
 	}

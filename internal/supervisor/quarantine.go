@@ -15,7 +15,10 @@ import (
 // before the host stops it anyway.
 const cooperationTimeout = 3 * time.Second
 
-var errQuarantined = wire.Denied.Errorf("an operator has quarantined the sandbox, and only `paddock release` lets it go on")
+var (
+	errQuarantined = wire.Denied.Errorf("an operator has quarantined the sandbox, and only `paddock release` lets it go on")
+	errWouldRun    = wire.Denied.Errorf("its workload is privileged, and could destroy evidence if its VM ran: the files can be read from its kept disk once it is stopped")
+)
 
 // A quarantine keeps a paused sandbox from being resumed. The state stays paused or suspended
 // throughout, even while the agent of a VM runs for an operator who reads its files.
@@ -141,6 +144,9 @@ func (l *lifecycle) startAgentLocked(ctx context.Context, m *instance) error {
 	if !isVM || q.agentRuns || l.state.current() == running {
 		q.readers++
 		return nil
+	}
+	if l.config.Plan.Privileged { // only the guest's kernel would keep it frozen
+		return errWouldRun
 	}
 	start := vm.Resume
 	if l.state.current() == suspended {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -52,6 +53,20 @@ func TestAGuestThatWillNotFreezeIsStoppedAndNotRead(t *testing.T) {
 			t.Error("its files were read")
 		}
 		f.wantCalls("resume freeze pause")
+	})
+}
+
+func TestAQuarantinedVMWithAPrivilegedWorkloadNeverRuns(t *testing.T) {
+	inBubble(t, sandbox.Config{Lifetime: sandbox.Attached, Plan: plan.Plan{Privileged: true}}, func(t *testing.T, f *fakeSandbox) {
+		f.runUntilStarted()
+		f.setQuarantine(true)
+		f.wantCalls("freeze pause")
+		if err := f.withAgent(t.Context(), nil); !errors.Is(err, errWouldRun) {
+			t.Errorf("a read got %v", err)
+		}
+		f.stop(control.StopRequest{})
+		f.wantEnding(record.Killed, "without being woken")
+		f.wantCalls("missing-events close")
 	})
 }
 

@@ -46,7 +46,7 @@ are left out, as are devices, pipes and sockets. It then copies the rest and exi
 				isPartial = true
 				say(fmt.Sprintf("left out %q: %s", name, why))
 			}
-			err = options.use(ctx, from+to, func(box *client.Sandbox) error {
+			err = options.useOrEvidence(ctx, from+to, func(box *client.Sandbox) error {
 				guest, err := box.Guest(ctx)
 				if err != nil {
 					return err

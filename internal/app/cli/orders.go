@@ -50,17 +50,41 @@ func (o *operatorOptions) withKey(use func(ssh.Signer) error) error {
 // use is [clientOptions.use] that first signs in, if the caller is an operator.
 func (o *operatorOptions) use(ctx context.Context, ref string, work func(*client.Sandbox) error) error {
 	return o.withKey(func(key ssh.Signer) error {
-		return o.clientOptions.use(ctx, ref, func(box *client.Sandbox) error {
-			if key == nil && o.nomad {
-				return work(box)
-			}
-			// A sandbox of an earlier release has no sign-in, and work says best that one has ended.
-			if err := box.SignIn(ctx, key); err != nil && !errors.Is(err, wire.Unsupported) && !errors.Is(err, wire.Ended) {
-				return fmt.Errorf("sign in to %s: %w", ref, err)
-			}
-			return work(box)
-		})
+		return o.clientOptions.use(ctx, ref, func(box *client.Sandbox) error { return o.signedIn(ctx, box, key, work) })
 	})
+}
+
+// useOrEvidence is like use, but on a cluster an operator also gets the disk of a sandbox that ended in quarantine.
+func (o *operatorOptions) useOrEvidence(ctx context.Context, ref string, work func(*client.Sandbox) error) error {
+	return o.withKey(func(key ssh.Signer) error {
+		if key == nil {
+			return o.use(ctx, ref, work)
+		}
+		c, err := o.open()
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		box, err := c.Find(ctx, o.searchNamespace(), ref)
+		if errors.Is(err, client.ErrNotFound) {
+			box, err = c.FindEvidence(ctx, o.searchNamespace(), ref)
+		}
+		if err != nil {
+			return err
+		}
+		return o.signedIn(ctx, box, key, work)
+	})
+}
+
+func (o *operatorOptions) signedIn(ctx context.Context, box *client.Sandbox, key ssh.Signer, work func(*client.Sandbox) error) error {
+	if key == nil && o.nomad {
+		return work(box)
+	}
+	// A sandbox of an earlier release has no sign-in, and work says best that one has ended.
+	if err := box.SignIn(ctx, key); err != nil && !errors.Is(err, wire.Unsupported) && !errors.Is(err, wire.Ended) {
+		return fmt.Errorf("sign in to %s: %w", printable.String(box.Name), err)
+	}
+	return work(box)
 }
 
 // orderOptions are the flags of commands that give orders.
@@ -140,14 +164,19 @@ func (o *orderOptions) give(cmd *cobra.Command, refs []string, orders ...control
 		for _, order := range orders {
 			order.Reason = o.reason
 			errs, spreadErr := c.Give(ctx, boxes, order, key)
+			passedOver := 0
 			for i, err := range errs {
 				switch {
 				case err == nil:
 					fmt.Fprintf(out, "%s: %s\n", describeSandbox(boxes[i].Info), order)
 				case len(refs) == 0 && (errors.Is(err, wire.Ended) || errors.Is(err, wire.NotFound)): // it has nothing to take away
+					passedOver++
 				default:
 					failure = errors.Join(failure, fmt.Errorf("%s %s: %w", order.Kind, describeSandbox(boxes[i].Info), err))
 				}
+			}
+			if passedOver > 0 && passedOver == len(boxes) {
+				failure = errors.Join(failure, fmt.Errorf("no sandbox took the order to %s: %w", order, errs[0]))
 			}
 			if errors.Is(spreadErr, client.ErrNoRecordServer) {
 				say("only the sandbox's own node keeps its job from starting again: " + spreadErr.Error())

@@ -24,7 +24,7 @@ func diffCommand() *cobra.Command {
 		Short: "Print the changes so far in a running sandbox's workspace, as a patch",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return o.use(cmd.Context(), args[0], func(box *client.Sandbox) error {
+			return o.useOrEvidence(cmd.Context(), args[0], func(box *client.Sandbox) error {
 				var text bytes.Buffer // so that a failure prints no part of a patch
 				changes, err := box.Diff(cmd.Context(), &text)
 				if err != nil {

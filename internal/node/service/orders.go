@@ -64,12 +64,24 @@ func (s RecordServer) reach(ctx context.Context, task records.TaskRef, stream *w
 	if err := mayWatch(); err != nil {
 		return err
 	}
+	if task.Evidence != "" {
+		box, err := s.startOnEvidence(ctx, task.Evidence)
+		if err != nil {
+			return err
+		}
+		defer box.Destroy(context.WithoutCancel(ctx)) //nolint:errcheck // what is left is swept later
+		return s.serveOperator(ctx, box, stream, mayWatch)
+	}
 	boxes := s.SandboxesOf(task.Alloc, task.Task)
 	i := slices.IndexFunc(boxes, (*sandbox.Sandbox).Alive)
 	if i < 0 {
 		return sandbox.ErrEnded
 	}
-	return boxes[i].Connect(func(supervisor *wire.Client) error {
+	return s.serveOperator(ctx, boxes[i], stream, mayWatch)
+}
+
+func (s *Service) serveOperator(ctx context.Context, box *sandbox.Sandbox, stream *wire.Stream, mayWatch func() error) error {
+	return box.Connect(func(supervisor *wire.Client) error {
 		mux := wire.Mux{}
 		signedIn := s.handleOrders(mux, supervisor)
 		control.Describe.Forward(mux, supervisor, mayWatch)
@@ -87,7 +99,7 @@ func (s RecordServer) reach(ctx context.Context, task records.TaskRef, stream *w
 		interact.Read.Forward(mux, supervisor, signedIn)
 		interact.Pack.Forward(mux, supervisor, signedIn)
 		refused := func() error { return wire.Denied.Errorf("this takes alloc-exec in the task's own namespace") }
-		for op := range s.relayOperations(boxes[i], supervisor) {
+		for op := range s.relayOperations(box, supervisor) {
 			if mux[op] == nil {
 				wire.Op[wire.None, wire.None](op).Forward(mux, supervisor, refused)
 			}

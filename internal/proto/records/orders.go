@@ -20,4 +20,7 @@ const (
 type TaskRef struct {
 	Alloc string `json:"alloc"`
 	Task  string `json:"task"`
+	// Evidence names the kept disk of a quarantine. If it is set, the sandbox is a new one on a copy
+	// of that disk, which lasts as long as the connection.
+	Evidence string `json:"evidence,omitempty"`
 }
