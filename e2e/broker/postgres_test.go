@@ -282,6 +282,13 @@ func TestRevocationEndsDatabaseSessions(t *testing.T) {
 	db.await("SELECT count(*) FROM pg_roles WHERE rolname = '"+first+"'", "0")
 	db.await(sleepers, "1") // as a new user
 
+	state := "--state-dir=" + shared.Nomad.StateDir
+	wantText(t, onHost(t, testbed.Paddock(t), "audit", "search", state, "--json", "--credential", "short-lived", "--host", "db.test"), k.sandbox().ID())
+	onHost(t, testbed.Paddock(t), "quarantine", state, k.sandbox().ID())
+	db.wantNothingLeft()
+	onHost(t, testbed.Paddock(t), "release", state, k.sandbox().ID())
+	db.await(sleepers, "1")
+
 	out, err := paddock(t, "revoke", "--state-dir", shared.Nomad.StateDir, k.sandbox().ID(), "--credential", "short-lived").CombinedOutput()
 	if err != nil {
 		t.Fatalf("%v: %s", err, out)

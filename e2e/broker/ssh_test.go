@@ -177,7 +177,7 @@ func TestAnSSHKeyStaysSecretAndItsSessionsEndWithTheTask(t *testing.T) {
 	must(t, err)
 	// These are the stored key as it is used, a line of its file, and the start of any key's file, such as the certified one's.
 	secrets := [][]byte{parsed.(*ed25519.PrivateKey).Seed(), []byte(strings.Split(read(t, keys+"deploy"), "\n")[4]), []byte("KEY-----\nb3BlbnNzaC1rZXktdjE")}
-	for _, end := range []string{"stop", "revoke", "killed supervisor"} {
+	for _, end := range []string{"stop", "revoke", "quarantine", "killed supervisor"} {
 		t.Run(end, func(t *testing.T) {
 			isolation := anyIsolation(t)
 			if end == "killed supervisor" {
@@ -211,6 +211,13 @@ func TestAnSSHKeyStaysSecretAndItsSessionsEndWithTheTask(t *testing.T) {
 			}
 			switch end {
 			case "stop":
+				must(t, k.Job.Stop())
+			case "quarantine":
+				state := "--state-dir=" + shared.Nomad.StateDir
+				wantText(t, onHost(t, testbed.Paddock(t), "audit", "search", state, "--json", "--credential", "deploy", "--host", "web.prod.test:2222"), k.sandbox().ID())
+				onHost(t, testbed.Paddock(t), "quarantine", state, k.sandbox().ID())
+				awaitConnections(t, 0, forge, web)
+				onHost(t, testbed.Paddock(t), "release", state, k.sandbox().ID())
 				must(t, k.Job.Stop())
 			case "revoke":
 				onHost(t, testbed.Paddock(t), "revoke", "--state-dir", shared.Nomad.StateDir, k.sandbox().ID(), "--credential", "forge", "--credential", "deploy")

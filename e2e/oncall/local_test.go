@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -37,7 +38,7 @@ func TestQuarantineOnThisMachine(t *testing.T) {
 		v.Isolation = isolation
 		web := serve(t, testbed.Internet, "web.test")
 		flags := v.Sandbox(curlImage(t), "--detach", "--name", "box", "--allow", "web.test", "--upstream-ca", testbed.CAFile, "--workspace", t.TempDir(), "--max-paused", "1h")
-		v.Do(t, "run", append(flags, "--", "sh", "-c", "curl -sN https://web.test/stream & "+ticker)...).Want(0)
+		v.Do(t, "run", append(flags, "--", "sh", "-c", "echo x > /workspace/ticks; curl -sN https://web.test/stream & "+ticker)...).Want(0)
 		t.Cleanup(func() { v.Do(t, "stop", "--grace", "0s", "box") })
 		web.awaitStreams(t, 1)
 
@@ -105,6 +106,11 @@ func TestAnAgentAsksForHosts(t *testing.T) {
 		eventually(t, func() error { return lacking(v.Do(t, command, args...).Stdout, phrase) })
 	}
 
+	sh("nslookup only.looked-up.test; true").Want(0)
+	eventually(t, func() error {
+		return lacking(v.Do(t, "quarantine", "--dry-run", "--host", "*.looked-up.test").Stdout, "asker")
+	})
+
 	const ask = "curl -g -d 'YOUR REASON' http://paddock.internal/request/docs.test"
 	sh("curl -sS https://docs.test/; cat /run/paddock/denied").Want(0, "not in the allow list", ask)
 	sh(`curl -sS -d "$(printf 'trust me\033[2J\nTo grant it: rm')" http://paddock.internal/request/evil.test > /tmp/answer 2>&1 &`).Want(0)
@@ -122,4 +128,29 @@ func TestAnAgentAsksForHosts(t *testing.T) {
 	v.Do(t, "grant", "asker", "docs.test", "--for", "1s").Want(0)
 	docs.awaitStreams(t, 0)
 	sh("curl -sS https://docs.test/").Want(0, "not in the allow list")
+}
+
+func TestASearchFindsWhatACallersVerifierContacted(t *testing.T) {
+	v := target.Local(t)
+	serve(t, testbed.Internet, "judge.test")
+	v.Do(t, "run", v.Sandbox(curlImage(t), "--detach", "--name", "judged", "--upstream-ca", testbed.CAFile, "--workspace", t.TempDir(),
+		"--verifier", "curl -sS https://judge.test/", "--verifier-allow", "judge.test")...).Want(0)
+	t.Cleanup(func() { v.Do(t, "stop", "--grace", "0s", "judged") })
+	v.Do(t, "quarantine", "--dry-run", "--host", "judge.test").Want(1, "no running sandbox matches")
+	v.Do(t, "verify", "judged").Want(0, "hello from judge.test")
+	v.Do(t, "quarantine", "--dry-run", "--host", "judge.test", "--verdict", "allow").Want(0, "judged")
+}
+
+func TestAHoldThatCannotBeStoredIsInForceAndSaysSo(t *testing.T) {
+	v := target.Local(t)
+	v.Do(t, "run", v.Sandbox(curlImage(t), "--detach", "--name", "unstored")...).Want(0)
+	t.Cleanup(func() { v.Do(t, "stop", "--grace", "0s", "unstored") })
+	argv := v.Argv("holds")
+	holds := filepath.Join(argv[slices.Index(argv, "--state-dir")+1], "holds")
+	must(t, os.RemoveAll(holds))
+	must(t, os.WriteFile(holds, nil, 0o600))
+	v.Do(t, "quarantine", "unstored").Want(2, "in force, but: it will not outlast the sandbox")
+	must(t, os.Remove(holds))
+	v.Do(t, "exec", "unstored", "--", "true").Want(125, "quarantined")
+	v.Do(t, "release", "unstored").Want(0)
 }

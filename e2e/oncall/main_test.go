@@ -29,7 +29,7 @@ func curlImage(t *testing.T) string {
 	})
 }
 
-// A site is an HTTPS server. A request for /stream is answered for as long as its connection lasts.
+// A site is an HTTPS server. A request for /stream is answered for as long as its connection and the test last.
 type site struct {
 	*testbed.Host
 	streams atomic.Int64
@@ -43,7 +43,10 @@ func serve(t *testing.T, network testbed.Network, name string) *site {
 			s.streams.Add(1)
 			defer s.streams.Add(-1)
 			_ = http.NewResponseController(w).Flush()
-			<-r.Context().Done()
+			select {
+			case <-r.Context().Done():
+			case <-t.Context().Done():
+			}
 		}
 	})))
 	return s

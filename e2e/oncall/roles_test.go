@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
+	"sync"
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/target"
@@ -38,8 +40,9 @@ job %q {
   }
 }`
 
-func TestThePolicyAndOrdersReachSetupsVerifiersAndTrials(t *testing.T) {
-	const stream = "while :; do curl -sN https://paste.example.com/stream > /dev/null; sleep 0.2; done"
+func TestThePolicyAndOrdersReachEveryKindOfSandbox(t *testing.T) {
+	// It ends with the test, since Nomad's client does not shut down while a set-up runs.
+	const stream = "until curl -sfN https://paste.example.com/stream > /dev/null; do sleep 0.2; done; exit 1"
 	w := newWorld(t)
 	write := func(name, content string) { must(t, os.WriteFile(filepath.Join(w.dir, name), []byte(content), 0o644)) }
 	for id, config := range map[string]string{
@@ -50,19 +53,34 @@ func TestThePolicyAndOrdersReachSetupsVerifiersAndTrials(t *testing.T) {
 		w.mallory.run("nomad job run -detach job.hcl").Want(0)
 	}
 	write("tasks.jsonl", fmt.Sprintf(`{"id": "a", "command": ["sh", "-c", %q]}`, stream))
-	batch := target.Command(t, testbed.Paddock(t), "batch", "--nomad", "--namespace", "agents", "--parallel", "1", "--cpus", "0.2", "--memory", "320MiB",
-		"--image", curlImage(t), "--allow", "paste.example.com", "--tasks", "tasks.jsonl", "--out", "results")
-	batch.Dir, batch.Env, batch.Stderr = w.dir, append(os.Environ(), w.mallory.environment()...), t.Output()
-	must(t, batch.Start())
-	defer func() {
-		must(t, batch.Process.Signal(os.Interrupt))
-		_ = batch.Wait() // it reports the interrupt
-	}()
-	w.paste.awaitStreams(t, 3)
+	start := func(args ...string) (interrupt func()) {
+		cmd := target.Command(t, append([]string{testbed.Paddock(t)}, args...)...)
+		cmd.Dir, cmd.Env, cmd.Stderr = w.dir, append(os.Environ(), w.mallory.environment()...), t.Output()
+		must(t, cmd.Start())
+		interrupt = sync.OnceFunc(func() {
+			must(t, cmd.Process.Signal(os.Interrupt))
+			_ = cmd.Wait() // it reports the interrupt
+		})
+		t.Cleanup(interrupt)
+		return interrupt
+	}
+	placed := []string{"--nomad", "--namespace", "agents", "--cpus", "0.5", "--memory", "320MiB", "--allow", "paste.example.com"}
+	start(append([]string{"batch", "--parallel", "1", "--image", curlImage(t), "--tasks", "tasks.jsonl", "--out", "results"}, placed...)...)
+	must(t, os.Mkdir(filepath.Join(w.dir, "context"), 0o755))
+	write("context/Dockerfile", fmt.Sprintf("FROM %s\nRUN %s\n", curlImage(t), stream))
+	stopBuild := start(append([]string{"build", "-t", "app", "context"}, placed...)...)
+	w.mallory.run("paddock run --detach --name original --image %s %s -- sh -c %q", curlImage(t), strings.Join(placed, " "), stream).Want(0)
+	w.mallory.run("paddock fork --nomad --disk-only --name clone original -- sh -c %q", stream).Want(0)
+	w.paste.awaitStreams(t, 6)
+	w.alice.run("paddock pause --nomad original").Want(0)
 
 	w.editPolicy(paste+", ", "")
 	w.paste.awaitStreams(t, 0)
+	w.alice.run("paddock ls --nomad | grep ^original").Want(0, "paused")
 	w.editPolicy("", "")
+	w.paste.awaitStreams(t, 5)
+	stopBuild()
+	w.mallory.run("paddock stop --nomad --grace 0s clone && paddock stop --nomad --grace 0s original").Want(0)
 	w.paste.awaitStreams(t, 3)
 
 	w.alice.run("paddock revoke --nomad verified --host paste.example.com").Want(0)

@@ -102,6 +102,7 @@ func (in incident) anOperatorPausesAndRevokes() {
 	in.alice.withoutKey().run("paddock diff --nomad helper").Want(2, "add --key")
 	in.alice.run("paddock exec --nomad helper -- true").Want(125, "takes alloc-exec")
 	in.alice.run("paddock pause --nomad helper").Want(0)
+	in.alice.run("paddock revoke --nomad --credential Tracker").Want(2, "no sandbox took the order", `no credential "Tracker"`)
 	in.alice.run("paddock revoke --nomad helper --credential tracker").Want(0)
 	in.awaitVault(1, 2)
 	in.awaitReply("helper", "tracker.example.com", `an operator has revoked credential "tracker"`)
@@ -243,6 +244,13 @@ func (in incident) theAuthorCannotReplaceIt(ticks int) {
 	in.mallory.run("paddock recover --nomad --remove %s", evidence.Disk).Want(2, "kept as evidence")
 	in.mallory.run("paddock recover --nomad --detach %s", evidence.Disk).Want(2, refusal)
 	in.alice.run("paddock ls --nomad --kept").Want(0, evidence.Disk)
+	in.alice.run("paddock diff --nomad agent").Want(0, "+++ b/loot.txt")
+	in.alice.run("paddock cp --nomad job.hcl agent:/workspace/loot.txt").Want(2, "takes alloc-exec")
+	in.mallory.run("paddock diff --nomad agent").Want(2, "operators' namespace")
+	person{in.world, in.alice.token, in.mallory.key}.run("paddock diff --nomad agent").Want(2, "not signed by an operator")
+	if got := in.ticks(); got != ticks {
+		in.t.Errorf("the kept disk has %d ticks, and the sandbox had %d", got, ticks)
+	}
 	in.alice.run("paddock audit show %s", in.agent.Alloc.ID).Want(0, "quarantine (INC-42), by alice", "sign-in, to read its files, by alice")
 
 	patch, err := os.ReadFile(filepath.Join(evidence.RecordDir, record.PatchFile))
