@@ -69,6 +69,9 @@ func (p *Policy) Credentials() (all []plan.Credential) {
 	return all
 }
 
+// WhyUnusable returns the reasons for which every job with a credential is refused, if there are any.
+func (p *Policy) WhyUnusable(credential string) []string { return p.unusable[credential] }
+
 func (b credentialBlock) parse(at location) plan.Credential {
 	protocol := b.parseProtocol(at)
 	provider := lookUpProvider(at.field("provider"), b.Provider)

@@ -48,6 +48,7 @@ func TestDoctorProbesTokensAndCertificates(t *testing.T) {
 	i.wantOnlyTheSharedToken(t)
 	wantDiagnosis(t, shared.Nomad.Policy, "--credential billing", 1, "Nothing could be checked")
 	wantDiagnosis(t, writePolicy(t, ""), "", 1, "Nothing could be checked")
+	wantDiagnosis(t, writePolicy(t, "credential \"db\" {\nhosts = [\"db.test:5432\"]\nfrom_env = \"HOME\"\n}"), "", 1, "FAIL db", `add protocol = "postgres"`)
 
 	stranger := filepath.Join(t.TempDir(), "pair.pem")
 	must(t, testbed.Internet.Host(t, "stranger.test").WriteKeyPair(stranger))

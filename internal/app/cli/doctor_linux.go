@@ -104,14 +104,19 @@ func (o doctorOptions) examineCredentials(ctx context.Context, host sandbox.Host
 		}
 	}
 	counts := map[doctor.Status]int{}
+	count := func(f doctor.Finding) {
+		counts[f.Status]++
+		report(f)
+	}
 	for _, c := range all {
 		if o.credentials != nil && !slices.Contains(o.credentials, c.Name) {
 			continue
 		}
-		doctor.ExamineCredential(ctx, host, c, o.probes[c.Name], func(f doctor.Finding) {
-			counts[f.Status]++
-			report(f)
-		})
+		if reasons := rules.WhyUnusable(c.Name); len(reasons) > 0 {
+			count(doctor.Finding{Status: doctor.Fail, Subject: c.Name, Detail: reasons[0]})
+			continue
+		}
+		doctor.ExamineCredential(ctx, host, c, o.probes[c.Name], count)
 	}
 	conclusion = fmt.Sprintf("%d passed, %d failed, and %d could not be checked.", counts[doctor.OK], counts[doctor.Fail], counts[doctor.Skip])
 	switch {
