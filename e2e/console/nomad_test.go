@@ -5,6 +5,7 @@ package console_test
 import (
 	"fmt"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -157,11 +158,23 @@ func TestConsoleOnNomad(t *testing.T) {
 	b.follow("main .tabs", "Terminal")
 	b.Click("#connect")
 	b.Await(".terminal pre", "#")
-	b.run("tr a-z A-Z < /workspace/loot")
+	b.run("httpd -p 3000 -h /workspace; tr a-z A-Z < /workspace/loot")
 	b.Await(".terminal pre", "LOOT")
+	b.follow("main .tabs", "Preview")
+	b.TypeIn("#preview [name=port]", "3000")
+	b.Press("Enter")
+	b.Await("#notice", "is ready")
+	entry, err := url.Parse(b.Eval(`document.querySelector("#notice a").href`))
+	must(t, err)
+	fetch := func(secret string) target.Result {
+		return target.Run(t, target.Command(t, "curl", "-s", "--noproxy", "*", "--resolve", entry.Host+":127.0.0.1", "-b", "paddock-preview="+secret, "http://"+entry.Host+"/loot"))
+	}
+	fetch(entry.RawQuery).Want(0, "loot")
+	fetch("guess").Want(0, "Open this preview from the console")
 	_, err = c.Nomad.ACLTokens().Delete(tokens["author"].AccessorID, nil)
 	must(t, err)
 	b.Await("#refusal", "no such token")
+	fetch(entry.RawQuery).Want(0, "no such token")
 	b.wantQuiet()
 }
 

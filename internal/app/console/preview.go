@@ -178,6 +178,7 @@ func confine(reply *http.Response) error {
 	}
 	reply.Header.Set("Content-Security-Policy", previewPolicy)
 	reply.Header.Set("Referrer-Policy", "same-origin")
+	reply.Header.Set("Cache-Control", "no-store") // or a browser would show what the sandbox no longer serves
 	reply.Header.Set("Cross-Origin-Resource-Policy", "same-origin")
 	return nil
 }
