@@ -223,7 +223,12 @@ func (s Spec) NarrowEgress(allow []string) (Spec, error) {
 
 // AllowsEgress reports whether all of a destination is in the spec's allow list.
 func (s Spec) AllowsEgress(to plan.Destination) bool {
-	return to.Within(destinationsOf(orZero(s.Egress).parse(newRootLocation().field("egress")).Allow))
+	return to.Within(s.AllowedEgress())
+}
+
+// AllowedEgress returns the spec's allow list, with the hosts of its presets and rules.
+func (s Spec) AllowedEgress() []plan.Destination {
+	return destinationsOf(orZero(s.Egress).parse(newRootLocation().field("egress")).Allow)
 }
 
 func destinationsOf(entries []plan.AllowEntry) []plan.Destination {

@@ -51,6 +51,11 @@ func hubWith(t *testing.T, ref string, names ...string) string {
 // serveBuilds is serve for a test that builds templates, which it removes at its end with their cache.
 func serveBuilds(t *testing.T, flags ...string) *server {
 	t.Helper()
+	removeBuildsAtEnd(t)
+	return serve(t, flags...)
+}
+
+func removeBuildsAtEnd(t *testing.T) {
 	t.Cleanup(func() {
 		left, err := local.Host().ListSnapshots("default")
 		must(t, err)
@@ -59,7 +64,6 @@ func serveBuilds(t *testing.T, flags ...string) *server {
 			must(t, store.RemoveSnapshot(context.Background(), snap.Namespace, snap.Name))
 		}
 	})
-	return serve(t, flags...)
 }
 
 func TestTheSDKBuildsTemplates(t *testing.T) {

@@ -53,8 +53,8 @@ func Load(name string) (policy.AgentPreset, error) {
 }
 
 // CheckKeys says how to start again if this process is not root's, or lacks a variable
-// from which one of the credentials is read. Name is the preset's.
-func CheckKeys(name string, rules *policy.Policy, credentials []string) error {
+// from which one of the credentials is read. Args are paddock's, for that advice.
+func CheckKeys(args string, rules *policy.Policy, credentials []string) error {
 	var needed, missing []string
 	for _, credential := range credentials {
 		variable := rules.SourceVariable(credential)
@@ -66,9 +66,9 @@ func CheckKeys(name string, rules *policy.Policy, credentials []string) error {
 			missing = append(missing, variable)
 		}
 	}
-	command := "sudo paddock agent " + name
+	command := "sudo paddock " + args
 	if needed != nil {
-		command = fmt.Sprintf("sudo --preserve-env=%s paddock agent %s", strings.Join(needed, ","), name)
+		command = fmt.Sprintf("sudo --preserve-env=%s paddock %s", strings.Join(needed, ","), args)
 	}
 	unset := strings.Join(missing, " and ")
 	switch {

@@ -137,6 +137,10 @@ func (r *run) conclude(ctx context.Context, a *attempt, mayRetry bool) error {
 	switch {
 	case agrees:
 		return r.finish(a)
+	case a.sent.Task.Harbor != "":
+		r.stopStarting(fmt.Errorf("%s has built another image for %s than its earlier trials had, as when a base's tag moves: "+
+			"put that back, or choose another --out", a.result.Node, a.result.ID))
+		return r.keepAside(a)
 	case wasPinned:
 		r.stopStarting(fmt.Errorf("%s ran trial %d of %s from another image or commit than the batch's: upgrade Paddock there", a.result.Node, a.number, a.result.ID))
 		return r.keepAside(a)

@@ -251,6 +251,8 @@ func (r *run) countEarlier(result Result) error {
 	switch {
 	case err != nil:
 		return err
+	case task.Harbor != "" && (result.ContentDigest != content || !identifyTask(task).matches(result.TaskDigest, result.EnvFingerprint)):
+		return fmt.Errorf("the task %q has changed or moved since this result: undo that, or choose another --out", task.ID)
 	case result.ContentDigest != "" && result.ContentDigest != content:
 		return fmt.Errorf("the workspace, an input or a verifier's file of the task %q has changed since this result: undo that, or choose another --out", task.ID)
 	case !identifyTask(task).matches(result.TaskDigest, result.EnvFingerprint):

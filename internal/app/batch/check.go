@@ -109,6 +109,7 @@ func (r Result) check(dir, batchID string, trust record.Trust) (distrust string,
 		line, want any
 	}{
 		{"status", r.Status, sealed.Status}, {"score", r.Score, sealed.Score}, {"flags", r.Flags, sealed.Flags},
+		{"rewards", r.Rewards, sealed.Rewards}, {"verification", r.Verification, sealed.Verification},
 		{"outcome", r.Outcome, sealed.Outcome}, {"exit_code", r.ExitCode, sealed.ExitCode}, {"usage", r.Usage, sealed.Usage},
 		{"duration_ns", r.Duration, sealed.Duration}, {"denied", r.Denied, sealed.Denied}, {"baseline_digest", r.BaselineDigest, sealed.BaselineDigest},
 		{"tokens", min(r.Tokens.Total(), sealed.Tokens.Total()), sealed.Tokens.Total()}, // a line has those of earlier attempts too

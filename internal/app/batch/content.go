@@ -39,6 +39,9 @@ type source struct {
 }
 
 func (c *contents) sourcesOf(task trial.Task) (sources []source, err error) {
+	if task.Harbor != "" {
+		return []source{{path: task.Harbor, key: hashOf([]byte(task.Harbor))}}, nil
+	}
 	sent, files, err := outbound(task, c.request)
 	if err != nil {
 		return nil, err

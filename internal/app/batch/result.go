@@ -53,6 +53,9 @@ type Result struct {
 	Score    *float64       `json:"score,omitempty"`
 	Flags    []string       `json:"flags,omitempty"`
 	Message  string         `json:"message,omitempty"`
+	// Rewards and Verification, which is [Shared] or [Separate], are a Harbor task's.
+	Rewards      map[string]float64 `json:"rewards,omitempty"`
+	Verification string             `json:"verification,omitempty"`
 
 	Seed       uint32            `json:"seed"`
 	Labels     map[string]string `json:"labels,omitempty"`
@@ -182,6 +185,10 @@ func (r *Result) readRecord(dir string, trust record.Trust) (record.Finding, err
 		r.Duration = ended.EndedAt.Sub(r.StartedAt)
 	}
 
+	if ended.Labels[LabelVerification] != "" {
+		err := r.readVerdict(dir, trust, &finding, log)
+		return finding, err
+	}
 	r.Status, r.Message = statusOf(*ended, log), ended.Explanation()
 	if r.Status == Errored && log.fault != "" {
 		r.Message = log.fault

@@ -52,17 +52,16 @@ type indexEntry struct {
 // ReadTasks reads a file of JSON Lines or CSV. Check may amend a task or refuse it.
 // The error names each bad line.
 func ReadTasks(name string, r io.Reader, check func(*trial.Task) error) (*Tasks, error) {
-	spool, err := os.CreateTemp("", "paddock-tasks-")
+	w, err := newTaskWriter()
 	if err != nil {
 		return nil, err
 	}
-	_ = os.Remove(spool.Name())
-	t := &Tasks{spool: spool, byID: map[hash]int32{}}
+	t := w.Tasks
 	if original, ok := r.(*os.File); ok {
 		path, _ := filepath.Abs(original.Name())
 		t.file, _ = filepath.EvalSymlinks(path) // a pipe has none
 	}
-	w := taskWriter{Tasks: t, out: bufio.NewWriter(spool), check: check, byBaseline: map[hash]int{}}
+	w.check = check
 
 	var problems []error
 	for row := range rows(r) {
@@ -86,6 +85,22 @@ func ReadTasks(name string, r io.Reader, check func(*trial.Task) error) (*Tasks,
 	return t, nil
 }
 
+// NewTasks returns tasks that come from no file. Their IDs must differ.
+func NewTasks(tasks []trial.Task) (*Tasks, error) {
+	w, err := newTaskWriter()
+	if err != nil {
+		return nil, err
+	}
+	for _, task := range tasks {
+		err = errors.Join(err, w.write(task, 0))
+	}
+	if err := errors.Join(err, w.out.Flush()); err != nil {
+		_ = w.Close()
+		return nil, err
+	}
+	return w.Tasks, nil
+}
+
 // A taskWriter adds rows to Tasks. Its state is not needed once the file is read.
 type taskWriter struct {
 	*Tasks
@@ -93,6 +108,15 @@ type taskWriter struct {
 	size       int64
 	check      func(*trial.Task) error
 	byBaseline map[hash]int
+}
+
+func newTaskWriter() (*taskWriter, error) {
+	spool, err := os.CreateTemp("", "paddock-tasks-")
+	if err != nil {
+		return nil, err
+	}
+	_ = os.Remove(spool.Name())
+	return &taskWriter{Tasks: &Tasks{spool: spool, byID: map[hash]int32{}}, out: bufio.NewWriter(spool), byBaseline: map[hash]int{}}, nil
 }
 
 func (w *taskWriter) add(r row) error {
@@ -114,6 +138,10 @@ func (w *taskWriter) add(r row) error {
 	if err := w.check(&task); err != nil {
 		return err
 	}
+	return w.write(task, r.line)
+}
+
+func (w *taskWriter) write(task trial.Task, line int) error {
 	data := encode(task)
 	if len(data) > int(maxTask) {
 		return errTooLong
@@ -130,7 +158,7 @@ func (w *taskWriter) add(r row) error {
 	i := int32(w.Len())
 	w.baselines[group] = append(w.baselines[group], i)
 	w.byID[hashOf([]byte(task.ID))] = i
-	w.index = append(w.index, indexEntry{w.size, int32(len(data)), int32(r.line)})
+	w.index = append(w.index, indexEntry{w.size, int32(len(data)), int32(line)})
 	w.size += int64(len(data))
 	return nil
 }

@@ -175,7 +175,7 @@ func (o *agentOptions) connect(flags *pflag.FlagSet, name string, options *agent
 	if err != nil {
 		return nil, err
 	}
-	if err := agent.CheckKeys(name, rules, options.Request.Spec.Credentials); err != nil {
+	if err := agent.CheckKeys("agent "+name, rules, options.Request.Spec.Credentials); err != nil {
 		return nil, err
 	}
 	return host.verboseClient(rules), nil

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/client"
@@ -27,16 +28,20 @@ type batchOptions struct {
 	labels        []string
 	retryErrors   bool
 	workerTimeout time.Duration
+	harbor        harborOptions
+	// harborSettings are those of the flags that must stay the same between runs.
+	harborSettings map[string]any
 }
 
 func batchCommand() *cobra.Command {
 	var o batchOptions
 	cmd := &cobra.Command{
-		Use:   "batch [flags] --tasks FILE --out DIR [-- COMMAND [ARG]...]",
+		Use:   "batch [flags] --tasks FILE|DIR --out DIR [-- COMMAND [ARG]...]",
 		Short: "Run many tasks, each in a fresh sandbox, here or on a Nomad cluster",
 		Long: `Run each task of a JSON Lines or CSV file, and keep its result and record in DIR. The
 flags and the command are for the tasks that do not have their own. If the batch is
-interrupted, the same command takes it up.
+interrupted, the same command takes it up. Given a directory of Harbor's tasks, it builds
+each one's environment, runs the --agent there, and then the task's tests.
 
 The exit status is 0 if every trial was run, whether or not it passed; 1 if a bound
 stopped the batch or a trial could not be run; and 2 for any other failure.`,
@@ -45,7 +50,7 @@ stopped the batch or a trial could not be run; and 2 for any other failure.`,
 		RunE: o.run,
 	}
 	flags, b := cmd.Flags(), &o.batch
-	flags.StringVar(&o.tasks, "tasks", "", "read tasks from `FILE`, or with - from standard input")
+	flags.StringVar(&o.tasks, "tasks", "", "read tasks from `FILE`, from a directory in Harbor's format, or with - from standard input")
 	flags.StringVar(&o.out, "out", "", "keep results.jsonl and the records in `DIR`")
 	flags.IntVar(&b.Parallel, "parallel", min(runtime.NumCPU(), 8), "run `N` trials at once")
 	flags.IntVar(&b.Repeat, "repeat", 1, "run each task `N` times")
@@ -58,6 +63,7 @@ stopped the batch or a trial could not be run; and 2 for any other failure.`,
 	flags.IntVar(&b.MaxFailures, "max-failures", 0, "start no trial once `N` have not passed")
 	flags.DurationVar(&b.Patience, "patience", 5*time.Minute, "with --nomad, stop after `DURATION` with no worker, or never if 0")
 	flags.DurationVar(&o.workerTimeout, "worker-timeout", time.Minute, "with --nomad, wait `DURATION` for a silent worker, as a worker does for this command")
+	o.harbor.declare(flags)
 	o.declare(flags)
 	o.imageOptional = true
 	for _, name := range []string{"record", "publish"} {
@@ -101,7 +107,7 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) error {
 		return err
 	}
 	defer c.Close()
-	backend, err := o.backend(c, request)
+	backend, err := o.backend(cmd.Flags(), c, request, argv)
 	if err != nil {
 		return err
 	}
@@ -146,7 +152,15 @@ func warnOfCleanup(err error) {
 	}
 }
 
-func (o *batchOptions) backend(c *client.Client, request policy.Request) (batch.Backend, error) {
+func (o *batchOptions) backend(flags *pflag.FlagSet, c *client.Client, request policy.Request, argv []string) (batch.Backend, error) {
+	if info, err := os.Stat(o.tasks); err == nil && info.IsDir() {
+		return o.harborBackend(flags, c, request, argv)
+	} else if err != nil && o.tasks != "-" {
+		return nil, fmt.Errorf("--tasks: %w", err)
+	}
+	if err := refuseHarborFlags(flags); err != nil {
+		return nil, err
+	}
 	if o.nomad {
 		return batch.NewCluster(c, request, o.workerTimeout), nil
 	}
@@ -179,6 +193,7 @@ func (o *batchOptions) openDir(request policy.Request, trials int) (*batch.Dir, 
 	}
 	// These must stay the same between runs. Where the trials run, and under which policy, may change.
 	settings := map[string]any{"spec": request.Spec, "env": request.Env, "user": request.User, "cpus": request.CPUs, "memory": request.Memory, "seed": o.batch.Seed}
+	settings["harbor"] = o.harborSettings
 	return batch.OpenDir(o.out, settings, trials)
 }
 

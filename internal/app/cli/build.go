@@ -72,16 +72,9 @@ func (o *buildOptions) run(cmd *cobra.Command, args []string) (err error) {
 	if err != nil {
 		return errors.New(strings.Replace(err.Error(), "--env", "--build-arg", 1))
 	}
-	o.build.Bases = map[string]string{}
-	for _, entry := range o.bases {
-		name, ref, _ := strings.Cut(entry, "=")
-		if name == "" || ref == "" {
-			return fmt.Errorf("--base %s: write NAME=REF", entry)
-		}
-		o.build.Bases[name], err = policy.AbsoluteImage(ref)
-		if err != nil {
-			return err
-		}
+	o.build.Bases, err = parseBases(o.bases)
+	if err != nil {
+		return err
 	}
 	c, request, err := o.open(cmd.Flags(), nil)
 	if err != nil {
@@ -104,6 +97,22 @@ func (o *buildOptions) run(cmd *cobra.Command, args []string) (err error) {
 	}
 	_, err = fmt.Fprintln(cmd.OutOrStdout(), img.Ref())
 	return err
+}
+
+// parseBases reads the values of --base.
+func parseBases(entries []string) (bases map[string]string, err error) {
+	bases = map[string]string{}
+	for _, entry := range entries {
+		name, ref, _ := strings.Cut(entry, "=")
+		if name == "" || ref == "" {
+			return nil, fmt.Errorf("--base %s: write NAME=REF", entry)
+		}
+		bases[name], err = policy.AbsoluteImage(ref)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return bases, nil
 }
 
 // A listedImage is an image as commands print it.

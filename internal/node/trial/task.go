@@ -31,6 +31,8 @@ type Task struct {
 	Verifier  *plan.VerifierSpec `json:"verifier,omitempty"`
 	Limits    Limits             `json:"limits,omitzero"`
 	AsOf      string             `json:"as_of,omitempty"`
+	// Harbor is the directory of a task in Harbor's format, which no worker runs.
+	Harbor string `json:"harbor,omitempty"`
 
 	// File is the task file, if it is one of this machine's. No workspace may show it.
 	File string `json:"-"`

@@ -30,6 +30,7 @@ func (b *Board) WriteCSV(w io.Writer) error {
 	header := []string{
 		"id", "trial", "status", "outcome", "exit_code", "score", "seed", "attempts", "started_at", "duration_s", "cpu_s", "peak_memory_bytes",
 		"input_tokens", "output_tokens", "node", "baseline", "baseline_digest", "denied_hosts", "message", "record", "flags", "verified", "counted_score",
+		"verification",
 	}
 	for _, name := range labels {
 		header = append(header, text("label."+name))
@@ -54,6 +55,7 @@ func (b *Board) WriteCSV(w io.Writer) error {
 			fmt.Sprint(r.Tokens.Input), fmt.Sprint(r.Tokens.Output), text(r.Node), text(r.Baseline), text(r.BaselineDigest),
 			text(strings.Join(slices.Sorted(maps.Keys(r.Denied)), " ")), text(r.Message), text(r.Record),
 			text(strings.Join(r.Flags, " ")), fmt.Sprint(r.Record != "" && r.Status != batch.Tampered && !r.Unverified), counted,
+			text(r.Verification),
 		}
 		for _, name := range labels {
 			cells = append(cells, text(r.Labels[name]))

@@ -217,6 +217,9 @@ func (b *Board) caveats() (caveats []string) {
 	if b.counts.Errors > 0 {
 		caveats = append(caveats, fmt.Sprintf("The rates leave out %d of %d trials, which Paddock or the host failed.", b.counts.Errors, b.counts.Done()))
 	}
+	if b.shared > 0 {
+		caveats = append(caveats, fmt.Sprintf("%d trials were verified in the agent's own sandbox, where it could have rigged the tests. Their tasks are marked as shared.", b.shared))
+	}
 	for _, baseline := range slices.Sorted(maps.Keys(b.digests)) {
 		if n := len(b.digests[baseline]); n > 1 && len(caveats) < maxRows {
 			caveats = append(caveats, fmt.Sprintf("%s stood for %d different digests, so its trials did not all start alike.", baseline, n))

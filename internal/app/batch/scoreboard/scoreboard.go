@@ -19,6 +19,8 @@ type Board struct {
 	scored   bool
 	unscored map[string]bool
 	flags    map[string]int
+	// shared counts the trials that were verified in the agent's own sandbox.
+	shared int
 	// tasks are sorted worst first.
 	tasks             []*task
 	scores, durations []float64
@@ -33,7 +35,8 @@ type label struct{ Name, Value string }
 type denial struct{ Requests, Trials int }
 
 type task struct {
-	ID string
+	ID     string
+	Shared bool
 	batch.Counts
 	Trials          []trial
 	scores, seconds []float64
@@ -88,6 +91,10 @@ func (b *Board) add(t *task, r batch.Result) {
 	t.Add(r)
 	t.ID, t.Trials = r.ID, append(t.Trials, trial{r.Trial, r.Status, outcomeOf(r), r.Record})
 	b.outcomes[outcomeOf(r)]++
+	if r.Verification == batch.Shared && r.Status != batch.Errored {
+		b.shared++
+		t.Shared = true
+	}
 	if score, counts := b.scoreOf(r); counts {
 		b.scores, t.scores = append(b.scores, score), append(t.scores, score)
 	}

@@ -1,0 +1,2 @@
+FROM ubuntu:24.04
+WORKDIR /app

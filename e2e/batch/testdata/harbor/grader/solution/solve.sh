@@ -1,0 +1,2 @@
+#!/bin/bash
+[ -e /key ] || echo Paris >/logs/artifacts/capital

@@ -1,0 +1,3 @@
+#!/bin/bash
+touch begun
+sleep 600

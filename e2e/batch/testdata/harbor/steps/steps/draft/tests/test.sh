@@ -1,0 +1,3 @@
+#!/bin/bash
+. /tests/reward.sh
+reward grep -qx one text

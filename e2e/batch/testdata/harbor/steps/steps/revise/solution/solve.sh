@@ -1,0 +1,3 @@
+#!/bin/bash
+cat review >>text
+ls /tests >>text

@@ -1,0 +1,3 @@
+#!/bin/bash
+. /tests/reward.sh
+reward [ "$(xargs <text)" = "one two" ]

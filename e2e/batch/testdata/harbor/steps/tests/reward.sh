@@ -1,0 +1,1 @@
+reward() { if "$@"; then echo 1; else echo 0; fi >/logs/verifier/reward.txt; }

@@ -1,0 +1,3 @@
+#!/bin/bash
+id -un >out/name
+cat secret >>out/name

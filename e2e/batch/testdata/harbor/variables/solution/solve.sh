@@ -1,0 +1,2 @@
+#!/bin/bash
+echo "$SIZE $COLOUR $SHAPE$EXPECTED" >pea

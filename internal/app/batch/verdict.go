@@ -1,0 +1,147 @@
+package batch
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/proto/summary"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+)
+
+// Where a Harbor task's tests ran.
+const (
+	// Shared means that some ran in the agent's own sandbox, where it could have rigged them.
+	Shared   = "shared"
+	Separate = "separate"
+)
+
+// The labels of the sandboxes of a Harbor task's trial. No workload can set one, and the record's seal covers them.
+const (
+	// LabelVerification is [Shared] or [Separate].
+	LabelVerification = "harbor.verification"
+	// LabelImage is the ID of the built image, and LabelNode the name of the node.
+	LabelImage = "harbor.image"
+	LabelNode  = "harbor.node"
+	// LabelExposed is set before the agent or its work enters the sandbox.
+	LabelExposed = "harbor.exposed"
+	// LabelVerdict holds a [Verdict], in the trial's last sandbox.
+	LabelVerdict = "harbor.verdict"
+	// LabelJudgedAs says that the verdict is in the record of a separate verifier, whose LabelJudges has the same value.
+	LabelJudgedAs = "harbor.judged_as"
+	LabelJudges   = "harbor.judges"
+)
+
+// A Verdict is what came of a trial of a Harbor task.
+type Verdict struct {
+	Rewards map[string]float64 `json:"rewards,omitempty"`
+	// Steps counts the agent's turns, and AgentExit is the status of the last.
+	Steps     int `json:"steps"`
+	AgentExit int `json:"agent_exit"`
+	// NeedsModel says that the agent is a preset's, which does nothing until a model tells it to.
+	NeedsModel bool `json:"needs_model,omitempty"`
+	// CutShort says that a low reward kept later steps from running.
+	CutShort bool `json:"cut_short,omitempty"`
+	// Failure is how the agent's work kept a step from being judged, and Fault how anything else did.
+	Failure string   `json:"failure,omitempty"`
+	Fault   string   `json:"fault,omitempty"`
+	Notes   []string `json:"notes,omitempty"`
+}
+
+// Note adds a remark, unless there are many.
+func (v *Verdict) Note(format string, args ...any) {
+	const maxNotes = 10
+	if len(v.Notes) < maxNotes {
+		v.Notes = append(v.Notes, fmt.Sprintf("%.500s", fmt.Sprintf(format, args...)))
+	}
+}
+
+// String returns the value of [LabelVerdict].
+func (v *Verdict) String() string { return strings.TrimSpace(string(encode(v))) }
+
+// score returns the reward named "reward", or else the mean, and whether that one, or else each, is full.
+func (v *Verdict) score() (score float64, isFull bool) {
+	if reward, ok := v.Rewards["reward"]; ok {
+		return reward, reward >= 1
+	}
+	values := slices.Sorted(maps.Values(v.Rewards))
+	for _, value := range values {
+		score += value / float64(len(values))
+	}
+	return score, len(values) > 0 && values[0] >= 1
+}
+
+// EndedFromInside reports whether the agent or its work brought down a sandbox of a Harbor task. The sandbox's
+// own timeout is never that, since it leaves room for every phase.
+func EndedFromInside(ended record.Result) bool {
+	return ended.Labels[LabelExposed] != "" && (ended.Crashed || slices.Contains([]record.Outcome{record.OOM, record.CPUTime, record.OutputLimit}, ended.Outcome))
+}
+
+// readVerdict completes the result of a Harbor task's trial, whose agent's record is at dir. That is
+// unverified if its verifier's is.
+func (r *Result) readVerdict(dir string, trust record.Trust, agents *record.Finding, log logDigest) error {
+	ended := *agents.Result
+	r.Verification, r.BaselineDigest, r.Node = ended.Labels[LabelVerification], ended.Labels[LabelImage], ended.Labels[LabelNode]
+	usedTokens := slices.ContainsFunc(ended.Models, func(m summary.ModelTotal) bool { return m.InputTokens+m.OutputTokens > 0 }) || log.tokens.Total() > 0
+	if name := ended.Labels[LabelJudgedAs]; name != "" {
+		log.hitLimit = false
+		finding, err := record.Inspect(record.Dir(filepath.Join(dir, record.VerifierDir)), trust, log.add)
+		if err != nil {
+			return fmt.Errorf("the verifier's record: %w", err)
+		}
+		if finding.Condition != record.Intact && finding.Condition != record.Unverified {
+			return fmt.Errorf("the verifier's record: %s", finding)
+		}
+		ended = *finding.Result
+		if ended.Labels[LabelJudges] != name {
+			return errors.New("the verifier's record is of another trial")
+		}
+		if finding.Condition == record.Unverified {
+			agents.Condition, agents.Reason = finding.Condition, finding.Reason
+		}
+		r.Duration = ended.EndedAt.Sub(r.StartedAt)
+	}
+
+	var v Verdict
+	text := ended.Labels[LabelVerdict]
+	if err := json.Unmarshal([]byte(cmp.Or(text, "{}")), &v); err != nil {
+		return fmt.Errorf("read the verdict: %w", err)
+	}
+	if text == "" || v.Fault != "" && EndedFromInside(ended) {
+		r.Status, r.Outcome, r.ExitCode = Errored, ended.Outcome, ended.ExitCode
+		r.Message = "the sandbox ended before the trial did: " + cmp.Or(ended.Explanation(), "it was stopped")
+		if EndedFromInside(ended) || ended.Labels[LabelExposed] != "" && ended.Outcome == record.Killed && log.hitLimit {
+			r.Status = Failed
+		}
+		return nil
+	}
+	score, isFull := v.score()
+	remarks := append([]string{v.Failure}, v.Notes...)
+	r.Outcome, r.ExitCode = record.Exited, v.AgentExit
+	switch {
+	case v.Fault != "":
+		r.Status, remarks = Errored, []string{v.Fault}
+	case isFull && v.Failure == "" && !v.CutShort:
+		r.Status = Passed
+	case log.fault != "":
+		r.Status, remarks = Errored, []string{log.fault}
+	case v.NeedsModel && v.AgentExit != 0 && r.metered && !usedTokens:
+		r.Status, remarks = Errored, []string{fmt.Sprintf("the agent exited with %d before its model had answered: see its logs", v.AgentExit)}
+	default:
+		r.Status = Failed
+	}
+	r.Message = printable.String(strings.Join(slices.DeleteFunc(remarks, func(remark string) bool { return remark == "" }), "; "))
+	if r.Status != Errored && len(v.Rewards) > 0 {
+		r.Rewards = v.Rewards
+		if v.Failure == "" { // Harbor's mean leaves out a step that the agent broke
+			r.Score = &score
+		}
+	}
+	return nil
+}
