@@ -1,6 +1,10 @@
 package record
 
-import "testing"
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
 
 func TestSummaryOfALoss(t *testing.T) {
 	for want, e := range map[string]Event{
@@ -27,5 +31,20 @@ func TestAProgramCannotPassForAnother(t *testing.T) {
 		if got := e.Summary(); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
+	}
+}
+
+func TestLossesOfInventedTypesAreCountedTogether(t *testing.T) {
+	const events = 1000
+	var losses Losses
+	for i := range events {
+		losses.note(Event{Type: TypeLost, Of: Type(fmt.Sprint(i)), Count: 1, Reason: strings.Repeat("x", 2*maxLossText)})
+	}
+	var total uint64
+	for _, l := range losses {
+		total += l.Count
+	}
+	if len(losses) != maxLosses+1 || total != events || len(losses[0].Reason) != maxLossText {
+		t.Errorf("%d losses count %d events, and the first has a reason of %d bytes", len(losses), total, len(losses[0].Reason))
 	}
 }

@@ -1,6 +1,7 @@
 package record
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,6 +14,8 @@ const (
 	maxLosses = 32
 	// maxNamedLosses is how many of them a sentence names.
 	maxNamedLosses = 5
+	// maxLossText is how many characters of a type or a reason are kept.
+	maxLossText = 1000
 )
 
 // A Loss is something that an audit log lacks.
@@ -59,11 +62,15 @@ func (ls *Losses) note(e Event) {
 }
 
 func (ls *Losses) add(l Loss) {
+	l.Of, l.Reason = Type(fmt.Sprintf("%.*s", maxLossText, l.Of)), fmt.Sprintf("%.*s", maxLossText, l.Reason)
 	isSame := func(other Loss) bool {
 		return other.Of == l.Of && other.Truncated == l.Truncated && other.Reason == l.Reason
 	}
 	if len(*ls) >= maxLosses && !slices.ContainsFunc(*ls, isSame) {
 		l.Reason = ""
+		if !slices.Contains(Types(), l.Of) {
+			l.Of = ""
+		}
 	}
 	if i := slices.IndexFunc(*ls, isSame); i >= 0 {
 		(*ls)[i].Count = addCounts((*ls)[i].Count, l.Count)
