@@ -37,6 +37,7 @@ var rows = []row{
 	{"unpack", "unpacking a source tree, likewise", (*bench).unpack},
 	{"crowd", "idle sandboxes' memory, and their cost to others", (*bench).crowd},
 	{"vms", "idle VMs' memory", (*bench).vms},
+	{"report", "the memory and the page for a record of a million events", (*bench).report},
 }
 
 func main() {
