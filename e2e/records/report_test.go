@@ -178,18 +178,21 @@ func reportOfFlood(t *testing.T, b *browser.Browser) {
 	if elements, _ := strconv.Atoi(b.Eval(`document.querySelectorAll("*").length`)); elements == 0 || elements > 6000 {
 		t.Errorf("the page has %d elements", elements)
 	}
-	wantText(t, b.Text("#events output"), "1–100 of 100,000")
+	wantText(t, b.Text("header"), "too large to list in full")
+	wantText(t, b.Text(".tiles"), "33333")
+	wantText(t, b.Text("#events .caveat"), "of its 100,000 rows", "paddock audit show")
+	wantText(t, b.Text("#events output"), "1–100 of ")
 	b.Click("#events [name=next]")
-	wantText(t, b.Text("#events output"), "101–200 of 100,000")
+	wantText(t, b.Text("#events output"), "101–200 of ")
 	b.TypeIn("#events input", "UNIT-33332. exec")
 	wantText(t, b.Text("#events tbody"), "99997\t", "cc unit-33332.c")
-	b.TypeIn("#files input", "unit-2222")
+	b.TypeIn("#files input", "unit-3332")
 	if got := b.Text("#files output"); got != "11" {
 		t.Errorf("%s files pass the filter, want 11", got)
 	}
 	b.Click("#timeline .programs rect:last-of-type")
-	row := b.Eval(`Number(document.querySelector("#timeline .programs rect:last-of-type").dataset.row) + 1`)
-	if got := b.Text("#events td"); got != row {
+	row := b.Eval(`lists.get("events").rows[document.querySelector("#timeline .programs rect:last-of-type").dataset.row].c[0]`)
+	if got := b.Text("#events td"); got != row || got == "1" {
 		t.Errorf("the timeline led to event %s, want %s", got, row)
 	}
 	t.Logf("the page loaded in %s ms", b.Eval(`Math.round(performance.getEntriesByType("navigation")[0].duration)`))

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"syscall"
@@ -18,6 +19,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/batch/scoreboard"
 	"github.com/paddock-sandbox/paddock/internal/app/report"
 )
+
+// reportMemory is when garbage is collected whatever GOGC says. It is well above what a record's report keeps.
+const reportMemory = 96 << 20
 
 // reportOptions are the flags of `paddock report`.
 type reportOptions struct {
@@ -53,6 +57,7 @@ func (o *reportOptions) reportRecord(cmd *cobra.Command, name string) error {
 	if err != nil {
 		return err
 	}
+	debug.SetMemoryLimit(min(debug.SetMemoryLimit(-1), reportMemory))
 	var page report.Report
 	finding, err := found.Inspect(trust, page.Add)
 	if err != nil {

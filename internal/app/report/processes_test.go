@@ -25,7 +25,7 @@ func TestProcessTree(t *testing.T) {
 		exec(6, 1, "session"),
 		exec(7, 8, "chicken"), exec(8, 7, "egg"),
 	} {
-		tree.add(e, 0)
+		tree.note(e, 0)
 	}
 	var got strings.Builder
 	for _, line := range tree.list().Rows {

@@ -4,6 +4,9 @@
 // html/template. The lists, which can be very long, go into the page as JSON, and
 // its script shows a page of each at a time, only ever as text nodes. The content
 // security policy admits that script and the style sheet, by hash, and nothing more.
+//
+// A workload also chooses how large its record is. So each list has a fixed room, and of a row
+// that is left out only a digest stays in memory, with which the totals are counted.
 package report
 
 import (
@@ -37,17 +40,18 @@ var (
 // A Report is built from a record's events, in order. The zero value has none.
 type Report struct {
 	began, ended time.Time
-	marks        []mark
-	samples      []sample
-	events       []Row
-	alarms       []Row
+	marks        marks
+	samples      samples
+	events       selection[struct{}]
+	alarms       selection[struct{}]
 	untrusted    bool
+	tokens       int
 
 	processes   processes
-	files       orderedMap[string, fileUse]
-	hosts       orderedMap[hostKey, hostUse]
-	credentials orderedMap[credentialKey, credentialUse]
-	packages    orderedMap[summary.Package, string] // the host of each
+	files       table[fileUse] // those that were changed are marked
+	hosts       table[hostUse] // those that were denied are marked
+	credentials table[credentialUse]
+	packages    table[struct{}]
 }
 
 // Add takes the next event.
@@ -60,18 +64,14 @@ func (r *Report) Add(e record.Event) {
 	}
 	age := max(0, e.Time.Sub(r.began)) // a clock can be set back
 	if e.Usage != nil {
-		r.samples = append(r.samples, sample{age, *e.Usage})
+		r.samples.add(sample{age, *e.Usage})
 		return
 	}
 	r.untrusted = r.untrusted || e.Untrusted
 
-	line := newRow(e.IsAlarming(), fmt.Sprint(e.Seq), seconds(age), string(e.Source), string(e.Type), e.Summary())
-	r.events = append(r.events, line)
-	if e.IsAlarming() {
-		r.alarms = append(r.alarms, line)
-	}
-	r.marks = append(r.marks, mark{age, laneOf(e)})
-	r.processes.add(e, age)
+	r.addEvent(e, age)
+	r.marks.add(laneOf(e), mark{age: age, event: r.events.added, count: 1})
+	r.processes.note(e, age)
 	r.addFile(e)
 	r.addPackage(e)
 	r.addHost(e.Unmerged())
@@ -100,20 +100,19 @@ var templates = sync.OnceValue(func() *template.Template {
 
 // View returns the parts of the page. Name is its title if the record has no result.
 func (r *Report) View(name string, f record.Finding) (View, error) {
+	lists := []List{r.attentionList(), r.hostList(), r.packageList(), r.credentialList(), r.processes.list(), r.fileList(), r.eventList()}
 	var charts strings.Builder
 	err := templates().ExecuteTemplate(&charts, "charts", map[string]any{"Timeline": r.timeline(), "Plots": r.plots(f.Result)})
 	v := View{
 		Title: name, Outcome: Field{Value: "not ended", Tone: "warn"}, Seal: sealOf(f), Caveats: r.caveats(f),
-		Tiles: r.tiles(f), Charts: template.HTML(charts.String()),
-		Lists: []List{
-			eventList("attention", "Denials and limits", "Nothing was denied, and no limit was reached.", r.alarms),
-			r.hostList(), r.packageList(), r.credentialList(), r.processes.list(), r.fileList(),
-			eventList("events", "All events", "The log is empty.", r.events),
-		},
+		Tiles: r.tiles(f), Charts: template.HTML(charts.String()), Lists: lists,
 	}
 	if f.Result != nil {
 		v.describe(*f.Result)
 		v.describeWork(*f.Result)
+	}
+	if slices.ContainsFunc(v.Lists, func(l List) bool { return l.Omission != "" }) {
+		v.Caveats = append(v.Caveats, "The record is too large to list in full. Each list says what it leaves out. The totals and the timeline count every event.")
 	}
 	return v, err
 }
@@ -174,7 +173,8 @@ func sealOf(f record.Finding) Field {
 
 // caveats are the reasons why the page may be incomplete or wrong.
 func (r *Report) caveats(f record.Finding) []string {
-	caveats := strings.Split(f.String(), "\n")
+	const maxLines = 4 // a flaw can quote a name that has any number
+	caveats := strings.SplitN(f.String(), "\n", maxLines)
 	switch f.Condition {
 	case record.Intact:
 		caveats = caveats[1:]
@@ -192,25 +192,15 @@ func (r *Report) caveats(f record.Finding) []string {
 
 func (r *Report) tiles(f record.Finding) []Field {
 	used, ran := r.lastUsage(f.Result), r.ended.Sub(r.began)
-	var allowed, denied, tokens int
-	for key := range r.hosts.all() {
-		if key.verdict == record.Deny {
-			denied++
-		} else {
-			allowed++
-		}
-	}
-	for _, use := range r.credentials.all() {
-		tokens += use.input + use.output
-	}
+	denied := r.hosts.keys.marked
 	tiles := []Field{
 		{Name: "Ran for", Value: record.FormatDuration(ran)},
 		{Name: "CPU time", Value: record.FormatDuration(used.CPU)},
 		{Name: "Peak memory", Value: record.FormatBytes(used.PeakMemory)},
 		{Name: "Programs", Value: fmt.Sprint(r.processes.started)},
-		{Name: "Files changed", Value: fmt.Sprint(r.filesChanged())},
-		{Name: "Hosts allowed", Value: fmt.Sprint(allowed)},
-		{Name: "Model tokens", Value: fmt.Sprint(tokens)},
+		{Name: "Files changed", Value: fmt.Sprint(r.files.keys.marked)},
+		{Name: "Hosts allowed", Value: fmt.Sprint(r.hosts.added - denied)},
+		{Name: "Model tokens", Value: fmt.Sprint(r.tokens)},
 		{Name: "Hosts denied", Value: fmt.Sprint(denied)},
 	}
 	if denied > 0 {
@@ -218,6 +208,9 @@ func (r *Report) tiles(f record.Finding) []Field {
 	}
 	return tiles
 }
+
+// inResult is the end of an omission that the result makes up for.
+const inResult = "read the record's " + record.ResultFile + "."
 
 // describeWork adds the task's patch, artifacts and verdict, after the denials.
 func (v *View) describeWork(r record.Result) {
@@ -229,17 +222,19 @@ func (v *View) describeWork(r record.Result) {
 			ID: "patch", Title: "Patch", Empty: cmp.Or(w.Error, "Nothing in the workspace changed."),
 			Columns: []Column{{"Change", word}, {"File", wide}, {"May run as", word}},
 		}
+		var rows selection[struct{}]
 		for _, c := range w.Files {
-			changes.Rows = append(changes.Rows, newRow(c.Flag != "", c.Status, c.Path, c.Flag))
+			rows.set(rows.add(groupsOf(c.Flag)), newRow(c.Flag != "", c.Status, c.Path, c.Flag), patchRoom)
 		}
-		lists = append(lists, changes)
+		lists = append(lists, rows.fill(changes, patchRoom, inResult))
 	}
 	if r.Plan.Artifacts != nil {
 		artifacts := List{ID: "artifacts", Title: "Artifacts", Empty: "No file matched.", Columns: []Column{{"File", wide}, {"Size", number}, {"SHA-256", word}}}
+		var rows selection[struct{}]
 		for _, f := range r.Artifacts {
-			artifacts.Rows = append(artifacts.Rows, newRow(false, f.Path, record.FormatBytes(uint64(f.Size)), f.SHA256))
+			rows.set(rows.add(groups{}), newRow(false, f.Path, record.FormatBytes(uint64(f.Size)), f.SHA256), artifactRoom)
 		}
-		lists = append(lists, artifacts)
+		lists = append(lists, rows.fill(artifacts, artifactRoom, inResult))
 	}
 	if r.Verifier != nil {
 		v.Setup = append(v.Setup, Field{Name: "Verifier", Value: r.Verifier.String()})
@@ -257,16 +252,17 @@ func (v *View) describeWork(r record.Result) {
 // flagList has a row for each piece of evidence against a verdict.
 func flagList(flags []summary.Flag) List {
 	l := List{ID: "flags", Title: "Flags on the verdict", Empty: "Nothing was flagged.", Columns: []Column{{"Flag", word}, {"Why", wide}, {"Evidence", wide}}}
+	var rows selection[struct{}]
 	for _, flag := range flags {
 		evidence := flag.Evidence()
 		if len(evidence) == 0 {
 			evidence = []string{""}
 		}
 		for _, line := range evidence {
-			l.Rows = append(l.Rows, newRow(true, string(flag.Kind), flag.Detail, line))
+			rows.set(rows.add(groupsOf(string(flag.Kind), flag.Detail)), newRow(true, string(flag.Kind), flag.Detail, line), flagRoom)
 		}
 	}
-	return l
+	return rows.fill(l, flagRoom, inResult)
 }
 
 // Styled returns the page's style sheet with more rules, for another page that should look
