@@ -90,6 +90,12 @@ func TestThePolicyAndOrdersReachEveryKindOfSandbox(t *testing.T) {
 
 	w.alice.run("paddock quarantine --nomad verified").Want(0)
 	w.paste.awaitStreams(t, 2)
+	eventually(t, func() error { // an order that meets its end would fail
+		if listed := w.alice.run("paddock ls --nomad").Stdout; strings.Contains(listed, "verified/") {
+			return fmt.Errorf("the task has not ended with its verifier:\n%s", listed)
+		}
+		return nil
+	})
 	w.alice.run("paddock quarantine --nomad --host paste.example.com").Want(0, "prepared (", "batch-")
 	w.paste.awaitStreams(t, 0)
 	w.alice.run("paddock release --nomad prepared").Want(0)

@@ -8,11 +8,14 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/node/service"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func TestTrialsDoNotPileUpAtAWorker(t *testing.T) {
@@ -51,5 +54,23 @@ func TestTrialWaitsWhileItsNamespaceIsFull(t *testing.T) {
 	}
 	if _, refusal := w.decide(t.Context(), trial.Trial{Task: trial.Task{ID: "a", Command: []string{"true"}}}); refusal == nil || refusal.Cause != trial.Busy {
 		t.Errorf("got %+v", refusal)
+	}
+}
+
+func TestATrialOfAQuarantinedJobIsHeld(t *testing.T) {
+	n := node.Local(sandbox.Host{StateDir: t.TempDir()}, "")
+	config := sandbox.Config{
+		ID: "later", Labels: map[string]string{service.LabelJob: "batch"},
+		Plan: plan.Plan{Storage: plan.Storage{Namespace: "agents", Snapshot: "absent"}},
+	}
+	if got := RunTrial(t.Context(), n, trial.Trial{}, config, t.TempDir()); got == nil || got.Cause != trial.Refused {
+		t.Errorf("with no hold, got %+v", got)
+	}
+	order := control.Order{Kind: control.OrderQuarantine, Hold: control.NewHoldID(), Subject: control.Subject{Sandbox: "earlier", Namespace: "agents", Job: "batch"}}
+	if err := n.Host.Holds().Add(control.Hold{CheckedOrder: control.CheckedOrder{Order: order}}); err != nil {
+		t.Fatal(err)
+	}
+	if got := RunTrial(t.Context(), n, trial.Trial{}, config, t.TempDir()); got == nil || got.Cause != trial.Held {
+		t.Errorf("with a hold, got %+v", got)
 	}
 }
