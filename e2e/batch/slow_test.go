@@ -37,5 +37,8 @@ func TestSlowHarborTasksOnNomad(t *testing.T) {
 	results := c.expect(0, "3 passed").results()
 	wantVerdict(t, results["grader/1"], "passed separate map[reward:1]")
 	wantText(t, results["sum/1"].Node, "node")
-	f.wantClean(t)
+	// Those of the builds stay, with their records.
+	if left, _, err := f.Nomad.Jobs().List(&nomad.QueryOptions{Namespace: "agents", Prefix: "batch-"}); err != nil || len(left) > 0 {
+		t.Errorf("%d jobs are left: %v", len(left), err)
+	}
 }

@@ -43,6 +43,8 @@ const (
 	roomTimeout = 10 * time.Minute
 )
 
+var errOtherImage = errors.New("the node has another build of the task's image")
+
 // A failure is something that went wrong inside a sandbox that still works. Before the agent
 // has run, it is the task's fault. Afterwards it is the agent's.
 type failure string
@@ -193,6 +195,9 @@ func (r *run) open(ctx context.Context, e environment, lifetime time.Duration, f
 	}
 	s.environment, s.vars = e, build.Merged(r.task.otherEnv, e.env, r.trial.Vars())
 	if err := r.launch(ctx, s, img, forAgent); err != nil {
+		if errors.Is(err, errOtherImage) {
+			forget()
+		}
 		s.remove()
 		return nil, err
 	}
@@ -207,6 +212,13 @@ func (t *task) verification() string {
 }
 
 func (r *run) launch(ctx context.Context, s *sandbox, img client.Image, forAgent bool) error {
+	found, err := s.FindImage(ctx, img.Name)
+	if err != nil {
+		return fmt.Errorf("check the sandbox's image: %w", err)
+	}
+	if found.ID != img.ID {
+		return errOtherImage
+	}
 	if err := s.label(ctx, batch.LabelNode, cmp.Or(s.NodeName, "localhost")); err != nil {
 		return err
 	}
