@@ -1,5 +1,7 @@
 """Uses a database through psycopg, with no password. Each value has the word confidential, or the number 987654."""
 
+# mypy: disable-error-code="import-not-found"
+
 import threading
 
 import psycopg
