@@ -25,7 +25,7 @@ func (p *pull) fromArchive(ctx context.Context, file string) (Image, error) {
 		return Image{}, err
 	}
 	defer f.Close()
-	k := key("docker-archive", fileIdentity(info))
+	k := key("docker-archive", fileIdentity(info), configFormat)
 	if img, ok := p.loadImage(k); ok {
 		return img, nil
 	}

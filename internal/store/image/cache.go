@@ -24,6 +24,10 @@ const (
 // format is part of every key. Change it when the same input should give different files.
 const format = "1"
 
+// configFormat is part of the key of each image that has a configuration. Change it when more of
+// that is kept, so that it is read again while the layers stay.
+const configFormat = "config 2"
+
 // key returns the file name for a list of strings.
 func key(parts ...string) string {
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%s%q", format, parts)))

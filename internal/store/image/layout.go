@@ -38,7 +38,7 @@ func (p *pull) fromLayout(ctx context.Context, ref string) (Image, error) {
 	if err != nil {
 		return Image{}, fmt.Errorf("manifest %s: %w", digest, err)
 	}
-	return p.cached(ctx, key("oci", fileIdentity(info), digest.String()), func() (Image, error) {
+	return p.cached(ctx, key("oci", fileIdentity(info), digest.String(), configFormat), func() (Image, error) {
 		return p.fromRepository(ctx, l, digest)
 	})
 }

@@ -195,6 +195,32 @@ func TestTagsAndDigests(t *testing.T) {
 	wantError(t, err, "connection refused")
 }
 
+func TestAConfigurationThatWasCachedInPartIsReadAgain(t *testing.T) {
+	r, s := newFaultyRegistry(t, httptest.NewServer), NewStore(t.TempDir())
+	ref := r.push(t, "app", must(mutate.Config(imageOf(files{{Name: "a"}}), v1.Config{Shell: []string{"bash"}, OnBuild: []string{"RUN true"}})))
+	whole := mustPull(t, s, ref)
+	p, repo, partial := &pull{Store: s}, must(name.ParseReference(ref)).Context(), whole
+	partial.Config = Config{}
+	check(t, os.Remove(s.imagePath(p.digestKey(repo, whole.Digest))))
+	for _, identifier := range []string{"latest", whole.Digest} {
+		check(t, s.storeImage(t.Context(), p.keyIn(repo, identifier), partial))
+	}
+
+	r.inject(func(_ http.ResponseWriter, req *http.Request) bool {
+		if req.Method == http.MethodGet && strings.HasSuffix(req.URL.Path, must(must(imageOf(files{{Name: "a"}}).Layers())[0].Digest()).Hex) {
+			t.Error("the layer was fetched again")
+		}
+		return false
+	})
+	got := []Image{mustPull(t, s, ref+"@"+whole.Digest), mustPull(t, s, ref)}
+	r.Close()
+	for _, img := range append(got, mustPull(t, s, ref)) {
+		if len(img.Config.Shell) != 1 || len(img.Config.OnBuild) != 1 {
+			t.Errorf("the configuration is %+v", img.Config)
+		}
+	}
+}
+
 func TestPlatforms(t *testing.T) {
 	r, s := newFaultyRegistry(t, httptest.NewServer), NewStore(t.TempDir())
 	index := func(platforms ...string) v1.ImageIndex {

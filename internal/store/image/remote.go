@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"reflect"
 	"slices"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -37,7 +38,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 	repo := ref.Context()
 	_, pinned := ref.(name.Digest)
 	if pinned {
-		if img, ok := p.loadImage(p.keyIn(repo, ref.Identifier())); ok {
+		if img, ok := p.loadImage(p.digestKey(repo, ref.Identifier())); ok {
 			return img, nil
 		}
 	}
@@ -61,7 +62,7 @@ func (p *pull) fromRegistry(ctx context.Context, text string) (Image, error) {
 		switch {
 		case ctx.Err() != nil:
 			return Image{}, ctx.Err()
-		case err == nil && (pinned || i == lastFrom && img.Digest == last.Digest):
+		case err == nil && (pinned || i == lastFrom && reflect.DeepEqual(img, last)):
 			return img, nil
 		case err == nil:
 			return img, p.storeTag(ctx, img, s, sources)
@@ -91,6 +92,11 @@ func (p *pull) keyIn(repo name.Repository, what string) string {
 	return key("registry", repo.Name(), what)
 }
 
+// digestKey returns the key of the image that has a digest in repo.
+func (p *pull) digestKey(repo name.Repository, digest string) string {
+	return p.keyIn(repo, digest+" with "+configFormat)
+}
+
 // fromSource pulls ref from repo. Cached says that the store has an earlier image for it.
 func (p *pull) fromSource(ctx context.Context, ref name.Reference, repo name.Repository, cached bool) (Image, error) {
 	r, err := p.openRegistry(ctx, repo, ref.Identifier(), cached)
@@ -102,7 +108,7 @@ func (p *pull) fromSource(ctx context.Context, ref name.Reference, repo name.Rep
 	if err != nil {
 		return Image{}, err
 	}
-	return p.cached(ctx, p.keyIn(ref.Context(), digest.String()), func() (Image, error) { return p.fromRepository(ctx, r, digest) })
+	return p.cached(ctx, p.digestKey(ref.Context(), digest.String()), func() (Image, error) { return p.fromRepository(ctx, r, digest) })
 }
 
 // storeTag stores what a tag names at one source, and forgets what it named at the others.
