@@ -155,6 +155,31 @@ $GREETING
 	run(t, v, "team/app:v1", "--entrypoint", "cat", "--", "renamed").Want(0, "new")
 }
 
+// The mounts are those of uv's guide, which also links what it installs to its cache.
+func TestMountsAreSeenByTheirStepAlone(t *testing.T) {
+	v := withoutVMs(t)
+	dir := contextOf(t, "uv.lock", "locked\n", "src/main.c", "source", "Dockerfile", `FROM base AS tools
+RUN echo 'echo tool' >/tool && chmod +x /tool
+FROM base
+RUN mkdir /app /src && echo image >/src/hidden && echo image >/app/uv.lock && echo kept >/tmp/kept && chown agent /app
+WORKDIR /app
+USER agent
+RUN --mount=type=cache,target=/var/cache/uv,uid=1000 --mount=type=bind,source=uv.lock,target=uv.lock \
+    --mount=source=src,target=/src --mount=from=tools,source=/tool,target=/new/bin/tool --mount=type=tmpfs,target=/tmp \
+    echo wheel >/var/cache/uv/w && ln /var/cache/uv/w linked && ln /var/cache/uv/w /tmp/w && echo $(cat uv.lock; ls /src; ls /tmp; /new/bin/tool) >seen
+`)
+	const show = "echo $(cat seen linked uv.lock; ls /src; ls /tmp; ls -d /new /var/cache/uv 2>/dev/null; stat -c %U .)"
+	wantSteps(t, build(t, v, "mounts", dir), 4, 0)
+	run(t, v, "mounts", "--", "sh", "-c", show).Want(0, "locked main.c w tool wheel image hidden kept agent\n")
+
+	must(t, os.WriteFile(dir+"/unused", nil, 0o644))
+	wantSteps(t, build(t, v, "mounts", dir), 0, 4)
+	must(t, os.WriteFile(dir+"/uv.lock", []byte("changed\n"), 0o644))
+	wantSteps(t, build(t, v, "mounts", dir), 1, 3)
+	run(t, v, "mounts", "--", "cat", "seen").Want(0, "changed main.c")
+	wantSteps(t, build(t, v, "mounts", dir, "--deny-syscall", "chroot", "--target", "tools"), 1, 0)
+}
+
 func TestAStepHasThePolicysNetworkAndLeavesNoTraceOfIt(t *testing.T) {
 	v := target.Local(t)
 	base := target.Image(t, "curl", func() (v1.Image, error) {

@@ -39,11 +39,6 @@ func (w *workload) asRoot(f func() error) error {
 func (h *interactServer) beginStep(ctx context.Context, req interact.Step) (wire.None, error) {
 	w, step := h.workload(), &buildStep{before: map[string]unix.Statx_t{}}
 	err := w.asRoot(func() error {
-		for _, dir := range req.Scratch {
-			if err := os.MkdirAll(dir, 0o755); err != nil {
-				return err
-			}
-		}
 		step.scratch = existing(req.Scratch...)
 		if extra, err := readFile(extraFile); err == nil {
 			step.authority, _ = firstAuthority(extra) // which trust has read

@@ -83,14 +83,18 @@ type Base struct {
 	Foreign bool
 }
 
-// From returns the files and the configuration of a base, as they are now.
+// From returns the files and the configuration of a base, as they are now. That always has a PATH.
 func (b *Builder) From(ctx context.Context, base Base) (control.Image, error) {
 	request := b.request(base.Snapshot)
 	request.Spec.Image, request.ForeignImage = base.Image, base.Foreign
 	if err := b.start(ctx, request); err != nil {
 		return control.Image{}, err
 	}
-	return b.box.SaveImage(ctx, control.SaveImageRequest{})
+	img, err := b.box.SaveImage(ctx, control.SaveImageRequest{})
+	if Env(img.Config.Env)["PATH"] == "" {
+		img.Config.Env = WithVariable(img.Config.Env, "PATH", DefaultPath)
+	}
+	return img, err
 }
 
 // Tag gives the result of a step or a build the name of a built image, from [plan.ImageSnapshot].
@@ -122,10 +126,11 @@ type step struct {
 	// facts are all that its result depends on, besides the files that it starts with.
 	facts   any
 	request policy.Request
+	inputs  []input
 	scratch []string
-	// prepare, unless it is nil, is called before the step's sandbox starts.
-	prepare func() error
-	run     func(interact.Client) error
+	// mount, unless it is nil, is called before run. The result has none of what it writes.
+	mount func(interact.Client) error
+	run   func(interact.Client) error
 }
 
 // apply returns the result of a step, from the cache if it can. Of the builds on a node that want
@@ -139,10 +144,9 @@ func (b *Builder) apply(ctx context.Context, on control.Image, s step) (control.
 	if img, err := b.cached(ctx, name); !errors.Is(err, wire.NotFound) {
 		return img, err
 	}
-	if s.prepare != nil {
-		if err := s.prepare(); err != nil {
-			return control.Image{}, err
-		}
+	defer discardStages(s.inputs)
+	if err := b.fetchStages(ctx, s.inputs); err != nil {
+		return control.Image{}, err
 	}
 	if err := b.start(ctx, s.request); err != nil {
 		return control.Image{}, err
@@ -157,6 +161,9 @@ func (b *Builder) apply(ctx context.Context, on control.Image, s step) (control.
 	}
 
 	guest, err := b.use(ctx)
+	if err == nil && s.mount != nil {
+		err = s.mount(guest)
+	}
 	if err == nil {
 		err = guest.BeginStep(ctx, interact.Step{Scratch: s.scratch})
 	}

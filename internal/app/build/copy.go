@@ -53,30 +53,43 @@ type Source struct {
 
 // Copy returns files with others added.
 func (b *Builder) Copy(ctx context.Context, on control.Image, c Copy) (control.Image, error) {
-	s := step{request: b.request(on.Name)}
-	var stage *Stage
+	in, err := newInput(ctx, c)
+	if err != nil {
+		return control.Image{}, err
+	}
+	return b.apply(ctx, on, step{facts: in.facts, request: b.request(on.Name), inputs: []input{in}, run: func(guest interact.Client) error {
+		return in.send(ctx, guest, in.digest)
+	}})
+}
+
+// An input is a copy, with what identifies its files to the cache.
+type input struct {
+	Copy
+	facts []any
+	// Files of an image are known by its ID, and read only if the step has to run. Others have a digest.
+	stage  *Stage
+	digest []byte
+}
+
+func newInput(ctx context.Context, c Copy) (input, error) {
+	in := input{Copy: c}
 	if len(c.Sources) > 0 {
-		stage, _ = c.Sources[0].Tree.(*Stage)
+		in.stage, _ = c.Sources[0].Tree.(*Stage)
 	}
-	// What comes from an image is known by its ID, and read only if the step has to run.
-	var digest []byte
-	if stage != nil {
-		facts := []any{c, stage.Image.ID}
+	if in.stage != nil {
+		in.facts = []any{c, in.stage.Image.ID}
 		for _, source := range c.Sources {
-			facts = append(facts, source.Pattern, source.Tree)
+			in.facts = append(in.facts, source.Pattern, source.Tree)
 		}
-		defer stage.discard()
-		s.facts, s.prepare = facts, func() error { return stage.fetch(ctx, b, c.Sources) }
-	} else {
-		sum := sha256.New()
-		if err := c.write(ctx, io.Discard, sum); err != nil {
-			return control.Image{}, err
-		}
-		digest = sum.Sum(nil)
-		s.facts = []any{c, digest}
+		return in, nil
 	}
-	s.run = func(guest interact.Client) error { return c.send(ctx, guest, digest) }
-	return b.apply(ctx, on, s)
+	sum := sha256.New()
+	if err := c.write(ctx, io.Discard, sum); err != nil {
+		return input{}, err
+	}
+	in.digest = sum.Sum(nil)
+	in.facts = []any{c, in.digest}
+	return in, nil
 }
 
 // send has a guest do the copy. The files must have the digest, unless that is nil.

@@ -28,8 +28,7 @@ type Command struct {
 	User, Dir string
 	// Script is a program to put in [ScriptDir], unless it is nil.
 	Script *File
-	// Scratch are directories whose changes are dropped.
-	Scratch []string
+	Mounts []Mount
 	// Offline takes away the build's hosts and credentials.
 	Offline bool
 }
@@ -47,8 +46,25 @@ func (b *Builder) Run(ctx context.Context, on control.Image, c Command) (control
 	if home, ok := request.Env["HOME"]; ok { // which would otherwise be the user's
 		command.Env = map[string]string{"HOME": home}
 	}
-	facts := []any{c, request.Env, request.Spec.Egress, request.Spec.Credentials}
-	return b.apply(ctx, on, step{facts: facts, request: request, scratch: c.Scratch, run: func(guest interact.Client) error {
+	s := step{request: request}
+	facts := []any{c, request.Env, request.Spec.Egress, request.Spec.Credentials, request.AllowPrivate, request.Spec.Privileged, request.Spec.Syscalls}
+	for _, m := range c.Mounts {
+		in, err := newInput(ctx, m.files())
+		if err != nil {
+			return control.Image{}, err
+		}
+		s.inputs, s.scratch, facts = append(s.inputs, in), append(s.scratch, m.Target), append(facts, in.facts)
+	}
+	s.facts = facts
+	s.mount = func(guest interact.Client) error {
+		for i, m := range c.Mounts {
+			if err := m.place(ctx, guest, s.inputs[i]); err != nil {
+				return fmt.Errorf("mount %.200q: %w", m.Target, err)
+			}
+		}
+		return nil
+	}
+	s.run = func(guest interact.Client) error {
 		if err := guest.Import(ctx, interact.Destination{Path: dir + "/"}, new(bytes.Buffer)); err != nil {
 			return err
 		}
@@ -63,7 +79,8 @@ func (b *Builder) Run(ctx context.Context, on control.Image, c Command) (control
 			return fmt.Errorf("the command exited with status %d", exit.Code)
 		}
 		return err
-	}})
+	}
+	return b.apply(ctx, on, s)
 }
 
 // commandRequest returns that of a sandbox with the build's network and variables.

@@ -106,9 +106,27 @@ func (s *Stage) fetch(ctx context.Context, b *Builder, sources []Source) error {
 	return nil
 }
 
-func (s *Stage) discard() {
-	for _, spool := range s.exports {
-		spool.Close()
+// fetchStages fetches the files of the inputs that come from images, until discardStages.
+func (b *Builder) fetchStages(ctx context.Context, inputs []input) error {
+	for _, in := range inputs {
+		if in.stage == nil {
+			continue
+		}
+		if err := in.stage.fetch(ctx, b, in.Sources); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func discardStages(inputs []input) {
+	for _, in := range inputs {
+		if in.stage == nil {
+			continue
+		}
+		for _, spool := range in.stage.exports {
+			spool.Close()
+		}
 	}
 }
 

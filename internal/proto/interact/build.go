@@ -24,7 +24,7 @@ const LoneFile = "PADDOCK.lone"
 
 // A Step describes a step that is about to run.
 type Step struct {
-	// Scratch are directories that the step finds made, and whose changes its result leaves out.
+	// Scratch are files and directories that exist, and whose changes the step's result leaves out.
 	Scratch []string `json:"scratch,omitempty"`
 }
 

@@ -258,9 +258,6 @@ func (r *run) pull(ctx context.Context, ref string, at instruction) (*state, err
 	if err != nil {
 		return nil, err
 	}
-	if build.Env(img.Config.Env)["PATH"] == "" {
-		img.Config.Env = build.WithVariable(img.Config.Env, "PATH", build.DefaultPath)
-	}
 	r.pulled[ref] = &state{files: img, config: img.Config, env: build.Env(img.Config.Env)}
 	return r.pulled[ref], nil
 }

@@ -14,7 +14,7 @@ func TestWhatCannotBeBuiltIsRefusedByLine(t *testing.T) {
 		"FROM a\n\nADD https://x.test/f /":                                 ":3: ADD https://x.test/f /: a URL",
 		"FROM a\nADD git@x.test:r.git /":                                   ":2: ADD git@x.test:r.git /: a URL",
 		"FROM a\nRUN --mount=type=secret,id=k true":                        ":2: RUN --mount=type=secret,id=k true: --mount=type=secret",
-		"FROM a\nRUN --mount=target=/src true":                             "--mount=type=bind is not supported",
+		"FROM a\nRUN --mount=source=*.c,target=/src true":                  "takes no wildcard",
 		"FROM a\nRUN --network=host true":                                  "--network=host",
 		"FROM a\nRUN --security=insecure true":                             "--security",
 		"FROM a\nRUN --device=gpu true":                                    "--device",

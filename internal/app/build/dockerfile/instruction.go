@@ -153,16 +153,16 @@ func (r *run) apply(ctx context.Context, s *state, i instruction) (err error) {
 
 	switch c := i.parsed.(type) {
 	case *instructions.RunCommand:
+		mounts, err := r.mountsOf(ctx, s, c, i)
+		if err != nil {
+			return err
+		}
 		r.announce(i)
-		return r.runCommand(ctx, s, c)
+		return r.runCommand(ctx, s, c, mounts)
 	case *instructions.CopyCommand:
-		var tree build.Tree = r.context
-		if c.From != "" {
-			source, err := r.sourceOf(ctx, s, c.From, i)
-			if err != nil {
-				return err
-			}
-			tree = &build.Stage{Image: source.files, Title: c.From}
+		tree, err := r.treeOf(ctx, s, c.From, i)
+		if err != nil {
+			return err
 		}
 		r.announce(i)
 		return r.copyFiles(ctx, s, tree, c.SourcesAndDest, build.Copy{Owner: c.Chown, Mode: c.Chmod, Exclude: c.ExcludePatterns, Parents: c.Parents})
@@ -244,13 +244,54 @@ func (s *state) expose(words []string, expandWord instructions.SingleWordExpande
 	return nil
 }
 
-func (r *run) runCommand(ctx context.Context, s *state, c *instructions.RunCommand) (err error) {
-	if err := checkMounts(c); err != nil {
-		return err
+// treeOf returns the files that a --from names, or with none the context.
+func (r *run) treeOf(ctx context.Context, s *state, from string, at instruction) (build.Tree, error) {
+	if from == "" {
+		return r.context, nil
 	}
-	command := build.Command{Env: s.env, User: s.config.User, Dir: s.config.WorkingDir, Offline: instructions.GetNetwork(c) == instructions.NetworkNone}
+	source, err := r.sourceOf(ctx, s, from, at)
+	if err != nil {
+		return nil, err
+	}
+	return &build.Stage{Image: source.files, Title: from}, nil
+}
+
+// mountsOf returns a command's mounts, each after those that it lies in.
+func (r *run) mountsOf(ctx context.Context, s *state, c *instructions.RunCommand, at instruction) (mounts []build.Mount, err error) {
+	if err := checkMounts(c); err != nil {
+		return nil, err
+	}
 	for _, m := range instructions.GetMounts(c) {
-		command.Scratch = append(command.Scratch, s.absolute(m.Target))
+		mount := build.Mount{Target: path.Clean(s.absolute(m.Target)), UID: narrowed(m.UID), GID: narrowed(m.GID), Mode: narrowed(m.Mode)}
+		switch {
+		case m.Target == "" || mount.Target == "/":
+			return nil, errors.New("a mount needs a target other than /")
+		case m.Type == instructions.MountTypeTmpfs:
+			mount.Hide, mount.Mode = true, new(uint32(0o1777))
+		case m.Type == instructions.MountTypeBind:
+			tree, err := r.treeOf(ctx, s, m.From, at)
+			if err != nil {
+				return nil, err
+			}
+			mount.Hide, mount.Source = true, &build.Source{Tree: tree, Pattern: m.Source}
+		}
+		mounts = append(mounts, mount)
+	}
+	slices.SortStableFunc(mounts, func(a, b build.Mount) int { return strings.Compare(a.Target, b.Target) })
+	return mounts, nil
+}
+
+// narrowed takes a number that the parser has held to 32 bits.
+func narrowed(n *uint64) *uint32 {
+	if n == nil {
+		return nil
+	}
+	return new(uint32(*n))
+}
+
+func (r *run) runCommand(ctx context.Context, s *state, c *instructions.RunCommand, mounts []build.Mount) (err error) {
+	command := build.Command{
+		Env: s.env, User: s.config.User, Dir: s.config.WorkingDir, Mounts: mounts, Offline: instructions.GetNetwork(c) == instructions.NetworkNone,
 	}
 	line := c.ShellDependantCmdLine
 	if len(c.Files) > 0 {

@@ -184,9 +184,9 @@ func checkMounts(c *instructions.RunCommand) error {
 		switch {
 		case m.Type == instructions.MountTypeSecret || m.Type == instructions.MountTypeSSH:
 			return fmt.Errorf("--mount=type=%s is not supported, since no secret enters a sandbox: build with --credential", m.Type)
-		case m.Type != instructions.MountTypeCache:
-			return fmt.Errorf("--mount=type=%s is not supported: COPY the files, in a stage of their own if the image must not have them", m.Type)
-		case m.From != "" || m.ReadOnly:
+		case strings.ContainsAny(m.Source, "*?[") && !strings.Contains(m.Source, "$"):
+			return errors.New("the source of a mount takes no wildcard")
+		case m.Type == instructions.MountTypeCache && (m.From != "" || m.ReadOnly):
 			return errors.New("--mount=type=cache is not supported with from or readonly")
 		}
 	}
