@@ -34,8 +34,11 @@ func (m Mount) place(ctx context.Context, guest interact.Client, in input) error
 			return err
 		}
 	}
-	if err := in.send(ctx, guest, in.digest); err != nil || m.UID == nil && m.GID == nil && m.Mode == nil {
+	if err := in.send(ctx, guest, in.digest); err != nil {
 		return err
+	}
+	if m.UID == nil && m.GID == nil && m.Mode == nil {
+		return nil
 	}
 	_, err := guest.SetAttributes(ctx, target, interact.Attributes{UID: m.UID, GID: m.GID, Mode: m.Mode})
 	return err
