@@ -18,12 +18,15 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/registry"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	localclient "github.com/paddock-sandbox/paddock/internal/client/local"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/jobs"
 )
 
@@ -180,6 +183,63 @@ func TestBuildsThatAreRefused(t *testing.T) {
 	if answer, _ := io.ReadAll(conn); !bytes.Contains(answer, []byte(" 413 ")) {
 		t.Errorf("an upload of 2 GiB got %s", answer)
 	}
+}
+
+// agentImage runs as agent, who cannot read /root/answer. It sets no PATH.
+var agentImage = local.Image(func() (v1.Image, error) {
+	img, err := testimage.Busybox()
+	if err == nil {
+		img, err = testimage.WithPrograms(img, "/bin/bash")
+	}
+	if err != nil {
+		return nil, err
+	}
+	layer, err := testimage.Layer(testimage.File{Name: "root/answer", Mode: 0o600, Body: "forty-two"})
+	if err == nil {
+		img, err = mutate.AppendLayers(img, layer)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return mutate.Config(img, v1.Config{User: "agent"})
+})
+
+func TestAnImagesUserConfinesBuildsToo(t *testing.T) {
+	const templates = "template \"confined\" {\n config { image = %[1]q }\n}\ntemplate \"open\" {\n default_user = \"agent\"\n config { image = %[1]q }\n}"
+	s := serveBuilds(t, "--templates", write(t, "templates.hcl", fmt.Sprintf(templates, agentImage(t))))
+	s.wantOutput(s.create(alice, `{"templateID": "confined"}`), "cat /root/answer 2>/dev/null || id -un", "agent")
+	for base, want := range map[string]string{"confined": "confined to a user", "open": "forty-two in /opt:/usr/local/sbin:"} {
+		b := s.register(alice, `{"name": "x", "cpuCount": 1, "memoryMB": 512}`)
+		s.startBuild(alice, b, fmt.Sprintf(`{"fromTemplate": %q, "steps": [
+			{"type": "ENV", "args": ["PATH", "/opt:$PATH"]}, {"type": "RUN", "args": ["echo $(cat /root/answer) in $PATH", "root"]}]}`, base))
+		s.awaitBuild(alice, b).want(http.StatusOK, want)
+	}
+}
+
+func TestTheServersUserConfinesBuiltTemplates(t *testing.T) {
+	s := serveBuilds(t, hubWith(t, agentImage(t), "library/task"), "--user", "agent")
+	b := s.register(alice, `{"name": "t", "cpuCount": 1, "memoryMB": 512}`)
+	s.startBuild(alice, b, `{"fromImage": "task", "steps": [{"type": "USER", "args": ["root"]}]}`)
+	s.awaitBuild(alice, b).want(http.StatusOK, `"status":"ready"`)
+	box := s.create(alice, `{"templateID": "t"}`)
+	s.wantOutput(box, "id -un", "agent")
+	for query, readable := range map[string]bool{"/etc/passwd": true, "/root/answer": false, "/root/answer&username=root": false} {
+		if r := s.do("GET /files?path="+query, "", "E2b-Sandbox-Id", box.ID, "X-Access-Token", box.AccessToken); (r.status == http.StatusOK) != readable {
+			t.Errorf("%s: got %d, %s", query, r.status, r.body)
+		}
+	}
+}
+
+// This is what the SDKs make of CMD ["sh", "-c", "sleep infinity"], with a longer guess. Like Harbor,
+// it keeps a step's variables for the commands of later sandboxes, which may have no network.
+func TestATaskWhoseCommandIdlesIsReadyAtOnce(t *testing.T) {
+	s := serveBuilds(t, "--allow", "packages.test")
+	b := s.register(alice, `{"name": "t", "cpuCount": 1, "memoryMB": 512}`)
+	s.startBuild(alice, b, `{"fromTemplate": "base", "steps": [{"type": "RUN", "args": ["export -p >saved"]}],
+		"startCmd": "sh -c 'sleep infinity'", "readyCmd": "sleep 9999"}`)
+	s.awaitBuild(alice, b).want(http.StatusOK, `"status":"ready"`)
+	box := s.create(alice, `{"templateID": "t", "allow_internet_access": false}`)
+	s.wantOutput(box, `bash -c '. ./saved; test -s "$SSL_CERT_FILE" && test -s "$NODE_EXTRA_CA_CERTS" && echo found'`, "found")
 }
 
 func TestADefaultUserIsNoConfinement(t *testing.T) {

@@ -3,13 +3,45 @@
 package serve_test
 
 import (
+	"context"
+	"fmt"
+	"io"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
+	"github.com/creack/pty"
+
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 )
+
+// useTerminal runs the e2b command at a terminal, and types a line into the shell that it opens.
+func (s *server) useTerminal(t *testing.T, args ...string) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(patience))
+	defer cancel()
+	cmd := s.clientCommand(ctx, t, node, append([]string{installed(t, "cli/node_modules/.bin/e2b")}, args...)...)
+	terminal, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 30, Cols: 111})
+	must(t, err)
+	defer terminal.Close()
+	screen := new(local.Buffer)
+	go func() { _, _ = io.Copy(screen, terminal) }() // which fails when the command ends
+	await := func(pattern string) {
+		eventually(t, func() error {
+			if !regexp.MustCompile(pattern).MatchString(screen.String()) {
+				return fmt.Errorf("want %q in %q", pattern, screen)
+			}
+			return nil
+		})
+	}
+	await(`[#$] $`)
+	fmt.Fprint(terminal, "stty size\r")
+	await("30 111")
+	fmt.Fprint(terminal, "exit\r")
+	must(t, cmd.Wait())
+}
 
 func TestSlowCommandLine(t *testing.T) {
 	testbed.Paddock(t)
@@ -31,6 +63,7 @@ func TestSlowCommandLine(t *testing.T) {
 	e2b("piped", "sandbox exec "+id+" tee /tmp/note", "piped")
 	e2b("", "sandbox metrics "+id, "Memory")
 	e2b("", "sandbox logs "+id, "tee /tmp/note")
+	s.useTerminal(t, "sandbox", "connect", id)
 	e2b("", "sandbox pause "+id, "paused")
 	e2b("", "sandbox resume "+id, "resumed")
 	snapshot := e2b("", "sandbox snapshot create "+id, `e2b\.[\w.]+`)

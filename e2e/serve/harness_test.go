@@ -52,8 +52,9 @@ func busyboxWith(programs []string, files ...testimage.File) (v1.Image, error) {
 	return mutate.AppendLayers(img, layer)
 }
 
+// serveHarness starts a server that has no template, since the harnesses build their own.
 func serveHarness(t *testing.T, ubuntu string, flags ...string) *server {
-	s := serveBuilds(t, append(flags, hubWith(t, ubuntu, "library/ubuntu:24.04"))...)
+	s := serveBuilds(t, append(flags, "--image=", hubWith(t, ubuntu, "library/ubuntu:24.04"))...)
 	s.Env = []string{"HOME=" + t.TempDir(), "HARBOR_TELEMETRY=off", "DO_NOT_TRACK=1", "LITELLM_LOCAL_MODEL_COST_MAP=true"}
 	return s
 }

@@ -186,18 +186,26 @@ func (s *server) runClient(t testing.TB, c sdkClient, input string, args ...stri
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(patience))
 	defer cancel()
-	cmd := exec.CommandContext(ctx, installed(t, string(c)), args...)
-	cmd.Stdin, cmd.Env = strings.NewReader(input), slices.Concat(os.Environ(), s.Env, []string{
-		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_VOLUME_API_URL=" + s.URL, "E2B_API_KEY=" + alice,
-		"E2B_DOMAIN=e2b.invalid", "E2B_DEBUG=", "LANGSMITH_TRACING=false", "LANGCHAIN_TRACING_V2=false",
-		"OPENAI_AGENTS_DISABLE_TRACING=1", "NO_UPDATE_NOTIFIER=1", "DO_NOT_TRACK=1",
-		"NODE_PATH=" + installed(t, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
-	})
+	cmd := s.clientCommand(ctx, t, c, args...)
+	cmd.Stdin = strings.NewReader(input)
 	output, err := cmd.CombinedOutput()
 	if err != nil {
 		t.Fatalf("%s: %v\n%s", args, err, output)
 	}
 	return string(output)
+}
+
+// clientCommand returns a client that has Alice's key, and knows only this server.
+func (s *server) clientCommand(ctx context.Context, t testing.TB, c sdkClient, args ...string) *exec.Cmd {
+	t.Helper()
+	cmd := exec.CommandContext(ctx, installed(t, string(c)), args...)
+	cmd.Env = slices.Concat(os.Environ(), s.Env, []string{
+		"E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_VOLUME_API_URL=" + s.URL, "E2B_API_KEY=" + alice,
+		"E2B_DOMAIN=e2b.invalid", "E2B_DEBUG=", "LANGSMITH_TRACING=false", "LANGCHAIN_TRACING_V2=false",
+		"OPENAI_AGENTS_DISABLE_TRACING=1", "NO_UPDATE_NOTIFIER=1", "DO_NOT_TRACK=1",
+		"NODE_PATH=" + installed(t, "javascript/node_modules"), "PYTHONDONTWRITEBYTECODE=1",
+	})
+	return cmd
 }
 
 // A reply is a server's answer.

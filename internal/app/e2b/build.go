@@ -283,6 +283,9 @@ func (s *Server) runBuild(ctx context.Context, key *apikey.Key, b *templateBuild
 		return err
 	}
 	d.config = d.files.Config
+	if t, ok := s.template(key, r.FromTemplate); ok && !isRoot(cmp.Or(t.Request.User, d.config.User)) {
+		return fmt.Errorf("the operator's template %s cannot be built on, since it is confined to a user: it needs a default_user", t.Name)
+	}
 	if err := d.ensureAccount(ctx, templateUser); err != nil {
 		return err
 	}
@@ -298,6 +301,9 @@ func (s *Server) runBuild(ctx context.Context, key *apikey.Key, b *templateBuild
 	if r.StartCmd+r.ReadyCmd != "" {
 		d.Start, d.Ready = r.StartCmd, r.ReadyCmd
 	}
+	if idleSyntax().MatchString(d.Start) && sleepSyntax().MatchString(d.Ready) {
+		d.Ready = ""
+	}
 	d.config.User, d.config.WorkingDir = d.User, d.Dir
 	return s.finalize(ctx, key, b, d)
 }
@@ -308,6 +314,12 @@ func (s recipeStep) describe() string {
 		return s.Args[0]
 	}
 	return strings.Join(s.Args, " ")
+}
+
+// isRoot takes a user as an image names it, with or without a group.
+func isRoot(user string) bool {
+	name, _, _ := strings.Cut(user, ":")
+	return name == "" || name == "root" || name == rootUser
 }
 
 // baseOf returns what a recipe starts from, the node that has it if only one does, and how that is launched.
@@ -324,8 +336,11 @@ func (s *Server) baseOf(ctx context.Context, key *apikey.Key, r recipe) (base bu
 		return base, "", l, errNoTag(r.FromTemplate)
 	}
 	// A build is root, and gets only the template's image: never its hosts, credentials or files.
-	if spec := t.Request.Spec; !slices.Contains([]string{"", "root", rootUser}, t.Request.User) || spec.Setup != nil {
-		return base, "", l, fmt.Errorf("the operator's template %s cannot be built on, since it has a set-up or is confined to a user", t.Name)
+	switch spec := t.Request.Spec; {
+	case spec.Setup != nil:
+		return base, "", l, fmt.Errorf("the operator's template %s cannot be built on, since it has a set-up", t.Name)
+	case spec.Snapshot != "" && t.Request.User == "":
+		return base, "", l, fmt.Errorf("the operator's template %s cannot be built on, since its snapshot may be confined to a user: it needs a default_user", t.Name)
 	}
 	l.User, l.Dir = cmp.Or(t.DefaultUser, l.User), t.Request.Spec.WorkDir
 	return build.Base{Image: t.Request.Spec.Image, Snapshot: t.Request.Spec.Snapshot}, "", l, nil

@@ -30,6 +30,13 @@ const (
 	dockerReady  = unlessDocker + "docker version >/dev/null 2>&1"
 )
 
+// The SDKs turn a Dockerfile's CMD into a start command, and guess that it is ready after a sleep of 20
+// seconds. Most CMDs of tasks only keep a container alive, and have nothing to wait for.
+var (
+	idleSyntax  = lazyRegexp(`^((/usr)?(/bin/)?(ba)?sh -c )?'?(/usr)?(/bin/)?((ba)?sh|python3?|node|sleep \w+|tail -[fF] /dev/null)'?$`)
+	sleepSyntax = lazyRegexp(`^sleep \d+$`)
+)
+
 // A launch is how the sandboxes of a built template begin.
 type launch struct {
 	// User and Dir are the defaults of commands and files. With no Dir, that is the user's home.
