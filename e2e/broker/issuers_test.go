@@ -10,10 +10,12 @@ import (
 	"encoding/pem"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -122,10 +124,7 @@ func (i *issuers) wantOnlyTheSharedToken(t *testing.T) {
 	t.Helper()
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	var live string
-	for _, grant := range i.live {
-		live += grant
-	}
+	live := strings.Join(slices.Collect(maps.Values(i.live)), "")
 	stored, err := shared.Vault.KVv2("secret").Get(t.Context(), "issued/calendar")
 	must(t, err)
 	if live != "refresh_token" || len(i.live) < 3 || stored.Data["refresh_token"] != i.refreshToken {

@@ -49,11 +49,11 @@ func TestSpendingIsSummed(t *testing.T) {
 		"namespace": "a:2:201 b:1:1 ", "job": "a/fix:2:201 b/fix:1:1 ", "model": "big:2:200 small:2:2 ", "label:team": "red:1:101 blue:1:100 :1:1 ",
 	} {
 		grouping, err := ParseGrouping(by)
-		got := ""
+		var got []byte
 		for _, sum := range grouping.Sum(matches) {
-			got += fmt.Sprintf("%s:%d:%d ", sum.Group, sum.Sandboxes, sum.InputTokens)
+			got = fmt.Appendf(got, "%s:%d:%d ", sum.Group, sum.Sandboxes, sum.InputTokens)
 		}
-		if err != nil || got != want {
+		if err != nil || string(got) != want {
 			t.Errorf("by %s: got %q, %v, want %q", by, got, err, want)
 		}
 	}

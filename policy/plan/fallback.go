@@ -89,7 +89,7 @@ func (a Access) FallbacksTo(earlier Access, to Endpoint) Verdict {
 // Endpoints returns those of the credential's hosts that are one port of one host.
 func (c Credential) Endpoints() (all []Endpoint) {
 	for _, d := range c.Hosts() {
-		to := Endpoint{Host: Host(d.name), Port: d.ports.first}
+		to := Endpoint{Host: d.name, Port: d.ports.first}
 		if d.prefix.IsValid() {
 			to.Host = Host(d.prefix.Addr().String())
 		}

@@ -5,8 +5,8 @@ import "fmt"
 // A workload asks for a host with a POST to RequestPath and the host, on port 80 of RequestHost.
 // Its gateway answers for that name, which the public DNS never will.
 const (
-	RequestHost Host = "paddock.internal"
-	RequestPath      = "/request/"
+	RequestHost Host   = "paddock.internal"
+	RequestPath string = "/request/"
 )
 
 // RequestHint tells a workload how to ask for a host.

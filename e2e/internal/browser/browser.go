@@ -98,7 +98,7 @@ func (b *Browser) receive() (m message) {
 }
 
 // Call calls a method of the DevTools protocol.
-func (b *Browser) Call(method string, params object) object {
+func (b *Browser) Call(method string, params map[string]any) map[string]any {
 	b.t.Helper()
 	b.calls++
 	data, err := json.Marshal(message{ID: b.calls, Session: b.session, Method: method, Params: params})

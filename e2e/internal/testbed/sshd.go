@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -32,11 +33,11 @@ func (h *Host) ServeSSH(t testing.TB, port uint16, home string, args ...string) 
 	dir := t.TempDir()
 	s := &SSHServer{log: filepath.Join(dir, "log")}
 	// It gets accounts of its own, as `make setup` unpacks it and makes none.
-	accounts := "sshd:*:65534:65534::/run/sshd:/bin/false\n"
+	accounts := []byte("sshd:*:65534:65534::/run/sshd:/bin/false\n")
 	for _, user := range []string{"root", "git", "deploy"} {
-		accounts += user + ":*:0:0::" + home + ":/bin/sh\n"
+		accounts = fmt.Appendf(accounts, "%s:*:0:0::%s:/bin/sh\n", user, home)
 	}
-	check(os.WriteFile(filepath.Join(dir, "passwd"), []byte(accounts), 0o644))
+	check(os.WriteFile(filepath.Join(dir, "passwd"), accounts, 0o644))
 	check(os.MkdirAll("/run/sshd", 0o755))
 	argv := append([]string{
 		"--mount", "sh", "-c", `mount --bind $0/passwd /etc/passwd && exec "$@"`, dir,

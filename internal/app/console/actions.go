@@ -151,7 +151,7 @@ func release(r *request) (notice, error) {
 	}
 	defer r.forget(ref)
 	err = r.withKey(func(key ssh.Signer) error { return r.client.Release(ctx, hold, "", key) })
-	return notice{Text: "Release of " + hold.Order.String()}, err
+	return notice{Text: "Release of " + hold.String()}, err
 }
 
 func changeState(r *request) (notice, error) {

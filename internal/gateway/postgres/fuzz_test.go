@@ -33,7 +33,7 @@ func (s *script) Read(p []byte) (int, error)  { return s.text.Read(p) }
 func (s *script) Write(p []byte) (int, error) { return s.told.Write(p) }
 
 // scripted returns a session between two scripts, whose supervisor takes every step.
-func scripted(t *testing.T, fromClient, fromServer []byte) (s *session, client, server *script) {
+func scripted(t *testing.T, fromClient, fromServer []byte) (s *session, server *script) {
 	mux := wire.Mux{}
 	proto.OpPostgres.HandleStream(mux, func(_ context.Context, _ proto.PostgresLogin, stream *wire.Stream) error {
 		for stream.Send(wire.None{}) == nil && stream.Receive(new(proto.PostgresStep)) == nil { //nolint:revive // it only answers
@@ -42,7 +42,7 @@ func scripted(t *testing.T, fromClient, fromServer []byte) (s *session, client, 
 	})
 	near, far := net.Pipe()
 	go mux.Serve(t.Context(), far)
-	client, server = &script{text: bytes.NewReader(fromClient)}, &script{text: bytes.NewReader(fromServer)}
+	client, server := &script{text: bytes.NewReader(fromClient)}, &script{text: bytes.NewReader(fromServer)}
 	s = &session{client: client, server: server, end: func(error) {}, Broker: &Broker{
 		Supervisor: wire.NewClient(near),
 		Reserve:    func(plan.Size) (func(), error) { return func() {}, nil },
@@ -51,7 +51,7 @@ func scripted(t *testing.T, fromClient, fromServer []byte) (s *session, client, 
 	if err := s.open(t.Context(), "db"); err != nil {
 		t.Fatal(err)
 	}
-	return s, client, server
+	return s, server
 }
 
 func FuzzStartup(f *testing.F) {
@@ -76,7 +76,7 @@ func FuzzClient(f *testing.F) {
 	f.Add(encode(f, &pgproto3.Query{String: "select 1; alter role a"}, &pgproto3.CopyData{Data: []byte("a")}, &pgproto3.FunctionCall{Function: 1}))
 	f.Add(encode(f, &pgproto3.Parse{Name: "a", Query: "do ''"}, &pgproto3.Bind{PreparedStatement: "a"}, &pgproto3.Execute{}, &pgproto3.Sync{}))
 	f.Fuzz(func(t *testing.T, text []byte) {
-		s, _, server := scripted(t, text, nil)
+		s, server := scripted(t, text, nil)
 		_ = s.upload(t.Context()) // it always fails, if only at the end of the text
 		for {
 			h, err := readHeader(&server.told, clientTypes)
@@ -100,7 +100,7 @@ func FuzzServer(f *testing.F) {
 		&pgproto3.BackendKeyData{SecretKey: []byte("abcd")}, &pgproto3.ReadyForQuery{TxStatus: 'I'}))
 	f.Add(encode(f, &pgproto3.ErrorResponse{Code: stateSyntaxError, Message: roleChange.standIn}, &pgproto3.DataRow{Values: [][]byte{{1}}}))
 	f.Fuzz(func(t *testing.T, text []byte) {
-		s, _, server := scripted(t, nil, text)
+		s, server := scripted(t, nil, text)
 		_ = s.authenticate(t.Context(), nil) // these must only return
 		_, _ = server.text.Seek(0, io.SeekStart)
 		_, _ = s.awaitReady()

@@ -210,7 +210,7 @@ func (w *Webhook) post(ctx context.Context, id string, m message) (status int, e
 	if err != nil {
 		return 0, err
 	}
-	body, timestamp := []byte(printable.JSON(encoded)), strconv.FormatInt(w.now().Unix(), 10)
+	body, timestamp := printable.JSON(encoded), strconv.FormatInt(w.now().Unix(), 10)
 	ctx, cancel := context.WithTimeout(ctx, webhookTimeout)
 	defer cancel()
 	req, err := http.NewRequestWithContext(ctx, http.MethodPost, w.server.url.String(), bytes.NewReader(body))

@@ -119,20 +119,20 @@ func (o Order) Check() error {
 
 // String says what the order does, in one printable line.
 func (o Order) String() string {
-	text := string(o.Kind)
+	words := []string{string(o.Kind)}
 	for _, host := range o.Hosts {
-		text += " " + host.String()
+		words = append(words, host.String())
 	}
 	for _, name := range o.Credentials {
-		text += " credential " + name
+		words = append(words, "credential", name)
 	}
 	if o.For > 0 {
-		text += " for " + plan.FormatDuration(o.For)
+		words = append(words, "for", plan.FormatDuration(o.For))
 	}
 	if o.Reason != "" {
-		text += fmt.Sprintf(" (%s)", o.Reason)
+		words = append(words, "("+o.Reason+")")
 	}
-	return printable.String(text)
+	return printable.String(strings.Join(words, " "))
 }
 
 // Statement returns the exact text that is signed. No SSH login, SSHSIG message or approval starts as it does.

@@ -160,7 +160,8 @@ func TestWhatDoesNotFallBack(t *testing.T) {
 	}, routeOptions{})
 	res := must(r.client(1).Do(r.request("", routed)))
 	defer res.Body.Close()
-	if got, err := io.ReadAll(res.Body); err == nil || !strings.HasPrefix("data: half\n\n", string(got)) || r.second.conns.Load() != 0 {
+	const sent = "data: half\n\n"
+	if got, err := io.ReadAll(res.Body); err == nil || string(got) != sent[:min(len(got), len(sent))] || r.second.conns.Load() != 0 {
 		t.Errorf("a broken stream gave %q, %v", got, err)
 	}
 

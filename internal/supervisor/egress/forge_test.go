@@ -16,11 +16,11 @@ func pushOf(ref string, options ...string) string {
 	if options == nil {
 		return packet(update) + "0000"
 	}
-	text := packet(update+"\x00push-options") + "0000"
+	var packets []string
 	for _, option := range options {
-		text += packet(option)
+		packets = append(packets, packet(option))
 	}
-	return text + "0000"
+	return packet(update+"\x00push-options") + "0000" + strings.Join(packets, "") + "0000"
 }
 
 // sayLogin replies with how a request carried the secret.
