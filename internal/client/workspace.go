@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/history"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -36,7 +37,7 @@ func (r *Record) Work(trust record.Trust) (_ record.Result, texts apply.Texts, _
 	result := *finding.Result
 	switch changes := result.Workspace; {
 	case result.KeptDisk != "" && (changes == nil || changes.Patch == nil):
-		return result, texts, fmt.Errorf("there is no patch, but the task's disk was kept: `paddock recover %s` makes a record that has one", result.KeptDisk)
+		return result, texts, fmt.Errorf("there is no patch, but the task's disk was kept: `paddock recover %s` makes a record that has one", printable.Word(result.KeptDisk))
 	case changes == nil:
 		return result, texts, errors.New("there is no patch, as the task had no workspace or did not reach its end")
 	case changes.Patch == nil:

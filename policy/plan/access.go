@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 // A Permission is what a policy permits a sandbox that is already running. It only ever takes away
@@ -119,7 +121,7 @@ func restriction(list []Destination, to Endpoint) (Destination, bool) {
 }
 
 func revokedHost(d Destination) Verdict {
-	return Verdict{Code: DenyRevoked, Reason: fmt.Sprintf("an operator has revoked %q", d), Fix: fmt.Sprintf("an operator can run `paddock release --host %s`", d)}
+	return Verdict{Code: DenyRevoked, Reason: fmt.Sprintf("an operator has revoked %q", d), Fix: fmt.Sprintf("an operator can run `paddock release --host %s`", printable.Word(d.String()))}
 }
 
 func (a Access) checkOrders(to Endpoint) Verdict {
@@ -133,7 +135,7 @@ func (a Access) checkOrders(to Endpoint) Verdict {
 		return Verdict{
 			Code:   DenyRevoked,
 			Reason: fmt.Sprintf("an operator has revoked credential %q, which %s takes", c.Name, to),
-			Fix:    fmt.Sprintf("an operator can run `paddock release --credential %s`", c.Name),
+			Fix:    fmt.Sprintf("an operator can run `paddock release --credential %s`", printable.Word(c.Name)),
 		}
 	}
 	return Verdict{Allow: true}

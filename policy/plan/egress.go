@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy/internal/message"
 )
 
@@ -151,7 +152,7 @@ func (e Egress) PassthroughFix(endpoint Endpoint) string {
 	}
 	fix := fmt.Sprintf("add %q to egress.passthrough in the job", entry)
 	if e.Operator {
-		fix = fmt.Sprintf("pass --passthrough %s (egress.passthrough)", entry)
+		fix = fmt.Sprintf("pass --passthrough %s (egress.passthrough)", printable.Word(entry))
 	}
 	if !permitted {
 		fix += ", once the operator has added it to egress.passthrough in the profile"
@@ -191,11 +192,11 @@ func (e Egress) allowFix(endpoint Endpoint) string {
 	fix := fmt.Sprintf("add egress { allow = [%q] } to the job", entry)
 	switch {
 	case e.OfVerifier && e.Operator:
-		fix = "pass --verifier-allow " + entry
+		fix = "pass --verifier-allow " + printable.Word(entry)
 	case e.OfVerifier:
 		fix = fmt.Sprintf("add allow = [%q] to the job's verifier block", entry)
 	case e.Operator:
-		fix = "pass --allow " + entry
+		fix = "pass --allow " + printable.Word(entry)
 	}
 	if !permitted {
 		fix += fmt.Sprintf(", once the operator has added %q to egress.allow in profile %q", entry, e.Profile.Name)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 // A Fallback names the credential that takes a request to a model when the first is out of credit or down.
@@ -61,7 +62,7 @@ func (a Access) Fallback(first Credential) Verdict {
 		return Verdict{
 			Code:   DenyRevoked,
 			Reason: fmt.Sprintf("an operator has revoked credential %q, the fallback of %q", f.Credential, first.Name),
-			Fix:    fmt.Sprintf("an operator can run `paddock release --credential %s`", f.Credential),
+			Fix:    fmt.Sprintf("an operator can run `paddock release --credential %s`", printable.Word(f.Credential)),
 		}
 	}
 	if a.changedPolicy() == nil {

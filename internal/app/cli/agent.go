@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/files/apply"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -50,7 +51,7 @@ With arguments after --, it runs headless. The exit status is the agent's, or el
 				return fmt.Errorf("name an agent: %s, or the path of a preset", strings.Join(agent.Names(), ", "))
 			}
 			if len(args) > 1 && cmd.ArgsLenAtDash() != 1 {
-				return fmt.Errorf("the agent's arguments go after --, as in `paddock agent %s -- PROMPT`", args[0])
+				return fmt.Errorf("the agent's arguments go after --, as in `paddock agent %s -- PROMPT`", printable.Word(args[0]))
 			}
 			return o.run(cmd, args[0], args[1:])
 		},

@@ -82,5 +82,5 @@ func writeSummary(w io.Writer, c batch.Summary, dir string) {
 	if c.Tokens > 0 {
 		row("Tokens", "%d", c.Tokens)
 	}
-	row("Results", "%s; for a page, run: paddock report %s", filepath.Join(dir, batch.ResultsFile), dir)
+	row("Results", "%s; for a page, run: paddock report %s", filepath.Join(dir, batch.ResultsFile), printable.Word(dir))
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 type recoverOptions struct {
@@ -124,6 +125,6 @@ func collect(ctx context.Context, out io.Writer, box *client.Sandbox, disk clien
 		return err
 	}
 	summarizeWork(result, found.Name)
-	say(fmt.Sprintf("the disk stays until you run `paddock recover --remove %s`", disk.Name))
+	say(fmt.Sprintf("the disk stays until you run `paddock recover --remove %s`", printable.Word(disk.Name)))
 	return exitWith(result)
 }

@@ -118,7 +118,7 @@ func summarizeChanges(w summary.Changes, recordDir string) {
 		counts += fmt.Sprintf(", commits: %d, refs: %d", w.Commits, len(w.Refs))
 	}
 	if w.Changed > 0 || w.History != nil {
-		say(fmt.Sprintf("%s; to review them, run `paddock apply %s`", counts, recordDir))
+		say(fmt.Sprintf("%s; to review them, run `paddock apply %s`", counts, printable.Word(recordDir)))
 	}
 	var dirs []string
 	for _, ignored := range w.Ignored[:min(len(w.Ignored), maxNamed)] {

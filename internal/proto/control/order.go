@@ -199,7 +199,7 @@ func (h Hold) Covers(s Subject) bool {
 // Refusal is the error for what the hold keeps from happening.
 func (h Hold) Refusal() error {
 	return wire.Denied.Errorf("%s ordered: %s, for %.100s; that holds until an operator runs `paddock release %s`",
-		printable.String(h.By), h.Order, printable.String(cmp.Or(h.Job, h.Sandbox)), h.Hold)
+		printable.String(h.By), h.Order, printable.String(cmp.Or(h.Job, h.Sandbox)), printable.Word(h.Hold))
 }
 
 // Answers reports whether a grant or a refusal is about a request.

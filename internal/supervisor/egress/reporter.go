@@ -76,7 +76,7 @@ func (r *reporter) reportApproval(e record.Event) {
 	if e.Verdict == "" {
 		target := r.config.ID
 		if id := r.config.Vault.Identity; id != nil {
-			target = text.Command([]string{"--nomad", "--task", id.Task, id.AllocID})
+			target = text.Shell([]string{"--nomad", "--task", id.Task, id.AllocID})
 		}
 		line += ". To see it: paddock approve " + target
 	}

@@ -52,12 +52,13 @@ func Command(argv []string) string {
 func Shell(argv []string) string {
 	words := make([]string, len(argv))
 	for i, arg := range argv {
-		words[i] = shellWord(arg)
+		words[i] = Word(arg)
 	}
 	return strings.Join(words, " ")
 }
 
-func shellWord(arg string) string {
+// Word quotes one argument as [Shell] does.
+func Word(arg string) string {
 	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:,+"
 	if arg != "" && strings.Trim(arg, plain) == "" {
 		return arg
