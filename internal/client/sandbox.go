@@ -68,6 +68,12 @@ func (s *Sandbox) Resume(ctx context.Context) error {
 	return err
 }
 
+// LeavePaused keeps work on the current connection from resuming the sandbox: see [control.LeavePaused].
+func (s *Sandbox) LeavePaused(ctx context.Context) error {
+	_, err := call(ctx, s, control.LeavePaused, wire.None{})
+	return err
+}
+
 // Reset returns the sandbox to what it started from, and starts its command again.
 func (s *Sandbox) Reset(ctx context.Context) error {
 	_, err := call(ctx, s, control.Reset, wire.None{})

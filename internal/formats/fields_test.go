@@ -49,7 +49,7 @@ func types() map[string]reflect.Type {
 		op(interact.Start), op(interact.Attach), op(interact.Processes), op(interact.Input), op(interact.Signal), op(interact.Resize),
 		op(interact.Stat), op(interact.Mkdir), op(interact.Move), op(interact.Remove), op(interact.List), op(interact.Read), op(interact.Pack),
 		op(interact.SetAttributes), op(interact.Write), op(interact.Unpack), op(interact.Watch), op(interact.Changes), op(interact.Unwatch), op(interact.Dial),
-		op(control.Give), op(control.Obey), op(control.Permit), op(control.SetNetwork), op(control.HostRequests), op(records.Reach), op(records.Spread),
+		op(control.LeavePaused), op(control.Give), op(control.Obey), op(control.Permit), op(control.SetNetwork), op(control.HostRequests), op(records.Reach), op(records.Spread),
 		op(records.ListDisks), op(records.RemoveDisk),
 		op(records.Describe), op(records.Find), op(records.Read), download(records.Search), download(records.ListLive),
 		op(records.RemoveSaved), op(trial.Renew), op(trial.Run),

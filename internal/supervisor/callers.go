@@ -15,6 +15,8 @@ import (
 type caller struct {
 	// operator is the name of the one who has signed in on it, if any has.
 	operator atomic.Pointer[string]
+	// leavesPaused is set by [control.LeavePaused].
+	leavesPaused atomic.Bool
 }
 
 type (
@@ -27,6 +29,12 @@ func withNewCaller(ctx context.Context) context.Context {
 }
 
 func callerOf(ctx context.Context) *caller { return ctx.Value(callerKey{}).(*caller) }
+
+// mayWake reports whether work may resume the sandbox to reach its guest. The supervisor's own may.
+func mayWake(ctx context.Context) bool {
+	c, ok := ctx.Value(callerKey{}).(*caller)
+	return !ok || !c.leavesPaused.Load()
+}
 
 // withCause names who or what is behind any pause or resumption that ctx leads to.
 func withCause(ctx context.Context, cause string) context.Context {
@@ -44,7 +52,7 @@ var anyonesInQuarantine = []string{
 	string(control.Started), string(control.Ready), string(control.Release), string(control.Stop), string(control.AwaitOutcome),
 	string(control.AwaitNotice), string(control.Usage), string(control.Describe), string(control.Denials), string(control.ListSnapshots),
 	string(control.Approvals), string(control.Decide), string(control.HostRequests), string(control.Obey), string(control.Permit),
-	string(control.SetHeaders),
+	string(control.SetHeaders), string(control.LeavePaused),
 }
 
 // operatorsInQuarantine lists the operations that only read files.

@@ -82,6 +82,10 @@ func (s *supervisor) handleLifecycle(mux wire.Mux) {
 	handleAction(mux, control.Pause, func(ctx context.Context, req control.PauseRequest) error { return l.pause(ctx, req.ToDisk) })
 	handleAction(mux, control.SaveAndEnd, func(ctx context.Context, _ wire.None) error { return l.saveAndEnd(ctx) })
 	handleAction(mux, control.Resume, func(ctx context.Context, _ wire.None) error { return l.resume(ctx) })
+	handleAction(mux, control.LeavePaused, func(ctx context.Context, _ wire.None) error {
+		callerOf(ctx).leavesPaused.Store(true)
+		return nil
+	})
 	handleAction(mux, control.Reset, func(ctx context.Context, _ wire.None) error { return l.reset(ctx) })
 }
 

@@ -1,9 +1,11 @@
 package supervisor
 
 import (
+	"errors"
 	"testing"
 	"time"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -20,5 +22,20 @@ func TestASandboxIsNotIdleWhileItIsUsed(t *testing.T) {
 		time.Sleep(10 * time.Minute)
 		f.wantState(suspended)
 		f.wantCalls("freeze suspend")
+	})
+}
+
+func TestACallerCanLeaveASandboxPaused(t *testing.T) {
+	whileRunning(t, func(t *testing.T, f *fakeSandbox) {
+		looker, nothing := withNewCaller(t.Context()), func(*instance) error { return nil }
+		callerOf(looker).leavesPaused.Store(true)
+		f.must(f.withRunningMachine(looker, nothing))
+		f.must(f.pause(t.Context(), false))
+		if err := f.withRunningMachine(looker, nothing); !errors.Is(err, control.ErrPaused) {
+			t.Errorf("looking gave %v", err)
+		}
+		f.wantState(paused)
+		f.must(f.withRunningMachine(withNewCaller(t.Context()), nothing))
+		f.wantState(running)
 	})
 }

@@ -309,6 +309,9 @@ func (l *lifecycle) withRunningMachine(ctx context.Context, do func(*instance) e
 	defer l.activity.begin()()
 	var current *instance
 	err := l.withMachineLock(ctx, func(ctx context.Context, m *instance) error {
+		if l.state.status() == control.Paused && !mayWake(ctx) {
+			return control.ErrPaused
+		}
 		current = m
 		return l.resumeLocked(ctx, m)
 	})

@@ -85,6 +85,7 @@ func (s *Service) serveOperator(ctx context.Context, box *sandbox.Sandbox, strea
 		mux := wire.Mux{}
 		signedIn := s.handleOrders(mux, supervisor)
 		control.Describe.Forward(mux, supervisor, mayWatch)
+		control.LeavePaused.Forward(mux, supervisor, mayWatch)
 		control.Usage.Forward(mux, supervisor, mayWatch)
 		control.Denials.Forward(mux, supervisor, mayWatch)
 		control.AwaitNotice.Forward(mux, supervisor, mayWatch)

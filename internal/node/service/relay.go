@@ -49,6 +49,7 @@ func (s *Service) relayOperations(box *sandbox.Sandbox, supervisor *wire.Client)
 	control.Pause.Forward(mux, supervisor, mayControl)
 	control.SaveAndEnd.Forward(mux, supervisor, mayControl)
 	control.Resume.Forward(mux, supervisor, mayControl)
+	control.LeavePaused.Forward(mux, supervisor, mayControl)
 	control.Reset.Forward(mux, supervisor, mayControl)
 	control.Snapshot.Forward(mux, supervisor, mayExec) // whoever starts from it reads its files
 	control.FindImage.Forward(mux, supervisor, mayExec)

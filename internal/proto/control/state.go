@@ -12,6 +12,9 @@ const (
 	// Pause stops the workload and its clock until Resume, or until an operation needs the guest.
 	Pause  wire.Op[PauseRequest, wire.None] = "pause"
 	Resume wire.Op[wire.None, wire.None]    = "resume"
+	// LeavePaused has the connection's later operations fail with [ErrPaused] where they would
+	// resume the sandbox in order to reach its guest.
+	LeavePaused wire.Op[wire.None, wire.None] = "leave-paused"
 	// SaveAndEnd pauses the sandbox to disk without its memory, unless it is saved already, and
 	// ends it. Only a [SavedSandbox] is then left.
 	SaveAndEnd wire.Op[wire.None, wire.None] = "save-and-end"
@@ -20,6 +23,9 @@ const (
 	// Snapshot saves the sandbox in its node's store, and lets it go on.
 	Snapshot wire.Op[SnapshotRequest, SnapshotResponse] = "snapshot"
 )
+
+// ErrPaused is the refusal that [LeavePaused] asks for.
+var ErrPaused = wire.Conflict.Errorf("the sandbox is paused, and this would wake it: resume it first")
 
 // A Status says what a sandbox that has not ended is doing.
 type Status string
