@@ -60,6 +60,7 @@ func TestConsoleOnThisMachine(t *testing.T) {
 	rules, tasks, results := filepath.Join(dir, "policy.hcl"), filepath.Join(dir, "tasks.jsonl"), filepath.Join(dir, "nightly")
 	must(t, os.WriteFile(rules, fmt.Appendf(nil, localPolicy, key), 0o600))
 	must(t, os.WriteFile(tasks, []byte(`{"id": "easy", "command": "true"}`+"\n"+`{"id": "hard", "command": "exit 3"}`), 0o600))
+	t.Setenv("XDG_CACHE_HOME", dir) // where batches are remembered
 	t.Setenv("MODEL_KEY", "the key of the stand-in")
 	v.Do(t, "run", v.Sandbox(image(t), "--detach", "--name", "fix-login", "--policy", rules, "--credential", "model", "--credential", "releases",
 		"--upstream-ca", testbed.CAFile, "--workspace", t.TempDir(), "--", "sh", "-c", agent)...).Want(0)
@@ -68,7 +69,7 @@ func TestConsoleOnThisMachine(t *testing.T) {
 	small.Isolation = plan.Namespace
 	small.Do(t, "batch", small.Sandbox(image(t), "--tasks", tasks, "--out", results)...).Want(0)
 
-	link := startConsole(t, v, "--key", keyFile, "--batch", results)
+	link := startConsole(t, v, "--key", keyFile)
 	b := openTab(t, link)
 	b.Await("#list", "fix-login", "running", "7,710", "2 waiting")
 	b.want("location.hash", "#sandboxes")

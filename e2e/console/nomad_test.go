@@ -178,6 +178,77 @@ func TestConsoleOnNomad(t *testing.T) {
 	b.wantQuiet()
 }
 
+func TestASharedConsoleOverTLS(t *testing.T) {
+	testenv.NeedProgram(t, "openssl")
+	_, key := keyInAgent(t)
+	c := startCluster(t, cluster.Options{ACLs: true}, key)
+	admin, _, err := c.Nomad.ACLTokens().Self(nil)
+	must(t, err)
+	t.Setenv("NOMAD_TOKEN", admin.SecretID)
+	dir := t.TempDir()
+	shell(t, `cd `+dir+`
+		nomad namespace apply agents
+		openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=console -keyout key.pem -out cert.pem
+		paddock run --nomad --namespace agents --detach --name site --image `+image(t)+` -- sh -c 'echo "<h1>Over TLS</h1>" > /tmp/index.html; httpd -f -p 3000 -h /tmp'`).Want(0)
+
+	// Chromium takes every name under localhost to be loopback.
+	link := startNomadConsole(t, "--domain", "console.localhost", "--tls-cert", filepath.Join(dir, "cert.pem"), "--tls-key", filepath.Join(dir, "key.pem"))
+	b := openTab(t, "about:blank")
+	b.Call("Security.setIgnoreCertificateErrors", map[string]any{"ignore": true})
+	b.Open(link)
+	b.Await("#sign-in", "Nomad token")
+	b.Call("Input.insertText", map[string]any{"text": admin.SecretID})
+	b.Press("Enter")
+	b.Await("#problems", "the records job")
+	b.look("uncounted")
+	b.follow("#list", "site")
+	b.follow("main .tabs", "Terminal")
+	b.Click("#connect")
+	b.Await(".terminal pre", "#")
+	b.run("echo $((6 * 7))")
+	b.Await(".terminal pre", "42")
+	b.follow("main .tabs", "Preview")
+	b.TypeIn("#preview [name=port]", "3000")
+	b.Press("Enter")
+	b.Await("#notice", "is ready")
+	b.Open(b.Eval(`document.querySelector("#notice a").href`))
+	b.Await("h1", "Over TLS")
+	b.want("[location.protocol, location.hostname.endsWith('.console.localhost'), sessionStorage.length]", "https:,true,0")
+	shell(t, "paddock pause --nomad --namespace agents site").Want(0)
+	b.Open(b.Eval("location.href"))
+	b.Await("body", "would wake it")
+}
+
+func TestABatchOnNomad(t *testing.T) {
+	_, key := keyInAgent(t)
+	c := startCluster(t, cluster.Options{}, key)
+	shell(t, "nomad namespace apply agents; nomad job run -detach -namespace agents ../../jobs/records.nomad.hcl").Want(0)
+	servers, err := c.Nomad.Job("agents", "paddock-records").Tasks(t.Context(), 1)
+	must(t, err)
+	_, err = servers[0].Await(t.Context(), cluster.State.Running)
+	must(t, err)
+	dir := t.TempDir()
+	tasks, results := filepath.Join(dir, "tasks.jsonl"), filepath.Join(dir, "nightly")
+	t.Setenv("XDG_CACHE_HOME", dir) // where batches are remembered
+	b := openTab(t, startNomadConsole(t))
+	b.follow("#nav", "Batches")
+	b.Await("#list", "No batch")
+
+	must(t, os.WriteFile(tasks, []byte(`{"id": "easy", "command": "true"}`+"\n"+`{"id": "slow", "command": "sleep 1000"}`), 0o600))
+	run := target.Command(t, testbed.Paddock(t), "batch", "--nomad", "--namespace", "agents", "--image", image(t), "--parallel", "1", "--tasks", tasks, "--out", results)
+	run.Stderr = t.Output()
+	must(t, run.Start())
+	t.Cleanup(func() {
+		_ = run.Process.Signal(os.Interrupt)
+		_ = run.Wait()
+	})
+	b.Await("#list", "nightly", "1 of 2 done", "1 running")
+	b.look("batches")
+	b.follow("#list", "nightly")
+	b.follow("#list", "easy")
+	b.Await("#ended", "seal holds")
+}
+
 func TestWithoutACLsOnlyTheOwnerGetsIn(t *testing.T) {
 	_, key := keyInAgent(t)
 	startCluster(t, cluster.Options{}, key)

@@ -30,6 +30,8 @@ type Status struct {
 	// Info's labels include those that were set after the start, if its node told of them.
 	Info
 	records.State
+	// Uncounted says that only its supervisor was asked, which does not tell of spending or denials.
+	Uncounted bool `json:"-"`
 }
 
 // StatusOf joins what a backend knows of a sandbox with what its node says.
@@ -38,7 +40,7 @@ func StatusOf(info Info, live records.Live) Status {
 	maps.Copy(labels, info.Labels)
 	maps.Copy(labels, live.Labels)
 	info.Labels = labels
-	return Status{info, live.State}
+	return Status{Info: info, State: live.State}
 }
 
 // An Overview is every sandbox that has not ended, with what it is doing.
@@ -79,7 +81,7 @@ func (c *Client) Overview(ctx context.Context, namespace string) (view Overview,
 	for i, s := range view.Sandboxes {
 		if s.Status == "" {
 			group.Go(func() error {
-				view.Sandboxes[i].State = asker.Sandbox(s.Info).state(ctx)
+				view.Sandboxes[i].State, view.Sandboxes[i].Uncounted = asker.Sandbox(s.Info).state(ctx), true
 				return nil
 			})
 		}

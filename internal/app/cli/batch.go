@@ -124,6 +124,7 @@ func (o *batchOptions) run(cmd *cobra.Command, argv []string) error {
 		return err
 	}
 	defer func() { warnOfCleanup(dir.Close()) }()
+	_ = batch.Remember(o.out) // for the console: a user with no home can still run a batch
 	if o.retryErrors {
 		if err := dir.DropErrors(); err != nil {
 			return err

@@ -41,7 +41,7 @@ with --nomad and --domain, prints no such link, and never uses its own token or 
 	o.listen.declareAddress(flags, "127.0.0.1:4682")
 	flags.StringVar(&o.keyFile, "key", "", "sign orders and approvals with the SSH key in `FILE` (default: $"+keyVariable+")")
 	flags.StringVar(&o.domain, "domain", "", "serve other machines as `DOMAIN`, with previews at *.DOMAIN")
-	flags.StringArrayVar(&o.batches, "batch", nil, "show the batch whose --out is `DIR`")
+	flags.StringArrayVar(&o.batches, "batch", nil, "besides your latest batches, show the one whose --out is `DIR`")
 	return cmd
 }
 

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/client"
@@ -18,7 +19,8 @@ import (
 
 // A progress is how far a batch has got. Only one whose directory the viewer has is counted.
 type progress struct {
-	ID, Dir string
+	ID, Dir   string
+	CreatedAt time.Time
 	batch.Counts
 	PassRate string
 	Problem  error
@@ -40,7 +42,7 @@ func (v *viewer) readBatch(ctx context.Context, dir string) (progress, error) {
 		if err != nil {
 			return progress{}, fmt.Errorf("read the batch in %s: %w", dir, err)
 		}
-		p := progress{ID: checked.Manifest.ID, Dir: dir, results: checked.Results, Problem: errors.Join(checked.Problems[:min(5, len(checked.Problems))]...)}
+		p := progress{ID: checked.Manifest.ID, Dir: dir, CreatedAt: checked.Manifest.CreatedAt, results: checked.Results, Problem: errors.Join(checked.Problems[:min(5, len(checked.Problems))]...)}
 		p.Total = checked.Manifest.Trials
 		byTask := map[string]batch.Counts{}
 		for _, result := range p.results {
@@ -58,10 +60,22 @@ func (v *viewer) readBatch(ctx context.Context, dir string) (progress, error) {
 	})
 }
 
-// progressByID returns the batches whose directories the viewer has, and those with a trial that it can see.
-func (v *viewer) progressByID(ctx context.Context) (byID map[string]progress, problem error) {
+// batchDirs returns the directories that the viewer has of one batch or, if id is empty, of all.
+// It keeps any that cannot be read, so that its problem is shown.
+func (v *viewer) batchDirs(id string) []string {
+	if v.batches == nil {
+		return nil
+	}
+	return slices.DeleteFunc(v.batches(), func(dir string) bool {
+		manifest, err := batch.ReadManifest(dir)
+		return id != "" && err == nil && manifest.ID != id
+	})
+}
+
+// progressByID returns the batches in some directories, and those with a trial that the viewer can see.
+func (v *viewer) progressByID(ctx context.Context, dirs []string) (byID map[string]progress, problem error) {
 	byID = map[string]progress{}
-	for _, dir := range v.batches {
+	for _, dir := range dirs {
 		p, err := v.readBatch(ctx, dir)
 		problem = errors.Join(problem, err)
 		if err == nil {
@@ -85,10 +99,10 @@ type batchesPage struct {
 }
 
 func batchesView(r *request) (any, error) {
-	byID, problem := r.progressByID(r.Context())
+	byID, problem := r.progressByID(r.Context(), r.batchDirs(""))
 	p := batchesPage{Problem: problem}
 	p.Rows, p.Pager = paginate(r.place(), slices.SortedFunc(maps.Values(byID), func(a, b progress) int {
-		return cmp.Or(cmp.Compare(a.Name(), b.Name()), cmp.Compare(a.ID, b.ID))
+		return cmp.Or(cmp.Compare(min(1, b.Running), min(1, a.Running)), b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.ID, b.ID))
 	}))
 	return p, nil
 }
@@ -101,9 +115,13 @@ type batchPage struct {
 }
 
 func batchView(r *request) (any, error) {
-	byID, _ := r.progressByID(r.Context()) // the list of batches shows the problem
-	p := batchPage{Batch: byID[r.FormValue("id")], Place: r.place()}
-	p.Batch.ID = r.FormValue("id")
+	id := r.FormValue("id")
+	byID, problem := r.progressByID(r.Context(), r.batchDirs(id))
+	p := batchPage{Batch: byID[id], Place: r.place()}
+	p.Batch.ID = id
+	if p.Batch.Dir == "" {
+		p.Batch.Problem = problem
+	}
 	rows := filter(p.Place, p.Batch.results, func(result batch.Result) string {
 		return strings.Join(append([]string{result.ID, string(result.Status), result.Message}, result.Flags...), " ")
 	})
@@ -113,7 +131,7 @@ func batchView(r *request) (any, error) {
 }
 
 func (v *viewer) trialRecord(ctx context.Context, batchID, name string) (*client.Record, error) {
-	byID, _ := v.progressByID(ctx) // likewise
+	byID, _ := v.progressByID(ctx, v.batchDirs(batchID)) // the batch's page shows the problem
 	p := byID[batchID]
 	if !filepath.IsLocal(name) || !slices.ContainsFunc(p.results, func(r batch.Result) bool { return r.Record == name }) {
 		return nil, wire.NotFound.Errorf("the batch has no such trial")

@@ -14,6 +14,8 @@ const (
 	// watched is the longest pause between the requests of a page that is open.
 	watched    = 6 * time.Second
 	maxAnswers = 32
+	// maxFresh is the age past which a page says how old it is.
+	maxFresh = 10 * time.Second
 )
 
 // An expiring is a bounded map that forgets what is not used. The zero value is empty.
@@ -80,11 +82,19 @@ func (e *expiring[V]) removeLocked(key string) {
 
 // An answer is the latest result of one question.
 type answer struct {
-	mu             sync.Mutex
-	value          any
-	err            error
-	asked, expires time.Time
-	loading        chan struct{} // nil unless a load is in progress
+	mu                    sync.Mutex
+	value                 any
+	err                   error
+	began, asked, expires time.Time
+	loading               chan struct{} // nil unless a load is in progress
+}
+
+type oldestKey struct{}
+
+// withOldest returns a context for one goroutine, in which [cached] notes when its oldest answer was sought.
+func withOldest(ctx context.Context) (context.Context, *time.Time) {
+	oldest := new(time.Now())
+	return context.WithValue(ctx, oldestKey{}, oldest), oldest
 }
 
 // cached returns what load returned lately. There is one load at a time for a key. A page that is
@@ -103,6 +113,9 @@ func cached[T any](ctx context.Context, v *viewer, key string, load func(context
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if oldest, ok := ctx.Value(oldestKey{}).(*time.Time); ok && a.began.Before(*oldest) {
+		*oldest = a.began
+	}
 	return a.value.(T), a.err
 }
 
@@ -133,7 +146,7 @@ func (a *answer) load(load func(context.Context) (any, error)) {
 	value, err := load(ctx)
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.value, a.err = value, err
+	a.value, a.err, a.began = value, err, began
 	a.expires = time.Now().Add(max(minRest, min(time.Minute, restFactor*time.Since(began))))
 	close(a.loading)
 	a.loading = nil

@@ -56,7 +56,7 @@ type Owner struct {
 	Client *client.Client
 	// KeyFile is as for [client.WithSigner], or empty.
 	KeyFile string
-	// Batches are the directories of batches.
+	// Batches are the directories of batches to show besides the user's latest.
 	Batches []string
 }
 
@@ -180,15 +180,22 @@ type page struct {
 	Problem      error
 	View         any
 	Err          error
+	// Age is that of the oldest answer on the page, or zero if all are fresh.
+	Age time.Duration
 }
 
 func (s *server) serveView(w http.ResponseWriter, r *request, name string, view func(*request) (any, error)) {
-	all := r.listing(r.Context())
-	p := page{Name: name, Viewer: r.name, OnNomad: s.OnNomad, Problem: errors.Join(all.err, all.Gaps.Err())}
+	ctx, oldest := withOldest(r.Context())
+	r.Request = r.WithContext(ctx)
+	all := r.listing(ctx)
+	p := page{Name: name, Viewer: r.name, OnNomad: s.OnNomad, Problem: all.problem()}
 	for _, box := range all.Sandboxes {
 		p.Waiting += box.Waiting
 	}
 	p.View, p.Err = view(r)
+	if age := time.Since(*oldest); age > maxFresh {
+		p.Age = age.Round(time.Second)
+	}
 	s.render(w, http.StatusOK, "page", p)
 }
 

@@ -24,12 +24,15 @@ type fleet struct {
 	client.Backend
 	boxes    []client.Status
 	listings atomic.Int32
+	// delay is added to the second that a listing takes.
+	delay atomic.Int64
+	err   error
 }
 
 func (f *fleet) Overview(context.Context, string) (client.Overview, error) {
 	f.listings.Add(1)
-	time.Sleep(time.Second)
-	return client.Overview{Sandboxes: f.boxes}, nil
+	time.Sleep(time.Second + time.Duration(f.delay.Load()))
+	return client.Overview{Sandboxes: f.boxes}, f.err
 }
 
 func consoleOf(f *fleet) http.Handler {
@@ -70,7 +73,53 @@ func TestWhoIsAnswered(t *testing.T) {
 	})
 }
 
+func TestWhatIsNotKnownIsNotShownAsNothing(t *testing.T) {
+	silent := []client.Status{{State: records.State{Status: control.Unknown}}}
+	uncounted := []client.Status{{State: records.State{Status: control.Running}, Uncounted: true}}
+	for _, test := range []struct {
+		fleet              *fleet
+		view, want, refuse string
+	}{
+		{new(fleet), "sandboxes", "No sandbox is running", "caveat"},
+		{new(fleet), "inbox", "Nothing is waiting", "caveat"},
+		{&fleet{err: errors.New("no leader")}, "sandboxes", "no leader", "No sandbox is running"},
+		{&fleet{boxes: silent}, "inbox", "1 of the sandboxes did not answer", "Nothing is waiting"},
+		{&fleet{boxes: silent}, "sandboxes", `"Denials">?`, `"Tokens">0`},
+		{&fleet{boxes: []client.Status{{Info: client.Info{ID: "a", Node: "n"}}}}, "sandbox?tab=preview&ref=a", "Nomad may then start it again", "for good"},
+		{&fleet{boxes: uncounted}, "sandboxes", "the records job", `"Denials">0`},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			page := get(consoleOf(test.fleet), "http://localhost/views/"+test.view).Body.String()
+			if !strings.Contains(page, test.want) || strings.Contains(page, test.refuse) {
+				t.Errorf("want %q and not %q in:\n%s", test.want, test.refuse, page)
+			}
+		})
+	}
+}
+
+func TestAnOldAnswerSaysItsAge(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := new(fleet)
+		h := consoleOf(f)
+		if page := get(h, "http://localhost/views/inbox").Body.String(); strings.Contains(page, "as of") {
+			t.Errorf("a fresh page is:\n%s", page)
+		}
+		f.delay.Store(int64(time.Minute))
+		var page string
+		for range 15 {
+			time.Sleep(2 * time.Second)
+			page = get(h, "http://localhost/views/inbox").Body.String()
+		}
+		if !strings.Contains(page, "as of 31s ago") {
+			t.Errorf("while the listing hangs, the page is:\n%s", page)
+		}
+		time.Sleep(time.Minute)
+	})
+}
+
 func TestManySandboxesAndManyTabs(t *testing.T) {
+	t.Setenv("HOME", t.TempDir())
+	t.Setenv("XDG_CACHE_HOME", t.TempDir())
 	synctest.Test(t, func(t *testing.T) {
 		f := new(fleet)
 		for i := range 5000 {

@@ -20,8 +20,6 @@ const (
 	maxDiffLines = 5000
 )
 
-var errPaused = errors.New("the sandbox is paused, and this would wake it: resume it first")
-
 // A diff is the start of a patch.
 type diff struct {
 	summary.Changes
@@ -67,19 +65,22 @@ func (d *diff) split() {
 	}
 }
 
-// checkAwake asks the supervisor, since a listing may be seconds old. A quarantined sandbox passes,
-// because it refuses whatever would wake it.
-func checkAwake(ctx context.Context, box *client.Sandbox) error {
+// leavePaused has the supervisor refuse the work that follows, if that would wake the sandbox. One
+// of an earlier release can only be asked whether it is paused now.
+func leavePaused(ctx context.Context, box *client.Sandbox) error {
+	if err := box.LeavePaused(ctx); !errors.Is(err, wire.Unsupported) {
+		return err
+	}
 	d, err := box.Describe(ctx)
 	if err == nil && d.Status == control.Paused {
-		return errPaused
+		return control.ErrPaused
 	}
 	return err
 }
 
 func (v *viewer) liveDiff(ctx context.Context, info client.Info) (d diff, err error) {
 	err = v.use(info, func(box *client.Sandbox) error {
-		if err := checkAwake(ctx, box); err != nil {
+		if err := leavePaused(ctx, box); err != nil {
 			return err
 		}
 		return v.asOperatorIfNeeded(ctx, box, func() (err error) {

@@ -29,6 +29,7 @@ func functions() template.FuncMap {
 		"lines":    func(v any) string { return printable.Lines(fmt.Sprintf("%s", v)) },
 		"count":    func(n int) string { return english.Sprint(n) },
 		"bytes":    record.FormatBytes[uint64],
+		"counted":  isCounted,
 		"duration": record.FormatDuration,
 		"since":    func(t time.Time) string { return roughly(time.Since(t)) },
 		"until":    func(t time.Time) string { return roughly(time.Until(t)) },

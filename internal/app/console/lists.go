@@ -18,11 +18,13 @@ type sandboxesPage struct {
 	Pager                                               pager
 	Total, Running, Paused, Quarantined, Tokens, Denied int
 	Memory                                              uint64
+	Partial                                             bool
 }
 
 func sandboxesView(r *request) (any, error) {
-	all := r.listing(r.Context()).Sandboxes
-	p := sandboxesPage{Place: r.place(), Total: len(all)}
+	listed := r.listing(r.Context())
+	all := listed.Sandboxes
+	p := sandboxesPage{Place: r.place(), Total: len(all), Partial: listed.isPartial()}
 	byStatus := map[control.Status]int{}
 	for _, box := range all {
 		byStatus[box.Status]++
@@ -62,18 +64,20 @@ func weight(box *client.Status, by string) int64 {
 }
 
 type inboxPage struct {
-	Rows  []client.Status
-	Pager pager
+	Rows    []client.Status
+	Pager   pager
+	Partial bool
 }
 
 func inboxView(r *request) (any, error) {
 	var waiting []client.Status
-	for _, box := range r.listing(r.Context()).Sandboxes {
+	all := r.listing(r.Context())
+	for _, box := range all.Sandboxes {
 		if box.Waiting > 0 {
 			waiting = append(waiting, box)
 		}
 	}
-	var p inboxPage
+	p := inboxPage{Partial: all.isPartial()}
 	p.Rows, p.Pager = paginate(r.place(), waiting)
 	return p, nil
 }
@@ -99,6 +103,8 @@ type searchPage struct {
 	Rows       []client.Match
 	Pager      pager
 	Sums       []client.Sum
+	// Groups counts the sums, of which only a page is shown.
+	Groups int
 }
 
 func searchView(r *request) (any, error) {
@@ -130,6 +136,7 @@ func (p *searchPage) search(r *request) error {
 	slices.Reverse(newestFirst)
 	p.Rows, p.Pager = paginate(p.Place, newestFirst)
 	p.Namespaces, p.Sums = found.Namespaces, grouping.Sum(found.Matches)
-	p.Sums = p.Sums[:min(len(p.Sums), pageSize)]
+	p.Groups = len(p.Sums)
+	p.Sums = p.Sums[:min(p.Groups, pageSize)]
 	return errors.Join(err, found.Gaps.Err())
 }

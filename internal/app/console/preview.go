@@ -133,7 +133,7 @@ func (p *preview) hold() (release func()) {
 func (p *preview) dial(ctx context.Context) (net.Conn, error) {
 	defer p.hold()()
 	box := p.client.Sandbox(p.box)
-	if err := checkAwake(ctx, box); err != nil {
+	if err := leavePaused(ctx, box); err != nil {
 		return nil, err
 	}
 	guest, err := box.Guest(ctx)

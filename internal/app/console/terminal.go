@@ -56,7 +56,7 @@ func runShell(ctx context.Context, box *client.Sandbox, socket *websocket.Conn) 
 	if err := socket.ReadJSON(&first); err != nil {
 		return err
 	}
-	if err := checkAwake(ctx, box); err != nil {
+	if err := leavePaused(ctx, box); err != nil {
 		return err
 	}
 	guest, err := box.Guest(ctx)

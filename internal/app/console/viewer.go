@@ -4,11 +4,15 @@ import (
 	"context"
 	"crypto/subtle"
 	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
 
+	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/client"
+	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
@@ -32,7 +36,7 @@ type viewer struct {
 
 	// Only the owner has these.
 	keyFile string
-	batches []string
+	batches func() []string
 }
 
 // viewers signs people in.
@@ -48,7 +52,8 @@ func newViewers(config Config) *viewers {
 	vs := &viewers{config: config, newTokens: rate.NewLimiter(10, 20)}
 	if o := config.Owner; o != nil {
 		vs.owner = vs.newViewer("owner", o.Secret, o.Client)
-		vs.owner.keyFile, vs.owner.batches = o.KeyFile, o.Batches
+		vs.owner.keyFile = o.KeyFile
+		vs.owner.batches = func() []string { return slices.Concat(batch.Recent(), o.Batches) }
 	}
 	return vs
 }
@@ -116,6 +121,34 @@ func (v *viewer) listing(ctx context.Context) listing {
 	view, err := cached(ctx, v, "listing", func(ctx context.Context) (client.Overview, error) { return v.client.Overview(ctx, v.namespace) })
 	return listing{view, err}
 }
+
+// problem says what the listing lacks, if anything.
+func (l listing) problem() error {
+	var silent, uncounted int
+	for _, box := range l.Sandboxes {
+		if box.Status == control.Unknown {
+			silent++
+		} else if box.Uncounted {
+			uncounted++
+		}
+	}
+	problems := []error{l.err, l.Gaps.Err()}
+	if silent > 0 {
+		problems = append(problems, fmt.Errorf("%d of the sandboxes did not answer, so the totals and the inbox leave them out", silent))
+	}
+	if uncounted > 0 {
+		problems = append(problems, fmt.Errorf("the totals leave out the tokens and denials of %d of the sandboxes: on Nomad, those take the records job and a token that may read it", uncounted))
+	}
+	return errors.Join(problems...)
+}
+
+// isPartial reports whether a sandbox or a request may be missing from the listing.
+func (l listing) isPartial() bool {
+	return l.err != nil || slices.ContainsFunc(l.Sandboxes, func(box client.Status) bool { return box.Status == control.Unknown })
+}
+
+// isCounted reports whether a sandbox's tokens and denials are known.
+func isCounted(box client.Status) bool { return !box.Uncounted && box.Status != control.Unknown }
 
 // find returns the sandbox that has a [client.Info.Ref].
 func (v *viewer) find(ctx context.Context, ref string) (client.Status, error) {

@@ -3,15 +3,20 @@ import { find, parse } from "./dom.js";
 import { closeTerminal, openTerminal } from "./terminal.js";
 
 const refreshPeriod = 2000;
+/** How long a view may take before the page says that it is out of date. */
+const patience = 8000;
 const page = find("#page", HTMLElement);
 const notice = find("#notice", HTMLElement);
 const offline = find("#offline", HTMLElement);
+const held = find("#held", HTMLElement);
 const signIn = find("#sign-in", HTMLFormElement);
 
 /** What the server last sent for each live part, by ID. @type {Map<string, string>} */
 const rendered = new Map();
 let loading = new AbortController();
 let isLoading = false;
+/** Whether the page is of an earlier address, so that none of it may be kept. */
+let isLeft = true;
 
 // Unlike a cookie, session storage is closed to other ports, and is never sent unasked.
 const secret = () => sessionStorage.getItem("secret") ?? "";
@@ -28,6 +33,7 @@ function signOut(why) {
   closeTerminal();
   page.replaceChildren();
   notice.replaceChildren();
+  held.hidden = true;
   find("#refusal", HTMLElement).textContent = why;
   signIn.hidden = false;
   find("#sign-in input", HTMLElement).focus();
@@ -48,9 +54,14 @@ async function ask(path, options) {
     return parse(text);
   } catch (error) {
     if (options.signal?.aborted) return;
-    offline.textContent = `The console did not answer, so this page may be out of date. ${String(error)}`;
-    offline.hidden = false;
+    showOffline(String(error));
   }
+}
+
+/** @param {string} why */
+function showOffline(why) {
+  offline.textContent = `The console did not answer, so this page may be out of date. ${why}`;
+  offline.hidden = false;
 }
 
 /**
@@ -74,7 +85,7 @@ function isInUse(part) {
   const selection = getSelection();
   const isSelected = selection?.isCollapsed === false && selection.containsNode(part, true);
   const isPointedAt = matchMedia("(hover)").matches && part.querySelector("form:hover") !== null;
-  return isSelected || isPointedAt || part.querySelector("details[open], .request :focus") !== null;
+  return isSelected || isPointedAt || part.querySelector("details[open], .request :focus, .hold :focus") !== null;
 }
 
 /**
@@ -85,13 +96,16 @@ function isInUse(part) {
 async function load(kind) {
   if (!secret()) return signOut("");
   const { view, params } = route();
-  const isWhole = kind === "visit" || !page.hasChildNodes();
+  isLeft ||= kind === "visit" || !page.hasChildNodes();
+  const isWhole = isLeft;
   if (!isWhole) params.set("refresh", "");
   loading.abort();
   const mine = (loading = new AbortController());
   isLoading = true;
   document.body.classList.toggle("busy", isWhole);
+  const overdue = setTimeout(showOffline, patience, "It is still being asked.");
   const fresh = await ask(`/views/${view}?${params}`, { signal: mine.signal });
+  clearTimeout(overdue);
   if (mine !== loading) return;
   isLoading = false;
   document.body.classList.remove("busy");
@@ -102,12 +116,16 @@ async function load(kind) {
   if (parts.map((part) => part.id).join() !== [...rendered.keys()].join()) return load("visit"); // as when a sandbox ends
   for (const part of parts) {
     const shown = find(`#${part.id}`, HTMLElement);
-    if (rendered.get(part.id) === part.outerHTML || (kind === "refresh" && isInUse(shown))) continue;
+    const hasChanged = rendered.get(part.id) !== part.outerHTML;
+    const isHeld = hasChanged && kind === "refresh" && isInUse(shown);
+    shown.classList.toggle("held", isHeld);
+    if (isHeld || !hasChanged) continue;
     rendered.set(part.id, part.outerHTML);
     const scrolled = shown.querySelector(".across")?.scrollLeft ?? 0;
     keepingFocus(() => shown.replaceWith(part));
     part.querySelector(".across")?.scrollTo(scrolled, 0);
   }
+  held.hidden = page.querySelector(".held") === null;
 }
 
 /**
@@ -116,6 +134,8 @@ async function load(kind) {
  */
 function show(fresh, parts) {
   closeTerminal();
+  isLeft = false;
+  held.hidden = true;
   rendered.clear();
   for (const part of parts) rendered.set(part.id, part.outerHTML);
   signIn.hidden = true;
@@ -146,7 +166,8 @@ async function act(form, fields) {
   notice.replaceChildren(parse(`<section>Working… An SSH agent may ask you to confirm.</section>`));
   const answer = await ask(`/actions/${form.dataset.action}`, { method: "POST", body: fields });
   form.ariaBusy = null;
-  notice.replaceChildren(answer ?? "");
+  if (!secret()) return;
+  notice.replaceChildren(answer ?? parse(`<section class="failed">No answer came, so this may or may not have been done. Check before you go on.</section>`));
   if (!notice.querySelector(".failed")) form.closest("details")?.removeAttribute("open");
   const next = notice.querySelector("a, .run");
   if (next instanceof HTMLElement) next.focus();
@@ -192,8 +213,11 @@ addEventListener("input", ({ target }) => {
   void load("update");
 });
 
-addEventListener("click", ({ target }) => {
+addEventListener("click", (event) => {
+  const { target } = event;
   if (!(target instanceof Element)) return;
+  // By the second click of a double click, another request's button may be under the pointer.
+  if (event.detail > 1 && target.closest("[data-action] button")) event.preventDefault();
   if (target.id === "sign-out") signOut("");
   if (target.id === "dismiss") notice.replaceChildren();
   if (target.id === "connect") openTerminal(secret());
@@ -217,7 +241,7 @@ addEventListener("keydown", (event) => {
 // A search and a sealed record are not asked for again.
 setInterval(() => {
   const isFinal = route().view === "search" || page.querySelector("[data-final]") !== null;
-  if (secret() && !document.hidden && !isLoading && !isFinal) void load("refresh");
+  if (secret() && !document.hidden && !isLoading && (isLeft || !isFinal)) void load("refresh");
 }, refreshPeriod);
 
 visit();
