@@ -214,6 +214,19 @@ RUN mkdir /out && curl -fsS -H "Authorization: Bearer $TOKEN" -o /out/brokered h
 	}
 }
 
+func TestTheCacheFollowsThePolicy(t *testing.T) {
+	v := withoutVMs(t)
+	dir := contextOf(t, "token", "the-secret", "Dockerfile", "FROM base\nRUN echo policy >/online\n")
+	under := func(rules string) target.Result {
+		return build(t, v, "governed", dir, "--credential", "index", "--policy", contextOf(t, "policy.hcl", rules))
+	}
+	const credential = "credential %q {\n from_file = \"%s/token\"\n hosts = [%q]\n}"
+	wantSteps(t, under(fmt.Sprintf(credential, "index", dir, "old.test")), 1, 0)
+	wantSteps(t, under(fmt.Sprintf(credential, "index", dir, "old.test")), 0, 1)
+	wantSteps(t, under(fmt.Sprintf(credential, "index", dir, "new.test")), 1, 0)
+	under(fmt.Sprintf(credential, "other", dir, "new.test")).Want(1, "Dockerfile:1", "index")
+}
+
 func TestBuildsOfOneThingAtOnceAreOneBuild(t *testing.T) {
 	v := withoutVMs(t)
 	var runs atomic.Int32

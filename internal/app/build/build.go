@@ -51,6 +51,7 @@ type Builder struct {
 
 	client  *client.Client
 	options Options
+	network []any        // what the policy lets commands reach, as of the latest base
 	step    string       // the title of the step in progress
 	box     *stepSandbox // the latest, through which the node's store is reached
 }
@@ -84,11 +85,21 @@ type Base struct {
 }
 
 // From returns the files and the configuration of a base, as they are now. That always has a PATH.
+// It also has the policy judge the build's network, since a step that is cached asks it nothing.
 func (b *Builder) From(ctx context.Context, base Base) (control.Image, error) {
-	request := b.request(base.Snapshot)
+	request, asked := b.request(base.Snapshot), b.options.Request.Spec
 	request.Spec.Image, request.ForeignImage = base.Image, base.Foreign
+	request.Spec.Egress, request.Spec.Credentials = asked.Egress, asked.Credentials
 	if err := b.start(ctx, request); err != nil {
 		return control.Image{}, err
+	}
+	d, err := b.box.Describe(ctx)
+	if err != nil {
+		return control.Image{}, err
+	}
+	b.network = []any{d.Plan.Egress}
+	for _, c := range d.Plan.Credentials {
+		b.network = append(b.network, c.Name, c.Injections, c.Rules, c.Variables())
 	}
 	img, err := b.box.SaveImage(ctx, control.SaveImageRequest{})
 	if Env(img.Config.Env)["PATH"] == "" {

@@ -35,9 +35,9 @@ type Command struct {
 
 // Run returns files as a command leaves them. The command must exit with 0.
 func (b *Builder) Run(ctx context.Context, on control.Image, c Command) (control.Image, error) {
-	request, dir := b.commandRequest(on, c.Env), cmp.Or(c.Dir, "/")
+	request, network, dir := b.commandRequest(on, c.Env), b.network, cmp.Or(c.Dir, "/")
 	if c.Offline {
-		request.Spec.Egress, request.Spec.Credentials = nil, nil
+		request.Spec.Egress, request.Spec.Credentials, network = nil, nil, nil
 	}
 	command := interact.Command{Argv: c.Argv, User: c.User, Dir: dir}
 	if dir == Home {
@@ -47,7 +47,7 @@ func (b *Builder) Run(ctx context.Context, on control.Image, c Command) (control
 		command.Env = map[string]string{"HOME": home}
 	}
 	s := step{request: request}
-	facts := []any{c, request.Env, request.Spec.Egress, request.Spec.Credentials, request.AllowPrivate, request.Spec.Privileged, request.Spec.Syscalls}
+	facts := []any{c, request.Env, network, request.Spec.Credentials, request.Spec.Privileged, request.Spec.Syscalls}
 	for _, m := range c.Mounts {
 		in, err := newInput(ctx, m.files())
 		if err != nil {
