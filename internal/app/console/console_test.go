@@ -85,7 +85,7 @@ func TestWhatIsNotKnownIsNotShownAsNothing(t *testing.T) {
 		{&fleet{err: errors.New("no leader")}, "sandboxes", "no leader", "No sandbox is running"},
 		{&fleet{boxes: silent}, "inbox", "1 of the sandboxes did not answer", "Nothing is waiting"},
 		{&fleet{boxes: silent}, "sandboxes", `"Denials">?`, `"Tokens">0`},
-		{&fleet{boxes: []client.Status{{Info: client.Info{ID: "a", Node: "n"}}}}, "sandbox?tab=preview&ref=a", "Nomad may then start it again", "for good"},
+		{&fleet{boxes: []client.Status{{Info: client.Info{ID: "a", Node: "n"}, State: records.State{Status: control.Running}}}}, "sandbox?tab=preview&ref=a", "Nomad may then start it again", "for good"},
 		{&fleet{boxes: uncounted}, "sandboxes", "the records job", `"Denials">0`},
 	} {
 		synctest.Test(t, func(t *testing.T) {
