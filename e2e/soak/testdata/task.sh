@@ -23,7 +23,7 @@ credential)
 	;;
 trespass)
 	for host in forbidden.test "$2"; do
-		wget -qO- -T 10 "http://$host" || tell refused
+		[ "$(curl -s -o /dev/null -w '%{http_code}' "http://$host")" != 403 ] || tell refused
 	done
 	;;
 esac
