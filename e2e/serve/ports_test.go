@@ -3,6 +3,8 @@
 package serve_test
 
 import (
+	"context"
+	"io"
 	"net/http"
 	"syscall"
 	"testing"
@@ -37,4 +39,28 @@ for port in 8080 49999; do httpd -p 127.0.0.1:$port </dev/null >/dev/null 2>&1; 
 	s.args = append(s.args, "--api-key-file", write(t, "keys", alice+" name=alice"))
 	s.start()
 	visit(waking, "8080").want(http.StatusForbidden)
+}
+
+func TestAPortMayAnswerBeforeItHasTheWholeRequest(t *testing.T) {
+	s := serve(t)
+	b := s.create(alice, "")
+	const echo = `while read -r line && [ ${#line} -gt 1 ]; do :; done; printf "HTTP/1.0 200 OK\r\n\r\ngot "; head -c 4`
+	s.sh(b, "nc -ll -p 8000 -e sh -c '"+echo+"' </dev/null >/dev/null 2>&1 & until netstat -ltn | grep -q :8000; do sleep 0.1; done")
+
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	body, send := io.Pipe()
+	context.AfterFunc(ctx, func() { send.Close() })
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.URL, body)
+	must(t, err)
+	request.ContentLength = 4
+	request.Header = http.Header{"E2b-Sandbox-Id": {b.ID}, "E2b-Sandbox-Port": {"8000"}, "X-Access-Token": {b.AccessToken}}
+	response, err := s.http.Do(request)
+	must(t, err)
+	defer response.Body.Close()
+	_, err = io.WriteString(send, "late")
+	must(t, err)
+	if got, err := io.ReadAll(response.Body); string(got) != "got late" || err != nil {
+		t.Errorf("got %q, %v", got, err)
+	}
 }

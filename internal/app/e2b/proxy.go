@@ -84,9 +84,12 @@ func (s *Server) forward(w http.ResponseWriter, r *http.Request, to target) erro
 	}
 	if port == envd.Port {
 		envd.Handler{Guest: guest, Env: box.Env, User: s.defaultUser(key, box), Dir: box.Dir, Unchecked: box.User != ""}.ServeHTTP(w, r)
-	} else {
-		s.portProxy(box, guest, uint16(port)).ServeHTTP(w, r)
+		return nil
 	}
+	// An answer that begins would otherwise close the request's body under the proxy, which then drops that answer.
+	_ = http.NewResponseController(w).EnableFullDuplex() // every real connection can
+	defer r.Body.Close()
+	s.portProxy(box, guest, uint16(port)).ServeHTTP(w, r)
 	return nil
 }
 
