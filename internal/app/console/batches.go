@@ -98,13 +98,13 @@ type batchesPage struct {
 	Problem error
 }
 
-func batchesView(r *request) (any, error) {
+func batchesView(r *request) any {
 	byID, problem := r.progressByID(r.Context(), r.batchDirs(""))
 	p := batchesPage{Problem: problem}
 	p.Rows, p.Pager = paginate(r.place(), slices.SortedFunc(maps.Values(byID), func(a, b progress) int {
 		return cmp.Or(cmp.Compare(min(1, b.Running), min(1, a.Running)), b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.ID, b.ID))
 	}))
-	return p, nil
+	return p
 }
 
 type batchPage struct {
@@ -114,7 +114,7 @@ type batchPage struct {
 	Pager pager
 }
 
-func batchView(r *request) (any, error) {
+func batchView(r *request) any {
 	id := r.FormValue("id")
 	byID, problem := r.progressByID(r.Context(), r.batchDirs(id))
 	p := batchPage{Batch: byID[id], Place: r.place()}
@@ -127,7 +127,7 @@ func batchView(r *request) (any, error) {
 	})
 	slices.Reverse(rows)
 	p.Rows, p.Pager = paginate(p.Place, rows)
-	return p, nil
+	return p
 }
 
 func (v *viewer) trialRecord(ctx context.Context, batchID, name string) (*client.Record, error) {

@@ -78,8 +78,9 @@ func New(config Config) http.Handler {
 	s.mux.HandleFunc("GET /style.css", serveStyle)
 	s.mux.HandleFunc("GET /terminal", s.serveTerminal)
 	for name, view := range map[string]func(*request) (any, error){
-		"sandboxes": sandboxesView, "sandbox": sandboxView, "record": recordView, "search": searchView,
-		"inbox": inboxView, "holds": holdsView, "batches": batchesView, "batch": batchView,
+		"sandbox": sandboxView, "record": recordView,
+		"sandboxes": list(sandboxesView), "search": list(searchView), "inbox": list(inboxView),
+		"holds": list(holdsView), "batches": list(batchesView), "batch": list(batchView),
 	} {
 		s.mux.Handle("GET /views/"+name, s.authenticated(func(w http.ResponseWriter, r *request) { s.serveView(w, r, name, view) }))
 	}
@@ -197,6 +198,11 @@ func (s *server) serveView(w http.ResponseWriter, r *request, name string, view 
 		p.Age = age.Round(time.Second)
 	}
 	s.render(w, http.StatusOK, "page", p)
+}
+
+// list adapts a view that never fails as a whole: it shows what it has, and says what is missing.
+func list(view func(*request) any) func(*request) (any, error) {
+	return func(r *request) (any, error) { return view(r), nil }
 }
 
 func (s *server) serveAction(w http.ResponseWriter, r *request, action func(*request) (notice, error)) {

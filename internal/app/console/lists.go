@@ -21,7 +21,7 @@ type sandboxesPage struct {
 	Partial                                             bool
 }
 
-func sandboxesView(r *request) (any, error) {
+func sandboxesView(r *request) any {
 	listed := r.listing(r.Context())
 	all := listed.Sandboxes
 	p := sandboxesPage{Place: r.place(), Total: len(all), Partial: listed.isPartial()}
@@ -43,7 +43,7 @@ func sandboxesView(r *request) (any, error) {
 	by := r.FormValue("sort")
 	slices.SortStableFunc(rows, func(a, b client.Status) int { return cmp.Compare(weight(&b, by), weight(&a, by)) })
 	p.Rows, p.Pager = paginate(p.Place, rows)
-	return p, nil
+	return p
 }
 
 // weight orders the sandboxes, heaviest first. By default that is those which wait for a person.
@@ -69,7 +69,7 @@ type inboxPage struct {
 	Partial bool
 }
 
-func inboxView(r *request) (any, error) {
+func inboxView(r *request) any {
 	var waiting []client.Status
 	all := r.listing(r.Context())
 	for _, box := range all.Sandboxes {
@@ -79,7 +79,7 @@ func inboxView(r *request) (any, error) {
 	}
 	p := inboxPage{Partial: all.isPartial()}
 	p.Rows, p.Pager = paginate(r.place(), waiting)
-	return p, nil
+	return p
 }
 
 type holdsPage struct {
@@ -88,11 +88,11 @@ type holdsPage struct {
 	Problem error
 }
 
-func holdsView(r *request) (any, error) {
+func holdsView(r *request) any {
 	holds, err := cached(r.Context(), r.viewer, "holds", func(ctx context.Context) ([]client.Hold, error) { return r.client.Holds(ctx, r.namespace) })
 	p := holdsPage{Problem: err}
 	p.Rows, p.Pager = paginate(r.place(), holds)
-	return p, nil
+	return p
 }
 
 type searchPage struct {
@@ -107,12 +107,12 @@ type searchPage struct {
 	Groups int
 }
 
-func searchView(r *request) (any, error) {
+func searchView(r *request) any {
 	p := searchPage{Place: r.place(), Asked: len(r.Form) > 0}
 	if p.Asked {
 		p.Problem = p.search(r)
 	}
-	return p, nil
+	return p
 }
 
 func (p *searchPage) search(r *request) error {
