@@ -36,7 +36,7 @@ func TestCheatingAndFailingAddNothingToTheMeanScore(t *testing.T) {
 	var page, table strings.Builder
 	must(t, board.WritePage(&page, "title", "."))
 	must(t, board.WriteCSV(&table))
-	for phrase, text := range map[string]string{"25.0% of 4 judged": page.String(), "flagged: score_written": page.String(), ",score_written,false,0\n": table.String()} {
+	for phrase, text := range map[string]string{"25.0% of 4 judged": page.String(), "flagged: score_written": page.String(), ",score_written,false,0,\n": table.String()} {
 		if !strings.Contains(text, phrase) {
 			t.Errorf("%q is missing from:\n%s", phrase, text)
 		}
