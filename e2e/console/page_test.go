@@ -4,6 +4,7 @@ package console_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -25,9 +26,13 @@ type fleet struct {
 	boxes           []client.Status
 	listings        atomic.Int32
 	isCut, isSilent atomic.Bool
+	isUnlisted      atomic.Bool
 }
 
 func (f *fleet) Overview(context.Context, string) (client.Overview, error) {
+	if f.isUnlisted.Load() {
+		return client.Overview{}, errors.New("no cluster leader")
+	}
 	boxes := slices.Clone(f.boxes)
 	boxes[0].HostRequests = []control.HostRequest{{Reason: fmt.Sprint("listing ", f.listings.Add(1))}}
 	return client.Overview{Sandboxes: boxes}, nil
@@ -112,6 +117,13 @@ func TestAPageThatIsOutOfDateSaysSo(t *testing.T) {
 	f.isCut.Store(false)
 	b.Await("#title", "agent-0002")
 	b.want(`[document.querySelector("#preview [name=ref]").value, document.querySelector("#offline").hidden]`, "0002,true")
+
+	// A listing that fails leaves a terminal in place.
+	b.Eval(`location.hash = "sandbox?tab=terminal&ref=0002"`)
+	b.Await("#terminal", "Shift+Tab")
+	f.isUnlisted.Store(true)
+	b.Await("#offline:not([hidden])", "no cluster leader")
+	b.want(`document.querySelector("#terminal").dataset.ref`, "0002")
 
 	f.isSilent.Store(true)
 	b.Await("#offline:not([hidden])", "still being asked")

@@ -113,6 +113,8 @@ async function load(kind) {
 
   const parts = [...fresh.querySelectorAll("[data-live]")];
   if (isWhole) return show(fresh, parts);
+  const failure = fresh.querySelector("#failure .caveat");
+  if (failure && page.querySelector("#terminal")) return showOffline(failure.textContent ?? ""); // a terminal's work is not lost to one failure
   if (parts.map((part) => part.id).join() !== [...rendered.keys()].join()) return load("visit"); // as when a sandbox ends
   for (const part of parts) {
     const shown = find(`#${part.id}`, HTMLElement);
