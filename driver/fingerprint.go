@@ -98,6 +98,9 @@ func (n *configuredNode) fingerprint(rules service.PolicyStatus, isolations []he
 	}
 	set("version", version.Version)
 	set("policy_hash", rules.Hash)
+	if registry, _ := n.Host.Registry(); registry != nil { // the plugin's configuration has been checked
+		set("sharing", registry.Fingerprint())
+	}
 	key, keyErr := n.Host.Key()
 	if keyErr == nil {
 		set("record_key", key.Public().String())

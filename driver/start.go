@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 )
 
 // progressInterval spaces out progress events, since Nomad keeps only a task's last ten.
@@ -130,7 +131,7 @@ func (r recoverable) Unwrap() error { return r.error }
 // other error fails the task.
 func isRecoverable(err error) bool {
 	_, marked := errors.AsType[recoverable](err)
-	return marked || errors.Is(err, wire.NoRoom) || errors.Is(err, service.ErrNoPolicy)
+	return marked || errors.Is(err, wire.NoRoom) || errors.Is(err, service.ErrNoPolicy) || errors.Is(err, snapshot.ErrRegistry)
 }
 
 // startStatus puts the error's code in its text, which is all that Nomad shows its callers.

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -35,10 +36,16 @@ func (n *configuredNode) configForTask(ctx context.Context, task *pb.TaskConfig)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
+	moveName := moveNameOf(task)
+	request, move, err := n.Arrive(ctx, request, moveName)
+	if err != nil {
+		return sandbox.Config{}, err
+	}
 	config, err := n.configForRequest(ctx, task, request)
 	if err != nil {
 		return sandbox.Config{}, err
 	}
+	config.MoveName, config.Move = moveName, move
 	config.Copies = append(config.Copies, sandbox.Copy{From: filepath.Join(task.GetAllocDir(), "alloc"), To: "/alloc", Shared: true})
 	config.GroupPorts, err = groupPortsOf(task)
 	return config, err
@@ -116,6 +123,12 @@ func payerOf(task *pb.TaskConfig) plan.Payer {
 		Task:      task.GetJobId() + "/" + task.GetEnv()["NOMAD_ALLOC_NAME"] + "/" + task.GetName(),
 		Alloc:     task.GetAllocId(),
 	}
+}
+
+// moveNameOf names the snapshot in which a task's sandbox moves, by what the replacement of its allocation keeps.
+func moveNameOf(task *pb.TaskConfig) string {
+	names := []string{task.GetJobId(), task.GetEnv()["NOMAD_ALLOC_NAME"], task.GetName()}
+	return fmt.Sprintf("%s%.12x", plan.MovePrefix, sha256.Sum256(fmt.Appendf(nil, "%q", names)))
 }
 
 func identityOf(task *pb.TaskConfig) *vault.Identity {

@@ -26,6 +26,7 @@ var elsewhere = []struct{ page, phrase, file string }{
 	{"oncall", "paddock release --nomad helper", "e2e/oncall/runbook_test.go"},
 	{"oncall", "paddock release --nomad agent --reason", "e2e/oncall/runbook_test.go"},
 	{"oncall", "paddock requests --nomad", "e2e/oncall/runbook_test.go"},
+	{"drain", "sharing {", "e2e/drain/main_test.go"},
 	{"serve", `volume_mounts={"/data": volume}`, "e2e/serve/testdata/volumes.py"},
 	{"serve", `"Bearer " + Secret.fill("api")`, "e2e/serve/testdata/calls.py"},
 	{"interpreter", "templates/code-interpreter", "e2e/serve/interpreter_slow_test.go"},

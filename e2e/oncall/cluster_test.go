@@ -5,7 +5,6 @@ package oncall_test
 import (
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -14,13 +13,11 @@ import (
 	"testing"
 
 	nomad "github.com/hashicorp/nomad/api"
-	"github.com/miekg/dns"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/manual"
 	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
-	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
@@ -153,36 +150,16 @@ func newWorld(t *testing.T) *world {
 	must(t, err)
 
 	w.paste, w.docs = serve(t, testbed.Local, "paste.example.com"), serve(t, testbed.Local, "docs.example.com")
-	sites := []*site{w.paste, w.docs, serve(t, testbed.Local, "tracker.example.com"), serve(t, testbed.Local, "model.example.com")}
+	sites := []*testbed.Host{w.paste.Host, w.docs.Host, serve(t, testbed.Local, "tracker.example.com").Host, serve(t, testbed.Local, "model.example.com").Host}
 	w.Cluster, err = cluster.Options{Nodes: 2, ACLs: true, TLS: true}.Start(t.Context(), map[string]string{"team.hcl": w.policy, "operators.hcl": operators.Text})
 	must(t, err)
 	t.Cleanup(func() { must(t, w.Close()) })
 	for _, node := range w.Nodes {
-		resolveOn(t, node, sites)
+		must(t, node.Resolve(t, sites...))
 	}
 	w.setUpVault()
 	w.setUpNomad()
 	return w
-}
-
-// resolveOn gives a node a name server that knows some sites.
-func resolveOn(t *testing.T, node *cluster.Node, sites []*site) {
-	var conn net.PacketConn
-	must(t, thread.InNetwork(node.Network, func() (err error) {
-		conn, err = net.ListenPacket("udp", "127.0.0.1:53")
-		return err
-	}))
-	t.Cleanup(func() { _ = conn.Close() })
-	go dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) { //nolint:errcheck // it ends with conn
-		reply := new(dns.Msg).SetReply(query)
-		reply.RecursionAvailable = true
-		for _, s := range sites {
-			if q := query.Question[0]; q.Name == s.Name+"." && q.Qtype == dns.TypeA {
-				reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: s.Addr.AsSlice()}}
-			}
-		}
-		_ = w.WriteMsg(reply)
-	}))
 }
 
 func (w *world) setUpVault() {

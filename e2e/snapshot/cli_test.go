@@ -3,13 +3,10 @@
 package snapshot_test
 
 import (
-	"bufio"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -24,8 +21,8 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
-	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testregistry"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -105,24 +102,8 @@ func TestQuota(t *testing.T) {
 
 // startRegistry runs the real registry, and returns its address.
 func startRegistry(t *testing.T) string {
-	t.Helper()
-	dir := t.TempDir()
-	config := fmt.Appendf(nil, "version: 0.1\nstorage: {filesystem: {rootdirectory: %s/data}}\nhttp: {addr: '127.0.0.1:0'}\n", dir)
-	must(t, os.WriteFile(dir+"/config.yml", config, 0o600))
-	cmd := exec.CommandContext(t.Context(), testenv.NeedProgram(t, "docker-registry"), "serve", dir+"/config.yml")
-	cmd.Env = []string{"OTEL_TRACES_EXPORTER=none"}
-	logs, err := cmd.StderrPipe()
-	must(t, err)
-	must(t, cmd.Start())
-	t.Cleanup(func() { _ = cmd.Wait() })
-	for lines := bufio.NewScanner(logs); lines.Scan(); {
-		if m := regexp.MustCompile(`listening on ([\d.:]+)`).FindStringSubmatch(lines.Text()); m != nil {
-			go func() { _, _ = io.Copy(io.Discard, logs) }()
-			return m[1]
-		}
-	}
-	t.Fatal("docker-registry ended before it listened")
-	return ""
+	address, _ := testregistry.Start(t)
+	return address
 }
 
 func TestPush(t *testing.T) {

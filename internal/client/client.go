@@ -35,8 +35,12 @@ var (
 type Spec struct {
 	// Name is unique among the namespace's live sandboxes. Start makes one up if it is empty.
 	Name string
-	// Node is the ID of the only Nomad node to run on, if it is not empty.
-	Node string
+	// Node is the ID of the Nomad node to run on, if it is not empty. If that has no room, a sandbox
+	// that is disposable, or from a shared snapshot or image, runs on another, unless OnlyNode is set.
+	Node     string
+	OnlyNode bool
+	// Disposable says that the starter cannot follow the sandbox to another node, so that a drain stops it.
+	Disposable bool
 	// NodePool is the pool that has Node, for a client whose placement names none.
 	NodePool string
 	// Labels never change, and are listed without asking the supervisor. For labels that

@@ -21,6 +21,8 @@ const (
 
 	// metaLabels holds the labels of a job that a client started, as a URL's query.
 	metaLabels = "paddock_labels"
+	// metaDisposable is set in the job of a [Spec] that is Disposable.
+	metaDisposable = "paddock_disposable"
 	// metaDollar holds a dollar sign. Nomad fills in ${...} in a task's environment, once,
 	// and has no other way to escape that.
 	metaDollar = "paddock_dollar"
@@ -69,14 +71,19 @@ func newJob(spec Spec, mhz int) *nomad.Job {
 			ReschedulePolicy: &nomad.ReschedulePolicy{Attempts: new(0), Unlimited: new(false)},
 		}},
 	}
+	if spec.Disposable {
+		job.SetMeta(metaDisposable, "true")
+	}
 	if spec.NodePool != "" {
 		job.NodePool = &spec.NodePool
 	}
 	if spec.Node != "" {
-		job.Constrain(nomad.NewConstraint("${node.unique.id}", "=", spec.Node))
+		job.Constrain(pinTo(spec.Node))
 	}
 	return job
 }
+
+func pinTo(node string) *nomad.Constraint { return nomad.NewConstraint("${node.unique.id}", "=", node) }
 
 func encodeLabels(labels map[string]string) string {
 	query := url.Values{"": {""}} // Nomad may drop a value that is empty

@@ -14,15 +14,37 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
+// Start tries the nodes that share snapshots, if the one that has the spec's has no room or is gone.
 func (c *cluster) Start(ctx context.Context, spec Spec) (Info, error) {
+	box, err := c.start(ctx, spec)
+	if !errors.Is(err, wire.NoRoom) || !spec.canLeaveNode() {
+		return box, err
+	}
+	spec.Node = ""
+	box, sharedErr := c.start(ctx, spec, nomad.NewConstraint("${attr."+attributeSharing+"}", nomad.ConstraintAttributeIsSet, ""))
+	if errors.Is(sharedErr, wire.NoRoom) || errors.Is(sharedErr, wire.NotFound) {
+		return Info{}, err
+	}
+	return box, sharedErr
+}
+
+// canLeaveNode reports whether all that ties the spec to its node is a snapshot or an image that may be shared.
+func (s Spec) canLeaveNode() bool {
+	isNamed := plan.CheckName(s.Spec.Snapshot) == nil && !plan.ContinuesTask(s.Spec.Snapshot)
+	return s.Node != "" && !s.OnlyNode && len(s.Spec.Volumes) == 0 && (isNamed || plan.IsBuilt(s.Spec.Image) || s.Disposable)
+}
+
+func (c *cluster) start(ctx context.Context, spec Spec, constraints ...*nomad.Constraint) (Info, error) {
 	if err := c.starts.Acquire(ctx, 1); err != nil {
 		return Info{}, err
 	}
 	defer c.starts.Release(1)
 	job := newJob(spec, c.coreMHz())
 	c.placement.apply(job)
+	job.Constraints = append(job.Constraints, constraints...)
 	job.SetMeta(metaLabels, encodeLabels(spec.Labels))
 
 	// Even if the caller gives up, we must learn whether there is a job to remove.
@@ -76,10 +98,15 @@ func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (Inf
 	if err != nil {
 		return Info{}, err
 	}
-	state := cmp.Or(alloc.TaskStates[taskName], new(nomad.TaskState))
-	if !state.StartedAt.IsZero() {
-		return sandboxesOf(alloc)[0], nil
+	if CheckStarted(alloc, taskName) != nil {
+		return Info{}, startFailure(alloc, taskName)
 	}
+	return sandboxesOf(alloc)[0], nil
+}
+
+// startFailure says why a task did not start.
+func startFailure(alloc *nomad.Allocation, task string) error {
+	state := cmp.Or(alloc.TaskStates[task], new(nomad.TaskState))
 	reason := cmp.Or(alloc.ClientDescription, "its allocation is "+alloc.ClientStatus)
 	for _, event := range state.Events {
 		reason = cmp.Or(event.DriverError, event.SetupError, event.ValidationError, reason)
@@ -87,7 +114,7 @@ func (c *cluster) awaitStart(ctx context.Context, namespace, evalID string) (Inf
 	if _, said, ok := strings.Cut(reason, " desc = "); ok {
 		reason = said // without gRPC's wrapping
 	}
-	return Info{}, wire.DecodeError(reason)
+	return wire.DecodeError(reason)
 }
 
 // awaitCommand waits for the command to start. When Nomad says that a task runs, only its

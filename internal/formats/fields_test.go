@@ -50,6 +50,7 @@ func types() map[string]reflect.Type {
 		op(interact.Stat), op(interact.Mkdir), op(interact.Move), op(interact.Remove), op(interact.List), op(interact.Read), op(interact.Pack),
 		op(interact.SetAttributes), op(interact.Write), op(interact.Unpack), op(interact.Watch), op(interact.Changes), op(interact.Unwatch), op(interact.Dial),
 		op(control.LeavePaused), op(control.Give), op(control.Obey), op(control.Permit), op(control.SetNetwork), op(control.HostRequests), op(records.Reach), op(records.Spread),
+		op(control.CheckMove), op(control.Depart), op(control.Stay), op(records.Expect), op(records.EndMove), op(records.TakeSaved), download(records.ShareAll),
 		op(records.ListDisks), op(records.RemoveDisk),
 		op(records.Describe), op(records.Find), op(records.Read), download(records.Search), download(records.ListLive),
 		op(records.RemoveSaved), op(trial.Renew), op(trial.Run),
@@ -70,7 +71,7 @@ func agentTypes() map[string]reflect.Type {
 	for _, operation := range []map[string]reflect.Type{
 		op(agent.Hello), op(agent.Prepare), op(agent.Setup), op(agent.Trust), op(agent.Unpack), op(agent.WriteFile),
 		op(agent.Audit), op(agent.Run), op(agent.Signal), op(agent.Finish), op(agent.Layer), op(agent.Sync),
-		op(agent.Refresh), op(agent.Freeze), op(agent.Rename), op(agent.MountVolumes), op(agent.Divert), op(agent.Ports), op(agent.Accept),
+		op(agent.Refresh), op(agent.Freeze), op(agent.Rename), op(agent.Adopt), op(agent.MountVolumes), op(agent.Divert), op(agent.Ports), op(agent.Accept),
 		op(agent.FindBaseline), op(agent.OpenWorkspace), op(agent.SaveBaseline), op(agent.Replay), op(agent.EnterWorkspace), op(agent.Protect),
 		download(agent.Diff), download(agent.Commits), download(agent.ReadStart), download(agent.ReadBaseline), download(agent.Gather), download(agent.ListTree),
 	} {

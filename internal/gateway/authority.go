@@ -29,12 +29,8 @@ type authority struct {
 	leaves map[plan.Host]*tls.Certificate
 }
 
-func newAuthority() (a *authority, err error) {
-	a = &authority{leaves: map[plan.Host]*tls.Certificate{}}
-	a.key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
-	}
+func newAuthority(key *ecdsa.PrivateKey) (a *authority, err error) {
+	a = &authority{key: key, leaves: map[plan.Host]*tls.Certificate{}}
 	a.leafKey, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err

@@ -2,6 +2,9 @@ package gateway
 
 import (
 	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
@@ -21,6 +24,8 @@ type savedState struct {
 	CA      []byte      `json:"ca"`
 	Key     []byte      `json:"key"`
 	Hosts   []plan.Host `json:"hosts"` // in the order of their addresses
+	// Sent is for the supervisor of a sandbox that moves. Every gateway counts from zero.
+	Sent int64 `json:"sent,omitempty"`
 }
 
 const stateVersion = 1
@@ -32,8 +37,12 @@ func loadState(ctx context.Context, supervisor *wire.Client) (*authority, []plan
 	if err != nil {
 		return nil, nil, err
 	}
-	a, err := newAuthority()
-	if err != nil || len(text) == 0 {
+	if len(text) == 0 {
+		key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+		if err != nil {
+			return nil, nil, err
+		}
+		a, err := newAuthority(key)
 		return a, nil, err
 	}
 	var saved savedState
@@ -42,11 +51,14 @@ func loadState(ctx context.Context, supervisor *wire.Client) (*authority, []plan
 	} else if err != nil { // which could quote the key
 		return nil, nil, errors.New("the snapshot's is damaged")
 	}
-	a.key, err = x509.ParseECPrivateKey(saved.Key)
+	key, err := x509.ParseECPrivateKey(saved.Key)
 	if err != nil {
 		return nil, nil, err
 	}
-	a.cert, err = x509.ParseCertificate(saved.CA)
+	a, err := newAuthority(key)
+	if err == nil && saved.CA != nil { // a node that shares snapshots gives a new sandbox only a key
+		a.cert, err = x509.ParseCertificate(saved.CA)
+	}
 	return a, saved.Hosts, err
 }
 
@@ -68,7 +80,7 @@ func (g *gateway) writeState(w io.WriteCloser) error {
 		return err
 	}
 	g.names.mu.Lock()
-	saved := savedState{Version: stateVersion, CA: g.ca.cert.Raw, Key: key, Hosts: slices.Clone(g.names.hosts)}
+	saved := savedState{Version: stateVersion, CA: g.ca.cert.Raw, Key: key, Hosts: slices.Clone(g.names.hosts), Sent: g.sent.Load()}
 	g.names.mu.Unlock()
 	if err := json.NewEncoder(w).Encode(saved); err != nil {
 		return err

@@ -51,6 +51,7 @@ func (srv *server) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 	var onExit func() error
 	if req.Main {
 		w.setMain(c.process)
+		w.lastMain.Store(c)
 		onExit = func() error {
 			if !req.KeepChildren && !cloned() {
 				w.end()
@@ -72,6 +73,20 @@ func (srv *server) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 		_ = c.kill(syscall.SIGKILL) // it has usually ended
 	}
 	return err
+}
+
+// adopt serves agent.Adopt. The supervisor ends the workload once it has heard of the command's exit.
+func (srv *server) adopt(ctx context.Context, req agent.AdoptRequest, s *wire.Stream) error {
+	w := srv.current()
+	c := w.lastMain.Load()
+	if c == nil {
+		return wire.NotFound.Errorf("no main command has run in this machine")
+	}
+	if req.DryRun {
+		return s.Send(wire.None{})
+	}
+	w.setMain(c.process)
+	return c.serve(ctx, s, wire.None{}, c.output.addReader(req.OutputAt), false)
 }
 
 // runIdle runs interact.Idle. Init stands in for the main command, which therefore lasts

@@ -42,6 +42,7 @@ func (srv *server) operations() wire.Mux {
 		return srv.current().inWorkloadRoot(func() error { return replaceFile(f.Path, f.Content) })
 	})
 	agent.Run.HandleStream(mux, srv.run)
+	agent.Adopt.HandleStream(mux, srv.adopt)
 	handleAction(mux, agent.Signal, func(sig syscall.Signal) error { return srv.current().signal(sig) })
 	agent.Layer.HandleStream(mux, srv.sendLayer)
 	handleAction(mux, agent.Sync, func(wire.None) error { return syncRoot() })

@@ -39,6 +39,8 @@ type workload struct {
 	launchThread chan func()
 	// step is set once a step of a build has begun.
 	step atomic.Pointer[buildStep]
+	// lastMain is the latest main command, which outlasts the set-up of a clone.
+	lastMain atomic.Pointer[command]
 
 	mu   sync.Mutex
 	env  map[string]string

@@ -54,6 +54,9 @@ func (n Node) Decide(ctx context.Context, req policy.Request) (plan.Plan, error)
 		}
 		return rules.Decide(req)
 	}
+	if err := n.fetchShared(ctx, rules, req); err != nil {
+		return plan.Plan{}, err
+	}
 	req, err = n.withBuiltImage(ctx, req)
 	if err != nil {
 		return plan.Plan{}, err

@@ -103,7 +103,7 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 	if err != nil {
 		return nil, err
 	}
-	if config.Plan.Storage.Setup != nil {
+	if config.Plan.Storage.Setup != nil && config.Move == nil {
 		snap, err := ensureSetupSnapshot(ctx, n.Host, config, o)
 		if err != nil {
 			return nil, err
@@ -133,6 +133,9 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 // The snapshot is locked against removal until cleanUp is called.
 func (n Node) prepareBase(ctx context.Context, config *sandbox.Config, o Options) (cleanUp func(), err error) {
 	p := config.Plan
+	if config.Move != nil {
+		return n.prepareArrival(ctx, config, o)
+	}
 	if p.Storage.KeptDisk != "" {
 		return prepareKeptDisk(n.Host, config)
 	}

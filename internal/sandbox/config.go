@@ -93,6 +93,10 @@ type Config struct {
 	Pristine *snapshot.Pristine `json:"pristine,omitempty"`
 	// RestoredInputs are the paths at which the restored machine has inputs.
 	RestoredInputs []string `json:"restored_inputs,omitempty"`
+	// MoveName names the snapshot in which the sandbox would move. Its task has the same on every node.
+	MoveName string `json:"move_name,omitempty"`
+	// Move is set if the sandbox goes on from that snapshot.
+	Move *snapshot.Move `json:"move,omitempty"`
 	// Kept describes the plan's kept disk, whose files lie over those of Image.
 	Kept *keptdisk.Contents `json:"kept,omitempty"`
 
@@ -199,6 +203,22 @@ func (c Copy) OpenWithin() (*os.File, error) {
 // MayAskForHosts reports whether anybody is there to answer the workload's requests for hosts.
 // Nobody is for a trial, whose score must not depend on who was watching.
 func (c Config) MayAskForHosts() bool { return c.Role == Task && !c.HashOutput }
+
+// Used returns what the sandbox had consumed before it moved here.
+func (c Config) Used() snapshot.Used {
+	if c.Move == nil {
+		return snapshot.Used{}
+	}
+	return c.Move.Used
+}
+
+// PlanLeft returns the plan with what remains of its limits on this node.
+func (c Config) PlanLeft() plan.Plan {
+	if c.Move == nil {
+		return c.Plan
+	}
+	return c.Move.Used.LeftOf(c.Plan)
+}
 
 // NewID returns a random sandbox ID that starts with prefix.
 func NewID(prefix string) string { return prefix + "-" + strings.ToLower(rand.Text()[:12]) }

@@ -26,7 +26,7 @@ func taskConfig() Config {
 		Image: image.Image{Layers: []string{"layer"}}, From: &snapshot.Origin{Name: "base"}, Restore: "/memory", RestoredInputs: []string{"/input"},
 		Pristine: &snapshot.Pristine{Image: image.Image{Layers: []string{"clean"}}, Machine: "/clean"},
 		Copies:   []Copy{{From: "/local"}, {From: "/alloc", Shared: true}}, Files: map[string]string{"/etc/outside": "", "/work/inside": "", "relative": ""},
-		Kept:     &keptdisk.Contents{},
+		Kept: &keptdisk.Contents{}, MoveName: "paused.move.1", Move: &snapshot.Move{},
 		FilesDir: "/files", ExtraExcludedPaths: []string{"/withheld"}, UserIgnore: ".envrc", Evidence: "/earlier",
 		Vault: vault.Config{Mount: "jwt"}, Network: "/netns", Ports: []Port{{Host: endpoint}}, Forbidden: []netip.AddrPort{endpoint},
 		CPUSet: "1", SharedCPUs: "nomad/share", Payer: plan.Payer{Task: "task"}, HashOutput: true, Commit: "c",
@@ -43,8 +43,8 @@ func TestEveryFieldOfADerivedConfigIsAccountedFor(t *testing.T) {
 		"RestoredInputs": {inherited, inherited}, "Copies": {inherited, replaced}, "Files": {dropped, replaced}, "FilesDir": {inherited, inherited},
 		"ExtraExcludedPaths": {replaced, replaced}, "UserIgnore": {inherited, inherited}, "Evidence": {dropped, replaced},
 		"Vault": {inherited, inherited}, "Network": {inherited, inherited}, "Ports": {dropped, dropped}, "GroupPorts": {dropped, dropped}, "Terminal": {dropped, dropped},
-		"Permission": {inherited, inherited},
-		"Forbidden":  {inherited, inherited}, "CPUSet": {inherited, inherited}, "SharedCPUs": {inherited, inherited},
+		"Permission": {inherited, inherited}, "MoveName": {dropped, dropped}, "Move": {dropped, dropped},
+		"Forbidden": {inherited, inherited}, "CPUSet": {inherited, inherited}, "SharedCPUs": {inherited, inherited},
 		"Payer": {inherited, inherited}, "HashOutput": {inherited, inherited}, "Kept": {dropped, dropped}, "Commit": {inherited, inherited},
 	}
 	task := taskConfig()

@@ -45,6 +45,7 @@ func ScorePaths() []string { return []string{ScorePath, RewardPath, RewardsPath}
 func (c Config) derive(role Role, id string, p plan.Plan) Config {
 	c.ID, c.Role, c.Lifetime, c.Plan = id, role, Attached, p
 	c.Labels, c.RecordDir, c.SaveAs, c.Kept = nil, "", nil, nil
+	c.MoveName, c.Move = "", nil
 	c.Files, c.Evidence, c.Ports, c.GroupPorts, c.Terminal = nil, "", nil, nil, nil
 	return c
 }

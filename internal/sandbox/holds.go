@@ -30,7 +30,7 @@ func (c Config) Subject() control.Subject {
 }
 
 // CheckHolds refuses to start what would take the place of a quarantined sandbox, go on from its
-// disk or its saved pause, or fetch a credential that has been revoked.
+// disk or its saved pause, or fetch a credential that has been revoked. A sandbox that moves goes on without that credential.
 func (h Host) CheckHolds(c Config) error {
 	holds, err := h.Holds().List("")
 	if err != nil {
@@ -42,7 +42,7 @@ func (h Host) CheckHolds(c Config) error {
 		isRevoked := func(credential plan.Credential) bool { return slices.Contains(held.Credentials, credential.Name) }
 		// Whoever is root on the node may read the disk.
 		usesEvidence := storage.Snapshot == plan.PausedPrefix+held.Sandbox || held.Disk != "" && storage.KeptDisk == held.Disk && !c.Plan.Egress.Operator
-		if held.Kind == control.OrderQuarantine && (covers || usesEvidence) || covers && slices.ContainsFunc(c.Plan.Credentials, isRevoked) {
+		if held.Kind == control.OrderQuarantine && (covers || usesEvidence) || covers && c.Move == nil && slices.ContainsFunc(c.Plan.Credentials, isRevoked) {
 			return held.Refusal()
 		}
 	}

@@ -37,7 +37,8 @@ type Host struct {
 	// AlwaysBoot turns off the boot cache, from which VMs are restored instead of booted.
 	AlwaysBoot bool `json:"always_boot,omitempty"`
 
-	Caches Caches `json:"caches,omitzero"`
+	Caches  Caches  `json:"caches,omitzero"`
+	Sharing Sharing `json:"sharing,omitzero"`
 }
 
 func (h Host) path(elem ...string) string {

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
@@ -36,6 +37,33 @@ func (h Host) Snapshots() *snapshot.Store {
 	store := snapshot.NewStore(h.path("snapshots"))
 	store.CacheLimit = h.Caches.OrDefaults().Snapshots
 	return store
+}
+
+// Sharing says how the host's snapshots reach other nodes. With the zero value they do not.
+type Sharing struct {
+	// Repository is in an OCI registry, and KeyFile has the [snapshot.ClusterKey].
+	Repository string `json:"repository"`
+	KeyFile    string `json:"key_file"`
+}
+
+// Registry returns where the host shares its snapshots, or nil if it does not.
+func (h Host) Registry() (*snapshot.Registry, error) {
+	if h.Sharing == (Sharing{}) {
+		return nil, nil
+	}
+	key, err := snapshot.ReadClusterKey(h.Sharing.KeyFile)
+	if err != nil {
+		return nil, fmt.Errorf("sharing.key_file: %w", err)
+	}
+	images, err := h.Images()
+	if err != nil {
+		return nil, err
+	}
+	registry, err := h.Snapshots().Registry(images, h.Sharing.Repository, key)
+	if err != nil {
+		return nil, fmt.Errorf("sharing.repository: %w", err)
+	}
+	return registry, nil
 }
 
 // ListSnapshots describes a namespace's snapshots, oldest first.

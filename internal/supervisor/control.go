@@ -34,6 +34,7 @@ func (s *supervisor) serveControl() error {
 	s.handleWorkspace(mux)
 	s.snapshots.handle(mux)
 	s.orders.handle(mux)
+	s.mover.handle(mux)
 	guestProxy{s.lifecycle}.handle(mux)
 	guardOperations(mux, s.lifecycle.quarantine)
 

@@ -46,6 +46,9 @@ type agentDriver struct {
 	keeper    *diskKeeper
 	verifier  *verifier
 	snapshots *snapshotter
+
+	// adopted is the stream of the main command that came with the machine, if it has moved here.
+	adopted *wire.Stream
 }
 
 // commandLine combines the plan with the image as Docker does.
@@ -100,7 +103,21 @@ func (d *agentDriver) configureGuest(ctx context.Context, m *instance) error {
 	if err := d.transfer.SendCopies(ctx, m.Agent()); err != nil {
 		return err
 	}
+	if err := d.adoptCommand(ctx, m); err != nil {
+		return err
+	}
 	return d.startAudit(ctx, m)
+}
+
+// adoptCommand comes while the workload is frozen, so that none of the command's output is dropped.
+func (d *agentDriver) adoptCommand(ctx context.Context, m *instance) (err error) {
+	d.stdio.commandOutput.Store(0)
+	if d.config.Move == nil || d.config.Restore == "" || isIdle(d.argv) {
+		return nil
+	}
+	d.stdio.commandOutput.Store(d.config.Move.OutputAt)
+	_, d.adopted, err = agent.Adopt.Open(ctx, m.Agent(), agent.AdoptRequest{OutputAt: d.config.Move.OutputAt})
+	return err
 }
 
 func (d *agentDriver) setupRequest() agent.SetupRequest {
@@ -231,6 +248,9 @@ func (d *agentDriver) checkCommand(ctx context.Context, m *instance) error {
 }
 
 func (d *agentDriver) startCommand(ctx context.Context, m *instance) (wait func() *ending, err error) {
+	if stream := d.adopted; stream != nil {
+		return func() *ending { return d.awaitCommand(m, stream) }, nil
+	}
 	req := agent.RunRequest{Argv: d.argv, Main: true, KeepChildren: d.config.SaveAs != nil}
 	req.Size, req.TTY = d.stdio.terminal()
 	stream, err := spawn(ctx, m.Agent(), req)

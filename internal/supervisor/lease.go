@@ -10,6 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 )
 
 // resumePoll is how often a sandbox that expired while paused is checked for having resumed.
@@ -41,6 +42,39 @@ func (l *lease) describe(d *control.Description) {
 	d.Labels, d.ExpiresAt, d.Pauses = l.labels, d.Deadline, l.expiry.Pause
 	if !l.expiresAt.IsZero() && l.expiresAt.Before(d.Deadline) {
 		d.ExpiresAt = l.expiresAt.UTC()
+	}
+}
+
+// save puts in a move the labels that callers have set, and the expiry.
+func (l *lease) save(move *snapshot.Move) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	move.Labels, move.Expiry = maps.Clone(l.labels), l.expiry
+	maps.DeleteFunc(move.Labels, func(name, _ string) bool {
+		_, isFixed := l.fixed[name]
+		return isFixed
+	})
+	if !l.expiresAt.IsZero() {
+		move.ExpiresIn = time.Until(l.expiresAt)
+		if move.ExpiresIn <= 0 { // it fell due while the clock was stopped, and so starts again
+			move.ExpiresIn = l.expiry.After
+		}
+	}
+}
+
+// inheritLabels is called before any other method.
+func (l *lease) inheritLabels(move *snapshot.Move) {
+	l.labels = maps.Collect(maps.All(move.Labels))
+	maps.Copy(l.labels, l.fixed)
+}
+
+// resumeExpiry lets the expiry of a sandbox that has moved run on, unless a caller has just set one.
+func (l *lease) resumeExpiry(move *snapshot.Move) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if move.ExpiresIn > 0 && l.timer == nil {
+		l.expiry, l.expiresAt = move.Expiry, time.Now().Add(move.ExpiresIn)
+		l.setTimer(move.ExpiresIn)
 	}
 }
 

@@ -81,6 +81,8 @@ type lifecycle struct {
 	clock      *clock
 	saver      pauseSaver
 	quarantine *quarantine
+	// hasDeparted is set while the sandbox is frozen, and its snapshot is on its way to another node.
+	hasDeparted atomic.Bool
 
 	// machineLock is a channel so that a wait for it can be cancelled.
 	machineLock chan struct{}
@@ -131,7 +133,7 @@ func (l *lifecycle) possibleStartTime() time.Time {
 
 // deadline returns when the timeout of a command that has started ends, as things stand.
 func (l *lifecycle) deadline() time.Time {
-	return l.clock.postpone(l.state.startTime().Add(l.config.Plan.Limits.Timeout))
+	return l.clock.postpone(l.state.startTime().Add(l.config.PlanLeft().Limits.Timeout))
 }
 
 // startMachine starts a machine and the command in it, and enters the running state.
@@ -331,6 +333,10 @@ func (l *lifecycle) stop(req control.StopRequest) {
 	}
 	if l.quarantine.isOn() {
 		l.state.end(killed("stopped in quarantine, without being woken"))
+		return
+	}
+	if l.hasDeparted.Load() {
+		l.state.end(interrupted("moved to another node, where the sandbox with the label %s=%s goes on", control.LabelMovedFrom, l.config.ID))
 		return
 	}
 	imageSignal, _ := process.ParseSignal(l.config.Image.Config.StopSignal)

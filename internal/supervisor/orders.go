@@ -55,6 +55,13 @@ func (o *orders) inherit() error {
 			return h.Refusal()
 		}
 	}
+	if move := o.config.Move; move != nil {
+		o.grants = slices.Clone(move.Grants)
+		for _, g := range o.grants {
+			time.AfterFunc(time.Until(g.Until), o.expireGrants)
+		}
+		o.egress.ChangeAccess(func(a *plan.Access) { a.Network = move.Network })
+	}
 	o.updateAccessLocked()
 	return nil
 }

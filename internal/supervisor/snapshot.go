@@ -141,7 +141,11 @@ func (s *snapshotter) savePause(ctx context.Context, m *instance, withMemory boo
 	if err := s.freePausedName(ctx); err != nil {
 		return err
 	}
-	ref := s.config.PausedRef()
+	return s.saveTask(ctx, m, s.config.PausedRef(), withMemory, func(*snapshot.Draft) error { return nil })
+}
+
+// saveTask saves the frozen sandbox for another to go on as the same task. Complete is called last.
+func (s *snapshotter) saveTask(ctx context.Context, m *instance, ref snapshot.Ref, withMemory bool, complete func(*snapshot.Draft) error) error {
 	source, err := s.source(ctx, control.SnapshotRequest{Name: ref.Name})
 	if err != nil {
 		return err
@@ -159,6 +163,9 @@ func (s *snapshotter) savePause(ctx context.Context, m *instance, withMemory boo
 		if err := s.saveMemory(ctx, vm, draft); err != nil {
 			return err
 		}
+	}
+	if err := complete(draft); err != nil {
+		return err
 	}
 	return draft.Commit(ctx)
 }

@@ -96,8 +96,12 @@ func (s *supervisor) start(serving context.Context) error {
 	if err != nil {
 		return err
 	}
-	go watchClock(s.lifecycle, c.Plan.Limits)
-	go watchCPUTime(s.state, s.cgroups, s.lifecycle.cpuAtStart, c.Plan.Limits.CPUTime)
+	if c.Move != nil {
+		s.mover.arrive()
+	}
+	left := c.PlanLeft().Limits
+	go watchClock(s.lifecycle, left)
+	go watchCPUTime(s.state, s.cgroups, s.lifecycle.cpuAtStart, left.CPUTime)
 	go idleWatcher{s.lifecycle, s.cgroups.workload.Stats, s.egress.HasConnections}.watch(c.Plan.Idle, c.Plan.Limits.MaxCPUs())
 	if c.Lifetime == sandbox.Detached {
 		go watchThrottling(s.state, s.cgroups, c.Plan.Limits, s.notices.add)

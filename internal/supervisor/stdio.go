@@ -23,6 +23,8 @@ type stdio struct {
 	stdout, stderr output
 	limit          plan.Size
 	written        atomic.Int64
+	// commandOutput counts what the current command has written, here and before it moved.
+	commandOutput atomic.Int64
 	// ignoreErrors is for output that goes to a log collector, which is restarted if it dies.
 	ignoreErrors bool
 	activity     *activity
@@ -46,7 +48,7 @@ func newStdio(config sandbox.Config, a *activity) *stdio {
 	s := &stdio{
 		stdout: output{file: os.NewFile(sandbox.StdoutFD, "standard output")},
 		stderr: output{file: os.NewFile(sandbox.StderrFD, "standard error")},
-		limit:  config.Plan.Limits.Output, ignoreErrors: config.Lifetime != sandbox.Attached, activity: a, input: make(chan []byte),
+		limit:  config.PlanLeft().Limits.Output, ignoreErrors: config.Lifetime != sandbox.Attached, activity: a, input: make(chan []byte),
 	}
 	if config.Terminal != nil {
 		s.size, s.resized = *config.Terminal, make(chan process.Size, 1)
@@ -143,6 +145,7 @@ type outputWriter struct {
 
 func (w outputWriter) Write(p []byte) (int, error) {
 	w.activity.touch()
+	w.commandOutput.Add(int64(len(p)))
 	total := w.written.Add(int64(len(p)))
 	excess := max(0, total-int64(w.limit))
 	n, err := w.file.Write(p[:max(0, int64(len(p))-excess)])

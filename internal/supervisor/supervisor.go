@@ -52,6 +52,7 @@ type supervisor struct {
 	verifier  *verifier
 	snapshots *snapshotter
 	orders    *orders
+	mover     *mover
 
 	// The rest belongs to the main goroutine.
 	auditor audit.Auditor // nil if the start failed early
@@ -131,6 +132,10 @@ func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
 	s.snapshots = &snapshotter{config: config, lifecycle: s.lifecycle, lease: s.lease, egress: s.egress, transfer: s.transfer}
 	s.lifecycle.saver = s.snapshots
 	s.orders = &orders{config: config, lifecycle: s.lifecycle, egress: s.egress, keeper: s.keeper, notify: s.notices.add, challenge: rand.Text()}
+	s.mover = &mover{snapshotter: s.snapshots, orders: s.orders, stdio: s.stdio}
+	if config.Move != nil {
+		s.lease.inheritLabels(config.Move)
+	}
 	s.tripwire = &audit.Tripwire{
 		Gateway: s.cgroups.gateway, Machine: s.cgroups.machine, Log: log.Add, Failed: s.endAsLost,
 		Tripped: func(message string) {

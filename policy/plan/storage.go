@@ -78,6 +78,8 @@ const (
 	// PausedPrefix begins the name of the snapshot of a sandbox that is paused to disk. The
 	// sandbox's ID follows.
 	PausedPrefix = "paused."
+	// MovePrefix begins the name of the snapshot of a sandbox that is on its way to another node.
+	MovePrefix = PausedPrefix + "move."
 )
 
 // CheckName refuses what cannot name a namespace, a snapshot or a volume.

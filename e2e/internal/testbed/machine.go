@@ -3,11 +3,14 @@ package testbed
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
+	"testing"
 
+	"github.com/miekg/dns"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -66,6 +69,30 @@ func NewMachine() (*Machine, error) {
 		return nil, fmt.Errorf("make a machine: %w", err)
 	}
 	return m, linkUp(m.vethName, router.String()+"/30")
+}
+
+// Resolve gives the machine a name server that knows some hosts, until the test ends.
+func (m *Machine) Resolve(t testing.TB, hosts ...*Host) error {
+	var conn net.PacketConn
+	err := thread.InNetwork(m.Network, func() (err error) {
+		conn, err = net.ListenPacket("udp", "127.0.0.1:53")
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	go dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) { //nolint:errcheck // it ends with conn
+		reply := new(dns.Msg).SetReply(query)
+		reply.RecursionAvailable = true
+		for _, h := range hosts {
+			if q := query.Question[0]; q.Name == h.Name+"." && q.Qtype == dns.TypeA {
+				reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: h.Addr.AsSlice()}}
+			}
+		}
+		_ = w.WriteMsg(reply)
+	}))
+	return nil
 }
 
 // Unplug drops all that the machine sends or is sent, and closes no connection.

@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"strconv"
 
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/node/trial"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
@@ -52,6 +53,11 @@ func (r *run) attempt(ctx context.Context, worker Worker, t pendingTrial) (lost 
 		r.requeue(t)
 		backOff(ctx, 1)
 		return nil
+	case errors.Is(err, client.ErrDrained): // which uses up none of its attempts
+		_, _ = a.result.readRecord(a.staged, record.AnyKey) // only for its tokens, if it left a record
+		t.tokens = a.result.Tokens
+		r.requeue(t)
+		return err
 	case errors.Is(err, errNotStarted):
 		r.requeue(t)
 		return err

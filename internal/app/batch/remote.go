@@ -54,6 +54,14 @@ func (w *remoteWorker) renew() {
 }
 
 func (w *remoteWorker) Run(ctx context.Context, t trial.Trial, dir string) error {
+	err := w.run(ctx, t, dir)
+	if err != nil && w.box.IsDisplaced(ctx) {
+		return client.ErrDrained
+	}
+	return err
+}
+
+func (w *remoteWorker) run(ctx context.Context, t trial.Trial, dir string) error {
 	task, inputs, err := outbound(t.Task, w.cluster.request)
 	if err != nil {
 		return trial.NewError(trial.Refused, err)

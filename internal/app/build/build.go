@@ -54,6 +54,7 @@ type Builder struct {
 	network []any        // what the policy lets commands reach, as of the latest base
 	step    string       // the title of the step in progress
 	box     *stepSandbox // the latest, through which the node's store is reached
+	hasRun  bool         // so that its node has steps which no other has
 }
 
 // New returns a builder, which the caller closes.

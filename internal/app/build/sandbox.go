@@ -63,7 +63,7 @@ func (b *Builder) reachStore(ctx context.Context) error {
 // start replaces the builder's sandbox. The first decides the node.
 func (b *Builder) start(ctx context.Context, request policy.Request) error {
 	b.Close()
-	spec := client.Spec{Node: b.options.Node, Request: request, Labels: Merged(b.options.Labels, map[string]string{LabelStep: b.step})}
+	spec := client.Spec{Node: b.options.Node, OnlyNode: b.hasRun, Disposable: true, Request: request, Labels: Merged(b.options.Labels, map[string]string{LabelStep: b.step})}
 	said := false
 	box, err := backoff.RetryWithData(func() (*client.Sandbox, error) {
 		spec.Name = "build-" + client.NewName()
@@ -82,6 +82,7 @@ func (b *Builder) start(ctx context.Context, request policy.Request) error {
 	}
 	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
 	go renew(renewing, box)
+	b.hasRun = true
 	b.box, b.options.Node = &stepSandbox{Sandbox: box, stopRenewing: stop}, box.Node
 	return nil
 }
@@ -111,6 +112,9 @@ func (b *Builder) use(ctx context.Context) (interact.Client, error) {
 func (b *Builder) explain(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
+	}
+	if b.box.IsDisplaced(ctx) {
+		return client.ErrDrained
 	}
 	if b.box.HasEnded(ctx) {
 		if kept, recordErr := b.box.Record(ctx); recordErr == nil {

@@ -45,7 +45,7 @@ func Main(args []string) int {
 	root.AddCommand(
 		run, agent, lsCommand(), logsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(),
 		decideCommand("approve", "Let a waiting request through"), decideCommand("deny", "Refuse a waiting request"),
-		quarantineCommand(), releaseCommand(), revokeCommand(), holdsCommand(), requestsCommand(), grantCommand(), refuseCommand(),
+		quarantineCommand(), releaseCommand(), revokeCommand(), holdsCommand(), requestsCommand(), grantCommand(), refuseCommand(), drainCommand(),
 		snapshot, forkCommand(), pauseCommand(), resumeCommand(), resetCommand(),
 		diffCommand(), verifyCommand(), applyCommand(), recoverCommand(), audit, reportCommand(),
 		buildCommand(), imageCommand(), batchCommand(), serveCommand(), consoleCommand(), mcpCommand(),

@@ -3,6 +3,7 @@ package e2b
 import (
 	"context"
 	"encoding/json"
+	"sync/atomic"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/app/apikey"
@@ -68,6 +69,8 @@ type sandbox struct {
 	*client.Sandbox
 	owner string // the key's name
 	options
+	// lacksHeaders is nil unless the sandbox has moved from another node.
+	lacksHeaders *atomic.Bool
 }
 
 func (s *sandbox) belongsTo(key *apikey.Key) bool {
@@ -99,6 +102,10 @@ func fromLabels(handle *client.Sandbox, labels map[string]string) *sandbox {
 	box := &sandbox{Sandbox: handle, owner: labels[labelOwner]}
 	if err := json.Unmarshal([]byte(labels[labelOptions]), &box.options); err != nil || box.owner == "" {
 		return nil
+	}
+	if labels[control.LabelMovedFrom] != "" {
+		box.lacksHeaders = new(atomic.Bool)
+		box.lacksHeaders.Store(true)
 	}
 	return box
 }

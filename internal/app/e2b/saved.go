@@ -113,9 +113,29 @@ func (s *Server) useLive(ctx context.Context, key *apikey.Key, id string, do fun
 	if err != nil {
 		return err
 	}
-	err = do(box)
+	err = s.restoreHeaders(ctx, key, box)
+	if err == nil {
+		err = do(box)
+	}
 	if errors.Is(err, wire.Ended) {
 		s.index.remove(box)
+	}
+	return err
+}
+
+// restoreHeaders gives a sandbox that has moved the headers of its rules again, once, since
+// they hold secrets and so stayed behind.
+func (s *Server) restoreHeaders(ctx context.Context, key *apikey.Key, box *sandbox) error {
+	rules := box.Restrictions.Network.Rules
+	if len(rules) == 0 || box.lacksHeaders == nil || !box.lacksHeaders.Load() {
+		return nil
+	}
+	err := s.setHeaders(ctx, key, box.Sandbox, rules)
+	if err == nil {
+		box.lacksHeaders.Store(false)
+	} else if !errors.Is(err, wire.Ended) { // as when a secret is gone, which must not keep its owner out
+		s.Log.Warn("a sandbox that has moved cannot be given its headers", "sandbox", box.Name, "error", err)
+		return nil
 	}
 	return err
 }

@@ -101,7 +101,7 @@ func assign(ctx context.Context, handle *client.Sandbox, key *apikey.Key, opts o
 	if err != nil {
 		return nil, fmt.Errorf("assign the sandbox: %w", err)
 	}
-	return &sandbox{handle, key.Name, opts}, nil
+	return &sandbox{Sandbox: handle, owner: key.Name, options: opts}, nil
 }
 
 // endReservation gives one reserved place to a new sandbox, or frees it if box is nil.

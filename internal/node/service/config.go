@@ -25,15 +25,21 @@ type Config struct {
 	Vault           *vault.Config     `hcl:"vault,block"`
 	Records         *recordsConfig    `hcl:"records,block"`
 	Cache           *node.CacheConfig `hcl:"cache,block"`
+	Sharing         *sharingConfig    `hcl:"sharing,block"`
+}
+
+type sharingConfig struct {
+	Repository string `hcl:"repository"`
+	KeyFile    string `hcl:"key_file"`
 }
 
 // host checks the settings, and returns those that concern the machine.
 func (c Config) host() (sandbox.Host, error) {
-	v := c.vault()
+	v, sharing := c.vault(), sandbox.Sharing(*cmp.Or(c.Sharing, new(sharingConfig)))
 	for setting, path := range map[string]string{
 		"policy": c.Policy, "state_dir": c.StateDir, "upstream_ca": c.UpstreamCA,
 		"kernel": c.Kernel, "cloud_hypervisor": c.CloudHypervisor, "vault.ca_cert": v.CACert,
-		"vault.client_cert": v.ClientCert, "vault.client_key": v.ClientKey,
+		"vault.client_cert": v.ClientCert, "vault.client_key": v.ClientKey, "sharing.key_file": sharing.KeyFile,
 	} {
 		if err := checkAbsolute(setting, path); err != nil {
 			return sandbox.Host{}, err
@@ -46,7 +52,7 @@ func (c Config) host() (sandbox.Host, error) {
 	if err != nil {
 		return sandbox.Host{}, fmt.Errorf("cache: %w", err)
 	}
-	return sandbox.Host{
+	host := sandbox.Host{
 		StateDir:        cmp.Or(c.StateDir, sandbox.DefaultStateDir),
 		UpstreamCA:      c.UpstreamCA,
 		UpstreamProxy:   c.UpstreamProxy,
@@ -56,7 +62,10 @@ func (c Config) host() (sandbox.Host, error) {
 		CloudHypervisor: c.CloudHypervisor,
 		AlwaysBoot:      c.AlwaysBoot,
 		Caches:          caches,
-	}, nil
+		Sharing:         sharing,
+	}
+	_, err = host.Registry()
+	return host, err
 }
 
 func (c Config) vault() vault.Config { return *cmp.Or(c.Vault, new(vault.Config)) }

@@ -99,6 +99,7 @@ func (s *Service) serveOperator(ctx context.Context, box *sandbox.Sandbox, strea
 		interact.List.Forward(mux, supervisor, signedIn)
 		interact.Read.Forward(mux, supervisor, signedIn)
 		interact.Pack.Forward(mux, supervisor, signedIn)
+		s.handleMove(mux, box, supervisor, signedIn)
 		refused := func() error { return wire.Denied.Errorf("this takes alloc-exec in the task's own namespace") }
 		for op := range s.relayOperations(box, supervisor) {
 			if mux[op] == nil {

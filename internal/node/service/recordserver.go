@@ -86,6 +86,7 @@ func (s RecordServer) Serve(ctx context.Context, from io.Reader, to io.Writer, d
 	records.Spread.Handle(mux, s.spread)
 	records.ListVolumes.Handle(mux, s.listVolumes)
 	records.RemoveVolume.Handle(mux, s.removeVolume)
+	s.handleDrain(mux)
 	for op, handle := range mux {
 		mux[op] = s.refuseAuditors(handle)
 	}

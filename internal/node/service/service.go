@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/node/search"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
@@ -79,6 +80,13 @@ func (s *Service) Run(ctx context.Context) {
 			s.log.Warn("could not remove what collected allocations left", "error", err)
 		}
 	})
+	if s.Host.Sharing.Repository != "" {
+		go every(ctx, sweepInterval, func() {
+			if err := s.withRegistry(func(r *snapshot.Registry) error { return r.Sync(ctx) }); err != nil && ctx.Err() == nil {
+				s.log.Warn("could not share snapshots", "error", err)
+			}
+		})
+	}
 	if s.metrics != nil {
 		// A port that is taken is no reason to run no tasks.
 		go every(ctx, 5*time.Second, func() {

@@ -69,6 +69,7 @@ func (s *Service) Wait(ctx context.Context, id string) (record.Result, error) {
 	var result record.Result
 	box, err := s.Host.Open(id)
 	if err == nil {
+		s.settleArrival(ctx, box)
 		result, err = box.Wait(ctx)
 	}
 	if errors.Is(err, fs.ErrNotExist) {

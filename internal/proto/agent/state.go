@@ -15,9 +15,19 @@ const (
 	Freeze wire.Op[bool, wire.None] = "freeze"
 	// Rename gives a clone a host name of its own. It comes after Setup.
 	Rename wire.Op[string, wire.None] = "rename"
+	// Adopt makes the main command that came with a clone's memory the main command again. It comes
+	// after Setup, and is followed by the frames of package process.
+	Adopt wire.Op[AdoptRequest, wire.None] = "adopt"
 	// MountVolumes shows the volumes to the workload, under any isolation. It comes after Setup.
 	MountVolumes wire.Op[[]Volume, wire.None] = "mount-volumes"
 )
+
+// An AdoptRequest says from which byte on to send the command's output.
+type AdoptRequest struct {
+	OutputAt int64
+	// DryRun only checks that there is such a command.
+	DryRun bool
+}
 
 // RefreshRequest holds what a VM cannot know by itself.
 type RefreshRequest struct {

@@ -29,6 +29,9 @@ func (img Image) Files() []string {
 	return files
 }
 
+// LayerPath returns where the cache has the layer with a base name, if it has that.
+func (s *Store) LayerPath(name string) string { return s.path(layersDir, name) }
+
 // Relocate returns the image as it is once each of its files has moved.
 func (img Image) Relocate(move func(path string) string) Image {
 	img.Layers, img.Changes, img.Mounts = slices.Clone(img.Layers), slices.Clone(img.Changes), slices.Clone(img.Mounts)

@@ -51,21 +51,26 @@ func (s *Store) Begin(ctx context.Context, ref Ref, source Source) (*Draft, erro
 	d := &Draft{store: s}
 	d.Manifest = Manifest{Version: Version, ID: strings.ToLower(rand.Text()[:16]), Ref: ref, Source: source}
 	d.dir = s.path(dataDir, d.ID)
-	if err := s.makeRoom(d); err != nil {
+	if err := d.create(); err != nil {
 		return nil, err
 	}
-	if err := os.Mkdir(d.dir, 0o700); err != nil {
-		return nil, err
-	}
-	d.lease, err = flock.TryOpen(d.dir, flock.Shared)
-	if err == nil {
-		err = d.linkImage()
-	}
-	if err != nil {
+	if err := d.linkImage(); err != nil {
 		d.Close()
 		return nil, fmt.Errorf("begin %s: %w", ref, err)
 	}
 	return d, nil
+}
+
+// create makes and leases the draft's directory, if there is room. The caller holds the store's lock.
+func (d *Draft) create() (err error) {
+	if err := d.store.makeRoom(d); err != nil {
+		return err
+	}
+	if err := os.Mkdir(d.dir, 0o700); err != nil {
+		return err
+	}
+	d.lease, err = flock.TryOpen(d.dir, flock.Shared)
+	return err
 }
 
 // linkImage links the image's files into the draft, so that they outlive the image cache
@@ -128,6 +133,11 @@ func (d *Draft) Commit(ctx context.Context) error {
 	}
 	d.CreatedAt = time.Now().UTC()
 	d.Digest = d.digest()
+	return d.commit(ctx)
+}
+
+// commit stores the manifest as it is, and then the name.
+func (d *Draft) commit(ctx context.Context) error {
 	if err := d.writeManifest(); err != nil {
 		return fmt.Errorf("save %s: %w", d.Ref, err)
 	}

@@ -6,7 +6,10 @@
 //	data/ID/layers/         hard links to its image's filesystems, and one of its own
 //	data/ID/machine/        a VM's memory and state, which only its supervisor understands
 //	data/ID/pristine/       hard links to the memory from which its verifiers start, if they do
+//	data/ID/shared          an empty file, once the cluster's [Registry] has had it
 //	names/NAMESPACE/NAME    a symbolic link to the ID
+//	removed/NAMESPACE/NAME  the ID of a shared snapshot, until the registry knows of its removal
+//	expected/NAMESPACE/NAME an empty file for a sandbox that may be moving here
 //
 // The manifest is written after all else, and the name after that, so what a crash
 // leaves has no name. Whoever makes or uses a snapshot holds a shared lock on its
@@ -95,6 +98,8 @@ type Manifest struct {
 	Shape string `json:"shape,omitempty"`
 	// Pause is set if the sandbox was saved by a pause.
 	Pause *Pause `json:"pause,omitempty"`
+	// Move is set, besides Pause, if it was saved to go on on another node.
+	Move *Move `json:"move,omitempty"`
 }
 
 // A Pause is what a paused sandbox has besides its machine, for another to go on with.

@@ -123,8 +123,17 @@ func hostBoot() string {
 	return strings.TrimSpace(string(id))
 }
 
-// Remove takes a snapshot's name away. Its files go once nothing uses them.
-func (s *Store) Remove(ctx context.Context, ref Ref) error {
+// Remove takes a snapshot's name away. Its files go once nothing uses them. If it was shared,
+// [Registry.Publish] then removes it for the other nodes too.
+func (s *Store) Remove(ctx context.Context, ref Ref) error { return s.remove(ctx, ref, "", true) }
+
+// RemoveOrigin is Remove, unless the name has since been given to another snapshot.
+func (s *Store) RemoveOrigin(ctx context.Context, namespace string, from Origin) error {
+	return s.remove(ctx, Ref{namespace, from.Name}, from.ID, true)
+}
+
+// remove removes only the snapshot with onlyID, unless that is empty.
+func (s *Store) remove(ctx context.Context, ref Ref, onlyID string, everywhere bool) error {
 	if err := ref.check(); err != nil {
 		return err
 	}
@@ -134,8 +143,13 @@ func (s *Store) Remove(ctx context.Context, ref Ref) error {
 	}
 	defer flock.Release(lock)
 	id, err := os.Readlink(s.namePath(ref))
-	if err != nil {
+	if err != nil || onlyID != "" && id != onlyID {
 		return fmt.Errorf("%s %w", ref, ErrNotFound)
+	}
+	if everywhere && s.isShared(id) {
+		if err := s.noteRemoved(ref, id); err != nil {
+			return err
+		}
 	}
 	if err := os.Remove(s.namePath(ref)); err != nil {
 		return err

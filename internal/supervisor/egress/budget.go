@@ -12,6 +12,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
+	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/ledger"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -20,6 +21,7 @@ import (
 type budgets struct {
 	byCredential map[string]*credentialBudget
 	accounts     []*account
+	onNode       []*account // those of them that are not in Vault
 	// calls has a unit taken for each request that is yet to be settled and recorded, and for each database session.
 	calls *semaphore.Weighted
 }
@@ -52,6 +54,9 @@ func newBudgets(p plan.Plan, payer plan.Payer, onNode, inVault ledger.Store) *bu
 		}
 		a := &account{Account: ledger.Open(terms), refuse: refuse}
 		all.accounts = append(all.accounts, a)
+		if !useVault {
+			all.onNode = append(all.onNode, a)
+		}
 		return a
 	}
 
@@ -113,6 +118,31 @@ func (all *budgets) begin(ctx context.Context) error {
 	for _, a := range all.accounts {
 		if err := a.Begin(ctx, a.alloc); err != nil {
 			return fmt.Errorf("open the ledger of the task's budgets: %w", err)
+		}
+	}
+	return nil
+}
+
+// spentOnNode returns the balances of the accounts that another node cannot see.
+func (all *budgets) spentOnNode(ctx context.Context) (map[string]snapshot.Spent, error) {
+	spent := map[string]snapshot.Spent{}
+	for _, a := range all.onNode {
+		tokens, requests, err := a.Spent(ctx)
+		if err != nil {
+			return nil, fmt.Errorf("read the ledger of the task's budgets: %w", err)
+		}
+		spent[a.Name] = snapshot.Spent{Tokens: tokens, Requests: requests}
+	}
+	return spent, nil
+}
+
+// inherit takes on what spentOnNode returned on another node.
+func (all *budgets) inherit(ctx context.Context, spent map[string]snapshot.Spent) error {
+	for _, a := range all.accounts {
+		if s, ok := spent[a.Name]; ok {
+			if err := a.RaiseTo(ctx, s.Tokens, s.Requests); err != nil {
+				return fmt.Errorf("open the ledger of the task's budgets: %w", err)
+			}
 		}
 	}
 	return nil

@@ -26,8 +26,6 @@ import (
 )
 
 const (
-	// gatewayStateFile, beside a saved VM, holds what its programs may have cached of their gateway.
-	gatewayStateFile = "gateway"
 	// saveTimeout is how long the gateway has to hand that over.
 	saveTimeout = 30 * time.Second
 	// resetTimeout is how long it has to reset its connections, before a quarantine freezes it.
@@ -91,6 +89,8 @@ type Service struct {
 	network      *network.Network
 	outside      *os.File
 	gatewayState *GatewayState
+	keySalt      string // of the key of the gateway's CA, if the cluster's key gives that
+	handler      *gatewayHandler
 	broker       *vault.Broker
 	budgets      *budgets
 	firewall     *firewall
@@ -148,7 +148,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	if err != nil {
 		return err
 	}
-	s.gatewayState, err = loadGatewayState(c.Restore)
+	s.gatewayState, err = s.loadGateway()
 	if err != nil {
 		return err
 	}
@@ -169,6 +169,9 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	if err := s.budgets.begin(ctx); err != nil {
 		return err
 	}
+	if err := s.budgets.inherit(ctx, c.Used().Accounts); err != nil {
+		return err
+	}
 	go s.budgets.keepUp(serving)
 	s.withholding.Lock()
 	s.opened = s.broker
@@ -182,7 +185,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	}
 
 	handler, err := newGatewayHandler(handlerConfig{
-		Plan: c.Plan, Access: s.access, HostRequests: s.HostRequests, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
+		Plan: c.PlanLeft(), Access: s.access, HostRequests: s.HostRequests, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
 		Grow:   func(extra plan.Size) error { return c.Sandbox.RaiseMemory(int64(c.Plan.Limits.Memory + extra)) },
 		Permit: s.firewall.permit, Secret: s.secret, Reject: s.broker.Reject, Budgets: s.budgets, Approvals: &s.Approvals, Task: s.reporter.taskName(),
 		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState, Headers: &s.Headers,
@@ -190,6 +193,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	if err != nil {
 		return fmt.Errorf("start the gateway: %w", err)
 	}
+	s.handler = handler
 	conn, err := s.startGateway()
 	if err != nil {
 		return err
@@ -255,28 +259,6 @@ func (s *Service) HasConnections() bool { return s.traffic.count() > 0 }
 
 // ForgetDenials empties the workload's list of denials, for a new machine.
 func (s *Service) ForgetDenials() { s.reporter.forgetDenials() }
-
-// SaveGateway stores, beside the VM that is saved in dir, what the gateways of its clones need.
-func (s *Service) SaveGateway(ctx context.Context, dir string) error {
-	ctx, cancel := context.WithTimeout(ctx, saveTimeout)
-	defer cancel()
-	state, err := s.gatewayState.Save(ctx)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(dir, gatewayStateFile), state, 0o600)
-}
-
-func loadGatewayState(savedDir string) (*GatewayState, error) {
-	if savedDir == "" {
-		return NewGatewayState(nil), nil
-	}
-	state, err := os.ReadFile(filepath.Join(savedDir, gatewayStateFile))
-	if err != nil {
-		return nil, fmt.Errorf("read the snapshot: %w", err)
-	}
-	return NewGatewayState(state), nil
-}
 
 // Flush logs the connections that are still open, and waits no longer than timeout for
 // the gateway to report them. Call it once, before the gateway is killed.

@@ -256,6 +256,26 @@ func (a *Account) Begin(ctx context.Context, alloc string) error {
 	})
 }
 
+// Spent returns the account's balance, in which reservations count in full.
+func (a *Account) Spent(ctx context.Context) (tokens, requests int, err error) {
+	err = a.apply(ctx, func(b *balance, now time.Time) bool {
+		used, reserved := b.tokens(a.Period, now)
+		tokens, requests = used+reserved, b.Requests
+		return false
+	})
+	return tokens, requests, err
+}
+
+// RaiseTo makes the balance at least what Spent returned in another store. It can be repeated.
+func (a *Account) RaiseTo(ctx context.Context, tokens, requests int) error {
+	return a.update(ctx, func(b *balance, now time.Time) bool {
+		used, _ := b.tokens(a.Period, now)
+		b.charge(tokens-used, a.Period, now)
+		b.Requests = max(b.Requests, requests)
+		return true
+	})
+}
+
 // End is the last Sync. It notes that the allocation given to Begin has stopped.
 func (a *Account) End(ctx context.Context, alloc string) error {
 	if alloc == "" {

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/versioned"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // A saved VM is a directory with these files and its disk. None of them says how a
@@ -75,6 +76,18 @@ func ReadShape(dir string) (Shape, error) {
 		return nil, fmt.Errorf("read the snapshot's shape: %w", err)
 	}
 	return saved.Shape, nil
+}
+
+// CheckRestore says why this host cannot restore the VM that was saved in dir for a sandbox.
+func CheckRestore(ctx context.Context, c Config, dir string) error {
+	if c.Plan.Isolation == plan.Namespace {
+		return Shape(nil).checkFits(dir)
+	}
+	factory, err := NewFactory(ctx, c)
+	if err != nil {
+		return err
+	}
+	return factory.Shape.checkFits(dir)
 }
 
 // checkFits says why the VM that was saved in dir cannot be restored with this shape.

@@ -103,6 +103,9 @@ func (t *Transfer) sendWorkspace(ctx context.Context, guest *wire.Client) (layou
 	if kept := t.config.Kept; kept != nil {
 		return layout{workDir: kept.Baseline.Dir, baseline: kept.Baseline}, nil
 	}
+	if move := t.config.Move; move != nil {
+		return layout{workDir: move.Baseline.Dir, baseline: move.Baseline}, nil
+	}
 	baseline, err := t.makeBaseline(ctx, guest)
 	return layout{workDir: baseline.Dir, baseline: baseline}, err
 }

@@ -57,7 +57,7 @@ func isFailure(err error) bool { return errors.As(err, new(failure)) }
 func withCause(err error) error {
 	_, isDenial := errors.AsType[policy.Problems](err)
 	switch {
-	case err == nil, errors.Is(err, syscall.ENOSPC) && !wire.IsRemote(err):
+	case err == nil, errors.Is(err, client.ErrDrained), errors.Is(err, syscall.ENOSPC) && !wire.IsRemote(err):
 		return err
 	case errors.Is(err, wire.NoRoom):
 		return trial.NewError(trial.Busy, err)
@@ -80,6 +80,8 @@ type run struct {
 	exposed *sandbox
 	rewards []rewards
 	verdict batch.Verdict
+	// isJudged says that a verdict with no fault in it has been sealed and copied.
+	isJudged bool
 }
 
 func (r *run) run(ctx context.Context) (err error) {
@@ -98,6 +100,9 @@ func (r *run) run(ctx context.Context) (err error) {
 	r.addRunning(1)
 	defer func() {
 		r.addRunning(-1)
+		if !r.isJudged && (r.box.IsDisplaced(ctx) || r.last.IsDisplaced(ctx)) {
+			err = client.ErrDrained
+		}
 		r.box.remove()
 		r.last.remove()
 	}()
@@ -128,10 +133,13 @@ func (r *run) run(ctx context.Context) (err error) {
 		return errors.New(r.verdict.Fault)
 	}
 	// The record of a sandbox that has ended has no verdict, and says whose doing that was.
-	if err := r.last.label(ctx, batch.LabelVerdict, r.verdict.String()); err != nil && !r.last.HasEnded(ctx) {
-		return fmt.Errorf("record the verdict: %w", err)
+	labelErr := r.last.label(ctx, batch.LabelVerdict, r.verdict.String())
+	if labelErr != nil && !r.last.HasEnded(ctx) {
+		return fmt.Errorf("record the verdict: %w", labelErr)
 	}
-	return errors.Join(r.box.end(ctx), r.last.end(ctx))
+	err = errors.Join(r.box.end(ctx), r.last.end(ctx))
+	r.isJudged = err == nil && labelErr == nil && r.verdict.Fault == ""
+	return err
 }
 
 // isAgents reports whether an error came from what the agent left in a sandbox, such as a full disk or a
@@ -174,7 +182,7 @@ func (r *run) open(ctx context.Context, e environment, lifetime time.Duration, f
 	if e.compose && lifetime > 0 {
 		lifetime += e.buildTimeout
 	}
-	spec := client.Spec{Node: img.Node, Request: r.sized(e, lifetime)}
+	spec := client.Spec{Node: img.Node, Disposable: true, Request: r.sized(e, lifetime)}
 	spec.User, spec.Spec.Image, spec.Spec.Entrypoint, spec.Spec.WorkDir = rootUser, img.Ref(), []string{""}, "/"
 	spec.Spec.Command = plan.IdleCommand
 	spec.Spec.Privileged = spec.Spec.Privileged || e.compose
@@ -197,6 +205,9 @@ func (r *run) open(ctx context.Context, e environment, lifetime time.Duration, f
 	if err := r.launch(ctx, s, img, forAgent); err != nil {
 		if errors.Is(err, errOtherImage) {
 			forget()
+		}
+		if s.IsDisplaced(ctx) {
+			err = client.ErrDrained
 		}
 		s.remove()
 		return nil, err
