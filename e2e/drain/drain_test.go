@@ -232,7 +232,7 @@ func TestMemoryMoves(t *testing.T) {
 	if keys, _ := filepath.Glob(filepath.Join(w.Nodes[1].StateDir, "snapshots/data/*/*/gateway")); keys != nil {
 		t.Errorf("node2 has the gateway's whole state, in %q", keys)
 	}
-	moved := w.checkAgent(old, control.MovedWithMemory, "@@ -0,0 +1 @@\n+start\n")
+	moved := w.checkAgent(old, control.MovedWithMemory, "@@ -0,0 +1,1 @@\n+start\n")
 	first, err := old.Output("stdout")
 	must(t, err)
 	w.awaitOutput(moved, "down")
