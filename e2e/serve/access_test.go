@@ -113,7 +113,7 @@ func TestQuota(t *testing.T) {
 	s := serve(t)
 	first := s.create(bob, `{}`)
 	s.create(bob, `{}`)
-	s.as(bob, "POST /sandboxes", `{}`).want(http.StatusTooManyRequests, "may have 2 sandboxes")
+	s.as(bob, "POST /sandboxes", `{}`).want(http.StatusTooManyRequests, "maximum number of concurrent sandboxes, which is 2")
 	s.stop(syscall.SIGKILL)
 	s.start().as(bob, "POST /sandboxes", `{}`).want(http.StatusTooManyRequests)
 
