@@ -34,9 +34,9 @@ var elsewhere = []struct{ page, phrase, file string }{
 	{"interpreter", "from e2b_code_interpreter import Sandbox", "e2e/serve/testdata/interpreter.py"},
 	{"builds", "Template.build(", "e2e/serve/testdata/build.py"},
 	{"builds", "--path", "e2e/serve/harness_test.go"},
-	{"production", "sha256sum --check", "e2e/release/release_test.go"},
+	{"first-day-ops", "sha256sum --check", "e2e/release/release_test.go"},
 	{"production", "tar -xzf", "e2e/release/release_test.go"},
-	{"production", "paddock node init", "e2e/release/debian_test.go"},
+	{"first-day-ops", "paddock node init", "e2e/release/debian_test.go"},
 	{"production", "systemctl daemon-reload", "e2e/release/debian_test.go"},
 	{"production", "--allow-downgrades", "e2e/release/release_test.go"},
 }

@@ -23,6 +23,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/sysoverlay"
 	"github.com/paddock-sandbox/paddock/e2e/internal/target"
@@ -42,11 +43,8 @@ func world(t *testing.T) []string {
 	t.Setenv("SSL_CERT_FILE", testbed.CAFile)
 	serveImages(t)
 	servePackages(t)
-	serve(t, "api.github.com", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("Authorization") != "Bearer the-github-token" {
-			w.WriteHeader(http.StatusUnauthorized)
-		}
-	}))
+	serve(t, "api.github.com", requireToken("the-github-token"))
+	serve(t, "api.model.test", requireToken("the-model-key"))
 	must(t, testbed.Local.Host(t, "admit.corp.example").WriteKeyPair("/etc/paddock/admit.pem"))
 
 	c, err := cluster.Options{ACLs: true}.Start(t.Context(), map[string]string{"node.hcl": read(t, "testdata/node.hcl")})
@@ -56,6 +54,8 @@ func world(t *testing.T) []string {
 	front(t, "nomad.corp.example", 4646, c.Nomad.Address())
 	front(t, "vault.corp.example", 8200, c.Vault.Address())
 	self, _, err := c.Nomad.ACLTokens().Self(nil)
+	must(t, err)
+	_, err = c.Nomad.Namespaces().Register(&api.Namespace{Name: "agents"}, nil) // the first days' jobs name it
 	must(t, err)
 	t.Setenv("NOMAD_ADDR", c.Nomad.Address())
 	t.Setenv("NOMAD_TOKEN", self.SecretID)
@@ -80,6 +80,15 @@ func world(t *testing.T) []string {
 
 func serve(t *testing.T, host string, handler http.Handler) {
 	must(t, testbed.Internet.Host(t, host).ServeHTTPS(443, handler))
+}
+
+// requireToken stands in for an API that takes one bearer token.
+func requireToken(token string) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != "Bearer "+token {
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+	}
 }
 
 // front gives a server a name and a certificate.

@@ -33,7 +33,7 @@ const (
 )
 
 // TestOnDebian builds two releases from a clone, and boots a stock Debian 12 in the lab with
-// them, Nomad, Vault and Cloud Hypervisor. There it runs again, and follows production.md.
+// them, Nomad, Vault and Cloud Hypervisor. There it runs again, and follows the manual.
 func TestOnDebian(t *testing.T) {
 	if os.Getenv(insideVariable) != "" {
 		followProduction(t)
@@ -120,7 +120,7 @@ func followProduction(t *testing.T) {
 	t.Log("ok  the task outlasts a package upgrade, ran once and lost no output")
 }
 
-// startExistingCluster starts what production.md takes for granted: a Nomad with TLS and ACLs
+// startExistingCluster starts what the manual takes for granted: a Nomad with TLS and ACLs
 // under systemd, and a Vault with TLS. It leaves their administrators' variables set.
 func startExistingCluster(t *testing.T, downloads string) (*cluster.Nomad, *cluster.Vault) {
 	const corp testbed.Network = "10.0.0.0/24"

@@ -1,7 +1,7 @@
 //go:build e2e && slow
 
 // Package release_test builds a release from a clone of the last commit, installs it
-// as docs/production.md says, and runs the demo's job. Only the testbed sees what it installs.
+// as the manual says, and runs the demo's job. Only the testbed sees what it installs.
 package release_test
 
 import (
@@ -109,7 +109,7 @@ func newMachine(t *testing.T) {
 	sh(t, "rm -f /etc/dpkg/dpkg.cfg.d/*") // where containers leave documentation out
 }
 
-// follow runs a block of docs/production.md in a directory.
+// follow runs a block of the manual in a directory.
 func follow(t *testing.T, dir, phrase string, edits ...string) target.Result {
 	t.Helper()
 	edited, err := block(t, phrase).Edit(edits...)
@@ -119,12 +119,16 @@ func follow(t *testing.T, dir, phrase string, edits ...string) target.Result {
 	return target.Run(t, cmd).Want(0)
 }
 
-// block returns the block of docs/production.md that has a phrase.
+// block returns the one block that has a phrase, among the pages that set up a node.
 func block(t *testing.T, phrase string) manual.Block {
 	t.Helper()
 	pages, err := manual.Read(manualDir)
 	must(t, err)
-	found, err := pages.Find("production", phrase)
+	setUp := manual.Page{Name: "set-up"}
+	for _, name := range []string{"first-day-ops", "first-day-vault", "production"} {
+		setUp.Blocks = append(setUp.Blocks, pages.Page(name).Blocks...)
+	}
+	found, err := manual.Manual{setUp}.Find(setUp.Name, phrase)
 	must(t, err)
 	return found
 }

@@ -10,9 +10,14 @@ credential "github" {
   vault { path = "secret/agents/github" }
 }
 
+credential "model" {
+  vault { path = "secret/agents/model" }
+  hosts = ["api.model.test"]
+}
+
 profile "everything" {
-  namespaces  = ["default"]
-  credentials = ["anthropic", "github"]
+  namespaces  = ["default", "agents"]
+  credentials = ["anthropic", "github", "model"]
 
   egress {
     allow       = ["@pypi", "@npm", "@go", "*.pythonhosted.org", "github.com", "api.github.com", "db.corp.example:5432", "*.example.com"]
