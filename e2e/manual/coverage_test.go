@@ -42,7 +42,7 @@ var elsewhere = []struct{ page, phrase, file string }{
 }
 
 // illustrated are the pages whose plain text blocks are drawings and measurements, not examples.
-var illustrated = []string{"architecture", "development", "faults", "formats", "performance"}
+var illustrated = []string{"architecture", "development", "formats", "performance"}
 
 // scripted matches a script's use of a block, and captures the page and the phrase.
 var scripted = regexp.MustCompile(`(?m)^(?:! )?(?:run|start|save|shows) (\S+) '([^']+)'`)

@@ -2,7 +2,7 @@
 
 // Package soak_test runs many tasks under a real Nomad and Vault while it breaks what
 // they depend on, and holds each task's outcome against what its servers saw.
-// docs/faults.md describes it.
+// docs/development.md describes it.
 package soak_test
 
 import (
