@@ -219,13 +219,13 @@ func TestEachRoleCanDoItsWorkAndNoMore(t *testing.T) {
 
 	job := `{"Job": ` + jobJSON(t, "new", allowed, "") + `}`
 	for _, c := range []struct{ method, path, body, roles string }{
-		{"GET", "/v1/job/live" + inAgents, "", "author batch dispatcher auditor operator"},
+		{"GET", "/v1/job/live" + inAgents, "", "author batch dispatcher auditor operator drainer"},
 		{"GET", "/v1/client/fs/logs/" + alloc + inAgents + "&task=t&type=stdout", "", "author dispatcher auditor operator"},
 		{"GET", "/v1/client/fs/ls/" + alloc + inAgents, "", ""},
-		{"GET", "/v1/jobs?namespace=default", "", "auditor operator"},
-		{"PUT", "/v1/jobs" + inAgents, job, "author batch"},
+		{"GET", "/v1/jobs?namespace=default", "", "auditor operator drainer"},
+		{"PUT", "/v1/jobs" + inAgents, job, "author batch drainer"},
 		{"PUT", "/v1/job/form/dispatch" + inAgents, "{}", "author dispatcher"},
-		{"PUT", "/v1/client/allocation/" + alloc + "/signal" + inAgents, `{"Task": "t", "Signal": "SIGCONT"}`, "author operator"},
+		{"PUT", "/v1/client/allocation/" + alloc + "/signal" + inAgents, `{"Task": "t", "Signal": "SIGCONT"}`, "author operator drainer"},
 		{"GET", "/v1/node/" + node.ID, "", "auditor batch operator"},
 		{"PUT", "/v1/node/" + node.ID + "/eligibility", `{"NodeID": "` + node.ID + `", "Eligibility": "eligible"}`, "operator"},
 		{"PUT", "/v1/namespace/agents", `{"Name": "agents"}`, ""},
@@ -235,7 +235,7 @@ func TestEachRoleCanDoItsWorkAndNoMore(t *testing.T) {
 				switch {
 				case strings.Contains(c.roles, role):
 					p.as(role).want(t, 200, c.method, c.path, c.body)
-				case role == "batch" && strings.Contains(c.path, "/fs/logs/"):
+				case (role == "batch" || role == "drainer") && strings.Contains(c.path, "/fs/logs/"):
 					// It may see the allocation, so the client is asked, and that refuses with a 500.
 					p.as(role).want(t, 500, c.method, c.path, c.body, "Permission denied")
 				default:
