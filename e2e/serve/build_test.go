@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -22,12 +23,15 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/layout"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
+	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
+	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
 	localclient "github.com/paddock-sandbox/paddock/internal/client/local"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/jobs"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 func newRegistry() http.Handler { return registry.New(registry.Logger(log.New(io.Discard, "", 0))) }
@@ -277,4 +281,34 @@ func TestBuiltTemplatesOnNomad(t *testing.T) {
 	s.as(alice, "DELETE "+box.path(), "").want(http.StatusNoContent)
 	s.as(alice, "DELETE /templates/"+b.TemplateID, "").want(http.StatusNoContent)
 	s.as(alice, "POST /sandboxes", `{"templateID": "t"}`).want(http.StatusNotFound)
+}
+
+func TestBuildsOfOneRecipeGoToOneNode(t *testing.T) {
+	if testbed.AnyIsolation(t, local.Probe) != plan.Namespace {
+		t.Skip("each step would boot a VM")
+	}
+	if runtime.NumCPU() < 2 {
+		t.Skip("a node needs room for a sandbox and a build, of one CPU each")
+	}
+	agent := startNomadWith(t, cluster.Options{Nodes: 2, MemoryMiB: 4096})
+	_, _, err := agent.Operator().SchedulerSetConfiguration(&nomad.SchedulerConfiguration{SchedulerAlgorithm: nomad.SchedulerAlgorithmSpread}, nil)
+	must(t, err)
+	s := serveOnNomad(t, plan.Namespace)
+	// cachedSteps builds a template, and counts the steps that did not run.
+	cachedSteps := func(name, moreSteps string) int {
+		b := s.register(alice, fmt.Sprintf(`{"name": %q, "cpuCount": 1, "memoryMB": 512}`, name))
+		s.startBuild(alice, b, `{"fromTemplate": "base", "steps": [{"type": "RUN", "args": ["touch made"]}`+moreSteps+`]}`)
+		status := s.awaitBuild(alice, b)
+		status.want(http.StatusOK, `"status":"ready"`)
+		return strings.Count(string(status.body), "cached")
+	}
+	cachedSteps("first", "")
+	box := s.create(alice, `{"templateID": "first"}`) // so that Nomad prefers the other node
+	if cachedSteps("second", "") == 0 {
+		t.Error("the same recipe ran again")
+	}
+	if cachedSteps("control", `, {"type": "ENV", "args": ["A", "b"]}`) != 0 {
+		t.Error("Nomad did not place another recipe on the other node")
+	}
+	s.as(alice, "DELETE "+box.path(), "").want(http.StatusNoContent)
 }

@@ -29,10 +29,16 @@ import (
 // rights than the manual asks for.
 func startNomad(t *testing.T) *cluster.Nomad {
 	t.Helper()
+	return startNomadWith(t, cluster.Options{})
+}
+
+func startNomadWith(t *testing.T, options cluster.Options) *cluster.Nomad {
+	t.Helper()
+	options.ACLs = true
 	testbed.Paddock(t)
 	testenv.NeedProgram(t, "nomad")
 	testenv.NeedProgram(t, "vault")
-	c, err := cluster.Options{ACLs: true}.Start(context.Background(), map[string]string{"policy.hcl": fmt.Sprintf(`profile "all" {
+	c, err := options.Start(context.Background(), map[string]string{"policy.hcl": fmt.Sprintf(`profile "all" {
   namespaces = ["default"]
   isolation  = ["namespace", "qemu", "cloud-hypervisor"]
   images     = [%q]
@@ -41,7 +47,7 @@ func startNomad(t *testing.T) *cluster.Nomad {
 }`, image(t))})
 	must(t, err)
 	t.Cleanup(func() {
-		if t.Failed() {
+		if t.Failed() && options.Nodes == 0 {
 			t.Logf("the end of Nomad's log:\n%s", c.Nomad.Log())
 		}
 		must(t, c.Close())

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -80,6 +81,30 @@ func (c *Client) PurgeJobs(ctx context.Context, namespace, prefix string) error 
 		purges.Go(func() error { return cluster.Purge(ctx, Info{Namespace: namespace, Name: job.ID}) })
 	}
 	return purges.Wait()
+}
+
+// FirstOnEachNode returns the ID and the Node of the first allocation that each node got of the jobs
+// whose IDs start with prefix, oldest first. Those that have ended count until Nomad collects them.
+// Without Nomad there are none.
+func (c *Client) FirstOnEachNode(ctx context.Context, namespace, prefix string) ([]Info, error) {
+	cluster, ok := c.backend.(*cluster)
+	if !ok {
+		return nil, nil
+	}
+	q := query(ctx, namespace)
+	q.Filter = fmt.Sprintf("JobID matches %q", "^"+regexp.QuoteMeta(prefix))
+	stubs, err := fromServers(cluster.api.Allocations().List(q))
+	if err != nil {
+		return nil, fmt.Errorf("list allocations: %w", err)
+	}
+	slices.SortStableFunc(stubs, func(a, b *nomad.AllocationListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
+	var firsts []Info
+	for _, stub := range stubs {
+		if !slices.ContainsFunc(firsts, func(first Info) bool { return first.Node == stub.NodeID }) {
+			firsts = append(firsts, Info{ID: stub.ID, Node: stub.NodeID})
+		}
+	}
+	return firsts, nil
 }
 
 func isLive(clientStatus string) bool {

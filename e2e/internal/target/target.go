@@ -65,11 +65,9 @@ func (s suite) Run() int {
 	defer os.RemoveAll(stateDir)
 	defer os.Remove(sandbox.Host{StateDir: stateDir}.PublicKeyFile())
 	code := s.M.Run()
-	if shared != nil {
-		if err := shared.Close(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			return 1
-		}
+	if err := CloseNomad(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		return 1
 	}
 	return code
 }
@@ -126,6 +124,16 @@ func Nomad(t *testing.T) Target {
 	t.Setenv("NOMAD_ADDR", v.Nomad.Address())
 	testbed.CheckLeaks(t, v.Nomad.StateDir)
 	return v
+}
+
+// CloseNomad ends the cluster of [Nomad], for a test that needs its ports. A later call of that starts another.
+func CloseNomad() error {
+	if shared == nil {
+		return nil
+	}
+	err := shared.Close()
+	shared = nil
+	return err
 }
 
 // Each runs test in each target.

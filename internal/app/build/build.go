@@ -37,6 +37,9 @@ type Options struct {
 	Owner string
 	// Node is the ID of the Nomad node to build on. If it is empty, Nomad chooses.
 	Node string
+	// Subject says what is built. Builds with the same one and the same Owner go to one node, unless
+	// they are given a Node. It decides nothing else, so it need not be exact.
+	Subject []string
 	// Labels are given to each sandbox.
 	Labels map[string]string
 	// Say is given a line about each step, and Output what commands print. Either may be nil.
@@ -44,7 +47,7 @@ type Options struct {
 	Output io.Writer
 }
 
-// A Builder is one build. It has at most one sandbox at a time, and is not safe for concurrent use.
+// A Builder is one build. It uses one sandbox at a time, and is not safe for concurrent use.
 type Builder struct {
 	// NoCache runs steps again, and replaces what the cache has of them.
 	NoCache bool

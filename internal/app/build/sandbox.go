@@ -33,7 +33,7 @@ const (
 type stepSandbox struct {
 	*client.Sandbox
 	stopRenewing func()
-	used         bool // a step has run in it, so its record is kept
+	keep         bool // its job and its record outlast it
 }
 
 // request returns that of a sandbox which starts from a snapshot's files, leaves them as they
@@ -66,7 +66,7 @@ func (b *Builder) start(ctx context.Context, request policy.Request) error {
 	spec := client.Spec{Node: b.options.Node, OnlyNode: b.hasRun, Disposable: true, Request: request, Labels: Merged(b.options.Labels, map[string]string{LabelStep: b.step})}
 	said := false
 	box, err := backoff.RetryWithData(func() (*client.Sandbox, error) {
-		spec.Name = "build-" + client.NewName()
+		spec.Name = b.namePrefix() + client.NewName()
 		box, err := b.client.Start(ctx, spec)
 		if !errors.Is(err, wire.NoRoom) {
 			return box, backoff.Permanent(err)
@@ -80,11 +80,19 @@ func (b *Builder) start(ctx context.Context, request policy.Request) error {
 	if err != nil {
 		return err
 	}
+	b.hold(ctx, box)
+	if spec.Node == "" {
+		b.join(ctx, spec)
+	}
+	return nil
+}
+
+// hold makes a sandbox the builder's, and its node the build's.
+func (b *Builder) hold(ctx context.Context, box *client.Sandbox) {
 	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
 	go renew(renewing, box)
 	b.hasRun = true
 	b.box, b.options.Node = &stepSandbox{Sandbox: box, stopRenewing: stop}, box.Node
-	return nil
 }
 
 func renew(ctx context.Context, box *client.Sandbox) {
@@ -99,7 +107,7 @@ func renew(ctx context.Context, box *client.Sandbox) {
 
 // use returns the guest of the builder's sandbox, for a step to run in.
 func (b *Builder) use(ctx context.Context) (interact.Client, error) {
-	b.box.used = true
+	b.box.keep = true
 	name := b.box.Name
 	if kept, err := b.box.Record(ctx); err == nil {
 		name = kept.Name
@@ -138,7 +146,7 @@ func (b *Builder) Close() {
 	defer cancel()
 	b.box.stopRenewing()
 	var err error
-	if b.box.used {
+	if b.box.keep {
 		err = b.box.Stop(ctx, time.Second)
 	} else {
 		err = b.box.Remove(ctx)

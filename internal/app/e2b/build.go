@@ -273,7 +273,7 @@ func (s *Server) runBuild(ctx context.Context, key *apikey.Key, b *templateBuild
 		node = earlier[0].image.Node
 	}
 	labels := map[string]string{"build.template": b.name, "build.id": b.id}
-	d := &draft{builder: s.newBuilder(key, b.size, build.Options{Node: node, Labels: labels, Say: b.say, Output: b}), launch: parent}
+	d := &draft{builder: s.newBuilder(key, b.size, build.Options{Node: node, Subject: r.subject(), Labels: labels, Say: b.say, Output: b}), launch: parent}
 	defer d.builder.Close()
 
 	d.builder.NoCache = r.Force

@@ -61,6 +61,15 @@ func (s recipeStep) arg(i int) string {
 	return ""
 }
 
+// subject returns the recipe as a [build.Options.Subject].
+func (r recipe) subject() []string {
+	subject := []string{r.FromImage, r.FromTemplate}
+	for _, step := range r.Steps {
+		subject = append(append(subject, step.Type, step.FilesHash), step.Args...)
+	}
+	return subject
+}
+
 func (r recipe) check() error {
 	switch {
 	case (r.FromImage == "") == (r.FromTemplate == ""):

@@ -82,6 +82,7 @@ func (b *Backend) buildEnvironment(ctx context.Context, t *task, e environment, 
 		base = build.Base{Image: b.DockerImage}
 	}
 	if base.Image == "" {
+		options.Subject = []string{filepath.Base(t.dir), e.dir} // many tasks have one Dockerfile, and need not share a node
 		return dockerfile.Build(ctx, b.client, dockerfile.Options{Options: options, Name: plan.BuiltImage(name), Dir: filepath.Join(t.dir, e.dir), Bases: b.Bases})
 	}
 	builder := build.New(b.client, options)

@@ -70,6 +70,7 @@ func Build(ctx context.Context, c *client.Client, o Options) (client.Image, erro
 	if o.Node == "" { // its last build has left a cache there
 		o.Node = c.NodeWithImage(ctx, o.Request.StorageNamespace(), o.Name)
 	}
+	o.Subject = slices.Concat(o.Subject, []string{r.source, o.Target, fmt.Sprint(o.Args, o.Bases)})
 	r.builder = build.New(c, o.Options)
 	defer r.builder.Close()
 	r.builder.NoCache = o.NoCache
@@ -83,6 +84,7 @@ func Build(ctx context.Context, c *client.Client, o Options) (client.Image, erro
 // A run is one build of a file.
 type run struct {
 	*file
+	source  string // the file's text
 	options Options
 	context *build.Dir
 	builder *build.Builder
@@ -97,7 +99,7 @@ func open(o Options) (*run, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the Dockerfile: %w", err)
 	}
-	r := &run{options: o, built: map[*stage]*state{}, pulled: map[string]*state{}}
+	r := &run{source: string(text), options: o, built: map[*stage]*state{}, pulled: map[string]*state{}}
 	r.file, err = parse(path, text)
 	if err != nil {
 		return nil, err
