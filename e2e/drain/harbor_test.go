@@ -36,7 +36,7 @@ func TestSlowHarborTasksOutlastADrain(t *testing.T) {
 
 		var said local.Buffer
 		run := w.command(w.admin, testbed.Paddock(t), "batch", "--nomad", "--tasks", "tasks", "--out", "out", "--agent", "oracle", "--allow", "",
-			"--isolation", string(isolation), "--base", "ubuntu:24.04="+ubuntu, "--parallel", "2", "--disk", "64MiB")
+			"--isolation", string(isolation), "--base", "ubuntu:24.04="+ubuntu, "--parallel", "2", "--retries", "0", "--disk", "64MiB")
 		run.Stdout, run.Stderr = &said, &said
 		must(t, run.Start())
 		must(t, testbed.Await(t.Context(), 3*time.Minute, func() error {

@@ -80,8 +80,6 @@ type run struct {
 	exposed *sandbox
 	rewards []rewards
 	verdict batch.Verdict
-	// isJudged says that a verdict with no fault in it has been sealed and copied.
-	isJudged bool
 }
 
 func (r *run) run(ctx context.Context) (err error) {
@@ -100,17 +98,16 @@ func (r *run) run(ctx context.Context) (err error) {
 	r.addRunning(1)
 	defer func() {
 		r.addRunning(-1)
-		if !r.isJudged && (r.box.IsDisplaced(ctx) || r.last.IsDisplaced(ctx)) {
-			err = client.ErrDrained
-		}
 		r.box.remove()
 		r.last.remove()
 	}()
-	if err := r.prepare(ctx); err != nil {
-		return err
+	err = r.prepare(ctx)
+	if err == nil {
+		err = r.runSteps(ctx)
 	}
-
-	err = r.runSteps(ctx)
+	if r.wasDrained(ctx, err) {
+		return r.leave(ctx)
+	}
 	if ctx.Err() != nil || err != nil && r.verdict.Steps == 0 || errors.Is(err, syscall.ENOSPC) && !wire.IsRemote(err) {
 		return cmp.Or(context.Cause(ctx), err)
 	}
@@ -133,13 +130,25 @@ func (r *run) run(ctx context.Context) (err error) {
 		return errors.New(r.verdict.Fault)
 	}
 	// The record of a sandbox that has ended has no verdict, and says whose doing that was.
-	labelErr := r.last.label(ctx, batch.LabelVerdict, r.verdict.String())
-	if labelErr != nil && !r.last.HasEnded(ctx) {
-		return fmt.Errorf("record the verdict: %w", labelErr)
+	err = r.last.label(ctx, batch.LabelVerdict, r.verdict.String())
+	if r.wasDrained(ctx, err) {
+		return r.leave(ctx)
 	}
-	err = errors.Join(r.box.end(ctx), r.last.end(ctx))
-	r.isJudged = err == nil && labelErr == nil && r.verdict.Fault == ""
-	return err
+	if err != nil && !r.last.HasEnded(ctx) {
+		return fmt.Errorf("record the verdict: %w", err)
+	}
+	return errors.Join(r.box.end(ctx), r.last.end(ctx))
+}
+
+// wasDrained reports whether an error came from a drain. That cannot be told once the sandbox has been removed.
+func (r *run) wasDrained(ctx context.Context, err error) bool {
+	return err != nil && (errors.Is(err, client.ErrDrained) || r.box.IsDisplaced(ctx) || r.last.IsDisplaced(ctx))
+}
+
+// leave ends an attempt that a drain has cut short.
+func (r *run) leave(ctx context.Context) error {
+	_ = r.box.end(ctx) // its record is wanted only for the tokens that it used
+	return client.ErrDrained
 }
 
 // isAgents reports whether an error came from what the agent left in a sandbox, such as a full disk or a
@@ -531,6 +540,10 @@ func (r *run) verifySeparately(ctx context.Context, s step, root *os.Root, colle
 	}
 	judge.recordDir += "-" + s.name
 	got, err := r.judge(ctx, judge, s, root, collected)
+	if err != nil && judge.IsDisplaced(ctx) {
+		judge.remove()
+		return nil, client.ErrDrained
+	}
 	if err != nil && r.isAgents(ctx, err) { // which cannot be told once it has ended
 		err = failure(err.Error())
 	}
