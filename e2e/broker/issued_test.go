@@ -101,7 +101,7 @@ func TestIssuedSecretsStayOutsideAndEndWithTheirTask(t *testing.T) {
 			maps.Copy(secrets, tokens)
 			search("the guest's environment", []byte(k.sh("env; cat /proc/[0-9]*/environ")))
 			search("the guest's files", []byte(k.sh("cd /; tar -c $(ls -A | grep -vxE 'proc|sys|dev') dev/shm")))
-			search("the machine's memory", memoryOf(t, k.pid("machine")))
+			search("the machine's memory", k.machineMemory())
 			search("Paddock's state", filesUnder(t, filepath.Join(shared.Nomad.StateDir, "sandboxes")))
 
 			id := k.sandbox().ID()

@@ -189,7 +189,7 @@ func TestADatabaseUserStaysSecretAndEndsWithItsTask(t *testing.T) {
 			}
 			search("the guest's environment", []byte(k.sh("env; cat /proc/[0-9]*/environ")))
 			search("the guest's files", []byte(k.sh("cd /; tar -c $(ls -A | grep -vxE 'proc|sys|dev') dev/shm")))
-			search("the machine's memory", memoryOf(t, k.pid("machine")))
+			search("the machine's memory", k.machineMemory())
 			search("the gateway's memory", memoryOf(t, k.pid("gateway")))
 			search("Paddock's state", filesUnder(t, filepath.Join(shared.Nomad.StateDir, "sandboxes")))
 			if !bytes.Contains(memoryOf(t, k.pid("supervisor")), []byte(password)) {

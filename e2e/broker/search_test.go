@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"crypto/rand"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -65,7 +66,7 @@ func TestNoSecretIsAnywhere(t *testing.T) {
 	secrets["the workload identity"] = identity // which Nomad does keep
 	search("the guest's environment", []byte(k.sh("env; cat /proc/[0-9]*/environ")))
 	search("the guest's files", []byte(k.sh("cd /; tar -c $(ls -A | grep -vxE 'proc|sys|dev') dev/shm")))
-	search("the guest's memory", memoryOf(t, k.pid("machine")))
+	search("the guest's memory", k.machineMemory())
 	if gateway := memoryOf(t, k.pid("gateway")); !bytes.Contains(gateway, []byte(secret)) || bytes.Contains(gateway, []byte(token)) || bytes.Contains(gateway, []byte(identity)) {
 		t.Error("the gateway should hold the secret that it sends, and neither the token nor the identity")
 	}
@@ -101,15 +102,33 @@ func filesUnder(t *testing.T, dir string) (all []byte) {
 
 var residentMapping = regexp.MustCompile(`(?m)^([0-9a-f]+)-([0-9a-f]+) rw-.*\n(?:[A-Z].*\n){1,4}?Rss: +[1-9]`)
 
-// memoryOf returns a process's data. For a VMM that includes all of the guest's memory.
+// machineMemory returns the memory of a VM, or of every process in the namespaces.
+func (k task) machineMemory() (all []byte) {
+	k.t.Helper()
+	inside := regexp.MustCompile(k.sandbox().ID() + "/(machine|workload)")
+	processes, err := testbed.Processes()
+	must(k.t, err)
+	for _, p := range processes {
+		if cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID)); inside.Match(cgroups) {
+			all = append(all, memoryOf(k.t, p.PID)...)
+		}
+	}
+	return all
+}
+
+// memoryOf returns a process's data, or nothing if it has ended. For a VMM that includes all of the guest's memory.
 func memoryOf(t *testing.T, pid int) (all []byte) {
 	t.Helper()
 	dir := "/proc/" + strconv.Itoa(pid)
+	mappings, mappingsErr := os.ReadFile(dir + "/smaps")
 	memory, err := os.Open(dir + "/mem")
-	must(t, err)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ESRCH) {
+		return nil
+	}
+	must(t, errors.Join(mappingsErr, err))
 	defer memory.Close()
 	page, zeros := make([]byte, 64<<10), make([]byte, 64<<10)
-	for _, mapping := range residentMapping.FindAllStringSubmatch(read(t, dir, "smaps"), -1) {
+	for _, mapping := range residentMapping.FindAllStringSubmatch(string(mappings), -1) {
 		start, _ := strconv.ParseInt(mapping[1], 16, 64)
 		end, _ := strconv.ParseInt(mapping[2], 16, 64)
 		for ; start < end; start += int64(len(page)) {

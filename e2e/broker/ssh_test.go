@@ -229,7 +229,7 @@ func TestAnSSHKeyStaysSecretAndItsSessionsEndWithTheTask(t *testing.T) {
 			default:
 				search("the guest's environment", []byte(k.sh("env; cat /proc/[0-9]*/environ")))
 				search("the guest's files", []byte(k.sh("cd /; tar -c $(ls -A | grep -vxE 'proc|sys|dev') dev/shm")))
-				search("the machine's memory", memoryOf(t, k.pid("machine")))
+				search("the machine's memory", k.machineMemory())
 				search("the gateway's memory", memoryOf(t, k.pid("gateway")))
 				search("Paddock's state", filesUnder(t, filepath.Join(shared.Nomad.StateDir, "sandboxes")))
 				if supervisor := memoryOf(t, k.pid("supervisor")); !bytes.Contains(supervisor, secrets[0]) || !bytes.Contains(supervisor, secrets[1]) || !bytes.Contains(supervisor, secrets[2]) {
