@@ -136,6 +136,39 @@ func TestHarborFaultsAreToldApart(t *testing.T) {
 	wantVerdict(t, results["unbuilt/1"], "error  map[]", "no such package")
 }
 
+func TestHarborTokenBudget(t *testing.T) {
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
+	rules := meteredModel(t)
+	const (
+		ask      = "curl -fsS -d {} https://api.model.test/v1/messages"
+		greedy   = ask + " && " + ask + " && " + ask + " && "
+		reward   = "echo 1 >/logs/verifier/reward.txt"
+		prebuilt = "environment.docker_image = 'ubuntu:24.04'\n"
+		separate = prebuilt + "verifier.environment_mode = 'separate'\n"
+	)
+	for spender, files := range map[string][]string{
+		"agent":    {"instruction.md", greedy + "touch /done", "tests/test.sh", "[ -e /done ] && " + reward},
+		"verifier": {"task.toml", separate, "tests/test.sh", greedy + reward},
+		"earlier verifier": {
+			"task.toml", separate + "[[steps]]\nname = 'a'\n[[steps]]\nname = 'b'",
+			"steps/a/instruction.md", "true", "steps/b/instruction.md", "true", "steps/a/tests/test.sh", greedy + reward,
+		},
+	} {
+		t.Run(spender, func(t *testing.T) {
+			dir := t.TempDir()
+			addTask(t, dir, "a", files...)
+			c := harborHere(t, plan.Namespace, dir, "--policy", rules, "--credential", "model", "--max-tokens", "150", "--", "sh").
+				expect(1, "0 of 1", "the batch has used 200 tokens")
+			args := slices.Clone(c.Args[1:])
+			args[slices.Index(args, "--max-tokens")+1] = "1000"
+			result := newCommand(t, c.out, nil, args).expect(0, "1 passed").results()["a/1"]
+			if result.Tokens.Total() != 300 {
+				t.Errorf("the trial used %+v", result.Tokens)
+			}
+		})
+	}
+}
+
 func TestHarborTasksWithAPreset(t *testing.T) {
 	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	must(t, testbed.Internet.Host(t, "api.model.test").ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -163,17 +163,23 @@ func TestLostSandboxIsRetried(t *testing.T) {
 	}
 }
 
-func TestTokenBudget(t *testing.T) {
-	testbed.CheckLeaks(t, local.Host().StateDir)
+// meteredModel serves a model whose answers take 100 tokens each, and returns a policy file with its credential.
+func meteredModel(t *testing.T) string {
+	t.Helper()
 	must(t, testbed.Internet.Host(t, "api.model.test").ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		fmt.Fprint(w, `{"type": "message", "model": "m", "usage": {"input_tokens": 70, "output_tokens": 30}}`)
 	})))
-	rules := write(t, "policy.hcl", `credential "model" {
+	return write(t, "policy.hcl", `credential "model" {
   max_tokens = 1000
   from_file  = "`+write(t, "key", "not-a-real-key-0123456789")+`"
   hosts      = ["api.model.test"]
 }`)
+}
+
+func TestTokenBudget(t *testing.T) {
+	testbed.CheckLeaks(t, local.Host().StateDir)
+	rules := meteredModel(t)
 	ask := []string{"python3", "-c", `import urllib.request as r; r.urlopen("https://api.model.test/v1/messages", b"{}").read()`}
 	c := here(t, plan.Namespace, taskFile(t, object{"id": "a", "command": ask, "image": python(t)}),
 		"--policy", rules, "--credential", "model", "--repeat", "9", "--parallel", "1", "--max-tokens", "150").

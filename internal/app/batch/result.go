@@ -142,9 +142,9 @@ func (d *logDigest) add(e record.Event) {
 	}
 }
 
-// readRecord fills in the result from the record at dir, which must fit its seal.
-func (r *Result) readRecord(dir string, trust record.Trust) (record.Finding, error) {
-	log := logDigest{denied: map[string]int{}}
+// addRecord adds the record at dir, which must fit its seal, to log, and its tokens and denials to the result.
+func (r *Result) addRecord(dir string, trust record.Trust, log *logDigest) (record.Finding, error) {
+	log.tokens, log.hitLimit = Tokens{}, false // which are each sandbox's own
 	finding, err := record.Inspect(record.Dir(dir), trust, log.add)
 	if err != nil {
 		return finding, err
@@ -158,7 +158,6 @@ func (r *Result) readRecord(dir string, trust record.Trust) (record.Finding, err
 			return finding, err
 		}
 	}
-	r.Outcome, r.ExitCode, r.Usage = ended.Outcome, ended.ExitCode, ended.Usage
 	// The totals have the requests that a full log lacks, but a record of an earlier release has no totals.
 	var totals Tokens
 	for _, model := range ended.Models {
@@ -171,6 +170,18 @@ func (r *Result) readRecord(dir string, trust record.Trust) (record.Finding, err
 	if len(log.denied) > 0 {
 		r.Denied = log.denied
 	}
+	return finding, nil
+}
+
+// readRecord fills in the result from the record at dir, which must fit its seal.
+func (r *Result) readRecord(dir string, trust record.Trust) (record.Finding, error) {
+	log := logDigest{denied: map[string]int{}}
+	finding, err := r.addRecord(dir, trust, &log)
+	if err != nil {
+		return finding, err
+	}
+	ended := finding.Result
+	r.Outcome, r.ExitCode, r.Usage = ended.Outcome, ended.ExitCode, ended.Usage
 	r.Baseline, r.BaselineDigest = cmp.Or(ended.Plan.Storage.Snapshot, ended.Plan.Image), ended.ImageDigest
 	r.MountDigests = ended.MountDigests
 	if ended.Snapshot != nil && ended.Plan.Storage.Snapshot != "" {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -83,27 +84,46 @@ func EndedFromInside(ended record.Result) bool {
 	return ended.Labels[LabelExposed] != "" && (ended.Crashed || slices.Contains([]record.Outcome{record.OOM, record.CPUTime, record.OutputLimit}, ended.Outcome))
 }
 
+// verifierRecords returns the names in dir of the records of a trial's separate verifiers. One that has the verdict comes last.
+func verifierRecords(dir string, agents record.Result) (names []string, err error) {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.IsDir() && strings.HasPrefix(entry.Name(), record.VerifierDir+"-") {
+			names = append(names, entry.Name())
+		}
+	}
+	if agents.Labels[LabelJudgedAs] != "" {
+		names = append(names, record.VerifierDir)
+	}
+	return names, err
+}
+
 // readVerdict completes the result of a Harbor task's trial, whose agent's record is at dir. That is
-// unverified if its verifier's is.
+// unverified if a verifier's is.
 func (r *Result) readVerdict(dir string, trust record.Trust, agents *record.Finding, log logDigest) error {
 	ended := *agents.Result
 	r.Verification, r.BaselineDigest, r.Node = ended.Labels[LabelVerification], ended.Labels[LabelImage], ended.Labels[LabelNode]
 	usedTokens := slices.ContainsFunc(ended.Models, func(m summary.ModelTotal) bool { return m.InputTokens+m.OutputTokens > 0 }) || log.tokens.Total() > 0
-	if name := ended.Labels[LabelJudgedAs]; name != "" {
-		log.hitLimit = false
-		finding, err := record.Inspect(record.Dir(filepath.Join(dir, record.VerifierDir)), trust, log.add)
+	verifiers, err := verifierRecords(dir, ended)
+	if err != nil {
+		return err
+	}
+	judgedAs, agentHitLimit := ended.Labels[LabelJudgedAs], log.hitLimit
+	for _, name := range verifiers {
+		finding, err := r.addRecord(filepath.Join(dir, name), trust, &log)
 		if err != nil {
 			return fmt.Errorf("the verifier's record: %w", err)
 		}
-		if finding.Condition != record.Intact && finding.Condition != record.Unverified {
-			return fmt.Errorf("the verifier's record: %s", finding)
-		}
-		ended = *finding.Result
-		if ended.Labels[LabelJudges] != name {
-			return errors.New("the verifier's record is of another trial")
-		}
 		if finding.Condition == record.Unverified {
 			agents.Condition, agents.Reason = finding.Condition, finding.Reason
+		}
+		if name != record.VerifierDir {
+			log.hitLimit = agentHitLimit
+			continue
+		}
+		ended = *finding.Result
+		if ended.Labels[LabelJudges] != judgedAs {
+			return errors.New("the verifier's record is of another trial")
 		}
 		r.Duration = ended.EndedAt.Sub(r.StartedAt)
 	}

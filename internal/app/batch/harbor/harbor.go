@@ -39,6 +39,8 @@ type Options struct {
 	DockerImage string
 	// OnNomad says that the client is a cluster's.
 	OnNomad bool
+	// HasMaxTokens says that the batch has a limit on tokens.
+	HasMaxTokens bool
 	// Patience is how long trials wait for room on a cluster while none runs, or 0 for ever.
 	Patience time.Duration
 }
@@ -79,7 +81,7 @@ type Backend struct {
 	idleSince time.Time
 }
 
-// New refuses a request that has a setting which is each task's own.
+// New refuses a request that has a setting which is each task's own, or a limit that would not hold.
 func New(c *client.Client, o Options) (*Backend, error) {
 	spec := o.Request.Spec
 	for flag, value := range map[string]any{
@@ -94,6 +96,9 @@ func New(c *client.Client, o Options) (*Backend, error) {
 		if timeout, err := time.ParseDuration(limits.Timeout); err != nil || timeout <= 0 {
 			return nil, fmt.Errorf("--timeout %s: write a duration such as 90m, or none", limits.Timeout)
 		}
+	}
+	if o.OnNomad && o.HasMaxTokens {
+		return nil, errors.New("--max-tokens cannot bound Harbor's tasks on Nomad: give the credential a budget block, or run the batch without --nomad")
 	}
 	return &Backend{Options: o, client: c, idleSince: time.Now()}, nil
 }

@@ -157,3 +157,14 @@ func TestExtractLeavesOutWhatIsUnsafeOrExcluded(t *testing.T) {
 		t.Errorf("got %v", got)
 	}
 }
+
+func TestATokenLimitThatWouldNotHoldIsRefused(t *testing.T) {
+	if _, err := New(nil, Options{OnNomad: true, HasMaxTokens: true}); err == nil || !strings.Contains(err.Error(), "--max-tokens") {
+		t.Errorf("on Nomad the error is %v", err)
+	}
+	for _, o := range []Options{{OnNomad: true}, {HasMaxTokens: true}} {
+		if _, err := New(nil, o); err != nil {
+			t.Error(err)
+		}
+	}
+}

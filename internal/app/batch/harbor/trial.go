@@ -195,6 +195,9 @@ func (r *run) open(ctx context.Context, e environment, lifetime time.Duration, f
 	spec.User, spec.Spec.Image, spec.Spec.Entrypoint, spec.Spec.WorkDir = rootUser, img.Ref(), []string{""}, "/"
 	spec.Spec.Command = plan.IdleCommand
 	spec.Spec.Privileged = spec.Spec.Privileged || e.compose
+	if r.trial.MaxTokens > 0 {
+		spec.Batch = plan.BatchBudget{ID: r.trial.Batch, MaxTokens: r.trial.MaxTokens, Used: r.trial.UsedTokens}
+	}
 	labels := r.trial.Labels()
 	labels[batch.LabelImage], labels[batch.LabelVerification] = img.ID, r.task.verification()
 	if preset := r.Agent.Preset.Request.Spec; forAgent {
