@@ -19,7 +19,7 @@ template = (
     .set_workdir("/app")
     .copy("src", "lib/", user="root", mode=0o750)
     .run_cmd("echo $GREETING from $(id -un) | tee said")
-    .set_start_cmd("sleep 0.2; echo $$ >/app/pid; exec sleep 9999", "test -s /app/pid")
+    .set_start_cmd("sleep 0.2; echo $$ >/app/pid; exec sleep 9999", "grep -q '[9]999' /proc/$(cat /app/pid || echo 0)/cmdline")
 )
 logs: list[str] = []
 first = Template.build(template, "app", cpu_count=1, memory_mb=512, on_build_logs=lambda entry: logs.append(entry.message))
