@@ -66,7 +66,7 @@ func (t *Task) Output(stream string) (string, error) {
 	return string(data), err
 }
 
-// Records returns the directory of each attempt's record, in no particular order.
+// Records returns the directory of the record of each attempt of the task and its siblings, in no particular order.
 func (t *Task) Records() []string {
 	dirs, _ := filepath.Glob(filepath.Join(t.Job.nomad.StateDir, "records", t.Alloc.ID, strings.Repeat("[0-9a-f]", 16)))
 	return dirs
@@ -88,7 +88,8 @@ func (t *Task) Wait(ctx context.Context) (e Ending, err error) {
 		return e, err
 	}
 	for _, dir := range t.Records() {
-		if result, err := record.ReadResult(dir); err == nil && result.CreatedAt.After(e.Result.CreatedAt) {
+		result, err := record.ReadResult(dir)
+		if err == nil && result.Labels[record.LabelTask] == t.Name && result.CreatedAt.After(e.Result.CreatedAt) {
 			e.Record, e.Result = dir, result
 		}
 	}
