@@ -17,12 +17,18 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
+// mayLackWork reports whether a fault can have kept a task's work from being collected. The death
+// of a gateway does so only in the middle of the start, before the task could reach the witness.
+func (w *world) mayLackWork(k *task) bool {
+	return w.suffered(k, killSupervisor, killMachine, fillDisk) || w.suffered(k, killGateway) && len(k.seen.runs) == 0
+}
+
 // judgeWork wants the edits that a task synced to be in its patch, or else on its kept disk.
 func (w *world) judgeWork(t *testing.T, k *task) error {
 	t.Helper()
 	omitted := len(k.result.Omitted) > 0
 	switch {
-	case omitted && !w.suffered(k, killSupervisor, killMachine, fillDisk):
+	case omitted && !w.mayLackWork(k):
 		return fmt.Errorf("nothing was done to cause this: %s", k.result.Explanation())
 	case k.seen.words["synced"] == 0:
 		return nil
@@ -66,9 +72,7 @@ func (w *world) removeKeptDisks(t *testing.T, tasks []*task) {
 	disks, err := store.List("")
 	must(t, err)
 	for _, disk := range disks {
-		explains := func(k *task) bool {
-			return k.alloc == disk.Alloc && w.suffered(k, killSupervisor, killMachine, fillDisk)
-		}
+		explains := func(k *task) bool { return k.alloc == disk.Alloc && w.mayLackWork(k) }
 		if !slices.ContainsFunc(tasks, explains) {
 			t.Errorf("the disk of allocation %s is kept for no reason", disk.Alloc)
 		}
