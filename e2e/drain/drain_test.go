@@ -51,6 +51,7 @@ func TestOnTwoNodes(t *testing.T) {
 		{"snapshots and images", (*world).snapshotsAndImagesAreShared},
 		{"what cannot move stays", (*world).whatCannotMoveStays},
 		{"an agent moves", (*world).anAgentMoves},
+		{"a fork moves", (*world).aForkKeepsItsVariables},
 		{"E2B", (*world).e2bKeepsItsIDs},
 		{"batch", (*world).trialsFinishElsewhere},
 	} {
@@ -240,6 +241,18 @@ func TestMemoryMoves(t *testing.T) {
 	must(t, err)
 	if want := strings.Replace(first, "up", "down", 1); rest != want {
 		t.Errorf("after %q the command printed %q, want %q", first, rest, want)
+	}
+}
+
+func (w *world) aForkKeepsItsVariables() {
+	t := w.t
+	w.run("paddock run --nomad --detach --name original --cpus 0.3 --image %s --env SETTING=inherited -- sleep 9999", w.image).Want(0)
+	w.run("paddock fork --nomad --name copy original -- sleep 9999 && paddock stop --nomad --grace 0s original").Want(0)
+	defer w.run("paddock stop --nomad --grace 0s copy")
+	for _, nodes := range [][2]string{{"node1", "node2"}, {"node2", "node1"}} {
+		w.open(nodes[1])
+		want(t, w.drain(nodes[0]), 0, "moved to "+nodes[1])
+		w.inside("copy", "echo it is $SETTING").Want(0, "it is inherited")
 	}
 }
 

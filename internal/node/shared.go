@@ -99,6 +99,11 @@ func (n Node) Arrive(ctx context.Context, req policy.Request, name string) (poli
 	if snap.Plan.Storage.Snapshot != "" {
 		req.Spec.Image, req.Spec.Snapshot = "", name
 	}
+	if snap.Move != nil && snap.Move.Env != nil {
+		env := maps.Clone(snap.Move.Env)
+		maps.Copy(env, req.Env)
+		req.Env = env
+	}
 	return req, snap.Move, nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
@@ -182,6 +183,9 @@ func (v *mover) saveMove(ctx context.Context, m *instance, ref snapshot.Ref, pau
 			Sandbox: c.ID, Alloc: c.Labels[record.LabelAlloc], Baseline: contents.Baseline, OutputAt: v.stdio.commandOutput.Load(), Pause: pause,
 			Holds: standing.Holds, Grants: standing.Grants, Network: v.egress.Access().Network, Used: c.Used(),
 		}
+		if isFork(c.Config) {
+			move.Env = c.Plan.OwnEnv()
+		}
 		v.lease.save(move)
 		move.Used.Time = c.Plan.Limits.Timeout - draft.Pause.TimeLeft
 		move.Used.CPU += stats.CPU - l.cpuAtStart
@@ -189,6 +193,11 @@ func (v *mover) saveMove(ctx context.Context, m *instance, ref snapshot.Ref, pau
 		draft.Move = move
 		return v.egress.AddUsage(ctx, &move.Used)
 	})
+}
+
+// isFork reports whether a sandbox started as a fork, here or before it moved.
+func isFork(c sandbox.Config) bool {
+	return strings.HasPrefix(c.Plan.Storage.Snapshot, plan.ForkPrefix) || c.Move != nil && c.Move.Env != nil
 }
 
 // canAdopt reports whether a clone could follow the main command, which an agent of the first release cannot.

@@ -115,6 +115,9 @@ func snapshotInspectCommand() *cobra.Command {
 			defer snap.Close()
 			if options.asJSON {
 				snap.Plan.Env = snap.Plan.HarmlessEnv() // a fork point has the others too
+				if snap.Move != nil {
+					snap.Move.Env = nil
+				}
 				return printJSON(cmd.OutOrStdout(), snap.Manifest)
 			}
 			return printTable(cmd.OutOrStdout(), describeSnapshot(snap))

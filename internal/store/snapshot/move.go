@@ -17,7 +17,7 @@ const (
 )
 
 // A Move is all that a supervisor knows of its sandbox, for one on another node to go on with.
-// It has no variable of the task's, and no secret.
+// It has no brokered secret. Its labels and a fork's variables may have the task's own.
 type Move struct {
 	// Sandbox and Alloc are those that it leaves.
 	Sandbox  string         `json:"sandbox"`
@@ -28,6 +28,8 @@ type Move struct {
 	// Pause is set if somebody had paused it.
 	Pause *control.PauseRequest `json:"pause,omitempty"`
 
+	// Env has the variables of a fork, which its job does not state.
+	Env map[string]string `json:"env,omitempty"`
 	// Labels are those that were set after its start.
 	Labels map[string]string `json:"labels,omitempty"`
 	// Expiry is due in ExpiresIn, if that is positive.
