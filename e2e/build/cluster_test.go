@@ -112,11 +112,11 @@ func TestBuildsOfOneThingOnTwoNodesAreOneBuild(t *testing.T) {
 		_, wait := start(file("together"))
 		waits = append(waits, wait)
 	}
-	output := ""
+	var output strings.Builder
 	for _, wait := range waits {
-		output += wait()
+		output.WriteString(wait())
 	}
-	wantRuns(1, output, "paddock: cached")
+	wantRuns(1, output.String(), "paddock: cached")
 
 	closeBusyNode := func() {
 		running, _, err := c.Nomad.Allocations().List(&nomad.QueryOptions{Filter: `ClientStatus == "running"`})

@@ -130,7 +130,7 @@ func (w *world) whatCannotMoveStays() {
 		return r.Method == http.MethodPost
 	}))
 	want(t, w.drain("node1"), 1, "has the volume v", "it is quarantined", "stays (", "read-only", "is not drained")
-	if w.isDrained("node1") {
+	if w.isNode1Drained() {
 		t.Error("Nomad was told to drain a node that has sandboxes")
 	}
 	want(t, w.inside("caught", "true"), 125, "quarantined")
@@ -157,8 +157,8 @@ func (w *world) startAgent() *cluster.Task {
 func (w *world) checkAgent(old *cluster.Task, with, starts string) (moved *cluster.Task) {
 	t := w.t
 	moved = w.successor(old)
-	if moved.Alloc.NodeName != "node2" || !w.isDrained("node1") {
-		t.Fatalf("the agent is on %s, and node1 is drained: %t", moved.Alloc.NodeName, w.isDrained("node1"))
+	if moved.Alloc.NodeName != "node2" || !w.isNode1Drained() {
+		t.Fatalf("the agent is on %s, and node1 is drained: %t", moved.Alloc.NodeName, w.isNode1Drained())
 	}
 	want(t, w.inside("agent", askModel), 0, "hello from model")
 	want(t, w.inside("agent", askModel), 0, "used all 3 requests")

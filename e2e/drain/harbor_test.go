@@ -50,7 +50,7 @@ func TestSlowHarborTasksOutlastADrain(t *testing.T) {
 		}))
 		w.open("node1", "node2")
 		want(t, w.drain("node1"), 0, "a batch runs its trial again elsewhere")
-		if err := errors.Join(run.Wait(), lacking(said.String(), "4 passed")); err != nil || !w.isDrained("node1") {
+		if err := errors.Join(run.Wait(), lacking(said.String(), "4 passed")); err != nil || !w.isNode1Drained() {
 			t.Fatalf("%v:\n%s", err, said.String())
 		}
 		_, err := batch.ReadResults(filepath.Join(w.dir, "out"), func(r batch.Result) error {

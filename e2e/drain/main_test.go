@@ -231,11 +231,11 @@ func (w *world) drain(node string) target.Result {
 	return target.Run(w.t, w.drainCommand(node))
 }
 
-func (w *world) isDrained(node string) bool {
+func (w *world) isNode1Drained() bool {
 	nodes, _, err := w.Nomad.Nodes().List(nil)
 	must(w.t, err)
 	return slices.ContainsFunc(nodes, func(n *nomad.NodeListStub) bool {
-		return n.Name == node && n.LastDrain != nil && n.SchedulingEligibility == nomad.NodeSchedulingIneligible
+		return n.Name == "node1" && n.LastDrain != nil && n.SchedulingEligibility == nomad.NodeSchedulingIneligible
 	})
 }
 

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// GatewayFile, beside a saved VM, holds what its programs may have cached of their gateway.
+	// GatewayFile holds what a saved VM's programs may have cached of their gateway.
 	// It has the key of the sandbox's certificate authority, and so stays on its node.
 	GatewayFile = "gateway"
 	// SharedGatewayFile is the same without the key, which nodes with the [ClusterKey] can derive.
