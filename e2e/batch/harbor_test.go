@@ -54,7 +54,7 @@ func addTask(t *testing.T, dir, name string, files ...string) {
 }
 
 // harborHere prepares a batch of Harbor's tasks on this machine, whose images go at the test's end.
-func harborHere(t *testing.T, isolation plan.Isolation, tasks string, args ...string) *command {
+func harborHere(t *testing.T, tasks string, args ...string) *command {
 	t.Helper()
 	t.Cleanup(func() {
 		left, err := local.Host().ListSnapshots("default")
@@ -68,7 +68,7 @@ func harborHere(t *testing.T, isolation plan.Isolation, tasks string, args ...st
 	out := filepath.Join(t.TempDir(), "out")
 	return newCommand(t, out, nil, append([]string{
 		"batch", "--tasks", tasks, "--out", out, "--state-dir", local.Host().StateDir, "--upstream-ca", testbed.CAFile,
-		"--isolation", string(isolation), "--base", "ubuntu:24.04=" + ubuntu(t), "--disk", "64MiB", "--allow", "",
+		"--isolation", string(plan.Namespace), "--base", "ubuntu:24.04=" + ubuntu(t), "--disk", "64MiB", "--allow", "",
 	}, args...))
 }
 
@@ -83,7 +83,7 @@ func wantVerdict(t *testing.T, r batch.Result, want string, phrases ...string) {
 func TestHarborTasks(t *testing.T) {
 	testbed.NeedIsolation(t, plan.Namespace, local.Probe) // each step of a build would boot a VM
 	tasks := harborTasks(t, "sum", "separate")
-	c := harborHere(t, plan.Namespace, tasks, "--agent", "oracle").expect(0, "2 passed")
+	c := harborHere(t, tasks, "--agent", "oracle").expect(0, "2 passed")
 	results := c.results()
 	wantVerdict(t, results["sum/1"], "passed shared map[reward:1]")
 	wantVerdict(t, results["separate/1"], "passed separate map[reward:1]")
@@ -126,7 +126,7 @@ func TestHarborFaultsAreToldApart(t *testing.T) {
 	addTask(t, dir, "hangs", "task.toml", prebuilt+"verifier.timeout_sec = 0.5", "tests/test.sh", "echo 1 >/logs/verifier/reward.txt; sleep 99")
 	addTask(t, dir, "unhealthy", "task.toml", prebuilt+"environment.healthcheck = {command = 'false', retries = 1}")
 	addTask(t, dir, "unbuilt", "task.toml", "", "environment/Dockerfile", "FROM ubuntu:24.04\nRUN echo no such package; false")
-	results := harborHere(t, plan.Namespace, dir, "--retries", "0", "--env", "KEY=secret", "--", "sh").expect(1, "2 in error").results()
+	results := harborHere(t, dir, "--retries", "0", "--env", "KEY=secret", "--", "sh").expect(1, "2 in error").results()
 	wantVerdict(t, results["snoops/1"], "passed shared map[reward:1]")
 	wantVerdict(t, results["forges/1"], "failed shared map[]", "no reward")
 	wantVerdict(t, results["vandal/1"], "failed shared map[]", "bash")
@@ -157,7 +157,7 @@ func TestHarborTokenBudget(t *testing.T) {
 		t.Run(spender, func(t *testing.T) {
 			dir := t.TempDir()
 			addTask(t, dir, "a", files...)
-			c := harborHere(t, plan.Namespace, dir, "--policy", rules, "--credential", "model", "--max-tokens", "150", "--", "sh").
+			c := harborHere(t, dir, "--policy", rules, "--credential", "model", "--max-tokens", "150", "--", "sh").
 				expect(1, "0 of 1", "the batch has used 200 tokens")
 			args := slices.Clone(c.Args[1:])
 			args[slices.Index(args, "--max-tokens")+1] = "1000"
@@ -194,7 +194,7 @@ func TestHarborTasksWithAPreset(t *testing.T) {
 	addTask(t, dir, "offline", "task.toml", "[environment]\ndocker_image = 'ubuntu:24.04'\nnetwork_mode = 'no-network'",
 		"instruction.md", "echo $MOOD $(cat ~/.solver/name) $("+ask+") | tee /said",
 		"tests/test.sh", "grep -x 'keen solver true' /said && ! "+ask+" && echo 1 >/logs/verifier/reward.txt")
-	c := harborHere(t, plan.Namespace, dir, "--agent", preset).expect(0)
+	c := harborHere(t, dir, "--agent", preset).expect(0)
 	result := c.results()["offline/1"]
 	wantVerdict(t, result, "passed shared map[reward:1]")
 	wantText(t, c.file(result, "logs/agent/output.txt"), "keen solver true")
