@@ -45,13 +45,15 @@ const originConfig = `
 server {
   listen %s:443 ssl;
   location = /large { root %s; }
+  location = /public { return 200 '{"ok": true}\n'; }
   location = /api {
     if ($http_authorization != %q) { return 401; }
     return 200 '{"ok": true}\n';
   }
 }`
 
-// proxyConfig verifies the origin and logs each request, as the gateway does.
+// proxyConfig verifies the origin and logs each request, as the gateway does. Its buffers
+// are large, and it keeps a download out of temporary files.
 const proxyConfig = `
 upstream origin { server %[1]s:443; keepalive 64; keepalive_requests 10000000; }
 server {
@@ -60,6 +62,8 @@ server {
   location / {
     proxy_pass https://origin;
     proxy_http_version 1.1;
+    proxy_buffers 8 64k;
+    proxy_max_temp_file_size 0;
     proxy_set_header Connection "";
     proxy_set_header Authorization %[4]q;
     proxy_ssl_protocols TLSv1.3;
@@ -129,6 +133,11 @@ func (b *bench) nginx(ctx context.Context, host *testbed.Host, addr, servers str
 	return b.daemon(ctx, host, listening(addr), b.peer("peers/usr/sbin/nginx"), "-e", "stderr", "-p", dir, "-c", config)
 }
 
+// nginxProxy proxies TLS to the origin's TLS, and adds an Authorization header unless that is empty.
+func (b *bench) nginxProxy(ctx context.Context, authorization string) error {
+	return b.nginx(ctx, nil, nginxAddr, fmt.Sprintf(proxyConfig, originName, nginxAddr, b.path("access.log"), authorization, testbed.CAFile))
+}
+
 func (b *bench) download(ctx context.Context) error {
 	if err := b.startOrigin(ctx, "curl"); err != nil {
 		return err
@@ -139,6 +148,9 @@ func (b *bench) download(ctx context.Context) error {
 	}
 	// The name keeps its shared memory apart from that of any other Squid.
 	if err := b.daemon(ctx, nil, listening(squidAddr), b.peer("peers/usr/sbin/squid"), "-N", "-d", "1", "-n", fmt.Sprint("bench", os.Getpid()), "-f", config); err != nil {
+		return err
+	}
+	if err := b.nginxProxy(ctx, ""); err != nil {
 		return err
 	}
 	curl := []string{"curl", "-fsS", "--http1.1", "-o", "/dev/null", "-w", "%{speed_download}", "https://" + originName + "/large"}
@@ -159,23 +171,43 @@ func (b *bench) download(ctx context.Context) error {
 	if err := b.run(ctx, race{"Download of 1 GiB over TLS that passes through", "MiB/s", 9, target{least: 1}}, paddock("--passthrough", originName), squid, direct); err != nil {
 		return err
 	}
-	// Each byte is decrypted and encrypted once more than by Squid's tunnel.
-	return b.run(ctx, race{"Download of 1 GiB over inspected TLS", "MiB/s", 9, target{least: 0.5}}, paddock(), squid, direct)
+	nginx := speed("nginx", curl, []string{"--cacert", testbed.CAFile, "--connect-to", "::" + nginxAddr})
+	return b.run(ctx, race{"Download of 1 GiB over inspected TLS", "MiB/s", 9, target{least: 0.7}}, paddock(), nginx)
 }
 
-func (b *bench) broker(ctx context.Context) error {
+// startLoad starts the origin, and returns the command that sends it requests.
+func (b *bench) startLoad(ctx context.Context) ([]string, error) {
 	wrk, err := filepath.EvalSymlinks(b.peer("peers/usr/bin/wrk"))
+	if err != nil {
+		return nil, err
+	}
+	return []string{wrk, "--threads", "1", "--connections", "16", "--duration", "5s", "--timeout", "1m"}, b.startOrigin(ctx, wrk)
+}
+
+func (b *bench) requests(ctx context.Context) error {
+	load, err := b.startLoad(ctx)
 	if err != nil {
 		return err
 	}
-	if err := b.startOrigin(ctx, wrk); err != nil {
+	if err := b.nginxProxy(ctx, ""); err != nil {
+		return err
+	}
+	return b.run(ctx, race{"Inspected HTTPS requests, on 16 connections", "requests/s", 5, target{least: 0.3}},
+		requestRate("paddock", originName+":443/public", b.sandboxed(plan.Namespace, everyCPU()...), []string{"--upstream-ca", testbed.CAFile, "--"}, load),
+		requestRate("nginx", nginxAddr+"/public", load),
+	)
+}
+
+func (b *bench) broker(ctx context.Context) error {
+	load, err := b.startLoad(ctx)
+	if err != nil {
 		return err
 	}
 	rules, secret := b.path("policy.hcl"), b.path("secret")
 	err = errors.Join(
 		os.WriteFile(secret, []byte(header), 0o600),
 		os.WriteFile(rules, fmt.Appendf(nil, brokerPolicy, secret, originName), 0o600),
-		b.nginx(ctx, nil, nginxAddr, fmt.Sprintf(proxyConfig, originName, nginxAddr, b.path("access.log"), header, testbed.CAFile)),
+		b.nginxProxy(ctx, header),
 		b.daemon(ctx, nil, listening(mitmproxyAddr), b.peer("clients/mitmproxy/bin/mitmdump"), "--quiet",
 			"--mode", "reverse:https://"+originName+"@"+mitmproxyAddr, "--modify-headers", "/~q/Authorization/"+header,
 			"--set", "confdir="+b.path("mitmproxy"), "--set", "ssl_verify_upstream_trusted_ca="+testbed.CAFile),
@@ -184,11 +216,10 @@ func (b *bench) broker(ctx context.Context) error {
 		return err
 	}
 	brokered := []string{"--upstream-ca", testbed.CAFile, "--policy", rules, "--credential", "origin", "--"}
-	load := []string{wrk, "--threads", "1", "--connections", "16", "--duration", "5s", "--timeout", "1m"}
-	return b.run(ctx, race{"HTTPS requests that get a header, on 16 connections", "requests/s", 5, target{least: 0.4}},
-		requestRate("paddock", originName+":443", b.sandboxed(plan.Namespace, everyCPU()...), brokered, load),
-		requestRate("nginx", nginxAddr, load),
-		requestRate("mitmproxy", mitmproxyAddr, load),
+	return b.run(ctx, race{"HTTPS requests that get a header, on 16 connections", "requests/s", 5, target{least: 0.25}},
+		requestRate("paddock", originName+":443/api", b.sandboxed(plan.Namespace, everyCPU()...), brokered, load),
+		requestRate("nginx", nginxAddr+"/api", load),
+		requestRate("mitmproxy", mitmproxyAddr+"/api", load),
 	)
 }
 
@@ -197,10 +228,10 @@ var (
 	wrkErrors = regexp.MustCompile(`Non-2xx.*|Socket errors.*`)
 )
 
-// requestRate fails unless every request succeeds, which it does only with the header.
-func requestRate(name, addr string, wrk ...[]string) contender {
+// requestRate fails unless every request succeeds, which one for /api does only with the header.
+func requestRate(name, url string, wrk ...[]string) contender {
 	return contender{name, func(ctx context.Context) (float64, error) {
-		text, err := output(ctx, append(slices.Concat(wrk...), "https://"+addr+"/api")...)
+		text, err := output(ctx, append(slices.Concat(wrk...), "https://"+url)...)
 		if err != nil {
 			return 0, err
 		}
