@@ -18,11 +18,11 @@ export TESTS PKGS CMD ROWS FUZZTIME
 export CGO_ENABLED := 0
 export GOFLAGS += -trimpath
 
-build: guest ## Build bin/paddock, with the guest agent and the gateway inside it
+build: guest ## Build bin/paddock, with the supervisor, the guest agent and the gateway inside it
 	go build -o bin/paddock ./cmd/paddock
 
 guest: need-build
-	go build -ldflags='-s -w' -o internal/supervisor/embedded/bin/ ./cmd/paddock-*
+	go build -ldflags='-s -w' -o cmd/paddock/bin/ ./cmd/paddock-*
 
 setup: ## Install what the demo, the tests and the lab need
 	@rm -f .tools/*.failed
@@ -96,7 +96,7 @@ dist: need-dist ## Write static archives, packages and their checksums to dist/
 	@tools/dist
 
 clean: ## Remove what was built, but keep .tools/
-	rm -rf bin dist internal/supervisor/embedded/bin/paddock-*
+	rm -rf bin dist cmd/paddock/bin/paddock-*
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' GNUmakefile

@@ -42,17 +42,18 @@ var ourHCL = []string{"github.com/hashicorp/hcl/v2", "github.com/zclconf/go-cty"
 
 // never lists what the packages in a directory must not link, even through others.
 var never = map[string][]string{
-	"internal/supervisor": append([]string{"internal/node", "internal/client", "internal/app", "internal/gateway"}, ourHCL...),
-	"internal/gateway":    append([]string{"internal/store", "internal/supervisor"}, hcl...),
-	"cmd/paddock-gateway": append([]string{"internal/store", "internal/supervisor"}, hcl...),
-	"internal/guest":      append([]string{"policy", "internal/store"}, hcl...),
-	"cmd/paddock-guest":   append([]string{"policy", "internal/store"}, hcl...),
-	"internal/sandbox":    ourHCL,
-	"internal/node/trial": {"internal/sandbox", "internal/node", "internal/supervisor"},
-	"internal/store":      hcl,
-	"internal/proto":      hcl,
-	"policy/plan":         hcl,
-	"vault":               ourHCL,
+	"internal/supervisor":    append([]string{"internal/node", "internal/client", "internal/app", "internal/gateway"}, ourHCL...),
+	"internal/gateway":       append([]string{"internal/store", "internal/supervisor"}, hcl...),
+	"cmd/paddock-gateway":    append([]string{"internal/store", "internal/supervisor"}, hcl...),
+	"internal/guest":         append([]string{"policy", "internal/store"}, hcl...),
+	"cmd/paddock-guest":      append([]string{"policy", "internal/store"}, hcl...),
+	"cmd/paddock-supervisor": append([]string{"internal/node", "internal/client", "internal/app", "internal/gateway"}, ourHCL...),
+	"internal/sandbox":       ourHCL,
+	"internal/node/trial":    {"internal/sandbox", "internal/node", "internal/supervisor"},
+	"internal/store":         hcl,
+	"internal/proto":         hcl,
+	"policy/plan":            hcl,
+	"vault":                  ourHCL,
 }
 
 // A pkg is a package of the module, without its tests. Paths in the module are relative to it.

@@ -1,5 +1,5 @@
 // Command paddock runs AI-agent tasks in sandboxes. The one binary is the command
-// line, the Nomad plugin, and each sandbox's supervisor.
+// line and the Nomad plugin, and holds the programs that each sandbox is made of.
 package main
 
 import (

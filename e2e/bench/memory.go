@@ -8,7 +8,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 )
 
 // readSizes returns, in MiB, the lines such as "Pss: 12 kB" of a file in /proc.

@@ -97,11 +97,14 @@ func (n *node) releaseOf(t *testing.T, pid int) int64 {
 	t.Helper()
 	built, err := os.Stat(n.built)
 	must(t, err)
-	// A gateway is mounted from a directory that is named after the file that it came out of.
+	// A gateway is mounted from a directory that is named after the file that it came out of, and a supervisor runs from it.
 	mounts, err := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid))
 	must(t, err)
-	if origin := regexp.MustCompile(`/paddock-gateway-\w+-(\w+)-\w+/paddock-gateway /paddock-gateway `).FindSubmatch(mounts); origin != nil {
-		size, err := strconv.ParseInt(string(origin[1]), 16, 64)
+	program, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+	must(t, err)
+	programs := regexp.MustCompile(`(?m)/programs-\w+-(\w+)-\w+/\S+/(paddock-supervisor$|paddock-gateway /paddock-gateway )`)
+	if origin := programs.FindStringSubmatch(program + "\n" + string(mounts)); origin != nil {
+		size, err := strconv.ParseInt(origin[1], 16, 64)
 		must(t, err)
 		return size - built.Size()
 	}

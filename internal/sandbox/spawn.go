@@ -14,13 +14,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/internal/sys/self"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
-// SuperviseCommand is the argument that makes this program a supervisor. The next
-// is the sandbox's directory.
+// SuperviseCommand is a supervisor's first argument. The next is the sandbox's directory.
 const SuperviseCommand = "supervise"
 
 // The descriptors with which a supervisor starts.
@@ -165,7 +164,11 @@ func (s *Sandbox) startSupervisor(owner, listener *os.File, stdio Stdio) error {
 		defer stdio.Stderr.Close()
 	}
 
-	cmd := self.Command(SuperviseCommand, string(s.dir))
+	build, err := embedded.Install(s.manifest.Host.KernelCacheDir())
+	if err != nil {
+		return err
+	}
+	cmd := build.Supervisor(SuperviseCommand, string(s.dir))
 	if s.manifest.GroupPorts != nil {
 		cmd.Env = append(cmd.Environ(), AllocVariable+"="+s.manifest.Labels[record.LabelAlloc])
 	}
@@ -174,11 +177,13 @@ func (s *Sandbox) startSupervisor(owner, listener *os.File, stdio Stdio) error {
 	// When the first process of a pid namespace dies, the kernel kills the rest.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS}
 	if err := cmd.Start(); err != nil {
+		build.Close()
 		return fmt.Errorf("start the supervisor: %w", err)
 	}
 	s.reaped = make(chan struct{})
 	go func() {
 		_ = cmd.Wait() // the stored result says how it ended
+		build.Close()
 		close(s.reaped)
 	}()
 	return nil

@@ -20,7 +20,7 @@ import (
 const defaultStateDir = sandbox.DefaultStateDir
 
 func addLocalCommands(root, audit, snapshot *cobra.Command) {
-	root.AddCommand(nodeCommand(), doctorCommand(), gcCommand(), volumeCommand(), superviseCommand())
+	root.AddCommand(nodeCommand(), doctorCommand(), gcCommand(), volumeCommand())
 	audit.AddCommand(keyCommand())
 	snapshot.AddCommand(snapshotCreateCommand(), snapshotInspectCommand(), snapshotPushCommand())
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/app/nodeinit"
 	"github.com/paddock-sandbox/paddock/internal/node/doctor"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/supervisor"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
@@ -97,12 +96,4 @@ func keyCommand() *cobra.Command {
 	}
 	stateDirFlag(cmd.Flags(), &host.StateDir)
 	return cmd
-}
-
-// superviseCommand is how Paddock starts each sandbox's supervisor.
-func superviseCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: sandbox.SuperviseCommand, Hidden: true, Args: cobra.ExactArgs(1),
-		RunE: func(_ *cobra.Command, args []string) error { return supervisor.Main(sandbox.Dir(args[0])) },
-	}
 }

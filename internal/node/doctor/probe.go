@@ -12,8 +12,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -78,10 +78,12 @@ func runProbe(ctx context.Context, host sandbox.Host, name plan.Isolation) (deta
 // probeConfig makes an image of the one program that every Paddock has at hand.
 func probeConfig(ctx context.Context, n node.Node, name plan.Isolation) (sandbox.Config, error) {
 	config := sandbox.Config{ID: sandbox.NewID("doctor"), Role: sandbox.Probe, Lifetime: sandbox.Attached}
-	program, err := embedded.Agent.Install(n.Host.KernelCacheDir())
+	build, err := embedded.Install(n.Host.KernelCacheDir())
 	if err != nil {
 		return config, fmt.Errorf("state directory: %w", err)
 	}
+	defer build.Close()
+	program := build.Path(embedded.Agent)
 	config.Plan, err = n.Decide(ctx, policy.Request{Operator: true, Spec: policy.Spec{
 		Isolation: string(name), Image: "dir:" + filepath.Dir(program),
 		Command: "/" + filepath.Base(program), Args: []string{agent.DoNothing},

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -25,7 +25,7 @@ func examineStateDir(host sandbox.Host) Finding {
 	if err := tryWrite(dir); err != nil {
 		return finding(Fail, "%v; make %s a directory on a writable filesystem, or choose another with --state-dir", err, dir)
 	}
-	if err := machine.CheckExec(dir); err != nil {
+	if err := embedded.CheckExec(dir); err != nil {
 		return finding(Fail, "%v", err)
 	}
 	var (

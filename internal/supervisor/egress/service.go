@@ -15,10 +15,10 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/ledger"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -217,7 +217,7 @@ func (s *Service) startGateway() (*os.File, error) {
 	defer s.network.TCP.Close()
 	defer s.network.DNS.Close()
 	defer s.network.SYNs.Close()
-	program, err := embedded.Gateway.Install(s.config.Host.KernelCacheDir())
+	program, err := embedded.Gateway.Path()
 	if err != nil {
 		return nil, err
 	}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
@@ -116,18 +115,6 @@ func Identity(name plan.Isolation, host sandbox.Host) (string, error) {
 func needDevice(path, module string) error {
 	if _, err := os.Stat(path); err != nil {
 		return fmt.Errorf("%s is missing; load the %s module", path, module)
-	}
-	return nil
-}
-
-// CheckExec checks that programs can be run from a directory, which need not exist yet.
-func CheckExec(dir string) error {
-	var fs unix.Statfs_t
-	for unix.Statfs(dir, &fs) != nil && dir != filepath.Dir(dir) {
-		dir = filepath.Dir(dir)
-	}
-	if fs.Flags&unix.ST_NOEXEC != 0 {
-		return fmt.Errorf("%s is mounted noexec, and gateways run from the state directory; remount it with exec, or choose another state directory", dir)
 	}
 	return nil
 }

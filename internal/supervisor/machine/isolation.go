@@ -10,9 +10,9 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/keptdisk"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -91,7 +91,7 @@ func Check(name plan.Isolation, host sandbox.Host) (vmm string, err error) {
 
 // Version returns the version of what an isolation runs on, if [CheckHost] and [Check] pass.
 func Version(ctx context.Context, name plan.Isolation, host sandbox.Host) (version string, err error) {
-	if err := errors.Join(CheckHost(), CheckExec(host.KernelCacheDir())); err != nil {
+	if err := errors.Join(CheckHost(), embedded.CheckExec(host.KernelCacheDir())); err != nil {
 		return "", err
 	}
 	switch vmm, err := Check(name, host); {
@@ -115,7 +115,7 @@ func CheckHost() error {
 		cgroupErr = fmt.Errorf("%w; boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 at /sys/fs/cgroup", cgroupErr)
 	}
 	_, mkfsErr := findMkfs()
-	return errors.Join(kernelErr, cgroupErr, mkfsErr, embedded.Check())
+	return errors.Join(kernelErr, cgroupErr, mkfsErr)
 }
 
 // NewFactory prepares what all the machines of a sandbox have in common.

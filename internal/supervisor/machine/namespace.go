@@ -15,8 +15,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/files/overlay"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
@@ -155,7 +155,7 @@ func (m *namespaceMachine) DialLoopback(ctx context.Context, port uint16) (conn 
 
 // startAgent starts the agent in its jail, with conn as its connection to us.
 func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
-	program, err := embedded.Agent.Install(c.Host.KernelCacheDir())
+	program, err := embedded.Agent.Path()
 	if err != nil {
 		return nil, err
 	}

@@ -33,11 +33,9 @@ func TestTheProgramOutlivesItsFile(t *testing.T) {
 	t.Log("identity", identity)
 	path := filepath.Join(dir, "program")
 	check := func(when string) {
-		if out, err := Command("-test.list", t.Name()).Output(); err != nil || !bytes.Contains(out, []byte(t.Name())) {
-			t.Errorf("%s, the command prints %q: %v", when, out, err)
+		if _, err := Identity(); err != nil {
+			t.Errorf("%s: %v", when, err)
 		}
-		_, err := Identity()
-		must(t, err)
 	}
 	check("as installed")
 	must(t, os.WriteFile(path+".new", []byte("#!/bin/sh\necho another release\n"), 0o755))

@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 )
 
 // Kernel is a kernel on disk, installed or merely unpacked.
@@ -39,10 +41,10 @@ func Find(path string) (Kernel, error) {
 }
 
 // besideExecutable returns the kernel of the checkout or the unpacked archive that
-// holds this program, if there is one.
+// holds Paddock, if there is one.
 func besideExecutable() string {
-	exe, err := os.Executable() // links, such as one in Nomad's plugin directory, are resolved
-	if err != nil {
+	exe := embedded.Origin() // links, such as one in Nomad's plugin directory, are resolved
+	if exe == "" {
 		return ""
 	}
 	for _, relative := range []string{"kernel", "../.tools/kernel"} {
