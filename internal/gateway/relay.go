@@ -173,6 +173,12 @@ func (r *relay) startDownload(ctx context.Context) *download {
 		if startsHTTP2(r.far.ahead) {
 			<-d.decided // an HTTP/2 client does not wait for this, and may yet go to the HTTP server
 		}
+		if len(r.far.ahead) == 0 && r.mayRefuseCertificate() {
+			select { // a client that turns out to speak HTTP can be told why
+			case <-d.decided:
+			case <-time.After(sniffTimeout):
+			}
+		}
 		if !d.claimed.CompareAndSwap(false, true) {
 			return
 		}
@@ -188,6 +194,12 @@ func (r *relay) startDownload(ctx context.Context) *download {
 		}
 	}()
 	return d
+}
+
+// mayRefuseCertificate reports whether the upstream has asked for a client certificate. Under
+// TLS 1.3 it objects to the answer only after the handshake, by ending the connection.
+func (r *relay) mayRefuseCertificate() bool {
+	return r.secure != nil && (r.presentsCertificate() || r.certificateAsked.Load())
 }
 
 // commit says what the client speaks, and that the download will not be cancelled.

@@ -163,6 +163,17 @@ func TestWrongServerGetsNoCertificate(t *testing.T) {
 	newClientCertificate(nil).start(t, withCredential(host, `protocol = "tls"`)).get("https://" + host).want(502)
 }
 
+func TestARefusedCertificateIsExplainedToAClientThatSpeaksLate(t *testing.T) {
+	config, refused := newClientCertificate(nil).serverTLS(), make(chan error, 2)
+	host := serveTCP(t, func(conn net.Conn) { refused <- tls.Server(conn, config).Handshake() }).as("a.test")
+	conn := newClientCertificate(nil).start(t, withCredential(host, `protocol = "tls"`)).dialTLS(host)
+	if ours, theirs := conn.Handshake(), <-refused; ours != nil || theirs == nil {
+		t.Fatalf("the client's handshake gave %v, and the server's %v", ours, theirs)
+	}
+	time.Sleep(20 * time.Millisecond) // for the refusal to reach the gateway first
+	converse(t, conn, "GET / HTTP/1.1\r\nHost: "+host+"\r\n\r\n", "HTTP/1.1 502")
+}
+
 func TestMalformedTLSIsRefused(t *testing.T) {
 	c := newClientCertificate(nil)
 	for _, junk := range []string{"220 no TLS here\r\n", "\x16\x03\x03\xff\xff" + strings.Repeat("x", 1<<16), "\x16\x03\x03\x00\x04\x02\xff\xff\xff"} {
