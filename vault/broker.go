@@ -50,6 +50,8 @@ type Config struct {
 	Identity *Identity `json:"identity,omitempty"`
 	// Journal, if set, is the path of a file in which the broker notes what [RevokeAbandoned] needs.
 	Journal string `json:"-"`
+	// PendingDir, if set, is the host's directory for new refresh tokens that are not stored yet.
+	PendingDir string `json:"-"`
 	// Outbound is for the issuers of exchanged tokens.
 	Outbound Outbound `json:"-"`
 }
@@ -69,6 +71,7 @@ type Broker struct {
 	session *session // nil if no credential needs Vault
 	entries map[string]*entry
 	issued  *issuedJournal
+	pending pendingDir
 	closed  atomic.Bool
 }
 
@@ -101,7 +104,7 @@ func Open(ctx context.Context, config Config, role string, credentials []plan.Cr
 }
 
 func open(ctx context.Context, config Config, role string, credentials []plan.Credential, report func(TokenEvent), waiting func(error), timeout time.Duration) (*Broker, error) {
-	b := &Broker{entries: map[string]*entry{}, issued: newIssuedJournal(config, report)}
+	b := &Broker{entries: map[string]*entry{}, issued: newIssuedJournal(config, report), pending: pendingDir(config.PendingDir)}
 	inVault := slices.IndexFunc(credentials, plan.Credential.NeedsVault)
 	err := retry(ctx, timeout, waiting, func() error {
 		if inVault >= 0 && b.session == nil {

@@ -1,6 +1,7 @@
 package vault
 
 import (
+	"bytes"
 	"crypto/rand"
 	"crypto/rsa"
 	"crypto/x509"
@@ -361,7 +362,7 @@ func testSharedRefreshToken(t *testing.T, s *server) {
 	grants := b.entries["c"].exchanger.(*sharedGrant)
 	grants.staleAfter = time.Second
 	must(t, grants.store.update(t.Context(), func(g *grant) bool {
-		g.Holder, g.Tokens = "dead", nil
+		g.Holder, g.HolderAt, g.Tokens = "dead", grants.pending.owner(), nil
 		return true
 	}))
 	i.want(t, 5, 1, b)
@@ -407,6 +408,28 @@ func testRefreshOutlastsOutage(t *testing.T, s *server) {
 			down.Store(false)
 			must(t, openWith(t, config, c).Close(t.Context()))
 		},
+		"another host leaves it to this one, even after a crash": func(b *Broker, config Config, c plan.Credential) {
+			grants := b.entries["c"].exchanger.(*sharedGrant)
+			grants.stop()
+			grants.storing.Wait()
+			must(t, b.session.close(t.Context())) // so that nothing but the disk is left
+			down.Store(false)
+			if text, _ := os.ReadFile(grants.pending.path(grants.unstored.Spent)); len(text) == 0 || bytes.Contains(text, []byte(grants.unstored.RefreshToken)) {
+				t.Errorf("the disk has %q", text)
+			}
+
+			elsewhere := openWith(t, s.task(t, "agents"), plan.Credential{Name: "c", Vault: &plan.VaultSecret{Path: "secret/grant", Fields: []string{"client_secret"}}})
+			defer elsewhere.Close(t.Context())
+			elsewhere.issued.Outbound, elsewhere.pending = config.Outbound, pendingDir(t.TempDir())
+			other := elsewhere.newSharedGrant(c)
+			other.staleAfter = 0
+			_, err := other.read(t.Context())
+			wantError(t, err, "may be waiting in "+grants.pending.owner())
+
+			must(t, openWith(t, config, c).Close(t.Context()))
+			_, err = other.read(t.Context())
+			must(t, err)
+		},
 		"whoever cleans up does": func(b *Broker, config Config, _ plan.Credential) {
 			grants := b.entries["c"].exchanger.(*sharedGrant)
 			grants.stop()
@@ -420,11 +443,13 @@ func testRefreshOutlastsOutage(t *testing.T, s *server) {
 		i.onRefresh = func() { down.Store(true) }
 		c, config := s.storeGrant(t, i, `"read", "update"`), s.task(t, "agents")
 		config.Address, config.Outbound, config.Journal = front.URL, i.outbound, filepath.Join(t.TempDir(), "vault.json")
+		config.PendingDir = filepath.Join(t.TempDir(), "refreshes")
 		b := openWith(t, config, c)
 		spent := s.storedRefreshToken(t)
 		finish(b, config, c)
-		if got := s.storedRefreshToken(t); got != i.refreshToken || got == spent || findParked(digest(spent.(string))) != nil {
-			t.Errorf("%s: Vault has %v, and the issuer %v", name, got, i.refreshToken)
+		pending, _ := os.ReadDir(config.PendingDir)
+		if got := s.storedRefreshToken(t); got != i.refreshToken || got == spent || len(pending) > 0 {
+			t.Errorf("%s: Vault has %v, the issuer %v, and the disk %v", name, got, i.refreshToken, pending)
 		}
 		i.want(t, 1, 1)
 	}

@@ -17,7 +17,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
-	"github.com/paddock-sandbox/paddock/internal/sys/keyring"
 )
 
 // The fields of the secret that holds a grant. Any other is left as it is.
@@ -37,6 +36,10 @@ type grant struct {
 type grantState struct {
 	// Holder is set while a task refreshes the grant. It names the task, and then the attempt.
 	Holder string `json:"holder,omitempty"`
+	// HolderAt is where that task keeps a new refresh token which it cannot store.
+	HolderAt string `json:"holder_at,omitempty"`
+	// Reusable is set once the issuer has given a token and left the refresh token as it was.
+	Reusable bool `json:"reusable,omitempty"`
 	// Tokens are the latest access tokens, by a digest of what was asked for.
 	Tokens map[string]accessToken `json:"tokens,omitempty"`
 	// Of is the digest of the refresh token that the rest is about. The operator may have stored another since.
@@ -76,8 +79,9 @@ func changeFields(fields map[string]any, change func(*grant) bool) (bool, error)
 
 // A grantStore is where a grant is kept: in a KV engine of version 2, or in a JSON file.
 type grantStore struct {
-	APIPath string `json:"api_path,omitempty"`
-	File    string `json:"file,omitempty"`
+	APIPath string     `json:"api_path,omitempty"`
+	File    string     `json:"file,omitempty"`
+	Pending pendingDir `json:"pending,omitempty"`
 
 	session *session
 }
@@ -158,53 +162,28 @@ func (s grantStore) updateFile(ctx context.Context, change func(*grant) bool) er
 	return errors.Join(os.Chown(path, int(owner.Uid), int(owner.Gid)), os.Chmod(path, info.Mode()), atomicfile.Sync(filepath.Dir(path)))
 }
 
-// A refresh is what an issuer gave for a refresh token, which may now be spent.
-type refresh struct {
-	// Spent is a digest.
-	Spent        string `json:"spent"`
-	RefreshToken string `json:"refresh_token"`
-	// Token is for the requests whose digest is Terms. It is zero if it was of no use.
-	Terms string      `json:"terms"`
-	Token accessToken `json:"token"`
-}
-
-// parkedName is where a refresh waits in the kernel's keyring until it is stored. Any task
-// on this host that finds the spent token in the store can so finish the job.
-func parkedName(spent string) string { return "paddock:refresh:" + spent }
-
-func (r refresh) park() {
-	text, _ := json.Marshal(r)                   // it has strings and times
-	_ = keyring.Store(parkedName(r.Spent), text) // it is still in memory
-}
-
-func findParked(spent string) *refresh {
-	var r refresh
-	if text, err := keyring.Read(parkedName(spent)); err != nil || json.Unmarshal(text, &r) != nil {
-		return nil
-	}
-	return &r
-}
-
-// release stores a refresh, or else one that is parked, and takes away the holder's lock.
+// release stores a refresh, or else one that is pending, and takes away the holder's lock.
 // It may be repeated. A refresh token that the operator has stored meanwhile stays.
 func (s grantStore) release(ctx context.Context, holder string, r *refresh) error {
+	var unreadable error
 	err := s.update(ctx, func(g *grant) bool {
-		held := strings.HasPrefix(g.Holder, holder)
 		if r == nil && g.Holder != "" {
-			r = findParked(digest(g.refreshToken))
+			r, unreadable = s.Pending.find(g.refreshToken)
 		}
+		held := strings.HasPrefix(g.Holder, holder) && unreadable == nil
 		apply := r != nil && r.Spent == digest(g.refreshToken) && (held || r.RefreshToken != g.refreshToken)
 		if apply {
+			g.Reusable = r.RefreshToken == g.refreshToken && (g.Reusable || r.Token.Value != g.Tokens[r.Terms].Value && r.Token.isLive())
 			g.refreshToken, g.Tokens[r.Terms] = r.RefreshToken, r.Token
 			maps.DeleteFunc(g.Tokens, func(_ string, t accessToken) bool { return !t.isLive() })
 		}
 		if apply || held {
-			g.Holder = ""
+			g.Holder, g.HolderAt = "", ""
 		}
 		return apply || held
 	})
 	if err == nil && r != nil {
-		_, _ = keyring.Take(parkedName(r.Spent)) // there may be none
+		s.Pending.remove(r)
 	}
-	return err
+	return errors.Join(err, unreadable)
 }

@@ -33,6 +33,7 @@ type sharedGrant struct {
 	terms      string
 	journal    *issuedJournal
 	session    *session
+	pending    pendingDir
 	staleAfter time.Duration
 
 	store    *grantStore // nil until it is located
@@ -51,13 +52,13 @@ type sharedGrant struct {
 
 func (b *Broker) newSharedGrant(c plan.Credential) *sharedGrant {
 	return &sharedGrant{
-		credential: c, client: oauthClient{*c.OAuth, b.issued.Outbound}, journal: b.issued, session: b.session, staleAfter: staleLock,
+		credential: c, client: oauthClient{*c.OAuth, b.issued.Outbound}, journal: b.issued, session: b.session, pending: b.pending, staleAfter: staleLock,
 		terms: digest(fmt.Sprintf("%q %q %q %q", c.OAuth.TokenURL, c.OAuth.ClientID, c.OAuth.Scopes, c.OAuth.Params)), stop: func() {},
 	}
 }
 
 func (s *sharedGrant) locate(ctx context.Context) error {
-	store := grantStore{File: s.credential.FromFile, session: s.session}
+	store := grantStore{File: s.credential.FromFile, Pending: s.pending, session: s.session}
 	if where := s.credential.Vault; where != nil {
 		path, err := s.session.expand(where.Path)
 		if err != nil {
@@ -126,27 +127,47 @@ func (s *sharedGrant) usable(g grant) accessToken {
 
 // lockIfDue reads the grant, and locks it if it needs a refresh that no other task is making.
 func (s *sharedGrant) lockIfDue(ctx context.Context) (current grant, locked bool, err error) {
-	var parked *refresh
+	var pending *refresh
+	var refusal error
 	err = s.store.update(ctx, func(g *grant) bool {
-		current, locked, parked = *g, false, nil
+		current, locked, pending, refusal = *g, false, nil, nil
 		if s.usable(*g).isFresh() {
 			return false
 		}
-		parked = findParked(digest(g.refreshToken))
-		if parked != nil || !s.mayLock(g.Holder) {
+		pending, refusal = s.pending.find(g.refreshToken)
+		if pending != nil || refusal != nil || !s.mayLock(g.Holder) {
 			return false
 		}
-		g.Holder, locked = s.journal.Holder+s.terms+rand.Text(), true
+		refusal = s.checkNotSpentElsewhere(*g)
+		if refusal != nil {
+			return false
+		}
+		g.Holder, g.HolderAt, locked = s.journal.Holder+s.terms+rand.Text(), s.pending.owner(), true
 		return true
 	})
-	if err != nil {
+	switch {
+	case err != nil:
 		s.seen = "" // its holder may be waiting for the store too
+		if locked && IsOutage(err) {
+			s.finish(ctx, refresh{}) // the lock may have been written all the same
+		}
 		return current, false, err
+	case pending != nil:
+		return current, false, s.store.release(ctx, s.journal.Holder+s.terms, pending)
+	case s.usable(current).isLive():
+		return current, locked, nil
 	}
-	if parked != nil {
-		err = s.store.release(ctx, s.journal.Holder+s.terms, parked)
+	return current, locked, refusal
+}
+
+// checkNotSpentElsewhere keeps a task from taking over the stale lock of another host, which may
+// have the new refresh token. To send the spent one could make the issuer revoke that too.
+func (s *sharedGrant) checkNotSpentElsewhere(g grant) error {
+	if g.Holder == "" || g.Reusable || g.HolderAt == s.pending.owner() {
+		return nil
 	}
-	return current, locked, err
+	return fmt.Errorf("a refresh was cut short, and the new refresh token may be waiting in %s: run a task with this credential on that host, "+
+		"which stores it. If that host is gone, remove the field %q from %s to try the old one", g.HolderAt, stateField, s.store)
 }
 
 // mayLock reports whether a grant's lock is free, our own or stale.
@@ -171,8 +192,10 @@ func (s *sharedGrant) refresh(ctx context.Context, g grant) (accessToken, error)
 	}
 	what := fmt.Sprintf("exchanged its refresh token at %s for a token that lasts %s", s.client.TokenURL, r.Token.lifetime())
 	if r.RefreshToken != g.refreshToken {
-		r.park()
 		what += ", and a new refresh token"
+		if err := s.pending.add(g.refreshToken, r); err != nil {
+			what += fmt.Sprintf(", which is only in memory until it is stored (%v)", err)
+		}
 	}
 	if err != nil {
 		err = fmt.Errorf("exchange its refresh token at %s: %w", s.client.TokenURL, err)
@@ -182,7 +205,12 @@ func (s *sharedGrant) refresh(ctx context.Context, g grant) (accessToken, error)
 	if isIssuerDown(err) && r.Token.isLive() {
 		err = nil
 	}
+	s.finish(ctx, r)
+	return r.Token, err
+}
 
+// finish stores a refresh and releases the lock, now or once the store answers again.
+func (s *sharedGrant) finish(ctx context.Context, r refresh) {
 	s.mu.Lock()
 	s.unstored = &r
 	s.mu.Unlock()
@@ -191,7 +219,6 @@ func (s *sharedGrant) refresh(ctx context.Context, g grant) (accessToken, error)
 		s.journal.report(s.credential.Name, "could not "+failure.Error())
 		s.keepStoring(ctx)
 	}
-	return r.Token, err
 }
 
 // flush stores the latest refresh, unless that is done.
@@ -202,7 +229,7 @@ func (s *sharedGrant) flush(ctx context.Context) error {
 		return nil
 	}
 	if err := s.store.release(ctx, s.journal.Holder+s.terms, s.unstored); err != nil {
-		return fmt.Errorf("store the refresh token of credential %q, which this host keeps meanwhile: %w", s.credential.Name, err)
+		return fmt.Errorf("store the refresh of credential %q, which this host keeps meanwhile: %w", s.credential.Name, err)
 	}
 	s.unstored = nil
 	return nil

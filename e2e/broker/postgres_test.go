@@ -348,7 +348,7 @@ func TestDatabaseUsersThatOutlastTheirTasks(t *testing.T) {
 		db.await(sessions, "0")
 	})
 
-	for _, end := range []string{"stop", "quarantine"} {
+	for _, end := range []string{"stop", "quarantine", "killed supervisor"} {
 		t.Run("statements that ignore their client, at a "+end, func(t *testing.T) {
 			write(t, "secret/data/databases/app", map[string]any{"data": map[string]any{"username": "kept", "password": password}})
 			k := job{namespace: "databases", credentials: "stored", image: psqlImage(t), task: `kill_signal = "SIGKILL"`,
@@ -359,7 +359,11 @@ func TestDatabaseUsersThatOutlastTheirTasks(t *testing.T) {
 				db.await(sessions, "0")
 				onHost(t, testbed.Paddock(t), "release", "--state-dir", shared.Nomad.StateDir, k.sandbox().ID())
 			}
-			must(t, k.Job.Stop())
+			if end == "killed supervisor" {
+				must(t, syscall.Kill(k.pid("supervisor"), syscall.SIGKILL))
+			} else {
+				must(t, k.Job.Stop())
+			}
 			k.wait()
 			db.await(sessions, "0")
 		})

@@ -46,7 +46,7 @@ func ExamineCredential(ctx context.Context, host sandbox.Host, c plan.Credential
 		}
 	}
 	p := prober{Credential: c, outbound: host.Outbound(), hint: hint}
-	broker, err := p.readSecrets(ctx)
+	broker, err := p.readSecrets(ctx, host)
 	if broker != nil {
 		defer func() {
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), sandbox.RevokeTimeout)
@@ -80,7 +80,7 @@ func ExamineCredential(ctx context.Context, host sandbox.Host, c plan.Credential
 }
 
 // readSecrets returns the broker that it has opened, if any, even with an error.
-func (p *prober) readSecrets(ctx context.Context) (*vault.Broker, error) {
+func (p *prober) readSecrets(ctx context.Context, host sandbox.Host) (*vault.Broker, error) {
 	c := p.Credential
 	c.Budget = nil // so that Vault is needed only for a secret
 	switch {
@@ -91,7 +91,7 @@ func (p *prober) readSecrets(ctx context.Context) (*vault.Broker, error) {
 	}
 	opening, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
-	broker, err := vault.Open(opening, vault.Config{Outbound: p.outbound}, "", []plan.Credential{c}, func(vault.TokenEvent) {}, giveUp)
+	broker, err := vault.Open(opening, vault.Config{Outbound: p.outbound, PendingDir: host.PendingRefreshesDir()}, "", []plan.Credential{c}, func(vault.TokenEvent) {}, giveUp)
 	if err != nil && opening.Err() != nil {
 		err = context.Cause(opening)
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"golang.org/x/crypto/ssh"
 
-	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
+	"github.com/paddock-sandbox/paddock/internal/sys/tunnel"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -46,7 +46,7 @@ func (p prober) dial(ctx context.Context, to plan.Endpoint) (net.Conn, error) {
 	if password, ok := proxy.User.Password(); ok {
 		authorization = "Basic " + base64.StdEncoding.EncodeToString([]byte(proxy.User.Username()+":"+password))
 	}
-	return egress.Tunnel(conn, to.String(), authorization)
+	return tunnel.Open(conn, to.String(), authorization)
 }
 
 func (p prober) tlsConfig(to plan.Endpoint) (*tls.Config, error) {

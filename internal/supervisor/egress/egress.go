@@ -48,6 +48,8 @@ type handlerConfig struct {
 	Forbidden []netip.AddrPort
 	// Network is the namespace that the gateway dials from, or nil for the caller's.
 	Network *os.File
+	// CancelKeys is the directory for the keys of open database sessions.
+	CancelKeys string
 
 	// Permit lets the gateway connect to an address until release is called.
 	Permit func(netip.AddrPort) (release func(), err error)

@@ -2,7 +2,6 @@ package egress
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"strings"
@@ -10,21 +9,14 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/cancelkey"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
-const (
-	// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
-	userCheckInterval = time.Second
-	// cancelPause precedes each request to cancel, so that the session's connection is closed by then.
-	cancelPause = 200 * time.Millisecond
-	// cancelTimeout bounds all of a session's requests to cancel.
-	cancelTimeout = 5 * time.Second
-	// maxCancelKey is the size of a key in version 3.0 of the protocol. It bounds what a gateway can have the supervisor send.
-	maxCancelKey = 4
-)
+// userCheckInterval is how often an open session's secret is asked for, which also renews its lease.
+const userCheckInterval = time.Second
 
 var errFinished = errors.New("the session has ended with no statement running")
 
@@ -59,10 +51,19 @@ func (h *gatewayHandler) servePostgres(ctx context.Context, login gateway.Postgr
 		h.sanitizeAndLog(s.event)
 		return err
 	}
+	key, err := s.cancelKey(ctx, login.Target, backend)
+	if err != nil {
+		return s.fail(ctx, err)
+	}
+	removeKey, err := key.Store(h.CancelKeys)
+	if err != nil {
+		return s.fail(ctx, fmt.Errorf("store the key to cancel its statements: %w", err))
+	}
 	s.event.Backend, s.event.Result = backend.Backend, record.OK
 	h.sanitizeAndLog(s.event)
 
 	if !h.Budgets.calls.TryAcquire(1) { // so that the supervisor stays until it has cancelled
+		removeKey()
 		return wire.Ended.Errorf("the sandbox has ended")
 	}
 	ctx, end := context.WithCancelCause(ctx)
@@ -72,8 +73,12 @@ func (h *gatewayHandler) servePostgres(ctx context.Context, login gateway.Postgr
 	finished := errors.Is(context.Cause(ctx), errFinished)
 	go func() { // while the gateway is told of the end
 		defer h.Budgets.calls.Release(1)
-		if !finished {
-			s.cancelStatements(context.WithoutCancel(ctx), login.Target, backend)
+		defer removeKey()
+		if finished {
+			return
+		}
+		if err := key.Cancel(context.WithoutCancel(ctx)); err != nil {
+			s.logEnd(err.Error())
 		}
 	}()
 	return err
@@ -158,38 +163,31 @@ func (s postgresSession) watchUser(ctx context.Context, user string) error {
 		case err == nil:
 			err = fmt.Errorf("credential %q has another user now, as when a lease has ended or was revoked; connect again", s.credential.Name)
 		}
-		event := s.event
-		event.Type, event.Result, event.Reason = record.TypeCredential, "", "ended a session: "+err.Error()
-		s.sanitizeAndLog(event)
+		s.logEnd("ended a session: " + err.Error())
 		return fmt.Errorf("the session has ended: %w", err)
 	}
 }
 
-// cancelStatements stops what an ended session has left running. The workload can keep the server
-// from noticing that its client has gone, and the gateway may be dead, frozen or cut off by now.
-//
-// It asks twice. A statement that was queued may start after the first, but the server then
-// fails to report the second, and ends the session.
-func (s postgresSession) cancelStatements(ctx context.Context, target gateway.Target, backend gateway.PostgresStep) {
-	if len(backend.CancelKey) > maxCancelKey {
-		return
-	}
-	ctx, stop := context.WithTimeout(ctx, cancelTimeout)
-	defer stop()
-	const cancelRequestCode = 80877102
-	var request []byte
-	for _, field := range []uint32{uint32(12 + len(backend.CancelKey)), cancelRequestCode, backend.Backend} {
-		request = binary.BigEndian.AppendUint32(request, field)
-	}
-	request = append(request, backend.CancelKey...)
+// logEnd records something about the session's end.
+func (s postgresSession) logEnd(what string) {
+	event := s.event
+	event.Type, event.Result, event.Reason = record.TypeCredential, "", what
+	s.sanitizeAndLog(event)
+}
 
-	for range 2 {
-		time.Sleep(cancelPause)
-		if err := s.sendTo(ctx, target, request); err != nil {
-			event := s.event
-			event.Type, event.Result, event.Reason = record.TypeCredential, "", "could not cancel what an ended session may have left running: "+err.Error()
-			s.sanitizeAndLog(event)
-			return
-		}
+// cancelKey returns what stops a session's statements, by the route that the gateway has taken.
+// The gateway may be dead, frozen or cut off by the time that is needed.
+func (s postgresSession) cancelKey(ctx context.Context, target gateway.Target, backend gateway.PostgresStep) (cancelkey.Key, error) {
+	if len(backend.CancelKey) > cancelkey.MaxSecret { // which bounds what a gateway can have the supervisor send
+		return cancelkey.Key{}, errors.New("the server's key to cancel statements is too long")
 	}
+	route, err := s.route(ctx, target)
+	key := cancelkey.Key{Credential: s.credential.Name, Backend: backend.Backend, Secret: backend.CancelKey, Server: target.String(), Addrs: route.Addrs}
+	if route.Proxy != nil {
+		key.Proxied, key.ProxyAuthorization = true, route.Proxy.Authorization
+	}
+	if s.Network != nil {
+		key.Network = s.Network.Name()
+	}
+	return key, err
 }

@@ -160,7 +160,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	}
 	forbidden := append(vaultAddresses(ctx, c.Vault.Address), c.Forbidden...)
 	c.Vault.Journal = sandbox.Dir(c.Dir).VaultJournalPath()
-	c.Vault.Outbound = c.Host.Outbound()
+	c.Vault.Outbound, c.Vault.PendingDir = c.Host.Outbound(), c.Host.PendingRefreshesDir()
 	s.broker, err = vault.Open(ctx, c.Vault, c.Plan.VaultRole, c.Plan.Credentials, s.logTokenEvent, c.VaultDown)
 	if err != nil {
 		return err
@@ -188,7 +188,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 		Plan: c.PlanLeft(), Access: s.access, HostRequests: s.HostRequests, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
 		Grow:   func(extra plan.Size) error { return c.Sandbox.RaiseMemory(int64(c.Plan.Limits.Memory + extra)) },
 		Permit: s.firewall.permit, Secret: s.secret, Reject: s.broker.Reject, Budgets: s.budgets, Approvals: &s.Approvals, Task: s.reporter.taskName(),
-		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState, Headers: &s.Headers,
+		LogEvent: s.reporter.logEvent, Traffic: s.traffic, GatewayState: s.gatewayState, Headers: &s.Headers, CancelKeys: sandbox.Dir(c.Dir).CancelKeysDir(),
 	})
 	if err != nil {
 		return fmt.Errorf("start the gateway: %w", err)
