@@ -49,7 +49,7 @@ func (h Host) path(elem ...string) string {
 	return filepath.Join(dir, filepath.Join(elem...))
 }
 
-// KernelCacheDir returns the cache of kernels, initramfs files and embedded programs.
+// KernelCacheDir returns the cache of kernels, initramfs files, blank disks and embedded programs.
 func (h Host) KernelCacheDir() string { return h.path("boot") }
 
 // LedgerDir returns the directory that counts what tasks have spent, where Vault does not.

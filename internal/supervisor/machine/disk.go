@@ -46,7 +46,7 @@ func (c Config) makeDisk(ctx context.Context, saved string) error {
 	if saved != "" {
 		return copySparse(ctx, path, filepath.Join(saved, sandbox.DiskFile), int64(c.diskSize()))
 	}
-	return format(ctx, path, c.diskSize())
+	return format(ctx, path, c.diskSize(), c.Host.KernelCacheDir())
 }
 
 func (c Config) keptCopyPath() string { return filepath.Join(c.Dir, sandbox.KeptCopyFile) }
@@ -73,14 +73,6 @@ func FormatVolume(ctx context.Context, path string, size plan.Size) error {
 		return err
 	}
 	return mkfs(ctx, path, "-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1")
-}
-
-// format makes a filesystem with a small journal, so that a mount after a crash finds all that
-// was synced. It has no spare superblock, since no program ever repairs it.
-func format(ctx context.Context, path string, size plan.Size) error {
-	journal := min(max(size/128, 4*plan.MiB), 64*plan.MiB) // ext4 takes no less
-	return mkfs(ctx, path, "-O", "has_journal,^resize_inode,sparse_super2", "-J", fmt.Sprintf("size=%d", journal/plan.MiB),
-		"-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0")
 }
 
 func mkfs(ctx context.Context, path string, options ...string) error {

@@ -148,7 +148,11 @@ func copyPages(ctx context.Context, to string, source *os.File, size int64) (err
 		return err
 	}
 	defer func() { err = errors.Join(err, target.Close()) }()
+	return copyData(ctx, target, source, size)
+}
 
+// copyData writes the pages of source that are not all zeros, in order.
+func copyData(ctx context.Context, target io.WriterAt, source *os.File, size int64) (err error) {
 	// Reserved blocks that have been read ahead would count as data.
 	_ = unix.Fadvise(int(source.Fd()), 0, 0, unix.FADV_RANDOM)
 	buf := make([]byte, 1<<20)
