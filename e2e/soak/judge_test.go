@@ -11,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"time"
 
@@ -47,7 +46,7 @@ func (k *task) outcome() record.Outcome {
 // judge returns an error unless all that Nomad and the record say of a dead task is true.
 func (w *world) judge(ctx context.Context, k *task) error {
 	k.seen = w.testify(k.name)
-	k.collectedTwice = w.suffered(k, killAgent, killBoth) && w.hasSecondCollector(k)
+	k.collectedTwice = w.suffered(k, killAgent, killBoth) && hasCollector(w.logOf(k))
 	records := filepath.Join(w.Nomad.StateDir, "records", k.alloc)
 	results, _ := filepath.Glob(filepath.Join(records, "*", record.ResultFile))
 	for _, file := range results { // a start may have been made again, if its command never ran
@@ -150,33 +149,17 @@ func (w *world) judgeExit(ctx context.Context, k *task) error {
 	case k.kind.name == "credential" && k.seen.authorized:
 		return w.awaitOutput(ctx, k, func(out string) bool { return strings.Contains(out, "your key is") })
 	case k.kind.name == "output":
-		var lines strings.Builder
-		for i := range k.status * 40 {
-			fmt.Fprintln(&lines, i+1)
-		}
+		lines := numbers(k.status * 40)
 		if k.collectedTwice {
-			return w.awaitOutput(ctx, k, func(out string) bool { return sorted(out) == sorted(lines.String()) })
+			return w.awaitOutput(ctx, k, func(out string) bool { return sorted(out) == sorted(lines) })
 		}
-		return w.awaitOutput(ctx, k, func(out string) bool { return out == lines.String() })
+		return w.awaitOutput(ctx, k, func(out string) bool { return out == lines })
 	}
 	return nil
 }
 
-func sorted(text string) string { return string(slices.Sorted(slices.Values([]byte(text)))) }
-
 func (w *world) logOf(k *task) string {
 	return filepath.Join(w.allocDir(k), "alloc", "logs", "task.stdout.0")
-}
-
-// hasSecondCollector reports whether a dead task's log is still open. An agent that is
-// killed before it has noted a task's logmon starts another, and stops only that. The
-// two share the task's output between them, and write it in either order.
-func (w *world) hasSecondCollector(k *task) bool {
-	fds, _ := filepath.Glob("/proc/[0-9]*/fd/*")
-	return slices.ContainsFunc(fds, func(fd string) bool {
-		target, _ := os.Readlink(fd)
-		return target == w.logOf(k)
-	})
 }
 
 func (w *world) awaitOutput(ctx context.Context, k *task, right func(string) bool) error {
