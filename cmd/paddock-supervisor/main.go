@@ -28,5 +28,5 @@ func run(args []string) error {
 	if err := embedded.Inherit(); err != nil {
 		return err
 	}
-	return supervisor.Main(sandbox.Dir(args[1]))
+	return supervisor.Main()
 }

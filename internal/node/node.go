@@ -25,6 +25,8 @@ type Node struct {
 	Permission func(sandbox.Config) *plan.Permission
 	// Quota, if set, enforces max_sandboxes_per_node. Only Nomad's tasks count towards that.
 	Quota *Quota
+	// Spares, if set, keeps supervisors prepared for the next starts.
+	Spares *sandbox.Spares
 	// Forbidden, if set, returns the endpoints that no sandbox may dial.
 	Forbidden func() []netip.AddrPort
 }

@@ -67,7 +67,7 @@ func (o Options) progress(p image.Progress) {
 
 // Start starts a sandbox whose config has a plan from [Node.Decide]. It takes a place in the
 // quota, pulls the image or finds the snapshot, runs the set-up unless the node has its
-// result, and spawns the supervisor. It returns as [sandbox.Host.Spawn] does, so the command
+// result, and assigns a spare or a new supervisor. It returns as [sandbox.Host.Spawn] does, so the command
 // of a detached sandbox is still held.
 func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*sandbox.Sandbox, error) {
 	unreserve, err := n.Reserve(config)
@@ -126,7 +126,7 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 		// If the caller goes now, its successor finds the sandbox, or the release window ends it.
 		ctx = context.WithoutCancel(ctx)
 	}
-	return n.Host.Spawn(ctx, config, stdio)
+	return n.Host.SpawnFrom(ctx, n.Spares, config, stdio)
 }
 
 // prepareBase pulls the plan's image or opens its snapshot, and notes which in config.

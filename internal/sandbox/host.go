@@ -103,10 +103,12 @@ func (h Host) TaskRecordsDir() string { return h.path("records") }
 // UnattendedRecordsDir returns the directory for the records of unattended sandboxes.
 func (h Host) UnattendedRecordsDir() string { return h.path("kept") }
 
+const maxIDLength = 64
+
 var validID = regexp.MustCompile(`^[a-zA-Z0-9][a-zA-Z0-9_-]*$`)
 
 func (h Host) dir(id string) (Dir, error) {
-	if len(id) > 64 || !validID.MatchString(id) {
+	if len(id) > maxIDLength || !validID.MatchString(id) {
 		return "", fmt.Errorf("%q is not a sandbox ID", id)
 	}
 	return Dir(h.path("sandboxes", id)), nil

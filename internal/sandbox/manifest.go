@@ -19,6 +19,8 @@ type Manifest struct {
 	Host      Host      `json:"host"`
 	CreatedAt time.Time `json:"created_at"`
 	Config
+	// Spare is the name that the supervisor had before it was assigned, if it was a spare. Its cgroup keeps that name.
+	Spare string `json:"spare,omitempty"`
 	// Disks is in the stored format, but nothing sets or reads it.
 	Disks json.RawMessage `json:"disks,omitempty"`
 }
@@ -71,7 +73,7 @@ func (m Manifest) impliedRole() Role {
 }
 
 // Cgroup names the sandbox's cgroup.
-func (m Manifest) Cgroup() (cgroup.Group, error) { return cgroup.At("paddock/" + m.ID) }
+func (m Manifest) Cgroup() (cgroup.Group, error) { return Dir(cmp.Or(m.Spare, m.ID)).Cgroup() }
 
 // NewResult returns as much of the sandbox's result as is known from the start.
 func (m Manifest) NewResult() record.Result {

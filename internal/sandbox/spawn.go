@@ -8,27 +8,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
-	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
 	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
-)
-
-// SuperviseCommand is a supervisor's first argument. The next is the sandbox's directory.
-const SuperviseCommand = "supervise"
-
-// The descriptors with which a supervisor starts.
-const (
-	LockFD    = 3 + iota // its directory, locked
-	ControlFD            // listening
-	StdinFD              // the workload's three
-	StdoutFD
-	StderrFD
 )
 
 // Stdio is the workload's standard input, output and error. Nil means /dev/null.
@@ -59,6 +45,11 @@ func (e *StartError) Unwrap() error {
 // Sandboxes are started through package node, which completes the config. The one other
 // caller is a supervisor, with the config from [Config.ForVerifier].
 func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, error) {
+	return h.SpawnFrom(ctx, nil, config, stdio)
+}
+
+// SpawnFrom is like [Host.Spawn], but takes one of the spares if any fits. Spares may be nil.
+func (h Host) SpawnFrom(ctx context.Context, spares *Spares, config Config, stdio Stdio) (*Sandbox, error) {
 	if err := config.validate(); err != nil {
 		return nil, fmt.Errorf("sandbox %s: %w", config.ID, err)
 	}
@@ -80,12 +71,18 @@ func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	}
 
 	s := &Sandbox{dir: dir, manifest: Manifest{Version: manifestVersion, Host: h, CreatedAt: time.Now().UTC(), Config: config}}
-	if err := s.create(owner, stdio); err != nil {
+	outline := s.manifest.outline()
+	spare := spares.take(outline)
+	if err := s.create(spare, owner, stdio); err != nil {
+		spare.dismiss()
 		_ = os.RemoveAll(string(dir)) // while it is still locked
 		_, _ = s.starterLock.Close(), owner.Close()
 		return nil, err
 	}
 	_ = owner.Close()
+	if spare != nil {
+		spare.fate <- true
+	}
 
 	await := s.Ready
 	if config.Lifetime == Unattended {
@@ -95,11 +92,15 @@ func (h Host) Spawn(ctx context.Context, config Config, stdio Stdio) (*Sandbox, 
 	if err := await(ctx); err != nil {
 		return nil, errors.Join(err, s.Destroy(context.WithoutCancel(ctx)))
 	}
+	spares.replace(outline)
 	return s, nil
 }
 
-// create fills the sandbox's directory, and starts its supervisor.
-func (s *Sandbox) create(owner *os.File, stdio Stdio) error {
+// create fills the sandbox's directory, and assigns that to a spare, or to a new supervisor if spare is nil.
+func (s *Sandbox) create(spare *spare, owner *os.File, stdio Stdio) error {
+	if spare != nil {
+		s.manifest.Spare = filepath.Base(string(spare.dir))
+	}
 	// The socket comes first: whoever finds a manifest and cannot dial takes the sandbox for ended.
 	_ = os.Remove(s.dir.controlPath()) // an earlier starter may have died just after making it
 	listener, err := unixsock.ListenFile(s.dir.controlPath())
@@ -110,7 +111,7 @@ func (s *Sandbox) create(owner *os.File, stdio Stdio) error {
 	if err := s.store(); err != nil {
 		return err
 	}
-	return s.startSupervisor(owner, listener, stdio)
+	return s.assign(spare, owner, listener, stdio)
 }
 
 // store prepares the record and writes the manifest.
@@ -139,7 +140,7 @@ func (s *Sandbox) store() (err error) {
 	return os.Rename(draft, s.dir.manifestPath())
 }
 
-func (s *Sandbox) startSupervisor(owner, listener *os.File, stdio Stdio) error {
+func (s *Sandbox) assign(spare *spare, owner, listener *os.File, stdio Stdio) error {
 	log, err := os.Create(s.dir.logPath())
 	if err != nil {
 		return err
@@ -164,27 +165,15 @@ func (s *Sandbox) startSupervisor(owner, listener *os.File, stdio Stdio) error {
 		defer stdio.Stderr.Close()
 	}
 
-	build, err := embedded.Install(s.manifest.Host.KernelCacheDir())
-	if err != nil {
-		return err
+	var supervisor *launched
+	if spare != nil {
+		supervisor = spare.launched
+	} else {
+		supervisor, err = launch(Brief{s.manifest.outline(), s.dir}, log)
+		if err != nil {
+			return err
+		}
 	}
-	cmd := build.Supervisor(SuperviseCommand, string(s.dir))
-	if s.manifest.GroupPorts != nil {
-		cmd.Env = append(cmd.Environ(), AllocVariable+"="+s.manifest.Labels[record.LabelAlloc])
-	}
-	cmd.Stderr = log
-	cmd.ExtraFiles = []*os.File{owner, listener, cmp.Or(stdio.Stdin, null), cmp.Or(stdio.Stdout, null), cmp.Or(stdio.Stderr, null)}
-	// When the first process of a pid namespace dies, the kernel kills the rest.
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS}
-	if err := cmd.Start(); err != nil {
-		build.Close()
-		return fmt.Errorf("start the supervisor: %w", err)
-	}
-	s.reaped = make(chan struct{})
-	go func() {
-		_ = cmd.Wait() // the stored result says how it ended
-		build.Close()
-		close(s.reaped)
-	}()
-	return nil
+	s.reaped = supervisor.reaped
+	return supervisor.assign(s.dir, owner, listener, log, Stdio{cmp.Or(stdio.Stdin, null), cmp.Or(stdio.Stdout, null), cmp.Or(stdio.Stderr, null)})
 }

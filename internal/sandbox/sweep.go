@@ -54,7 +54,7 @@ func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err er
 			errs = append(errs, dir.removeIfAbandoned())
 		}
 	}
-	return swept, errors.Join(errs...)
+	return swept, errors.Join(append(errs, h.sweepSpares(ctx))...)
 }
 
 // removeIfAbandoned removes a directory that has neither a manifest nor an owner.

@@ -14,15 +14,13 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
-	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 )
 
 // serveControl answers callers for as long as this process lives. They take the
 // end of their connection to mean that it has ended.
-func (s *supervisor) serveControl() error {
-	socket := os.NewFile(sandbox.ControlFD, "control socket")
+func (s *supervisor) serveControl(socket *os.File) error {
 	defer socket.Close()
 	listener, err := net.FileListener(socket)
 	if err != nil {

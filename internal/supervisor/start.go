@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
-	"os"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -18,18 +17,20 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
 	"github.com/paddock-sandbox/paddock/internal/sys/heap"
-	"github.com/paddock-sandbox/paddock/internal/sys/jail"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
 	"github.com/paddock-sandbox/paddock/policy/plan/briefing"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
-// start builds the sandbox and starts its command. What serves the workload runs until
+// start completes what was prepared, and starts the command. What serves the workload runs until
 // serving ends.
 func (s *supervisor) start(serving context.Context) error {
 	ctx, cancel := withBootTimeout(s.state.untilOutcome)
 	defer cancel()
-	c := &s.config
+	c, p := &s.config, s.prepared
+	if err := p.handOver(ctx, s.dir); err != nil {
+		return err
+	}
 
 	argv, err := commandLine(c.Plan, c.Image.Config)
 	if err != nil {
@@ -38,51 +39,30 @@ func (s *supervisor) start(serving context.Context) error {
 	if err := s.orders.inherit(); err != nil {
 		return err
 	}
-	hostProc, err := os.OpenRoot("/proc") // before it is replaced
-	if err != nil {
-		return err
-	}
-	s.cleanUps = append(s.cleanUps, func() { _ = hostProc.Close() })
-	if err := isolateSelf(c.Lifetime); err != nil {
-		return err
-	}
 	volumes, err := s.openStores(ctx)
 	if err != nil {
-		return err
-	}
-	if err := s.cgroups.create(c.Plan.Limits.Memory, c.CPUSet); err != nil {
 		return err
 	}
 	if err := s.cgroups.followCPUs(c.SharedCPUs, s.state, s.notices.add); err != nil {
 		return err
 	}
-	ids, err := jail.LeaseIDs()
-	if err != nil {
-		return err
-	}
-	s.cleanUps = append(s.cleanUps, func() { _ = ids.Close() })
-	s.keeper.rootID = ids.Machine
-	s.startAudit(ids.Machine)
-	net, err := network.New()
-	if err != nil {
-		return err
-	}
-	s.cleanUps = append(s.cleanUps, func() { _ = net.Close() })
+	s.keeper.rootID = p.ids.Machine
+	s.startAudit()
 
 	var (
 		factory   *machine.Factory
 		preparing errgroup.Group
 	)
 	preparing.Go(func() (err error) {
-		factory, err = machine.NewFactory(ctx, s.machineConfig(net, volumes, ids.Machine))
+		factory, err = machine.NewFactory(ctx, s.machineConfig(volumes))
 		return err
 	})
-	egressErr := s.startEgress(ctx, serving, net, ids.Gateway)
+	egressErr := s.startEgress(ctx, serving)
 	factoryErr := preparing.Wait()
 	if err := cmp.Or(egressErr, factoryErr); err != nil {
 		return err
 	}
-	ports, err := net.NewPorts(s.portsConfig(serving, hostProc.FS()))
+	ports, err := p.network.NewPorts(s.portsConfig(serving, p.hostProc.FS()))
 	if err != nil {
 		return err
 	}
@@ -137,14 +117,14 @@ func (s *supervisor) openStores(ctx context.Context) (volumes []string, err erro
 	return volumes, nil
 }
 
-func (s *supervisor) startAudit(rootID int) {
+func (s *supervisor) startAudit() {
 	if s.config.Plan.Audit.StopOnOverflow {
 		go watchOverflow(s.state, s.log)
 	} else if !s.config.Plan.Limits.HasTimeout() {
 		go announceAuditLoss(s.state, s.log, s.notices.add)
 	}
 	s.auditor = audit.New(audit.Config{
-		Plan: s.config.Plan, Log: s.log.Add, Workload: s.cgroups.workload, RootID: rootID,
+		Plan: s.config.Plan, Log: s.log.Add, Workload: s.cgroups.workload, RootID: s.prepared.ids.Machine, Probes: s.prepared.probes,
 		Halted: s.lifecycle.halted.Load, Failed: s.endAsLost,
 		OnAuditStalled: func(message string) {
 			s.state.end(atLimit("audit", record.Killed, exitKilled, message))
@@ -153,11 +133,11 @@ func (s *supervisor) startAudit(rootID int) {
 	})
 }
 
-func (s *supervisor) machineConfig(net *network.Network, volumes []string, id int) machine.Config {
+func (s *supervisor) machineConfig(volumes []string) machine.Config {
 	return machine.Config{
 		Host: s.config.Host, Plan: s.config.Plan, Layers: s.config.Image.Layers, Volumes: volumes, Mounts: s.config.Image.Mounts, Kept: s.kept,
-		Dir: string(s.dir), Network: net, ID: id, Group: s.cgroups.machine, Workload: s.cgroups.workload,
-		BeforeVMM: s.tripwire.ExpectVMM, WhileHalted: s.lifecycle.whileHalted,
+		Dir: string(s.dir), Network: s.prepared.network, ID: s.prepared.ids.Machine, Group: s.cgroups.machine, Workload: s.cgroups.workload,
+		Prepared: s.prepared.machine, BeforeVMM: s.tripwire.ExpectVMM, WhileHalted: s.lifecycle.whileHalted,
 		// The gateway starts beside the first machine, and has to be ready here.
 		Launched: func(hasVMM bool) error {
 			if _, err := s.egress.EnsureServing(); err != nil {
@@ -170,9 +150,9 @@ func (s *supervisor) machineConfig(net *network.Network, volumes []string, id in
 	}
 }
 
-func (s *supervisor) startEgress(ctx, serving context.Context, net *network.Network, gatewayID int) error {
-	return s.egress.Start(ctx, serving, net, egress.ServiceConfig{
-		Manifest: s.config, Dir: string(s.dir), GatewayID: gatewayID, Gateway: s.cgroups.gateway, Machine: s.cgroups.machine, Sandbox: s.cgroups.Group,
+func (s *supervisor) startEgress(ctx, serving context.Context) error {
+	return s.egress.Start(ctx, serving, s.prepared.egress, egress.ServiceConfig{
+		Manifest: s.config, Dir: string(s.dir), Gateway: s.cgroups.gateway, Sandbox: s.cgroups.Group,
 		LogEvent: s.log.Add, Notify: s.notices.add, ShowDenials: s.showDenials, Active: s.lifecycle.activity.touch,
 		Trip: s.tripwire.Trip, Failed: s.endAsLost,
 		VaultDown: func(err error) {

@@ -44,10 +44,10 @@ type output struct {
 	digest *record.Digest // nil unless the output is hashed
 }
 
-func newStdio(config sandbox.Config, a *activity) *stdio {
+func newStdio(config sandbox.Config, files sandbox.Stdio, a *activity) *stdio {
 	s := &stdio{
-		stdout: output{file: os.NewFile(sandbox.StdoutFD, "standard output")},
-		stderr: output{file: os.NewFile(sandbox.StderrFD, "standard error")},
+		stdout: output{file: files.Stdout},
+		stderr: output{file: files.Stderr},
 		limit:  config.PlanLeft().Limits.Output, ignoreErrors: config.Lifetime != sandbox.Attached, activity: a, input: make(chan []byte),
 	}
 	if config.Terminal != nil {
@@ -56,8 +56,7 @@ func newStdio(config sandbox.Config, a *activity) *stdio {
 	if config.HashOutput {
 		s.stdout.digest, s.stderr.digest = record.NewDigest(record.StdoutFile), record.NewDigest(record.StderrFile)
 	}
-	stdin := os.NewFile(sandbox.StdinFD, "standard input")
-	s.startReading = sync.OnceFunc(func() { go s.readInput(stdin) })
+	s.startReading = sync.OnceFunc(func() { go s.readInput(files.Stdin) })
 	return s
 }
 

@@ -5,10 +5,10 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -21,8 +21,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/transfer"
-	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/sys/mount"
+	"github.com/paddock-sandbox/paddock/internal/sys/title"
 )
 
 const (
@@ -40,6 +39,8 @@ type supervisor struct {
 	log     *record.Log
 	notices *notices
 	cgroups cgroups
+	// prepared is the main goroutine's.
+	prepared *preparation
 
 	state     *stateMachine
 	lifecycle *lifecycle
@@ -66,23 +67,43 @@ type supervisor struct {
 	result   record.Result
 }
 
-// Main supervises the sandbox in dir, given the descriptors that package sandbox
-// lists, and returns when its result is stored.
-func Main(dir sandbox.Dir) error {
+// Main prepares a sandbox for its starter, waits to be assigned a task, supervises that, and
+// returns when its result is stored. A spare returns sooner if it gets none.
+func Main() error {
 	if os.Getpid() != 1 {
 		return errors.New("only paddock itself starts supervisors")
 	}
-	for fd := sandbox.LockFD; fd <= sandbox.StderrFD; fd++ {
-		syscall.CloseOnExec(fd)
-	}
-	s, err := newSupervisor(dir)
+	signalled := watchSignals()
+	starter, brief, err := sandbox.MeetStarter()
 	if err != nil {
 		return err
 	}
-	if err := s.serveControl(); err != nil {
+	prepared, err := prepare(brief, starter.Withdraw)
+	if err != nil {
 		return err
 	}
-	s.watchSignals()
+	context.AfterFunc(signalled, starter.Withdraw)
+
+	assignment, err := starter.AwaitAssignment()
+	if errors.Is(err, io.EOF) {
+		return prepared.discard()
+	}
+	var s *supervisor
+	if err == nil {
+		s, err = newSupervisor(assignment, prepared)
+	}
+	if err == nil {
+		err = s.serveControl(assignment.Control)
+	}
+	if err != nil {
+		return errors.Join(err, prepared.discard())
+	}
+	context.AfterFunc(signalled, func() { s.state.end(interrupted("%v", context.Cause(signalled))) })
+	return s.run()
+}
+
+// run takes the sandbox from its start to its result.
+func (s *supervisor) run() error {
 	orphaned := s.watchStarter()
 
 	// Whatever serves the workload goes on after the outcome is decided, so that the guest can finish.
@@ -96,20 +117,18 @@ func Main(dir sandbox.Dir) error {
 	s.transfer.Close() // which waits for a caller's verifier to be gone
 	s.result.Verifier = s.verifier.runFinal(s.result)
 
-	err = dir.Finalize(s.config, s.log, &s.result)
+	err := s.dir.Finalize(s.config, s.log, &s.result)
 	if isClosed(orphaned) {
-		return dir.Remove()
+		return s.dir.Remove()
 	}
 	return err
 }
 
 // newSupervisor makes the parts that callers can reach before the sandbox has started.
-func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
+func newSupervisor(assignment sandbox.Assignment, prepared *preparation) (*supervisor, error) {
+	dir := assignment.Dir
+	title.SetLastArg(string(dir))
 	config, err := dir.ReadManifest()
-	if err != nil {
-		return nil, err
-	}
-	group, err := config.Cgroup()
 	if err != nil {
 		return nil, err
 	}
@@ -121,12 +140,12 @@ func newSupervisor(dir sandbox.Dir) (*supervisor, error) {
 	log.KeepRepeats = config.Role == sandbox.Verifier
 	s := &supervisor{
 		config: config, dir: dir, log: log, result: config.NewResult(), notices: newNotices(dir.NoticesPath()),
-		cgroups: newCgroups(group, config.Plan), egress: egress.NewService(config.Config), transfer: transfer.New(config.Config),
+		prepared: prepared, cgroups: prepared.cgroups, egress: egress.NewService(config.Config), transfer: transfer.New(config.Config),
 	}
 	s.lifecycle = newLifecycle(config.Config, log.Add, s.cgroups)
 	s.state = s.lifecycle.state
 	s.lease = newLease(s.lifecycle, config.Labels)
-	s.stdio = newStdio(config.Config, &s.lifecycle.activity)
+	s.stdio = newStdio(config.Config, assignment.Stdio, &s.lifecycle.activity)
 	s.keeper = &diskKeeper{config: config, dir: dir, transfer: s.transfer}
 	s.verifier = &verifier{config: config, dir: dir, lifecycle: s.lifecycle, transfer: s.transfer, access: s.egress.Access}
 	s.snapshots = &snapshotter{config: config, lifecycle: s.lifecycle, lease: s.lease, egress: s.egress, transfer: s.transfer}
@@ -152,13 +171,13 @@ func (s *supervisor) endAsLost(err error) { s.state.end(endingOf(err, record.Los
 // killNow is for a sandbox that cannot be trusted to finish. If it fails, the tear-down tries again.
 func (s *supervisor) killNow() { _ = s.cgroups.Kill() }
 
-func (s *supervisor) watchSignals() {
+// watchSignals returns a context that ends, with its cause, when this process is asked to.
+func watchSignals() context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
-	go func() {
-		received := <-signals
-		s.state.end(interrupted("the supervisor got the signal %q", received))
-	}()
+	go func() { cancel(fmt.Errorf("the supervisor got the signal %q", <-signals)) }()
+	return ctx
 }
 
 // watchStarter ends an attached sandbox when its starter has gone, and then closes orphaned.
@@ -172,26 +191,6 @@ func (s *supervisor) watchStarter() (orphaned <-chan struct{}) {
 		}()
 	}
 	return gone
-}
-
-// isolateSelf makes this process's namespaces usable, and separates it from its starter.
-func isolateSelf(lifetime sandbox.Lifetime) error {
-	if err := mount.Detach(); err != nil {
-		return err
-	}
-	if err := mount.New("proc", "proc", "/proc", mount.DataOnly, ""); err != nil {
-		return err
-	}
-	// Nomad's service is exempt from the OOM killer, and its children inherit that.
-	if adjustment, _ := os.ReadFile("/proc/self/oom_score_adj"); strings.HasPrefix(string(adjustment), "-") {
-		if err := os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0); err != nil {
-			return err
-		}
-	}
-	if lifetime == sandbox.Attached {
-		return nil
-	}
-	return cgroup.MoveToRoot()
 }
 
 func (s *supervisor) usage() (summary.Usage, error) {
@@ -241,6 +240,7 @@ func (s *supervisor) tearDown(e *ending, stopServing func()) {
 	for _, cleanUp := range slices.Backward(s.cleanUps) {
 		cleanUp()
 	}
+	s.prepared.close()
 
 	s.result.Labels, s.result.Output = s.lease.recordedLabels(), s.stdio.digests()
 	// Every offence has been reported by now, since the firewall and the tripwire are closed.

@@ -26,6 +26,8 @@ type Config struct {
 	Workload cgroup.Group
 	// RootID is the host's ID for the workload's root user, if the host runs the workload.
 	RootID int
+	// Probes are what [Prepare] returned.
+	Probes *Probes
 	// Halted reports whether the guest cannot be heard because its VMM has stopped it.
 	Halted func() bool
 
@@ -50,45 +52,62 @@ type Auditor interface {
 // New returns the auditor for a plan's isolation.
 func New(c Config) Auditor {
 	if c.Plan.Isolation == plan.Namespace {
-		return newHostAuditor(c)
+		return hostAuditor{c}
 	}
 	return &guestAuditor{Config: c}
 }
 
-// A hostAuditor watches the workload's cgroup, which outlasts a reset, in the host's kernel.
-type hostAuditor struct {
-	Config
-	load func() (*ebpf.Audit, error) // nil if the audit is off
-	stop func()                      // nil until it has started
+// Probes watch the workload's cgroup, which outlasts a reset, in the host's kernel.
+type Probes struct {
+	load    func() (*ebpf.Audit, error) // nil if the host has nothing to watch
+	stop    func()                      // nil until they are read
+	closing sync.Once
 }
 
-func newHostAuditor(c Config) *hostAuditor {
-	a := &hostAuditor{Config: c}
-	if c.Plan.Audit.Level == plan.AuditOff {
-		return a
+// Prepare begins to load the probes that a plan's isolation and audit level need on the host.
+func Prepare(p plan.Plan, workload cgroup.Group) *Probes {
+	if p.Isolation != plan.Namespace || p.Audit.Level == plan.AuditOff {
+		return new(Probes)
 	}
-	a.load = sync.OnceValues(func() (*ebpf.Audit, error) {
-		group, err := c.Workload.ID()
+	load := sync.OnceValues(func() (*ebpf.Audit, error) {
+		group, err := workload.ID()
 		if err != nil {
 			return nil, err
 		}
-		return ebpf.AuditCgroup(group, c.Plan.Audit.Level == plan.AuditFull)
+		return ebpf.AuditCgroup(group, p.Audit.Level == plan.AuditFull)
 	})
 	// Loading is mostly waiting for the kernel, so the sandbox is built meanwhile.
-	go func() { _, _ = a.load() }()
-	return a
+	go func() { _, _ = load() }()
+	return &Probes{load: load}
 }
 
-func (a *hostAuditor) Start(context.Context, *wire.Client) (func(context.Context) error, error) {
-	if a.load == nil || a.stop != nil {
+// Close can be repeated.
+func (p *Probes) Close() {
+	p.closing.Do(func() {
+		switch {
+		case p.stop != nil:
+			p.stop()
+		case p.load != nil:
+			if programs, err := p.load(); err == nil {
+				_ = programs.Close()
+			}
+		}
+	})
+}
+
+// A hostAuditor reads the [Probes].
+type hostAuditor struct{ Config }
+
+func (a hostAuditor) Start(context.Context, *wire.Client) (func(context.Context) error, error) {
+	if a.Probes.load == nil || a.Probes.stop != nil {
 		return nil, nil
 	}
-	programs, err := a.load()
+	programs, err := a.Probes.load()
 	if err != nil {
 		return nil, err
 	}
 	decoder := NewDecoder(a.Plan, record.Host, uint32(a.RootID), a.Log)
-	a.stop = Follow(programs, func() error {
+	a.Probes.stop = Follow(programs, func() error {
 		queue := newBacklog(decoder.Record, a.Failed)
 		defer queue.close()
 		return programs.Watch(queue.add)
@@ -97,18 +116,9 @@ func (a *hostAuditor) Start(context.Context, *wire.Client) (func(context.Context
 }
 
 // LogMissingEvents has nothing to report, because the host's events do not depend on the agent.
-func (a *hostAuditor) LogMissingEvents() {}
+func (hostAuditor) LogMissingEvents() {}
 
-func (a *hostAuditor) Close() {
-	switch {
-	case a.stop != nil:
-		a.stop()
-	case a.load != nil:
-		if programs, err := a.load(); err == nil {
-			_ = programs.Close()
-		}
-	}
-}
+func (a hostAuditor) Close() { a.Probes.Close() }
 
 // A guestAuditor reads the events that the agent of a VM forwards from the guest's kernel.
 type guestAuditor struct {

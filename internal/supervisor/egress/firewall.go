@@ -20,12 +20,13 @@ type firewall struct {
 	programs  *ebpf.Firewall
 	gatewayID uint64 // of its cgroup
 	recent    recentPermits
-	close     func()
+	stop      func() // nil until it is watched
+	closing   sync.Once
 }
 
-// startFirewall passes each of the kernel's refusals to report.
-func startFirewall(c ServiceConfig, report func(record.Event)) (*firewall, error) {
-	gatewayID, err := c.Gateway.ID()
+// newFirewall guards the cgroups of a gateway and a machine.
+func newFirewall(gateway, machine cgroup.Group) (*firewall, error) {
+	gatewayID, err := gateway.ID()
 	if err != nil {
 		return nil, err
 	}
@@ -34,8 +35,19 @@ func startFirewall(c ServiceConfig, report func(record.Event)) (*firewall, error
 		return nil, err
 	}
 	f := &firewall{programs: programs, gatewayID: gatewayID}
+	for _, group := range []cgroup.Group{gateway, machine} {
+		if err := f.guard(group); err != nil {
+			f.close()
+			return nil, err
+		}
+	}
+	return f, nil
+}
+
+// watch passes each of the kernel's refusals to report, those so far included.
+func (f *firewall) watch(c ServiceConfig, report func(record.Event)) {
 	onDenial := func(d ebpf.Denial) {
-		byGateway := d.Cgroup == gatewayID
+		byGateway := d.Cgroup == f.gatewayID
 		if !byGateway || !f.recent.excuses(d) {
 			c.Trip(byGateway, "tried to use the network without a permit")
 		}
@@ -44,15 +56,18 @@ func startFirewall(c ServiceConfig, report func(record.Event)) (*firewall, error
 	onLoss := func(n uint64) {
 		c.LogEvent(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeNet, Count: n, Reason: "the kernel refused connections faster than they could be recorded"})
 	}
-	f.close = audit.Follow(programs, func() error { return programs.Watch(onDenial, onLoss) }, c.Failed)
+	f.stop = audit.Follow(f.programs, func() error { return f.programs.Watch(onDenial, onLoss) }, c.Failed)
+}
 
-	for _, group := range []cgroup.Group{c.Gateway, c.Machine} {
-		if err := f.guard(group); err != nil {
-			f.close()
-			return nil, err
+// close can be repeated.
+func (f *firewall) close() {
+	f.closing.Do(func() {
+		if f.stop != nil {
+			f.stop()
+		} else {
+			_ = f.programs.Close()
 		}
-	}
-	return f, nil
+	})
 }
 
 func (f *firewall) guard(group cgroup.Group) error {

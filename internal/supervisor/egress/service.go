@@ -5,22 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/approval"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/ledger"
-	"github.com/paddock-sandbox/paddock/internal/supervisor/network"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
-	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
-	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -39,11 +33,9 @@ type ServiceConfig struct {
 	sandbox.Manifest
 	// Dir is the sandbox's directory.
 	Dir string
-	// GatewayID is the user ID that the gateway runs as.
-	GatewayID int
-	// Gateway may dial what the supervisor has vetted, and Machine may dial nothing.
-	Gateway, Machine cgroup.Group
-	// Sandbox holds both, and the limit on memory.
+	// Gateway is the gateway's cgroup.
+	Gateway cgroup.Group
+	// Sandbox holds that, and the limit on memory.
 	Sandbox cgroup.Group
 
 	// LogEvent adds an event to the audit log.
@@ -86,7 +78,6 @@ type Service struct {
 	// These are set by Start.
 	config       ServiceConfig
 	reporter     *reporter
-	network      *network.Network
 	outside      *os.File
 	gatewayState *GatewayState
 	keySalt      string // of the key of the gateway's CA, if the cluster's key gives that
@@ -139,10 +130,10 @@ func (s *Service) WithholdSecrets() error {
 	return s.opened.Withhold(ctx, s.Access().Withheld())
 }
 
-// Start connects a sandbox's network to the world, until serving ends. It starts the gateway,
-// but leaves it to [Service.EnsureServing] to answer it, and to wait for it while ctx lasts.
-func (s *Service) Start(ctx, serving context.Context, net *network.Network, c ServiceConfig) error {
-	s.config, s.network = c, net
+// Start connects a sandbox's network to the world, until serving ends. It leaves it to
+// [Service.EnsureServing] to answer the gateway, and to wait for it while ctx lasts.
+func (s *Service) Start(ctx, serving context.Context, p *Prepared, c ServiceConfig) error {
+	s.config, s.outside, s.firewall, s.gateway = c, p.outside, p.firewall, p.gateway
 	s.reporter = &reporter{config: c, hint: s.HostRequests.hint}
 	upstreamCA, err := c.Host.ReadUpstreamCA()
 	if err != nil {
@@ -151,12 +142,6 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	s.gatewayState, err = s.loadGateway()
 	if err != nil {
 		return err
-	}
-	if c.Network != "" {
-		s.outside, err = os.Open(c.Network)
-		if err != nil {
-			return fmt.Errorf("network namespace: %w", err)
-		}
 	}
 	forbidden := append(vaultAddresses(ctx, c.Vault.Address), c.Forbidden...)
 	c.Vault.Journal = sandbox.Dir(c.Dir).VaultJournalPath()
@@ -179,10 +164,7 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 	if err := s.WithholdSecrets(); err != nil {
 		return err
 	}
-	s.firewall, err = startFirewall(c, s.reporter.logEvent)
-	if err != nil {
-		return err
-	}
+	s.firewall.watch(c, s.reporter.logEvent)
 
 	handler, err := newGatewayHandler(handlerConfig{
 		Plan: c.PlanLeft(), Access: s.access, HostRequests: s.HostRequests, UpstreamCA: upstreamCA, Proxy: c.Host.UpstreamProxy, NoProxy: c.Host.NoProxy, Forbidden: forbidden, Network: s.outside,
@@ -194,13 +176,10 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 		return fmt.Errorf("start the gateway: %w", err)
 	}
 	s.handler = handler
-	conn, err := s.startGateway()
-	if err != nil {
-		return err
-	}
+	go func() { _ = c.GatewayExited(s.gateway.ExitReason()) }()
 	s.serveOnce = sync.OnceValues(func() ([]byte, error) {
 		defer context.AfterFunc(ctx, s.gateway.Kill)()
-		ca, err := handler.serve(serving, conn)
+		ca, err := handler.serve(serving, p.conn)
 		if errors.Is(err, errGatewayEnded) {
 			return nil, c.GatewayExited(s.gateway.ExitReason())
 		}
@@ -210,41 +189,6 @@ func (s *Service) Start(ctx, serving context.Context, net *network.Network, c Se
 		return slices.Concat(ca, upstreamCA), nil
 	})
 	return nil
-}
-
-// startGateway starts the gateway in its jail, and returns the connection to it.
-func (s *Service) startGateway() (*os.File, error) {
-	defer s.network.TCP.Close()
-	defer s.network.DNS.Close()
-	defer s.network.SYNs.Close()
-	program, err := embedded.Gateway.Path()
-	if err != nil {
-		return nil, err
-	}
-	ours, theirs, err := unixsock.Pair()
-	if err != nil {
-		return nil, err
-	}
-	defer theirs.Close()
-
-	s.gateway, err = jail.Jail{
-		Dir: filepath.Join(s.config.Dir, "gateway"), Group: s.config.Gateway, ID: s.config.GatewayID,
-		EnterNetwork: func() error {
-			if s.outside == nil {
-				return nil
-			}
-			return unix.Setns(int(s.outside.Fd()), unix.CLONE_NEWNET)
-		},
-		Program: program,
-		Env:     []string{"GOMAXPROCS=2", "GOGC=400", "GOMEMLIMIT=16MiB"},
-		Files:   []*os.File{theirs, s.network.TCP, s.network.DNS, s.network.SYNs},
-	}.Start()
-	if err != nil {
-		_ = ours.Close()
-		return nil, err
-	}
-	go func() { _ = s.config.GatewayExited(s.gateway.ExitReason()) }()
-	return ours, nil
 }
 
 // EnsureServing starts to answer the gateway, unless an earlier call has, and waits until the

@@ -91,27 +91,55 @@ func mkfs(ctx context.Context, path string, options ...string) error {
 // reserve creates a file whose blocks are set aside but not written, so that a
 // host that fills up refuses new sandboxes instead of breaking running ones.
 func reserve(path string, size plan.Size) error {
+	if err := createSparse(path, size); err != nil {
+		return err
+	}
+	return allocate(path, size)
+}
+
+// createSparse creates a file that takes no room yet, provided that there is room for it.
+func createSparse(path string, size plan.Size) error {
 	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	var fs unix.Statfs_t
-	if err := unix.Fstatfs(int(f.Fd()), &fs); err != nil {
-		return fmt.Errorf("measure free space: %w", err)
-	}
 	if err := disableCopyOnWrite(f); err != nil {
 		return fmt.Errorf("turn off copy-on-write for %s: %w", path, err)
 	}
-	free := plan.Size(fs.Bavail) * plan.Size(fs.Bsize)
+	return ifRoom(f, size, func() error { return f.Truncate(int64(size)) })
+}
 
-	err = unix.ENOSPC
+// allocate sets aside the blocks that a file does not have yet.
+func allocate(path string, size plan.Size) error {
+	f, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	err = ifRoom(f, size, func() error { return unix.Fallocate(int(f.Fd()), 0, 0, int64(size)) })
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		return nil
+	}
+	return err
+}
+
+// ifRoom calls grow if the filesystem of f has room for it to take that size.
+func ifRoom(f *os.File, size plan.Size, grow func() error) error {
+	var (
+		fs   unix.Statfs_t
+		stat unix.Stat_t
+	)
+	if err := errors.Join(unix.Fstatfs(int(f.Fd()), &fs), unix.Fstat(int(f.Fd()), &stat)); err != nil {
+		return fmt.Errorf("measure free space: %w", err)
+	}
+	free := plan.Size(fs.Bavail)*plan.Size(fs.Bsize) + plan.Size(stat.Blocks)*512
+
+	var err error = unix.ENOSPC
 	if size+headroom <= free {
-		err = unix.Fallocate(int(f.Fd()), 0, 0, int64(size))
+		err = grow()
 	}
 	switch {
-	case errors.Is(err, unix.EOPNOTSUPP):
-		return f.Truncate(int64(size))
 	case errors.Is(err, unix.ENOSPC):
 		return wire.NoSpace.Errorf("no space for a disk of %s: the state directory has %s free, and %s must stay so; "+
 			"lower the disk limit or free some space", size, free, headroom)

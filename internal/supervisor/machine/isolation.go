@@ -38,6 +38,9 @@ type Config struct {
 	// host runs it.
 	Group, Workload cgroup.Group
 
+	// Prepared, if set, is the first machine.
+	Prepared *Prepared
+
 	// BeforeVMM is called before each VMM starts, when any earlier one has gone.
 	BeforeVMM func() error
 	// Launched is called when a new VMM has answered, before it is given a guest, or
@@ -132,7 +135,7 @@ func NewFactory(ctx context.Context, c Config) (*Factory, error) {
 		return nil, err
 	}
 	if name == plan.Namespace {
-		return newNamespaceFactory(ctx, c)
+		return newNamespaceFactory(c)
 	}
 	version, err := programVersion(ctx, program)
 	if err != nil {

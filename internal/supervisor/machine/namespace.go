@@ -44,21 +44,36 @@ func landlockABI() int {
 }
 
 // newNamespaceFactory runs the agent on the host's kernel, as root of a user namespace.
-func newNamespaceFactory(ctx context.Context, c Config) (*Factory, error) {
-	// The first machine's disk is made here, while the caller starts other things.
+func newNamespaceFactory(c Config) (*Factory, error) {
+	first := c.Prepared
+	if first != nil {
+		if err := allocate(c.diskPath(), c.diskSize()); err != nil {
+			return nil, err
+		}
+	}
+	return &Factory{start: func(ctx context.Context, _ string) (_ Machine, err error) {
+		var m *namespaceMachine
+		if first != nil {
+			m, first = first.machine, nil
+		} else {
+			m, err = startOnNewDisk(ctx, c)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if err := c.Launched(false); err != nil {
+			_ = m.conn.Close()
+			return nil, err
+		}
+		return m, nil
+	}}, nil
+}
+
+func startOnNewDisk(ctx context.Context, c Config) (*namespaceMachine, error) {
 	if err := c.makeDisk(ctx, ""); err != nil {
 		return nil, err
 	}
-	diskIsUsed := false
-	return &Factory{start: func(ctx context.Context, _ string) (Machine, error) {
-		if diskIsUsed {
-			if err := c.makeDisk(ctx, ""); err != nil {
-				return nil, err
-			}
-		}
-		diskIsUsed = true
-		return startNamespaces(c)
-	}}, nil
+	return startNamespaces(c)
 }
 
 // A namespaceMachine is a [Machine] and a [Dialer]. Its workload is in a cgroup of the host.
@@ -68,11 +83,14 @@ type namespaceMachine struct {
 	agentPID int // in our pid namespace
 	// earlierHits are those of the workload's cgroup, which outlasts a reset, at the start.
 	earlierHits cgroup.Hits
+
+	isPrepared bool
+	prepareErr error
 }
 
 var _ Dialer = (*namespaceMachine)(nil)
 
-func startNamespaces(c Config) (_ Machine, err error) {
+func startNamespaces(c Config) (_ *namespaceMachine, err error) {
 	conn, agentEnd, err := unixsock.Pair()
 	if err != nil {
 		return nil, err
@@ -86,9 +104,6 @@ func startNamespaces(c Config) (_ Machine, err error) {
 	if err := c.Network.Veth(process.PID()); err != nil {
 		return nil, err
 	}
-	if err := c.Launched(false); err != nil {
-		return nil, err
-	}
 	m := &namespaceMachine{base: newBase(process, conn, "namespaces on Linux "+kernelRelease()), config: c, agentPID: process.PID()}
 	m.earlierHits = m.hits()
 	return m, nil
@@ -96,9 +111,13 @@ func startNamespaces(c Config) (_ Machine, err error) {
 
 func (*namespaceMachine) Name() string { return "sandbox" }
 
+// Prepare can be repeated, and then says how it went.
 func (m *namespaceMachine) Prepare(ctx context.Context) error {
-	_, err := agent.Prepare.Call(ctx, m.agent, m.config.prepareRequest())
-	return err
+	if !m.isPrepared {
+		m.isPrepared = true
+		_, m.prepareErr = agent.Prepare.Call(ctx, m.agent, m.config.prepareRequest())
+	}
+	return m.prepareErr
 }
 
 // Refresh has nothing to do, because the clock and the random numbers are the host's.
