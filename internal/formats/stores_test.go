@@ -128,6 +128,12 @@ func TestASnapshotOpens(t *testing.T) {
 	}
 }
 
+func TestAMachineWithABalloonOpens(t *testing.T) {
+	if shape, err := machine.ReadShape("testdata/2/machine"); err != nil || shape["memory limit"] != "512MiB" {
+		t.Errorf("the shape is %v: %v", shape, err)
+	}
+}
+
 func TestAVolumeOpens(t *testing.T) {
 	f := version1(t)
 	volumes, err := f.Volumes().List(t.Context())

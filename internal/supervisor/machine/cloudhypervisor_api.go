@@ -72,7 +72,7 @@ func vmConfig(v *vmFactory, restoring bool) object {
 			"sparse": false, // or the guest could give back the space we reserved
 		}
 	}
-	return object{
+	config := object{
 		"payload": object{
 			"kernel": kernelPath, "initramfs": initramfsPath,
 			"cmdline": commandLine(agent.OverVsock, "clocksource=kvm-clock"),
@@ -88,6 +88,10 @@ func vmConfig(v *vmFactory, restoring bool) object {
 		"landlock_enable": landlockABI() >= 3,
 		"landlock_rules":  []object{{"path": exchangeDir, "access": "rw"}},
 	}
+	if v.hasBalloon() {
+		config["balloon"] = object{"size": 0, "deflate_on_oom": false, "free_page_reporting": true}
+	}
+	return config
 }
 
 func netConfig() object {

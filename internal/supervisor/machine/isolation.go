@@ -23,7 +23,7 @@ type Config struct {
 	// Layers are the image's filesystems, lowest first.
 	Layers []string
 	// Volumes are the files of the plan's named volumes, at most [plan.MaxVolumes]. With the 17 layers
-	// of the deepest snapshot, its own disk, the network and the agent's port, a VM fills 23 of QEMU's 24 slots.
+	// of the deepest snapshot, its own disk, the network, the agent's port and the balloon, a VM fills QEMU's 24 slots.
 	Volumes []string
 	// Mounts are given to the agent as further volumes, and count towards the same limit.
 	Mounts []image.Mount

@@ -63,7 +63,7 @@ func (q qemu) launch(ctx context.Context, v *vmFactory, j jail.Jail, tap *os.Fil
 			return nil, nil, err
 		}
 		defer j.Stdin.Close()
-		j.Filter = seccomp.StdinForWritableOpens()
+		j.Filters = append(j.Filters, seccomp.StdinForWritableOpens().InstallOnThread)
 	}
 	j.Args, j.Files, j.Console = q.arguments(v, saved != ""), []*os.File{tap, port, theirs}, true
 	m.qemu, err = j.Start()
@@ -150,6 +150,10 @@ func (q qemu) arguments(v *vmFactory, restoring bool) []string {
 			drive += ",cache.direct=on"
 		}
 		args = append(args, "-drive", drive, "-device", fmt.Sprintf("virtio-blk-device,drive=%s,serial=%[1]s", d.serial))
+	}
+	if v.hasBalloon() {
+		// With page poisoning, a guest could count on the content of the pages that it reports.
+		args = append(args, "-device", "virtio-balloon-device,free-page-reporting=on,page-poison=off")
 	}
 	return args
 }

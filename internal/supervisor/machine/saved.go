@@ -28,7 +28,9 @@ const (
 	machineFile = "machine"
 	shapeFile   = "shape.json"
 
-	savedVersion = 1
+	// savedVersion is that of a VM that boots today, and balloonVersion the first with a balloon.
+	savedVersion   = 2
+	balloonVersion = 2
 	// maxMachineSize bounds a machineFile.
 	maxMachineSize = 32 << 20
 	pageSize       = 4096
@@ -62,20 +64,25 @@ type savedShape struct {
 // Key returns a file name that only this shape has. It covers the agent's build and the
 // kernel's file, so that the boot cache is made again when either is replaced.
 func (s Shape) Key() string {
-	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%d %q", savedVersion, s)))
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "1 %q", s)))
 }
 
 // ReadShape returns the shape of the VM that was saved in dir.
 func ReadShape(dir string) (Shape, error) {
+	saved, err := readSavedShape(dir)
+	return saved.Shape, err
+}
+
+func readSavedShape(dir string) (savedShape, error) {
 	var saved savedShape
 	data, err := os.ReadFile(filepath.Join(dir, shapeFile))
 	if err == nil {
 		err = versioned.Decode(data, savedVersion, &saved)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read the snapshot's shape: %w", err)
+		return savedShape{}, fmt.Errorf("read the snapshot's shape: %w", err)
 	}
-	return saved.Shape, nil
+	return saved, nil
 }
 
 // CheckRestore says why this host cannot restore the VM that was saved in dir for a sandbox.

@@ -113,7 +113,7 @@ func (m *vm) saveHalted(ctx context.Context, dir string) error {
 	if err := copySparse(ctx, filepath.Join(dir, sandbox.DiskFile), m.factory.diskPath(), int64(m.factory.diskSize())); err != nil {
 		return err
 	}
-	return atomicfile.WriteJSON(filepath.Join(dir, shapeFile), savedShape{savedVersion, m.factory.shape})
+	return atomicfile.WriteJSON(filepath.Join(dir, shapeFile), savedShape{m.factory.format, m.factory.shape})
 }
 
 func (m *vm) Suspend(ctx context.Context) error {

@@ -48,6 +48,8 @@ type vmFactory struct {
 	memory      plan.Size
 	disks       []disk
 	jail        jail.Jail
+	// format is the version in which the current VM is saved. A clone has its original's devices, and so its version.
+	format int
 	// kernelCacheLocks keep the kernel and the initramfs in their cache, for a reset or a restore.
 	kernelCacheLocks []*os.File
 	// auditTypes returns what the audit needs to know of the guest's kernel, or nil.
@@ -105,7 +107,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
 			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
 	}
-	boot, err := k.Prepare(c.Host.KernelCacheDir(), agentProgram, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
+	boot, err := k.Prepare(c.Host.KernelCacheDir(), agentProgram, append(modules, "virtio_blk", "virtio_net", "virtio_balloon?", "ext4", "overlay"))
 	if err != nil {
 		return nil, err
 	}
@@ -184,8 +186,15 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 }
 
 func (v *vmFactory) start(ctx context.Context, saved string) (Machine, error) {
+	v.format = savedVersion
 	if saved == "" {
 		go v.auditTypes() // so that they are ready by the time the guest has booted
+	} else {
+		original, err := readSavedShape(saved)
+		if err != nil {
+			return nil, err
+		}
+		v.format = original.Version
 	}
 	if err := v.makeDisk(ctx, saved); err != nil {
 		return nil, err
@@ -223,6 +232,11 @@ func (v *vmFactory) launch(ctx context.Context, saved string) (vmm, io.ReadWrite
 	defer tap.Close()
 	j := v.jail
 	j.Binds, j.Devices = slices.Clone(j.Binds), slices.Clone(j.Devices)
+	if saved != "" && v.hasBalloon() {
+		if err := allowDiscards(&j, saved); err != nil {
+			return nil, nil, err
+		}
+	}
 	if err := v.BeforeVMM(); err != nil {
 		return nil, nil, err
 	}

@@ -19,7 +19,6 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
-	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
@@ -48,8 +47,8 @@ type Jail struct {
 	Console bool
 	// Stdin is /dev/null if it is nil.
 	Stdin *os.File
-	// Filter, if not nil, is a seccomp filter for the process.
-	Filter seccomp.Filter
+	// Filters install seccomp filters on the calling thread, which then starts the process.
+	Filters []func() error
 
 	// Devices are the paths of character devices to provide.
 	Devices []string
@@ -122,8 +121,8 @@ func (j Jail) Start() (*Process, error) {
 				return fmt.Errorf("set no_new_privs: %w", err)
 			}
 		}
-		if j.Filter != nil {
-			if err := j.Filter.InstallOnThread(); err != nil {
+		for _, install := range j.Filters {
+			if err := install(); err != nil {
 				return err
 			}
 		}

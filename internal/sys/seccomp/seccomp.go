@@ -1,4 +1,4 @@
-// Package seccomp holds the system-call filters of the workload and the gateway.
+// Package seccomp holds the system-call filters of the workload, the gateway and the VMMs.
 package seccomp
 
 import (
@@ -30,6 +30,7 @@ const (
 	allow   action = unix.SECCOMP_RET_ALLOW
 	refuse  action = unix.SECCOMP_RET_ERRNO | action(unix.EPERM)
 	missing action = unix.SECCOMP_RET_ERRNO | action(unix.ENOSYS)
+	notify  action = unix.SECCOMP_RET_USER_NOTIF
 )
 
 // A Filter is a program for the kernel, built from rules of which the first that
@@ -115,23 +116,28 @@ func (f Filter) decide(arch, call uint32, arg0 uint64) action {
 // Install applies the filter to every thread of this process and to all that it
 // starts. It cannot be undone. The caller needs CAP_SYS_ADMIN or no_new_privs.
 func (f Filter) Install() error {
-	return f.install(unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH)
+	_, err := f.install(unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH)
+	return err
 }
 
 // InstallOnThread is Install for a locked thread that is about to call execve. The
 // runtime's other threads, which that ends, stay free to make any call.
-func (f Filter) InstallOnThread() error { return f.install(0) }
+func (f Filter) InstallOnThread() error {
+	_, err := f.install(0)
+	return err
+}
 
-func (f Filter) install(flags uintptr) error {
+// install returns a listener's descriptor, if the flags ask for one.
+func (f Filter) install(flags uintptr) (listener int, err error) {
 	raw, err := bpf.Assemble(f)
 	if err != nil {
-		return fmt.Errorf("assemble seccomp filter: %w", err)
+		return 0, fmt.Errorf("assemble seccomp filter: %w", err)
 	}
 	program := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
-	_, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	fd, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
 	runtime.KeepAlive(raw)
 	if errno != 0 {
-		return fmt.Errorf("install seccomp filter: %w", errno)
+		return 0, fmt.Errorf("install seccomp filter: %w", errno)
 	}
-	return nil
+	return int(fd), nil
 }
