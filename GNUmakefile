@@ -87,7 +87,7 @@ bench: need-demo need-bench build bin/bench ## Measure Paddock beside its peers 
 	@tools/as-root bin/bench $$ROWS
 
 lab-bench: need-demo need-lab build bin/lab bin/bench ## Measure Cloud Hypervisor in the lab
-	@tools/as-root bin/lab env PADDOCK_TEST_ISOLATIONS=cloud-hypervisor bin/bench $${ROWS:-boot restore vms}
+	@tools/as-root bin/lab env PADDOCK_TEST_ISOLATIONS=cloud-hypervisor bin/bench $${ROWS:-boot cached restore vms freed}
 
 kernel: need-kernel ## Compile a minimal guest kernel from the distribution's source
 	@tools/kernel

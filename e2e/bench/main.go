@@ -28,6 +28,7 @@ var rows = []row{
 	{"start", "paddock run of true, beside runc, bubblewrap and runsc", (*bench).start},
 	{"pool", "a warm sandbox's first command, beside runc", (*bench).pool},
 	{"boot", "a cold VM, beside the bare VMM", (*bench).boot},
+	{"cached", "a VM from the boot cache, beside the bare VMM restoring the same memory", (*bench).cached},
 	{"restore", "a VM from a snapshot, beside the bare VMM", (*bench).restore},
 	{"dispatch", "one Nomad job, beside raw_exec", (*bench).dispatch},
 	{"batch", "many trials on Nomad, beside raw_exec", (*bench).batch},
@@ -38,6 +39,7 @@ var rows = []row{
 	{"unpack", "unpacking a source tree, likewise", (*bench).unpack},
 	{"crowd", "idle sandboxes' memory, and their cost to others", (*bench).crowd},
 	{"vms", "idle VMs' memory", (*bench).vms},
+	{"freed", "how much of the memory that a VM frees goes back to the host", (*bench).freed},
 	{"report", "the memory and the page for a record of a million events", (*bench).report},
 }
 

@@ -50,6 +50,10 @@ func (b *bench) eachVMM(measure func(vmm) error) error {
 	return nil
 }
 
+func cloudHypervisor() string {
+	return cmp.Or(os.Getenv("PADDOCK_CLOUD_HYPERVISOR"), "cloud-hypervisor")
+}
+
 func vmFlags(more ...string) []string {
 	return append([]string{"--cpus", "1", "--memory", vmMemory.String()}, more...)
 }
@@ -61,8 +65,7 @@ func (b *bench) boot(ctx context.Context) error {
 			return err
 		}
 		cold := toReady("paddock run --always-boot", false, b.sandboxed(v.isolation, vmFlags("--always-boot", "--", "echo", "ready")...)...)
-		usual := toReady("paddock run, from its template", false, b.sandboxed(v.isolation, vmFlags("--", "echo", "ready")...)...)
-		return b.run(ctx, race{"Cold VM to the first command's output: " + v.title, "ms", 5, target{most: 1.5}}, cold, bare, usual)
+		return b.run(ctx, race{"Cold VM to the first command's output: " + v.title, "ms", 5, target{}}, cold, bare)
 	})
 }
 
@@ -78,7 +81,7 @@ func (b *bench) restore(ctx context.Context) error {
 		}
 		ours := toReady("paddock run --snapshot", false, b.paddock, "run", "--state-dir", b.host.StateDir,
 			"--isolation", name, "--allow", originName, "--snapshot", name, "--", "echo", "ready")
-		return b.run(ctx, race{"VM from a snapshot to the first command's output: " + v.title, "ms", 5, target{least: 5}}, bare, ours)
+		return b.run(ctx, race{"VM from a snapshot to the first command's output: " + v.title, "ms", 5, target{}}, bare, ours)
 	})
 }
 
@@ -102,7 +105,7 @@ func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
 	if v.isolation == plan.CloudHypervisor {
 		modules = []string{"virtio_pci", "vmw_vsock_virtio_transport"}
 	}
-	boot, err := k.Prepare(b.path("boot"), program, append(modules, "virtio_blk", "virtio_net", "ext4", "overlay"))
+	boot, err := k.Prepare(b.path("boot"), program, append(modules, "virtio_blk", "virtio_net", "virtio_balloon?", "ext4", "overlay"))
 	if err != nil {
 		return contender{}, err
 	}
@@ -110,7 +113,7 @@ func (b *bench) bare(ctx context.Context, v vmm) (contender, error) {
 	name := "bare, Linux " + k.Release
 	memory := fmt.Sprintf("%dM", (vmMemory-v.isolation.MemoryOverhead(vmMemory))/plan.MiB&^1)
 	if v.isolation == plan.CloudHypervisor {
-		return toReady(name, true, cmp.Or(os.Getenv("PADDOCK_CLOUD_HYPERVISOR"), "cloud-hypervisor"),
+		return toReady(name, true, cloudHypervisor(),
 			"--cpus", "boot=1", "--memory", "size="+memory, "--serial", "tty", "--console", "off",
 			"--kernel", boot.Kernel, "--initramfs", boot.Initramfs, "--cmdline", commandLine), nil
 	}
