@@ -7,7 +7,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/ringbuf"
 )
 
@@ -33,15 +32,11 @@ const CountedCalls = len(auditTally{}.Calls)
 // An Audit reports what one workload does. A full one adds the files that it reads
 // and a count of its system calls.
 type Audit struct {
-	probes *probes
+	probes *programs
+	full   bool
 	key    uint64
-	ring   *ringbuf.Reader
-	// release frees what else the audit holds, after the probes are closed.
-	release func() error
-	// closeRing is set by register.
-	closeRing func() error
-	// wake is set by register too, and ends Watch's sleep.
-	wake chan struct{}
+	ring   *ring
+	wake   chan struct{} // ends Watch's sleep
 }
 
 // A Batch is what has happened since the last one. It is left undecoded, so that a
@@ -62,43 +57,48 @@ type Batch struct {
 // They must be below one pid namespace, which is a child of the first.
 // Types are its kernel's [AuditTypes], or nil.
 func AuditGuest(full bool, types []byte) (*Audit, error) {
-	p, err := attachProbes(full, true, types)
+	p, err := attachGuestProbes(full, types)
 	if err != nil {
 		return nil, err
 	}
-	a := &Audit{probes: p, key: guestKey, release: func() error { return nil }}
-	if err := a.register(); err != nil {
+	a, err := newAudit(p, full, guestKey)
+	if err != nil {
 		return nil, errors.Join(err, p.close())
 	}
 	return a, nil
 }
 
-// register has the probes watch the audit's key, and gives that a ring.
-func (a *Audit) register() error {
-	ring, err := ebpf.NewMap(&ebpf.MapSpec{Name: "paddock_ring", Type: ebpf.RingBuf, MaxEntries: ringSize})
+// AuditCgroup audits the processes of the version 2 cgroup with the given ID, which
+// must not be able to create cgroups or pid namespaces.
+func AuditCgroup(cgroup uint64, full bool) (*Audit, error) {
+	p, err := hostStore.open(auditFamily(full), cgroup)
 	if err != nil {
-		return fmt.Errorf("create the audit's ring buffer: %w", err)
+		return nil, err
 	}
-	a.ring, err = ringbuf.NewReader(ring)
-	if err == nil {
-		err = a.probes.register(a.key, ring)
-	}
+	a, err := newAudit(p, full, cgroup)
 	if err != nil {
-		return errors.Join(fmt.Errorf("start the audit: %w", err), ring.Close())
+		return nil, errors.Join(err, p.close())
 	}
-	a.wake = make(chan struct{}, 1)
-	a.closeRing = func() error { return errors.Join(a.ring.Close(), ring.Close()) }
-	return nil
+	return a, nil
+}
+
+// newAudit has the probes watch a key.
+func newAudit(p *programs, full bool, key uint64) (*Audit, error) {
+	r, err := p.newRing(key, new(auditTally), ringSize)
+	if err != nil {
+		return nil, err
+	}
+	return &Audit{probes: p, full: full, key: key, ring: r, wake: make(chan struct{}, 1)}, nil
 }
 
 // Renew returns an audit to take the place of a, with none of its events or counts.
 // A Watch of the old one fails.
 func (a *Audit) Renew() (*Audit, error) {
-	next := &Audit{probes: a.probes, key: a.key, release: a.release}
-	if err := next.register(); err != nil {
+	next, err := newAudit(a.probes, a.full, a.key)
+	if err != nil {
 		return nil, err
 	}
-	return next, a.closeRing()
+	return next, a.ring.close()
 }
 
 // Watch reports batches until Flush is called, or report fails. A batch is valid
@@ -119,13 +119,13 @@ func (a *Audit) Watch(report func(Batch) error) error {
 		if err != nil && !last {
 			return fmt.Errorf("read the audit: %w", err)
 		}
-		if err := a.probes.tallies.Lookup(a.key, &tally); err != nil {
+		if err := a.probes.maps[talliesMap].Lookup(a.key, &tally); err != nil {
 			return fmt.Errorf("read the audit's count of lost events: %w", err)
 		}
 		for kind, total := range tally.Lost {
 			b.Lost[kind], reported[kind] = total-reported[kind], total
 		}
-		if last && a.probes.full {
+		if last && a.full {
 			b.Calls = tally.Calls[:]
 		}
 		if last {
@@ -177,7 +177,4 @@ func (a *Audit) Flush() error {
 }
 
 // Close ends the audit.
-func (a *Audit) Close() error {
-	err := a.probes.unregister(a.key) // needs the probes, so it comes first
-	return errors.Join(err, a.probes.close(), a.closeRing(), a.release())
-}
+func (a *Audit) Close() error { return errors.Join(a.probes.close(), a.ring.close()) }

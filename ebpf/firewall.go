@@ -7,17 +7,21 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
 
-// A Firewall lets the processes of some cgroups open TCP connections to the
-// destinations permitted to them, and make no other use of IP.
+// maxPermits is how many destinations a sandbox may be permitted at once.
+const maxPermits = 4096
+
+// A Firewall lets a sandbox's gateway open TCP connections to the destinations permitted to
+// it. The sandbox's guarded cgroups can make no other use of IP.
 type Firewall struct {
-	objects firewallObjects
-	events  *ringReader[firewallDestination]
+	events  *feed[firewallDestination]
+	permits *ebpf.Map
 
 	mu   sync.Mutex
 	refs map[firewallDestination]int
@@ -30,48 +34,85 @@ type Denial struct {
 	To       netip.AddrPort // invalid if the socket itself was refused
 }
 
-// NewFirewall loads a firewall that guards nothing yet.
-func NewFirewall() (*Firewall, error) {
-	f := &Firewall{refs: map[firewallDestination]int{}}
-	err := loadFirewallObjects(&f.objects, nil)
-	if err != nil {
-		return nil, fmt.Errorf("load eBPF firewall: %w", err)
+func firewallFamily() family {
+	return family{
+		name: "firewall", version: [][]byte{_FirewallBytes}, load: loader(loadFirewall),
+		keyed: []string{firewallMapPaddockPermits}, others: []string{firewallMapPaddockOwners},
 	}
-	f.events, err = newRingReader[firewallDestination](f.objects.PaddockEvents, f.objects.PaddockDropped)
+}
+
+// NewFirewall takes the ID of the gateway's version 2 cgroup. It guards nothing yet.
+func NewFirewall(gateway uint64) (*Firewall, error) { return newFirewall(hostStore, gateway) }
+
+func newFirewall(s store, gateway uint64) (*Firewall, error) {
+	events, err := openFeed[firewallDestination](s, firewallFamily(), gateway)
 	if err != nil {
-		_ = f.objects.Close()
 		return nil, err
+	}
+	f := &Firewall{events: events, refs: map[firewallDestination]int{}}
+	f.permits, err = ebpf.NewMap(&ebpf.MapSpec{
+		Name: "paddock_permit", Type: ebpf.Hash, Flags: unix.BPF_F_NO_PREALLOC,
+		KeySize: uint32(unsafe.Sizeof(firewallDestination{})), ValueSize: 1, MaxEntries: maxPermits,
+	})
+	if err == nil {
+		err = events.put(firewallMapPaddockPermits, gateway, f.permits)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("start the eBPF firewall: %w", err), f.Close())
 	}
 	return f, nil
 }
 
-// Guard applies the firewall to the sockets that are from now on created in a
-// version 2 cgroup, given as an open directory. It lasts as long as the cgroup:
+// Guard applies the firewall to the sockets that are from now on created in some
+// version 2 cgroups, given as open directories. It lasts as long as they do:
 // neither Close nor the death of this process lifts it.
-func (f *Firewall) Guard(cgroup *os.File) error {
-	for hook, program := range map[ebpf.AttachType]*ebpf.Program{
-		ebpf.AttachCGroupInetSockCreate: f.objects.PaddockSocket,
-		ebpf.AttachCGroupInet4Connect:   f.objects.PaddockConn4,
-		ebpf.AttachCGroupInet6Connect:   f.objects.PaddockConn6,
-		ebpf.AttachCGroupUDP4Sendmsg:    f.objects.PaddockSend4,
-		ebpf.AttachCGroupUDP6Sendmsg:    f.objects.PaddockSend6,
+func (f *Firewall) Guard(cgroups ...*os.File) error {
+	for hook, name := range map[ebpf.AttachType]string{
+		ebpf.AttachCGroupInetSockCreate: firewallProgPaddockSocket,
+		ebpf.AttachCGroupInet4Connect:   firewallProgPaddockConn4,
+		ebpf.AttachCGroupInet6Connect:   firewallProgPaddockConn6,
+		ebpf.AttachCGroupUDP4Sendmsg:    firewallProgPaddockSend4,
+		ebpf.AttachCGroupUDP6Sendmsg:    firewallProgPaddockSend6,
 	} {
-		// Not a bpf_link, which would detach when its descriptor closed.
-		err := link.RawAttachProgram(link.RawAttachProgramOptions{
-			Target: int(cgroup.Fd()), Program: program, Attach: hook, Flags: unix.BPF_F_ALLOW_MULTI,
-		})
+		if err := f.attach(name, hook, cgroups); err != nil {
+			return fmt.Errorf("attach the eBPF firewall: %w", err)
+		}
+	}
+	for _, cgroup := range cgroups {
+		var stat unix.Stat_t // whose inode is the cgroup's ID
+		err := unix.Fstat(int(cgroup.Fd()), &stat)
+		if err == nil {
+			err = f.events.maps[firewallMapPaddockOwners].Update(stat.Ino, f.events.sandbox, ebpf.UpdateExist)
+		}
 		if err != nil {
-			return fmt.Errorf("attach eBPF firewall to %s: %w", cgroup.Name(), err)
+			return fmt.Errorf("give %s its eBPF firewall: %w", cgroup.Name(), err)
 		}
 	}
 	return nil
 }
 
-// Permit lets the cgroup with the given ID connect to a destination, until every
-// caller that permitted it has called release. Open connections are not affected
-// by that.
-func (f *Firewall) Permit(cgroup uint64, to netip.AddrPort) (release func(), err error) {
-	key := firewallDestination{Cgroup: cgroup, Port: uint32(to.Port()), Protocol: unix.IPPROTO_TCP}
+func (f *Firewall) attach(name string, hook ebpf.AttachType, cgroups []*os.File) error {
+	program, err := f.events.openProgram(name)
+	if err != nil {
+		return err
+	}
+	defer program.Close()
+	for _, cgroup := range cgroups {
+		// Not a bpf_link, which would detach when its descriptor closed.
+		err := link.RawAttachProgram(link.RawAttachProgramOptions{
+			Target: int(cgroup.Fd()), Program: program, Attach: hook, Flags: unix.BPF_F_ALLOW_MULTI,
+		})
+		if err != nil {
+			return fmt.Errorf("%s: %w", cgroup.Name(), err)
+		}
+	}
+	return nil
+}
+
+// Permit lets the gateway connect to a destination, until every caller that permitted
+// it has called release. Open connections are not affected by that.
+func (f *Firewall) Permit(to netip.AddrPort) (release func(), err error) {
+	key := firewallDestination{Cgroup: f.events.sandbox, Port: uint32(to.Port()), Protocol: unix.IPPROTO_TCP}
 	addr := to.Addr().As16()
 	for i := range key.Addr {
 		key.Addr[i] = binary.NativeEndian.Uint32(addr[4*i:])
@@ -79,7 +120,7 @@ func (f *Firewall) Permit(cgroup uint64, to netip.AddrPort) (release func(), err
 
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := f.objects.PaddockPermits.Put(key, uint8(1)); err != nil {
+	if err := f.permits.Put(key, uint8(1)); err != nil {
 		return nil, fmt.Errorf("permit %s: %w", to, err)
 	}
 	f.refs[key]++
@@ -89,7 +130,7 @@ func (f *Firewall) Permit(cgroup uint64, to netip.AddrPort) (release func(), err
 		f.refs[key]--
 		if f.refs[key] == 0 {
 			delete(f.refs, key)
-			_ = f.objects.PaddockPermits.Delete(key) // fails only once the firewall is closed
+			_ = f.permits.Delete(key) // fails only once the firewall is closed
 		}
 	}), nil
 }
@@ -113,5 +154,9 @@ func (f *Firewall) Watch(denied func(Denial), lost func(uint64)) error {
 // Flush makes Watch return once it has reported all that has happened so far.
 func (f *Firewall) Flush() error { return f.events.ring.Flush() }
 
-// Close releases this process's hold on the firewall.
-func (f *Firewall) Close() error { return errors.Join(f.events.ring.Close(), f.objects.Close()) }
+// Close withdraws every permit. The guarded cgroups stay guarded.
+func (f *Firewall) Close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return errors.Join(f.events.close(), f.permits.Close())
+}

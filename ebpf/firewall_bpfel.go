@@ -21,18 +21,26 @@ type firewallDestination struct {
 	Protocol uint32
 }
 
+type firewallTally struct {
+	_       structs.HostLayout
+	Sandbox uint64
+	Dropped uint64
+}
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	firewallMapPaddockDropped = "paddock_dropped"
-	firewallMapPaddockEvents  = "paddock_events"
-	firewallMapPaddockPermits = "paddock_permits"
-	firewallProgPaddockConn4  = "paddock_conn4"
-	firewallProgPaddockConn6  = "paddock_conn6"
-	firewallProgPaddockSend4  = "paddock_send4"
-	firewallProgPaddockSend6  = "paddock_send6"
-	firewallProgPaddockSocket = "paddock_socket"
+	firewallMapPaddockOwners     = "paddock_owners"
+	firewallMapPaddockPermits    = "paddock_permits"
+	firewallMapPaddockRings      = "paddock_rings"
+	firewallMapPaddockTallies    = "paddock_tallies"
+	firewallProgPaddockConn4     = "paddock_conn4"
+	firewallProgPaddockConn6     = "paddock_conn6"
+	firewallProgPaddockSend4     = "paddock_send4"
+	firewallProgPaddockSend6     = "paddock_send6"
+	firewallProgPaddockSocket    = "paddock_socket"
+	firewallVarExportDestination = "export_destination"
 )
 
 // loadFirewall returns the embedded CollectionSpec for firewall.
@@ -88,15 +96,17 @@ type firewallProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type firewallMapSpecs struct {
-	PaddockDropped *ebpf.MapSpec `ebpf:"paddock_dropped"`
-	PaddockEvents  *ebpf.MapSpec `ebpf:"paddock_events"`
+	PaddockOwners  *ebpf.MapSpec `ebpf:"paddock_owners"`
 	PaddockPermits *ebpf.MapSpec `ebpf:"paddock_permits"`
+	PaddockRings   *ebpf.MapSpec `ebpf:"paddock_rings"`
+	PaddockTallies *ebpf.MapSpec `ebpf:"paddock_tallies"`
 }
 
 // firewallVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type firewallVariableSpecs struct {
+	ExportDestination *ebpf.VariableSpec `ebpf:"export_destination"`
 }
 
 // firewallObjects contains all objects after they have been loaded into the kernel.
@@ -119,16 +129,18 @@ func (o *firewallObjects) Close() error {
 //
 // It can be passed to loadFirewallObjects or ebpf.CollectionSpec.LoadAndAssign.
 type firewallMaps struct {
-	PaddockDropped *ebpf.Map `ebpf:"paddock_dropped"`
-	PaddockEvents  *ebpf.Map `ebpf:"paddock_events"`
+	PaddockOwners  *ebpf.Map `ebpf:"paddock_owners"`
 	PaddockPermits *ebpf.Map `ebpf:"paddock_permits"`
+	PaddockRings   *ebpf.Map `ebpf:"paddock_rings"`
+	PaddockTallies *ebpf.Map `ebpf:"paddock_tallies"`
 }
 
 func (m *firewallMaps) Close() error {
 	return _FirewallClose(
-		m.PaddockDropped,
-		m.PaddockEvents,
+		m.PaddockOwners,
 		m.PaddockPermits,
+		m.PaddockRings,
+		m.PaddockTallies,
 	)
 }
 
@@ -136,6 +148,7 @@ func (m *firewallMaps) Close() error {
 //
 // It can be passed to loadFirewallObjects or ebpf.CollectionSpec.LoadAndAssign.
 type firewallVariables struct {
+	ExportDestination *ebpf.Variable `ebpf:"export_destination"`
 }
 
 // firewallPrograms contains all programs after they have been loaded into the kernel.

@@ -1,45 +1,47 @@
 package ebpf
 
 import (
-	"errors"
 	"fmt"
 
-	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
 
 // A Tripwire kills any program that is started in its cgroups, before it runs.
 type Tripwire struct {
-	objects tripwireObjects
-	events  *ringReader[tripwireTrip]
-	link    link.Link
+	events  *feed[tripwireTrip]
+	machine uint64
 }
 
-// NewTripwire arms a tripwire for the version 2 cgroups with the given IDs. A zero
-// stands for none.
-func NewTripwire(cgroups [2]uint64) (*Tripwire, error) {
-	t := new(Tripwire)
-	spec, err := loadTripwire()
-	if err == nil {
-		err = spec.Variables[tripwireVarCgroups].Set(cgroups)
+func tripwireFamily() family {
+	return family{
+		name: "tripwire", version: [][]byte{_TripwireBytes}, load: loader(loadTripwire),
+		tracepoints: []tracepoint{{"sched_process_exec", tripwireProgPaddockTrip}},
 	}
-	if err == nil {
-		err = spec.LoadAndAssign(&t.objects, nil)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("load eBPF tripwire: %w", err)
-	}
-
-	t.link, err = link.AttachRawTracepoint(link.RawTracepointOptions{Name: "sched_process_exec", Program: t.objects.PaddockTrip})
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("attach eBPF tripwire: %w", err), t.objects.Close())
-	}
-	t.events, err = newRingReader[tripwireTrip](t.objects.PaddockEvents, t.objects.PaddockDropped)
-	if err != nil {
-		return nil, errors.Join(err, t.link.Close(), t.objects.Close())
-	}
-	return t, nil
 }
+
+// NewTripwire takes the IDs of two version 2 cgroups, and is armed for the gateway's.
+func NewTripwire(gateway, machine uint64) (*Tripwire, error) {
+	return newTripwire(hostStore, gateway, machine)
+}
+
+func newTripwire(s store, gateway, machine uint64) (*Tripwire, error) {
+	events, err := openFeed[tripwireTrip](s, tripwireFamily(), gateway, machine)
+	if err != nil {
+		return nil, err
+	}
+	return &Tripwire{events, machine}, nil
+}
+
+// ArmMachine arms the tripwire for the machine's cgroup too.
+func (t *Tripwire) ArmMachine() error {
+	if err := t.events.put(talliesMap, t.machine, &feedTally{Sandbox: t.events.sandbox}); err != nil {
+		return fmt.Errorf("arm the eBPF tripwire: %w", err)
+	}
+	return nil
+}
+
+// DisarmMachine undoes ArmMachine.
+func (t *Tripwire) DisarmMachine() error { return t.events.remove(t.machine) }
 
 // Watch reports the first 15 bytes of the name of each program that was killed, and
 // the number of those that came too fast to report, until Flush is called.
@@ -53,6 +55,4 @@ func (t *Tripwire) Watch(tripped func(cgroup uint64, program string), lost func(
 func (t *Tripwire) Flush() error { return t.events.ring.Flush() }
 
 // Close disarms the tripwire.
-func (t *Tripwire) Close() error {
-	return errors.Join(t.link.Close(), t.events.ring.Close(), t.objects.Close())
-}
+func (t *Tripwire) Close() error { return t.events.close() }

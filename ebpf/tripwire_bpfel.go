@@ -13,6 +13,12 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type tripwireTally struct {
+	_       structs.HostLayout
+	Sandbox uint64
+	Dropped uint64
+}
+
 type tripwireTrip struct {
 	_       structs.HostLayout
 	Cgroup  uint64
@@ -23,10 +29,9 @@ type tripwireTrip struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	tripwireMapPaddockDropped = "paddock_dropped"
-	tripwireMapPaddockEvents  = "paddock_events"
+	tripwireMapPaddockRings   = "paddock_rings"
+	tripwireMapPaddockTallies = "paddock_tallies"
 	tripwireProgPaddockTrip   = "paddock_trip"
-	tripwireVarCgroups        = "cgroups"
 	tripwireVarExportTrip     = "export_trip"
 )
 
@@ -79,15 +84,14 @@ type tripwireProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type tripwireMapSpecs struct {
-	PaddockDropped *ebpf.MapSpec `ebpf:"paddock_dropped"`
-	PaddockEvents  *ebpf.MapSpec `ebpf:"paddock_events"`
+	PaddockRings   *ebpf.MapSpec `ebpf:"paddock_rings"`
+	PaddockTallies *ebpf.MapSpec `ebpf:"paddock_tallies"`
 }
 
 // tripwireVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type tripwireVariableSpecs struct {
-	Cgroups    *ebpf.VariableSpec `ebpf:"cgroups"`
 	ExportTrip *ebpf.VariableSpec `ebpf:"export_trip"`
 }
 
@@ -111,14 +115,14 @@ func (o *tripwireObjects) Close() error {
 //
 // It can be passed to loadTripwireObjects or ebpf.CollectionSpec.LoadAndAssign.
 type tripwireMaps struct {
-	PaddockDropped *ebpf.Map `ebpf:"paddock_dropped"`
-	PaddockEvents  *ebpf.Map `ebpf:"paddock_events"`
+	PaddockRings   *ebpf.Map `ebpf:"paddock_rings"`
+	PaddockTallies *ebpf.Map `ebpf:"paddock_tallies"`
 }
 
 func (m *tripwireMaps) Close() error {
 	return _TripwireClose(
-		m.PaddockDropped,
-		m.PaddockEvents,
+		m.PaddockRings,
+		m.PaddockTallies,
 	)
 }
 
@@ -126,7 +130,6 @@ func (m *tripwireMaps) Close() error {
 //
 // It can be passed to loadTripwireObjects or ebpf.CollectionSpec.LoadAndAssign.
 type tripwireVariables struct {
-	Cgroups    *ebpf.Variable `ebpf:"cgroups"`
 	ExportTrip *ebpf.Variable `ebpf:"export_trip"`
 }
 

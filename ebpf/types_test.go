@@ -10,6 +10,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
+const hostBTF = "/sys/kernel/btf/vmlinux"
+
 func TestAuditTypesKeepTheKernelsLayout(t *testing.T) {
 	info, err := os.Stat(hostBTF)
 	testenv.Need(t, err == nil, "a kernel with BTF")

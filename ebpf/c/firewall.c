@@ -1,7 +1,7 @@
 // Cgroup programs that permit TCP connections to listed destinations, and no
 // other use of IP.
 
-#include "common.h"
+#include "feed.h"
 #include <linux/in.h>
 
 #define SOCK_STREAM 1
@@ -15,23 +15,40 @@ struct destination {
 	__u32 port;
 	__u32 protocol;
 };
+const struct destination *export_destination __attribute__((unused));
 
+// Each sandbox has a set of its own, so that none can fill another's.
 struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(type, BPF_MAP_TYPE_HASH_OF_MAPS);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(max_entries, 4096);
-	__type(key, struct destination);
-	__type(value, __u8);
+	__uint(max_entries, MAX_SANDBOXES);
+	__type(key, __u64);
+	__array(values, struct {
+		__uint(type, BPF_MAP_TYPE_HASH);
+		__uint(map_flags, BPF_F_NO_PREALLOC);
+		__uint(max_entries, 4096);
+		__uint(key_size, sizeof(struct destination));
+		__uint(value_size, 1);
+	});
 } paddock_permits SEC(".maps");
 
-FEED(1 << 16);
+// The sandbox of each cgroup that the programs are attached to. The kernel makes the entry as
+// zero, which is no sandbox, and removes it with the cgroup.
+struct {
+	__uint(type, BPF_MAP_TYPE_CGROUP_STORAGE);
+	__type(key, __u64);
+	__type(value, __u64);
+} paddock_owners SEC(".maps");
 
+// judge consults the sandbox in which the socket was made, about the cgroup that uses it.
 static __always_inline int judge(struct destination *to)
 {
+	__u64 sandbox = *(__u64 *)bpf_get_local_storage(&paddock_owners, 0);
+	void *permits = bpf_map_lookup_elem(&paddock_permits, &sandbox);
 	to->cgroup = bpf_get_current_cgroup_id();
-	if (bpf_map_lookup_elem(&paddock_permits, to))
+	if (permits && bpf_map_lookup_elem(permits, to))
 		return PERMIT;
-	emit(to, sizeof(*to));
+	emit(sandbox, to, sizeof(*to));
 	return REFUSE;
 }
 

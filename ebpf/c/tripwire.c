@@ -1,7 +1,7 @@
-// Kills any program that is started in either of two cgroups, before its first
-// instruction. It reads no kernel structure, so it needs no BTF.
+// Kills any program that is started in a listed cgroup, before its first instruction.
+// It reads no kernel structure, so it needs no BTF.
 
-#include "common.h"
+#include "feed.h"
 
 #define SIGKILL 9
 
@@ -11,17 +11,14 @@ struct trip {
 };
 const struct trip *export_trip __attribute__((unused));
 
-FEED(1 << 16);
-
-volatile const __u64 cgroups[2];
-
 SEC("raw_tracepoint/sched_process_exec") int paddock_trip(void *ctx)
 {
 	struct trip trip = { .cgroup = bpf_get_current_cgroup_id() };
-	if (trip.cgroup != cgroups[0] && trip.cgroup != cgroups[1])
+	struct tally *listed = bpf_map_lookup_elem(&paddock_tallies, &trip.cgroup);
+	if (!listed)
 		return 0;
 	bpf_get_current_comm(trip.program, sizeof(trip.program));
-	emit(&trip, sizeof(trip));
+	emit(listed->sandbox, &trip, sizeof(trip));
 	bpf_send_signal(SIGKILL);
 	return 0;
 }

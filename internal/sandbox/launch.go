@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 )
@@ -57,6 +58,9 @@ type launched struct {
 
 // launch starts a supervisor, which begins to prepare at once. The files go with the brief.
 func launch(brief Brief, stderr *os.File, files ...*os.File) (_ *launched, err error) {
+	if err := ebpf.MountStore(); err != nil {
+		return nil, err
+	}
 	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)

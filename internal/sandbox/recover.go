@@ -50,7 +50,7 @@ func (s *Sandbox) recoverLost(ctx context.Context) record.Result {
 		result.Note(string(firstLine))
 	}
 	cleanUpErr := s.dir.CleanUp(ctx, s.manifest)
-	if err := errors.Join(cleanUpErr, ebpf.SweepAudits()); err != nil {
+	if err := errors.Join(cleanUpErr, ebpf.Sweep()); err != nil {
 		result.Note(err.Error())
 	}
 	// Errors from here on are ignored, since the caller gets the result either way.

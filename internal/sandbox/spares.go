@@ -247,5 +247,5 @@ func (d Dir) removeDeadSpare(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("sweep %s: %w", d, err)
 	}
-	return errors.Join(ebpf.SweepAudits(), d.Remove())
+	return errors.Join(ebpf.Sweep(), d.Remove())
 }

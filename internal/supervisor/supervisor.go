@@ -230,13 +230,13 @@ func (s *supervisor) tearDown(e *ending, stopServing func()) {
 
 	s.removeProcesses()
 	stopServing()
+	s.tripwire.Close() // before the audit, whose probe is the older: the other order waits for an RCU grace period
 	if s.auditor != nil {
 		s.auditor.Close()
 	}
 	if err := s.egress.Close(); err != nil {
 		s.result.Note(err.Error())
 	}
-	s.tripwire.Close()
 	for _, cleanUp := range slices.Backward(s.cleanUps) {
 		cleanUp()
 	}

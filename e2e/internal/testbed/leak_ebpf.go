@@ -31,7 +31,7 @@ func (w *Watch) ebpfObjects() (leaks []string, err error) {
 			for _, id := range used {
 				held[fmt.Sprint("map", id)] = true
 			}
-		} else if id > w.lastProgram && strings.HasPrefix(info.Name, "paddock") {
+		} else if id > w.lastProgram && belongsToASandbox(info.Name) {
 			leaks = append(leaks, fmt.Sprintf("eBPF program %s (%d)", info.Name, id))
 		}
 	}
@@ -42,11 +42,19 @@ func (w *Watch) ebpfObjects() (leaks []string, err error) {
 		} else if err != nil {
 			return nil, fmt.Errorf("inspect eBPF map %d: %w", id, err)
 		}
-		if !held[fmt.Sprint("map", id)] && strings.HasPrefix(info.Name, "paddock") {
+		if !held[fmt.Sprint("map", id)] && belongsToASandbox(info.Name) {
 			leaks = append(leaks, fmt.Sprintf("eBPF map %s (%d)", info.Name, id))
 		}
 	}
 	return leaks, nil
+}
+
+// keptForTheHost matches what stays loaded between sandboxes. Each test bed has its own copy,
+// where the others cannot see it. What a sandbox adds to these maps has other names.
+var keptForTheHost = regexp.MustCompile(`^paddock_(conn[46]|send[46]|socket|trip|exec|exit|call|count|tallies|rings|links|drafts|permits|owners)$`)
+
+func belongsToASandbox(name string) bool {
+	return strings.HasPrefix(name, "paddock") && !keptForTheHost.MatchString(name)
 }
 
 // idsAfter yields the IDs of one kind of eBPF object, in rising order.

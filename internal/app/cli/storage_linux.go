@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/node"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
@@ -252,7 +253,8 @@ func gcCommand() *cobra.Command {
 		Use:   "gc",
 		Short: "Remove abandoned sandboxes, and trim the caches",
 		Long: `Remove abandoned sandboxes. Remove from the caches what has not been used for a while,
-and then the least recently used until each is within its limit.
+and then the least recently used until each is within its limit. Unload the eBPF programs
+that no sandbox is using.
 
 Named snapshots, volumes, whatever a sandbox is using and records that hold a patch or
 artifacts stay. Other records go after 30 days.`,
@@ -281,7 +283,7 @@ artifacts stay. Other records go after 30 days.`,
 				fmt.Fprintf(cmd.OutOrStdout(), "removed %d sandboxes and %d layers, %d cached snapshots, %d boot files and %d records (%s)\n",
 					swept, c.Layers, c.Snapshots, c.KernelFiles, c.Records, c.Size)
 			}
-			return errors.Join(sweepErr, pruneErr, err)
+			return errors.Join(sweepErr, pruneErr, ebpf.Unload(), err)
 		},
 	}
 	flags, defaults := cmd.Flags(), sandbox.Caches{}.OrDefaults()

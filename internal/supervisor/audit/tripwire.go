@@ -19,26 +19,35 @@ type Tripwire struct {
 	// Failed must end the sandbox, which is no longer watched.
 	Failed func(error)
 
-	stop       func() // nil until it is armed
-	watchesVMM bool
+	programs *ebpf.Tripwire // nil until it is armed
+	stop     func()
 }
 
 // Arm watches the gateway, and the VMM if there is one. Each must have answered by now,
 // since its own start would count. The agent of a namespace sandbox is never watched,
 // because starting programs is its job.
 func (t *Tripwire) Arm(hasVMM bool) error {
+	if t.programs == nil {
+		if err := t.watchGateway(); err != nil {
+			return err
+		}
+	}
+	if hasVMM {
+		return t.programs.ArmMachine()
+	}
+	return nil
+}
+
+func (t *Tripwire) watchGateway() error {
 	gateway, err := t.Gateway.ID()
 	if err != nil {
 		return err
 	}
-	var vmm uint64
-	if hasVMM {
-		vmm, err = t.Machine.ID()
-		if err != nil {
-			return err
-		}
+	machine, err := t.Machine.ID()
+	if err != nil {
+		return err
 	}
-	programs, err := ebpf.NewTripwire([2]uint64{gateway, vmm})
+	programs, err := ebpf.NewTripwire(gateway, machine)
 	if err != nil {
 		return err
 	}
@@ -48,18 +57,17 @@ func (t *Tripwire) Arm(hasVMM bool) error {
 	onLoss := func(n uint64) {
 		t.Log(record.Event{Type: record.TypeLost, Source: record.Host, Of: record.TypeTripwire, Count: n})
 	}
-	stop := Follow(programs, func() error { return programs.Watch(onExec, onLoss) }, t.Failed)
-	t.Close() // the earlier programs go only now, so that the gateway is never unwatched
-	t.stop, t.watchesVMM = stop, hasVMM
+	t.programs = programs
+	t.stop = Follow(programs, func() error { return programs.Watch(onExec, onLoss) }, t.Failed)
 	return nil
 }
 
 // ExpectVMM lets the next VMM start. The last one must be gone.
 func (t *Tripwire) ExpectVMM() error {
-	if !t.watchesVMM {
+	if t.programs == nil {
 		return nil
 	}
-	return t.Arm(false)
+	return t.programs.DisarmMachine()
 }
 
 // Trip reports an offence of the gateway, or else of the machine.

@@ -30,16 +30,14 @@ func newFirewall(gateway, machine cgroup.Group) (*firewall, error) {
 	if err != nil {
 		return nil, err
 	}
-	programs, err := ebpf.NewFirewall()
+	programs, err := ebpf.NewFirewall(gatewayID)
 	if err != nil {
 		return nil, err
 	}
 	f := &firewall{programs: programs, gatewayID: gatewayID}
-	for _, group := range []cgroup.Group{gateway, machine} {
-		if err := f.guard(group); err != nil {
-			f.close()
-			return nil, err
-		}
+	if err := f.guard(gateway, machine); err != nil {
+		f.close()
+		return nil, err
 	}
 	return f, nil
 }
@@ -70,19 +68,24 @@ func (f *firewall) close() {
 	})
 }
 
-func (f *firewall) guard(group cgroup.Group) error {
-	dir, err := group.Open()
+func (f *firewall) guard(gateway, machine cgroup.Group) error {
+	gatewayDir, err := gateway.Open()
 	if err != nil {
 		return err
 	}
-	defer dir.Close()
-	return f.programs.Guard(dir)
+	defer gatewayDir.Close()
+	machineDir, err := machine.Open()
+	if err != nil {
+		return err
+	}
+	defer machineDir.Close()
+	return f.programs.Guard(gatewayDir, machineDir)
 }
 
 // permit lets the gateway connect to an address until revoke is called.
 func (f *firewall) permit(to netip.AddrPort) (revoke func(), err error) {
 	f.recent.add(to)
-	return f.programs.Permit(f.gatewayID, to)
+	return f.programs.Permit(to)
 }
 
 func kernelDenial(d ebpf.Denial, byGateway bool) record.Event {
