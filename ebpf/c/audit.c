@@ -96,6 +96,17 @@ static __always_inline struct tally *watched(void)
 	return bpf_map_lookup_elem(&paddock_tallies, &key);
 }
 
+// is_launching tells the calls with which the agent's child prepares a command. Until its execve,
+// the child has made as many as its parent, which is outside the workload. All that the workload
+// starts has made more, even with CLONE_PARENT.
+__noinline int is_launching(__u64 call)
+{
+	struct task_struct *task = current(), *parent = BPF_CORE_READ(task, real_parent);
+	if (call == EXECVE || BPF_CORE_READ(task, self_exec_id) != BPF_CORE_READ(parent, self_exec_id))
+		return 0;
+	return !upid_at(parent, in_guest ? 1 : BPF_CORE_READ(task, thread_pid, level));
+}
+
 // begin starts an event about the current process. Numbers and paths are those that
 // the first process of the workload would use, even after a chroot.
 __noinline int begin(struct draft *d, enum kind kind)
@@ -249,8 +260,10 @@ SEC("raw_tracepoint/sys_enter") int paddock_count(struct bpf_raw_tracepoint_args
 	struct task_struct *task = current();
 	if (tally && in_guest && call_is_32_bit(task))
 		call = counterpart(call, ctx->args[0]);
+	if (!tally || is_launching(call))
+		return 0;
 	barrier_var(call);
-	if (tally && call < CALLS)
+	if (call < CALLS)
 		__sync_fetch_and_add(&tally->calls[call], 1);
 	return 0;
 }
@@ -336,7 +349,7 @@ SEC("raw_tracepoint/sys_exit") int paddock_call(struct bpf_raw_tracepoint_args *
 	if (!foreign && index < CALLS)
 		bpf_probe_read_kernel(&rule, sizeof(rule), (void *)&rules[index]);
 	int refused = foreign || result == -EPERM || (result == -ENOSYS && rule.method != METHOD_PROBE);
-	if (rule.method <= METHOD_PROBE && !refused)
+	if ((rule.method <= METHOD_PROBE && !refused) || is_launching(call))
 		return 0;
 
 	struct draft *d = draft(CALL_DRAFT, KIND_CALL);

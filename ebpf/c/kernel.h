@@ -104,7 +104,7 @@ struct thread_info {
 struct task_struct {
 	struct thread_info thread_info;
 	int exit_code;
-	__u64 start_time;
+	__u64 start_time, self_exec_id;
 	struct mm_struct *mm;
 	struct task_struct *real_parent, *group_leader;
 	struct pid *thread_pid;
@@ -132,6 +132,7 @@ struct pt_regs {
 // These describe the system call that is returning.
 #if defined(__TARGET_ARCH_x86)
 
+#define EXECVE 59
 #define TS_COMPAT 0x2
 #define call_number(r) ((__u32)BPF_CORE_READ(r, orig_ax))
 #define call_is_32_bit(task) (BPF_CORE_READ(task, thread_info.status) & TS_COMPAT)
@@ -158,6 +159,7 @@ static __always_inline void call_args_32(__u64 args[6], struct pt_regs *r)
 
 #elif defined(__TARGET_ARCH_arm64)
 
+#define EXECVE 221
 #define TIF_32BIT 22
 #define call_args_32 call_args // no guest has this architecture
 #define call_number(r) ((__u32)BPF_CORE_READ(r, syscallno))
