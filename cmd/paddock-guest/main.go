@@ -10,7 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/guest"
 )
 
-// A launcher drops the privileges of one thread, and then calls execve on it. That must be
+// Init filters one thread, and then calls execve on it to become systemd. That must be
 // the main thread, whose ID is the process's.
 func init() { runtime.LockOSThread() }
 

@@ -126,7 +126,8 @@ func checkContainment(t *testing.T, run *local.Run, isolation plan.Isolation) {
 	expectOutput(t, run, escapes, permitted)
 	expectOutput(t, run, `echo $(ls /dev)`, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero")
 	expectOutput(t, run, `echo $(ls /proc/$$/fd | head -n 4)`, "0 1 2 3")
-	expectOutput(t, run, `ps -o args | grep -o 'paddoc[k].*'`, "paddock-guest keep")
+	// Init is a copy of the agent, and the only one in sight.
+	expectOutput(t, run, `for p in /proc/[0-9]*; do [ "$(cat $p/comm 2>&1)" != "$(cat /proc/1/comm)" ] || echo $p; done`, "/proc/1")
 	expectOutput(t, run, `for s in KILL STOP SEGV QUIT ABRT HUP INT; do kill -$s 1; done; sleep 1; echo alive`, "alive")
 }
 

@@ -88,7 +88,7 @@ func checkCapabilities(t *testing.T, run *local.Run, isolation plan.Isolation) {
 }
 
 func checkMounts(t *testing.T, run *local.Run, isolation plan.Isolation) {
-	modes := map[string]string{"/": "rw", "/proc": "rw", "/sys": "ro", "/dev/null": "ro"}
+	modes := map[string]string{"/": "rw", "/proc": "rw", "/sys": "ro", "/sys/fs/cgroup": "ro", "/dev/null": "ro"}
 	if isolation == plan.Namespace {
 		modes["/proc/sys"], modes["/proc/irq"] = "ro", "ro"
 		expectOutput(t, run, `cd /proc; for f in version interrupts kcore keys kmsg timer_list; do [ ! -f $f ] || echo $f; done`, "version")

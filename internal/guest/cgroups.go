@@ -2,86 +2,43 @@ package guest
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/sys/fork"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
 
 const cgroupDir = "/sys/fs/cgroup"
 
-// joinFiles are the files through which a process enters a cgroup, one for each of the kernel's trees.
-type joinFiles struct {
-	workload, agent []*os.File
-	// systemd is for a privileged task. It divides its cgroup, which commands could then not enter.
-	systemd []*os.File
+// A workloadCgroup is the way into the cgroup of the workload's commands.
+type workloadCgroup struct {
+	dir *os.File // of version 2
+	// joinFiles are those of [cgroup.Group.OpenJoinFiles].
+	joinFiles []*os.File
 }
 
-// joinCgroup takes the descriptors of join files. Its raw calls give the runtime no cause to start
-// a thread, which the cgroup might not allow.
-func joinCgroup(first, count int) error {
-	for fd := first; fd < first+count; fd++ {
-		self := byte('0')
-		if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(&self)), 1); errno != 0 {
-			return fmt.Errorf("enter a cgroup: %w", errno)
-		}
-	}
-	return nil
+func openWorkloadCgroup(joinFiles []*os.File) (workloadCgroup, error) {
+	dir, err := os.Open(filepath.Join(agent.CgroupDir, cgroup.ShownUnified))
+	return workloadCgroup{dir, joinFiles}, err
 }
 
-// rootCgroupNamespace makes the workload's cgroup the root of init's cgroup namespace. Only a
-// member can do that, so init is one for a moment. It has the workload's join files, and then the agent's.
-func rootCgroupNamespace(trees int) error {
-	if err := joinCgroup(firstHelperFile, trees); err != nil {
-		return err
+// startInside has a child born in the version 2 cgroup, since moving it there would wait out
+// an RCU grace period. Entering those of version 1 has no such wait.
+func (g workloadCgroup) startInside(script *fork.Script, stdio [3]*os.File) (*fork.Child, error) {
+	child, err := script.Start(fork.Attr{Cgroup: g.dir, Join: g.joinFiles[:len(g.joinFiles)-1], Stdio: stdio})
+	if errors.Is(err, unix.EAGAIN) {
+		// The workload is at its limit of processes, which does not apply to one that moves in.
+		return script.Start(fork.Attr{Join: g.joinFiles, Stdio: stdio})
 	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_UNSHARE, unix.CLONE_NEWCGROUP, 0, 0); errno != 0 {
-		return fmt.Errorf("make a cgroup namespace: %w", errno)
-	}
-	return joinCgroup(firstHelperFile+trees, trees)
+	return child, err
 }
 
-// mountCgroups shows the workload its own cgroup, read-only, where runtimes look for their
-// limits. It has the version and the layout that the kernel's trees have.
+// mountCgroups shows the workload its own cgroup, read-only, where runtimes look for their limits.
 func mountCgroups() error {
-	const dir, flags = "." + cgroupDir, mount.DataOnly | unix.MS_RDONLY
-	trees, err := version1Trees()
-	if err != nil {
-		return err
-	}
-	if len(trees) == 0 {
-		return mount.New("cgroup2", "cgroup2", dir, flags, "")
-	}
-	if err := mount.New("tmpfs", "tmpfs", dir, mount.DataOnly, "mode=755"); err != nil {
-		return err
-	}
-	for _, tree := range trees {
-		err = errors.Join(err, mount.New("cgroup", "cgroup", filepath.Join(dir, tree), flags, tree))
-		for controller := range strings.SplitSeq(tree, ",") {
-			if controller != tree {
-				err = errors.Join(err, os.Symlink(tree, filepath.Join(dir, controller)))
-			}
-		}
-	}
-	return errors.Join(err, unix.MountSetattr(unix.AT_FDCWD, dir, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
-}
-
-// version1Trees names those in which the workload has a cgroup by their controllers, such as "cpu,cpuacct".
-func version1Trees() (trees []string, err error) {
-	memberships, err := os.ReadFile("/proc/self/cgroup")
-	isOurs := func(controller string) bool {
-		return slices.Contains([]string{"cpu", "cpuacct", "cpuset", "memory", "pids"}, controller)
-	}
-	for line := range strings.Lines(string(memberships)) {
-		if tree := strings.Split(line, ":")[1]; slices.ContainsFunc(strings.Split(tree, ","), isOurs) {
-			trees = append(trees, tree)
-		}
-	}
-	return trees, err
+	return mount.Bind(filepath.Join(agent.CgroupDir, cgroup.ShownUsual), "."+cgroupDir, unix.MOUNT_ATTR_RDONLY)
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/fork"
 )
 
 // A command is a process that the agent has started in the workload, with its input and
@@ -38,7 +39,7 @@ func newCommand() *command {
 func (w *workload) launchConfig(argv []string) launchConfig {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return launchConfig{Argv: argv, Env: maps.Clone(w.env), WorkDir: w.workDir, User: w.user, Seccomp: w.seccomp, CgroupFiles: len(w.cgroupFiles)}
+	return launchConfig{Argv: argv, Env: maps.Clone(w.env), WorkDir: w.workDir, User: w.user, Seccomp: w.seccomp}
 }
 
 // start starts a command on pipes, or on a terminal if it is given the size of one.
@@ -47,28 +48,30 @@ func (w *workload) start(config launchConfig, terminal *process.Size) (*command,
 	if terminal != nil {
 		config.Env = withDefaults(config.Env, map[string]string{"TERM": "xterm"})
 	}
-	c := newCommand()
-	var launcher *helper
-	started := make(chan error)
-	w.launchThread <- func() {
-		var err error
-		c.streams, err = openStreams(terminal)
-		if err == nil {
-			attr := &syscall.SysProcAttr{Setsid: true, Setctty: terminal != nil}
-			launcher, err = startHelper(launcherRole, append(c.streams.child[:], w.cgroupFiles...), attr)
-			c.streams.closeChild()
-		}
-		started <- err
+	path, err := w.findProgram(config)
+	if err != nil {
+		return nil, err
 	}
-	if err := <-started; err != nil {
+	c := newCommand()
+	var child *fork.Child
+	err = w.onLaunchThread(func() (err error) {
+		c.streams, err = openStreams(terminal)
+		if err != nil {
+			return err
+		}
+		defer c.streams.closeChild()
+		child, err = w.launch(config, path, c.streams)
+		return err
+	})
+	if err != nil {
 		c.streams.close()
 		return nil, fmt.Errorf("start a process in the sandbox: %w", err)
 	}
-	if err := launcher.configure(config); err != nil {
+	if err := w.awaitLaunch(child, config, path); err != nil {
 		c.streams.close()
 		return nil, err
 	}
-	c.process = launcher.Process
+	c.process = child.Process
 	c.awaitExit = func() process.Exit { return awaitExit(c.process) }
 	return c, nil
 }

@@ -1,11 +1,10 @@
 // Package guest is the agent inside a sandbox, the same under every isolation.
-// One binary has four roles:
+// One binary has three roles:
 //
-//   - The agent is the sandbox's first process, and serves the supervisor.
-//   - Init is the first process of the workload's namespaces. It mounts their
-//     filesystems, and then only reaps orphans, or becomes systemd. When it ends, the workload does.
-//   - A launcher starts in those namespaces for each command, drops its privileges
-//     and executes the command.
+//   - The agent is the sandbox's first process, and serves the supervisor. It forks each
+//     command, which drops its privileges and executes its program.
+//   - Init is the first process of the workload's namespaces. It only reaps orphans, and when it ends, the
+//     workload does. It is a fork too, and executes this program only if it may have to become systemd.
 //   - Under the name runc, it makes a privileged task's containers trust the sandbox's CA.
 //
 // The workload cannot see the agent. All it can do to init is to ask for a shutdown,
@@ -29,11 +28,8 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 )
 
-// The first arguments with which the agent starts its helpers.
-const (
-	initRole     = "keep"
-	launcherRole = "launch"
-)
+// initRole is the first argument of a privileged workload's init.
+const initRole = "keep"
 
 var errHungUp = errors.New("the supervisor hung up")
 
@@ -55,11 +51,7 @@ func Main(args []string) error {
 	case agent.DoNothing:
 		return nil
 	case initRole:
-		runInit()
-		return nil
-	case launcherRole:
-		runHelper(extraFiles(1)[0], execCommand)
-		return nil
+		return runPrivilegedInit()
 	case agent.OverVsock, agent.OverSerial:
 		return serveVM(args[0])
 	case agent.InNamespace:
@@ -67,8 +59,8 @@ func Main(args []string) error {
 		if err != nil {
 			return fmt.Errorf("read the number of cgroup files: %w", err)
 		}
-		files := extraFiles(1 + 2*count)
-		(&server{cgroups: joinFiles{workload: files[1 : 1+count], agent: files[1+count:]}}).operations().Serve(context.Background(), files[0])
+		files := extraFiles(1 + count)
+		(&server{joinFiles: files[1:]}).operations().Serve(context.Background(), files[0])
 		return errHungUp
 	}
 	return fmt.Errorf("unknown role %q", args[0])

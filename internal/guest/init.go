@@ -5,18 +5,19 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/signal"
 	"path/filepath"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/fork"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
+	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
-// workloadNamespaces are those that separate the workload from the agent.
-const workloadNamespaces = unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+// shutdownSignals are how reboot, halt and poweroff ask the first process to shut down.
+var shutdownSignals = []os.Signal{syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2}
 
 type initConfig struct {
 	SharedMemory int64
@@ -25,37 +26,32 @@ type initConfig struct {
 	ProcIsGuarded bool
 	// SharesKernel says that the kernel is the host's.
 	SharesKernel bool
-	// CgroupTrees is how many join files it has of each of two cgroups. The socket for a
-	// bootConfig comes after them.
-	CgroupTrees int
 }
 
-// runInit sets up the workload's namespaces, and waits to be killed, or asked to shut down or
-// to become systemd.
-func runInit() {
-	// With SIGCHLD ignored, the kernel reaps orphans for us. The three signals that we
-	// handle are how reboot, halt and poweroff ask the first process to shut down.
-	signal.Ignore()
-	shutdown := make(chan os.Signal, 1)
-	signal.Notify(shutdown, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2)
-
-	var boot *os.File
-	ready := runHelper(extraFiles(1)[0], func(config initConfig) error {
-		boot = os.NewFile(uintptr(firstHelperFile+2*config.CgroupTrees), "boot")
-		return setUpNamespaces(config)
-	})
-	if !ready {
-		return
+// createNamespaces makes the namespaces that separate the workload from the agent, and
+// leaves the calling thread in them.
+func (w *workload) createNamespaces(config initConfig) error {
+	namespaces := unix.CLONE_FS | unix.CLONE_NEWNS | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+	if config.Privileged { // any other command makes its own
+		namespaces |= unix.CLONE_NEWCGROUP
 	}
-	go func() {
-		<-shutdown
-		os.Exit(0)
-	}()
-	runHelper(boot, becomeSystemd)
+	if err := unix.Unshare(namespaces); err != nil {
+		return os.NewSyscallError("unshare", err)
+	}
+	if err := prepareRoot(); err != nil {
+		return err
+	}
+	if err := w.startInit(config.Privileged); err != nil {
+		return fmt.Errorf("start init: %w", err)
+	}
+	if err := enterRoot(config); err != nil {
+		return err
+	}
+	return w.enter(unix.CLONE_NEWPID)
 }
 
-// setUpNamespaces gives the workload's namespaces their root filesystem and name.
-func setUpNamespaces(config initConfig) error {
+// prepareRoot readies the workload's root filesystem for the mounts on it.
+func prepareRoot() error {
 	if err := mount.Detach(); err != nil {
 		return err
 	}
@@ -63,16 +59,73 @@ func setUpNamespaces(config initConfig) error {
 	if err := mount.Bind(agent.RootDir, agent.RootDir, 0); err != nil {
 		return err
 	}
-	if err := os.Chdir(agent.RootDir); err != nil {
-		return err
-	}
-	for _, dir := range []string{"proc", "sys", "dev"} {
+	for _, name := range []string{"proc", "sys", "dev"} {
 		// The image could make these links, to divert what is mounted on them.
+		dir := filepath.Join(agent.RootDir, name)
 		if info, err := os.Lstat(dir); err == nil && !info.IsDir() {
 			if err := os.Remove(dir); err != nil {
 				return err
 			}
 		}
+	}
+	return os.MkdirAll(agent.RootDir+"/proc", 0o755)
+}
+
+// startInit starts the first process of a new pid namespace. It mounts /proc, which only a process
+// in there can, and waits to be killed or asked to shut down.
+func (w *workload) startInit(privileged bool) error {
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer null.Close()
+	attr := fork.Attr{Namespaces: unix.CLONE_NEWPID, Stdio: [3]*os.File{null, null, null}}
+
+	s := new(fork.Script)
+	s.Call("start a session", unix.SYS_SETSID)
+	s.Call("mount /proc", unix.SYS_MOUNT, s.String("proc"), s.String(agent.RootDir+"/proc"), s.String("proc"), mount.DataOnly)
+	// With SIGCHLD ignored, the kernel reaps orphans for it.
+	const signalSetSize = 8
+	ignore := [4]uintptr{1} // a struct sigaction with SIG_IGN
+	s.Call("ignore SIGCHLD", unix.SYS_RT_SIGACTION, uintptr(unix.SIGCHLD), fork.Pointer(s, &ignore), 0, signalSetSize)
+	if privileged {
+		w.bootConn, attr.Stdio[0], err = unixsock.Pair()
+		if err != nil {
+			return err
+		}
+		defer attr.Stdio[0].Close()
+		s.Exec("/proc/self/exe", []string{"paddock-guest", initRole}, []string{"GOMAXPROCS=1"})
+	} else {
+		var set uint64
+		for _, sig := range shutdownSignals {
+			set |= 1 << (sig.(syscall.Signal) - 1)
+		}
+		s.Call("block signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_BLOCK, fork.Pointer(s, &set), 0, signalSetSize)
+		s.Ready()
+		s.Call("wait for a signal", unix.SYS_RT_SIGTIMEDWAIT, fork.Pointer(s, &set), 0, 0, signalSetSize)
+	}
+
+	child, err := s.Start(attr)
+	if err != nil {
+		return err
+	}
+	if err := child.Await(); err != nil {
+		return err
+	}
+	w.init = child.Process
+	w.pidfd, err = unix.PidfdOpen(child.Pid, 0)
+	go func() {
+		// The first process of a namespace is the last to go.
+		w.initExit = awaitExit(w.init)
+		close(w.ended)
+	}()
+	return os.NewSyscallError("pidfd_open", err)
+}
+
+// enterRoot gives the workload's namespaces their root filesystem and name.
+func enterRoot(config initConfig) error {
+	if err := os.Chdir(agent.RootDir); err != nil {
+		return err
 	}
 	mountAll := mountUnprivileged
 	if config.Privileged {
@@ -108,13 +161,12 @@ func replaceBootID() error {
 	return os.Remove(source)
 }
 
-// mountPrivileged mounts /proc, /sys and /dev with nothing hidden.
+// mountPrivileged mounts /sys and /dev with nothing hidden.
 func mountPrivileged(config initConfig) error {
 	for _, m := range []struct {
 		kind, dir string
 		flags     uintptr
 	}{
-		{"proc", "proc", mount.DataOnly},
 		{"sysfs", "sys", mount.DataOnly},
 		{"cgroup2", "sys/fs/cgroup", mount.DataOnly},
 		{"devtmpfs", "dev", unix.MS_NOSUID},
@@ -129,17 +181,14 @@ func mountPrivileged(config initConfig) error {
 	return mountDevExtras(config.SharedMemory)
 }
 
-// mountUnprivileged mounts /proc, /sys and /dev, with their dangerous parts hidden or read-only.
+// mountUnprivileged mounts /sys and /dev. It hides their dangerous parts and those of /proc, or makes them read-only.
 func mountUnprivileged(config initConfig) error {
-	if err := rootCgroupNamespace(config.CgroupTrees); err != nil {
-		return err
-	}
-	return errors.Join(mountProc(config.ProcIsGuarded), mountSys(), mountCgroups(), mountDev(config.SharedMemory))
+	return errors.Join(coverProc(config.ProcIsGuarded), mountSys(), mountCgroups(), mountDev(config.SharedMemory))
 }
 
-func mountProc(isGuarded bool) error {
-	if err := mount.New("proc", "proc", "proc", mount.DataOnly, ""); err != nil || isGuarded {
-		return err
+func coverProc(isGuarded bool) error {
+	if isGuarded {
+		return nil
 	}
 	for _, name := range []string{"bus", "fs", "irq", "mtrr", "sys", "sysrq-trigger"} {
 		path := filepath.Join("proc", name)

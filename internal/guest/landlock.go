@@ -9,14 +9,11 @@ import (
 )
 
 // confineToRoot has Landlock keep the calling thread and its descendants to the
-// files under its root, and to starting program. A descriptor or a flaw that
+// files under its root. A descriptor or a flaw that
 // leads elsewhere is then of no use. Landlock libraries confine the whole process,
 // which would include the agent.
-func confineToRoot(program *os.File) error {
-	const (
-		everything = unix.LANDLOCK_ACCESS_FS_REFER<<1 - 1 // the rights of ABI 2
-		execute    = unix.LANDLOCK_ACCESS_FS_EXECUTE | unix.LANDLOCK_ACCESS_FS_READ_FILE
-	)
+func confineToRoot() error {
+	const everything = unix.LANDLOCK_ACCESS_FS_REFER<<1 - 1 // the rights of ABI 2
 	root, err := os.Open("/")
 	if err != nil {
 		return err
@@ -30,14 +27,10 @@ func confineToRoot(program *os.File) error {
 	}
 	defer unix.Close(int(ruleset))
 
-	for _, rule := range []unix.LandlockPathBeneathAttr{
-		{Parent_fd: int32(root.Fd()), Allowed_access: everything &^ unix.LANDLOCK_ACCESS_FS_MAKE_BLOCK},
-		{Parent_fd: int32(program.Fd()), Allowed_access: execute},
-	} {
-		_, _, errno := unix.Syscall6(unix.SYS_LANDLOCK_ADD_RULE, ruleset, unix.LANDLOCK_RULE_PATH_BENEATH, uintptr(unsafe.Pointer(&rule)), 0, 0, 0)
-		if errno != 0 {
-			return fmt.Errorf("add Landlock rule: %w", errno)
-		}
+	rule := unix.LandlockPathBeneathAttr{Parent_fd: int32(root.Fd()), Allowed_access: everything &^ unix.LANDLOCK_ACCESS_FS_MAKE_BLOCK}
+	_, _, errno = unix.Syscall6(unix.SYS_LANDLOCK_ADD_RULE, ruleset, unix.LANDLOCK_RULE_PATH_BENEATH, uintptr(unsafe.Pointer(&rule)), 0, 0, 0)
+	if errno != 0 {
+		return fmt.Errorf("add Landlock rule: %w", errno)
 	}
 	if _, _, errno := unix.Syscall(unix.SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0, 0); errno != 0 {
 		return fmt.Errorf("apply Landlock: %w", errno)

@@ -84,7 +84,7 @@ func (w *workload) startListed(req interact.Command) (*listedCommand, error) {
 	maps.Copy(config.Env, req.Env)
 
 	c, err := w.start(config, req.Terminal)
-	if failure, ok := errors.AsType[*helperError](err); ok {
+	if failure, ok := errors.AsType[*launchError](err); ok {
 		return nil, failure.code().Wrap(failure)
 	} else if err != nil {
 		return nil, err
@@ -104,7 +104,7 @@ func (w *workload) startListed(req interact.Command) (*listedCommand, error) {
 	return &listedCommand{c, info}, nil
 }
 
-func (f *helperError) code() wire.Code {
+func (f *launchError) code() wire.Code {
 	switch f.ExitCode {
 	case notFound:
 		return wire.NoCommand

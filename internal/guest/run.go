@@ -26,25 +26,13 @@ func (srv *server) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 	startCount := cloneCount.Load()
 	cloned := func() bool { return cloneCount.Load() != startCount }
 
-	config := w.launchConfig(req.Argv)
-	config.DryRun = req.DryRun
-	var terminal *process.Size
-	if req.TTY {
-		terminal = &req.Size
-	}
-	start := w.start
-	if req.Main && w.bootsSystemd(config) {
-		start = w.startSystemd
-	}
-	c, err := start(config, terminal)
-	if failure, ok := errors.AsType[*helperError](err); ok {
+	c, err := w.startRequested(req)
+	if failure, ok := errors.AsType[*launchError](err); ok {
 		return s.Send(agent.RunResponse{Failure: failure.Message, ExitCode: failure.ExitCode})
 	} else if err != nil {
 		return err
 	}
 	if req.DryRun {
-		c.wait(nil)
-		c.streams.close()
 		return s.Send(agent.RunResponse{})
 	}
 
@@ -75,6 +63,26 @@ func (srv *server) run(ctx context.Context, req agent.RunRequest, s *wire.Stream
 	return err
 }
 
+// startRequested starts a request's command. In a dry run it only checks it, and returns none.
+func (w *workload) startRequested(req agent.RunRequest) (*command, error) {
+	config := w.launchConfig(req.Argv)
+	var terminal *process.Size
+	if req.TTY {
+		terminal = &req.Size
+	}
+	isSystemd := req.Main && w.bootsSystemd(config)
+	switch {
+	case isSystemd && !config.Seccomp.Privileged:
+		return nil, &launchError{"systemd needs the whole of a VM: set privileged = true, or pass --privileged", cannotExecute}
+	case req.DryRun:
+		_, err := w.findProgram(config)
+		return nil, err
+	case isSystemd:
+		return w.startSystemd(config, terminal)
+	}
+	return w.start(config, terminal)
+}
+
 // adopt serves agent.Adopt. The supervisor ends the workload once it has heard of the command's exit.
 func (srv *server) adopt(ctx context.Context, req agent.AdoptRequest, s *wire.Stream) error {
 	w := srv.current()
@@ -95,7 +103,7 @@ func (w *workload) runIdle(ctx context.Context, req agent.RunRequest, s *wire.St
 	if req.DryRun {
 		return s.Send(agent.RunResponse{})
 	}
-	w.setMain(w.init.Process)
+	w.setMain(w.init)
 	if err := s.Send(agent.RunResponse{}); err != nil {
 		return err
 	}
@@ -126,9 +134,9 @@ func (w *workload) signal(sig syscall.Signal) error {
 	switch {
 	case main == nil:
 		return errors.New("the command has not started")
-	case main == w.init.Process && !w.hasBooted.Load():
+	case main == w.init && !w.hasBooted.Load():
 		w.end()
-	case main == w.init.Process && (sig == syscall.SIGTERM || sig == syscall.SIGINT):
+	case main == w.init && (sig == syscall.SIGTERM || sig == syscall.SIGINT):
 		err = main.Signal(powerOff) // systemd would take these to mean a restart
 	case sig == syscall.SIGINT:
 		err = syscall.Kill(-main.Pid, sig)

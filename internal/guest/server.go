@@ -17,9 +17,9 @@ import (
 
 // A server answers the supervisor, which it trusts to call Prepare and Setup first.
 type server struct {
-	vm      *vm // nil under namespace isolation
-	cgroups joinFiles
-	ports   *localport.Set // in a VM
+	vm        *vm            // nil under namespace isolation
+	joinFiles []*os.File     // of the workload's cgroup
+	ports     *localport.Set // in a VM
 
 	mu       sync.Mutex
 	workload *workload
@@ -78,7 +78,7 @@ func (srv *server) prepare(req agent.PrepareRequest) (err error) {
 	if srv.vm == nil {
 		err = limitUserNamespace()
 	} else {
-		srv.cgroups, err = srv.vm.prepare(req)
+		srv.joinFiles, err = srv.vm.prepare(req)
 	}
 	if err != nil {
 		return err
@@ -93,8 +93,7 @@ func (srv *server) prepare(req agent.PrepareRequest) (err error) {
 			return err
 		}
 	}
-	landlock := srv.vm == nil // a further defence for the host's kernel
-	srv.workload, err = newWorkload(config, srv.cgroups, landlock)
+	srv.workload, err = newWorkload(config, srv.joinFiles)
 	return err
 }
 

@@ -30,42 +30,35 @@ type vm struct {
 const diskSerials = "/sys/block/*/serial"
 
 // prepare mounts the root filesystem, makes the workload's cgroup and starts the audit.
-func (v *vm) prepare(req agent.PrepareRequest) (files joinFiles, err error) {
+func (v *vm) prepare(req agent.PrepareRequest) (joinFiles []*os.File, err error) {
 	if err := mountRoot(req.Layers, req.Kept); err != nil {
-		return files, err
+		return nil, err
 	}
 	root, err := cgroup.At(".")
 	if err != nil {
-		return files, err
+		return nil, err
 	}
 	v.parent = root.Child("limits")
 	v.group = v.parent.Child("workload")
 	if err := v.group.Create(); err != nil {
-		return files, err
+		return nil, err
 	}
 	if req.Audit {
 		v.audit, err = ebpf.AuditGuest(req.FullAudit, req.AuditTypes)
 		if err != nil {
-			return files, err
+			return nil, err
 		}
 		debug.FreeOSMemory() // or the workload would have that much less
 	}
-	files.workload, err = v.group.OpenJoinFiles()
-	if err != nil {
-		return files, err
-	}
 	if req.Privileged {
-		systemd := v.parent.Child("systemd")
-		if err := systemd.Create(); err != nil {
-			return files, err
-		}
-		files.systemd, err = systemd.OpenJoinFiles()
-		if err != nil {
-			return files, err
+		if err := root.Child(systemdCgroup).Create(); err != nil {
+			return nil, err
 		}
 	}
-	files.agent, err = root.OpenJoinFiles()
-	return files, err
+	if err := v.group.Show(agent.CgroupDir); err != nil {
+		return nil, err
+	}
+	return v.group.OpenJoinFiles()
 }
 
 // setup sets a task's limits. A clone keeps the memory limit that it has.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -16,25 +15,24 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 	"github.com/paddock-sandbox/paddock/internal/sys/thread"
-	"github.com/paddock-sandbox/paddock/internal/sys/unixsock"
 )
 
 // A workload is the set of namespaces in which a task's commands run.
 type workload struct {
-	init  *helper
+	init  *os.Process
 	pidfd int // init's
-	// bootConn takes the configuration with which init becomes systemd, and hasBooted says that it has.
+	// bootConn takes the configuration with which a privileged init becomes systemd, and hasBooted says that it has.
 	bootConn  *os.File
 	hasBooted atomic.Bool
 	// ended is closed when the last process has gone. Before that, initExit is set.
 	ended    chan struct{}
 	initExit process.Exit
 
-	cgroupFiles []*os.File
-	user        account
-	workDir     string
-	seccomp     seccomp.Profile
-	// launchThread runs functions on the one thread that starts all launchers. Commands
+	cgroup  workloadCgroup
+	user    account
+	workDir string
+	seccomp seccomp.Profile
+	// launchThread runs functions on the one thread that starts all commands. They
 	// thus share a Landlock domain, and can debug one another.
 	launchThread chan func()
 	// step is set once a step of a build has begun.
@@ -47,10 +45,22 @@ type workload struct {
 	main *os.Process
 }
 
-func newWorkload(config initConfig, cgroups joinFiles, landlock bool) (*workload, error) {
-	w := &workload{ended: make(chan struct{}), launchThread: make(chan func()), cgroupFiles: cgroups.workload}
-	if err := w.startInit(config, cgroups); err != nil {
-		return nil, fmt.Errorf("create the workload's namespaces: %w", err)
+func newWorkload(config initConfig, joinFiles []*os.File) (*workload, error) {
+	if err := setResourceLimits(!config.SharesKernel); err != nil {
+		return nil, fmt.Errorf("set resource limits: %w", err)
+	}
+	group, err := openWorkloadCgroup(joinFiles)
+	if err != nil {
+		return nil, err
+	}
+	w := &workload{ended: make(chan struct{}), launchThread: make(chan func()), cgroup: group}
+	thread.Go(func() {
+		for f := range w.launchThread {
+			f()
+		}
+	})
+	if err := w.onLaunchThread(func() error { return w.confineLaunchThread(config) }); err != nil {
+		return nil, err
 	}
 	if err := w.inWorkloadRoot(writeNetworkFiles); err != nil {
 		return nil, err
@@ -60,34 +70,29 @@ func newWorkload(config initConfig, cgroups joinFiles, landlock bool) (*workload
 			return nil, fmt.Errorf("mount a directory for Docker: %w", err)
 		}
 	}
-	return w, w.startLaunchThread(landlock)
+	return w, nil
 }
 
-func (w *workload) startInit(config initConfig, cgroups joinFiles) (err error) {
-	config.CgroupTrees = len(cgroups.workload)
-	var boot *os.File
-	w.bootConn, boot, err = unixsock.Pair()
-	if err != nil {
-		return err
+func (w *workload) onLaunchThread(f func() error) error {
+	done := make(chan error)
+	w.launchThread <- func() { done <- f() }
+	return <-done
+}
+
+// confineLaunchThread gives the calling thread all the confinement that commands have in common.
+func (w *workload) confineLaunchThread(config initConfig) error {
+	if err := w.createNamespaces(config); err != nil {
+		return fmt.Errorf("create the workload's namespaces: %w", err)
 	}
-	defer boot.Close()
-	joined := cgroups.workload
 	if config.Privileged {
-		joined = cgroups.systemd
+		return nil
 	}
-	attr := &syscall.SysProcAttr{Cloneflags: workloadNamespaces, Setsid: true, PidFD: &w.pidfd}
-	w.init, err = startHelper(initRole, slices.Concat([]*os.File{nil, nil, nil}, joined, cgroups.agent, []*os.File{boot}), attr)
-	if err != nil {
-		return err
+	if err := boundCapabilities(rootCapabilities(!config.SharesKernel)); err != nil {
+		return fmt.Errorf("limit capabilities: %w", err)
 	}
-	if err := w.init.configure(config); err != nil {
-		return err
+	if config.SharesKernel { // a further defence for the host's kernel
+		return confineToRoot()
 	}
-	go func() {
-		// The first process of a namespace is the last to go.
-		w.initExit = awaitExit(w.init.Process)
-		close(w.ended)
-	}()
 	return nil
 }
 
@@ -111,30 +116,6 @@ func (w *workload) setTask(req agent.SetupRequest, isClone bool) error {
 		return nil
 	}
 	return os.MkdirAll(req.ImageWorkDir, 0o755)
-}
-
-func (w *workload) startLaunchThread(landlock bool) error {
-	self, err := os.Open("/proc/self/exe")
-	if err != nil {
-		return err
-	}
-	defer self.Close()
-
-	ready := make(chan error)
-	thread.Go(func() {
-		err := w.enter(workloadNamespaces)
-		if err == nil && landlock {
-			err = confineToRoot(self)
-		}
-		ready <- err
-		if err != nil {
-			return
-		}
-		for f := range w.launchThread {
-			f()
-		}
-	})
-	return <-ready
 }
 
 // inWorkloadRoot runs f with the workload's root as its own, so that no link in the image

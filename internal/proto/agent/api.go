@@ -29,8 +29,8 @@ const (
 	// OverSerial: in a VM. The channel is the virtio port named SerialPort.
 	OverSerial = "virtio-serial"
 	// InNamespace: on the host. The channel is descriptor 3, the second argument
-	// counts the descriptors after it, which join the workload's cgroup, and the root
-	// filesystem is mounted on RootDir.
+	// counts the descriptors after it, which join the workload's cgroup, and RootDir
+	// and CgroupDir are mounted.
 	InNamespace = "namespace"
 )
 
@@ -43,6 +43,7 @@ const (
 	VsockPort   = 1024
 	SerialPort  = "paddock"
 	RootDir     = "/rootfs"
+	CgroupDir   = "/cgroup" // where the workload's cgroup is shown
 	ScratchDisk = "scratch" // a serial number
 	KeptDisk    = "kept"    // likewise
 )

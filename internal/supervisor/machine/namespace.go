@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -196,11 +195,9 @@ func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
 		return nil, err
 	}
 	defer closeAll(joinFiles)
-	ownJoinFiles, err := c.Group.OpenJoinFiles()
-	if err != nil {
+	if err := c.Workload.Admit(c.ID); err != nil {
 		return nil, err
 	}
-	defer closeAll(ownJoinFiles)
 
 	return jail.Jail{
 		Dir:           filepath.Join(c.Dir, "agent"),
@@ -210,7 +207,7 @@ func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
 		Program:       program,
 		Args:          []string{agent.InNamespace, strconv.Itoa(len(joinFiles))},
 		Env:           []string{"GOMAXPROCS=2"},
-		Files:         slices.Concat([]*os.File{conn}, joinFiles, ownJoinFiles),
+		Files:         append([]*os.File{conn}, joinFiles...),
 		Devices:       agent.Devices(),
 		Populate: func() error {
 			// A user namespace may mount these two only where it can already see them.
@@ -218,6 +215,9 @@ func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
 				return err
 			}
 			if err := mount.New("sysfs", "sysfs", "sys", mount.DataOnly|unix.MS_RDONLY, ""); err != nil {
+				return err
+			}
+			if err := c.Workload.Show("." + agent.CgroupDir); err != nil {
 				return err
 			}
 			if err := c.mountRoot(mapping, keptMapping); err != nil {

@@ -138,7 +138,7 @@ func (g Group) EnterThread() error {
 }
 
 // OpenJoinFiles opens the files through which a thread that is about to call execve can
-// enter the group, by writing "0" to each. That needs no privilege.
+// enter the group, by writing "0" to each. That needs no privilege. The last is of version 2.
 func (g Group) OpenJoinFiles() ([]*os.File, error) {
 	var files []*os.File
 	for _, tree := range g.trees() {

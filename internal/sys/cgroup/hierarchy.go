@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -70,6 +71,9 @@ func mountUnified() (string, error) {
 
 func (h *hierarchy) isV2() bool { return len(h.v1) == 0 }
 
+// mountsUnified reports whether the host has mounted the version 2 tree itself.
+func (h *hierarchy) mountsUnified() bool { return strings.HasPrefix(h.unified, mountPoint) }
+
 // v1Trees lists the distinct version 1 trees.
 func (h *hierarchy) v1Trees() []string {
 	return slices.Compact(slices.Sorted(maps.Values(h.v1)))
@@ -86,7 +90,7 @@ func Version() (string, error) {
 		return "", err
 	case h.isV2():
 		return "v2", nil
-	case filepath.Dir(h.unified) == mountPoint:
+	case h.mountsUnified():
 		return "hybrid", nil
 	default:
 		return "v1", nil

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
-	"runtime"
 	"slices"
 	"unsafe"
 
@@ -113,6 +112,15 @@ func (f Filter) decide(arch, call uint32, arg0 uint64) action {
 	return action(verdict)
 }
 
+// Program returns the filter as the kernel takes it.
+func (f Filter) Program() (*unix.SockFprog, error) {
+	raw, err := bpf.Assemble(f)
+	if err != nil {
+		return nil, fmt.Errorf("assemble seccomp filter: %w", err)
+	}
+	return &unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}, nil
+}
+
 // Install applies the filter to every thread of this process and to all that it
 // starts. It cannot be undone. The caller needs CAP_SYS_ADMIN or no_new_privs.
 func (f Filter) Install() error {
@@ -129,13 +137,11 @@ func (f Filter) InstallOnThread() error {
 
 // install returns a listener's descriptor, if the flags ask for one.
 func (f Filter) install(flags uintptr) (listener int, err error) {
-	raw, err := bpf.Assemble(f)
+	program, err := f.Program()
 	if err != nil {
-		return 0, fmt.Errorf("assemble seccomp filter: %w", err)
+		return 0, err
 	}
-	program := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
-	fd, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
-	runtime.KeepAlive(raw)
+	fd, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program)))
 	if errno != 0 {
 		return 0, fmt.Errorf("install seccomp filter: %w", errno)
 	}
