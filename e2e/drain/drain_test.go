@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -52,6 +53,8 @@ func TestOnTwoNodes(t *testing.T) {
 		{"what cannot move stays", (*world).whatCannotMoveStays},
 		{"an agent moves", (*world).anAgentMoves},
 		{"a fork moves", (*world).aForkKeepsItsVariables},
+		{"forks divide a budget", (*world).forksDivideABudget},
+		{"a lost snapshot", (*world).aLostSnapshotIsNoNewStart},
 		{"E2B", (*world).e2bKeepsItsIDs},
 		{"batch", (*world).trialsFinishElsewhere},
 	} {
@@ -254,6 +257,58 @@ func (w *world) aForkKeepsItsVariables() {
 		want(t, w.drain(nodes[0]), 0, "moved to "+nodes[1])
 		w.inside("copy", "echo it is $SETTING").Want(0, "it is inherited")
 	}
+}
+
+// answers returns how many requests the model answers for a sandbox, of more than its budget has.
+func (w *world) answers(job string) int {
+	return strings.Count(w.inside(job, "for i in 1 2 3 4; do "+askModel+"; done").Want(0).Stdout, "hello from model")
+}
+
+// Of three that share three requests, one stays, one moves, and one moves while it is saved.
+func (w *world) forksDivideABudget() {
+	t := w.t
+	stays := w.start("root", "credentials = [\"model\"]\nvolume {\nname = \"pin\"\npath = \"/v\"\nsize = \"16MiB\"\n}", idle)
+	w.run("paddock fork --nomad --name mover root -- sleep 9999 && paddock fork --nomad --name sleeper root -- sleep 9999").Want(0)
+	w.run("paddock pause --nomad --to-disk sleeper && nomad job stop -purge sleeper").Want(0)
+	var saved []string
+	eventually(t, func() error {
+		saved, _ = filepath.Glob(filepath.Join(w.Nodes[0].StateDir, "snapshots/names/default", plan.PausedPrefix+"*"))
+		return lacking(fmt.Sprint(saved), plan.PausedPrefix)
+	})
+	w.open("node1", "node2")
+	want(t, w.drain("node1"), 1, "has the volume pin", "moved to node2")
+	if here, there := w.answers("root"), w.answers("mover"); here != 1 || there != 2 {
+		t.Errorf("%d requests were answered on node1, and %d on node2", here, there)
+	}
+	want(t, w.inside("root", askModel), 0, "a drain has divided")
+	w.run("paddock snapshot rm --nomad --through mover %s; paddock stop --nomad --grace 0s mover", filepath.Base(saved[0])).Want(0)
+	w.stop(stays)
+}
+
+// The registry loses the snapshot once Nomad has been told to replace the allocation.
+func (w *world) aLostSnapshotIsNoNewStart() {
+	t := w.t
+	old := w.start("lost", "", idle)
+	w.inside("lost", "echo work > /kept").Want(0)
+	var hasLeft atomic.Bool
+	w.intercept.Store(new(func(rw http.ResponseWriter, r *http.Request) bool {
+		alloc, _, err := w.Nomad.Allocations().Info(old.Alloc.ID, nil)
+		if err == nil && alloc.NextAllocation != "" {
+			hasLeft.Store(true)
+		}
+		isLost := hasLeft.Load() && strings.Contains(r.URL.Path, "/manifests/")
+		if isLost {
+			http.NotFound(rw, r)
+		}
+		return isLost
+	}))
+	w.open("node1", "node2")
+	want(t, w.drain("node1"), 1, "did not start on node2", "the registry has lost")
+
+	w.open("node1")
+	w.run("nomad job inspect lost > lost.json && nomad job stop -purge lost && nomad job run -detach -json lost.json").Want(0)
+	eventually(t, func() error { return lacking(w.inside("lost", "cat /kept").Stdout, "work") })
+	w.run("paddock stop --nomad --grace 0s lost").Want(0)
 }
 
 func (w *world) e2bKeepsItsIDs() {

@@ -243,12 +243,21 @@ func (d *drain) shareAll(ctx context.Context) (saved []records.SavedRef, err err
 
 // handOver gives a saved sandbox to the first node of its pool that takes it, and returns that one's name.
 func (d *drain) handOver(ctx context.Context, saved records.SavedRef, others []*nomad.NodeListStub) (string, error) {
+	conn, err := d.dialOperatorsServer(ctx, d.node.ID)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
 	refusal := errors.New("its node pool has no other node")
 	for _, node := range others {
 		if node.NodePool != d.node.NodePool {
 			continue
 		}
-		err := tell(ctx, d, node.ID, records.TakeSaved, saved)
+		handover, err := records.GiveShares.Call(ctx, conn, saved)
+		if err != nil {
+			return "", err
+		}
+		err = tell(ctx, d, node.ID, records.TakeSaved, handover)
 		if err == nil {
 			return node.Name, tell(ctx, d, d.node.ID, records.RemoveSaved, saved)
 		}

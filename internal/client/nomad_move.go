@@ -147,10 +147,7 @@ func (d *drain) moveAllocation(ctx context.Context, alloc *nomad.Allocation) err
 
 	leavers, err := d.findLeavers(ctx, alloc)
 	if err == nil {
-		err = d.prepareNodes(ctx, alloc, leavers, others, told)
-	}
-	if err == nil {
-		err = d.leave(ctx, alloc, leavers)
+		err = d.leave(ctx, alloc, leavers, func() error { return d.prepareNodes(ctx, alloc, leavers, others, told) })
 	}
 	if err != nil {
 		err = d.callOff(context.WithoutCancel(ctx), alloc, leavers, told, err)
@@ -277,7 +274,7 @@ func (d *drain) checkPlacement(ctx context.Context, alloc *nomad.Allocation, mor
 }
 
 // leave freezes and saves the sandboxes, and has Nomad replace their allocation.
-func (d *drain) leave(ctx context.Context, alloc *nomad.Allocation, leavers []leaver) error {
+func (d *drain) leave(ctx context.Context, alloc *nomad.Allocation, leavers []leaver, prepareNodes func() error) error {
 	depart := func() error {
 		for _, l := range leavers {
 			if err := d.order(ctx, l.Info, control.Depart); err != nil {
@@ -286,15 +283,12 @@ func (d *drain) leave(ctx context.Context, alloc *nomad.Allocation, leavers []le
 		}
 		return nil
 	}
-	if err := depart(); err != nil {
-		return err
-	}
-	// Saving may have taken long, and the room may have gone or a quarantine have come meanwhile.
-	if err := d.checkPlacement(ctx, alloc); err != nil {
-		return err
-	}
-	if err := depart(); err != nil {
-		return err
+	// Saving may take long, and the room may go or a quarantine come meanwhile. The second time, the
+	// nodes also see the snapshots in the registry, and so can tell if it loses them.
+	for _, step := range []func() error{prepareNodes, depart, prepareNodes, depart} {
+		if err := step(); err != nil {
+			return err
+		}
 	}
 	if err := d.unpin(ctx, alloc); err != nil {
 		return fmt.Errorf("free its job from the node: %w", err)

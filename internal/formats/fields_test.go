@@ -50,7 +50,7 @@ func types() map[string]reflect.Type {
 		op(interact.Stat), op(interact.Mkdir), op(interact.Move), op(interact.Remove), op(interact.List), op(interact.Read), op(interact.Pack),
 		op(interact.SetAttributes), op(interact.Write), op(interact.Unpack), op(interact.Watch), op(interact.Changes), op(interact.Unwatch), op(interact.Dial),
 		op(control.LeavePaused), op(control.Give), op(control.Obey), op(control.Permit), op(control.SetNetwork), op(control.HostRequests), op(records.Reach), op(records.Spread),
-		op(control.CheckMove), op(control.Depart), op(control.Stay), op(records.Expect), op(records.EndMove), op(records.TakeSaved), download(records.ShareAll),
+		op(control.CheckMove), op(control.Depart), op(control.Stay), op(records.Expect), op(records.EndMove), op(records.GiveShares), op(records.TakeSaved), download(records.ShareAll),
 		op(records.ListDisks), op(records.RemoveDisk),
 		op(records.Describe), op(records.Find), op(records.Read), download(records.Search), download(records.ListLive),
 		op(records.RemoveSaved), op(trial.Renew), op(trial.Run),

@@ -89,8 +89,8 @@ func (n Node) Arrive(ctx context.Context, req policy.Request, name string) (poli
 		return req, nil, fmt.Errorf("the task's sandbox is moving here: %w", err)
 	}
 	snap, err := store.Open(ctx, ref)
-	if errors.Is(err, snapshot.ErrNotFound) { // the move was called off, or is over
-		return req, nil, nil
+	if errors.Is(err, snapshot.ErrNotFound) {
+		return req, nil, registry.CheckNotLost(ctx, ref)
 	}
 	if err != nil {
 		return req, nil, err

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -152,6 +153,7 @@ func (v *mover) departLocked(ctx context.Context, m *instance, saved chan<- stru
 	if removeErr := v.remove(ref); !errors.Is(removeErr, snapshot.ErrNotFound) {
 		err = errors.Join(err, removeErr)
 	}
+	err = errors.Join(err, v.egress.ReclaimShares(ctx))
 	if l.state.hasOutcome() {
 		return errEnding
 	}
@@ -229,5 +231,14 @@ func (v *mover) arrive() {
 	}
 	if err := l.pause(withCause(l.state.untilOutcome, "its move"), move.Pause.ToDisk); err != nil {
 		l.logState("could not pause: " + sanitize(err).Error())
+	}
+}
+
+// forgoShares leaves the node none of the budgets of a sandbox that has moved here and failed to
+// start, since its next start brings them again.
+func (s *supervisor) forgoShares() {
+	c := s.config
+	if err := egress.ForgoShares(context.Background(), c.Host, c.Payer.Namespace, c.Used().Accounts); err != nil {
+		s.result.Note(err.Error())
 	}
 }

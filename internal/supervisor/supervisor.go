@@ -111,6 +111,7 @@ func (s *supervisor) run() error {
 	defer stopServing()
 	if err := s.start(serving); err != nil {
 		s.state.end(endingOf(err, record.StartFailed))
+		s.forgoShares()
 	}
 	e := s.state.awaitEnding()
 	s.tearDown(e, stopServing)

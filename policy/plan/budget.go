@@ -52,3 +52,24 @@ type BatchBudget struct {
 	// Used is what the batch knows to be used. It may know of tokens that a ledger does not.
 	Used int `json:"used,omitempty"`
 }
+
+// An Amount is some of a budget.
+type Amount struct {
+	Tokens   int `json:"tokens"`
+	Requests int `json:"requests"`
+}
+
+// A BudgetShare is the part of an account that a sandbox takes from one node's ledger to another's.
+type BudgetShare struct {
+	// ID is the share's own, and Holder names the sandbox or the snapshot that it was set aside for.
+	ID     string `json:"id"`
+	Holder string `json:"holder"`
+	// Lineage is the same in all the accounts that shares of one budget have reached.
+	Lineage string `json:"lineage"`
+	// Amount is what had been used, Size is the share, and Others is the rest of the budget.
+	Amount
+	Size   Amount `json:"size"`
+	Others Amount `json:"others"`
+	// MayOvershoot passes on the right to the one request that can exceed the budget.
+	MayOvershoot bool `json:"may_overshoot,omitempty"`
+}

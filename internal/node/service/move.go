@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
+	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -82,28 +83,45 @@ func (s RecordServer) handleDrain(mux wire.Mux) {
 		}
 		return err
 	}
-	action := func(op wire.Op[records.SavedRef, wire.None], do func(context.Context, *snapshot.Registry, snapshot.Ref) error) {
-		handle(mux, op, isOperators, func(ctx context.Context, saved records.SavedRef) (wire.None, error) {
-			return wire.None{}, s.withSaved(saved, func(r *snapshot.Registry, ref snapshot.Ref) error { return do(ctx, r, ref) })
-		})
-	}
 	handle(mux, records.Expect, isOperators, func(ctx context.Context, a records.Arrival) (wire.None, error) {
 		return wire.None{}, s.withSaved(a.SavedRef, func(r *snapshot.Registry, ref snapshot.Ref) error {
 			if _, err := s.CheckArrival(a.Plan, a.Job); err != nil {
 				return err
 			}
-			if _, err := r.Has(ctx, ref); err != nil {
+			isSent, err := r.Has(ctx, ref)
+			if err != nil {
 				return err
 			}
-			return errors.Join(s.Records.CheckRoom(ref.Namespace), s.Host.Snapshots().SetExpected(ref, true))
+			return errors.Join(s.Records.CheckRoom(ref.Namespace), s.Host.Snapshots().SetExpected(ref, true, isSent))
 		})
 	})
-	action(records.EndMove, func(ctx context.Context, r *snapshot.Registry, ref snapshot.Ref) error {
-		return errors.Join(s.Host.Snapshots().SetExpected(ref, false), r.Fetch(ctx, ref, nil))
+	handle(mux, records.EndMove, isOperators, func(ctx context.Context, saved records.SavedRef) (wire.None, error) {
+		return wire.None{}, s.withSaved(saved, func(r *snapshot.Registry, ref snapshot.Ref) error {
+			return errors.Join(s.Host.Snapshots().SetExpected(ref, false, false), r.Fetch(ctx, ref, nil))
+		})
 	})
-	action(records.TakeSaved, func(ctx context.Context, r *snapshot.Registry, ref snapshot.Ref) error {
-		return r.Take(ctx, ref, func(m *snapshot.Manifest) (plan.Quota, error) {
-			return s.CheckArrival(m.Plan, m.Pause.Labels[LabelJob])
+	handle(mux, records.GiveShares, isOperators, func(ctx context.Context, saved records.SavedRef) (records.Handover, error) {
+		h := records.Handover{SavedRef: saved}
+		err := s.withSaved(saved, func(_ *snapshot.Registry, ref snapshot.Ref) error {
+			snap, err := s.Host.Snapshots().Open(ctx, ref)
+			if err != nil {
+				return err
+			}
+			defer snap.Close()
+			h.Shares, err = egress.GiveShares(ctx, s.Host, &snap.Manifest)
+			return err
+		})
+		return h, err
+	})
+	handle(mux, records.TakeSaved, isOperators, func(ctx context.Context, h records.Handover) (wire.None, error) {
+		return wire.None{}, s.withSaved(h.SavedRef, func(r *snapshot.Registry, ref snapshot.Ref) error {
+			err := r.Take(ctx, ref, func(m *snapshot.Manifest) (plan.Quota, error) {
+				return s.CheckArrival(m.Plan, m.Pause.Labels[LabelJob])
+			})
+			if err != nil {
+				return err
+			}
+			return egress.ReceiveShares(ctx, s.Host, ref.Namespace, h.Shares)
 		})
 	})
 	records.ShareAll.Handle(mux, func(ctx context.Context, _ wire.None, w *bufio.Writer) (wire.None, error) {

@@ -14,9 +14,17 @@ const (
 	// ShareAll has a node share all its named snapshots, and its saved sandboxes that have ended. It
 	// answers with a JSON array of the latter's [SavedRef].
 	ShareAll wire.Download[wire.None, wire.None] = "share-all"
-	// TakeSaved has a node fetch one of those, and keep it as its own.
-	TakeSaved wire.Op[SavedRef, wire.None] = "take-saved"
+	// GiveShares has the node set aside the shares of one of those in its ledger.
+	GiveShares wire.Op[SavedRef, Handover] = "give-shares"
+	// TakeSaved has another node fetch it, and keep it as its own.
+	TakeSaved wire.Op[Handover, wire.None] = "take-saved"
 )
+
+// A Handover is a saved sandbox with its shares of the accounts on its node, by their names.
+type Handover struct {
+	SavedRef
+	Shares map[string]plan.BudgetShare `json:"shares,omitempty"`
+}
 
 // An Arrival describes a sandbox that is about to move.
 type Arrival struct {

@@ -1,6 +1,8 @@
 package snapshot
 
 import (
+	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 	"time"
@@ -50,14 +52,8 @@ type Used struct {
 	Output      plan.Size     `json:"output"`
 	Connections int           `json:"connections"`
 	BytesSent   plan.Size     `json:"bytes_sent"`
-	// Accounts are its accounts in the ledger of its node, by name. Those in Vault need no moving.
-	Accounts map[string]Spent `json:"accounts,omitempty"`
-}
-
-// Spent is the balance of an account.
-type Spent struct {
-	Tokens   int `json:"tokens"`
-	Requests int `json:"requests"`
+	// Accounts are its shares of the accounts in the ledger of its node, by name. Those in Vault need no moving.
+	Accounts map[string]plan.BudgetShare `json:"accounts,omitempty"`
 }
 
 // LeftOf returns a plan with what remains of its limits.
@@ -77,8 +73,8 @@ func (u Used) LeftOf(p plan.Plan) plan.Plan {
 func (s *Store) expectedPath(ref Ref) string { return s.path(expectedDir, ref.Namespace, ref.Name) }
 
 // SetExpected notes whether a sandbox may be moving here. Only then does the start of its task
-// depend on the registry.
-func (s *Store) SetExpected(ref Ref, expected bool) error {
+// depend on the registry. IsSent says that the registry has its snapshot.
+func (s *Store) SetExpected(ref Ref, expected, isSent bool) error {
 	if err := ref.check(); err != nil {
 		return err
 	}
@@ -88,7 +84,25 @@ func (s *Store) SetExpected(ref Ref, expected bool) error {
 	if err := os.MkdirAll(filepath.Dir(s.expectedPath(ref)), 0o700); err != nil {
 		return err
 	}
-	return os.WriteFile(s.expectedPath(ref), nil, 0o600)
+	var note []byte
+	if isSent {
+		note = []byte("sent")
+	}
+	return os.WriteFile(s.expectedPath(ref), note, 0o600)
+}
+
+// CheckNotLost fails if the registry had the snapshot of an expected sandbox, and now has no trace
+// of it. A move that is over or called off leaves a note of its removal there.
+func (r *Registry) CheckNotLost(ctx context.Context, ref Ref) error {
+	note, _ := os.ReadFile(r.store.expectedPath(ref)) // there is none once the move has ended
+	if len(note) == 0 {
+		return nil
+	}
+	found, err := r.lookUp(ctx, ref)
+	if err == nil && found == nil {
+		return fmt.Errorf("the registry has lost %s: start the task on the node that it left, which has a copy, or give the job another ID to start anew", ref)
+	}
+	return err
 }
 
 // IsExpected reports what [Store.SetExpected] last noted.

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/ledger"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -97,6 +96,14 @@ func newBudgets(p plan.Plan, payer plan.Payer, onNode, inVault ledger.Store) *bu
 }
 
 func (b *credentialBudget) refuseTask(e ledger.ExhaustedError) error {
+	if e.Divided {
+		code, setting := plan.DenyTokenBudget, "max_tokens"
+		if e.OfRequests {
+			code, setting = plan.DenyRequestBudget, "max_requests"
+		}
+		return denyf(code, "a drain has divided the task's %s of credential %q among nodes, and this node's share has no room for the request; "+
+			"the operator can raise that in the credential's block", setting, b.Name)
+	}
 	var rerun string
 	if e.Inherited {
 		rerun = fmt.Sprintf(", counting earlier allocations of this job ID, since a new run looks like a reschedule; "+
@@ -118,31 +125,6 @@ func (all *budgets) begin(ctx context.Context) error {
 	for _, a := range all.accounts {
 		if err := a.Begin(ctx, a.alloc); err != nil {
 			return fmt.Errorf("open the ledger of the task's budgets: %w", err)
-		}
-	}
-	return nil
-}
-
-// spentOnNode returns the balances of the accounts that another node cannot see.
-func (all *budgets) spentOnNode(ctx context.Context) (map[string]snapshot.Spent, error) {
-	spent := map[string]snapshot.Spent{}
-	for _, a := range all.onNode {
-		tokens, requests, err := a.Spent(ctx)
-		if err != nil {
-			return nil, fmt.Errorf("read the ledger of the task's budgets: %w", err)
-		}
-		spent[a.Name] = snapshot.Spent{Tokens: tokens, Requests: requests}
-	}
-	return spent, nil
-}
-
-// inherit takes on what spentOnNode returned on another node.
-func (all *budgets) inherit(ctx context.Context, spent map[string]snapshot.Spent) error {
-	for _, a := range all.accounts {
-		if s, ok := spent[a.Name]; ok {
-			if err := a.RaiseTo(ctx, s.Tokens, s.Requests); err != nil {
-				return fmt.Errorf("open the ledger of the task's budgets: %w", err)
-			}
 		}
 	}
 	return nil

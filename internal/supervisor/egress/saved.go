@@ -108,7 +108,8 @@ func (s *Service) SaveGateway(ctx context.Context, dir string) error {
 	return os.WriteFile(filepath.Join(dir, snapshot.SharedGatewayFile), text, 0o600)
 }
 
-// AddUsage adds to used what the sandbox has consumed of its network's budgets on this node.
+// AddUsage adds to used what the sandbox has consumed of its network's budgets on this node,
+// and sets aside its shares of the node's accounts.
 func (s *Service) AddUsage(ctx context.Context, used *snapshot.Used) (err error) {
 	var state struct {
 		Sent int64 `json:"sent"`
@@ -120,6 +121,6 @@ func (s *Service) AddUsage(ctx context.Context, used *snapshot.Used) (err error)
 	s.handler.mu.Lock()
 	used.Connections += s.handler.connections
 	s.handler.mu.Unlock()
-	used.Accounts, err = s.budgets.spentOnNode(ctx)
+	used.Accounts, err = s.budgets.give(ctx, s.config.Host, s.config.Payer, s.config.ID, s.config.ID)
 	return err
 }

@@ -151,10 +151,7 @@ func (s *Service) Start(ctx, serving context.Context, p *Prepared, c ServiceConf
 		return err
 	}
 	s.budgets = newBudgets(c.Plan, c.Payer, ledger.InDir(c.Host.LedgerDir()), s.broker.UpdateLedger)
-	if err := s.budgets.begin(ctx); err != nil {
-		return err
-	}
-	if err := s.budgets.inherit(ctx, c.Used().Accounts); err != nil {
+	if err := s.budgets.open(ctx, c.Host, c.Config); err != nil {
 		return err
 	}
 	go s.budgets.keepUp(serving)

@@ -37,6 +37,8 @@ type Terms struct {
 	Period time.Duration
 	// AtLeast is a number of tokens that are known to be used.
 	AtLeast int
+	// Arriving says that the sandbox has moved here, and so is no new run of its task.
+	Arriving bool
 }
 
 // An Account is one sandbox's access to an account. It is safe for concurrent use.
@@ -75,6 +77,8 @@ type ExhaustedError struct {
 	Used       int
 	// Inherited says that Used includes what an earlier allocation used.
 	Inherited bool
+	// Divided says that a move has left some of the budget, or its use, on another node.
+	Divided bool
 }
 
 func (e ExhaustedError) Error() string { return fmt.Sprintf("the budget is used up, at %d", e.Used) }
@@ -129,16 +133,20 @@ func (a *Account) try(ctx context.Context, id string, tokens int, begun bool) (a
 		}
 		used, reserved := b.tokens(a.Period, now)
 		used = max(used, a.AtLeast)
-		limited := a.MaxTokens > 0 && tokens > 0
+		limited, limit := a.MaxTokens > 0 && tokens > 0, a.MaxTokens-b.Away.Tokens
+		needed := 1
+		if b.Strict {
+			needed = tokens
+		}
 		switch {
-		case limited && used >= a.MaxTokens:
-			refusal = ExhaustedError{Used: used, Inherited: b.Inherited}
-		case a.MaxRequests > 0 && b.Requests >= a.MaxRequests:
-			refusal = ExhaustedError{OfRequests: true, Used: b.Requests, Inherited: b.Inherited}
+		case limited && used+needed > limit:
+			refusal = ExhaustedError{Used: used, Inherited: b.Inherited, Divided: b.Away.Tokens > 0 || b.Strict}
+		case a.MaxRequests > 0 && b.Requests >= a.MaxRequests-b.Away.Requests:
+			refusal = ExhaustedError{OfRequests: true, Used: b.Requests, Inherited: b.Inherited, Divided: b.Away.Requests > 0}
 		default:
 			refusal = nil
 		}
-		admitted = begun || refusal == nil && (!limited || used+reserved < a.MaxTokens)
+		admitted = begun || refusal == nil && (!limited || used+reserved+needed <= limit)
 		if admitted {
 			b.Requests++
 			b.Holds = append(b.Holds, hold{id, tokens, now.Add(holdLifetime)})
@@ -242,36 +250,18 @@ func (a *Account) record(b *balance, id string, o outcome, now time.Time) bool {
 // there is one. The account starts afresh if the last allocation ended too long ago to be replaced by it.
 func (a *Account) Begin(ctx context.Context, alloc string) error {
 	return a.update(ctx, func(b *balance, now time.Time) bool {
+		used, _ := b.tokens(a.Period, now)
+		b.charge(a.AtLeast-used, a.Period, now) // so that what this sandbox uses comes on top
 		if alloc == "" {
 			return true
 		}
-		if b.Alloc != alloc && !b.Ended.IsZero() && now.Sub(b.Ended) > NewRunAfter {
+		if b.Alloc != alloc && !a.Arriving && !b.Ended.IsZero() && now.Sub(b.Ended) > NewRunAfter {
 			*b = balance{}
 		}
 		if b.Alloc != alloc {
 			b.Inherited = b.Requests > 0
 		}
 		b.Alloc, b.Ended = alloc, time.Time{}
-		return true
-	})
-}
-
-// Spent returns the account's balance, in which reservations count in full.
-func (a *Account) Spent(ctx context.Context) (tokens, requests int, err error) {
-	err = a.apply(ctx, func(b *balance, now time.Time) bool {
-		used, reserved := b.tokens(a.Period, now)
-		tokens, requests = used+reserved, b.Requests
-		return false
-	})
-	return tokens, requests, err
-}
-
-// RaiseTo makes the balance at least what Spent returned in another store. It can be repeated.
-func (a *Account) RaiseTo(ctx context.Context, tokens, requests int) error {
-	return a.update(ctx, func(b *balance, now time.Time) bool {
-		used, _ := b.tokens(a.Period, now)
-		b.charge(tokens-used, a.Period, now)
-		b.Requests = max(b.Requests, requests)
 		return true
 	})
 }

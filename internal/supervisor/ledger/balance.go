@@ -25,6 +25,7 @@ type balance struct {
 	// Inherited says that an allocation before that one made some of the requests.
 	Inherited bool      `json:"inherited,omitempty"`
 	Expires   time.Time `json:"expires"`
+	division
 }
 
 // A charge is the tokens of settled requests. It counts until a time, or for good if that is zero.
