@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
 
@@ -16,7 +17,7 @@ import (
 func environment(task *pb.TaskConfig, screen *vault.Screen) map[string]string {
 	env := maps.Clone(task.GetEnv())
 	maps.DeleteFunc(env, func(name, value string) bool {
-		return name == "NOMAD_SECRETS_DIR" || name == "CONSUL_TOKEN" || name == "CONSUL_HTTP_TOKEN" || screen.HoldsConsulToken([]byte(value))
+		return name == "NOMAD_SECRETS_DIR" || name == plan.VoucherVariable || name == "CONSUL_TOKEN" || name == "CONSUL_HTTP_TOKEN" || screen.HoldsConsulToken([]byte(value))
 	})
 	return env
 }

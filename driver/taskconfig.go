@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/paddock-sandbox/paddock/driver/internal/pb"
 	"github.com/paddock-sandbox/paddock/internal/node"
@@ -74,6 +75,11 @@ func (n *configuredNode) configForRequest(ctx context.Context, task *pb.TaskConf
 		return sandbox.Config{}, err
 	}
 
+	payer, err := payerOf(task)
+	if err != nil {
+		return sandbox.Config{}, err
+	}
+
 	labels := record.MetaLabels(metaOf(request.Env))
 	maps.Copy(labels, map[string]string{
 		service.LabelNamespace: task.GetNamespace(),
@@ -92,7 +98,7 @@ func (n *configuredNode) configForRequest(ctx context.Context, task *pb.TaskConf
 		Copies:     []sandbox.Copy{{From: filepath.Join(taskDir, "local"), To: "/local"}},
 		FilesDir:   taskDir,
 		Vault:      login,
-		Payer:      payerOf(task),
+		Payer:      payer,
 		Network:    task.GetNetworkIsolation().GetPath(),
 		Ports:      ports,
 		CPUSet:     task.GetResources().GetLinux().GetCpusetCpus(),
@@ -116,13 +122,20 @@ func metaOf(env map[string]string) map[string]string {
 // payerOf names a task by its allocation's name, such as job.group[0], which a replacement keeps.
 // Nomad gives that only in the environment. An author who overrides it gains no more than by
 // submitting another job: the namespace and the job, which shared budgets go by, are Nomad's own fields.
-func payerOf(task *pb.TaskConfig) plan.Payer {
-	return plan.Payer{
+func payerOf(task *pb.TaskConfig) (payer plan.Payer, err error) {
+	payer = plan.Payer{
 		Namespace: task.GetNamespace(),
 		Job:       policy.ParentJob(task.GetJobId()),
 		Task:      task.GetJobId() + "/" + task.GetEnv()["NOMAD_ALLOC_NAME"] + "/" + task.GetName(),
 		Alloc:     task.GetAllocId(),
 	}
+	if voucher := task.GetEnv()[plan.VoucherVariable]; voucher != "" {
+		payer.Batch, err = plan.RedeemVoucher(voucher, task.GetNamespace(), task.GetJobId(), time.Now())
+		if err != nil {
+			return plan.Payer{}, fmt.Errorf("refused %s: %w", plan.VoucherVariable, err)
+		}
+	}
+	return payer, nil
 }
 
 // moveNameOf names the snapshot in which a task's sandbox moves, by what the replacement of its allocation keeps.

@@ -169,6 +169,47 @@ func TestHarborTokenBudget(t *testing.T) {
 	}
 }
 
+// The step hides its own failure, so only the builder can keep its result out of the cache.
+func TestHarborBuildsCountAgainstTheBudget(t *testing.T) {
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
+	dir := t.TempDir()
+	addTask(t, dir, "a", "task.toml", "", "tests/test.sh", "[ -e /3 ] && echo 1 >/logs/verifier/reward.txt",
+		"environment/Dockerfile", "FROM ubuntu:24.04\nRUN for i in 1 2 3; do curl -fsS -d {} https://api.model.test/v1/messages >/dev/null && touch /$i; done; true")
+	c := harborHere(t, dir, "--policy", meteredModel(t), "--credential", "model", "--agent", "nop", "--max-tokens", "150").
+		expect(1, "0 of 1", "the batch has used 200 tokens")
+	c.again("--max-tokens", "250").expect(1, "0 of 1", "the batch has used 300 tokens")
+	c.again("--max-tokens", "1000").expect(0, "1 passed")
+}
+
+func TestHarborImagesArePinned(t *testing.T) {
+	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
+	base, err := testimage.Busybox()
+	must(t, err)
+	first, err := testimage.WithPrograms(base, "/bin/bash")
+	must(t, err)
+	second, err := testimage.WithPrograms(first, "/usr/bin/env")
+	must(t, err)
+	layout, dir := filepath.Join(t.TempDir(), "judge"), t.TempDir()
+	retag := func(img v1.Image) {
+		must(t, os.RemoveAll(layout))
+		must(t, testimage.WriteLayout(layout, img))
+	}
+	addTask(t, dir, "a", "task.toml", "environment.docker_image = 'ubuntu:24.04'\nverifier.environment_mode = 'separate'",
+		"tests/Dockerfile", "FROM judge\nCOPY --chmod=755 test.sh /tests/")
+	retag(first)
+	c := harborHere(t, dir, "--agent", "nop", "--base", "judge=oci:"+layout).expect(0, "1 passed")
+
+	retag(second)
+	c.again("--repeat", "2").expect(2, "trial 2 of a had other images", layout)
+	retag(first)
+	c.again("--repeat", "2").expect(0, "2 passed")
+
+	// The pin also holds for a task that has no result yet.
+	retag(second)
+	addTask(t, dir, "b", "task.toml", "environment.docker_image = 'judge'")
+	c.again().expect(2, "trial 1 of b had other images", layout)
+}
+
 func TestHarborTasksWithAPreset(t *testing.T) {
 	testbed.NeedIsolation(t, plan.Namespace, local.Probe)
 	must(t, testbed.Internet.Host(t, "api.model.test").ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

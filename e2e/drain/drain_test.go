@@ -16,11 +16,15 @@ import (
 	"testing"
 	"time"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -56,6 +60,7 @@ func TestOnTwoNodes(t *testing.T) {
 		{"forks divide a budget", (*world).forksDivideABudget},
 		{"a lost snapshot", (*world).aLostSnapshotIsNoNewStart},
 		{"E2B", (*world).e2bKeepsItsIDs},
+		{"Harbor's budget", (*world).harborsTasksShareABudget},
 		{"batch", (*world).trialsFinishElsewhere},
 	} {
 		t.Run(part.name, func(t *testing.T) {
@@ -380,6 +385,23 @@ func (w *world) e2bKeepsItsIDs() {
 		want(t, w.inside(id, "cat /tmp/mine"), 0, kind)
 		call("DELETE", "/sandboxes/"+id, "")
 	}
+}
+
+// Each answer takes 100 tokens. The build gets one, and the agent only the first of its two.
+func (w *world) harborsTasksShareABudget() {
+	const ask = "curl -fsS -d {} https://metered.example.com/v1/messages"
+	bash := target.Image(w.t, "bash-and-curl", func() (v1.Image, error) {
+		base, err := testimage.Busybox()
+		must(w.t, err)
+		return testimage.WithPrograms(base, "/bin/bash", "/usr/bin/curl")
+	})
+	w.write("harbor/a/task.toml", "")
+	w.write("harbor/a/environment/Dockerfile", "FROM base\nRUN "+ask)
+	w.write("harbor/a/instruction.md", ask+" && "+ask+" && touch /done")
+	w.write("harbor/a/tests/test.sh", "[ -e /done ] && echo 1 >/logs/verifier/reward.txt")
+	const run = "paddock batch --nomad --tasks harbor --out harbor-out --base base=%s --allow '' --credential metered --cpus 0.3 --disk 64MiB --max-tokens %d -- sh"
+	want(w.t, w.run(run, bash, 150), 1, "0 of 1", "the batch has used 200 tokens")
+	want(w.t, w.run(run, bash, 1000), 0, "1 passed")
 }
 
 func (w *world) trialsFinishElsewhere() {

@@ -46,16 +46,22 @@ operators {
 }
 
 credential "model" {
-  from_file    = %q
+  from_file    = %[2]q
   hosts        = ["model.example.com"]
   max_requests = 3
 }
 
+credential "metered" {
+  from_file  = %[2]q
+  hosts      = ["metered.example.com"]
+  max_tokens = 1000000
+}
+
 profile "all" {
   namespaces  = ["default", "other"]
-  isolation   = [%q]
+  isolation   = [%[3]q]
   images      = ["oci:/run/images/*"]
-  credentials = ["model"]
+  credentials = ["model", "metered"]
   storage { volumes = ["*"] }
   egress {
     allow   = ["docs.example.com"]
@@ -125,7 +131,12 @@ func newWorld(t *testing.T, isolation plan.Isolation) *world {
 	options := cluster.Options{Nodes: 2, ACLs: true, PluginConfig: fmt.Sprintf("sharing {\nrepository = %q\nkey_file = %q\n}",
 		registryAddress+"/paddock/snapshots", w.write("sharing.key", rand.Text()+rand.Text()))}
 	rules := fmt.Sprintf(policyText, strings.TrimSpace(string(public)), w.write("model.secret", modelSecret), isolation)
-	sites := []*testbed.Host{serve(t, "model.example.com"), serve(t, "docs.example.com")}
+	metered := testbed.Local.Host(t, "metered.example.com")
+	must(t, metered.ServeHTTPS(443, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, `{"type": "message", "model": "m", "usage": {"input_tokens": 70, "output_tokens": 30}}`)
+	})))
+	sites := []*testbed.Host{serve(t, "model.example.com"), serve(t, "docs.example.com"), metered}
 	w.Cluster, err = options.Start(t.Context(), map[string]string{"policy.hcl": rules})
 	must(t, err)
 	t.Cleanup(func() {

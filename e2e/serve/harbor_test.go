@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -78,6 +79,14 @@ func TestSlowBatchRunsSeveralServices(t *testing.T) {
 		tests, _ := os.ReadFile(filepath.Join(logs, "verifier/test-stdout.txt"))
 		t.Fatalf("%v:\n%s%s%s", err, output, results, tests)
 	}
+	_, err = batch.ReadResults(out, func(r batch.Result) error {
+		digest, err := img.Digest()
+		if !slices.Contains(r.Images, batch.ImageUse{Name: "registry.test/bash:1, in Docker", Digest: digest.String()}) {
+			t.Errorf("the services' image is not among %v", r.Images)
+		}
+		return err
+	})
+	must(t, err)
 	if note, err := os.ReadFile(filepath.Join(logs, "artifacts/tmp/collected")); string(note) != "hello\n" {
 		t.Errorf("the other service's artifact is %q: %v", note, err)
 	}

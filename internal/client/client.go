@@ -46,8 +46,8 @@ type Spec struct {
 	// Labels never change, and are listed without asking the supervisor. For labels that
 	// do change, see [Sandbox.Amend].
 	Labels map[string]string
-	// Batch is the budget of the sandbox's batch. Only this machine's backend applies it.
-	Batch plan.BatchBudget
+	// Batch is the budget of the sandbox's batch.
+	Batch plan.BatchClaim
 	// Request's Job is replaced by the name. On Nomad the operator's fields are ignored.
 	policy.Request
 }

@@ -55,6 +55,10 @@ func newJob(spec Spec, mhz int) *nomad.Job {
 			task.Meta = map[string]string{metaDollar: "$"}
 		}
 	}
+	namespace := cmp.Or(spec.Namespace, "default")
+	if spec.Batch.MaxTokens > 0 {
+		task.Env[plan.VoucherVariable] = spec.Batch.Voucher(namespace, spec.Name, time.Now())
+	}
 	if spec.Spec.Worker != nil { // it writes nothing, and Nomad lingers over logs that were never opened
 		task.LogConfig = &nomad.LogConfig{Disabled: new(true)}
 	}
@@ -64,7 +68,7 @@ func newJob(spec Spec, mhz int) *nomad.Job {
 		}}
 	}
 	job := &nomad.Job{
-		ID: &spec.Name, Name: &spec.Name, Namespace: new(cmp.Or(spec.Namespace, "default")), Type: new(nomad.JobTypeBatch),
+		ID: &spec.Name, Name: &spec.Name, Namespace: &namespace, Type: new(nomad.JobTypeBatch),
 		TaskGroups: []*nomad.TaskGroup{{
 			Name: new(taskName), Tasks: []*nomad.Task{task},
 			RestartPolicy:    &nomad.RestartPolicy{Attempts: new(0), Mode: new(nomad.RestartPolicyModeFail)},

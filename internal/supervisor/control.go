@@ -16,6 +16,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // serveControl answers callers for as long as this process lives. They take the
@@ -138,6 +139,9 @@ func readDenials(ctx context.Context, dir record.Dir, from control.LogPosition) 
 	err := cursor.Advance(dir, func(e record.Event, _ []byte) error {
 		if e.Verdict != record.Deny && e.Type != record.TypeLimit {
 			return nil
+		}
+		if e.Code == plan.DenyBatchBudget {
+			r.CutOff = e.Reason
 		}
 		switch line := fmt.Sprintf("%.600s", e.Summary()); {
 		case slices.Contains(r.Lines, line):

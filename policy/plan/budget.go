@@ -51,6 +51,8 @@ type BatchBudget struct {
 	MaxTokens int    `json:"max_tokens"`
 	// Used is what the batch knows to be used. It may know of tokens that a ledger does not.
 	Used int `json:"used,omitempty"`
+	// Key is the public key of the batch's [BatchClaim], and names its account. A batch of an earlier release has none.
+	Key string `json:"key,omitempty"`
 }
 
 // An Amount is some of a budget.

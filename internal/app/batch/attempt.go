@@ -48,6 +48,9 @@ func (r *run) attempt(ctx context.Context, worker Worker, t pendingTrial) (lost 
 	case cause == trial.Held: // which says nothing of the trial, so a later run repeats it
 		r.stopStarting(fmt.Errorf("on %s, %w", worker.Node(), err))
 		return nil
+	case cause == trial.CutOff: // likewise
+		r.stopStarting(LimitError(err.Error()))
+		return nil
 	case cause == trial.Busy:
 		r.notify("waiting for room on %s: %v", worker.Node(), err)
 		r.requeue(t)
@@ -107,7 +110,7 @@ func (r *run) prepare(t pendingTrial, node string) (*attempt, error) {
 	}}
 	r.mu.Lock()
 	a.sent.Pin = r.pins.lookUp(task, node)
-	a.sent.MaxTokens, a.sent.UsedTokens = r.MaxTokens, r.counts.Tokens
+	a.sent.MaxTokens, a.sent.UsedTokens, a.sent.BudgetSecret = r.MaxTokens, r.counts.Tokens, r.budgetSecret
 	r.mu.Unlock()
 	a.staged, err = r.Dir.stage()
 	return a, err
@@ -137,10 +140,13 @@ func (r *run) conclude(ctx context.Context, a *attempt, mayRetry bool) error {
 		return r.keepAside(a)
 	}
 	r.mu.Lock()
-	agrees := r.pins.add(a.sent.Task, a.result)
+	agrees, moved := r.pins.add(a.sent.Task, a.result), r.pins.addImages(a.result)
 	wasPinned := reflect.DeepEqual(r.pins.lookUp(a.sent.Task, a.result.Node), a.sent.Pin)
 	r.mu.Unlock()
 	switch {
+	case moved != nil:
+		r.stopStarting(moved)
+		return r.keepAside(a)
 	case agrees:
 		return r.finish(a)
 	case a.sent.Task.Harbor != "":

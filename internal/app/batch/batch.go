@@ -131,7 +131,8 @@ type tally struct{ passed, others, errors int32 }
 // A run is one call of [Batch.Run].
 type run struct {
 	Batch
-	began time.Time
+	budgetSecret string
+	began        time.Time
 	// abort ends the running trials. stopStarting only keeps more from starting.
 	abort, stopStarting context.CancelCauseFunc
 	contents            *contents
@@ -154,6 +155,9 @@ func (b Batch) Run(ctx context.Context) (Summary, error) {
 	r := &run{Batch: b, began: time.Now(), lastWorkerAt: time.Now(), queue: newQueue(b.Tasks, b.Repeat), workers: map[string]int{}, notified: map[string]time.Time{}}
 	r.counts.Total = b.Tasks.Len() * b.Repeat
 	r.contents, r.pins = &contents{request: b.Request, known: map[hash]fingerprint{}}, pins{b.Request, map[hash]string{}}
+	if b.MaxTokens > 0 {
+		r.budgetSecret = budgetSecret(b.Dir.ID)
+	}
 	r.byTask = make([]tally, b.Tasks.Len())
 	if err := r.readContents(ctx); err != nil {
 		return Summary{}, err
@@ -264,6 +268,7 @@ func (r *run) countEarlier(result Result) error {
 	r.count(i, result)
 	if result.Status != Errored {
 		r.pins.add(task, result)
+		return r.pins.addImages(result)
 	}
 	return nil
 }

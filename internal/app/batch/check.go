@@ -112,6 +112,7 @@ func (r Result) check(dir, batchID string, trust record.Trust) (distrust string,
 		{"rewards", r.Rewards, sealed.Rewards}, {"verification", r.Verification, sealed.Verification},
 		{"outcome", r.Outcome, sealed.Outcome}, {"exit_code", r.ExitCode, sealed.ExitCode}, {"usage", r.Usage, sealed.Usage},
 		{"duration_ns", r.Duration, sealed.Duration}, {"denied", r.Denied, sealed.Denied}, {"baseline_digest", r.BaselineDigest, sealed.BaselineDigest},
+		{"images", r.Images, sealed.Images},
 		{"tokens", min(r.Tokens.Total(), sealed.Tokens.Total()), sealed.Tokens.Total()}, // a line has those of earlier attempts too
 	} {
 		if !reflect.DeepEqual(field.line, field.want) {

@@ -1,6 +1,7 @@
 package batch
 
 import (
+	"crypto/rand"
 	"fmt"
 	"maps"
 	"os"
@@ -66,6 +67,16 @@ func userKey() (record.Key, error) {
 		return record.Key{}, fmt.Errorf("find the user's key: %w", err)
 	}
 	return record.LoadKey(filepath.Join(dir, "paddock", "batch.key"))
+}
+
+// budgetSecret returns the secret of a batch's claim to its account. That is the same in each of a
+// user's runs, and the batch's directory does not reveal it.
+func budgetSecret(batchID string) string {
+	key, err := userKey()
+	if err != nil { // each run then has a new account, which starts at the tokens of the results
+		return rand.Text()
+	}
+	return key.Fingerprint("budget", batchID)
 }
 
 // matches reports whether a stored digest and fingerprint are of the same thing, as far as this user's key can tell.

@@ -2,6 +2,7 @@ package batch
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -51,6 +52,34 @@ func (p pins) add(task trial.Task, r Result) (agrees bool) {
 	sameBaseline, sameCommit := p.pin(baseline, r.BaselineDigest), p.pin(repository, r.Commit)
 	sameMounts := p.pin(mounts, strings.Join(r.MountDigests, " "))
 	return sameBaseline && sameMounts && sameCommit
+}
+
+// An ImageUse says what the name of an image stood for in a trial.
+type ImageUse struct {
+	Name   string `json:"name"`
+	Digest string `json:"digest"`
+}
+
+// SortedImages sorts uses in place, and drops the repeats.
+func SortedImages(uses []ImageUse) []ImageUse {
+	slices.SortFunc(uses, func(a, b ImageUse) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Digest, b.Digest)) })
+	return slices.Compact(uses)
+}
+
+// addImages pins a result's images for all tasks. The error names those that earlier results had otherwise.
+func (p pins) addImages(r Result) error {
+	var moved []string
+	for _, use := range r.Images {
+		key := hashOf(encode(use.Name))
+		if !p.pin(key, use.Digest) {
+			moved = append(moved, fmt.Sprintf("%q was %.19s and is now %.19s", use.Name, p.first[key], use.Digest))
+		}
+	}
+	if moved == nil {
+		return nil
+	}
+	return fmt.Errorf("trial %d of %s had other images than the batch's earlier trials, and does not count: %s: put them back, or choose another --out",
+		r.Trial, r.ID, strings.Join(moved, "; "))
 }
 
 func (p pins) pin(key hash, value string) (agrees bool) {

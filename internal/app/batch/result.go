@@ -69,6 +69,8 @@ type Result struct {
 	BaselineDigest string `json:"baseline_digest,omitempty"`
 	// MountDigests are those of the mounted images, in their order.
 	MountDigests []string `json:"image_mount_digests,omitempty"`
+	// Images are all that a Harbor task's trial and its verifiers ran in, or were built from.
+	Images []ImageUse `json:"images,omitempty"`
 	// Commit is that of a fetched repository.
 	Commit string `json:"commit,omitempty"`
 

@@ -30,6 +30,8 @@ const (
 	// LabelImage is the ID of the built image, and LabelNode the name of the node.
 	LabelImage = "harbor.image"
 	LabelNode  = "harbor.node"
+	// LabelImages is a JSON array of [ImageUse].
+	LabelImages = "harbor.images"
 	// LabelExposed is set before the agent or its work enters the sandbox.
 	LabelExposed = "harbor.exposed"
 	// LabelVerdict holds a [Verdict], in the trial's last sandbox.
@@ -98,6 +100,16 @@ func verifierRecords(dir string, agents record.Result) (names []string, err erro
 	return names, err
 }
 
+// addImages adds those that one of a trial's sandboxes used.
+func (r *Result) addImages(ended record.Result) error {
+	var uses []ImageUse
+	if err := json.Unmarshal([]byte(cmp.Or(ended.Labels[LabelImages], "[]")), &uses); err != nil {
+		return fmt.Errorf("read the sandbox's images: %w", err)
+	}
+	r.Images = SortedImages(append(r.Images, uses...))
+	return nil
+}
+
 // readVerdict completes the result of a Harbor task's trial, whose agent's record is at dir. That is
 // unverified if a verifier's is.
 func (r *Result) readVerdict(dir string, trust record.Trust, agents *record.Finding, log logDigest) error {
@@ -108,11 +120,17 @@ func (r *Result) readVerdict(dir string, trust record.Trust, agents *record.Find
 	if err != nil {
 		return err
 	}
+	if err := r.addImages(ended); err != nil {
+		return err
+	}
 	judgedAs, agentHitLimit := ended.Labels[LabelJudgedAs], log.hitLimit
 	for _, name := range verifiers {
 		finding, err := r.addRecord(filepath.Join(dir, name), trust, &log)
 		if err != nil {
 			return fmt.Errorf("the verifier's record: %w", err)
+		}
+		if err := r.addImages(*finding.Result); err != nil {
+			return err
 		}
 		if finding.Condition == record.Unverified {
 			agents.Condition, agents.Reason = finding.Condition, finding.Reason

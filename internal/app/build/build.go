@@ -40,6 +40,10 @@ type Options struct {
 	// Subject says what is built. Builds with the same one and the same Owner go to one node, unless
 	// they are given a Node. It decides nothing else, so it need not be exact.
 	Subject []string
+	// Batch is a budget that the steps draw on.
+	Batch plan.BatchClaim
+	// Resolved, unless it is nil, is told what each base stood for: the digest of an image, or the ID of a built one.
+	Resolved func(ref, digest string)
 	// Labels are given to each sandbox.
 	Labels map[string]string
 	// Say is given a line about each step, and Output what commands print. Either may be nil.
@@ -106,6 +110,13 @@ func (b *Builder) From(ctx context.Context, base Base) (control.Image, error) {
 		b.network = append(b.network, c.Name, c.Injections, c.Rules, c.Variables())
 	}
 	img, err := b.box.SaveImage(ctx, control.SaveImageRequest{})
+	if err == nil && b.options.Resolved != nil {
+		digest := d.ImageDigest
+		if d.Plan.Storage.Snapshot != "" {
+			digest = img.ID
+		}
+		b.options.Resolved(cmp.Or(base.Image, base.Snapshot), digest)
+	}
 	if Env(img.Config.Env)["PATH"] == "" {
 		img.Config.Env = WithVariable(img.Config.Env, "PATH", DefaultPath)
 	}
@@ -183,7 +194,7 @@ func (b *Builder) apply(ctx context.Context, on control.Image, s step) (control.
 		err = guest.BeginStep(ctx, interact.Step{Scratch: s.scratch})
 	}
 	if err == nil {
-		err = s.run(guest)
+		err = b.checkBudget(ctx, s.run(guest))
 	}
 	if err != nil {
 		return control.Image{}, b.explain(ctx, err)

@@ -1,6 +1,7 @@
 package build
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,7 +64,7 @@ func (b *Builder) reachStore(ctx context.Context) error {
 // start replaces the builder's sandbox. The first decides the node.
 func (b *Builder) start(ctx context.Context, request policy.Request) error {
 	b.Close()
-	spec := client.Spec{Node: b.options.Node, OnlyNode: b.hasRun, Disposable: true, Request: request, Labels: Merged(b.options.Labels, map[string]string{LabelStep: b.step})}
+	spec := client.Spec{Node: b.options.Node, OnlyNode: b.hasRun, Disposable: true, Batch: b.options.Batch, Request: request, Labels: Merged(b.options.Labels, map[string]string{LabelStep: b.step})}
 	said := false
 	box, err := backoff.RetryWithData(func() (*client.Sandbox, error) {
 		spec.Name = b.namePrefix() + client.NewName()
@@ -116,10 +117,30 @@ func (b *Builder) use(ctx context.Context) (interact.Client, error) {
 	return b.box.Guest(ctx)
 }
 
+// A CutOffError says that a step was refused a request because its batch's tokens had run out.
+type CutOffError string
+
+func (e CutOffError) Error() string { return string(e) }
+
+// checkBudget returns a step's error. One that was cut off fails whatever its command made of that, so that it is not cached.
+func (b *Builder) checkBudget(ctx context.Context, stepErr error) error {
+	if b.options.Batch.MaxTokens == 0 {
+		return stepErr
+	}
+	report, err := b.box.Denials(ctx, control.LogPosition{})
+	if report.CutOff != "" {
+		return CutOffError(report.CutOff)
+	}
+	return cmp.Or(stepErr, err)
+}
+
 // explain adds to a step's error what its sandbox was denied, or why it ended.
 func (b *Builder) explain(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
+	}
+	if errors.As(err, new(CutOffError)) {
+		return err
 	}
 	if b.box.IsDisplaced(ctx) {
 		return client.ErrDrained

@@ -56,7 +56,6 @@ func (o *harborOptions) loadAgent(argv []string) (harbor.Agent, error) {
 func (o *batchOptions) harborBackend(flags *pflag.FlagSet, c *client.Client, request policy.Request, argv []string) (_ *harbor.Backend, err error) {
 	egress := request.Spec.Egress
 	options := harbor.Options{Request: request, OnNomad: o.nomad, Patience: o.batch.Patience, HasPublic: flags.Changed("allow") || len(egress.Allow) > 0 || egress.Mode == "observe"}
-	options.HasMaxTokens = o.batch.MaxTokens > 0
 	options.Agent, err = o.harbor.loadAgent(argv)
 	if err != nil {
 		return nil, err

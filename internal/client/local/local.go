@@ -76,7 +76,7 @@ func (b backend) Start(ctx context.Context, spec client.Spec) (client.Info, erro
 	}
 	config := sandbox.Config{ID: b.id(spec.Namespace, spec.Name), Role: sandbox.Task, Lifetime: sandbox.Unattended, Plan: p}
 	config.RecordDir = filepath.Join(b.records(config.ID), time.Now().UTC().Format("20060102T150405.000000000Z"))
-	config.Payer.Batch = spec.Batch
+	config.Payer.Batch = spec.Batch.Budget()
 	config.Labels = map[string]string{}
 	maps.Copy(config.Labels, spec.Labels)
 	config.Labels[record.LabelLocalName], config.Labels[record.LabelLocalNamespace] = spec.Name, spec.Namespace

@@ -31,6 +31,7 @@ const (
 	Busy    Cause = "busy"    // nothing was tried, for lack of room
 	Moved   Cause = "moved"   // what the trial is pinned to cannot be had
 	Held    Cause = "held"    // an operator's order keeps the worker's job from starting it
+	CutOff  Cause = "cut_off" // the batch's tokens ran out while its image was built
 )
 
 // An Error is why a trial has no record, though its worker can go on.

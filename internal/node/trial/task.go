@@ -100,7 +100,14 @@ type Trial struct {
 	// MaxTokens is the limit of the whole batch, and UsedTokens what its results add up to.
 	MaxTokens  int `json:"max_tokens,omitempty"`
 	UsedTokens int `json:"used_tokens,omitempty"`
-	Pin        Pin `json:"pin,omitzero"`
+	// BudgetSecret is that of the batch's [plan.BatchClaim].
+	BudgetSecret string `json:"budget_secret,omitempty"`
+	Pin          Pin    `json:"pin,omitzero"`
+}
+
+// Claim returns the trial's claim to its batch's budget.
+func (t Trial) Claim() plan.BatchClaim {
+	return plan.BatchClaim{ID: t.Batch, MaxTokens: t.MaxTokens, Used: t.UsedTokens, Secret: t.BudgetSecret}
 }
 
 // A Pin is what a batch's earlier trials started from, which a later one must start from too.

@@ -16,7 +16,6 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
-	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // RunTrial runs t in the sandbox that config describes, and removes all of that but the
@@ -38,9 +37,7 @@ func RunTrial(ctx context.Context, n node.Node, t trial.Trial, config sandbox.Co
 	maps.Copy(labels, config.Labels)
 	config.Role, config.Lifetime, config.Labels = sandbox.Task, sandbox.Attached, labels
 	config.Payer.Task, config.Payer.Alloc = "", "" // a trial has budgets of its own, and not its worker's
-	if t.MaxTokens > 0 {
-		config.Payer.Batch = plan.BatchBudget{ID: t.Batch, MaxTokens: t.MaxTokens, Used: t.UsedTokens}
-	}
+	config.Payer.Batch = t.Claim().Budget()
 	config.Commit = t.Pin.Commit
 	shared, own := splitEnv(t, config.Plan.Env)
 	config.Plan.Env = shared

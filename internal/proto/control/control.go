@@ -89,6 +89,8 @@ type DenialReport struct {
 	// Lines are printable and distinct. More counts the events that did not fit.
 	Lines []string `json:"lines,omitempty"`
 	More  int      `json:"more,omitempty"`
+	// CutOff is why a request was refused, if the tokens of the sandbox's batch ran out.
+	CutOff string `json:"cut_off,omitempty"`
 	// Next is where to go on from.
 	Next LogPosition `json:"next"`
 }

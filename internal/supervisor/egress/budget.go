@@ -63,7 +63,7 @@ func newBudgets(p plan.Plan, payer plan.Payer, onNode, inVault ledger.Store) *bu
 	metered := slices.DeleteFunc(slices.Clone(p.Credentials), func(c plan.Credential) bool { return !c.Metered })
 	if b := payer.Batch; b.MaxTokens > 0 && len(metered) > 0 {
 		useVault := payer.Job != "" && slices.ContainsFunc(metered, plan.Credential.NeedsVault)
-		batch = open(useVault, ledger.Terms{Name: "batch " + b.ID, MaxTokens: b.MaxTokens, AtLeast: b.Used}, func(e ledger.ExhaustedError) error {
+		batch = open(useVault, ledger.Terms{Name: b.Account(), MaxTokens: b.MaxTokens, AtLeast: b.Used}, func(e ledger.ExhaustedError) error {
 			return denyf(plan.DenyBatchBudget, "the batch has used %d tokens, and its --max-tokens is %d; run it again with more", e.Used, b.MaxTokens)
 		})
 	}

@@ -87,7 +87,7 @@ func (all *budgets) open(ctx context.Context, host sandbox.Host, c sandbox.Confi
 // countSharers counts a sandbox, and the others of its node that draw on its accounts: running or saved, but not moving away.
 func countSharers(host sandbox.Host, payer plan.Payer, sandboxID string) int {
 	isSharer := func(p plan.Payer) bool {
-		return p.Namespace == payer.Namespace && (p.Task == payer.Task || p.Batch.ID != "" && p.Batch.ID == payer.Batch.ID)
+		return p.Namespace == payer.Namespace && (p.Task == payer.Task || p.Batch.MaxTokens > 0 && p.Batch.Account() == payer.Batch.Account())
 	}
 	// One that cannot be read only makes the shares less even.
 	boxes, _ := host.List()

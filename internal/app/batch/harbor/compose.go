@@ -10,9 +10,11 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/app/build"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/interact"
@@ -27,7 +29,26 @@ const composeDir = "/harbor"
 // startServices is run in composeDir.
 const startServices = `mkdir -p /var/log; dockerd >/var/log/dockerd.log 2>&1 </dev/null &
 until docker info >/dev/null 2>&1; do kill -0 $! || { cat /var/log/dockerd.log; exit 1; }; sleep 1; done
-docker compose --project-name task --project-directory environment -f under.json -f environment/` + composeFile + ` -f over.json up --build --detach --wait`
+docker compose --project-name task --project-directory environment -f under.json -f environment/` + composeFile + ` -f over.json up --build --detach --wait >up.log 2>&1 ||
+	{ tail up.log; exit 1; }`
+
+// listImages is run in composeDir. It prints BuildKit's lines about bases, and the images that Compose did not build.
+const listImages = `grep '^#.*] FROM ' up.log | cut -c 1-1000 | head -n 1000
+format='pulled {{.Repository}}:{{.Tag}}@{{.Digest}}'
+docker image ls --digests --format "$format" --filter label=com.docker.compose.project=task >built.txt &&
+docker image ls --digests --format "$format" >all.txt || exit
+while read -r line; do grep -qxF "$line" built.txt || echo "$line"; done <all.txt`
+
+// imageLine matches a line of listImages.
+var imageLine = regexp.MustCompile(`(?m)^(?:pulled|#\d+ \[[^]]*\] FROM) ([^\s<]+)@(sha256:[0-9a-f]{64})`)
+
+// dockersImages returns the images that the output of listImages names.
+func dockersImages(output string) (uses []batch.ImageUse) {
+	for _, match := range imageLine.FindAllStringSubmatch(output, -1) {
+		uses = append(uses, batch.ImageUse{Name: match[1] + ", in Docker", Digest: match[2]})
+	}
+	return batch.SortedImages(uses)
+}
 
 // findContainer sets $c to the container of the service $1, and shifts that away.
 const findContainer = `c=$(docker ps -aq --filter label=com.docker.compose.project=task --filter "label=com.docker.compose.service=$1" | head -n 1)
@@ -48,7 +69,8 @@ type compose struct {
 }
 
 // startCompose builds and starts an environment's services, as Harbor's Docker environment does.
-func (s *sandbox) startCompose(ctx context.Context, taskDir string, withPreset bool) error {
+// It returns the images that Docker has pulled for them.
+func (s *sandbox) startCompose(ctx context.Context, taskDir string, withPreset bool) ([]batch.ImageUse, error) {
 	c := compose{guest: s.guest}
 	for _, credential := range s.credentials {
 		c.placeholders = append(c.placeholders, credential.Variables()...)
@@ -68,13 +90,13 @@ func (s *sandbox) startCompose(ctx context.Context, taskDir string, withPreset b
 	for name, main := range map[string]any{"under.json": under, "over.json": over} {
 		text, _ := json.Marshal(map[string]any{"services": map[string]any{mainService: main}}) // plain data
 		if _, err := s.guest.Write(ctx, interact.Path{Path: composeDir + "/" + name}, bytes.NewReader(text)); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	files := pack(filepath.Join(taskDir, s.dir), "environment", nil)
 	defer files.Close()
 	if _, err := s.guest.Unpack(ctx, interact.Path{Path: composeDir}, files); err != nil {
-		return err
+		return nil, err
 	}
 
 	// Harbor gives a Compose file these.
@@ -89,7 +111,12 @@ func (s *sandbox) startCompose(ctx context.Context, taskDir string, withPreset b
 		env["MEMORY"] = fmt.Sprintf("%dM", s.memory/plan.MiB)
 	}
 	e, err := runToEnd(ctx, s.guest, interact.Command{Argv: []string{"sh", "-c", startServices}, Dir: composeDir, Env: build.Merged(s.vars, env), Timeout: s.buildTimeout})
-	return cmp.Or(err, e.err("docker compose up"))
+	if err := cmp.Or(err, e.err("docker compose up")); err != nil {
+		return nil, err
+	}
+	var listed strings.Builder
+	err = c.stream(ctx, interact.Command{Argv: []string{"sh", "-c", listImages}, Dir: composeDir, Timeout: overhead}, nil, &listed)
+	return dockersImages(listed.String()), err
 }
 
 func inService(service, script string, args ...string) interact.Command {

@@ -39,8 +39,6 @@ type Options struct {
 	DockerImage string
 	// OnNomad says that the client is a cluster's.
 	OnNomad bool
-	// HasMaxTokens says that the batch has a limit on tokens.
-	HasMaxTokens bool
 	// Patience is how long trials wait for room on a cluster while none runs, or 0 for ever.
 	Patience time.Duration
 }
@@ -73,7 +71,7 @@ type Backend struct {
 	Options
 	client *client.Client
 	prefix string   // of its sandboxes' names
-	images sync.Map // of *builtImage, by name
+	images sync.Map // of *imageSlot, by name
 
 	mu sync.Mutex
 	// running counts the trials that have a sandbox, and idleSince is when that last changed.
@@ -81,7 +79,7 @@ type Backend struct {
 	idleSince time.Time
 }
 
-// New refuses a request that has a setting which is each task's own, or a limit that would not hold.
+// New refuses a request that has a setting which is each task's own.
 func New(c *client.Client, o Options) (*Backend, error) {
 	spec := o.Request.Spec
 	for flag, value := range map[string]any{
@@ -96,9 +94,6 @@ func New(c *client.Client, o Options) (*Backend, error) {
 		if timeout, err := time.ParseDuration(limits.Timeout); err != nil || timeout <= 0 {
 			return nil, fmt.Errorf("--timeout %s: write a duration such as 90m, or none", limits.Timeout)
 		}
-	}
-	if o.OnNomad && o.HasMaxTokens {
-		return nil, errors.New("--max-tokens cannot bound Harbor's tasks on Nomad: give the credential a budget block, or run the batch without --nomad")
 	}
 	return &Backend{Options: o, client: c, idleSince: time.Now()}, nil
 }

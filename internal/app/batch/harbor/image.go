@@ -8,22 +8,33 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
+	"github.com/paddock-sandbox/paddock/internal/app/batch"
 	"github.com/paddock-sandbox/paddock/internal/app/build"
 	"github.com/paddock-sandbox/paddock/internal/app/build/dockerfile"
 	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
+	"github.com/paddock-sandbox/paddock/policy"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
 // presetDir is where a task's image gets the /usr/local that a preset's set-up has left in its own.
 const presetDir = "/opt/paddock-agent"
 
-// A builtImage is built once for all the trials that want it.
+// A builtImage is an environment's image, with the bases that it was built from.
 type builtImage struct {
+	client.Image
+	bases []batch.ImageUse
+	// forget has it built again, perhaps on another node.
+	forget func()
+}
+
+// An imageSlot has an image built once for all the trials that want it.
+type imageSlot struct {
 	mu    sync.Mutex
-	image client.Image
+	image *builtImage
 }
 
 // imageName returns the name of the snapshot of an environment's image. A changed task replaces its earlier image.
@@ -40,38 +51,53 @@ func (b *Backend) imageName(t *task, e environment, forAgent bool) string {
 	return name
 }
 
-// image returns an environment's image, and a function after which it is built again, perhaps on another node.
-func (b *Backend) image(ctx context.Context, t *task, e environment, forAgent bool) (_ client.Image, forget func(), err error) {
-	name := b.imageName(t, e, forAgent)
-	entry, _ := b.images.LoadOrStore(name, new(builtImage))
-	built, _ := entry.(*builtImage)
-	built.mu.Lock()
-	defer built.mu.Unlock()
-	if built.image.Name == "" {
-		img, err := b.build(ctx, t, e, forAgent, name)
+// image returns the image of one of the task's environments.
+func (r *run) image(ctx context.Context, e environment, forAgent bool) (*builtImage, error) {
+	name := r.imageName(r.task, e, forAgent)
+	entry, _ := r.images.LoadOrStore(name, new(imageSlot))
+	slot, _ := entry.(*imageSlot)
+	slot.mu.Lock()
+	defer slot.mu.Unlock()
+	if slot.image == nil {
+		img, err := r.build(ctx, e, forAgent, name)
 		if err != nil {
-			return client.Image{}, nil, fmt.Errorf("build %s: %w", e.dir, err)
+			return nil, fmt.Errorf("build %s: %w", e.dir, err)
 		}
-		built.image = img
+		img.forget = func() { r.images.CompareAndDelete(name, slot) }
+		slot.image = img
 	}
-	return built.image, func() { b.images.CompareAndDelete(name, built) }, nil
+	return slot.image, nil
 }
 
-func (b *Backend) build(ctx context.Context, t *task, e environment, forAgent bool, name string) (client.Image, error) {
+func (r *run) build(ctx context.Context, e environment, forAgent bool, name string) (*builtImage, error) {
 	output, err := build.TempFile()
 	if err != nil {
-		return client.Image{}, err
+		return nil, err
 	}
 	defer output.Close()
-	options := build.Options{Request: b.sized(e, e.buildTimeout), Output: output}
-	img, err := b.buildEnvironment(ctx, t, e, options, b.imageName(t, e, false))
-	if err == nil && forAgent && b.Agent.Preset.Request.Spec.Setup != nil {
-		img, err = b.addAgent(ctx, img, output, name)
+	img := new(builtImage)
+	options := build.Options{Request: r.sized(e, e.buildTimeout), Batch: r.trial.Claim(), Output: output, Resolved: func(ref, digest string) {
+		img.bases = append(img.bases, batch.ImageUse{Name: ref, Digest: digest})
+	}}
+	img.Image, err = r.buildEnvironment(ctx, r.task, e, options, r.imageName(r.task, e, false))
+	if err == nil && forAgent && r.Agent.Preset.Request.Spec.Setup != nil {
+		img.Image, err = r.addAgent(ctx, img.Image, options, name)
 	}
 	if err != nil {
-		return img, withTail(err, output)
+		return nil, withTail(err, output)
 	}
 	return img, nil
+}
+
+// uses returns the image and its bases, as a batch pins them. What is made on each node is pinned node by node.
+func (img *builtImage) uses(node string) []batch.ImageUse {
+	uses := append(slices.Clone(img.bases), batch.ImageUse{Name: img.Ref(), Digest: img.ID})
+	for i, use := range uses {
+		if plan.IsBuilt(use.Name) || policy.IsLocalImage(use.Name) {
+			uses[i].Name += ", on " + node
+		}
+	}
+	return uses
 }
 
 func (b *Backend) buildEnvironment(ctx context.Context, t *task, e environment, options build.Options, name string) (client.Image, error) {
@@ -96,13 +122,14 @@ func (b *Backend) buildEnvironment(ctx context.Context, t *task, e environment, 
 
 // addAgent runs the preset's set-up in the preset's own image, so that a node does that once for all
 // tasks and none needs npm, and copies the result into a task's.
-func (b *Backend) addAgent(ctx context.Context, img client.Image, output io.Writer, name string) (client.Image, error) {
+func (b *Backend) addAgent(ctx context.Context, img client.Image, options build.Options, name string) (client.Image, error) {
 	preset, request := b.Agent.Preset.Request, b.sized(environment{}, harborTimeout)
 	request.Spec.Egress = merged(request.Spec.Egress, preset.Spec.Egress)
 	if limits := preset.Spec.Limits; limits != nil {
 		request.Spec.Limits.Disk = cmp.Or(limits.Disk, request.Spec.Limits.Disk)
 	}
-	builder := build.New(b.client, build.Options{Request: request, Node: img.Node, Output: output})
+	options.Request, options.Node = request, img.Node
+	builder := build.New(b.client, options)
 	defer builder.Close()
 	files, err := builder.From(ctx, build.Base{Image: cmp.Or(b.Bases[preset.Spec.Image], preset.Spec.Image)})
 	if err == nil {

@@ -158,13 +158,12 @@ func TestExtractLeavesOutWhatIsUnsafeOrExcluded(t *testing.T) {
 	}
 }
 
-func TestATokenLimitThatWouldNotHoldIsRefused(t *testing.T) {
-	if _, err := New(nil, Options{OnNomad: true, HasMaxTokens: true}); err == nil || !strings.Contains(err.Error(), "--max-tokens") {
-		t.Errorf("on Nomad the error is %v", err)
-	}
-	for _, o := range []Options{{OnNomad: true}, {HasMaxTokens: true}} {
-		if _, err := New(nil, o); err != nil {
-			t.Error(err)
-		}
+func TestBuildKitsBasesAreRead(t *testing.T) {
+	digest := "sha256:" + strings.Repeat("a", 64)
+	log := "#5 [main 1/2] FROM registry.test/bash:1@" + digest + "\n#5 resolve registry.test/bash:1@" + digest + " done\n" +
+		"#6 [main 2/2] RUN echo FROM x@" + digest + "\n#7 [db] FROM docker.io/library/db:2@" + digest + "\n"
+	want := fmt.Sprintf("[{docker.io/library/db:2, in Docker %[1]s} {registry.test/bash:1, in Docker %[1]s} {web:3, in Docker %[1]s}]", digest)
+	if got := fmt.Sprint(dockersImages(log + log + "pulled web:3@" + digest + "\npulled task-main:latest@<none>\n")); got != want {
+		t.Errorf("got %s", got)
 	}
 }

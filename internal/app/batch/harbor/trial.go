@@ -3,6 +3,7 @@ package harbor
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -54,6 +55,8 @@ func withCause(err error) error {
 	switch {
 	case err == nil, errors.Is(err, client.ErrDrained), errors.Is(err, syscall.ENOSPC) && !wire.IsRemote(err):
 		return err
+	case errors.As(err, new(build.CutOffError)):
+		return trial.NewError(trial.CutOff, err)
 	case errors.Is(err, wire.NoRoom):
 		return trial.NewError(trial.Busy, err)
 	case isDenial, errors.Is(err, wire.Denied), isFailure(err):
@@ -80,7 +83,7 @@ type run struct {
 func (r *run) run(ctx context.Context) (err error) {
 	for _, s := range r.task.steps { // no agent is paid for a trial that cannot be judged
 		if s.separate != nil {
-			if _, _, err := r.image(ctx, r.task, *s.separate, false); err != nil {
+			if _, err := r.image(ctx, *s.separate, false); err != nil {
 				return err
 			}
 		}
@@ -103,7 +106,7 @@ func (r *run) run(ctx context.Context) (err error) {
 	if r.wasDrained(ctx, err) {
 		return r.leave(ctx)
 	}
-	if ctx.Err() != nil || err != nil && r.verdict.Steps == 0 || errors.Is(err, syscall.ENOSPC) && !wire.IsRemote(err) {
+	if ctx.Err() != nil || err != nil && r.verdict.Steps == 0 || errors.As(err, new(build.CutOffError)) || errors.Is(err, syscall.ENOSPC) && !wire.IsRemote(err) {
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	if err != nil {
@@ -179,20 +182,17 @@ func (r *run) lifetime() time.Duration {
 
 // open starts an environment, with its services and its first network. The caller ends it.
 func (r *run) open(ctx context.Context, e environment, lifetime time.Duration, forAgent bool) (*sandbox, error) {
-	img, forget, err := r.image(ctx, r.task, e, forAgent)
+	img, err := r.image(ctx, e, forAgent)
 	if err != nil {
 		return nil, err
 	}
 	if e.compose && lifetime > 0 {
 		lifetime += e.buildTimeout
 	}
-	spec := client.Spec{Node: img.Node, Disposable: true, Request: r.sized(e, lifetime)}
+	spec := client.Spec{Node: img.Node, Disposable: true, Batch: r.trial.Claim(), Request: r.sized(e, lifetime)}
 	spec.User, spec.Spec.Image, spec.Spec.Entrypoint, spec.Spec.WorkDir = rootUser, img.Ref(), []string{""}, "/"
 	spec.Spec.Command = plan.IdleCommand
 	spec.Spec.Privileged = spec.Spec.Privileged || e.compose
-	if r.trial.MaxTokens > 0 {
-		spec.Batch = plan.BatchBudget{ID: r.trial.Batch, MaxTokens: r.trial.MaxTokens, Used: r.trial.UsedTokens}
-	}
 	labels := r.trial.Labels()
 	labels[batch.LabelImage], labels[batch.LabelVerification] = img.ID, r.task.verification()
 	if preset := r.Agent.Preset.Request.Spec; forAgent {
@@ -205,13 +205,13 @@ func (r *run) open(ctx context.Context, e environment, lifetime time.Duration, f
 	}
 	s, err := r.start(ctx, spec, labels)
 	if err != nil {
-		forget() // its node may be full or gone
+		img.forget() // its node may be full or gone
 		return nil, err
 	}
 	s.environment, s.vars = e, build.Merged(r.task.otherEnv, e.env, r.trial.Vars())
 	if err := r.launch(ctx, s, img, forAgent); err != nil {
 		if errors.Is(err, errOtherImage) {
-			forget()
+			img.forget()
 		}
 		if s.IsDisplaced(ctx) {
 			err = client.ErrDrained
@@ -229,7 +229,7 @@ func (t *task) verification() string {
 	return batch.Separate
 }
 
-func (r *run) launch(ctx context.Context, s *sandbox, img client.Image, forAgent bool) error {
+func (r *run) launch(ctx context.Context, s *sandbox, img *builtImage, forAgent bool) error {
 	found, err := s.FindImage(ctx, img.Name)
 	if err != nil {
 		return fmt.Errorf("check the sandbox's image: %w", err)
@@ -237,14 +237,22 @@ func (r *run) launch(ctx context.Context, s *sandbox, img client.Image, forAgent
 	if found.ID != img.ID {
 		return errOtherImage
 	}
-	if err := s.label(ctx, batch.LabelNode, cmp.Or(s.NodeName, "localhost")); err != nil {
+	node := cmp.Or(s.NodeName, "localhost")
+	if err := s.label(ctx, batch.LabelNode, node); err != nil {
 		return err
 	}
 	s.services = direct{s.guest, img.Config.User, img.Config.WorkingDir}
+	uses := img.uses(node)
 	if s.compose { // whose images are pulled and built with all that the batch allows
-		if err := s.startCompose(ctx, r.task.dir, forAgent && r.Agent.Preset.Request.Spec.Setup != nil); err != nil {
+		pulled, err := s.startCompose(ctx, r.task.dir, forAgent && r.Agent.Preset.Request.Spec.Setup != nil)
+		if err != nil {
 			return err
 		}
+		uses = append(uses, pulled...)
+	}
+	text, _ := json.Marshal(uses) // plain data
+	if err := s.label(ctx, batch.LabelImages, string(text)); err != nil {
+		return err
 	}
 	if err := s.setNetwork(ctx, s.network); err != nil {
 		return err
