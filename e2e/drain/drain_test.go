@@ -269,25 +269,19 @@ func (w *world) answers(job string) int {
 	return strings.Count(w.inside(job, "for i in 1 2 3 4; do "+askModel+"; done").Want(0).Stdout, "hello from model")
 }
 
-// Of three that share three requests, one stays, one moves, and one moves while it is saved.
+// Of three that share three requests, one stays and two move.
 func (w *world) forksDivideABudget() {
 	t := w.t
-	stays := w.start("root", "credentials = [\"model\"]\nvolume {\nname = \"pin\"\npath = \"/v\"\nsize = \"16MiB\"\n}", idle)
-	w.run("paddock fork --nomad --name mover root -- sleep 9999 && paddock fork --nomad --name sleeper root -- sleep 9999").Want(0)
-	w.run("paddock pause --nomad --to-disk sleeper && nomad job stop -purge sleeper").Want(0)
-	var saved []string
-	eventually(t, func() error {
-		saved, _ = filepath.Glob(filepath.Join(w.Nodes[0].StateDir, "snapshots/names/default", plan.PausedPrefix+"*"))
-		return lacking(fmt.Sprint(saved), plan.PausedPrefix)
-	})
+	root := w.start("root", "credentials = [\"model\"]\nvolume {\nname = \"pin\"\npath = \"/v\"\nsize = \"16MiB\"\n}", idle)
+	defer w.stop(root)
+	w.run("paddock fork --nomad --name mover --count 2 root -- sleep 9999").Want(0)
+	defer w.run("paddock stop --nomad --grace 0s mover-1; paddock stop --nomad --grace 0s mover-2")
 	w.open("node1", "node2")
 	want(t, w.drain("node1"), 1, "has the volume pin", "moved to node2")
-	if here, there := w.answers("root"), w.answers("mover"); here != 1 || there != 2 {
+	if here, there := w.answers("root"), w.answers("mover-1"); here != 1 || there != 2 {
 		t.Errorf("%d requests were answered on node1, and %d on node2", here, there)
 	}
-	want(t, w.inside("root", askModel), 0, "a drain has divided")
-	w.run("paddock snapshot rm --nomad --through mover %s; paddock stop --nomad --grace 0s mover", filepath.Base(saved[0])).Want(0)
-	w.stop(stays)
+	want(t, w.inside("mover-2", askModel), 0, "a drain has divided")
 }
 
 // The registry loses the snapshot once Nomad has been told to replace the allocation.
@@ -320,7 +314,7 @@ func (w *world) e2bKeepsItsIDs() {
 	t := w.t
 	const address, key = "127.0.0.1:4999", "e2b_0123456789abcdef0123456789abcdef01234567"
 	server := w.command(w.admin, testbed.Paddock(t), "serve", "--nomad", "--listen", address, "--api-key-file", w.write("keys", key+" name=alice\n"),
-		"--image", w.image, "--cpus", "0.2", "--disk", "64MiB")
+		"--image", w.image, "--cpus", "0.2", "--disk", "64MiB", "--credential", "model")
 	server.Stderr = t.Output()
 	must(t, server.Start())
 	defer func() {
@@ -361,7 +355,7 @@ func (w *world) e2bKeepsItsIDs() {
 	ids := map[string]string{}
 	for _, kind := range []string{"running", "paused", "saved", "revived"} {
 		ids[kind] = call("POST", "/sandboxes", `{"templateID": "base", "timeout": 600}`).ID
-		w.inside(ids[kind], "echo "+kind+" > /tmp/mine").Want(0)
+		w.inside(ids[kind], "echo "+kind+" > /tmp/mine; "+askModel).Want(0)
 	}
 	call("POST", "/sandboxes/"+ids["paused"]+"/pause", "{}")
 	call("POST", "/sandboxes/"+ids["saved"]+"/pause", `{"memory": false}`)
@@ -383,6 +377,9 @@ func (w *world) e2bKeepsItsIDs() {
 	for kind, id := range ids {
 		call("POST", "/sandboxes/"+id+"/connect", `{"timeout": 60}`)
 		want(t, w.inside(id, "cat /tmp/mine"), 0, kind)
+		if left := w.answers(id); left != 2 {
+			t.Errorf("the %s sandbox had %d of its 3 requests left, and had used 1", kind, left)
+		}
 		call("DELETE", "/sandboxes/"+id, "")
 	}
 }
