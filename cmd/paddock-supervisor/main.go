@@ -11,6 +11,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor"
 	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/internal/sys/heap"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 func main() {
@@ -25,6 +26,7 @@ func run(args []string) error {
 		return errors.New("only paddock itself starts supervisors")
 	}
 	heap.RelaxGC()
+	thread.RelaxTimers()
 	if err := embedded.Inherit(); err != nil {
 		return err
 	}

@@ -40,6 +40,7 @@ func TestInside(t *testing.T) {
 		run.Start().Await("ready")
 
 		t.Run("it runs as Docker would", func(t *testing.T) { checkImage(t, run) })
+		t.Run("its sleeps end on time", func(t *testing.T) { expectOutput(t, run, "read ns </proc/self/timerslack_ns; echo $ns", "50000") })
 		t.Run("root is contained", func(t *testing.T) { checkContainment(t, run, isolation) })
 		if isolation != plan.Namespace {
 			t.Run("it is an ordinary machine", func(t *testing.T) { checkOrdinaryMachine(t, run) })

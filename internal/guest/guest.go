@@ -26,6 +26,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // initRole is the first argument of a privileged workload's init.
@@ -53,8 +54,10 @@ func Main(args []string) error {
 	case initRole:
 		return runPrivilegedInit()
 	case agent.OverVsock, agent.OverSerial:
+		thread.RelaxTimers()
 		return serveVM(args[0])
 	case agent.InNamespace:
+		thread.RelaxTimers()
 		count, err := strconv.Atoi(args[len(args)-1])
 		if err != nil {
 			return fmt.Errorf("read the number of cgroup files: %w", err)

@@ -22,10 +22,12 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/sys/printable"
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 	"github.com/paddock-sandbox/paddock/policy"
 )
 
 func (h linuxHost) runAttached(ctx context.Context, o *runOptions, request policy.Request) error {
+	thread.RelaxTimers()
 	config, err := attachedConfig(ctx, h.Host, o, request)
 	if err != nil {
 		return err

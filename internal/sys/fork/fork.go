@@ -16,6 +16,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/thread"
 )
 
 // A Script is the calls that a child makes. The child stops at the first that fails, repeats one
@@ -101,6 +103,7 @@ func (s *Script) Start(attr Attr) (*Child, error) {
 	reportFD := childEnd.Fd()
 
 	var first Script
+	first.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(thread.UsualSlack))
 	for _, f := range attr.Join {
 		first.Call("enter a cgroup", unix.SYS_WRITE, f.Fd(), first.String("0"), 1)
 	}

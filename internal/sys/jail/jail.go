@@ -107,6 +107,9 @@ func (j Jail) Start() (*Process, error) {
 		if err := j.Group.EnterThread(); err != nil {
 			return err
 		}
+		if err := thread.RestoreTimers(); err != nil {
+			return err
+		}
 		if j.EnterNetwork != nil {
 			if err := j.EnterNetwork(); err != nil {
 				return err
