@@ -150,8 +150,11 @@ func (d *agentDriver) sendAuthorities(ctx context.Context, guest *wire.Client, h
 	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
 	roots := stream.Writer(wire.Stdin)
 	if !hasRoots {
-		if _, err := roots.Write(pemcert.System()); err != nil {
-			return err
+		// Each side of the channel keeps a buffer as large as the largest write.
+		for part := range slices.Chunk(pemcert.System(), 32<<10) {
+			if _, err := roots.Write(part); err != nil {
+				return err
+			}
 		}
 	}
 	if err := roots.Close(); err != nil {

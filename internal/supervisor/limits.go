@@ -106,16 +106,33 @@ func announceAuditLoss(state *stateMachine, log *record.Log, notify func(string)
 
 // sampleUsage logs what the sandbox has consumed so far. The result has the last figures.
 func sampleUsage(state *stateMachine, log *record.Log, measure func() (summary.Usage, error)) {
-	began := time.Now()
+	var (
+		began = time.Now()
+		last  summary.Usage
+		wait  time.Duration
+	)
 	for {
-		if usage, err := measure(); err == nil {
+		usage, err := measure()
+		if err == nil {
 			log.Add(record.Event{Type: record.TypeUsage, Source: record.Host, Usage: &usage})
 		}
-		elapsed := state.sleep(sampleAfter(time.Since(began)))
+		wait = max(sampleAfter(time.Since(began)), idleSampleAfter(wait, usage.CPU-last.CPU))
+		last = usage
+		elapsed := state.sleep(wait)
 		if !elapsed {
 			return
 		}
 	}
+}
+
+// idleSampleAfter is the least wait for the next sample, given the last wait and the CPU time that
+// was used in it. Little changes in an idle sandbox, and a node may have thousands.
+func idleSampleAfter(waited, used time.Duration) time.Duration {
+	const idleShare, longest = 50, 5 * time.Second
+	if used > waited/idleShare {
+		return 0
+	}
+	return min(2*waited, longest)
 }
 
 // sampleAfter is the wait for the next sample of a run of some age. As it grows

@@ -17,3 +17,15 @@ func TestSamplesAreFewHoweverLongTheRun(t *testing.T) {
 		}
 	}
 }
+
+func TestAnIdleSandboxIsSampledLessUntilItComputes(t *testing.T) {
+	for _, c := range []struct{ waited, used, want time.Duration }{
+		{time.Second, time.Millisecond, 2 * time.Second},
+		{4 * time.Second, 0, 5 * time.Second},
+		{5 * time.Second, time.Second, 0},
+	} {
+		if got := idleSampleAfter(c.waited, c.used); got != c.want {
+			t.Errorf("after using %s in %s, the least wait is %s, want %s", c.used, c.waited, got, c.want)
+		}
+	}
+}

@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
@@ -63,13 +64,26 @@ func (p Program) Path() (string, error) {
 	return inherited.Path(p), nil
 }
 
-// Bytes returns the executable of a supervisor's helper.
+// Bytes returns the executable of a supervisor's helper. It is mapped for good, and must not be changed.
 func (p Program) Bytes() ([]byte, error) {
 	path, err := p.Path()
 	if err != nil {
 		return nil, err
 	}
-	return os.ReadFile(path)
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	executable, err := syscall.Mmap(int(file.Fd()), 0, int(info.Size()), syscall.PROT_READ, syscall.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("map %s: %w", path, err)
+	}
+	return executable, nil
 }
 
 // A Build is the installed programs of one paddock binary. Its directory is locked until it is
@@ -167,7 +181,12 @@ func (b *Build) Path(p Program) string { return filepath.Join(b.dir.Name(), stri
 
 // Supervisor prepares a run of the supervisor. It goes by the name of the paddock that it came from.
 func (b *Build) Supervisor(args ...string) *exec.Cmd {
-	return &exec.Cmd{Path: b.Path(Supervisor), Args: append([]string{Origin()}, args...)}
+	// Go keeps threads and part of the heap for each processor that it may use.
+	const maxProcessors = 4
+	return &exec.Cmd{
+		Path: b.Path(Supervisor), Args: append([]string{Origin()}, args...),
+		Env: append(os.Environ(), fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), maxProcessors))),
+	}
 }
 
 // Close lets the build be removed, unless another process has it open.
