@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
@@ -19,12 +18,20 @@ func (h Host) Sweep(ctx context.Context) (swept int, err error) {
 // SweepQuickly is like Sweep, but skips the sandboxes whose supervisor is alive, and so
 // takes little longer on a full host.
 func (h Host) SweepQuickly(ctx context.Context) (swept int, err error) {
-	// Testing the lock of a directory that has no manifest yet could make its starter fail to get it.
-	return h.sweep(ctx, func(d Dir) bool { return !d.hasManifest() || d.isOwned() })
+	return h.sweep(ctx, Dir.isOwned)
 }
 
 func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err error) {
-	sandboxes, err := h.listExcept(skip)
+	// A process that dies as it makes or removes a directory leaves that without a manifest.
+	var incomplete []Dir
+	sandboxes, err := h.listExcept(func(d Dir) bool {
+		if d.hasManifest() {
+			return skip(d)
+		}
+		// Testing its lock now could make its starter fail to get it.
+		incomplete = append(incomplete, d)
+		return true
+	})
 	errs := []error{err, h.KeptDisks().Sweep()}
 	destroy := func(s *Sandbox) {
 		if err := s.Destroy(ctx); err != nil {
@@ -47,12 +54,8 @@ func (h Host) sweep(ctx context.Context, skip func(Dir) bool) (swept int, err er
 			}
 		}
 	}
-	// A process that dies as it makes or removes a directory leaves that without a manifest.
-	entries, _ := os.ReadDir(h.path("sandboxes"))
-	for _, entry := range entries {
-		if dir := Dir(h.path("sandboxes", entry.Name())); !dir.hasManifest() {
-			errs = append(errs, dir.removeIfAbandoned())
-		}
+	for _, dir := range incomplete {
+		errs = append(errs, dir.removeIfAbandoned())
 	}
 	return swept, errors.Join(append(errs, h.sweepSpares(ctx))...)
 }

@@ -8,6 +8,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -41,17 +42,10 @@ func Main(args []string) int {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	run, agent, exec, audit, snapshot := runCommand(), agentCommand(), execCommand(), auditCommand(), snapshotCommand()
-	root.AddCommand(
-		run, agent, lsCommand(), logsCommand(), exec, cpCommand(), forwardCommand(), stopCommand(),
-		decideCommand("approve", "Let a waiting request through"), decideCommand("deny", "Refuse a waiting request"),
-		quarantineCommand(), releaseCommand(), revokeCommand(), holdsCommand(), requestsCommand(), grantCommand(), refuseCommand(), drainCommand(),
-		snapshot, forkCommand(), pauseCommand(), resumeCommand(), resetCommand(),
-		diffCommand(), verifyCommand(), applyCommand(), recoverCommand(), audit, reportCommand(),
-		buildCommand(), imageCommand(), batchCommand(), serveCommand(), consoleCommand(), mcpCommand(),
-		policyCommand(), admitCommand(), vaultCommand(), versionCommand(),
-	)
-	addLocalCommands(root, audit, snapshot)
+	root.AddCommand(runCommand())
+	if len(args) == 0 || args[0] != "run" { // declaring the others' flags would delay each sandbox by a millisecond
+		addOtherCommands(root)
+	}
 	addCompletions(root)
 	root.SetArgs(withNomadSpelling(args))
 
@@ -63,10 +57,24 @@ func Main(args []string) int {
 		return int(status)
 	}
 	say(err.Error())
-	if cmd == run || cmd == agent || cmd == exec {
+	if slices.Contains([]string{"paddock run", "paddock agent", "paddock exec"}, cmd.CommandPath()) {
 		return record.ExitFailure
 	}
 	return exitError
+}
+
+func addOtherCommands(root *cobra.Command) {
+	audit, snapshot := auditCommand(), snapshotCommand()
+	root.AddCommand(
+		agentCommand(), lsCommand(), logsCommand(), execCommand(), cpCommand(), forwardCommand(), stopCommand(),
+		decideCommand("approve", "Let a waiting request through"), decideCommand("deny", "Refuse a waiting request"),
+		quarantineCommand(), releaseCommand(), revokeCommand(), holdsCommand(), requestsCommand(), grantCommand(), refuseCommand(), drainCommand(),
+		snapshot, forkCommand(), pauseCommand(), resumeCommand(), resetCommand(),
+		diffCommand(), verifyCommand(), applyCommand(), recoverCommand(), audit, reportCommand(),
+		buildCommand(), imageCommand(), batchCommand(), serveCommand(), consoleCommand(), mcpCommand(),
+		policyCommand(), admitCommand(), vaultCommand(), versionCommand(),
+	)
+	addLocalCommands(root, audit, snapshot)
 }
 
 // group returns a command that only holds others.

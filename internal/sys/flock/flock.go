@@ -69,7 +69,7 @@ func BlockOpen(path string, mode Mode) (*os.File, error) {
 }
 
 func open(path string, lock func(*os.File) error) (*os.File, error) {
-	f, err := os.Open(path)
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // without that flag, Go makes four more system calls
 	if err != nil {
 		return nil, err
 	}

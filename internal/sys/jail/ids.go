@@ -3,6 +3,7 @@ package jail
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"syscall"
 
@@ -36,7 +37,10 @@ func LeaseIDs() (*IDs, error) {
 	if err != nil {
 		return nil, fmt.Errorf("lease user IDs: %w", err)
 	}
-	for block := range blocks {
+	// From the first block on, each start would try those of all the other sandboxes.
+	from := rand.N(blocks)
+	for i := range blocks {
+		block := (from + i) % blocks
 		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(block), Len: 1}
 		err := unix.FcntlFlock(lease.Fd(), unix.F_OFD_SETLK, &lock)
 		if err == nil {
