@@ -65,8 +65,9 @@ func (b *bench) crowd(ctx context.Context) error {
 	return nil
 }
 
-// vms runs as many VMs as have room, up to 100, and only a few if they are emulated.
+// vms runs 100 idle VMs, or as many as have room.
 func (b *bench) vms(ctx context.Context) error {
+	const roomForEach = 192 // MiB; a guest is given only the memory that it touches
 	return b.eachVMM(func(v vmm) error {
 		s, err := b.serve(ctx, v.isolation, vmFlags()...)
 		if err != nil {
@@ -76,10 +77,7 @@ func (b *bench) vms(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		count := max(1, min(100, int(empty.available)/int(vmMemory/plan.MiB)))
-		if v.emulated {
-			count = min(count, 4)
-		}
+		count := max(1, min(100, int(empty.available)/roomForEach))
 		full, err := s.settle(ctx, count)
 		if err != nil {
 			return err

@@ -47,10 +47,17 @@ func supervised(p testbed.Process) string {
 }
 
 // A breakdown is the memory of an average sandbox.
-type breakdown struct{ supervisor, gateway, machine, kernel series }
+type breakdown struct {
+	supervisor, gateway, machine, kernel series
+	// private is the part of the supervisor and the gateway that does not shrink as more sandboxes share their programs.
+	private series
+}
 
 func newBreakdown(machine string) breakdown {
-	return breakdown{series{name: "supervisor, PSS"}, series{name: "gateway, PSS"}, series{name: machine + ", PSS"}, series{name: "host kernel"}}
+	return breakdown{
+		supervisor: series{name: "supervisor, PSS"}, gateway: series{name: "gateway, PSS"},
+		machine: series{name: machine + ", PSS"}, kernel: series{name: "host kernel"},
+	}
 }
 
 // add measures the bench's sandboxes, of which there are count.
@@ -84,8 +91,11 @@ func (d *breakdown) add(b *bench, count int, kernel float64) error {
 			return err
 		}
 		sums[part] += sizes["Pss"]
+		if part != &d.machine {
+			sums[&d.private] += sizes["Private_Clean"] + sizes["Private_Dirty"]
+		}
 	}
-	for _, part := range []*series{&d.supervisor, &d.gateway, &d.machine, &d.kernel} {
+	for _, part := range []*series{&d.supervisor, &d.gateway, &d.machine, &d.kernel, &d.private} {
 		if _, found := sums[part]; !found {
 			return fmt.Errorf("no process was found for %q", part.name)
 		}
@@ -97,5 +107,5 @@ func (d *breakdown) add(b *bench, count int, kernel float64) error {
 func (d *breakdown) report(title string) {
 	race{title: title, unit: "MiB"}.show(d.supervisor, d.gateway, d.machine, d.kernel)
 	sum := d.supervisor.median() + d.gateway.median()
-	fmt.Printf("  supervisor and gateway %.1f MiB%s\n", sum, target{most: 12}.judge(sum, " MiB"))
+	fmt.Printf("  supervisor and gateway %.1f MiB, of which %.1f private%s\n", sum, d.private.median(), target{most: 8}.judge(sum, " MiB"))
 }
