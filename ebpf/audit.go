@@ -71,7 +71,11 @@ func AuditGuest(full bool, types []byte) (*Audit, error) {
 // AuditCgroup audits the processes of the version 2 cgroup with the given ID, which
 // must not be able to create cgroups or pid namespaces.
 func AuditCgroup(cgroup uint64, full bool) (*Audit, error) {
-	p, err := hostStore.open(auditFamily(full), cgroup)
+	return auditCgroup(hostStore, cgroup, full)
+}
+
+func auditCgroup(s store, cgroup uint64, full bool) (*Audit, error) {
+	p, err := s.open(auditFamily(full), cgroup)
 	if err != nil {
 		return nil, err
 	}

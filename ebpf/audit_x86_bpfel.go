@@ -94,6 +94,7 @@ const (
 	auditProgPaddockCount  = "paddock_count"
 	auditProgPaddockExec   = "paddock_exec"
 	auditProgPaddockExit   = "paddock_exit"
+	auditProgPaddockSift   = "paddock_sift"
 	auditVarCounterparts   = "counterparts"
 	auditVarExportMethod   = "export_method"
 	auditVarInGuest        = "in_guest"
@@ -147,6 +148,7 @@ type auditProgramSpecs struct {
 	PaddockCount *ebpf.ProgramSpec `ebpf:"paddock_count"`
 	PaddockExec  *ebpf.ProgramSpec `ebpf:"paddock_exec"`
 	PaddockExit  *ebpf.ProgramSpec `ebpf:"paddock_exit"`
+	PaddockSift  *ebpf.ProgramSpec `ebpf:"paddock_sift"`
 }
 
 // auditMapSpecs contains maps before they are loaded into the kernel.
@@ -221,6 +223,7 @@ type auditPrograms struct {
 	PaddockCount *ebpf.Program `ebpf:"paddock_count"`
 	PaddockExec  *ebpf.Program `ebpf:"paddock_exec"`
 	PaddockExit  *ebpf.Program `ebpf:"paddock_exit"`
+	PaddockSift  *ebpf.Program `ebpf:"paddock_sift"`
 }
 
 func (p *auditPrograms) Close() error {
@@ -229,6 +232,7 @@ func (p *auditPrograms) Close() error {
 		p.PaddockCount,
 		p.PaddockExec,
 		p.PaddockExit,
+		p.PaddockSift,
 	)
 }
 

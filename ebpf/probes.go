@@ -15,18 +15,27 @@ import (
 func auditFamily(full bool) family {
 	table := rules()
 	f := family{
-		name:    "audit",
-		version: [][]byte{_AuditBytes, unsafe.Slice((*byte)(unsafe.Pointer(&table)), unsafe.Sizeof(table))},
-		load:    func() (*ebpf.Collection, error) { return loadProbes(full, false, nil) },
-		tracepoints: []tracepoint{
-			{"sched_process_exec", auditProgPaddockExec}, {"sched_process_exit", auditProgPaddockExit}, {"sys_exit", auditProgPaddockCall},
-		},
+		name:        "audit",
+		version:     [][]byte{_AuditBytes, unsafe.Slice((*byte)(unsafe.Pointer(&table)), unsafe.Sizeof(table))},
+		load:        func() (*ebpf.Collection, error) { return loadProbes(full, false, nil) },
+		tracepoints: auditTracepoints(full, false),
 	}
 	if full {
 		f.name = "full-audit"
-		f.tracepoints = append(f.tracepoints, tracepoint{"sys_enter", auditProgPaddockCount})
 	}
 	return f
+}
+
+func auditTracepoints(full, inGuest bool) []tracepoint {
+	calls := tracepoint{"sys_exit", auditProgPaddockSift}
+	if inGuest {
+		calls.program = auditProgPaddockCall
+	}
+	all := []tracepoint{{"sched_process_exec", auditProgPaddockExec}, {"sched_process_exit", auditProgPaddockExit}, calls}
+	if full {
+		all = append(all, tracepoint{"sys_enter", auditProgPaddockCount})
+	}
+	return all
 }
 
 // loadProbes takes this kernel's [AuditTypes], or nil to have it search all types.
@@ -35,9 +44,11 @@ func loadProbes(full, inGuest bool, types []byte) (*ebpf.Collection, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !full {
-		delete(spec.Programs, auditProgPaddockCount)
+	used := map[string]*ebpf.ProgramSpec{}
+	for _, t := range auditTracepoints(full, inGuest) {
+		used[t.program] = spec.Programs[t.program]
 	}
+	spec.Programs = used
 	err = errors.Join(
 		spec.Variables[auditVarRules].Set(rules()),
 		spec.Variables[auditVarCounterparts].Set(i386.Counterparts()),
@@ -65,10 +76,10 @@ func attachGuestProbes(full bool, types []byte) (*programs, error) {
 	}
 	defer objects.Close()
 
-	p := &programs{family: auditFamily(full), maps: map[string]*ebpf.Map{
+	p := &programs{family: family{name: "audit"}, maps: map[string]*ebpf.Map{
 		talliesMap: objects.DetachMap(talliesMap), ringsMap: objects.DetachMap(ringsMap),
 	}}
-	for _, t := range p.tracepoints {
+	for _, t := range auditTracepoints(full, true) {
 		l, err := t.attach(objects.Programs[t.program])
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("attach the eBPF audit: %w", err), p.close())

@@ -13,7 +13,10 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
 type testGroup struct {
@@ -162,4 +165,34 @@ func TestATripBelongsToOneSandbox(t *testing.T) {
 	}
 	must(t, wire.Close())
 	expectRuns(gateway, true)
+}
+
+func TestTheHostsAuditSeesCallsWithARuleAndAnyThatIsRefused(t *testing.T) {
+	_, err := os.Stat(hostBTF)
+	testenv.Need(t, err == nil, "a kernel with BTF")
+	for _, full := range []bool{false, true} {
+		s, workload, outside := newStore(t), newGroup(t), newGroup(t)
+		audit, err := auditCgroup(s, workload.id, full)
+		must(t, err)
+		// Not even root may have so many descriptors, and no rule names that call.
+		const script = "ulimit -n 4000000000; kill -0 $$"
+		for _, g := range []testGroup{outside, workload} {
+			_, err := g.run(t, script)
+			must(t, err)
+		}
+
+		var got [][2]int64
+		must(t, audit.Flush())
+		must(t, audit.Watch(func(b Batch) error {
+			return b.Each(func(e Event) {
+				if e.Kind == Call && (e.Call == unix.SYS_PRLIMIT64 || e.Call == unix.SYS_KILL) {
+					got = append(got, [2]int64{int64(e.Call), e.Result})
+				}
+			})
+		}))
+		if want := [][2]int64{{unix.SYS_PRLIMIT64, -int64(unix.EPERM)}, {unix.SYS_KILL, 0}}; !slices.Equal(slices.Compact(got), want) {
+			t.Errorf("got the calls and results %v, want %v", got, want)
+		}
+		must(t, audit.Close())
+	}
 }

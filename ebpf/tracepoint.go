@@ -23,13 +23,20 @@ type linkIDs struct {
 
 func (t tracepoint) attach(program *ebpf.Program) (link.Link, error) {
 	for tries := 1000; ; tries-- {
-		l, err := link.AttachRawTracepoint(link.RawTracepointOptions{Name: t.name, Program: program})
+		l, err := t.tryAttach(program)
 		// The link of a process that was killed loses its ID just before it is detached.
 		if !errors.Is(err, unix.EEXIST) || tries == 0 {
 			return l, err
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
+}
+
+func (t tracepoint) tryAttach(program *ebpf.Program) (link.Link, error) {
+	if program.Type() == ebpf.Tracing { // which was loaded for its tracepoint
+		return link.AttachTracing(link.TracingOptions{Program: program})
+	}
+	return link.AttachRawTracepoint(link.RawTracepointOptions{Name: t.name, Program: program})
 }
 
 // shareLink holds the link of the family's tracepoint with the given index, which it attaches

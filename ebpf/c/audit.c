@@ -328,13 +328,11 @@ static __always_inline int is_routine(__u32 method, __u64 first, __s64 result)
 	return method == METHOD_PTRACE && first != PTRACE_TRACEME && first != PTRACE_ATTACH && first != PTRACE_SEIZE;
 }
 
-SEC("raw_tracepoint/sys_exit") int paddock_call(struct bpf_raw_tracepoint_args *ctx)
+// report_call reports a watched process's call, if that is due.
+__noinline int report_call(__u64 address, __s64 result)
 {
-	if (!watched())
-		return 0;
 	struct task_struct *task = current();
-	struct pt_regs *regs = (void *)ctx->args[0];
-	__s64 result = ctx->args[1];
+	struct pt_regs *regs = (void *)address;
 	__u64 call = call_number(regs);
 	if (call == (__u32)-1) // sigreturn, whose result is the interrupted code's register
 		return 0;
@@ -381,4 +379,29 @@ SEC("raw_tracepoint/sys_exit") int paddock_call(struct bpf_raw_tracepoint_args *
 		add_argument(d, 1, rule.names[1].dir, rule.names[1].text, rule.names[1].literal);
 	}
 	return submit(d);
+}
+
+// A guest attaches this one, which needs no search of the kernel's types to load.
+SEC("raw_tracepoint/sys_exit") int paddock_call(struct bpf_raw_tracepoint_args *ctx)
+{
+	return watched() ? report_call(ctx->args[0], ctx->args[1]) : 0;
+}
+
+// A host attaches this one, which runs for every process there. It is typed, so it can let
+// most calls go with a few loads. Asking whose call it is would cost more than all of those.
+SEC("tp_btf/sys_exit") int paddock_sift(__u64 *ctx)
+{
+	struct pt_regs *regs = (void *)ctx[0];
+	struct task_struct *task = bpf_get_current_task_btf();
+	__s64 result = ctx[1];
+	__u64 call = (__u32)regs->CALL_NUMBER;
+	barrier_var(call);
+	int has_rule = call < CALLS && rules[call].method > METHOD_PROBE;
+	if (!has_rule && result != -EPERM && result != -ENOSYS && !(task->MODE & MODE_32_BIT))
+		return 0;
+	if (!watched())
+		return 0;
+	__u64 address = 0; // a typed pointer cannot be passed as a number
+	bpf_probe_read_kernel(&address, sizeof(address), ctx);
+	return report_call(address, result);
 }

@@ -130,12 +130,15 @@ struct pt_regs {
 #define current() ((struct task_struct *)bpf_get_current_task())
 
 // These describe the system call that is returning.
+#define call_number(r) ((__u32)BPF_CORE_READ(r, CALL_NUMBER))
+#define call_is_32_bit(task) (BPF_CORE_READ(task, MODE) & MODE_32_BIT)
+
 #if defined(__TARGET_ARCH_x86)
 
 #define EXECVE 59
-#define TS_COMPAT 0x2
-#define call_number(r) ((__u32)BPF_CORE_READ(r, orig_ax))
-#define call_is_32_bit(task) (BPF_CORE_READ(task, thread_info.status) & TS_COMPAT)
+#define CALL_NUMBER orig_ax
+#define MODE thread_info.status
+#define MODE_32_BIT 0x2 // TS_COMPAT
 
 static __always_inline void call_args(__u64 args[6], struct pt_regs *r)
 {
@@ -160,10 +163,10 @@ static __always_inline void call_args_32(__u64 args[6], struct pt_regs *r)
 #elif defined(__TARGET_ARCH_arm64)
 
 #define EXECVE 221
-#define TIF_32BIT 22
+#define CALL_NUMBER syscallno
+#define MODE thread_info.flags
+#define MODE_32_BIT (1 << 22) // TIF_32BIT
 #define call_args_32 call_args // no guest has this architecture
-#define call_number(r) ((__u32)BPF_CORE_READ(r, syscallno))
-#define call_is_32_bit(task) (BPF_CORE_READ(task, thread_info.flags) & (1 << TIF_32BIT))
 
 static __always_inline void call_args(__u64 args[6], struct pt_regs *r)
 {

@@ -51,7 +51,7 @@ func (w *Watch) ebpfObjects() (leaks []string, err error) {
 
 // keptForTheHost matches what stays loaded between sandboxes. Each test bed has its own copy,
 // where the others cannot see it. What a sandbox adds to these maps has other names.
-var keptForTheHost = regexp.MustCompile(`^paddock_(conn[46]|send[46]|socket|trip|exec|exit|call|count|tallies|rings|links|drafts|permits|owners)$`)
+var keptForTheHost = regexp.MustCompile(`^paddock_(conn[46]|send[46]|socket|trip|exec|exit|sift|count|tallies|rings|links|drafts|permits|owners)$`)
 
 func belongsToASandbox(name string) bool {
 	return strings.HasPrefix(name, "paddock") && !keptForTheHost.MatchString(name)
