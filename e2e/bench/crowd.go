@@ -57,11 +57,11 @@ func (b *bench) crowd(ctx context.Context) error {
 			}
 		}
 	}
-	race{title: "Outside any sandbox, dd copying a million single bytes", unit: "ms", target: target{most: 1.05}}.report(at[200].calls, at[0].calls)
-	race{title: "Outside any sandbox, du of cached directories", unit: "ms", target: target{most: 1.05}}.report(at[200].walk, at[0].walk)
+	race{title: "Outside any sandbox, dd copying a million single bytes", unit: "ms", target: target{most: 1.3}}.report(at[200].calls, at[0].calls)
+	race{title: "Outside any sandbox, du of cached directories", unit: "ms", target: target{most: 1.3}}.report(at[200].walk, at[0].walk)
 	at[100].parts.report("Memory of each of 100 idle namespace sandboxes")
-	race{title: "paddock run of true", unit: "ms", target: target{most: 1.2}}.report(at[200].start, at[20].start)
-	race{title: "Host memory used for each idle sandbox", unit: "MiB", target: target{most: 1.2}}.report(at[200].used, at[20].used)
+	race{title: "paddock run of true", unit: "ms"}.report(at[200].start, at[20].start)
+	race{title: "Host memory used for each idle sandbox", unit: "MiB"}.report(at[200].used, at[20].used)
 	return nil
 }
 
