@@ -10,7 +10,6 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -37,10 +36,11 @@ func newGroup(t *testing.T) testGroup {
 	return testGroup{dir, id}
 }
 
+// run starts a shell in the group. It does without clone3, so that other kernels can be tested in a sandbox.
 func (g testGroup) run(t *testing.T, script string) (string, error) {
-	cmd := exec.CommandContext(t.Context(), "bash", "-c", script)
-	cmd.Env = []string{"LC_ALL=C", "HOME=/", "SHELL=/bin/sh"} // or it would look its user up
-	cmd.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(g.dir.Fd())}
+	cmd := exec.CommandContext(t.Context(), "bash", "-c", `echo $$ >/proc/self/fd/3/cgroup.procs && exec "$BASH" -c "$0"`, script)
+	cmd.Env = []string{"LC_ALL=C", "PATH=/bin", "HOME=/", "SHELL=/bin/sh"} // or it would look its user up
+	cmd.ExtraFiles = []*os.File{g.dir}
 	output, err := cmd.CombinedOutput()
 	return string(output), err
 }
