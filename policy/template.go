@@ -15,7 +15,7 @@ type Template struct {
 	Name string
 	// Namespaces are patterns for those that may use it, or nil for all.
 	Namespaces []string
-	// Warm is how many spares to keep, in each namespace.
+	// Warm is how many warm sandboxes to keep, in each namespace.
 	Warm int
 	// DefaultUser is whom commands and files are for if a caller names nobody. The task itself is then root.
 	DefaultUser string
@@ -39,7 +39,7 @@ type templateBlock struct {
 	Config      Spec              `hcl:"config,block"`
 }
 
-// MaxWarm bounds a template's pool of spares.
+// MaxWarm bounds a template's pool of warm sandboxes.
 const MaxWarm = 1000
 
 var (

@@ -67,7 +67,7 @@ func TestCommandsPlaceTheirJobsThroughTheProxy(t *testing.T) {
 				return nil
 			}
 		}
-		return errors.New("the server has no spare sandbox")
+		return errors.New("the server has no warm sandbox")
 	})
 	must(t, errors.Join(serve.Process.Signal(os.Interrupt), serve.Wait()))
 

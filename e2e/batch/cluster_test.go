@@ -157,6 +157,7 @@ func TestCluster(t *testing.T) {
 	}{
 		{"EachTrialIsNew", eachTrialIsNew},
 		{"NothingIsHandedOn", func(t *testing.T, f *farm) { wantNothingHandedOn(t, f.batch) }},
+		{"SparesShareNothing", sparesOfAWorker},
 		{"NodeDecides", nodeDecides},
 		{"Quota", quota},
 		{"NoRoom", noRoom},
@@ -205,7 +206,7 @@ func eachTrialIsNew(t *testing.T, f *farm) {
 
 // wantNothingHandedOn runs trials that look for the patches and artifacts of those before
 // them, in a workspace that holds the batch's directory and that its repository filters.
-func wantNothingHandedOn(t *testing.T, prepare func(*testing.T, plan.Isolation, string, ...string) *command) {
+func wantNothingHandedOn(t *testing.T, prepare batchMaker) {
 	repo := filepath.Dir(write(t, ".gitignore", ".env"))
 	work := filepath.Join(repo, "work")
 	must(t, errors.Join(os.Mkdir(filepath.Join(repo, ".git"), 0o755), os.Mkdir(work, 0o755),

@@ -142,7 +142,7 @@ func TestLostSandboxIsRetried(t *testing.T) {
 		all, err := testbed.Processes()
 		must(t, err)
 		for _, p := range all {
-			if strings.Contains(p.Command, "supervise "+local.Host().StateDir) && !killed[p.PID] {
+			if strings.Contains(p.Command, "supervise "+local.Host().StateDir+"/sandboxes/") && !killed[p.PID] {
 				killed[p.PID] = true
 				must(t, syscall.Kill(p.PID, syscall.SIGKILL))
 			}

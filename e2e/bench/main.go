@@ -26,6 +26,7 @@ type row struct {
 
 var rows = []row{
 	{"start", "paddock run of true, beside runc, bubblewrap and runsc", (*bench).start},
+	{"spares", "the same on a node that has spares, beside runc", (*bench).spares},
 	{"pool", "a warm sandbox's first command, beside runc", (*bench).pool},
 	{"boot", "a cold VM, beside the bare VMM", (*bench).boot},
 	{"cached", "a VM from the boot cache, beside the bare VMM restoring the same memory", (*bench).cached},

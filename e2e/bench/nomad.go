@@ -24,7 +24,7 @@ profile "bench" {
   }
 }`
 
-// trueJob is small enough that the node has room for every trial of a batch at once.
+// trueJob is small enough that the node has room for over a hundred at once.
 const trueJob = `
 job %[1]q {
   type = "batch"
@@ -91,12 +91,12 @@ func (b *bench) dispatch(ctx context.Context) error {
 
 // batch includes starting and stopping the workers, and fetching every record.
 func (b *bench) batch(ctx context.Context) error {
-	const trials = 100
+	const trials = 1000
 	n, err := b.startNomad(ctx)
 	if err != nil {
 		return err
 	}
-	job, err := n.Submit(fmt.Sprintf(trueJob, "raw_exec", "", cluster.CoreMHz/trials), nil)
+	job, err := n.Submit(fmt.Sprintf(trueJob, "raw_exec", "", max(cluster.CoreMHz/trials, 1)), nil)
 	if err != nil {
 		return err
 	}
@@ -111,7 +111,7 @@ func (b *bench) batch(ctx context.Context) error {
 			return trials / time.Since(start).Seconds(), err
 		}}
 	}
-	return b.run(ctx, race{fmt.Sprintf("%d trials of true on Nomad", trials), "trials/s", 3, target{least: 3}},
+	return b.run(ctx, race{fmt.Sprintf("%d trials of true on Nomad", trials), "trials/s", 1, target{least: 3}},
 		rate("paddock batch --nomad", func(ctx context.Context) error {
 			out, err := os.MkdirTemp(b.dir, "out-")
 			if err != nil {
@@ -127,9 +127,9 @@ func (b *bench) batch(ctx context.Context) error {
 }
 
 // complete dispatches a job count times, and waits until the server has heard that every
-// allocation has succeeded. Its queries block, so that no polling blurs the time.
+// allocation has succeeded. Its queries block, so that no polling blurs the time of the last.
 func complete(ctx context.Context, n *cluster.Nomad, job *cluster.Job, count int) error {
-	ctx, cancel := context.WithTimeout(ctx, testbed.Scale(patience))
+	ctx, cancel := context.WithTimeout(ctx, testbed.Scale(patience+time.Duration(count)*time.Second))
 	defer cancel()
 	pending := map[string]bool{}
 	for range count {
@@ -154,6 +154,7 @@ func complete(ctx context.Context, n *cluster.Nomad, job *cluster.Job, count int
 				delete(pending, alloc.JobID)
 			}
 		}
+		time.Sleep(time.Duration(len(pending)/10) * 10 * time.Millisecond) // listing many would take the node's CPU time
 	}
 	return nil
 }

@@ -31,7 +31,8 @@ type remoteBox struct {
 	Token string `json:"envdAccessToken"`
 }
 
-// serve gives sandboxes small disks, since the space of each is reserved.
+// serve gives sandboxes small disks, since the space of each is reserved. It keeps no spares
+// unless the flags ask for some, so that all supervisors are its sandboxes'.
 func (b *bench) serve(ctx context.Context, isolation plan.Isolation, flags ...string) (*server, error) {
 	keys := b.path("keys")
 	if err := os.WriteFile(keys, []byte(apiKey+" max_sandboxes=1000\n"), 0o600); err != nil {
@@ -43,7 +44,7 @@ func (b *bench) serve(ctx context.Context, isolation plan.Isolation, flags ...st
 	}
 	s := &server{addr: free.Addr().String()}
 	_ = free.Close()
-	argv := slices.Concat([]string{b.paddock, "serve", "--listen", s.addr, "--api-key-file", keys, "--disk", "64MiB"}, b.flags(isolation), flags)
+	argv := slices.Concat([]string{b.paddock, "serve", "--listen", s.addr, "--api-key-file", keys, "--disk", "64MiB", "--spares", "0"}, b.flags(isolation), flags)
 	return s, b.daemon(ctx, nil, listening(s.addr), argv...)
 }
 

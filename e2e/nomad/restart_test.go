@@ -3,6 +3,7 @@
 package nomad_test
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -77,7 +78,7 @@ func TestRebootedHostFollowsTheRestartPolicy(t *testing.T) {
 	whileNomadIsDown(t, syscall.SIGTERM, func() {
 		for _, k := range all {
 			must(t, syscall.Kill(k.supervisor(), syscall.SIGKILL))
-			removeCgroups(t, k.sandboxID())
+			removeCgroups(t, cmp.Or(k.manifest().Spare, k.sandboxID()))
 		}
 		for _, k := range []task{once, filesGone} {
 			must(t, os.RemoveAll(filepath.Join(nomad.StateDir, "sandboxes", k.sandboxID())))

@@ -155,7 +155,7 @@ func TestOnNomad(t *testing.T) {
 	})
 }
 
-func TestNoSpareOutlivesItsNodesPolicy(t *testing.T) {
+func TestNoWarmSandboxOutlivesItsNodesPolicy(t *testing.T) {
 	agent := startNomad(t)
 	s := serveOnNomad(t, testbed.AnyIsolation(t, local.Probe), "--warm", "1", "--cpus", cpusToFit(4), "--api-key-file", write(t, "keys", alice))
 	s.awaitLog("pool is full")

@@ -15,11 +15,11 @@ import (
 func TestAPoolSparesTheRecordOfWhatItOnceHeld(t *testing.T) {
 	one := serve(t, "--warm", "1", "--api-key-file", write(t, "keys", alice))
 	one.awaitLog("pool is full")
-	spare := one.awaitRunning(1)[0]
+	pooled := one.awaitRunning(1)[0]
 	other := newServer(t, localclient.New(local.Host(), ""), one.args).start()
 
 	b := one.create(alice, `{}`)
-	wantIDs(t, []string{b.ID}, spare)
+	wantIDs(t, []string{b.ID}, pooled)
 	one.as(alice, "DELETE "+b.path(), "").want(http.StatusNoContent)
 	other.stop(syscall.SIGTERM)
 	one.as(alice, "GET "+b.path()+"/record", "").want(http.StatusOK, `"outcome": "killed"`)

@@ -85,15 +85,15 @@ func TestALostSandboxIsCleanedUp(t *testing.T) {
 	s.awaitRunning(0)
 }
 
-func TestServersShareSandboxesAndNeverASpare(t *testing.T) {
+func TestServersShareSandboxesAndNeverAWarmOne(t *testing.T) {
 	one := serve(t, "--warm", "1", "--api-key-file", write(t, "keys", alice+"\n"+bob))
 	one.awaitLog("pool is full")
-	spare := one.awaitRunning(1)[0]
+	pooled := one.awaitRunning(1)[0]
 	other := newServer(t, localclient.New(local.Host(), ""), one.args).start()
 
 	hers, his := one.create(alice, `{}`), other.create(bob, `{}`)
-	if hers.ID != spare || his.ID == spare {
-		t.Errorf("the spare was %s; the first caller got %s, and the second %s", spare, hers.ID, his.ID)
+	if hers.ID != pooled || his.ID == pooled {
+		t.Errorf("the warm sandbox was %s; the first caller got %s, and the second %s", pooled, hers.ID, his.ID)
 	}
 	other.wantOutput(hers, "echo up", "up")
 	wantIDs(t, one.list(bob), his.ID)
@@ -116,27 +116,27 @@ func TestWarmPool(t *testing.T) {
 	s.as(carol, "POST /v2/sandboxes", `{"templateID": "ready"}`).want(http.StatusNotFound, "(base)")
 
 	// What a request narrows cannot come from the pool.
-	spares := s.awaitRunning(2 + len(s.list(alice)))
-	if b := s.create(alice, `{"templateID": "ready", "memoryMB": 256}`); slices.Contains(spares, b.ID) {
+	warm := s.awaitRunning(2 + len(s.list(alice)))
+	if b := s.create(alice, `{"templateID": "ready", "memoryMB": 256}`); slices.Contains(warm, b.ID) {
 		t.Error("a smaller sandbox came from the pool")
 	}
 	s.stop(syscall.SIGTERM)
-	if left := len(s.running()); left != len(spares)-2+1 {
-		t.Errorf("%d sandboxes are left, of %v and one more", left, spares)
+	if left := len(s.running()); left != len(warm)-2+1 {
+		t.Errorf("%d sandboxes are left, of %v and one more", left, warm)
 	}
 }
 
 // usesItsPool is for a server that has a pool of two.
 func usesItsPool(s *server, create string) {
 	s.awaitLog("pool is full")
-	spares := s.awaitRunning(2)
+	warm := s.awaitRunning(2)
 	wantIDs(s.t, s.list(alice))
-	s.as(alice, "GET /sandboxes/"+spares[0], "").want(http.StatusNotFound)
+	s.as(alice, "GET /sandboxes/"+warm[0], "").want(http.StatusNotFound)
 
 	s.stop(syscall.SIGKILL)
 	s.start()
 	first, second := s.create(alice, create), s.create(alice, create)
-	wantIDs(s.t, []string{first.ID, second.ID}, spares...)
+	wantIDs(s.t, []string{first.ID, second.ID}, warm...)
 	s.awaitLog("pool is full")
 	s.awaitRunning(4)
 }

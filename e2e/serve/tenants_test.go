@@ -71,7 +71,7 @@ func TestEachKeyHasItsOwnVolumes(t *testing.T) {
 	}
 }
 
-func TestNoSpareOutlivesItsPolicy(t *testing.T) {
+func TestNoWarmSandboxOutlivesItsPolicy(t *testing.T) {
 	path := write(t, "policy.hcl", profile(t, ""))
 	s := serve(t, "--policy", path, "--warm", "1", "--api-key-file", write(t, "keys", alice))
 	s.awaitLog("pool is full")

@@ -3,6 +3,7 @@
 package soak_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -49,6 +50,9 @@ func (w *world) baseline(t *testing.T) (b baseline) {
 }
 
 func (w *world) measure() (b baseline, err error) {
+	if err := w.Nomad.EndSpares(context.Background()); err != nil {
+		return b, err
+	}
 	plugin, err := w.Nomad.PluginPID()
 	if err != nil {
 		return b, err

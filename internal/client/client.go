@@ -115,7 +115,12 @@ func New(backend Backend) *Client {
 func (c *Client) Separate() *Client { return New(c.backend) }
 
 // Close ends the client's connections, and leaves its sandboxes running.
-func (c *Client) Close() { c.conns.closeAll() }
+func (c *Client) Close() {
+	c.conns.closeAll()
+	if closer, ok := c.backend.(interface{ Close() }); ok {
+		closer.Close()
+	}
+}
 
 // SnapshotStore returns this machine's snapshots, or nil on Nomad, where each node has its
 // own: see [Sandbox.Snapshots].

@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/sys/flock"
@@ -20,8 +22,8 @@ import (
 const (
 	// DefaultSpares is how many spares a long-lived process keeps at most.
 	DefaultSpares = 4
-	// MaxSpares bounds that setting. Each takes memory, and a block of user IDs.
-	MaxSpares = 256
+	// maxSpares bounds that setting. Each takes memory, and a block of user IDs.
+	maxSpares = 256
 
 	sparesDir = "spares"
 	// spareLifetime is how long a spare waits. So an idle node has no probes attached,
@@ -35,14 +37,6 @@ const (
 
 // IsSpare reports whether the supervisor is started ahead of its task.
 func (b Brief) IsSpare() bool { return filepath.Base(filepath.Dir(string(b.Dir))) == sparesDir }
-
-// CheckSpares returns an error unless a keeper may have that many spares.
-func CheckSpares(limit int) error {
-	if limit < 0 || limit > MaxSpares {
-		return fmt.Errorf("%d is not between 0 and %d", limit, MaxSpares)
-	}
-	return nil
-}
 
 // Spares keeps supervisors that have prepared a sandbox and have no task. Each start is followed by
 // one new spare like it, so they are as many as recently started at once, and of the same outlines.
@@ -66,10 +60,18 @@ type spare struct {
 }
 
 // NewSpares returns a keeper of at most limit spares. It starts none before the first sandbox.
-func NewSpares(limit int) *Spares { return &Spares{limit: limit} }
+func NewSpares(limit int) (*Spares, error) {
+	if limit < 0 || limit > maxSpares {
+		return nil, fmt.Errorf("%d is not from 0 to %d", limit, maxSpares)
+	}
+	return &Spares{limit: limit}, nil
+}
 
 // Close ends the idle spares, and returns when nothing is left of them.
 func (s *Spares) Close() {
+	if s == nil {
+		return
+	}
 	s.mu.Lock()
 	s.limit = 0
 	s.trim()
@@ -99,12 +101,23 @@ func (o Outline) withoutMachine() Outline {
 	return o
 }
 
+// forSpare leaves out the machine if its disk could not be moved to a sandbox's directory.
+func (o Outline) forSpare() Outline {
+	var from, to unix.Statx_t
+	fromErr := unix.Statx(unix.AT_FDCWD, o.Host.path(), 0, unix.STATX_MNT_ID, &from)
+	toErr := unix.Statx(unix.AT_FDCWD, o.Host.path("sandboxes"), 0, unix.STATX_MNT_ID, &to)
+	if fromErr != nil || toErr != nil || from.Mnt_id != to.Mnt_id || from.Dev_minor != to.Dev_minor {
+		return o.withoutMachine()
+	}
+	return o
+}
+
 // take returns a spare that fits an outline, or nil. It may still be preparing.
 func (s *Spares) take(o Outline) *spare {
 	if s == nil {
 		return nil
 	}
-	for _, wanted := range []Outline{o, o.withoutMachine()} {
+	for _, wanted := range []Outline{o.forSpare(), o.withoutMachine()} {
 		for {
 			found := s.remove(func(idle *spare) bool { return idle.outline.equals(wanted) })
 			if found == nil {
@@ -171,7 +184,7 @@ func (s *Spares) replace(o Outline) {
 	}
 	s.running.Go(func() {
 		time.Sleep(replaceDelay)
-		s.keep(o)
+		s.keep(o.forSpare())
 	})
 }
 

@@ -20,11 +20,13 @@ import (
 )
 
 // A Watch knows every sandbox that one state directory has held, and so can tell
-// their traces from those of other sandboxes on the machine.
+// their traces from those of other sandboxes on the machine. A spare counts as a
+// sandbox, except while it is idle and its keeper lives.
 type Watch struct {
 	stateDir string
 	inotify  int
-	ids      map[string]bool
+	ids      map[string]bool // with the names of spares
+	kept     map[string]bool // the spares that were idle, and had a keeper, at the last look
 	// eBPF IDs only grow, so objects up to these were there before.
 	lastProgram ebpf.ProgramID
 	lastMap     ebpf.MapID
@@ -35,17 +37,20 @@ func NewWatch(stateDir string) (*Watch, error) {
 	if !entered {
 		return nil, errNotEntered
 	}
-	sandboxes := filepath.Join(stateDir, "sandboxes")
-	if err := os.MkdirAll(sandboxes, 0o700); err != nil {
-		return nil, err
-	}
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err != nil {
-		return nil, fmt.Errorf("watch %s: %w", sandboxes, err)
+		return nil, fmt.Errorf("watch %s: %w", stateDir, err)
 	}
-	if _, err := unix.InotifyAddWatch(fd, sandboxes, unix.IN_CREATE|unix.IN_MOVED_TO); err != nil {
-		unix.Close(fd)
-		return nil, fmt.Errorf("watch %s: %w", sandboxes, err)
+	for _, name := range []string{"sandboxes", "spares"} {
+		dir := filepath.Join(stateDir, name)
+		err := os.MkdirAll(dir, 0o700)
+		if err == nil {
+			_, err = unix.InotifyAddWatch(fd, dir, unix.IN_CREATE|unix.IN_MOVED_TO)
+		}
+		if err != nil {
+			unix.Close(fd)
+			return nil, fmt.Errorf("watch %s: %w", dir, err)
+		}
 	}
 	return &Watch{
 		stateDir: stateDir, inotify: fd, ids: map[string]bool{},
@@ -79,6 +84,9 @@ func (w *Watch) Check(ctx context.Context) error {
 
 // Leaks describes each trace that the sandboxes have on the host right now.
 func (w *Watch) Leaks() ([]string, error) {
+	if err := w.findKept(); err != nil {
+		return nil, err
+	}
 	w.readIDs()
 	var (
 		leaks []string
@@ -92,6 +100,21 @@ func (w *Watch) Leaks() ([]string, error) {
 	}
 	return leaks, errors.Join(errs...)
 }
+
+func (w *Watch) findKept() error {
+	spares, err := Spares(w.stateDir)
+	w.kept = map[string]bool{}
+	for name, pid := range spares {
+		keeper, _, _ := strings.Cut(commandOf(parentOf(pid)), " ")
+		if strings.Contains(filepath.Base(keeper), "paddock") {
+			w.kept[name] = true
+		}
+	}
+	return err
+}
+
+// mustBeGone reports whether a name is that of a sandbox, or of a spare that is not kept.
+func (w *Watch) mustBeGone(name string) bool { return w.ids[name] && !w.kept[name] }
 
 // readIDs learns of the sandboxes made since the last call, even if they are gone.
 func (w *Watch) readIDs() {
@@ -117,6 +140,12 @@ func (w *Watch) directories() (leaks []string, err error) {
 	for _, entry := range entries {
 		leaks = append(leaks, "sandbox directory "+entry.Name())
 	}
+	spares, _ := os.ReadDir(filepath.Join(w.stateDir, "spares")) // a test may have removed it
+	for _, entry := range spares {
+		if !w.kept[entry.Name()] {
+			leaks = append(leaks, "spare directory "+entry.Name())
+		}
+	}
 	return leaks, err
 }
 
@@ -124,7 +153,8 @@ func (w *Watch) directories() (leaks []string, err error) {
 func (w *Watch) processes() (leaks []string, err error) {
 	all, err := Processes()
 	for _, p := range all {
-		if w.ids[p.Sandbox] || strings.Contains(p.Command, w.stateDir+"/sandboxes/") {
+		_, spare, _ := strings.Cut(p.Command, w.stateDir+"/spares/")
+		if w.mustBeGone(p.Cgroup) || w.mustBeGone(spare) || strings.Contains(p.Command, w.stateDir+"/sandboxes/") {
 			leaks = append(leaks, fmt.Sprintf("process %d (%s)", p.PID, p.Command))
 		}
 	}
@@ -136,7 +166,7 @@ func (w *Watch) cgroups() (leaks []string, err error) {
 	for _, id := range slices.Sorted(maps.Keys(w.ids)) {
 		for _, root := range roots {
 			dir := filepath.Join(root, "paddock", id)
-			if _, err := os.Stat(dir); err == nil {
+			if _, err := os.Stat(dir); err == nil && !w.kept[id] {
 				leaks = append(leaks, "cgroup "+dir)
 			}
 		}
@@ -172,11 +202,21 @@ func (w *Watch) loopDevices() (leaks []string, err error) {
 		path := strings.TrimSpace(string(data))
 		_, inSandboxes, _ := strings.Cut(path, "/sandboxes/")
 		id, _, _ := strings.Cut(inSandboxes, "/")
-		if w.ids[id] || strings.HasPrefix(path, w.stateDir+"/") {
+		// Whose a layer is does not show. But whatever else keeps one keeps its disk too.
+		spare := filepath.Base(filepath.Dir(path))
+		if w.kept[spare] || id == "" && !w.ids[spare] && len(w.kept) > 0 && isReadOnly(file) {
+			continue
+		}
+		if w.ids[id] || w.ids[spare] || strings.HasPrefix(path, w.stateDir+"/") {
 			leaks = append(leaks, fmt.Sprintf("loop device %s on %s", strings.Split(file, "/")[3], path))
 		}
 	}
 	return leaks, err
+}
+
+func isReadOnly(backingFile string) bool {
+	flag, _ := os.ReadFile(filepath.Join(backingFile, "../../ro"))
+	return string(flag) == "1\n"
 }
 
 // networkDevices needs no attribution: a sandbox's devices belong in its own

@@ -25,7 +25,7 @@ type plant func(t *testing.T, stateDir, id string) string
 func TestWatchFindsPlantedLeaks(t *testing.T) {
 	testenv.NeedRoot(t)
 	for name, plant := range map[string]plant{
-		"directory": plantDirectory, "supervisor": plantSupervisor, "cgroup": plantCgroup, "workload": plantWorkload,
+		"directory": plantDirectory, "spare with no keeper": plantSpare, "supervisor": plantSupervisor, "cgroup": plantCgroup, "workload": plantWorkload,
 		"mount": plantMount, "loop device": plantLoop, "network device": plantDevice,
 		"eBPF program": plantProgram, "eBPF map": plantMap,
 	} {
@@ -75,6 +75,13 @@ func plantDirectory(t *testing.T, stateDir, id string) string {
 	must(t, os.MkdirAll(dir, 0o700))
 	t.Cleanup(func() { os.Remove(dir) })
 	return "sandbox directory " + id
+}
+
+func plantSpare(t *testing.T, stateDir, id string) string {
+	dir := filepath.Join(stateDir, "spares", id)
+	must(t, os.Mkdir(dir, 0o700))
+	t.Cleanup(func() { os.Remove(dir) })
+	return "process " + idle(t, dir)
 }
 
 // idle starts a process under a name, and returns its ID once it runs.

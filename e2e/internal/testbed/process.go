@@ -2,6 +2,7 @@ package testbed
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -14,7 +15,8 @@ import (
 type Process struct {
 	PID     int
 	Command string // its arguments, joined by spaces
-	Sandbox string // the ID of the sandbox whose cgroup it is in, if any
+	Cgroup  string // the name of the sandbox's or spare's cgroup that it is in, if any
+	Sandbox string // the ID of that sandbox, or the name of that spare while it is idle
 }
 
 var sandboxCgroup = regexp.MustCompile(`:/paddock/([^/\n]+)`)
@@ -31,18 +33,58 @@ func Processes() ([]Process, error) {
 		if err != nil {
 			continue
 		}
-		args, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "cmdline"))
-		if len(args) == 0 {
+		p := Process{PID: pid, Command: commandOf(pid)}
+		if p.Command == "" {
 			continue
 		}
-		p := Process{PID: pid, Command: strings.TrimSpace(strings.ReplaceAll(string(args), "\x00", " "))}
 		cgroups, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "cgroup"))
 		if match := sandboxCgroup.FindSubmatch(cgroups); match != nil {
-			p.Sandbox = string(match[1])
+			p.Cgroup, p.Sandbox = string(match[1]), string(match[1])
+		}
+		if strings.HasPrefix(p.Cgroup, "spare-") {
+			p.Sandbox = cmp.Or(supervisedAbove(pid), p.Cgroup)
 		}
 		all = append(all, p)
 	}
 	return all, nil
+}
+
+func commandOf(pid int) string {
+	args, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	return strings.TrimSpace(strings.ReplaceAll(string(args), "\x00", " "))
+}
+
+var parentLine = regexp.MustCompile(`(?m)^PPid:\t(\d+)$`)
+
+// parentOf returns zero if the process has gone.
+func parentOf(pid int) (parent int) {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	if match := parentLine.FindSubmatch(status); match != nil {
+		parent, _ = strconv.Atoi(string(match[1]))
+	}
+	return parent
+}
+
+// supervisedAbove returns the name of the directory that the supervisor of a process shows, or "".
+func supervisedAbove(pid int) string {
+	for pid = parentOf(pid); pid != 0; pid = parentOf(pid) {
+		if _, dir, found := strings.Cut(commandOf(pid), " supervise /"); found {
+			return filepath.Base(dir)
+		}
+	}
+	return ""
+}
+
+// Spares returns the process IDs of a state directory's idle spares, by their names.
+func Spares(stateDir string) (map[string]int, error) {
+	all, err := Processes()
+	spares := map[string]int{}
+	for _, p := range all {
+		if _, name, found := strings.Cut(p.Command, " supervise "+stateDir+"/spares/"); found && isFirst(p.PID) && p.Cgroup == "" {
+			spares[name] = p.PID
+		}
+	}
+	return spares, err
 }
 
 // FindPart returns the process ID of the "supervisor", "gateway" or "machine" of a
@@ -58,7 +100,7 @@ func FindPart(stateDir, id, part string) (int, error) {
 		}
 		// An agent shares its cgroup with the keeper.
 		if p.Sandbox == id && !strings.HasSuffix(p.Command, " keep") {
-			if cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID)); bytes.Contains(cgroups, []byte(id+"/"+part+"\n")) {
+			if cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID)); bytes.Contains(cgroups, []byte(p.Cgroup+"/"+part+"\n")) {
 				return p.PID, nil
 			}
 		}

@@ -96,6 +96,10 @@ func reexec(marker string) error {
 		if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 			return fmt.Errorf("make mounts private: %w", err)
 		}
+		// As systemd leaves them. Their peers are only in namespaces that are made from this one.
+		if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, ""); err != nil {
+			return fmt.Errorf("make mounts shared: %w", err)
+		}
 		return syscall.Exec(self, os.Args, env)
 	})
 }

@@ -68,7 +68,10 @@ func (l Local) Open(ctx context.Context, _ string, _ *Tasks) error {
 func (l Local) NewWorker(context.Context) (Worker, error) { return localWorker{l}, nil }
 
 // Close implements [Backend].
-func (Local) Close() error { return nil }
+func (l Local) Close() error {
+	l.Node.Spares.Close()
+	return nil
+}
 
 type localWorker struct{ backend Local }
 

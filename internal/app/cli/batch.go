@@ -64,6 +64,7 @@ stopped the batch or a trial could not be run; and 2 for any other failure.`,
 	flags.DurationVar(&b.Patience, "patience", 5*time.Minute, "with --nomad, stop after `DURATION` with no worker, or never if 0")
 	flags.DurationVar(&o.workerTimeout, "worker-timeout", time.Minute, "with --nomad, wait `DURATION` for a silent worker, as a worker does for this command")
 	o.harbor.declare(flags)
+	o.host.declareSpares(flags)
 	o.declare(flags)
 	o.imageOptional = true
 	for _, name := range []string{"record", "publish"} {

@@ -120,7 +120,7 @@ func (o *startOptions) open(flags *pflag.FlagSet, argv []string) (c *client.Clie
 }
 
 func refuseOperatorFlags(flags *pflag.FlagSet) error {
-	for _, name := range []string{"policy", "allow-private", "upstream-ca", "upstream-proxy", "no-proxy", "registry-mirror", "state-dir", "kernel", "cloud-hypervisor", "always-boot"} {
+	for _, name := range []string{"policy", "allow-private", "upstream-ca", "upstream-proxy", "no-proxy", "registry-mirror", "state-dir", "kernel", "cloud-hypervisor", "always-boot", "spares"} {
 		if flags.Changed(name) {
 			return fmt.Errorf("--%s cannot go with --nomad: the nodes' own settings and policy govern", name)
 		}

@@ -17,6 +17,7 @@ import (
 type hostOptions struct {
 	stateDir, kernel, cloudHypervisor string
 	alwaysBoot                        bool
+	spares                            int
 	upstreamCA, upstreamProxy         string
 	noProxy, registryMirrors          []string
 }
@@ -47,6 +48,11 @@ func (o *hostOptions) declareMachine(flags *pflag.FlagSet) {
 	flags.StringVar(&o.kernel, "kernel", "", "boot guests from the kernel at `PATH` (default: $PADDOCK_KERNEL, or the one that comes with Paddock)")
 	flags.StringVar(&o.cloudHypervisor, "cloud-hypervisor", "", "use the Cloud Hypervisor at `PATH` (default: $PADDOCK_CLOUD_HYPERVISOR, or on PATH)")
 	flags.BoolVar(&o.alwaysBoot, "always-boot", false, "boot every VM, instead of restoring it from the boot cache")
+}
+
+// declareSpares is for commands that start many sandboxes.
+func (o *hostOptions) declareSpares(flags *pflag.FlagSet) {
+	flags.IntVar(&o.spares, "spares", defaultSpares, "keep up to `N` supervisors prepared for the next sandboxes")
 }
 
 func (o *hostOptions) declareProxy(flags *pflag.FlagSet) {

@@ -17,7 +17,10 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
-const defaultStateDir = sandbox.DefaultStateDir
+const (
+	defaultStateDir = sandbox.DefaultStateDir
+	defaultSpares   = sandbox.DefaultSpares
+)
 
 func addLocalCommands(root, audit, snapshot *cobra.Command) {
 	root.AddCommand(nodeCommand(), doctorCommand(), gcCommand(), volumeCommand())
@@ -38,13 +41,25 @@ func (o hostOptions) host() (sandbox.Host, error) {
 
 func (o hostOptions) open() (localHost, error) {
 	host, err := o.host()
-	return linuxHost{host}, err
+	if err != nil {
+		return nil, err
+	}
+	spares, err := sandbox.NewSpares(o.spares)
+	if err != nil {
+		return nil, fmt.Errorf("--spares: %w", err)
+	}
+	return linuxHost{host, spares}, nil
 }
 
-type linuxHost struct{ sandbox.Host }
+type linuxHost struct {
+	sandbox.Host
+	spares *sandbox.Spares
+}
 
 func (h linuxHost) client(policyPath string) *client.Client {
-	return local.New(h.Host, policyPath)
+	n := node.Local(h.Host, policyPath)
+	n.Spares = h.spares
+	return local.OnNode(n, node.Options{})
 }
 
 func (h linuxHost) verboseClient(rules *policy.Policy) *client.Client {
@@ -59,7 +74,7 @@ func (h linuxHost) verboseClient(rules *policy.Policy) *client.Client {
 }
 
 func (h linuxHost) nodeWith(rules *policy.Policy) node.Node {
-	return node.Node{Host: h.Host, Policy: func() (*policy.Policy, error) { return rules, nil }}
+	return node.Node{Host: h.Host, Spares: h.spares, Policy: func() (*policy.Policy, error) { return rules, nil }}
 }
 
 func (h linuxHost) forkClient(policyPath string, original client.Info) (*client.Client, error) {

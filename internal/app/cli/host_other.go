@@ -9,7 +9,10 @@ import (
 	"github.com/spf13/cobra"
 )
 
-const defaultStateDir = ""
+const (
+	defaultStateDir = ""
+	defaultSpares   = 0
+)
 
 func (hostOptions) open() (localHost, error) {
 	return nil, errors.New("sandboxes run only on Linux: add --nomad to use a Nomad cluster")

@@ -38,6 +38,7 @@ names an image. Sandboxes outlive the server, and the next one finds them.`,
 	flags.StringVar(&o.templates, "templates", "", "read templates from `PATH`, a file or a directory")
 	flags.IntVar(&o.warm, "warm", 0, "keep `N` sandboxes of the base template ready")
 	flags.StringVar(&o.domain, "domain", "", "tell callers that ports are at PORT-ID.`DOMAIN`, which must resolve to this server")
+	o.host.declareSpares(flags)
 	o.declare(flags)
 	o.imageOptional = true
 	return cmd

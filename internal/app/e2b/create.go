@@ -106,7 +106,7 @@ func (s *Server) createOnce(key *apikey.Key, opts options, create func() (*sandb
 	return box, nil
 }
 
-// takeOrStart assigns a spare to a key, or else a new sandbox, within the key's quota.
+// takeOrStart assigns a warm sandbox to a key, or else a new sandbox, within the key's quota.
 func (s *Server) takeOrStart(ctx context.Context, key *apikey.Key, spec client.Spec, opts options, timeout seconds) (box *sandbox, err error) {
 	if err := s.reserve(ctx, key, 1); err != nil {
 		return nil, err
@@ -117,18 +117,18 @@ func (s *Server) takeOrStart(ctx context.Context, key *apikey.Key, spec client.S
 	if err := s.checkPolicy(ctx, pool); err != nil {
 		return nil, err
 	}
-	if len(opts.Restrictions.Network.Rules) > 0 { // a spare is not the key's until it is too late to refuse them
+	if len(opts.Restrictions.Network.Rules) > 0 { // a warm sandbox is not the key's until it is too late to refuse them
 		return s.startOwned(ctx, key, spec, opts, timeout)
 	}
 	for ctx.Err() == nil {
-		handle := pool.take(func(s spare) bool { return !timeout.exceeds(time.Until(s.deadline)) })
+		handle := pool.take(func(s warmSandbox) bool { return !timeout.exceeds(time.Until(s.deadline)) })
 		if handle == nil {
 			return s.startOwned(ctx, key, spec, opts, timeout)
 		}
 		if box, err := assign(ctx, handle, key, opts, timeout, true); err == nil {
 			return box, nil
 		}
-		go s.discardSpare(ctx, handle)
+		go s.discardWarm(ctx, handle)
 	}
 	return nil, context.Cause(ctx)
 }

@@ -182,7 +182,7 @@ func (s *Server) reconcile(ctx context.Context, namespace string) error {
 		}
 		pooled := s.pools[handle.Labels[labelPool]].add(handle, d)
 		if !pooled && d.ExpiresAt.Equal(d.Deadline) {
-			_, _ = renewSpare(ctx, handle) // its server died before it could give it an expiry
+			_, _ = renewWarm(ctx, handle) // its server died before it could give it an expiry
 		}
 	})
 	return nil

@@ -34,7 +34,7 @@ type testServer struct {
 	t *testing.T
 }
 
-// newServer returns a server whose base template keeps warm spares in the namespace "team".
+// newServer returns a server whose base template keeps warm sandboxes in the namespace "team".
 func newServer(t *testing.T, node *memnode.Node, warm int) testServer {
 	t.Helper()
 	keys, err := apikey.Parse("keys", []byte(keyFile))

@@ -20,14 +20,14 @@ import (
 )
 
 const (
-	// spareTTL is how long a spare lives after its last renewal, so a server that dies
+	// warmTTL is how long a warm sandbox lives after its last renewal, so a server that dies
 	// leaves none for long.
-	spareTTL      = 2 * time.Minute
+	warmTTL       = 2 * time.Minute
 	renewInterval = 15 * time.Second
 	// maxFilling is how many sandboxes one pool starts at once.
 	maxFilling = 4
-	// refillDelay lets the first command in a spare that was just taken run before a refill
-	// competes with it. A pool does not wait if it is empty, or if another spare is taken.
+	// refillDelay lets the first command in a warm sandbox that was just taken run before a refill
+	// competes with it. A pool does not wait if it is empty, or if another warm sandbox is taken.
 	refillDelay = 50 * time.Millisecond
 )
 
@@ -50,7 +50,7 @@ func digest(data []byte) string {
 	return hex.EncodeToString(sum[:16])
 }
 
-// A pool keeps spares of one template running in one namespace. A nil pool is empty and
+// A pool keeps warm sandboxes of one template running in one namespace. A nil pool is empty and
 // has no room.
 type pool struct {
 	server   *Server
@@ -58,24 +58,24 @@ type pool struct {
 	id       string
 	taken    chan struct{} // wakes run
 
-	mu     sync.Mutex
-	spares []spare // oldest first
+	mu   sync.Mutex
+	warm []warmSandbox // oldest first
 }
 
-// A spare is a sandbox that was started ahead, and has never been used.
-type spare struct {
+// A warmSandbox was started ahead, and has never been used.
+type warmSandbox struct {
 	*client.Sandbox
 	started, deadline time.Time
 	policyHash        string
 }
 
-// stale reports whether the spare has used up half of its template's timeout.
-func (s spare) stale() bool { return time.Since(s.started) > time.Until(s.deadline) }
+// stale reports whether the warm sandbox has used up half of its template's timeout.
+func (s warmSandbox) stale() bool { return time.Since(s.started) > time.Until(s.deadline) }
 
-func withID(id string) func(spare) bool { return func(s spare) bool { return s.ID == id } }
+func withID(id string) func(warmSandbox) bool { return func(s warmSandbox) bool { return s.ID == id } }
 
-// addPools gives a template its spares in its request's namespace. If it has volumes, each
-// key needs spares of its own.
+// addPools gives a template its warm sandboxes in its request's namespace. If it has volumes, each
+// key needs warm sandboxes of its own.
 func (s *Server) addPools(t policy.Template) {
 	if len(t.Request.Spec.Volumes) == 0 {
 		s.addPool(t)
@@ -100,47 +100,47 @@ func (s *Server) addPool(t policy.Template) {
 	s.pools[id] = &pool{server: s, template: t, id: id, taken: make(chan struct{}, 1)}
 }
 
-func (p *pool) all() []spare {
+func (p *pool) all() []warmSandbox {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.Clone(p.spares)
+	return slices.Clone(p.warm)
 }
 
 func (p *pool) has(handle *client.Sandbox) bool {
 	return p != nil && slices.ContainsFunc(p.all(), withID(handle.ID))
 }
 
-// add makes a sandbox a spare if the pool has room, and reports whether it now is one.
+// add makes a sandbox a warm sandbox if the pool has room, and reports whether it now is one.
 func (p *pool) add(handle *client.Sandbox, d control.Description) bool {
 	if p == nil {
 		return false
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if slices.ContainsFunc(p.spares, withID(handle.ID)) {
+	if slices.ContainsFunc(p.warm, withID(handle.ID)) {
 		return true
 	}
-	if len(p.spares) >= p.template.Warm {
+	if len(p.warm) >= p.template.Warm {
 		return false
 	}
-	p.spares = append(p.spares, spare{handle, d.StartedAt, d.Deadline, d.Plan.PolicyHash})
+	p.warm = append(p.warm, warmSandbox{handle, d.StartedAt, d.Deadline, d.Plan.PolicyHash})
 	return true
 }
 
-// take removes the oldest spare that is as wanted, or returns nil. Other servers may have
+// take removes the oldest warm sandbox that is as wanted, or returns nil. Other servers may have
 // it in their pools too, so it is the caller's only once assign succeeds.
-func (p *pool) take(wanted func(spare) bool) *client.Sandbox {
+func (p *pool) take(wanted func(warmSandbox) bool) *client.Sandbox {
 	if p == nil {
 		return nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	i := slices.IndexFunc(p.spares, wanted)
+	i := slices.IndexFunc(p.warm, wanted)
 	if i < 0 {
 		return nil
 	}
-	handle := p.spares[i].Sandbox
-	p.spares = slices.Delete(p.spares, i, i+1)
+	handle := p.warm[i].Sandbox
+	p.warm = slices.Delete(p.warm, i, i+1)
 	select {
 	case p.taken <- struct{}{}:
 	default:
@@ -148,7 +148,7 @@ func (p *pool) take(wanted func(spare) bool) *client.Sandbox {
 	return handle
 }
 
-// checkPolicy fails if the server's own policy is broken, and discards the spares of p that
+// checkPolicy fails if the server's own policy is broken, and discards the warm sandboxes of p that
 // another version of it decided.
 func (s *Server) checkPolicy(ctx context.Context, p *pool) error {
 	if s.PolicyPath == "" {
@@ -160,25 +160,25 @@ func (s *Server) checkPolicy(ctx context.Context, p *pool) error {
 		return errorf(http.StatusServiceUnavailable, "the policy cannot be used: the server's log has the cause")
 	}
 	for {
-		handle := p.take(func(s spare) bool { return s.policyHash != rules.Hash() })
+		handle := p.take(func(s warmSandbox) bool { return s.policyHash != rules.Hash() })
 		if handle == nil {
 			return nil
 		}
-		s.discardSpare(ctx, handle)
+		s.discardWarm(ctx, handle)
 	}
 }
 
-// run keeps the pool full until ctx ends, and then discards its spares.
+// run keeps the pool full until ctx ends, and then discards its warm sandboxes.
 func (p *pool) run(ctx context.Context) {
 	var renewer sync.WaitGroup
-	renewer.Go(func() { // on its own, since filling may take longer than a spare lives
+	renewer.Go(func() { // on its own, since filling may take longer than a warm sandbox lives
 		for sleep(ctx, nil, renewInterval) {
 			p.renew(ctx)
 		}
 	})
 	p.keepFull(ctx)
 	renewer.Wait()
-	forEach(context.WithoutCancel(ctx), p.all(), func(ctx context.Context, _ int, s spare) { p.server.discardSpare(ctx, s.Sandbox) })
+	forEach(context.WithoutCancel(ctx), p.all(), func(ctx context.Context, _ int, s warmSandbox) { p.server.discardWarm(ctx, s.Sandbox) })
 }
 
 func (p *pool) keepFull(ctx context.Context) {
@@ -194,7 +194,7 @@ func (p *pool) keepFull(ctx context.Context) {
 		}
 		var starts errgroup.Group
 		for range min(missing, maxFilling) {
-			starts.Go(func() error { return p.startSpare(ctx) })
+			starts.Go(func() error { return p.startWarm(ctx) })
 		}
 		if err := starts.Wait(); err != nil && ctx.Err() == nil {
 			log.Warn("the warm pool cannot be filled", "error", err)
@@ -215,43 +215,43 @@ func sleep(ctx context.Context, wake <-chan struct{}, d time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-func (p *pool) startSpare(ctx context.Context) error {
+func (p *pool) startWarm(ctx context.Context) error {
 	return p.server.start(ctx, client.Spec{Request: p.template.Request}, p.id, func(handle *client.Sandbox) error {
-		d, err := renewSpare(ctx, handle)
+		d, err := renewWarm(ctx, handle)
 		if err != nil {
 			return err
 		}
 		if added := p.add(handle, d); !added {
-			p.server.discardSpare(ctx, handle)
+			p.server.discardWarm(ctx, handle)
 		}
 		return nil
 	})
 }
 
-// renew extends the spares' lives, and drops those that are stale, ended or assigned.
+// renew extends the warm sandboxes' lives, and drops those that are stale, ended or assigned.
 func (p *pool) renew(ctx context.Context) {
-	forEach(ctx, p.all(), func(ctx context.Context, _ int, s spare) {
-		_, err := renewSpare(ctx, s.Sandbox)
+	forEach(ctx, p.all(), func(ctx context.Context, _ int, s warmSandbox) {
+		_, err := renewWarm(ctx, s.Sandbox)
 		if !s.stale() && !errors.Is(err, wire.Ended) && !errors.Is(err, wire.Conflict) {
 			return
 		}
 		if handle := p.take(withID(s.ID)); handle != nil {
-			p.server.discardSpare(ctx, handle)
+			p.server.discardWarm(ctx, handle)
 		}
 	})
 }
 
-func renewSpare(ctx context.Context, handle *client.Sandbox) (control.Description, error) {
-	return handle.Amend(ctx, control.Amendment{If: unowned, Expiry: &control.Expiry{After: spareTTL}})
+func renewWarm(ctx context.Context, handle *client.Sandbox) (control.Description, error) {
+	return handle.Amend(ctx, control.Amendment{If: unowned, Expiry: &control.Expiry{After: warmTTL}})
 }
 
-// discardSpare removes a spare, after giving it an owner that is no key so that no other
+// discardWarm removes a warm sandbox, after giving it an owner that is no key so that no other
 // server can assign it. If that fails it may be a caller's by now, and is left alone.
-func (s *Server) discardSpare(ctx context.Context, handle *client.Sandbox) {
+func (s *Server) discardWarm(ctx context.Context, handle *client.Sandbox) {
 	ctx, cancel := uninterrupted(ctx)
 	defer cancel()
 	_, err := handle.Amend(ctx, control.Amendment{
-		If: unowned, Labels: map[string]string{labelOwner: "-"}, Expiry: &control.Expiry{After: spareTTL},
+		If: unowned, Labels: map[string]string{labelOwner: "-"}, Expiry: &control.Expiry{After: warmTTL},
 	})
 	if err == nil {
 		s.removeUnused(ctx, handle)

@@ -21,17 +21,17 @@ func wantCount(t *testing.T, node *memnode.Node, want int) (names []string) {
 	return names
 }
 
-func TestPoolHandsOutSparesAndRefills(t *testing.T) {
+func TestPoolHandsOutWarmSandboxesAndRefills(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		s := newServer(t, node, 2)
 		stop := s.run()
-		spares := wantCount(t, node, 2)
+		warm := wantCount(t, node, 2)
 		s.wantListed(alice, "")
-		s.send(alice, "GET /sandboxes/"+spares[0], "").want(http.StatusNotFound, "")
+		s.send(alice, "GET /sandboxes/"+warm[0], "").want(http.StatusNotFound, "")
 
 		taken, restricted := s.newSandbox(alice, `{}`), s.newSandbox(alice, `{"memoryMB": 256}`)
-		if !slices.Contains(spares, taken) || slices.Contains(spares, restricted) {
-			t.Errorf("with the spares %v, a plain request got %s and a restricted one %s", spares, taken, restricted)
+		if !slices.Contains(warm, taken) || slices.Contains(warm, restricted) {
+			t.Errorf("with the warm sandboxes %v, a plain request got %s and a restricted one %s", warm, taken, restricted)
 		}
 		advance(time.Second)
 		wantCount(t, node, 4)
@@ -40,25 +40,25 @@ func TestPoolHandsOutSparesAndRefills(t *testing.T) {
 	})
 }
 
-func TestSparesAreRenewedUntilTheyAreStale(t *testing.T) {
+func TestWarmSandboxesAreRenewedUntilTheyAreStale(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		s := newServer(t, node, 1)
 		s.run()
 		first := wantCount(t, node, 1)[0]
-		advance(2 * spareTTL)
+		advance(2 * warmTTL)
 		wantRunning(t, node, first)
 		if id := s.newSandbox(alice, `{"timeout": 3500}`); id == first {
-			t.Error("a caller got a spare with less time left than it asked for")
+			t.Error("a caller got a warm sandbox with less time left than it asked for")
 		}
 		advance(memnode.Timeout / 2)
 		wantCount(t, node, 2)
 		if node.Sandbox(first) != nil {
-			t.Error("the stale spare is left")
+			t.Error("the stale warm sandbox is left")
 		}
 	})
 }
 
-func TestASpareThatHasEndedIsPassedOver(t *testing.T) {
+func TestAWarmSandboxThatHasEndedIsPassedOver(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		s := newServer(t, node, 1)
 		s.run()
@@ -67,20 +67,20 @@ func TestASpareThatHasEndedIsPassedOver(t *testing.T) {
 	})
 }
 
-func TestTwoServersNeverHandOutTheSameSpare(t *testing.T) {
+func TestTwoServersNeverHandOutTheSameSandbox(t *testing.T) {
 	memnode.Test(t, func(t *testing.T, node *memnode.Node) {
 		one := newServer(t, node, 1)
 		one.run()
-		spare := wantCount(t, node, 1)[0]
-		other := newServer(t, node, 1) // which finds that spare too
-		if id := other.newSandbox(bob, `{}`); id != spare {
-			t.Errorf("the second server gave %s, and not the spare %s", id, spare)
+		pooled := wantCount(t, node, 1)[0]
+		other := newServer(t, node, 1) // which finds that warm sandbox too
+		if id := other.newSandbox(bob, `{}`); id != pooled {
+			t.Errorf("the second server gave %s, and not the warm sandbox %s", id, pooled)
 		}
-		if id := one.newSandbox(alice, `{}`); id == spare {
-			t.Error("the first server gave the spare again")
+		if id := one.newSandbox(alice, `{}`); id == pooled {
+			t.Error("the first server gave the warm sandbox again")
 		}
 		advance(time.Minute)
-		one.wantListed(bob, "", spare)
+		one.wantListed(bob, "", pooled)
 	})
 }
 

@@ -48,7 +48,7 @@ type options struct {
 	Built *builtRef `json:"built,omitempty"`
 	User  string    `json:"user,omitempty"`
 	Dir   string    `json:"dir,omitempty"`
-	// AssignedAt is the sandbox's start as its owner sees it. A spare started earlier.
+	// AssignedAt is the sandbox's start as its owner sees it. A warm sandbox started earlier.
 	AssignedAt     time.Time `json:"since"`
 	IdempotencyKey string    `json:"repeat,omitempty"`
 	RequestDigest  string    `json:"request,omitempty"`

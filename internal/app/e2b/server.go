@@ -125,7 +125,7 @@ func (s *Server) namespaces() (namespaces []string) {
 }
 
 // Run keeps the pools full and the index up to date until ctx ends. It then removes the
-// spares, ends the builds, and waits until each start in progress is complete or undone. Callers' sandboxes go on.
+// warm sandboxes, ends the builds, and waits until each start in progress is complete or undone. Callers' sandboxes go on.
 func (s *Server) Run(ctx context.Context) {
 	defer s.shutdown.Lock()
 	defer s.stopBuilding()

@@ -82,8 +82,8 @@ func (s *Server) start(ctx context.Context, spec client.Spec, poolID string, use
 }
 
 // assign gives a sandbox to a key. The error is [wire.Conflict] if it has an owner already.
-// A spare is refused if its node's policy has changed since it started.
-func assign(ctx context.Context, handle *client.Sandbox, key *apikey.Key, opts options, timeout seconds, isSpare bool) (*sandbox, error) {
+// A warm sandbox is refused if its node's policy has changed since it started.
+func assign(ctx context.Context, handle *client.Sandbox, key *apikey.Key, opts options, timeout seconds, isWarm bool) (*sandbox, error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
@@ -94,7 +94,7 @@ func assign(ctx context.Context, handle *client.Sandbox, key *apikey.Key, opts o
 		opts.SandboxID, opts.AssignedAt = handle.Name, time.Now().UTC()
 	}
 	_, err := handle.Amend(ctx, control.Amendment{
-		If: unowned, IfPolicyCurrent: isSpare, ReplaceSaved: isRevival,
+		If: unowned, IfPolicyCurrent: isWarm, ReplaceSaved: isRevival,
 		Labels: map[string]string{labelOwner: key.Name, labelTemplate: opts.Template, labelOptions: opts.encode()},
 		Expiry: opts.expiry(timeout),
 	})

@@ -143,7 +143,7 @@ func (only restrictions) apply(r *policy.Request) (err error) {
 }
 
 // LoadTemplates returns the templates at path, unless that is empty. If base has an image or
-// a snapshot, it adds base as [BaseTemplate], with warm spares.
+// a snapshot, it adds base as [BaseTemplate], with warm sandboxes.
 func LoadTemplates(path string, base policy.Request, warm int) (templates []policy.Template, err error) {
 	if path != "" {
 		templates, err = policy.LoadTemplates(path)

@@ -58,6 +58,9 @@ type backend struct {
 	searcher *search.Searcher
 }
 
+// Close ends the node's spares.
+func (b backend) Close() { b.node.Spares.Close() }
+
 // id makes the host refuse a name that is taken. It depends on the state directory
 // because IDs also name cgroups, which all of those share.
 func (b backend) id(namespace, name string) string {

@@ -22,6 +22,7 @@ type Config struct {
 	Kernel          string            `hcl:"kernel,optional"`
 	CloudHypervisor string            `hcl:"cloud_hypervisor,optional"`
 	AlwaysBoot      bool              `hcl:"always_boot,optional"`
+	Spares          *int              `hcl:"spares,optional"`
 	Vault           *vault.Config     `hcl:"vault,block"`
 	Records         *recordsConfig    `hcl:"records,block"`
 	Cache           *node.CacheConfig `hcl:"cache,block"`

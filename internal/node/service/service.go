@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -20,6 +21,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/node/policysource"
 	"github.com/paddock-sandbox/paddock/internal/node/retention"
 	"github.com/paddock-sandbox/paddock/internal/node/search"
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -60,7 +62,11 @@ func New(c Config, log hclog.Logger) (*Service, error) {
 		source: policysource.NewDurable(c.Policy, filepath.Join(host.StateDir, policyBackup)),
 		log:    log,
 	}
-	s.Node = node.Node{Host: host, Policy: s.currentPolicy, Permission: s.permission}
+	spares, err := sandbox.NewSpares(*cmp.Or(c.Spares, new(sandbox.DefaultSpares)))
+	if err != nil {
+		return nil, fmt.Errorf("spares: %w", err)
+	}
+	s.Node = node.Node{Host: host, Policy: s.currentPolicy, Permission: s.permission, Spares: spares}
 	if err := s.configureRecords(*cmp.Or(c.Records, new(recordsConfig))); err != nil {
 		return nil, err
 	}

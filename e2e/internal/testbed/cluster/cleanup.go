@@ -34,11 +34,28 @@ func (n *Nomad) close() error {
 	for _, box := range boxes {
 		errs = append(errs, box.Destroy(ctx))
 	}
+	errs = append(errs, n.EndSpares(ctx))
 	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(n.DataDir))
 	for _, m := range slices.Backward(mounts) {
 		errs = append(errs, syscall.Unmount(m.Mountpoint, syscall.MNT_DETACH))
 	}
 	return errors.Join(append(errs, err, n.removeCgroups())...)
+}
+
+// EndSpares ends the idle spares of a node on which nothing is starting, and sweeps away those that were killed.
+func (n *Nomad) EndSpares(ctx context.Context) error {
+	return testbed.Await(ctx, time.Minute, func() error {
+		spares, err := testbed.Spares(n.StateDir)
+		for _, pid := range spares {
+			_ = syscall.Kill(pid, syscall.SIGTERM) // it may have ended already
+		}
+		left, _ := os.ReadDir(filepath.Join(n.StateDir, "spares"))
+		if len(left)+len(spares) == 0 {
+			return err
+		}
+		_, err = sandbox.Host{StateDir: n.StateDir}.Sweep(ctx)
+		return errors.Join(fmt.Errorf("%d spares are left", max(len(left), len(spares))), err)
+	})
 }
 
 // killHelpers ends the log collectors and the plugin, which are made to outlive
