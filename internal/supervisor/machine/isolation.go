@@ -137,7 +137,7 @@ func NewFactory(ctx context.Context, c Config) (*Factory, error) {
 	if name == plan.Namespace {
 		return newNamespaceFactory(c)
 	}
-	version, err := programVersion(ctx, program)
+	version, err := remember(c.Host.KernelCacheDir(), "version", program, func() (string, error) { return programVersion(ctx, program) })
 	if err != nil {
 		return nil, err
 	}

@@ -15,8 +15,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cespare/xxhash/v2"
-
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/link"
@@ -99,7 +97,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		cpus:   min(int(math.Ceil(c.Plan.Limits.MaxCPUs())), runtime.NumCPU()),
 		memory: (c.Plan.Limits.Memory - c.Plan.Isolation.MemoryOverhead(c.Plan.Limits.Memory)) &^ (2*plan.MiB - 1),
 	}
-	agentProgram, err := embedded.Agent.Bytes()
+	agentDigest, err := digestOfAgent(c.Host.KernelCacheDir())
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +105,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
 			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
 	}
-	boot, err := k.Prepare(c.Host.KernelCacheDir(), agentProgram, append(modules, "virtio_blk", "virtio_net", "virtio_balloon?", "ext4", "overlay"))
+	boot, err := k.PrepareLazily(c.Host.KernelCacheDir(), agentDigest, embedded.Agent.Bytes, append(modules, "virtio_blk", "virtio_net", "virtio_balloon?", "ext4", "overlay"))
 	if err != nil {
 		return nil, err
 	}
@@ -158,7 +156,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		"VMM":             title,
 		"processor":       processor(),
 		shapeKernel:       k.Release + " (" + filepath.Base(boot.Kernel) + ")",
-		shapeAgentBuild:   fmt.Sprintf("build %016x", xxhash.Sum64(agentProgram)),
+		shapeAgentBuild:   "build " + agentDigest,
 		shapeProtocol:     strconv.Itoa(agent.Version),
 		"CPU count":       strconv.Itoa(v.cpus),
 		"memory limit":    c.Plan.Limits.Memory.String(),
@@ -183,6 +181,17 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		return types
 	})
 	return &Factory{Shape: v.shape, start: v.start}, nil
+}
+
+func digestOfAgent(cacheDir string) (string, error) {
+	path, err := embedded.Agent.Path()
+	if err != nil {
+		return "", err
+	}
+	return remember(cacheDir, "digest", path, func() (string, error) {
+		program, err := embedded.Agent.Bytes()
+		return kernel.Digest(program), err
+	})
 }
 
 func (v *vmFactory) start(ctx context.Context, saved string) (Machine, error) {

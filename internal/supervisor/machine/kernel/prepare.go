@@ -31,14 +31,20 @@ type Boot struct {
 // modules and their dependencies, to be loaded in name order. Modules that are built
 // in are left out. A missing one is an error, unless its name ends in "?".
 func (k Kernel) Prepare(cacheDir string, init []byte, modules []string) (Boot, error) {
+	return k.PrepareLazily(cacheDir, Digest(init), func() ([]byte, error) { return init, nil }, modules)
+}
+
+// Digest identifies an init. Every input is the operator's, so it need not resist forgery.
+func Digest(init []byte) string { return fmt.Sprintf("%016x", xxhash.Sum64(init)) }
+
+// PrepareLazily is Prepare for an init whose [Digest] is known. It reads that only to make an initramfs.
+func (k Kernel) PrepareLazily(cacheDir, digest string, readInit func() ([]byte, error), modules []string) (Boot, error) {
 	info, err := os.Stat(k.Image)
 	if err != nil {
 		return Boot{}, fmt.Errorf("prepare kernel %s: %w", k.Release, err)
 	}
-	// Every input is the operator's, so the keys need speed and not secrecy: init is
-	// many megabytes, and is hashed at each start.
 	kernelKey := xxhash.Sum64String(fmt.Sprintln(k.Image, k.Release, info.Size(), info.ModTime().UnixNano()))
-	initramfsKey := xxhash.Sum64String(fmt.Sprintln(kernelKey, k.Modules, modules, xxhash.Sum64(init)))
+	initramfsKey := xxhash.Sum64String(fmt.Sprintln(kernelKey, k.Modules, modules, digest))
 	boot := Boot{
 		Kernel:    filepath.Join(cacheDir, fmt.Sprintf("vmlinuz-%016x", kernelKey)),
 		Unpacked:  filepath.Join(cacheDir, fmt.Sprintf("vmlinux-%016x", kernelKey)),
@@ -47,6 +53,10 @@ func (k Kernel) Prepare(cacheDir string, init []byte, modules []string) (Boot, e
 
 	err = writeOnce(boot.Initramfs, func(w io.Writer) error {
 		files, err := k.moduleFiles(modules)
+		if err != nil {
+			return err
+		}
+		init, err := readInit()
 		if err != nil {
 			return err
 		}
