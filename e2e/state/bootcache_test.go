@@ -3,6 +3,7 @@
 package state
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,13 +17,20 @@ import (
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
+// describeTrustStores prints all that sandboxes of one image have in common there.
+const describeTrustStores = `find /etc /usr/l* /run/paddock /root | sort | xargs stat -c '%n %A'; own=$(wc -c </run/paddock/ca.pem)
+	for f in /etc/ssl/cert.pem /run/paddock/ca-bundle.pem; do
+		tail -c $own $f | cmp - /run/paddock/ca.pem && echo $f ends with the authority; head -c -$own $f | md5sum
+	done`
+
 func TestAShapeBootsOnce(t *testing.T) {
 	eachVM(t, func(t *testing.T, isolation plan.Isolation) {
-		seen := map[string]bool{}
+		seen, firstStores := map[string]bool{}, ""
 		// Its disk limit makes the shape one that no other test has booted.
 		start := func(wantRestored bool, flags ...string) *local.Run {
 			t.Helper()
-			const script = `head -c16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id; [ ! -e /left ] && touch /left`
+			const script = `head -c16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id; md5sum </run/paddock/ca.pem
+				{ ` + describeTrustStores + `; } >&2; [ ! -e /left ] && touch /left`
 			r := sh(t, isolation, script, append(flags, "--disk", "77MiB")...)
 			result := r.Expect(record.Exited, 0)
 			equal(t, "restored", strings.Contains(result.Machine, "template"), wantRestored)
@@ -30,6 +38,9 @@ func TestAShapeBootsOnce(t *testing.T) {
 				equal(t, "another sandbox drew "+line, seen[line], false)
 				seen[line] = true
 			}
+			firstStores = cmp.Or(firstStores, r.Err.String())
+			contains(t, r.Err.String(), "/etc/ssl/cert.pem ends with the authority")
+			equal(t, "the trust stores", r.Err.String(), firstStores)
 			t.Logf("%s: started in %s", result.Machine, result.StartedAt.Sub(result.CreatedAt).Round(time.Millisecond))
 			return r
 		}

@@ -69,7 +69,7 @@ func agentTypes() map[string]reflect.Type {
 		"change frame": reflect.TypeFor[[]interact.Change](),
 	}
 	for _, operation := range []map[string]reflect.Type{
-		op(agent.Hello), op(agent.Prepare), op(agent.Setup), op(agent.Trust), op(agent.Unpack), op(agent.WriteFile),
+		op(agent.Hello), op(agent.Prepare), op(agent.Setup), op(agent.Trust), op(agent.PrepareTrust), op(agent.Unpack), op(agent.WriteFile),
 		op(agent.Audit), op(agent.Run), op(agent.Signal), op(agent.Finish), op(agent.Layer), op(agent.Sync),
 		op(agent.Refresh), op(agent.Freeze), op(agent.Rename), op(agent.Adopt), op(agent.MountVolumes), op(agent.Divert), op(agent.Ports), op(agent.Accept),
 		op(agent.FindBaseline), op(agent.OpenWorkspace), op(agent.SaveBaseline), op(agent.Replay), op(agent.EnterWorkspace), op(agent.Protect),

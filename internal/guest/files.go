@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -24,12 +25,17 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer f.Close()
-	if info, err := f.Stat(); err != nil {
+	info, err := f.Stat()
+	if err != nil {
 		return nil, err
-	} else if !info.Mode().IsRegular() || info.Size() > maxSize {
+	}
+	if !info.Mode().IsRegular() || info.Size() > maxSize {
 		return nil, fmt.Errorf("%s is not a regular file of at most %d bytes", path, maxSize)
 	}
-	return io.ReadAll(io.LimitReader(f, maxSize))
+	// In a restored VM each new page is a fault on the host, so the buffer should not have to grow.
+	content := bytes.NewBuffer(make([]byte, 0, info.Size()+bytes.MinRead))
+	_, err = content.ReadFrom(io.LimitReader(f, maxSize))
+	return content.Bytes(), err
 }
 
 // replaceFile puts a new file at path, whatever was there, in one step.

@@ -53,6 +53,7 @@ func (srv *server) operations() wire.Mux {
 	if srv.vm != nil {
 		srv.servePorts(mux)
 		agent.Audit.HandleStream(mux, srv.vm.streamAudit)
+		agent.PrepareTrust.HandleStream(mux, srv.servePrepareTrust)
 		agent.Freeze.Handle(mux, srv.vm.freeze)
 		handleAction(mux, agent.Refresh, refresh)
 		handleAction(mux, agent.Rename, func(name string) error { return srv.current().rename(name) })
@@ -112,7 +113,7 @@ func (srv *server) setup(_ context.Context, req agent.SetupRequest) (resp agent.
 		}
 	}
 	err = srv.workload.inWorkloadRoot(func() error {
-		resp.HasRoots = imageRoots() != nil
+		resp.HasRoots = srv.workload.hasRoots()
 		return srv.workload.setTask(req, isClone)
 	})
 	return resp, err

@@ -75,14 +75,10 @@ func (w *workload) trust(extra, fallback []byte) error {
 	w.env = withDefaults(withDefaults(env, trustVariables), map[string]string{"PLAYWRIGHT_FIREFOX_POLICIES_JSON": firefoxPolicies})
 
 	err = w.inWorkloadRoot(func() error {
-		bundle := withImageRoots(extra, fallback)
 		if err := replaceFile(extraFile, extra); err != nil {
 			return err
 		}
-		if err := replaceFile(bundleFile, bundle); err != nil {
-			return err
-		}
-		if err := extendStores(env, extra, bundle); err != nil {
+		if err := w.addToStores(env, extra, fallback); err != nil {
 			return err
 		}
 		writeBrowserPolicies(authority)
@@ -99,13 +95,34 @@ func (w *workload) trust(extra, fallback []byte) error {
 	return nil
 }
 
-// withImageRoots returns extra after the image's authorities, or after fallback if it has none.
-func withImageRoots(extra, fallback []byte) []byte {
-	roots := imageRoots()
-	if roots == nil {
-		roots = fallback
+// addToStores runs in the workload's root, with w.mu held.
+func (w *workload) addToStores(env map[string]string, extra, fallback []byte) error {
+	if prepared := w.preparedBundles; prepared != nil {
+		w.preparedBundles = nil // a clone's workload may have changed them
+		return extendPreparedStores(env, extra, prepared)
 	}
-	return joinPEM(roots, extra)
+	bundle := withImageRoots(extra, fallback)
+	if err := replaceFile(bundleFile, bundle); err != nil {
+		return err
+	}
+	return extendStores(env, extra, bundle)
+}
+
+// withImageRoots returns extra after the image's authorities, or after fallback if it has none.
+func withImageRoots(extra, fallback []byte) []byte { return joinPEM(imageRootsOr(fallback), extra) }
+
+func imageRootsOr(fallback []byte) []byte {
+	if roots := imageRoots(); roots != nil {
+		return roots
+	}
+	return fallback
+}
+
+// hasRoots reports whether trust needs no fallback. It runs in the workload's root.
+func (w *workload) hasRoots() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.preparedBundles != nil || imageRoots() != nil
 }
 
 // extendStores adds extra to the stores in the current root, and puts bundle where there is none.

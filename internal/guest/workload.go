@@ -43,6 +43,8 @@ type workload struct {
 	mu   sync.Mutex
 	env  map[string]string
 	main *os.Process
+	// preparedBundles are what prepareStores returned, until trust has used them.
+	preparedBundles []string
 }
 
 func newWorkload(config initConfig, joinFiles []*os.File) (*workload, error) {

@@ -6,9 +6,12 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/paddock-sandbox/paddock/internal/proto/agent"
+	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/pemcert"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -28,6 +31,8 @@ type bootCache struct {
 	shapeKey  string
 	sandboxID string
 	logState  func(string)
+	// preparesTrust says that the saved guest's trust stores lack only a sandbox's own authority.
+	preparesTrust bool
 }
 
 // newBootCache returns nil for a sandbox whose machines must boot.
@@ -36,10 +41,14 @@ func newBootCache(config sandbox.Manifest, shape machine.Shape, logState func(st
 	if shape == nil || config.Kept != nil || config.Host.AlwaysBoot || hasVolumes || config.Plan.Limits.Memory > maxCachedMemory {
 		return nil
 	}
-	key := shape.Key()
-	name := sha256.Sum256([]byte(key + config.Plan.Storage.Namespace))
+	key, preparesTrust := shape.Key(), changesTrustStores(config.Config)
+	var roots [sha256.Size]byte // of those that the guest has been given, if any
+	if preparesTrust {
+		roots = sha256.Sum256(pemcert.System())
+	}
+	name := sha256.Sum256(fmt.Appendf(nil, "%s %x %s", key, roots, config.Plan.Storage.Namespace))
 	return &bootCache{
-		store: config.Host.Snapshots(), shapeKey: key, sandboxID: config.ID, logState: logState,
+		store: config.Host.Snapshots(), shapeKey: key, sandboxID: config.ID, logState: logState, preparesTrust: preparesTrust,
 		ref: snapshot.Ref{Namespace: snapshot.Node, Name: fmt.Sprintf("%s%x", snapshot.Boot, name[:16])},
 	}
 }
@@ -108,6 +117,15 @@ func (c *bootCache) save(ctx context.Context, vm machine.Saver) error {
 		return err
 	}
 	defer draft.Close()
+	if c.preparesTrust {
+		_, stream, err := agent.PrepareTrust.Open(ctx, vm.Agent(), wire.None{})
+		if err != nil {
+			return err
+		}
+		if err := sendRoots(ctx, stream, pemcert.System()); err != nil {
+			return err
+		}
+	}
 	if err := vm.Save(ctx, draft.MachineDir()); err != nil {
 		return err
 	}

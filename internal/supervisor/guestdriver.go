@@ -85,8 +85,7 @@ func (d *agentDriver) configureGuest(ctx context.Context, m *instance) error {
 	if err != nil {
 		return err
 	}
-	// A recovery with no network leaves the trust stores alone, which may be in the workspace.
-	if (d.config.Kept == nil || len(d.config.Plan.Egress.Allow) > 0) && !d.config.Plan.KeepsFiles() {
+	if changesTrustStores(d.config) {
 		if err := d.sendAuthorities(ctx, m.Agent(), guest.HasRoots); err != nil {
 			return fmt.Errorf("install the sandbox's certificate authority: %w", err)
 		}
@@ -135,8 +134,13 @@ func (d *agentDriver) setupRequest() agent.SetupRequest {
 	}
 }
 
-// sendAuthorities adds the host's roots for an image that has none. They are sent as raw
-// frames, because an emulated guest would take long to parse so much JSON.
+// changesTrustStores reports whether the guest is to trust the sandbox's certificate authority.
+// A recovery with no network leaves the trust stores alone, which may be in the workspace.
+func changesTrustStores(c sandbox.Config) bool {
+	return (c.Kept == nil || len(c.Plan.Egress.Allow) > 0) && !c.Plan.KeepsFiles()
+}
+
+// sendAuthorities adds the host's roots for an image that has none.
 func (d *agentDriver) sendAuthorities(ctx context.Context, guest *wire.Client, hasRoots bool) error {
 	authorities, err := d.egress.EnsureServing()
 	if err != nil {
@@ -146,18 +150,25 @@ func (d *agentDriver) sendAuthorities(ctx context.Context, guest *wire.Client, h
 	if err != nil {
 		return err
 	}
+	if hasRoots {
+		return sendRoots(ctx, stream, nil)
+	}
+	return sendRoots(ctx, stream, pemcert.System())
+}
+
+// sendRoots completes agent.Trust or agent.PrepareTrust, and closes its stream. The roots go as
+// raw frames, because an emulated guest would take long to parse so much JSON.
+func sendRoots(ctx context.Context, stream *wire.Stream, roots []byte) error {
 	defer stream.Close()
 	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
-	roots := stream.Writer(wire.Stdin)
-	if !hasRoots {
-		// Each side of the channel keeps a buffer as large as the largest write.
-		for part := range slices.Chunk(pemcert.System(), 32<<10) {
-			if _, err := roots.Write(part); err != nil {
-				return err
-			}
+	frames := stream.Writer(wire.Stdin)
+	// Each side of the channel keeps a buffer as large as the largest write.
+	for part := range slices.Chunk(roots, 32<<10) {
+		if _, err := frames.Write(part); err != nil {
+			return err
 		}
 	}
-	if err := roots.Close(); err != nil {
+	if err := frames.Close(); err != nil {
 		return err
 	}
 	return stream.Receive(new(wire.None))

@@ -9,6 +9,9 @@ import (
 
 // The operations by which a VM is made ready, and by which it is saved and restored.
 const (
+	// PrepareTrust does all of Trust that needs neither the task nor its authorities, for the boot cache
+	// to save. It comes before Setup, and goes on as Trust does. Trust must follow before any command.
+	PrepareTrust wire.Op[wire.None, wire.None] = "prepare-trust"
 	// Refresh sets a VM's clock, and reseeds its kernel's random numbers.
 	Refresh wire.Op[RefreshRequest, wire.None] = "refresh"
 	// Freeze, in a VM only, stops every process of the workload, or lets them go on.
