@@ -3,6 +3,8 @@
 package cgroup
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +14,8 @@ import (
 	"path/filepath"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // A Group is one cgroup, in each of the host's trees.
@@ -109,6 +113,9 @@ func (g Group) copyParentCPUSet() error {
 		if err := write(g.dir("cpuset"), name, value); err != nil {
 			return err
 		}
+		if err := write(g.dir("cpuset"), "cgroup.clone_children", "1"); err != nil { // so its descendants need no copy
+			return err
+		}
 	}
 	return nil
 }
@@ -168,11 +175,16 @@ func (g Group) Kill() error {
 func (g Group) Remove(ctx context.Context) error {
 	for delay := time.Millisecond; ; delay = min(2*delay, 100*time.Millisecond) {
 		err := g.Kill()
-		_ = g.LimitCPU(0) // a throttled process is slow to die
-		if delay > time.Millisecond {
-			g.liftChildrenCPU()
+		children := g.children()
+		if !g.awaitEmpty(20 * time.Millisecond) { // a throttled process is slow to die
+			for _, group := range append(children, g) {
+				_ = group.LimitCPU(0)
+			}
 		}
 		for _, tree := range g.trees() {
+			for _, child := range children {
+				_ = syscall.Rmdir(child.in(tree)) // this only saves removeTree a listing
+			}
 			err = errors.Join(err, removeTree(g.in(tree)))
 		}
 		if err == nil {
@@ -191,13 +203,33 @@ func (g Group) Remove(ctx context.Context) error {
 	return nil
 }
 
-func (g Group) liftChildrenCPU() {
-	entries, _ := os.ReadDir(g.dir("cpu")) // it may have gone
+func (g Group) children() (children []Group) {
+	entries, _ := os.ReadDir(g.in(g.unified)) // it may have gone
 	for _, entry := range entries {
 		if entry.IsDir() {
-			_ = g.Child(entry.Name()).LimitCPU(0)
+			children = append(children, g.Child(entry.Name()))
 		}
 	}
+	return children
+}
+
+// awaitEmpty reports whether the last process in and below the group has gone within a time.
+func (g Group) awaitEmpty(limit time.Duration) bool {
+	deadline := time.Now().Add(limit)
+	err := withFile(g.in(g.unified), "cgroup.events", unix.O_RDONLY, "watch", func(fd int) error {
+		for events := make([]byte, 128); ; {
+			n, err := unix.Pread(fd, events, 0)
+			if err != nil || bytes.Contains(events[:n], []byte("populated 0")) {
+				return err
+			}
+			left := unix.NsecToTimespec(int64(max(time.Until(deadline), 0)))
+			changes, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLPRI}}, &left, nil)
+			if changes <= 0 {
+				return cmp.Or(err, os.ErrDeadlineExceeded)
+			}
+		}
+	})
+	return ignoreMissing(err) == nil
 }
 
 func removeTree(dir string) error {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -112,12 +111,43 @@ func MoveToRoot() error {
 	return nil
 }
 
-// write sets a control file, which it never creates.
+// write sets a control file, which it never creates. Like readString, it does without
+// package os, which would take five more calls to add the file to the runtime's poller.
 func write(dir, name, value string) error {
-	f, err := os.OpenFile(filepath.Join(dir, name), os.O_WRONLY, 0)
-	if err != nil {
+	return withFile(dir, name, unix.O_WRONLY, "write", func(fd int) error {
+		_, err := unix.Write(fd, []byte(value))
 		return err
+	})
+}
+
+func readString(dir, name string) (string, error) {
+	var text []byte
+	err := withFile(dir, name, unix.O_RDONLY, "read", func(fd int) error {
+		for buf := make([]byte, 512); ; {
+			n, err := unix.Read(fd, buf)
+			if n <= 0 {
+				return err
+			}
+			text = append(text, buf[:n]...)
+		}
+	})
+	return strings.TrimSpace(string(text)), err
+}
+
+// withFile opens a control file for use, which it repeats if a signal interrupts it.
+func withFile(dir, name string, mode int, operation string, use func(fd int) error) error {
+	path := filepath.Join(dir, name)
+	fd, err := unix.Open(path, mode|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	_, err = f.WriteString(value)
-	return errors.Join(err, f.Close())
+	defer unix.Close(fd)
+	for {
+		switch err := use(fd); {
+		case err == nil:
+			return nil
+		case !errors.Is(err, unix.EINTR):
+			return &fs.PathError{Op: operation, Path: path, Err: err}
+		}
+	}
 }

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	cpuPeriod = 100 * time.Millisecond
-	minQuota  = time.Millisecond // the kernel's
+	cpuPeriod = 100 * time.Millisecond // the kernel's default
+	minQuota  = time.Millisecond       // and its least
 )
 
 // LimitCPU caps the group at a number of cores' worth of time. Zero lifts the cap.
@@ -24,9 +24,10 @@ func (g Group) LimitCPU(cores float64) error {
 	case g.isV2():
 		return write(dir, "cpu.max", quota+" "+period)
 	case cores == 0:
-		return write(dir, "cpu.cfs_quota_us", "-1")
+		quota = "-1"
 	}
-	if err := write(dir, "cpu.cfs_period_us", period); err != nil {
+	// Each write has the kernel check every cgroup of the host.
+	if current, err := readString(dir, "cpu.cfs_quota_us"); err != nil || current == quota {
 		return err
 	}
 	return write(dir, "cpu.cfs_quota_us", quota)

@@ -2,7 +2,6 @@ package cgroup
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -87,9 +86,4 @@ func (r *reader) field(dir, name, key string) uint64 {
 	}
 	r.err = fmt.Errorf("%s has no number for %q", filepath.Join(dir, name), key)
 	return 0
-}
-
-func readString(dir, name string) (string, error) {
-	data, err := os.ReadFile(filepath.Join(dir, name))
-	return strings.TrimSpace(string(data)), err
 }
