@@ -74,7 +74,14 @@ func (p *preparation) build(ctx context.Context) (err error) {
 	if err := isolateSelf(b.Attached); err != nil {
 		return err
 	}
-	if err := p.cgroups.create(b.Plan.Limits.Memory, b.CPUSet); err != nil {
+	var networking errgroup.Group
+	networking.Go(func() (err error) {
+		p.network, err = network.New()
+		return err
+	})
+	cgroupsErr := p.cgroups.create(b.Plan.Limits.Memory, b.CPUSet)
+	networkErr := networking.Wait()
+	if err := cmp.Or(cgroupsErr, networkErr); err != nil {
 		return err
 	}
 	p.ids, err = jail.LeaseIDs()
@@ -82,10 +89,6 @@ func (p *preparation) build(ctx context.Context) (err error) {
 		return err
 	}
 	p.probes = audit.Prepare(b.Plan, p.cgroups.workload)
-	p.network, err = network.New()
-	if err != nil {
-		return err
-	}
 
 	var starting errgroup.Group
 	if b.HasMachine() {
