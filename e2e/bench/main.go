@@ -38,6 +38,7 @@ var rows = []row{
 	{"broker", "requests that get a credential, beside nginx and mitmproxy", (*bench).broker},
 	{"compile", "a compile, beside the same with no audit and under strace", (*bench).compile},
 	{"unpack", "unpacking a source tree, likewise", (*bench).unpack},
+	{"disk", "a sandbox's writes beside another's flood, and beside a flood that is not bounded", (*bench).disk},
 	{"crowd", "idle sandboxes' memory, and their cost to others", (*bench).crowd},
 	{"vms", "idle VMs' memory", (*bench).vms},
 	{"freed", "how much of the memory that a VM frees goes back to the host", (*bench).freed},

@@ -22,7 +22,7 @@ func (b *bench) start(ctx context.Context) error {
 	}
 	bundle := b.path("bundle")
 	ours := toExit("paddock run", b.sandboxed(plan.Namespace, "--", "true")...)
-	r := race{"true in a namespace sandbox, teardown included: the host's only one", "ms", 30, target{most: 3}}
+	r := race{"true in a namespace sandbox, teardown included: the host's only one", "ms", 30, target{most: 2}}
 	err = b.run(ctx, r, ours, runc,
 		toExit("bubblewrap", b.peer("peers/usr/bin/bwrap"), "--unshare-all", "--bind", filepath.Join(bundle, "rootfs"), "/", "--proc", "/proc", "--dev", "/dev", "/bin/true"),
 		toExit("runsc run", b.peer("peers/usr/bin/runsc"), "--root", "/run/runsc", "--network", "none", "run", "--bundle", bundle, filepath.Base(b.dir)),

@@ -108,5 +108,5 @@ func TestDoctorBootsWhatItCanAndExplainsTheRest(t *testing.T) {
 	needNamespace(t)
 	output, err := exec.Command(testbed.Paddock(t), "doctor", "--state-dir", local.Host().StateDir, "--kernel", "/no/such/kernel").CombinedOutput()
 	must(t, err)
-	contains(t, string(output), "FAIL  qemu", "/no/such/kernel", "ok    namespace", "ran a command in", "works here is namespace")
+	contains(t, string(output), "FAIL  qemu", "/no/such/kernel", "ok    namespace", "ran a command in", "works here is namespace", "may have 2MiB in flight")
 }

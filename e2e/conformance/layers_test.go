@@ -28,7 +28,7 @@ func TestEachLayerOfContainment(t *testing.T) {
 		layers := map[string]func(*testing.T, *local.Run, plan.Isolation){
 			"seccomp": checkSeccomp, "capabilities": checkCapabilities, "mounts": checkMounts,
 			"workload's namespaces": checkWorkloadNamespaces, "helpers' namespaces": checkHelperNamespaces,
-			"helpers' roots": checkHelperRoots, "user IDs": checkUserIDs,
+			"helpers' roots": checkHelperRoots, "user IDs": checkUserIDs, "disk's queue": checkDiskQueue,
 		}
 		if isolation == plan.Namespace {
 			layers["Landlock"] = checkLandlock

@@ -12,6 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/proto/agent"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/sys/blockqueue"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/mount"
 )
@@ -118,11 +119,20 @@ func mountRoot(layers int, kept bool) error {
 		}
 		dirs = append(dirs, mount.Upper(dir))
 	}
-	scratch, err := findDevice(diskSerials, agent.ScratchDisk)
+	scratch, err := findSharedDisk(agent.ScratchDisk)
 	if err != nil {
 		return err
 	}
 	return mount.Root(agent.RootDir, dirs, scratch, 0)
+}
+
+// findSharedDisk finds a disk whose I/O bypasses the host's cache, and keeps it to its share of the host's disk.
+func findSharedDisk(serial string) (string, error) {
+	device, err := findDevice(diskSerials, serial)
+	if err == nil {
+		_, err = blockqueue.Bound(device)
+	}
+	return device, err
 }
 
 // availableMemory returns the workload's memory limit. It leaves a reserve, so that the

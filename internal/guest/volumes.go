@@ -25,7 +25,7 @@ func (srv *server) mountVolumes(volumes []agent.Volume) error {
 func (srv *server) mountVolume(n int, volume agent.Volume) error {
 	w, dir := srv.current(), agent.VolumeDir(n)
 	if srv.vm != nil {
-		device, err := findDevice(diskSerials, agent.VolumeDisk(n))
+		device, err := findSharedDisk(agent.VolumeDisk(n))
 		if err != nil {
 			return err
 		}

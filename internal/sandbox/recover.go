@@ -10,6 +10,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/ebpf"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
+	"github.com/paddock-sandbox/paddock/internal/sys/blockqueue"
 )
 
 // finalResult waits for the supervisor to be gone and returns the result that it stored,
@@ -50,7 +51,7 @@ func (s *Sandbox) recoverLost(ctx context.Context) record.Result {
 		result.Note(string(firstLine))
 	}
 	cleanUpErr := s.dir.CleanUp(ctx, s.manifest)
-	if err := errors.Join(cleanUpErr, ebpf.Sweep()); err != nil {
+	if err := errors.Join(cleanUpErr, ebpf.Sweep(), blockqueue.Sweep()); err != nil {
 		result.Note(err.Error())
 	}
 	// Errors from here on are ignored, since the caller gets the result either way.

@@ -51,6 +51,7 @@ func (g cgroups) create(memory plan.Size, cpuSet string) error {
 	if err := g.Create(); err != nil {
 		return err
 	}
+	g.WeighIO()
 	if cpuSet != "" {
 		if err := g.Pin(cpuSet); err != nil {
 			return fmt.Errorf("pin to CPUs %s: %w", cpuSet, err)
@@ -85,8 +86,11 @@ func (g cgroups) LimitCPU(cores float64) error {
 	if g.workload == g.machine {
 		return g.Group.LimitCPU(cores)
 	}
-	// In version 1 a child's cap may at no time be above its parent's.
-	return errors.Join(g.workload.LimitCPU(0), g.Group.LimitCPU(cores), g.workload.LimitCPU(cores))
+	// Version 1 refuses a parent a lower cap than its child has, and a child a higher one than its parent.
+	if g.Group.LimitCPU(cores) == nil {
+		return g.workload.LimitCPU(cores)
+	}
+	return errors.Join(g.workload.LimitCPU(cores), g.Group.LimitCPU(cores))
 }
 
 func (g cgroups) componentWasOOMKilled() bool {

@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/transfer"
+	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
 )
 
 // flushTimeout is how long a guest that has finished gets to write its files to its disk.
@@ -27,7 +28,8 @@ type diskKeeper struct {
 	transfer *transfer.Transfer
 	rootID   int
 
-	disk *keptdisk.Disk // nil unless the current machine's disk is in the store
+	volatile machine.Volatile // the current machine, if it is
+	disk     *keptdisk.Disk   // nil unless the current machine's disk is in the store
 }
 
 // keep is called once the guest has its files, and before the command starts.
@@ -36,6 +38,9 @@ func (k *diskKeeper) keep(ctx context.Context, guest *wire.Client) error {
 	_, hasWork := k.transfer.Contents()
 	if !hasWork || c.Role != sandbox.Task || c.SaveAs != nil || c.Kept != nil {
 		return nil
+	}
+	if err := k.makeDurable(); err != nil {
+		return fmt.Errorf("keep the sandbox's disk: %w", err)
 	}
 	// Or else a crash could leave the baseline, and files that the task never touched, empty.
 	if err := flush(ctx, guest); err != nil {
@@ -49,7 +54,17 @@ func (k *diskKeeper) keepAsEvidence() error {
 	if k.disk != nil || k.config.Kept != nil { // a recovery's disk is nothing without the one that it reads
 		return nil
 	}
-	return k.add()
+	_ = k.makeDurable() // it fails if the machine has gone, and then the sync is enough
+	return errors.Join(k.add(), atomicfile.Sync(k.path()))
+}
+
+func (k *diskKeeper) path() string { return filepath.Join(string(k.dir), sandbox.DiskFile) }
+
+func (k *diskKeeper) makeDurable() error {
+	if k.volatile == nil {
+		return nil
+	}
+	return k.volatile.MakeDurable()
 }
 
 func (k *diskKeeper) add() (err error) {
@@ -61,7 +76,7 @@ func (k *diskKeeper) add() (err error) {
 	k.disk, err = c.Host.KeptDisks().Add(keptdisk.Manifest{
 		Name: c.DiskName(), Sandbox: c.ID, RecordDir: c.RecordDir, Alloc: c.Labels[record.LabelAlloc], CreatedAt: c.CreatedAt,
 		Plan: c.Plan, Image: c.Image, Contents: contents,
-	}, filepath.Join(string(k.dir), sandbox.DiskFile))
+	}, k.path())
 	if err != nil {
 		return fmt.Errorf("keep the sandbox's disk: %w", err)
 	}
@@ -87,7 +102,9 @@ func (k *diskKeeper) discardBefore(start machineStarter) machineStarter {
 			k.disk.Close()
 			k.disk = nil
 		}
-		return start(ctx, savedDir)
+		m, err := start(ctx, savedDir)
+		k.volatile, _ = m.(machine.Volatile)
+		return m, err
 	}
 }
 

@@ -61,6 +61,7 @@ func Examine(ctx context.Context, host sandbox.Host, isolations []plan.Isolation
 	}
 	cgroups, err := cgroup.Version()
 	check("cgroups", cgroups, err)
+	report(examineBandwidth(host))
 	check("BTF", "the kernel describes its types, for the audit of namespace sandboxes", checkBTF())
 	guest, err := machine.GuestKernel(host)
 	check("guest kernel", describeKernel(guest.Release)+", at "+guest.Image, err)

@@ -78,6 +78,13 @@ type Saver interface {
 	Restore(context.Context) error
 }
 
+// A Volatile machine's flushes stop short of the host's disk, since nothing reads its own disk after a
+// power cut unless that is kept. They would slow its start and its end, and every other user of the host's disk.
+type Volatile interface {
+	// MakeDurable has flushes reach the host's disk from now on.
+	MakeDurable() error
+}
+
 // A Dialer is a machine whose agent may open no socket, so that the host dials in its place.
 type Dialer interface {
 	// DialLoopback connects to a port in the machine's own network. It is safe for concurrent use.

@@ -64,6 +64,7 @@ func newNamespaceFactory(c Config) (*Factory, error) {
 			_ = m.conn.Close()
 			return nil, err
 		}
+		m.share.begin()
 		return m, nil
 	}}, nil
 }
@@ -75,11 +76,12 @@ func startOnNewDisk(ctx context.Context, c Config) (*namespaceMachine, error) {
 	return startNamespaces(c)
 }
 
-// A namespaceMachine is a [Machine] and a [Dialer]. Its workload is in a cgroup of the host.
+// A namespaceMachine is a [Machine], a [Dialer] and [Volatile]. Its workload is in a cgroup of the host.
 type namespaceMachine struct {
 	*base
 	config   Config
 	agentPID int // in our pid namespace
+	share    *diskShare
 	// earlierHits are those of the workload's cgroup, which outlasts a reset, at the start.
 	earlierHits cgroup.Hits
 
@@ -87,7 +89,10 @@ type namespaceMachine struct {
 	prepareErr error
 }
 
-var _ Dialer = (*namespaceMachine)(nil)
+var (
+	_ Dialer   = (*namespaceMachine)(nil)
+	_ Volatile = (*namespaceMachine)(nil)
+)
 
 func startNamespaces(c Config) (_ *namespaceMachine, err error) {
 	conn, agentEnd, err := unixsock.Pair()
@@ -96,14 +101,21 @@ func startNamespaces(c Config) (_ *namespaceMachine, err error) {
 	}
 	defer agentEnd.Close()
 	defer closeOnError(conn, &err)
-	process, err := c.startAgent(agentEnd)
+	share := newDiskShare()
+	defer func() {
+		if err != nil {
+			closeAll(share.devices)
+		}
+	}()
+	process, err := c.startAgent(agentEnd, share)
 	if err != nil {
 		return nil, err
 	}
 	if err := c.Network.Veth(process.PID()); err != nil {
 		return nil, err
 	}
-	m := &namespaceMachine{base: newBase(process, conn, "namespaces on Linux "+kernelRelease()), config: c, agentPID: process.PID()}
+	m := &namespaceMachine{base: newBase(process, conn, "namespaces on Linux "+kernelRelease()), config: c, agentPID: process.PID(), share: share}
+	go share.enforce(m.done)
 	m.earlierHits = m.hits()
 	return m, nil
 }
@@ -138,10 +150,19 @@ func (m *namespaceMachine) ReplacedDirs(ctx context.Context) ([]string, error) {
 	return overlay.Replaced(ctx, fmt.Sprintf("/proc/%d/root%s", m.agentPID, agent.UpperDir))
 }
 
+func (m *namespaceMachine) MakeDurable() error {
+	return mount.SetOption(fmt.Sprintf("/proc/%d/root%s", m.agentPID, mount.Scratch(agent.RootDir)), "barrier")
+}
+
 func (m *namespaceMachine) Finish(ctx context.Context) (agent.Report, error) {
 	report, err := m.base.Finish(ctx)
 	report.Hits = m.hits().Since(m.earlierHits)
 	return report, err
+}
+
+func (m *namespaceMachine) Close() {
+	m.base.Close()
+	<-m.share.released
 }
 
 // hits is zero if they cannot be read. They only explain an end, and must not hold it up.
@@ -172,7 +193,7 @@ func (m *namespaceMachine) DialLoopback(ctx context.Context, port uint16) (conn 
 }
 
 // startAgent starts the agent in its jail, with conn as its connection to us.
-func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
+func (c Config) startAgent(conn *os.File, share *diskShare) (*jail.Process, error) {
 	program, err := embedded.Agent.Path()
 	if err != nil {
 		return nil, err
@@ -220,10 +241,10 @@ func (c Config) startAgent(conn *os.File) (*jail.Process, error) {
 			if err := c.Workload.Show("." + agent.CgroupDir); err != nil {
 				return err
 			}
-			if err := c.mountRoot(mapping, keptMapping); err != nil {
+			if err := c.mountRoot(mapping, keptMapping, share); err != nil {
 				return err
 			}
-			return c.mountVolumes(mapping)
+			return c.mountVolumes(mapping, share)
 		},
 	}.Start()
 }
@@ -237,7 +258,7 @@ func closeAll(files []*os.File) {
 // mountRoot assembles the workload's root filesystem in the working directory. The
 // image's owners are shifted into the range of mapping, a user namespace, and those of a
 // kept disk by keptMapping.
-func (c Config) mountRoot(mapping, keptMapping *os.File) error {
+func (c Config) mountRoot(mapping, keptMapping *os.File, share *diskShare) error {
 	dirs := make([]string, len(c.Layers))
 	for i, layer := range c.Layers {
 		dirs[i] = "layers/" + strconv.Itoa(i)
@@ -260,15 +281,17 @@ func (c Config) mountRoot(mapping, keptMapping *os.File) error {
 		}
 		dirs = append(dirs, mount.Upper(dir))
 	}
-	return withLoop(c.diskPath(), writeMode(c.diskPath()), func(device string) error { return mount.Root("."+agent.RootDir, dirs, device, c.ID) })
+	return share.withLoop(c.diskPath(), func(device string) error {
+		return mount.Root("."+agent.RootDir, dirs, device, c.ID, "nobarrier") // until MakeDurable
+	})
 }
 
 // mountVolumes mounts the volumes and images where the agent expects them. What is stored in them
 // has the workload's own IDs, whichever range it has on the host.
-func (c Config) mountVolumes(mapping *os.File) error {
+func (c Config) mountVolumes(mapping *os.File, share *diskShare) error {
 	for i, file := range c.Volumes {
 		dir := "." + agent.VolumeDir(i)
-		err := withLoop(file, writeMode(file), func(device string) error { return mount.Volume(device, dir, false) })
+		err := share.withLoop(file, func(device string) error { return mount.Volume(device, dir, false) })
 		if err == nil {
 			err = mount.ShiftOwners(dir, mapping)
 		}

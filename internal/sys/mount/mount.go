@@ -91,11 +91,11 @@ func Pivot(dir string) error {
 // Root assembles a sandbox's root filesystem on target. Layers are the mounted
 // layers of its image, lowest first. Scratch is the ext4 device that takes every
 // write; it is mounted on a sibling of target. Owner is the ID of the sandbox's
-// root user and group.
-func Root(target string, layers []string, scratch string, owner int) error {
+// root user and group. Options are further ones for the scratch disk.
+func Root(target string, layers []string, scratch string, owner int, options ...string) error {
 	disk := Scratch(target)
 	// Zeroing inode tables would be wasted on a disk that starts as zeros.
-	if err := New("ext4", scratch, disk, unix.MS_NOATIME, "noinit_itable"); err != nil {
+	if err := New("ext4", scratch, disk, unix.MS_NOATIME, strings.Join(append(options, "noinit_itable"), ",")); err != nil {
 		return err
 	}
 	upper, work := Upper(disk), filepath.Join(disk, "work")
@@ -110,8 +110,24 @@ func Root(target string, layers []string, scratch string, owner int) error {
 
 	lower := slices.Clone(layers)
 	slices.Reverse(lower)
-	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", strings.Join(lower, ":"), upper, work)
-	return New("overlay", "overlay", target, unix.MS_NODEV|unix.MS_NOATIME, options)
+	dirs := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", strings.Join(lower, ":"), upper, work)
+	return New("overlay", "overlay", target, unix.MS_NODEV|unix.MS_NOATIME, dirs)
+}
+
+// SetOption turns on an option of the filesystem that is mounted on dir, which may be in another namespace.
+func SetOption(dir, option string) error {
+	config, err := unix.Fspick(unix.AT_FDCWD, dir, unix.FSPICK_CLOEXEC|unix.FSPICK_SYMLINK_NOFOLLOW)
+	if err == nil {
+		defer unix.Close(config)
+		err = unix.FsconfigSetFlag(config, option)
+	}
+	if err == nil {
+		err = unix.FsconfigReconfigure(config)
+	}
+	if err != nil {
+		return fmt.Errorf("remount %s with %s: %w", dir, option, err)
+	}
+	return nil
 }
 
 // Scratch returns where Root mounts the scratch disk itself.
