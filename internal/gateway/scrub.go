@@ -23,7 +23,13 @@ const maxSecrets = 64
 type secretSet struct {
 	mu     sync.Mutex
 	recent []string // oldest first
-	masks  mask.Secrets
+	known  knownSecrets
+}
+
+// knownSecrets are those of a [secretSet] at one time. They never change.
+type knownSecrets struct {
+	mask.Secrets
+	lowerCase []string
 }
 
 func (s *secretSet) add(secret string) {
@@ -34,24 +40,27 @@ func (s *secretSet) add(secret string) {
 	}
 	known := slices.Contains(s.recent, secret)
 	s.recent = append(slices.DeleteFunc(s.recent, func(other string) bool { return other == secret }), secret)
-	if !known {
-		s.recent = s.recent[max(0, len(s.recent)-maxSecrets):]
-		s.masks = mask.New(s.recent...)
+	if known {
+		return
+	}
+	s.recent = s.recent[max(0, len(s.recent)-maxSecrets):]
+	s.known = knownSecrets{Secrets: mask.New(s.recent...)}
+	for _, secret := range s.recent {
+		s.known.lowerCase = append(s.known.lowerCase, strings.ToLower(secret))
 	}
 }
 
-func (s *secretSet) current() mask.Secrets {
+func (s *secretSet) current() knownSecrets {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.masks
+	return s.known
 }
 
 // inName reports whether a secret is in the name of a header, which arrives with its case changed.
-func (s *secretSet) inName(name string) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	name = strings.ToLower(name)
-	return slices.ContainsFunc(s.recent, func(secret string) bool { return strings.Contains(name, strings.ToLower(secret)) })
+func (k knownSecrets) inName(name string) bool {
+	return slices.ContainsFunc(k.lowerCase, func(secret string) bool {
+		return len(name) >= len(secret) && strings.Contains(strings.ToLower(name), secret) // a name is ASCII
+	})
 }
 
 // A scrubber masks the secrets in one reply.
@@ -77,14 +86,17 @@ func (s scrubber) mask(data []byte) (masked bool) {
 }
 
 func (s scrubber) header(h http.Header) {
+	secrets := s.secrets.current()
 	for name, values := range h {
-		if s.secrets.inName(name) || s.mask([]byte(name)) {
+		_, encoded := secrets.MaskString(name)
+		if encoded || secrets.inName(name) {
 			s.found()
 			delete(h, name)
 		}
 		for i, value := range values {
-			if text := []byte(value); s.mask(text) {
-				values[i] = string(text)
+			if masked, found := secrets.MaskString(value); found {
+				s.found()
+				values[i] = masked
 			}
 		}
 	}

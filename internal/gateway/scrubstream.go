@@ -16,7 +16,7 @@ type window struct {
 
 // push adds a piece and returns the bytes that are now safe, which are valid until the next push.
 func (w *window) push(piece []byte, hold mask.Hold) []byte {
-	safe, saw := w.stream.Push(w.secrets.current(), piece, hold)
+	safe, saw := w.stream.Push(w.secrets.current().Secrets, piece, hold)
 	if saw {
 		w.found()
 	}

@@ -53,6 +53,18 @@ func (s Secrets) Mask(data []byte) bool {
 	return len(found.spans) > 0
 }
 
+// MaskString is [Secrets.Mask] for a string.
+func (s Secrets) MaskString(text string) (masked string, found bool) {
+	if len(text) < s.shortest { // no encoding is shorter than what it encodes
+		return text, false
+	}
+	data := []byte(text)
+	if !s.Mask(data) {
+		return text, false
+	}
+	return string(data), true
+}
+
 // A span is a range of bytes.
 type span struct{ start, end int }
 

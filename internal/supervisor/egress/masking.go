@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -11,22 +12,26 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/sys/lazy"
 )
 
-// commonText matches what a reply may well hold by chance: a few bytes, a word or a number.
 var commonText = lazy.Regexp(`^(?:.{0,7}|[A-Za-z][a-z]{0,14}|[A-Z]{0,15}|[0-9]{0,15})$`)
+
+// isCommon reports whether a reply may well hold text by chance: a few bytes, a word or a number.
+func isCommon(text string) bool {
+	return utf8.RuneCountInString(text) < 16 && commonText.MatchString(text)
+}
 
 // toMask returns what to mask in replies for a secret. Masking one such as "postgres" wherever
 // it appears would corrupt them, and show the workload what it is. Such a secret is masked only
 // as a part of the texts that it was sent in.
 func toMask(secret string, sentIn ...string) []string {
-	if !commonText.MatchString(secret) {
+	if !isCommon(secret) {
 		return []string{secret}
 	}
-	return slices.DeleteFunc(sentIn, commonText.MatchString)
+	return slices.DeleteFunc(sentIn, isCommon)
 }
 
 // headerEchoes returns the ways in which servers repeat a header.
 func headerEchoes(name, value string) []string {
-	if !commonText.MatchString(value) {
+	if !isCommon(value) {
 		return []string{value}
 	}
 	var echoes []string
