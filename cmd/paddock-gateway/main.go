@@ -12,6 +12,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/gateway"
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/sys/heap"
+	"github.com/paddock-sandbox/paddock/internal/sys/rawio"
 	"github.com/paddock-sandbox/paddock/internal/sys/seccomp"
 )
 
@@ -34,7 +35,7 @@ func run() error {
 	if err := errors.Join(channelErr, tcpErr, dnsErr, synsErr); err != nil {
 		return err
 	}
-	return gateway.Serve(context.Background(), channel, tcp, dns, syns.(*net.IPConn))
+	return gateway.Serve(context.Background(), rawio.New(channel.(*net.UnixConn)), tcp, dns, syns.(*net.IPConn))
 }
 
 func inherit[Socket any](fd uintptr, adopt func(*os.File) (Socket, error)) (Socket, error) {

@@ -1,14 +1,12 @@
 package gateway
 
 import (
-	"context"
 	"net/http"
 	"slices"
 	"strings"
 	"time"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
 
 // authorize asks the supervisor about r, whose body it may replace. If it succeeds,
@@ -20,7 +18,7 @@ func (x *exchange) authorize(r *http.Request) error {
 		req.Path = "/"
 	}
 	credential, bound := x.plan.CredentialFor(x.target.Host, x.target.Port)
-	ask := x.ask
+	ask := x.streams.ask
 	if x.retried != nil {
 		credential, bound = x.plan.Credential(x.retried.Credential)
 		ask = x.retried.ask
@@ -47,34 +45,6 @@ func (x *exchange) authorize(r *http.Request) error {
 		x.scrubber.secrets.add(secret)
 	}
 	return nil
-}
-
-// ask puts a request to the supervisor. If ctx ends while the request waits, it is withdrawn.
-func (g *gateway) ask(ctx context.Context, req proto.Request) (proto.RequestDecision, *grant, error) {
-	// The call keeps its slot in g.requests even if the workload hangs up.
-	decision, stream, err := proto.OpRequest.Open(context.WithoutCancel(ctx), g.supervisor, req)
-	if err != nil {
-		return decision, nil, err
-	}
-	return awaitDecision(ctx, decision, stream)
-}
-
-// awaitDecision returns the first decision on a stream that is not pending.
-func awaitDecision(ctx context.Context, decision proto.RequestDecision, stream *wire.Stream) (_ proto.RequestDecision, _ *grant, err error) {
-	for decision.Pending && err == nil {
-		decision = proto.RequestDecision{}
-		stop := context.AfterFunc(ctx, func() { _ = stream.Close() })
-		err = stream.Receive(&decision)
-		stop()
-	}
-	if err == nil {
-		err = refusalIn(decision)
-	}
-	if err != nil {
-		_ = stream.Close()
-		return decision, nil, err
-	}
-	return decision, &grant{stream}, nil
 }
 
 // foldHeaderName returns a name in lower case. CGI-style servers cannot tell an underscore in it from a hyphen.

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-sandbox/paddock/internal/sys/rawio"
 )
 
 var pastDeadline = time.Unix(1, 0)
@@ -26,6 +28,12 @@ func reset(s socket) {
 	_ = s.SetLinger(0)
 	_ = s.Close()
 }
+
+// A rawSocket is a socket whose reads and writes are cheaper.
+type rawSocket struct{ socket }
+
+func (s rawSocket) Read(p []byte) (int, error)  { return rawio.Read(s.socket, p) }
+func (s rawSocket) Write(p []byte) (int, error) { return rawio.Write(s.socket, p) }
 
 // isEstablished reports whether neither end has closed s.
 func isEstablished(s socket) (established bool) {
@@ -91,51 +99,42 @@ func copyAndClose(dst, src *peeker) error {
 type chargeBytes func(n int) error
 
 // pump sends dst the bytes first, then all that src receives, then a half-close.
-//
-// It splices only bytes that have arrived. So the count is exact, and an idle
-// connection holds neither a buffer nor a pipe.
+// The count is exact, and an idle connection holds neither a buffer nor a pipe.
 func pump(dst, src socket, first []byte, spend chargeBytes) error {
 	if len(first) > 0 {
-		if err := spend(len(first)); err != nil {
+		if err := chargeAndWrite(dst, first, spend); err != nil {
 			return err
 		}
-		if _, err := dst.Write(first); err != nil {
-			return err
-		}
-	}
-	raw, err := src.SyscallConn()
-	if err != nil {
-		return err
 	}
 	for {
-		n, err := awaitBytes(raw)
-		if err != nil {
-			return err
+		err := rawio.Splice(dst, src, spend)
+		if errors.Is(err, rawio.ErrNoPipe) {
+			err = copyOnce(dst, src, spend)
 		}
-		if n == 0 {
+		if errors.Is(err, io.EOF) {
 			return dst.CloseWrite()
 		}
-		if err := spend(n); err != nil {
-			return err
-		}
-		if _, err := io.CopyN(dst, src, int64(n)); err != nil {
+		if err != nil {
 			return err
 		}
 	}
 }
 
-// peekBuffer is never written. Its length bounds what one splice holds in its pipe.
-var peekBuffer [256 << 10]byte
-
-// awaitBytes waits until a read would not block, and says how much it would get.
-func awaitBytes(conn syscall.RawConn) (n int, err error) {
-	waitErr := conn.Read(func(fd uintptr) bool {
-		// On TCP these flags count bytes without copying or consuming them: tcp(7).
-		n, _, err = unix.Recvfrom(int(fd), peekBuffer[:], unix.MSG_PEEK|unix.MSG_TRUNC)
-		return !errors.Is(err, unix.EAGAIN)
-	})
-	if waitErr != nil {
-		return 0, waitErr
+// copyOnce does the work of one splice, for a gateway that has run out of descriptors.
+func copyOnce(dst, src socket, spend chargeBytes) error {
+	buf := copyBuffers.Get()
+	defer copyBuffers.Put(buf)
+	n, err := src.Read(buf)
+	if err != nil {
+		return err
 	}
-	return n, err
+	return chargeAndWrite(dst, buf[:n], spend)
+}
+
+func chargeAndWrite(dst socket, p []byte, spend chargeBytes) error {
+	if err := spend(len(p)); err != nil {
+		return err
+	}
+	_, err := dst.Write(p)
+	return err
 }

@@ -91,7 +91,7 @@ func (g *gateway) dial(ctx context.Context, target proto.Target) (*upstream, err
 		counter.end(err.Error())
 		return nil, err
 	}
-	up := &upstream{peeker: &peeker{Conn: conn}, socket: conn, counter: counter, budget: spend, route: route}
+	up := &upstream{peeker: &peeker{Conn: rawSocket{conn}}, socket: conn, counter: counter, budget: spend, route: route}
 	if route.Proxy != nil {
 		if err := tunnel(dialCtx, route.Proxy, up.peeker, target); err != nil {
 			_ = conn.Close()

@@ -179,13 +179,13 @@ func (x *exchange) fallBack(w http.ResponseWriter) {
 
 // ask reports the first's failure, and asks on the same stream for the fallback.
 func (t *retry) ask(ctx context.Context, req proto.Request) (proto.RequestDecision, *grant, error) {
-	stream, report := t.grant.stream, t.report
+	first, report := t.grant, t.report
 	t.grant, report.Fallback = nil, &req
-	if err := stream.Send(report); err != nil {
-		_ = stream.Close()
+	if err := first.stream.Send(report); err != nil {
+		_ = first.stream.Close()
 		return proto.RequestDecision{}, nil, err
 	}
-	return awaitDecision(ctx, proto.RequestDecision{Pending: true}, stream)
+	return first.await(ctx, proto.RequestDecision{Pending: true})
 }
 
 // sessionFor returns a session for the fallback's host, whose connections end with the workload's, or when that host is withdrawn.

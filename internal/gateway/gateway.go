@@ -55,6 +55,7 @@ var nameServer = netip.AddrPortFrom(subnet.Gateway, 53)
 
 type gateway struct {
 	supervisor      *wire.Client
+	streams         requestStreams
 	plan            plan.Plan
 	ca              *authority
 	roots           func() (*x509.CertPool, error)
@@ -101,6 +102,7 @@ func Serve(ctx context.Context, supervisor io.ReadWriteCloser, tcp net.Listener,
 	}
 	g := &gateway{
 		supervisor:      client,
+		streams:         requestStreams{supervisor: client},
 		plan:            plan.Plan{Egress: rules.Egress, Credentials: rules.Credentials},
 		ca:              ca,
 		registries:      registry.New(rules.Egress),
@@ -231,7 +233,7 @@ func (g *gateway) serveTarget(ctx context.Context, target proto.Target, held boo
 	defer client.Close()
 	defer context.AfterFunc(ctx, func() { reset(client) })()
 
-	s := &session{gateway: g, target: target, socket: client, client: &peeker{Conn: client}, leave: leave}
+	s := &session{gateway: g, target: target, socket: client, client: &peeker{Conn: rawSocket{client}}, leave: leave}
 	credential, _ := g.plan.CredentialFor(target.Host, target.Port)
 	// The route may have a rule that the plan does not.
 	intercepted := !dials || verdict.Allow && verdict.Intercept || up != nil && up.route.Intercept
@@ -283,6 +285,9 @@ func (g *gateway) target(dest netip.AddrPort) proto.Target {
 // isSpellingOf reports whether name, which an upstream will read, is a spelling of host.
 // It must be ASCII, since an upstream may not map other characters as IDNA does.
 func isSpellingOf(name string, host plan.Host) bool {
+	if name == string(host) {
+		return true
+	}
 	parsed, err := plan.ParseHost(name)
 	return err == nil && parsed == host && !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
 }

@@ -67,15 +67,11 @@ func (x *exchange) restoreGitHubNames(res *http.Response, transport http.RoundTr
 func (x *exchange) lookUpRepository(redirected *http.Request, transport http.RoundTripper, path string) (string, error) {
 	ctx, cancel := context.WithTimeout(redirected.Context(), lookupTimeout)
 	defer cancel()
-	decision, stream, err := proto.OpRequest.Open(context.WithoutCancel(ctx), x.supervisor, proto.Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, RepoNameLookup: true})
+	_, granted, err := x.streams.ask(ctx, proto.Request{Target: x.target, Method: http.MethodGet, Path: path, TLS: true, RepoNameLookup: true})
 	if err != nil {
 		return "", err
 	}
-	if decision.Refusal != "" {
-		_ = stream.Close()
-		return "", decision.Refusal
-	}
-	lookup := &exchange{httpSession: x.httpSession, grant: &grant{stream}, status: http.StatusBadGateway}
+	lookup := &exchange{httpSession: x.httpSession, grant: granted, status: http.StatusBadGateway}
 	defer lookup.finish()
 
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+x.target.String()+path, nil)

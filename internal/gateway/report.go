@@ -5,21 +5,7 @@ import (
 	"net/http"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
-	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
-
-// A grant is the supervisor's permission for one request, on which it awaits reports.
-type grant struct{ stream *wire.Stream }
-
-// report returns once the supervisor has taken r. A report without More ends the grant.
-func (g grant) report(r proto.Report) {
-	if g.stream.Send(r) == nil {
-		_ = g.stream.Receive(new(wire.None))
-	}
-	if !r.More {
-		_ = g.stream.Close()
-	}
-}
 
 // reportReply reports a reply at once, or as it is read if it may say how many tokens were used.
 func (x *exchange) reportReply(res *http.Response) {

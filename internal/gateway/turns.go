@@ -87,7 +87,7 @@ func (c *conversation) open(ctx context.Context, t *turn, reserve summary.ModelU
 	}
 	req := c.upgrade
 	req.Turn, req.Begun, req.Reserve = true, t.begun, reserve
-	_, granted, err := c.ask(ctx, req)
+	_, granted, err := c.streams.ask(ctx, req)
 	if err != nil {
 		c.requests.Release(1)
 		return err

@@ -34,7 +34,8 @@ const (
 	OpDial wire.Op[Target, Route] = "dial"
 	// OpRequest asks to forward an HTTP request. Each pending decision is followed
 	// by another, unless the gateway withdraws by closing the stream. If the request is allowed,
-	// the gateway sends Reports, and the supervisor answers each with a wire.None.
+	// the gateway sends Reports, and the supervisor answers each with a wire.None. Once the last
+	// is answered, the gateway may send another Request on the same stream.
 	OpRequest wire.Op[Request, RequestDecision] = "request"
 	// OpWithdrawn is answered when the sandbox has lost a target, or its credential. The gateway
 	// then resets every connection, tunnel and brokered session to that, and calls again.

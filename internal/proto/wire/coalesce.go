@@ -8,8 +8,13 @@ import (
 	"time"
 )
 
-// closeTimeout is how long Close waits for a peer to take what was written before it.
-const closeTimeout = time.Second
+const (
+	// closeTimeout is how long Close waits for a peer to take what was written before it.
+	closeTimeout = time.Second
+	// maxGathered is how many writes are sent together, two for each message. With no limit
+	// the calls would all travel as one batch, and each side would be idle while the other worked.
+	maxGathered = 8
+)
 
 // Coalesce returns conn with its writes gathered, so that many small calls in progress
 // share few system calls. A write returns before it is sent, so this is no use to a
@@ -23,6 +28,7 @@ type coalescer struct {
 
 	mu       sync.Mutex
 	buffer   *bufio.Writer // keeps an error for the next write
+	gathered int           // writes in the buffer
 	flushing bool
 }
 
@@ -36,13 +42,19 @@ func (c *coalescer) Write(p []byte) (int, error) {
 			c.flush()
 		}()
 	}
-	return c.buffer.Write(p)
+	n, err := c.buffer.Write(p)
+	c.gathered++
+	if c.gathered == maxGathered {
+		c.gathered = 0
+		err = c.buffer.Flush()
+	}
+	return n, err
 }
 
 func (c *coalescer) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.flushing = false
+	c.flushing, c.gathered = false, 0
 	_ = c.buffer.Flush()
 }
 

@@ -109,7 +109,7 @@ func (h *gatewayHandler) serve(ctx context.Context, gatewayConn io.ReadWriteClos
 	})
 	gateway.OpRoots.HandleStream(mux, h.serveRoots)
 	gateway.OpDial.HandleStream(mux, h.serveDial)
-	gateway.OpRequest.HandleStream(mux, h.serveRequest)
+	gateway.OpRequest.HandleStream(mux, h.serveRequests)
 	gateway.OpPostgres.HandleStream(mux, h.servePostgres)
 	gateway.OpSSH.HandleStream(mux, h.serveSSH)
 	gateway.OpCertificate.HandleStream(mux, h.serveCertificate)

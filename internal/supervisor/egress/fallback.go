@@ -39,7 +39,8 @@ func (c *call) fallBack(ctx, requestCtx context.Context, report gateway.Report) 
 	c.event.Status, c.event.ModelUse = min(max(report.Status, 100), 999), report.Usage.Or(c.Reserve)
 	c.event.Reason = fmt.Sprintf("it is %.20s, so the request goes to credential %s", report.Outage, c.budget.Fallback.Credential)
 	c.sanitizeAndLog(c.event)
-	second := &call{gatewayHandler: c.gatewayHandler, Request: *report.Fallback, stream: c.stream, reports: c.reports, first: c}
+	second := &call{gatewayHandler: c.gatewayHandler, Request: *report.Fallback, stream: c.stream, first: c}
+	c.stream.watch()      // the gateway takes it to be pending
 	defer c.settleWith(0) // if the fallback is refused
 	return second.serve(ctx, requestCtx)
 }

@@ -78,8 +78,9 @@ func (p *Prepared) startGateway(net *network.Network, c PrepareConfig) error {
 			return unix.Setns(int(p.outside.Fd()), unix.CLONE_NEWNET)
 		},
 		Program: program,
-		Env:     []string{"GOMAXPROCS=2", "GOGC=400", "GOMEMLIMIT=16MiB"},
-		Files:   []*os.File{theirs, net.TCP, net.DNS, net.SYNs},
+		// A second processor costs more in wake-ups than it does in work.
+		Env:   []string{"GOMAXPROCS=1", "GOGC=400", "GOMEMLIMIT=16MiB"},
+		Files: []*os.File{theirs, net.TCP, net.DNS, net.SYNs},
 	}.Start()
 	if err != nil {
 		_ = ours.Close()

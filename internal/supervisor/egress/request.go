@@ -20,8 +20,7 @@ import (
 type call struct {
 	*gatewayHandler
 	gateway.Request
-	stream   *wire.Stream
-	reports  chan gateway.Report // closed when the gateway ends the stream
+	stream   *callStream
 	event    record.Event
 	budget   *credentialBudget // nil unless a credential goes with it
 	reserved reservation
@@ -31,24 +30,27 @@ type call struct {
 	first *call
 }
 
-// serveRequest decides on one HTTP request. Once it is granted it is
-// recorded, whatever the gateway does or fails to do next.
-func (h *gatewayHandler) serveRequest(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
-	if !h.Budgets.calls.TryAcquire(1) {
-		return wire.Ended.Errorf("the sandbox has ended")
-	}
-	defer h.Budgets.calls.Release(1)
-	c := &call{gatewayHandler: h, Request: req, stream: stream, reports: make(chan gateway.Report)}
+// serveRequests decides on the HTTP requests of one stream, each in its turn.
+func (h *gatewayHandler) serveRequests(ctx context.Context, req gateway.Request, stream *wire.Stream) error {
 	requestCtx, withdraw := context.WithCancel(ctx)
 	defer withdraw()
-	go func() {
-		defer withdraw()
-		c.receiveReports(requestCtx)
-	}()
-	return c.serve(ctx, requestCtx)
+	calls := &callStream{Stream: stream, withdraw: withdraw}
+	for more := true; more; req, more = calls.nextRequest() {
+		if !h.Budgets.calls.TryAcquire(1) {
+			return wire.Ended.Errorf("the sandbox has ended")
+		}
+		c := &call{gatewayHandler: h, Request: req, stream: calls}
+		err := c.serve(ctx, requestCtx)
+		h.Budgets.calls.Release(1)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-// serve answers the gateway about the call. RequestCtx ends if the request is withdrawn.
+// serve answers the gateway about the call. Once that is granted it is recorded, whatever the
+// gateway does or fails to do next. RequestCtx ends if the request is withdrawn.
 func (c *call) serve(ctx, requestCtx context.Context) error {
 	h, stream := c.gatewayHandler, c.stream
 	decision, err := c.decide(requestCtx)
@@ -81,21 +83,6 @@ func (c *call) serve(ctx, requestCtx context.Context) error {
 	}
 	h.sanitizeAndLog(c.event)
 	return stream.Send(wire.None{})
-}
-
-func (c *call) receiveReports(ctx context.Context) {
-	defer close(c.reports)
-	for {
-		var report gateway.Report
-		if err := c.stream.Receive(&report); err != nil {
-			return
-		}
-		select {
-		case c.reports <- report:
-		case <-ctx.Done():
-			return
-		}
-	}
 }
 
 func (c *call) decide(ctx context.Context) (decision gateway.RequestDecision, err error) {
@@ -265,7 +252,7 @@ func (c *call) awaitApproval(ctx context.Context, credential plan.Credential) er
 	event := c.event
 	event.Type, event.Reason = record.TypeApproval, "waits for "+strings.Join(ticket.Approvers, " or ")
 	c.sanitizeAndLog(event)
-	_ = c.stream.Send(gateway.RequestDecision{Pending: true}) // if the gateway has gone, ctx ends
+	c.stream.sendPending()
 
 	outcome := ticket.Wait(ctx)
 	event.Verdict, event.Approver, event.Reason = record.Allow, outcome.Approver, outcome.Reason

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/supervisor/ledger"
 	"github.com/paddock-sandbox/paddock/internal/sys/cgroup"
 	"github.com/paddock-sandbox/paddock/internal/sys/jail"
+	"github.com/paddock-sandbox/paddock/internal/sys/rawio"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 	"github.com/paddock-sandbox/paddock/vault"
 )
@@ -176,7 +177,7 @@ func (s *Service) Start(ctx, serving context.Context, p *Prepared, c ServiceConf
 	go func() { _ = c.GatewayExited(s.gateway.ExitReason()) }()
 	s.serveOnce = sync.OnceValues(func() ([]byte, error) {
 		defer context.AfterFunc(ctx, s.gateway.Kill)()
-		ca, err := handler.serve(serving, p.conn)
+		ca, err := handler.serve(serving, rawio.New(p.conn))
 		if errors.Is(err, errGatewayEnded) {
 			return nil, c.GatewayExited(s.gateway.ExitReason())
 		}

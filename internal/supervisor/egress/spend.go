@@ -19,9 +19,7 @@ func (c *call) reserve(ctx context.Context) error {
 		c.Reserve = summary.ModelUsage{}
 	}
 	var err error
-	c.reserved, err = c.budget.reserve(ctx, c.Request, sync.OnceFunc(func() {
-		_ = c.stream.Send(gateway.RequestDecision{Pending: true}) // if the gateway has gone, ctx ends
-	}))
+	c.reserved, err = c.budget.reserve(ctx, c.Request, sync.OnceFunc(c.stream.sendPending))
 	_, denied := errors.AsType[denial](err)
 	switch {
 	case err == nil:
@@ -68,7 +66,11 @@ func (c *call) admit(ctx context.Context, credential plan.Credential) error {
 // It settles the call, unless that goes to its fallback.
 func (c *call) applyReports() (last gateway.Report) {
 	used := summary.ModelUsage{Estimated: true}
-	for report := range c.reports {
+	for {
+		report, ok := c.stream.nextReport()
+		if !ok {
+			break
+		}
 		last = report
 		if report.Withdrawn && c.Turn {
 			c.reserved.cancel()
