@@ -130,13 +130,14 @@ func testLargePush(t *testing.T, b *box, both []forge) {
 	}
 }
 
-// With the kernel's usual send buffer, Debian 12's git garbles one such push in three.
+// With the kernel's usual send buffer, Debian 12's git garbles one such push in three. The size is
+// far from any multiple of an HTTP/2 window: that git hangs if a window closes on a push's last 2 KiB.
 func TestPushesArriveIntact(t *testing.T) {
 	isolation := hostSide(t)
 	_, flags := forges(t)
 	start(t, isolation, toolsImage(t), append(flags, "--passthrough", "direct.test")...).ok(t, `cd /tmp; git init -q -b new; git config core.compression 0
 		for i in $(seq 8); do
-			head -c $((2 << 20)) /dev/urandom >$i; git add $i; git -c user.name=t -c user.email=t@t commit -qm $i
+			head -c 2400000 /dev/urandom >$i; git add $i; git -c user.name=t -c user.email=t@t commit -qm $i
 			for host in direct brokered; do git push -q https://$host.test/git/repo.git new; done
 		done`)
 }
