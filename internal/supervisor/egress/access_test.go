@@ -85,8 +85,17 @@ func TestACredentialMustSuitThePlanAndThePolicy(t *testing.T) {
 	s.get("https://"+host+"/c").want(http.StatusForbidden, "outside credential")
 
 	s.access.update(underProfile(strings.Replace(withCredential(host).policy, "UNUSED", "ANOTHER", 1), profile))
+	awaitReset(t, s.testSandbox)
 	s.get("https://"+host+"/b").want(http.StatusForbidden, `no longer gives this task credential "key"`)
 	equal(t, "the withheld credentials", fmt.Sprint(s.access.get().Withheld()), "[key]")
+}
+
+// awaitReset waits for a withdrawal to end the one open connection. Until then it could end a new one too.
+func awaitReset(t *testing.T, s *testSandbox) {
+	t.Helper()
+	await(t, "the connection to be reset", func() bool {
+		return len(s.recorded(func(e record.Event) bool { return e.Type == record.TypeClose })) > 0
+	})
 }
 
 func TestAGrantedHostIsInspectedAndHeldToTheProfilesRules(t *testing.T) {
@@ -99,6 +108,7 @@ func TestAGrantedHostIsInspectedAndHeldToTheProfilesRules(t *testing.T) {
 	await(t, "the request to be recorded", func() bool { return len(s.recorded(isRequest)) == 1 })
 
 	s.access.update(underProfile("", egressBlock(fmt.Sprintf("rule {\nhost = %q\npaths = [\"/docs\"]\n}", host))))
+	awaitReset(t, s.testSandbox)
 	s.get("https://"+host+"/").want(http.StatusForbidden, "matches no rule")
 	s.get("https://" + host + "/docs").want(http.StatusOK)
 }
