@@ -14,7 +14,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"syscall"
 
 	"github.com/paddock-sandbox/paddock/internal/sys/atomicfile"
@@ -181,11 +180,9 @@ func (b *Build) Path(p Program) string { return filepath.Join(b.dir.Name(), stri
 
 // Supervisor prepares a run of the supervisor. It goes by the name of the paddock that it came from.
 func (b *Build) Supervisor(args ...string) *exec.Cmd {
-	// Go keeps threads and part of the heap for each processor that it may use.
-	const maxProcessors = 4
 	return &exec.Cmd{
 		Path: b.Path(Supervisor), Args: append([]string{Origin()}, args...),
-		Env: append(os.Environ(), fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), maxProcessors))),
+		Env: append(os.Environ(), "GOMAXPROCS=2"), // Go keeps threads and part of the heap for each processor
 	}
 }
 
