@@ -96,7 +96,7 @@ func (r *Repo) Excerpt(scope Scope) (*Excerpt, error) {
 
 // addBlob adds what the repository has of a file. A partial clone may have nothing.
 func (x *Excerpt) addBlob(e Entry) {
-	if e.Mode == patch.Submodule || x.scope.NamesOnly {
+	if e.Mode == patch.Submodule || x.scope.NamesOnly || x.has(e.ID) {
 		return
 	}
 	if at, err := x.from.locate(e.ID); err == nil {
@@ -109,6 +109,10 @@ func (x *Excerpt) addHead() error {
 	if err != nil {
 		return err
 	}
+	isWhole := x.scope.Prefix == "" && !x.scope.NamesOnly
+	if isWhole && x.addCommits([]string{x.head}) == nil { // as is usual, and then its trees are read only once
+		return x.addHistory()
+	}
 	all, err := x.from.Diff("", commit.Tree)
 	if err != nil {
 		return err
@@ -120,7 +124,7 @@ func (x *Excerpt) addHead() error {
 			x.addBlob(c.New)
 		}
 	}
-	if len(visible) == len(all) && x.scope.Prefix == "" && !x.scope.NamesOnly {
+	if isWhole && len(visible) == len(all) { // a secret blob does not count now that HEAD's are added
 		if x.addCommits([]string{x.head}) == nil { // which a partial clone may not manage
 			return x.addHistory()
 		}

@@ -40,6 +40,13 @@ type Stat struct {
 	UID, GID, Size          uint32
 }
 
+// words returns the fields in the index's order.
+func (s *Stat) words() [statSize / 4]*uint32 {
+	return [...]*uint32{
+		&s.Changed.Seconds, &s.Changed.Nanoseconds, &s.Modified.Seconds, &s.Modified.Nanoseconds, &s.Device, &s.Inode, &s.FileMode, &s.UID, &s.GID, &s.Size,
+	}
+}
+
 // A Timestamp is a time as the index has it.
 type Timestamp struct{ Seconds, Nanoseconds uint32 }
 
@@ -99,7 +106,9 @@ func (r *Repo) parseIndex(data []byte) (entries []IndexEntry, err error) {
 	}
 	version, rest := binary.BigEndian.Uint32(data[4:]), data[headerSize:]
 	room, last := maxInMemory, "" // room is for the names, which version 4 compresses
-	for range binary.BigEndian.Uint32(data[8:]) {
+	count := binary.BigEndian.Uint32(data[8:])
+	entries = slices.Grow(entries, min(int(count), len(rest)/(statSize+r.idSize())))
+	for range count {
 		e, size := r.parseIndexEntry(rest, version, last)
 		name := strings.TrimSuffix(e.Path, "/")
 		room -= len(name)
@@ -134,7 +143,9 @@ func (r *Repo) parseIndexEntry(data []byte, version uint32, last string) (e Inde
 	if len(data) < at+12 { // the checksum follows even the last
 		return e, 0
 	}
-	_, _ = binary.Decode(data, binary.BigEndian, &e.Stat) // there is enough
+	for i, word := range e.words() {
+		*word = binary.BigEndian.Uint32(data[4*i:])
+	}
 	e.Entry = Entry{canonical(patch.Mode(e.FileMode)), hex.EncodeToString(data[statSize:at])}
 	e.flags = binary.BigEndian.Uint16(data[at:])
 	at += 2
@@ -172,8 +183,10 @@ func (r *Repo) EncodeIndex(entries []IndexEntry) []byte {
 	for _, e := range entries {
 		start := len(data)
 		e.FileMode = uint32(e.Mode)
-		data, _ = binary.Append(data, binary.BigEndian, e.Stat) // its size is fixed
-		data, _ = hex.AppendDecode(data, []byte(e.ID))          // it was encoded here
+		for _, word := range e.words() {
+			data = binary.BigEndian.AppendUint32(data, *word)
+		}
+		data, _ = hex.AppendDecode(data, []byte(e.ID)) // it was encoded here
 		flags := e.flags&stageMask | uint16(min(len(e.Path), nameMask))
 		if e.extended == 0 {
 			data = binary.BigEndian.AppendUint16(data, flags)

@@ -318,7 +318,14 @@ const (
 var errTreeSize = errors.New("a tree is too large or too deep")
 
 // Diff compares two trees, and returns the changes by path. A tree with no ID is empty.
-func (r *Repo) Diff(before, after string) (changes []Change, err error) {
+func (r *Repo) Diff(before, after string) ([]Change, error) {
+	changes, err := r.diff(before, after)
+	slices.SortFunc(changes, func(a, b Change) int { return strings.Compare(a.Path, b.Path) })
+	return changes, err
+}
+
+// diff is Diff in no order.
+func (r *Repo) diff(before, after string) (changes []Change, err error) {
 	visited := 0
 	var compare func(dir, before, after string, depth int) error
 	compare = func(dir, before, after string, depth int) error {
@@ -345,6 +352,9 @@ func (r *Repo) Diff(before, after string) (changes []Change, err error) {
 			if oldFile != newFile {
 				changes = append(changes, Change{dir + name, oldFile, newFile})
 			}
+			if oldDir == newDir {
+				continue
+			}
 			if err := compare(dir+name+"/", oldDir, newDir, depth+1); err != nil {
 				return err
 			}
@@ -352,7 +362,6 @@ func (r *Repo) Diff(before, after string) (changes []Change, err error) {
 		return nil
 	}
 	err = compare("", before, after, 0)
-	slices.SortFunc(changes, func(a, b Change) int { return strings.Compare(a.Path, b.Path) })
 	return changes, err
 }
 
@@ -365,15 +374,15 @@ func (e Entry) split() (file Entry, dir string) {
 
 // Files returns the files, links and submodules of a commit by path. With no ID there are none.
 func (r *Repo) Files(commit string) (map[string]Entry, error) {
-	files := map[string]Entry{}
 	if commit == "" {
-		return files, nil
+		return map[string]Entry{}, nil
 	}
 	c, err := r.Commit(commit)
 	if err != nil {
 		return nil, err
 	}
-	changes, err := r.Diff("", c.Tree)
+	changes, err := r.diff("", c.Tree)
+	files := make(map[string]Entry, len(changes))
 	for _, change := range changes {
 		files[change.Path] = change.New
 	}

@@ -3,6 +3,7 @@ package gitrepo
 import (
 	"bytes"
 	"compress/zlib"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -61,11 +62,23 @@ func (p *pack) find(id []byte) (offset int64, found bool) {
 	if id[0] > 0 {
 		first = int(p.fanOut[id[0]-1])
 	}
-	other := make([]byte, p.idSize)
-	i, found := sort.Find(max(0, int(p.fanOut[id[0]])-first), func(i int) int {
-		_, _ = p.index.ReadAt(other, indexIDsAt+int64(first+i)*p.idSize) // then it is not found
-		return bytes.Compare(id, other)
-	})
+	// IDs are spread evenly, so one read near the likely place mostly has all that the search looks at.
+	const window = 64
+	count := max(0, int(p.fanOut[id[0]])-first)
+	start := max(0, count*int(binary.BigEndian.Uint16(id[1:]))>>16-window/2)
+	var buffer [window * sha256.Size]byte
+	read := func(i, n int) []byte {
+		ids := buffer[:n*int(p.idSize)]
+		_, _ = p.index.ReadAt(ids, indexIDsAt+int64(first+i)*p.idSize) // then it is not found
+		return ids
+	}
+	near := read(start, min(window, count-start))
+	i, found := sort.Find(len(near)/int(p.idSize), func(i int) int { return bytes.Compare(id, near[i*int(p.idSize):][:p.idSize]) })
+	if found {
+		i += start
+	} else if count > window/2 {
+		i, found = sort.Find(count, func(i int) int { return bytes.Compare(id, read(i, 1)) })
+	}
 	if !found {
 		return 0, false
 	}
