@@ -39,6 +39,7 @@ var rows = []row{
 	{"compile", "a compile, beside the same with no audit and under strace", (*bench).compile},
 	{"unpack", "unpacking a source tree, likewise", (*bench).unpack},
 	{"disk", "a sandbox's writes beside another's flood, and beside a flood that is not bounded", (*bench).disk},
+	{"workspace", "a large workspace in and its patch out, beside tar and diff", (*bench).workspace},
 	{"crowd", "idle sandboxes' memory, and their cost to others", (*bench).crowd},
 	{"vms", "idle VMs' memory", (*bench).vms},
 	{"freed", "how much of the memory that a VM frees goes back to the host", (*bench).freed},

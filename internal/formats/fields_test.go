@@ -73,6 +73,7 @@ func agentTypes() map[string]reflect.Type {
 		op(agent.Audit), op(agent.Run), op(agent.Signal), op(agent.Finish), op(agent.Layer), op(agent.Sync),
 		op(agent.Refresh), op(agent.Freeze), op(agent.Rename), op(agent.Adopt), op(agent.MountVolumes), op(agent.Divert), op(agent.Ports), op(agent.Accept),
 		op(agent.FindBaseline), op(agent.OpenWorkspace), op(agent.SaveBaseline), op(agent.Replay), op(agent.EnterWorkspace), op(agent.Protect),
+		op(agent.PlaceLayer), op(agent.ReplayOnLayer),
 		download(agent.Diff), download(agent.Commits), download(agent.ReadStart), download(agent.ReadBaseline), download(agent.Gather), download(agent.ListTree),
 	} {
 		maps.Copy(all, operation)

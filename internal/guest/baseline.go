@@ -23,7 +23,7 @@ import (
 // over its directory hides it from the workload.
 const (
 	baselineDir      = "/.paddock"
-	baselineFile     = "baseline.tar"
+	baselineFile     = workspace.LayerBaseline
 	baselineInfoFile = "baseline.json"
 	// A baseline of an earlier release lacks these two.
 	startFile  = "start"
@@ -79,21 +79,11 @@ func saveBaseline(_ context.Context, b agent.Baseline) (agent.Baseline, error) {
 		return b, err
 	}
 	err = withDir(baselineDir, func(store workspace.Tree) error {
-		for _, name := range []string{baselineInfoFile, baselineFile, startFile, originFile} {
-			if err := store.RemoveAll(name); err != nil {
-				return err
-			}
+		if err := store.RemoveAll(baselineInfoFile); err != nil {
+			return err
 		}
-		return withDir(b.Dir, func(t workspace.Tree) (err error) {
-			b.Size, b.SHA256, err = saveFile(store, baselineFile, t.Save)
-			if err != nil {
-				return err
-			}
-			var origin workspace.Origin
-			_, b.StartSHA256, err = saveFile(store, startFile, func(w io.Writer) (err error) {
-				origin, err = t.Begin(w)
-				return err
-			})
+		return withDir(b.Dir, func(t workspace.Tree) error {
+			origin, err := saveStart(store, t, &b)
 			if err != nil {
 				return err
 			}
@@ -111,8 +101,40 @@ func saveBaseline(_ context.Context, b agent.Baseline) (agent.Baseline, error) {
 	return b, err
 }
 
+// saveStart saves a tree's files and how its repositories start, and describes both in b.
+func saveStart(store, t workspace.Tree, b *agent.Baseline) (origin workspace.Origin, err error) {
+	save := func(begin func(io.Writer) (workspace.Origin, error)) (err error) {
+		_, b.StartSHA256, err = saveFile(store, startFile, func(w io.Writer) (err error) {
+			origin, err = begin(w)
+			return err
+		})
+		return err
+	}
+	err = withLayeredBaseline(func(layer *workspace.Layer) (err error) {
+		if b.SHA256 == "" || layer == nil {
+			return workspace.ErrOtherFiles
+		}
+		b.Size, err = layer.BaselineSize()
+		if err != nil {
+			return err
+		}
+		return save(func(w io.Writer) (workspace.Origin, error) { return layer.Begin(w, t) })
+	})
+	if !errors.Is(err, workspace.ErrOtherFiles) {
+		return origin, err
+	}
+	b.Size, b.SHA256, err = saveFile(store, baselineFile, t.Save)
+	if err == nil {
+		err = save(t.Begin)
+	}
+	return origin, err
+}
+
 // saveFile makes a file, and returns its size and SHA-256.
 func saveFile(store workspace.Tree, name string, fill func(io.Writer) error) (size int64, sum string, err error) {
+	if err := store.RemoveAll(name); err != nil {
+		return 0, "", err
+	}
 	file, err := store.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return 0, "", err

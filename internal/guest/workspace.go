@@ -26,6 +26,8 @@ func (srv *server) serveWorkspace(mux wire.Mux) {
 	})
 	agent.SaveBaseline.Handle(mux, saveBaseline)
 	handleAction(mux, agent.Replay, func(dir string) error { return srv.current().replayEvidence(dir) })
+	handleAction(mux, agent.PlaceLayer, func(dir string) error { return srv.current().placeLayer(dir) })
+	handleAction(mux, agent.ReplayOnLayer, func(dir string) error { return srv.current().replayOnLayer(dir) })
 	agent.EnterWorkspace.Handle(mux, func(_ context.Context, dir string) (string, error) { return srv.current().enterWorkDir(dir) })
 	handleAction(mux, agent.Protect, func(req agent.ProtectRequest) error {
 		w := srv.current()
@@ -62,10 +64,16 @@ func diff(ctx context.Context, dir string, w *bufio.Writer) (report workspace.Re
 	if err != nil {
 		return report, err
 	}
-	err = withBaseline(baselineDir, func(_ workspace.Tree, baseline workspace.Baseline) error {
-		return withTree(dir, func(t workspace.Tree) error {
-			report, err = t.Diff(w, baseline, origin)
-			return err
+	err = withUpper(dir, func(t, upper workspace.Tree) error {
+		return withLayeredBaseline(func(layer *workspace.Layer) error {
+			if layer != nil {
+				report, err = layer.Diff(w, t, upper, origin)
+				return err
+			}
+			return withBaseline(baselineDir, func(_ workspace.Tree, baseline workspace.Baseline) error {
+				report, err = t.Diff(w, baseline, origin)
+				return err
+			})
 		})
 	})
 	return report, err
@@ -86,8 +94,12 @@ func writeCommits(ctx context.Context, dir string, w *bufio.Writer) (report work
 // withTree opens a directory of the root filesystem from outside the workload's
 // namespaces, which may be gone. One that is now missing or behind a link is empty.
 func withTree(dir string, use func(workspace.Tree) error) error {
+	return withTreeIn(agent.RootDir, dir, use)
+}
+
+func withTreeIn(top, dir string, use func(workspace.Tree) error) error {
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
-	fd, err := unix.Openat2(unix.AT_FDCWD, agent.RootDir+filepath.Join("/", dir), how)
+	fd, err := unix.Openat2(unix.AT_FDCWD, top+filepath.Join("/", dir), how)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) {
 		return use(workspace.Tree{})
 	} else if err != nil {
@@ -136,14 +148,17 @@ func (w *workload) openWorkspace(req agent.OpenRequest) (dir string, err error) 
 				return err
 			}
 		}
-		return w.chownTree(t)
+		return w.chownTree(t, workspace.NoFile)
 	})
 }
 
 // chownTree gives a tree to the workload's user. It skips what is theirs already, since a
-// change of owner copies a file out of the image.
-func (w *workload) chownTree(t workspace.Tree) error {
+// change of owner copies a file out of the image, and does not even look where isTheirs is true.
+func (w *workload) chownTree(t workspace.Tree, isTheirs func(name string) bool) error {
 	chown := func(name string, _ fs.DirEntry) (bool, error) {
+		if isTheirs(name) {
+			return true, nil
+		}
 		info, err := t.Lstat(name)
 		if err == nil && int(info.Sys().(*syscall.Stat_t).Uid) != w.user.UID {
 			err = t.Lchown(name, w.user.UID, w.user.GID)
@@ -168,7 +183,7 @@ func (w *workload) replayEvidence(dir string) error {
 			if err := withTree(filepath.Join(agent.EvidenceDir, agent.EvidenceFiles), t.Overlay); err != nil {
 				return err
 			}
-			return w.chownTree(t)
+			return w.chownTree(t, workspace.NoFile)
 		})
 	})
 	return errors.Join(err, os.RemoveAll(agent.RootDir+agent.EvidenceDir))
@@ -183,9 +198,9 @@ func (w *workload) enterWorkDir(dir string) (resolved string, err error) {
 		}
 		// In a clone of a running sandbox it is hidden already.
 		if _, err := os.Lstat(filepath.Join(baselineDir, baselineInfoFile)); err == nil {
-			return hide(baselineDir)
+			return hide(baselineDir, layerDir)
 		}
-		return nil
+		return hide(layerDir) // a verifier may have had no use for it
 	})
 	return resolved, err
 }

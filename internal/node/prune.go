@@ -66,24 +66,32 @@ func PruneCaches(ctx context.Context, h sandbox.Host) (Pruned, error) {
 	unusedFor := limits.UnusedFor
 	snapshots, snapshotsErr := h.Snapshots().Collect(ctx, unusedFor)
 
-	// A sandbox needs its layers again to be reset, resumed or saved.
-	inUse := h.KeptDisks().Layers()
-	sandboxes, listErr := h.List() // Sweep reports those that are damaged
-	if errors.Is(listErr, versioned.ErrNewer) {
-		return Pruned{Snapshots: snapshots.Snapshots, Size: snapshots.Size},
-			errors.Join(snapshotsErr, fmt.Errorf("no image is collected while a sandbox may be using any: %w", listErr))
+	inUse, err := layersInUse(h)
+	if err != nil {
+		return Pruned{Snapshots: snapshots.Snapshots, Size: snapshots.Size}, errors.Join(snapshotsErr, err)
 	}
-	for _, s := range sandboxes {
-		inUse = append(inUse, s.Manifest().Image.Files()...)
-	}
+	workspaces, workspacesErr := h.Workspaces().Prune(unusedFor, func() ([]string, error) { return layersInUse(h) })
 	images := image.NewStore(h.ImagesDir())
 	images.Limit = int64(limits.Images)
 	layers, layersErr := images.Prune(ctx, unusedFor, inUse...)
 
-	c := Pruned{Snapshots: snapshots.Snapshots, Layers: layers.Layers, Size: snapshots.Size + plan.Size(layers.Bytes)}
+	c := Pruned{Snapshots: snapshots.Snapshots, Layers: layers.Layers + workspaces.Layers, Size: snapshots.Size + plan.Size(layers.Bytes+workspaces.Bytes)}
 	kernelsErr := pruneKernelCache(h, &c, unusedFor, limits.Kernels, os.RemoveAll)
 	recordsErr := removeLocalRecords(h, &c, isExpired, os.RemoveAll)
-	return c, errors.Join(snapshotsErr, layersErr, kernelsErr, recordsErr)
+	return c, errors.Join(snapshotsErr, layersErr, workspacesErr, kernelsErr, recordsErr)
+}
+
+// layersInUse returns the files that kept disks lie on, and those that sandboxes need again to be reset, resumed or saved.
+func layersInUse(h sandbox.Host) ([]string, error) {
+	inUse := h.KeptDisks().Layers()
+	sandboxes, err := h.List() // Sweep reports those that are damaged
+	if errors.Is(err, versioned.ErrNewer) {
+		return nil, fmt.Errorf("no image is collected while a sandbox may be using any: %w", err)
+	}
+	for _, s := range sandboxes {
+		inUse = append(inUse, s.Manifest().Image.Files()...)
+	}
+	return inUse, nil
 }
 
 // pruneKernelCache goes by the files' access times, which may lag by a day. A file that is

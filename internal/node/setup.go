@@ -54,6 +54,8 @@ func ensureSetupSnapshot(ctx context.Context, host sandbox.Host, task sandbox.Co
 		return nil, err
 	}
 	o.say("Running the set-up, whose result this node keeps as %s", ref.Name)
+	releaseLayer := addWorkspaceLayer(ctx, host, &config, o)
+	defer releaseLayer()
 	if err := runToEnd(ctx, host, config, o.SetupOutput, o); err != nil {
 		return nil, err
 	}

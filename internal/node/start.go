@@ -112,6 +112,9 @@ func (n Node) Start(ctx context.Context, config sandbox.Config, o Options) (*san
 		startFrom(&config, snap, snap.HasMemory())
 	}
 
+	releaseLayer := addWorkspaceLayer(ctx, n.Host, &config, o)
+	defer releaseLayer()
+
 	if n.Permission != nil { // the policy may have changed during the pull or the set-up
 		config.Permission = n.Permission(config)
 	}

@@ -99,25 +99,30 @@ func (c Config) OpenSource(name string) (s Source, err error) {
 // Archive writes the source as a tar archive whose first entry is ".". It fails if the
 // files come to more than room.
 func (s Source) Archive(w io.Writer, room int64) error {
-	a := archiver{Writer: tar.NewWriter(w), source: s, room: room}
-	if err := a.add(s.File, "."); err != nil {
+	archive := tar.NewWriter(w)
+	if err := s.AddTo(archive, room); err != nil {
 		return err
 	}
-	if s.workspace != nil && !s.forDigest {
-		if err := s.workspace.ArchiveRepositories(a.Writer, ".", a.reserve); err != nil {
-			return err
-		}
+	return archive.Close()
+}
+
+// AddTo gives an archive the entries that [Source.Archive] would write.
+func (s Source) AddTo(archive tarfile.Writer, room int64) error {
+	a := archiver{Writer: archive, source: s, room: room}
+	if err := a.add(s.File, "."); err != nil || s.workspace == nil || s.forDigest {
+		return err
 	}
-	return a.Close()
+	return s.workspace.ArchiveRepositories(archive, ".", a.reserve)
 }
 
 // ArchiveOne writes an archive of one file, link or directory, without what is in that.
 func ArchiveOne(w io.Writer, pinned *os.File, name string, room int64) error {
-	a := archiver{Writer: tar.NewWriter(w), room: room, shallow: true}
+	archive := tar.NewWriter(w)
+	a := archiver{Writer: archive, room: room, shallow: true}
 	if err := a.add(pinned, name); err != nil {
 		return err
 	}
-	return a.Close()
+	return archive.Close()
 }
 
 // DigestFiles writes to a hash the names, modes and content of the copies, host volumes,
@@ -165,9 +170,10 @@ func (c Config) DigestFiles(hash io.Writer) error {
 // An archiver writes a tree that others can change as it reads. It goes by
 // descriptors, so that nothing can be swapped for a link out of the tree.
 type archiver struct {
-	*tar.Writer
+	tarfile.Writer
 	source Source
 	room   int64
+	buffer []byte
 	// shallow leaves directories empty.
 	shallow bool
 }
@@ -215,16 +221,31 @@ func (a *archiver) add(pinned *os.File, name string) error {
 	if info.IsDir() {
 		return a.addEntries(pinned, name)
 	}
-
-	file, err := os.Open(tartree.Path(pinned))
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if _, err := io.CopyN(a.Writer, file, header.Size); err != nil {
+	if err := a.addContent(pinned, header.Size); err != nil {
 		return fmt.Errorf("read %s: %w", name, err)
 	}
 	return nil
+}
+
+func (a *archiver) addContent(pinned *os.File, size int64) error {
+	if size == 0 {
+		return nil
+	}
+	// With os.Open, a file would take five more system calls, to find that it cannot be polled.
+	fd, err := unix.Open(tartree.Path(pinned), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return &fs.PathError{Op: "open", Path: pinned.Name(), Err: err}
+	}
+	file := os.NewFile(uintptr(fd), pinned.Name())
+	defer file.Close()
+	if a.buffer == nil {
+		a.buffer = make([]byte, 64<<10)
+	}
+	n, err := io.CopyBuffer(a.Writer, io.LimitReader(file, size), a.buffer)
+	if err == nil && n < size {
+		return io.EOF
+	}
+	return err
 }
 
 func (a *archiver) reserve(size int64) error {

@@ -10,6 +10,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/keptdisk"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/store/volume"
+	"github.com/paddock-sandbox/paddock/internal/store/workspacecache"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -96,6 +97,9 @@ func (m Manifest) DiskName() string { return keptdisk.NameFor(m.ID, m.CreatedAt)
 func (h Host) Volumes() *volume.Store {
 	return volume.NewStore(h.path("volumes"))
 }
+
+// Workspaces returns the host's cache of workspaces' layers.
+func (h Host) Workspaces() workspacecache.Cache { return workspacecache.New(h.path("workspaces")) }
 
 // SecretsDir holds the secrets of a server's callers.
 func (h Host) SecretsDir() string { return h.path("secrets") }

@@ -38,6 +38,12 @@ func (s Source) Warning() string {
 	return s.workspace.Warning()
 }
 
+// HasAtLeast reports whether a workspace has that many files, or files of that size in all.
+func (s Source) HasAtLeast(files int, size int64) bool { return s.workspace.HasAtLeast(files, size) }
+
+// WorkspacePath returns the real path of the plan's local workspace.
+func (c Config) WorkspacePath() string { return c.locate(c.Plan.Workspace.Local) }
+
 // HasCheckedOut reports whether the plan's local workspace is at a commit.
 func (c Config) HasCheckedOut(commit string) bool {
 	source, err := c.OpenWorkspace()
@@ -91,7 +97,7 @@ func (c Config) CheckVerifierFiles() error {
 		if w := c.Plan.Workspace; w != nil && w.Local != "" && within(at, c.locate(w.Local)) {
 			return fmt.Errorf("%s has the whole workspace, so the agent would see it: name the files to withhold", file.Source)
 		}
-		if slices.ContainsFunc(given, func(other string) bool { return within(at, other) || within(other, at) }) {
+		if slices.ContainsFunc(given, func(other string) bool { return Overlap(at, other) }) {
 			return fmt.Errorf("%s overlaps an input or a volume, where the agent would see it", file.Source)
 		}
 	}
@@ -106,6 +112,9 @@ func realPath(name string) string {
 	name, _ = filepath.EvalSymlinks(name)
 	return name
 }
+
+// Overlap reports whether two paths are the same, or one lies below the other.
+func Overlap(a, b string) bool { return within(a, b) || within(b, a) }
 
 // within reports whether name is dir or lies below it.
 func within(dir, name string) bool {

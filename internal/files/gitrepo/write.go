@@ -16,11 +16,13 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 // Archive adds the excerpt to an archive, as the directory dir. It stops at a file that
 // reserve has no room for.
-func (x *Excerpt) Archive(archive *tar.Writer, dir string, reserve func(size int64) error) error {
+func (x *Excerpt) Archive(archive tarfile.Writer, dir string, reserve func(size int64) error) error {
 	w := excerptWriter{x, archive, dir, reserve, map[string]bool{".": true}}
 	for _, name := range []string{"", "/objects", "/refs/heads", "/refs/tags"} {
 		if err := w.makeDir(dir + name); err != nil {
@@ -86,7 +88,7 @@ func (x *Excerpt) plainFiles() map[string][]byte {
 
 type excerptWriter struct {
 	*Excerpt
-	archive *tar.Writer
+	archive tarfile.Writer
 	dir     string
 	reserve func(int64) error
 	dirs    map[string]bool

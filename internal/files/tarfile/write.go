@@ -13,8 +13,14 @@ import (
 // ExactTimes is the format that does not round a header's time to a second.
 const ExactTimes = tar.FormatPAX
 
+// A Writer takes entries as a [tar.Writer] does.
+type Writer interface {
+	io.Writer
+	WriteHeader(*tar.Header) error
+}
+
 // WriteEntry adds an entry, with as much of content as the header's size says.
-func WriteEntry(archive *tar.Writer, header *tar.Header, content io.Reader) error {
+func WriteEntry(archive Writer, header *tar.Header, content io.Reader) error {
 	if err := archive.WriteHeader(header); err != nil || header.Size == 0 {
 		return err
 	}

@@ -43,10 +43,14 @@ func writeBaselineEntry(archive *tar.Writer, name string, v patch.Version) error
 	if v.Mode == patch.Absent {
 		return nil
 	}
-	return tarfile.WriteEntry(archive, &tar.Header{
+	return tarfile.WriteEntry(archive, baselineHeader(name, v), v.Reader())
+}
+
+func baselineHeader(name string, v patch.Version) *tar.Header {
+	return &tar.Header{
 		Typeflag: tar.TypeReg, Name: name, Mode: int64(v.Mode), Size: v.Size,
 		ModTime: v.Modified.Truncate(time.Second), Uid: v.Modified.Nanosecond(), Format: tar.FormatGNU,
-	}, v.Reader())
+	}
 }
 
 // modified returns the time of a baseline's entry. One that is not known is stored as 0.
@@ -57,7 +61,7 @@ func modified(header *tar.Header) time.Time {
 	return header.ModTime.Add(time.Duration(header.Uid))
 }
 
-func writeEntry(archive *tar.Writer, name string, mode int64, v patch.Version) error {
+func writeEntry(archive tarfile.Writer, name string, mode int64, v patch.Version) error {
 	if v.Mode == patch.Absent {
 		return nil
 	}
@@ -86,8 +90,18 @@ func Load(stored io.ReaderAt) (Baseline, error) {
 // Diff writes the patch that turns the baseline into the tree. If not all changes fit in a
 // patch, the smallest do, and the report names the rest.
 func (t Tree) Diff(w io.Writer, baseline Baseline, origin Origin) (Report, error) {
-	baseline, known, hidden := t.followIndex(baseline, origin)
-	files, err := t.list(known, origin.Exclude)
+	return t.diff(w, baseline, origin, NoFile)
+}
+
+// NoFile is true of no name.
+func NoFile(string) bool { return false }
+
+// diff takes the files for which isSame is true to be the baseline's.
+func (t Tree) diff(w io.Writer, baseline Baseline, origin Origin, isSame func(name string) bool) (Report, error) {
+	all := t.openCheckouts(t.Root, ".", origin.Exclude, nil)
+	baseline, known, hidden := t.followIndex(all, baseline, origin)
+	files, err := t.listWith(all, known)
+	all.close()
 	if err != nil {
 		return Report{}, err
 	}
@@ -96,7 +110,7 @@ func (t Tree) Diff(w io.Writer, baseline Baseline, origin Origin) (Report, error
 	}
 	var changes []*change
 	var most int64
-	err = t.compareFiles(baseline, files.names, func(name string, before, after patch.Version) error {
+	err = t.compareFiles(baseline, files.names, isSame, func(name string, before, after patch.Version) error {
 		changes = append(changes, &change{name: name, before: before, deleted: after.Mode == patch.Absent, size: after.Size})
 		most += patch.SizeAtMost(name, before, after)
 		return nil
@@ -125,9 +139,7 @@ func (t Tree) Diff(w io.Writer, baseline Baseline, origin Origin) (Report, error
 // followIndex allows for what the workload has told git. A file that a sparse checkout leaves out
 // is not deleted, so it is not compared; hidden names any that has changed. A committed file that
 // git has stopped tracking and now ignores is deleted, so it is not among the known.
-func (t Tree) followIndex(baseline Baseline, origin Origin) (compared Baseline, known, hidden []string) {
-	all := t.openCheckouts(t.Root, ".", origin.Exclude, nil)
-	defer all.close()
+func (t Tree) followIndex(all checkouts, baseline Baseline, origin Origin) (compared Baseline, known, hidden []string) {
 	compared, untracked := maps.Clone(baseline), map[string]bool{}
 	for _, c := range all {
 		if c.repo == nil {
@@ -154,7 +166,7 @@ func (t Tree) followIndex(baseline Baseline, origin Origin) (compared Baseline, 
 			}
 		}
 	}
-	return compared, slices.DeleteFunc(compared.names(), func(name string) bool { return untracked[name] }), hidden
+	return compared, slices.DeleteFunc(slices.Collect(maps.Keys(compared)), func(name string) bool { return untracked[name] }), hidden
 }
 
 // A change is a difference from the baseline, whose file is not open.
@@ -184,29 +196,30 @@ func (b Baseline) names() []string { return slices.Sorted(maps.Keys(b)) }
 
 // compare visits each difference, by content and never by time. Deletions come first,
 // to make way for what replaces them.
-func (t Tree) compare(baseline Baseline, visit func(name string, before, after patch.Version) error) error {
+func (t Tree) compare(baseline Baseline, isSame func(name string) bool, visit func(name string, before, after patch.Version) error) error {
 	files, err := t.list(baseline.names(), nil)
 	if err != nil {
 		return err
 	}
-	return t.compareFiles(baseline, files.names, visit)
+	return t.compareFiles(baseline, files.names, isSame, visit)
 }
 
-func (t Tree) compareFiles(baseline Baseline, names []string, visit func(name string, before, after patch.Version) error) error {
+func (t Tree) compareFiles(baseline Baseline, names []string, isSame func(name string) bool, visit func(name string, before, after patch.Version) error) error {
 	// Deletions go by the listing, since a deleted file may still open through a link that took a directory's place.
-	listed := map[string]bool{}
+	deleted := maps.Clone(baseline)
 	for _, name := range names {
-		listed[name] = true
+		delete(deleted, name)
 	}
-	for _, name := range baseline.names() {
-		if !listed[name] {
-			if err := visit(name, baseline[name], patch.Version{}); err != nil {
-				return err
-			}
+	for _, name := range deleted.names() {
+		if err := visit(name, baseline[name], patch.Version{}); err != nil {
+			return err
 		}
 	}
 	var c comparer
 	for _, name := range names {
+		if isSame(name) {
+			continue
+		}
 		err := t.Use(name, func(after patch.Version) error {
 			before := baseline[name]
 			if before.Mode != patch.Absent && after.Mode != patch.Absent && (before.Mode == patch.Link) != (after.Mode == patch.Link) {
@@ -253,6 +266,17 @@ func (t Tree) Clear() error {
 	if err := t.Revert(nil); err != nil {
 		return err
 	}
+	return t.removeRepositories(all)
+}
+
+// RemoveRepositories removes the tree's .git, and those of its submodules.
+func (t Tree) RemoveRepositories() error {
+	all := t.openCheckouts(t.Root, ".", nil, nil)
+	all.close()
+	return t.removeRepositories(all)
+}
+
+func (t Tree) removeRepositories(all checkouts) error {
 	for _, c := range all {
 		if err := t.RemoveAll(c.dir + ".git"); err != nil {
 			return err

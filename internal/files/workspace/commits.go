@@ -325,7 +325,7 @@ func (c *commitWriter) writeUncommitted(root Tree, linked gitrepo.WorkTree, excl
 	for _, omission := range files.Omitted {
 		c.Omit(path.Join("/", linked.Dir, omission.What), omission.Reason)
 	}
-	_, err = Tree{dir}.status(&checkout{repo: repo, index: repo.Index()}, committed, files.names, func(name string, v patch.Version) error {
+	_, err = Tree{dir}.status(&checkout{repo: repo, index: repo.Index()}, committed, files.names, NoFile, func(name string, v patch.Version) error {
 		if tip == linked.Commit {
 			id, err := c.noteOwnCommit(tip, "Uncommitted changes in /"+linked.Dir)
 			if err != nil {

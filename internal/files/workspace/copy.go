@@ -1,7 +1,6 @@
 package workspace
 
 import (
-	"archive/tar"
 	"cmp"
 	"errors"
 	"fmt"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/paddock-sandbox/paddock/internal/files/gitrepo"
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
+	"github.com/paddock-sandbox/paddock/internal/files/tarfile"
 )
 
 // CopyOptions say whose directory is copied, and what must stay behind.
@@ -190,6 +190,23 @@ func (c *Copy) Skips(name string, isDir bool) bool {
 		isDir && (c.checkouts.workTreeDir(c.tree, name) != "" || c.isOutput(name))
 }
 
+// HasAtLeast reports whether the copy has that many files, or files of that size in all. It reads none.
+func (c *Copy) HasAtLeast(files int, size int64) bool {
+	_ = c.tree.walk(path.Clean(c.prefix), func(name string, entry fs.DirEntry) (bool, error) { // whoever copies it gets any error
+		if files <= 0 || size <= 0 {
+			return false, fs.SkipAll
+		}
+		if c.Skips(name[len(c.prefix):], entry.IsDir()) {
+			return false, nil
+		}
+		if info, err := c.tree.Lstat(name); err == nil && !info.IsDir() {
+			files, size = files-1, size-info.Size()
+		}
+		return true, nil
+	})
+	return files <= 0 || size <= 0
+}
+
 // withholds reports whether a path from the top must be kept from the sandbox, even if it is tracked.
 func (c *Copy) withholds(name string, isDir bool) bool {
 	return path.Base(name) == ".git-credentials" || c.byPaddock.Ignores(name, isDir) ||
@@ -235,7 +252,7 @@ func (c *Copy) Commits() (commits []string) {
 
 // ArchiveRepositories adds each repository's excerpt, and its version of any file whose changes
 // git overlooks, to an archive that has the other files below the name top. It stops at a file that reserve has no room for.
-func (c *Copy) ArchiveRepositories(archive *tar.Writer, top string, reserve func(size int64) error) error {
+func (c *Copy) ArchiveRepositories(archive tarfile.Writer, top string, reserve func(size int64) error) error {
 	for i, checkout := range c.checkouts {
 		dir, inside := strings.CutPrefix(checkout.dir, c.prefix)
 		if i == 0 {
@@ -258,7 +275,7 @@ func (c *Copy) ArchiveRepositories(archive *tar.Writer, top string, reserve func
 	return nil
 }
 
-func (c *Copy) archiveOverlooked(archive *tar.Writer, top string, from *checkout, reserve func(size int64) error) error {
+func (c *Copy) archiveOverlooked(archive tarfile.Writer, top string, from *checkout, reserve func(size int64) error) error {
 	for _, e := range from.index.Entries {
 		name := from.dir + e.Path
 		if !c.overlooked[name] {
@@ -298,9 +315,11 @@ func (c *Copy) excerpt(from *checkout) (*gitrepo.Excerpt, error) {
 		excerpt.Files[discardMark] = []byte("\n")
 	}
 	// The new index marks the same files as clean, by their sizes and times alone.
+	files := statter{tree: c.tree}
+	defer files.close()
 	for i, e := range excerpt.Index.Entries {
 		var stat gitrepo.Stat
-		if info, err := c.tree.Lstat(from.dir + scope.Prefix + e.Path); err == nil && excerpt.Index.IsClean(e, info) {
+		if info, err := files.lstat(from.dir + scope.Prefix + e.Path); err == nil && excerpt.Index.IsClean(e, info) {
 			stat = gitrepo.Stat{Size: e.Size, Modified: gitrepo.TimestampOf(info.ModTime())}
 		}
 		excerpt.Index.Entries[i].Stat = stat

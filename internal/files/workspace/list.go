@@ -43,7 +43,7 @@ func (t Tree) openCheckouts(root *os.Root, at string, topExclude, exclude []byte
 	all := checkouts{{exclude: topExclude}}
 	for i := 0; i < len(all); i++ {
 		c := all[i]
-		c.tracked, c.exclude, c.workTrees = Set{}, slices.Concat(exclude, c.exclude), map[string]string{}
+		c.exclude, c.workTrees = slices.Concat(exclude, c.exclude), map[string]string{}
 		if i == 0 && root != nil {
 			c.repo, c.err = gitrepo.Open(root, at) // without one, only .gitignore has a say
 		}
@@ -61,10 +61,11 @@ func (t Tree) openCheckouts(root *os.Root, at string, topExclude, exclude []byte
 		}
 		c.ignore = t.ignoreIn(path.Clean(c.dir), ".gitignore", slices.Concat(c.exclude, []byte("\n"), private))
 		c.ignore.anyCase = c.repo != nil && c.repo.IgnoresCase()
+		c.tracked = make(Set, len(c.index.Entries))
 		for _, e := range c.index.Entries {
-			isNew := !c.tracked[e.Path] // a conflict has several entries
+			isNew := e.Mode == patch.Submodule && !c.tracked[e.Path] // a conflict has several entries
 			c.tracked.Add(e.Path)
-			if e.Mode != patch.Submodule || !isNew || len(all) == maxCheckouts || patch.CheckPath(c.dir+e.Path) != nil || !t.isRealDir(c.dir+e.Path) {
+			if !isNew || len(all) == maxCheckouts || patch.CheckPath(c.dir+e.Path) != nil || !t.isRealDir(c.dir+e.Path) {
 				continue
 			}
 			if repo, err := gitrepo.Open(root, path.Join(at, c.dir, e.Path)); err == nil {
@@ -132,10 +133,15 @@ type listing struct {
 
 // list returns what `git add --all` would leave tracked, given that those of known are, and
 // with more patterns to ignore. Submodules and nested repositories count as directories.
-func (t Tree) list(known []string, exclude []byte) (l listing, err error) {
+func (t Tree) list(known []string, exclude []byte) (listing, error) {
 	all := t.openCheckouts(t.Root, ".", exclude, nil)
 	defer all.close()
-	old := Set{}
+	return t.listWith(all, known)
+}
+
+// listWith is list for a caller that has the checkouts open.
+func (t Tree) listWith(all checkouts, known []string) (l listing, err error) {
+	old := make(Set, len(known))
 	for _, name := range known {
 		old.Add(name)
 	}

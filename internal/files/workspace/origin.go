@@ -44,19 +44,24 @@ type Conversion struct{ Content, Blob string }
 // Begin returns the tree's origin, and writes a history that has each repository's commit with
 // what is uncommitted. Together they are the baseline.
 func (t Tree) Begin(w io.Writer) (Origin, error) {
-	files, err := t.list(nil, nil)
+	all := t.openCheckouts(t.Root, ".", nil, nil)
+	defer all.close()
+	files, err := t.listWith(all, nil)
 	if err != nil {
 		return Origin{}, err
 	}
-	all := t.openCheckouts(t.Root, ".", nil, nil)
-	defer all.close()
+	return t.begin(w, all, files, func(string) (patch.Mode, string) { return patch.Absent, "" })
+}
+
+// begin does not read the files whose modes and IDs, as known gives them, are those that are committed.
+func (t Tree) begin(w io.Writer, all checkouts, files listing, known func(name string) (patch.Mode, string)) (Origin, error) {
 	origin := Origin{Exclude: all[0].exclude, Ignored: t.countIgnored(files.ignored), Repositories: map[string]RepositoryOrigin{}}
 	names := map[*checkout][]string{}
 	for _, name := range files.names {
 		c, below := all.find(name)
 		names[c] = append(names[c], below)
 	}
-	start := startWriter{tree: t, w: w, room: maxUncommitted}
+	start := startWriter{tree: t, w: w, known: known, room: maxUncommitted}
 	for _, c := range all {
 		if err := start.add(c, names[c], &origin); err != nil {
 			return origin, fmt.Errorf("read %s.git: %w", c.dir, err)
@@ -73,9 +78,10 @@ const (
 )
 
 type startWriter struct {
-	tree Tree
-	w    io.Writer
-	room int64
+	tree  Tree
+	w     io.Writer
+	known func(name string) (patch.Mode, string)
+	room  int64
 }
 
 func (s *startWriter) add(c *checkout, names []string, origin *Origin) error {
@@ -101,7 +107,11 @@ func (s *startWriter) add(c *checkout, names []string, origin *Origin) error {
 	if _, err := io.WriteString(s.w, notes); err != nil {
 		return err
 	}
-	converted, err := s.tree.status(c, committed, names, func(name string, v patch.Version) error { return s.write(c.repo, name, committed[name], v) })
+	isCommitted := func(name string) bool {
+		mode, id := s.known(c.dir + name)
+		return id != "" && committed[name] == gitrepo.Entry{Mode: mode, ID: id}
+	}
+	converted, err := s.tree.status(c, committed, names, isCommitted, func(name string, v patch.Version) error { return s.write(c.repo, name, committed[name], v) })
 	if err != nil {
 		return err
 	}
@@ -150,17 +160,21 @@ func isEncrypted(repo *gitrepo.Repo, e gitrepo.Entry) (encrypted bool) {
 }
 
 // status visits the files of a checkout that differ from what is committed, as `git status`
-// would find them. Names has all that are there. It returns those that git converts.
-func (t Tree) status(c *checkout, committed map[string]gitrepo.Entry, names []string, visit func(name string, v patch.Version) error) (map[string]Conversion, error) {
-	staged, present := map[string]gitrepo.IndexEntry{}, map[string]bool{}
+// would find them. Names has all that are there, and isSame says which need not be read. It returns
+// those that git converts.
+func (t Tree) status(
+	c *checkout, committed map[string]gitrepo.Entry, names []string, isSame func(name string) bool, visit func(name string, v patch.Version) error,
+) (map[string]Conversion, error) {
+	staged := make(map[string]gitrepo.IndexEntry, len(c.index.Entries))
 	for _, e := range c.index.Entries {
 		staged[e.Path] = e
 	}
+	missing := maps.Clone(committed)
 	for _, name := range names {
-		present[name] = true
+		delete(missing, name)
 	}
-	for _, name := range slices.Sorted(maps.Keys(committed)) {
-		if !present[name] && committed[name].Mode != patch.Submodule && !staged[name].IsSparse() && patch.CheckPath(name) == nil {
+	for _, name := range slices.Sorted(maps.Keys(missing)) {
+		if committed[name].Mode != patch.Submodule && !staged[name].IsSparse() && patch.CheckPath(name) == nil {
 			if err := visit(name, patch.Version{}); err != nil {
 				return nil, err
 			}
@@ -168,6 +182,9 @@ func (t Tree) status(c *checkout, committed map[string]gitrepo.Entry, names []st
 	}
 	converted := map[string]Conversion{}
 	for _, name := range names {
+		if isSame(name) {
+			continue
+		}
 		err := t.Use(c.dir+name, func(v patch.Version) error {
 			if v.Mode != committed[name].Mode {
 				return visit(name, v)

@@ -25,16 +25,42 @@ func (b Baseline) Write(w io.Writer) error {
 	return archive.Close()
 }
 
+// WriteChanges is like Write, for the files that are not the very ones of an earlier baseline from
+// which b was made. One that b lacks is written as absent.
+func (b Baseline) WriteChanges(w io.Writer, earlier Baseline) error {
+	archive := tar.NewWriter(w)
+	for _, name := range earlier.names() {
+		if b[name].Mode != patch.Absent {
+			continue
+		}
+		if err := archive.WriteHeader(baselineHeader(name, patch.Version{})); err != nil {
+			return err
+		}
+	}
+	for _, name := range b.names() {
+		if b[name] == earlier[name] {
+			continue
+		}
+		if err := writeBaselineEntry(archive, name, b[name]); err != nil {
+			return err
+		}
+	}
+	return archive.Close()
+}
+
 // Same reports whether two files have the same mode and content.
 func Same(a, b patch.Version) bool { return a == b || new(comparer).same(a, b) }
 
 // Revert makes the tree equal to the baseline. Files that are ignored, or are right
 // already, are not touched. A missing file gets its time too. One that replaces another
 // stays new, since something may have been built from that.
-func (t Tree) Revert(baseline Baseline) error {
+func (t Tree) Revert(baseline Baseline) error { return t.revert(baseline, NoFile) }
+
+// revert takes the files for which isSame is true to be right already.
+func (t Tree) revert(baseline Baseline, isSame func(name string) bool) error {
 	var differing []string
 	replaced := map[string]bool{}
-	err := t.compare(baseline, func(name string, _, after patch.Version) error {
+	err := t.compare(baseline, isSame, func(name string, _, after patch.Version) error {
 		differing = append(differing, name)
 		if after.Mode == patch.Absent {
 			return nil

@@ -7,6 +7,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/paddock-sandbox/paddock/internal/files/gitrepo"
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
@@ -48,16 +49,21 @@ func (c *commitWriter) writeStaged(ref string, repo *gitrepo.Repo, root Tree, di
 // findStaged returns the entries of the index that neither HEAD nor the files have, and that the user had not staged.
 func (c *commitWriter) findStaged(repo *gitrepo.Repo, index gitrepo.Index, committed map[string]gitrepo.Entry, root Tree, dir string) (staged []gitrepo.Change) {
 	empty, _ := repo.Hash(patch.Version{Content: strings.NewReader("")}) // which cannot fail
-	known := map[string]bool{empty: true}
-	for _, e := range committed {
-		known[e.ID] = true
-	}
+	known := sync.OnceValue(func() map[string]bool {                     // most often nothing is staged
+		ids := map[string]bool{empty: true}
+		for _, e := range committed {
+			ids[e.ID] = true
+		}
+		return ids
+	})
 	for _, e := range index.Entries {
-		name, old := path.Join(dir, e.Path), committed[e.Path]
-		switch {
-		case e.Entry == old || e.IsConflict() || e.ID == c.origin.Staged[e.Path]:
+		old := committed[e.Path]
+		if e.Entry == old || e.IsConflict() || e.ID == c.origin.Staged[e.Path] {
+			continue
+		}
+		switch name := path.Join(dir, e.Path); {
 		case e.Mode == patch.Submodule && old.Mode == patch.Submodule && root.headOf(name) == e.ID:
-		case e.Mode != patch.Submodule && (known[e.ID] || root.hasStaged(repo, index, e, name)):
+		case e.Mode != patch.Submodule && (known()[e.ID] || root.hasStaged(repo, index, e, name)):
 		default:
 			staged = append(staged, gitrepo.Change{Path: e.Path, Old: old, New: e.Entry})
 		}

@@ -16,6 +16,8 @@ import (
 	"strings"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/paddock-sandbox/paddock/internal/files/patch"
 )
 
@@ -41,14 +43,8 @@ func (t Tree) walk(dir string, visit func(string, fs.DirEntry) (bool, error)) er
 	if strings.Count(dir, "/") >= maxDepth {
 		return fmt.Errorf("directories are nested more than %d deep", maxDepth)
 	}
-	file, err := t.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
-	if isGone(err) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	entries, err := file.ReadDir(0)
-	if err := errors.Join(err, file.Close()); err != nil {
+	entries, err := t.readDir(dir)
+	if err != nil {
 		return err
 	}
 	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
@@ -63,6 +59,53 @@ func (t Tree) walk(dir string, visit func(string, fs.DirEntry) (bool, error)) er
 		}
 	}
 	return nil
+}
+
+// readDir returns the names and types in a directory, and none for one that has gone. The entries' Info must not be used.
+func (t Tree) readDir(dir string) ([]fs.DirEntry, error) {
+	if t.Root == nil {
+		return nil, nil
+	}
+	file, err := t.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if isGone(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	// A file that knows that it is of a root looks up every entry, which takes far longer than the listing.
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "dup", Path: dir, Err: err}
+	}
+	plain := os.NewFile(uintptr(fd), dir)
+	defer plain.Close()
+	return plain.ReadDir(0)
+}
+
+// A statter describes files that come in order, and opens each directory once for all that follow one another in it.
+type statter struct {
+	tree Tree
+	dir  string
+	root *os.Root
+}
+
+func (s *statter) lstat(name string) (fs.FileInfo, error) {
+	if dir := path.Dir(name); dir != s.dir {
+		root, err := s.tree.OpenRoot(dir + "/.") // which does not open a pipe
+		if err != nil {
+			return nil, err
+		}
+		s.close()
+		s.dir, s.root = dir, root
+	}
+	return s.root.Lstat(path.Base(name))
+}
+
+func (s *statter) close() {
+	if s.root != nil {
+		_ = s.root.Close() // it was only read
+	}
 }
 
 // isInside reports whether a walk could give that name.

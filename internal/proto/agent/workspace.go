@@ -12,10 +12,16 @@ const (
 	// OpenWorkspace gives a directory to the workload's user, and returns its path
 	// without links. Until EnterWorkspace, commands run in the root directory.
 	OpenWorkspace wire.Op[OpenRequest, string] = "open-workspace"
-	// SaveBaseline saves the files of Dir, and fills in the rest.
+	// PlaceLayer moves the files of the topmost layer, which is a [workspace.Layer], into the named directory.
+	// An earlier agent is never asked, since a VM that is restored gets no new layer.
+	PlaceLayer wire.Op[string, wire.None] = "place-layer"
+	// SaveBaseline saves the files of Dir, and fills in the rest. After PlaceLayer the request has the
+	// SHA256 of the layer's baseline, which is kept unless Dir has other files too.
 	SaveBaseline wire.Op[Baseline, Baseline] = "save-baseline"
 	// Replay makes the named directory what EvidenceDir describes, and removes that.
 	Replay wire.Op[string, wire.None] = "replay"
+	// ReplayOnLayer is Replay in place of PlaceLayer. Its EvidenceBaseline has only what differs from the layer's.
+	ReplayOnLayer wire.Op[string, wire.None] = "replay-on-layer"
 	// EnterWorkspace hides the baseline, makes the named directory that of all commands, and
 	// returns its path without links.
 	EnterWorkspace wire.Op[string, string] = "enter"

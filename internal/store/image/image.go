@@ -45,6 +45,9 @@ type Image struct {
 	Changes []Change `json:"changes,omitempty"`
 	// Mounts are other images that a sandbox has beside this one. They go wherever it goes.
 	Mounts []Mount `json:"mounts,omitempty"`
+	// Workspace is set if the last of the Layers is no part of the image, and holds one sandbox's
+	// workspace. That one may be beyond MaxLayers.
+	Workspace Workspace `json:"workspace,omitzero"`
 }
 
 // A Mount is an image that was pulled flat, and its place in a sandbox.

@@ -61,17 +61,20 @@ func (s *Store) Layers() (layers []string) {
 }
 
 // size returns the space that a disk takes, with its share of the layers that snapshots
-// added. An image's own layers are free.
+// and its workspace added. An image's own layers are free.
 func (s *Store) size(m Manifest) (total plan.Size) {
 	var stat syscall.Stat_t
 	if err := syscall.Stat(s.path(m.Name, diskFile), &stat); err == nil {
 		total = plan.Size(stat.Blocks * 512)
 	}
-	if img := s.relocate(m); len(img.Changes) > 0 {
-		for _, layer := range img.Layers[img.Changes[0].Below:] {
-			if err := syscall.Stat(layer, &stat); err == nil {
-				total += plan.Size(stat.Blocks*512) / plan.Size(max(stat.Nlink, 1))
-			}
+	img := s.relocate(m)
+	free := len(img.WithoutWorkspace().Layers)
+	if len(img.Changes) > 0 {
+		free = img.Changes[0].Below
+	}
+	for _, layer := range img.Layers[free:] {
+		if err := syscall.Stat(layer, &stat); err == nil {
+			total += plan.Size(stat.Blocks*512) / plan.Size(max(stat.Nlink, 1))
 		}
 	}
 	return total

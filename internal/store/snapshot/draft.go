@@ -106,12 +106,16 @@ func linkOrCopy(from, to string) error {
 // AddDisk reads what the sandbox has written, as an OCI layer that may be hostile. A snapshot that
 // continues its task notes the layer's private paths, and any other leaves out those that were noted before.
 func (d *Draft) AddDisk(ctx context.Context, layer io.Reader, private ...string) (err error) {
-	disk, dir := d.Image, filepath.Join(d.dir, layersDir)
+	// What the sandbox still has of a workspace's layer comes with the rest, and what it has deleted stays behind.
+	disk, dir, limit := d.Image.WithoutWorkspace(), filepath.Join(d.dir, layersDir), int64(d.Plan.Limits.Disk)
+	if d.Image.HasWorkspace() {
+		limit *= 2 // the layer is within the limit, and takes none of the disk
+	}
 	if !plan.ContinuesTask(d.Name) {
 		disk, err = disk.WithoutPrivate(ctx, dir)
 	}
 	if err == nil {
-		disk, err = disk.Extend(ctx, dir, layer, int64(d.Plan.Limits.Disk))
+		disk, err = disk.Extend(ctx, dir, layer, limit)
 	}
 	if err != nil {
 		return fmt.Errorf("save the sandbox's files: %w", err)

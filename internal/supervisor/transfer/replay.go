@@ -31,6 +31,8 @@ type replay struct {
 	*Transfer
 	guest *wire.Client
 	brief brief
+	// layered is the task's baseline if the sandbox has a layer with the same files, and otherwise nil.
+	layered workspace.Baseline
 	// scratch is a directory on the host, and files are those open in it and in the evidence.
 	scratch string
 	files   []*os.File
@@ -114,6 +116,9 @@ func (r *replay) openCase(ctx context.Context) (*judge.Case, error) {
 	if err != nil {
 		return nil, err
 	}
+	if r.brief.Remake == nil && r.layer().Baseline == r.brief.Baseline {
+		r.layered = maps.Clone(baseline)
+	}
 	c := &judge.Case{Verifier: *p.Verifier, Dir: dir, WorkDir: p.WorkDir, Installed: r.installed(ctx, dir)}
 	c.Original, err = r.original(ctx, dir, baseline)
 	if err != nil {
@@ -142,6 +147,7 @@ func (r *replay) original(ctx context.Context, dir string, baseline workspace.Ba
 	if r.brief.Remake != nil {
 		config := r.config
 		config.Plan.Workspace, config.From = r.brief.Remake, nil
+		config.Image = config.Image.WithoutWorkspace() // that layer has what an ancestor was given
 		again := New(config)
 		made, err := again.makeBaseline(ctx, r.guest)
 		if err != nil {
@@ -299,6 +305,7 @@ func (r *replay) sendOwnFiles(ctx context.Context, dir string, inWorkspace bool)
 }
 
 // sendTree makes the workspace a tree, which the guest takes as a baseline with an empty patch.
+// It sends no file that the guest has in a layer.
 func (r *replay) sendTree(ctx context.Context, dir string, tree workspace.Baseline) error {
 	staged, err := os.MkdirTemp(r.scratch, "tree-")
 	if err != nil {
@@ -310,7 +317,11 @@ func (r *replay) sendTree(ctx context.Context, dir string, tree workspace.Baseli
 	}
 	r.files = append(r.files, file)
 	buffer := bufio.NewWriterSize(file, 64<<10)
-	if err := tree.Write(buffer); err != nil {
+	operation, write := agent.Replay, tree.Write
+	if r.layered != nil {
+		operation, write = agent.ReplayOnLayer, func(w io.Writer) error { return tree.WriteChanges(w, r.layered) }
+	}
+	if err := write(buffer); err != nil {
 		return err
 	}
 	if err := errors.Join(buffer.Flush(), os.WriteFile(filepath.Join(staged, agent.EvidencePatch), nil, 0o600)); err != nil {
@@ -320,7 +331,7 @@ func (r *replay) sendTree(ctx context.Context, dir string, tree workspace.Baseli
 	if err := r.send(ctx, r.guest, agent.EvidenceDir, sandbox.Copy{From: staged}.Open); err != nil {
 		return err
 	}
-	_, err = agent.Replay.Call(ctx, r.guest, dir)
+	_, err = operation.Call(ctx, r.guest, dir)
 	return err
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/process"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/image"
 	"github.com/paddock-sandbox/paddock/internal/sys/embedded"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
@@ -38,24 +39,39 @@ func (t *Transfer) makeBaseline(ctx context.Context, guest *wire.Client) (agent.
 	keep := t.config.From != nil && found.Dir != "" && found.Source == w.Source() && (w.Local == "" || t.setupHadWorkspace())
 
 	dir, err := agent.OpenWorkspace.Call(ctx, guest, agent.OpenRequest{Dir: w.Dir(), Create: create, Clear: !keep && w.Path == "" && found.Dir != ""})
-	switch {
+	wanted := agent.Baseline{Dir: dir, Source: w.Source()}
+	switch layer := t.layer(); {
 	case err != nil || keep:
 		return found, err
 	case w.Git != "":
 		if err := t.fetchRepository(ctx, guest, *w, dir); err != nil {
 			return found, fmt.Errorf("fetch %s: %w", w.Source(), err)
 		}
+	case w.Local != "" && layer.Baseline != "":
+		if _, err := agent.PlaceLayer.Call(ctx, guest, dir); err != nil {
+			return found, fmt.Errorf("copy %s: %w", w.Local, err)
+		}
+		wanted.SHA256, t.workspaceWarning = layer.Baseline, layer.Warning
 	case w.Local != "":
 		if err := t.send(ctx, guest, dir, t.config.OpenWorkspace); err != nil {
 			return found, fmt.Errorf("copy %s: %w", w.Local, err)
 		}
 	}
-	saved, err := agent.SaveBaseline.Call(ctx, guest, agent.Baseline{Dir: dir, Source: w.Source()})
+	saved, err := agent.SaveBaseline.Call(ctx, guest, wanted)
 	// An agent of an earlier release takes a stand-in for the user's own commit.
 	if err == nil && saved.StartSHA256 == "" && w.Local != "" && !t.config.HasCheckedOut(saved.Commit) {
 		saved.Commit = ""
 	}
 	return saved, err
+}
+
+// layer describes the layer from which the sandbox gets its local workspace, and is zero if there is
+// none. The one under saved memory is an earlier sandbox's, which has used it.
+func (t *Transfer) layer() image.Workspace {
+	if t.config.Restore != "" {
+		return image.Workspace{}
+	}
+	return t.config.Image.Workspace
 }
 
 // setupHadWorkspace reports whether the sandbox starts from a set-up that was given the plan's workspace.

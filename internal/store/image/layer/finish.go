@@ -126,8 +126,11 @@ func descriptor(group int64) int64 { return blockSize + group*descriptorSize }
 // table returns the offset of a group's bitmap or inode table.
 func (d *disk) table(group, field int64) int64 { return d.u32(descriptor(group)+field) * blockSize }
 
-// inode returns the offset of an inode of the first group.
-func (d *disk) inode(number int64) int64 { return d.table(0, bgInodeTable) + (number-1)*inodeSize }
+// inode returns the offset of an inode.
+func (d *disk) inode(number int64) int64 {
+	perGroup := max(d.u32(sInodesPerGroup), 1) // it is zero after an error
+	return d.table((number-1)/perGroup, bgInodeTable) + (number-1)%perGroup*inodeSize
+}
 
 func (d *disk) read(at, size int64) []byte {
 	b := make([]byte, size)

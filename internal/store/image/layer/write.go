@@ -17,6 +17,22 @@ import (
 // Write makes dst, an empty file, an ext4 filesystem that holds the tree at root.
 // Contents is the scratch file of the tree's Builder, or nil for a tree of directories.
 func Write(ctx context.Context, dst *os.File, root *Node, contents io.ReaderAt) error {
+	return convert(ctx, dst, root.Children[lostFound], func(w io.Writer) error {
+		e := emitter{tar: tar.NewWriter(w), contents: contents, first: map[*Node]string{}, buf: make([]byte, 256<<10)}
+		if err := e.emit(".", root, false); err != nil {
+			return err
+		}
+		return e.tar.Close()
+	})
+}
+
+// Convert is like Write, for an archive that Paddock itself writes. That must have each name once,
+// parents first, no /lost+found, and all within this package's limits. No name is a whiteout.
+func Convert(ctx context.Context, dst *os.File, archive func(io.Writer) error) error {
+	return convert(ctx, dst, nil, archive)
+}
+
+func convert(ctx context.Context, dst *os.File, ownLostFound *Node, archive func(io.Writer) error) error {
 	r, w := io.Pipe()
 	stop := context.AfterFunc(ctx, func() { w.CloseWithError(context.Cause(ctx)) })
 	defer stop()
@@ -24,11 +40,7 @@ func Write(ctx context.Context, dst *os.File, root *Node, contents io.ReaderAt) 
 	go func() {
 		defer close(done)
 		buffered := bufio.NewWriterSize(w, 256<<10)
-		e := emitter{tar: tar.NewWriter(buffered), contents: contents, first: map[*Node]string{}, buf: make([]byte, 256<<10)}
-		err := e.emit(".", root, false)
-		if err == nil {
-			err = e.tar.Close()
-		}
+		err := archive(buffered)
 		if err == nil {
 			err = buffered.Flush()
 		}
@@ -42,7 +54,7 @@ func Write(ctx context.Context, dst *os.File, root *Node, contents io.ReaderAt) 
 		err = endSparse(dst)
 	}
 	if err == nil {
-		err = finish(dst, root.Children[lostFound])
+		err = finish(dst, ownLostFound)
 	}
 	if err != nil {
 		return fmt.Errorf("write ext4 filesystem: %w", err)
