@@ -174,13 +174,13 @@ func (a *guestAuditor) watchSilence(ctx context.Context, heard *atomic.Bool) {
 		case <-ctx.Done():
 			return
 		}
-		used, err := a.Workload.CPUTime()
+		stats, err := a.Workload.Stats()
 		if err != nil {
 			a.Failed(fmt.Errorf("CPU time cannot be measured: %w", err))
 			return
 		}
 		wasHeard := heard.Swap(false)
-		quiet.tick(wasHeard || a.Halted(), used)
+		quiet.tick(wasHeard || a.Halted(), stats.CPU)
 		if quiet.length >= maxSilence {
 			a.OnAuditStalled(fmt.Sprintf("the guest's audit went silent while it used %s of CPU time", maxSilence))
 			return

@@ -38,13 +38,6 @@ func (g Group) Stats() (Stats, error) {
 	return s, r.err
 }
 
-// CPUTime is [Stats.CPU] alone, for those who ask every second.
-func (g Group) CPUTime() (time.Duration, error) {
-	var r reader
-	used := r.field(g.in(g.unified), "cpu.stat", "usage_usec")
-	return time.Duration(used) * time.Microsecond, r.err
-}
-
 // Hits counts the times that a group's own processes ran into a limit.
 type Hits struct {
 	OOMKills     uint64 `json:"oom_kills"`
