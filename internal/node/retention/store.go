@@ -44,6 +44,8 @@ type Entry struct {
 	Alloc     string `json:"alloc"`
 	AllocDir  string `json:"alloc_dir"`
 	Task      string `json:"task"`
+	// Unpublished keeps the record out of AllocDir, which then only says how long it is needed.
+	Unpublished bool `json:"unpublished,omitempty"`
 	// Attempt counts the task's records from 1.
 	Attempt int `json:"attempt"`
 	// Dir is the record, which does not exist until its sandbox does.
@@ -140,7 +142,9 @@ func readEntries(dir string) (entries []Entry, errs []error) {
 func (s *Store) track(e Entry) {
 	s.entries[e.ID], s.unsettled[e.ID] = e, e
 	for _, x := range s.exporters {
-		x.add(e)
+		if _, publishes := x.sink.(publisher); !publishes || !e.Unpublished {
+			x.add(e)
+		}
 	}
 }
 

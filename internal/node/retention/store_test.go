@@ -206,3 +206,24 @@ func TestCopyIsWrittenThroughNothingPlanted(t *testing.T) {
 		})
 	}
 }
+
+func TestAnUnpublishedRecordReachesOnlyTheSinks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sink := new(tape)
+		config := testConfig(t, sink)
+		first := New(config)
+		_, err := first.Reserve(Entry{ID: "trial", Alloc: "worker", AllocDir: t.TempDir(), Task: "agent", Unpublished: true})
+		must(t, err)
+		trial, task := startTask(t, first, "trial"), startTask(t, first, "task")
+		trial.end()
+		task.end()
+
+		runFor(t, New(config), time.Second) // as after a restart
+		if _, err := record.Verify(task.copyDir()); err != nil {
+			t.Errorf("an ordinary record is not published: %v", err)
+		}
+		if !gone(trial.copyDir()) || len(sink.got) != 4 {
+			t.Errorf("the trial's record is published, or the sink got only %q", sink.got)
+		}
+	})
+}

@@ -64,16 +64,14 @@ func (w *Worker) serveTrial(ctx context.Context, t trial.Trial, forbidden func()
 	if err := (trial.Inbox{Dir: config.FilesDir, Limit: config.Plan.Limits.Disk, Links: true}).Receive(s); err != nil {
 		return s.Send(trial.Reply{Error: trial.NewError(trial.Refused, fmt.Errorf("the trial's inputs: %w", err))})
 	}
-	// The record store is told that the scratch directory is the trial's allocation. In the
-	// worker's real one, the trial's patch and artifacts would reach the next trial, and its
-	// record would not count towards records.max_size.
+	// The record store is told that the scratch directory is the trial's allocation, so that the
+	// record counts towards records.max_size once the trial is over. The batch gets the only copy.
 	entry := service.RecordEntry(config.ID, w.labels)
-	entry.AllocDir = scratch
+	entry.AllocDir, entry.Unpublished = scratch, true
 	config.RecordDir, err = svc.Records.Reserve(entry)
 	if err != nil {
 		return fmt.Errorf("reserve the trial's record: %w", err)
 	}
-	defer svc.Records.Publish(context.WithoutCancel(ctx), config.ID) // so that nothing writes there as it is removed
 	n := svc.Node
 	n.Forbidden = forbidden
 	failure := RunTrial(ctx, n, t, config, scratch)
