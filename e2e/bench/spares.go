@@ -17,8 +17,8 @@ import (
 // refillTime is long enough, on an idle machine, for the last sandbox to go and the next to be prepared.
 const refillTime = 300 * time.Millisecond
 
-// spares has this process be the node, as the plugin is for a worker. A turn is timed from the
-// request until the sealed result has been read. The next spare is made between turns.
+// spares has this process be the node, as the plugin is for a worker. The next spare is
+// made between turns.
 func (b *bench) spares(ctx context.Context) (err error) {
 	runc, err := b.runc(ctx)
 	if err != nil {
@@ -31,17 +31,27 @@ func (b *bench) spares(ctx context.Context) (err error) {
 		return err
 	}
 	defer n.Spares.Close()
-	ours := contender{"a node with spares", func(ctx context.Context) (float64, error) {
-		defer time.Sleep(refillTime)
-		return b.startToExit(ctx, n)
-	}}
-	if _, err := ours.try(ctx); err != nil { // an image has to come twice
+	until := func(name string, await func(context.Context, *sandbox.Sandbox) error) contender {
+		return contender{name, func(ctx context.Context) (float64, error) {
+			defer time.Sleep(refillTime)
+			return b.timeTrue(ctx, n, await)
+		}}
+	}
+	sealed := until("a node with spares, to the sealed result", func(ctx context.Context, box *sandbox.Sandbox) error {
+		_, err := box.Wait(ctx)
+		return err
+	})
+	exited := until("the same, to the command's exit", func(ctx context.Context, box *sandbox.Sandbox) error {
+		_ = box.AwaitOutcome(ctx) // it fails if the sandbox has ended already
+		return nil
+	})
+	if _, err := sealed.try(ctx); err != nil { // an image has to come twice
 		return err
 	}
-	return b.run(ctx, race{"true in a namespace sandbox, from the request to its sealed result", "ms", 30, target{most: 1}}, ours, runc)
+	return b.run(ctx, race{"true in a namespace sandbox, from the request", "ms", 30, target{most: 1}}, sealed, runc, exited)
 }
 
-func (b *bench) startToExit(ctx context.Context, n node.Node) (milliseconds float64, err error) {
+func (b *bench) timeTrue(ctx context.Context, n node.Node, await func(context.Context, *sandbox.Sandbox) error) (milliseconds float64, err error) {
 	start := time.Now()
 	p, err := n.Decide(ctx, policy.Request{Operator: true, Namespace: "default", Spec: policy.Spec{
 		Image: b.image, Isolation: string(plan.Namespace), Command: "true", Egress: &policy.EgressSpec{Allow: []string{originName}},
@@ -53,13 +63,13 @@ func (b *bench) startToExit(ctx context.Context, n node.Node) (milliseconds floa
 	if err != nil {
 		return 0, err
 	}
-	result, err := box.Wait(ctx)
+	if err := await(ctx, box); err != nil {
+		return 0, err
+	}
 	took := millisecondsSince(start)
+	result, err := box.WaitAndDestroy(ctx)
 	if err == nil && result.ExitCode != 0 {
 		err = fmt.Errorf("true ended with status %d: %s", result.ExitCode, result.Message)
 	}
-	if err != nil {
-		return 0, err
-	}
-	return took, box.Destroy(ctx)
+	return took, err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
+	"github.com/paddock-sandbox/paddock/internal/sandbox"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -85,7 +86,7 @@ func (b *bench) pool(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	s, err := b.serve(ctx, plan.Namespace, "--warm", fmt.Sprint(warm))
+	s, err := b.serve(ctx, plan.Namespace, "--warm", fmt.Sprint(warm), "--spares", fmt.Sprint(sandbox.DefaultSpares))
 	if err == nil {
 		err = b.awaitRunning(ctx, warm)
 	}
@@ -105,7 +106,8 @@ func (b *bench) pool(ctx context.Context) error {
 		if err != nil {
 			return 0, err
 		}
+		defer time.Sleep(refillTime)
 		return took, b.awaitRunning(ctx, warm)
 	}}
-	return b.run(ctx, race{"Create from a warm pool, and run true", "ms", 30, target{most: 0.5}}, ours, runc)
+	return b.run(ctx, race{"Create from a warm pool, and run true", "ms", 30, target{most: 0.25}}, ours, runc)
 }

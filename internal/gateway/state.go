@@ -10,6 +10,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"sync"
 
 	proto "github.com/paddock-sandbox/paddock/internal/proto/gateway"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
@@ -33,16 +34,15 @@ const stateVersion = 1
 // loadState returns the CA and the names to start with, which are new unless the
 // supervisor has a saved state.
 func loadState(ctx context.Context, supervisor *wire.Client) (*authority, []plan.Host, error) {
+	// The answer comes only with a task, so the CA that most tasks need is made meanwhile.
+	fresh := sync.OnceValues(freshAuthority)
+	go func() { _, _ = fresh() }()
 	text, err := fetch(ctx, supervisor, proto.OpLoadState)
 	if err != nil {
 		return nil, nil, err
 	}
 	if len(text) == 0 {
-		key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-		if err != nil {
-			return nil, nil, err
-		}
-		a, err := newAuthority(key)
+		a, err := fresh()
 		return a, nil, err
 	}
 	var saved savedState
@@ -60,6 +60,14 @@ func loadState(ctx context.Context, supervisor *wire.Client) (*authority, []plan
 		a.cert, err = x509.ParseCertificate(saved.CA)
 	}
 	return a, saved.Hosts, err
+}
+
+func freshAuthority() (*authority, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	return newAuthority(key)
 }
 
 // serveStateSaves sends the state each time that the supervisor asks for it.

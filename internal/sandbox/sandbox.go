@@ -120,6 +120,9 @@ func (s *Sandbox) Wait(ctx context.Context) (record.Result, error) {
 // the grace period, and waits for it to end. Signal zero is the image's stop
 // signal, or else SIGTERM.
 func (s *Sandbox) Stop(ctx context.Context, signal syscall.Signal, grace time.Duration) error {
+	if s.result.Load() != nil {
+		return nil
+	}
 	_, err := call(ctx, s, control.Stop, control.StopRequest{Signal: signal, Grace: grace})
 	if err == nil || errors.Is(err, ErrEnded) {
 		_, err = s.Wait(ctx)

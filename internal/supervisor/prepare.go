@@ -3,13 +3,17 @@ package supervisor
 import (
 	"cmp"
 	"context"
+	"crypto/ed25519"
+	"encoding/json"
 	"errors"
 	"os"
 	"strings"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/audit"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/egress"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
@@ -27,6 +31,8 @@ type preparation struct {
 	cgroups cgroups
 	cancel  context.CancelCauseFunc
 	done    chan struct{}
+	// removing counts the removal of a spare's directory.
+	removing sync.WaitGroup
 
 	// The rest may be read once done is closed. After an error, any part may be nil.
 	err      error
@@ -52,6 +58,9 @@ func prepare(brief sandbox.Brief, failed func()) (*preparation, error) {
 		close(p.done)
 		if p.err != nil {
 			return
+		}
+		if brief.IsSpare() {
+			warmUp()
 		}
 		var machineFailed <-chan struct{}
 		if p.machine != nil {
@@ -107,6 +116,13 @@ func (p *preparation) build(ctx context.Context) (err error) {
 	return cmp.Or(err, machineErr)
 }
 
+// warmUp has Go build the tables that it builds on first use, for reading a manifest and sealing a record.
+func warmUp() {
+	_ = json.Unmarshal([]byte("{}"), new(sandbox.Manifest))
+	_, _ = json.Marshal([]any{record.Result{}, record.Event{}})
+	ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
+}
+
 // isolateSelf makes this process's namespaces usable, and separates it from its starter.
 func isolateSelf(attached bool) error {
 	if err := mount.Detach(); err != nil {
@@ -140,11 +156,13 @@ func (p *preparation) handOver(ctx context.Context, dir sandbox.Dir) error {
 	if p.machine != nil {
 		moveErr = p.machine.MoveDisk(string(dir))
 	}
-	return errors.Join(p.err, moveErr, p.brief.Dir.Remove())
+	p.removing.Go(func() { _ = p.brief.Dir.Remove() }) // or else a sweep does
+	return errors.Join(p.err, moveErr)
 }
 
 // close frees what is left of the preparation once the sandbox's processes are dead.
 func (p *preparation) close() {
+	p.removing.Wait()
 	if p.probes != nil {
 		p.probes.Close()
 	}

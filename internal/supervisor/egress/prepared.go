@@ -26,8 +26,8 @@ type PrepareConfig struct {
 	Gateway, Machine cgroup.Group
 }
 
-// Prepared is a firewall that permits nothing, and a gateway that has no rules, trusts
-// nobody and has no CA. It waits for those until a [Service] answers it.
+// Prepared is a firewall that permits nothing, and a gateway that has no rules and trusts
+// nobody. It waits for those until a [Service] answers it.
 type Prepared struct {
 	outside  *os.File
 	firewall *firewall
