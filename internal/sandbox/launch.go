@@ -42,8 +42,6 @@ func (d Dir) Cgroup() (cgroup.Group, error) { return cgroup.At("paddock/" + file
 type Assignment struct {
 	// Dir has the manifest.
 	Dir Dir
-	// Lock is the descriptor that has Dir locked. It is no file, which could be collected and closed.
-	Lock int
 	// Control is listening.
 	Control *os.File
 	Stdio
@@ -56,8 +54,8 @@ type launched struct {
 	reaped chan struct{} // closed when the process has been waited for
 }
 
-// launch starts a supervisor, which begins to prepare at once. The files go with the brief.
-func launch(brief Brief, stderr *os.File, files ...*os.File) (_ *launched, err error) {
+// launch starts a supervisor, which begins to prepare at once.
+func launch(brief Brief, stderr *os.File) (_ *launched, err error) {
 	if err := ebpf.MountStore(); err != nil {
 		return nil, err
 	}
@@ -77,7 +75,7 @@ func launch(brief Brief, stderr *os.File, files ...*os.File) (_ *launched, err e
 			_ = l.conn.Close()
 		}
 	}()
-	if err := l.send(brief, files...); err != nil {
+	if err := l.send(brief); err != nil {
 		return nil, err
 	}
 
@@ -146,15 +144,23 @@ func (l *launched) assign(dir Dir, lock, control, log *os.File, stdio Stdio) err
 // A Starter is a supervisor's connection to the process that started it.
 type Starter struct{ conn *net.UnixConn }
 
-// MeetStarter returns this supervisor's starter, and what that wants prepared. A spare gets
-// the lock of its directory too, and holds it for life.
+// spareLock is a spare's lock on its own directory, which it holds for life.
+var spareLock *os.File //nolint:unused // a file that is collected is closed
+
+// MeetStarter returns this supervisor's starter, and what that wants prepared. A spare makes
+// its own directory, so that a keeper that dies leaves none.
 func MeetStarter() (_ *Starter, brief Brief, err error) {
 	conn, err := adoptSocket(starterFD)
 	if err != nil {
 		return nil, brief, fmt.Errorf("only paddock itself starts supervisors: %w", err)
 	}
 	s := &Starter{conn}
-	_, err = s.receive(&brief)
+	if _, err := s.receive(&brief); err != nil {
+		return nil, brief, err
+	}
+	if brief.IsSpare() {
+		spareLock, err = brief.Dir.create()
+	}
 	return s, brief, err
 }
 
@@ -192,7 +198,7 @@ func (s *Starter) AwaitAssignment() (a Assignment, err error) {
 		return a, err
 	}
 	file := func(i int, name string) *os.File { return os.NewFile(uintptr(fds[i]), name) }
-	a.Lock, a.Control = fds[0], file(1, "control socket")
+	a.Control = file(1, "control socket") // the first has the directory locked, and is never closed
 	a.Stdio = Stdio{file(3, "standard input"), file(4, "standard output"), file(5, "standard error")}
 	defer unix.Close(fds[2])
 	return a, os.NewSyscallError("dup3", unix.Dup3(fds[2], unix.Stderr, 0))

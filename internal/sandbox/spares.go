@@ -191,10 +191,7 @@ func (s *Spares) replace(o Outline) {
 // keep starts a spare, and looks after it until it is taken or has ended. Errors are left to
 // the next start, which has no spare and meets them itself.
 func (s *Spares) keep(o Outline) {
-	s.mu.Lock()
-	isClosed := s.limit == 0
-	s.mu.Unlock()
-	if isClosed {
+	if s.hasEnough(o) {
 		return
 	}
 	kept, err := startSpare(o)
@@ -218,16 +215,18 @@ func (s *Spares) keep(o Outline) {
 	_ = kept.dir.removeDeadSpare(context.Background()) // or else a sweep does
 }
 
+func (s *Spares) hasEnough(o Outline) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	alike := slices.DeleteFunc(slices.Clone(s.idle), func(idle *spare) bool { return !idle.outline.equals(o) })
+	return len(alike) >= s.limit
+}
+
 func startSpare(o Outline) (*spare, error) {
 	dir := Dir(o.Host.path(sparesDir, NewID("spare")))
-	lock, err := dir.create()
+	process, err := launch(Brief{o, dir}, nil)
 	if err != nil {
 		return nil, err
-	}
-	defer lock.Close()
-	process, err := launch(Brief{o, dir}, nil, lock)
-	if err != nil {
-		return nil, errors.Join(err, dir.Remove())
 	}
 	return &spare{process, o, dir, make(chan bool, 1)}, nil
 }
