@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/paddock-sandbox/paddock/policy/internal/glob"
@@ -10,8 +11,10 @@ import (
 
 // gitHubRequests are git, pull requests, issues and reads, of which [plan.Forge] may permit fewer.
 func gitHubRequests(api, graphQL string) []plan.Rule {
+	// These reads return secrets: a webhook's address, a variable's value, a leaked key that was found.
+	secrets := []string{"/hooks*/**", "/actions/*variables*/**", "/environments/*/variables*/**", "/secret-scanning/**"}
 	return []plan.Rule{
-		{Methods: []string{"GET", "HEAD"}},
+		{Methods: []string{"GET", "HEAD"}, Paths: []string{"/**"}, Except: slices.Concat(under(api+"/repos/*/*", secrets...), under(api+"/orgs/*", secrets...))},
 		{Methods: []string{"POST"}, Paths: []string{"/*/*/git-upload-pack", "/*/*/git-receive-pack", "/*/*.git/info/lfs/**", graphQL}},
 		{Methods: []string{"POST", "PUT", "PATCH", "DELETE"}, Paths: under(api+"/repos/*/*", "/pulls/**", "/issues/**", "/git/**", "/contents/**", "/merges")},
 	}
@@ -46,7 +49,7 @@ func (b credentialBlock) parseForge(at location, p provider, protocol plan.Proto
 	if f.IsGitHub() {
 		// GraphQL gets around whatever goes by a request's path, so with any of that it must be asked for.
 		f.GraphQL = b.GraphQL || !narrowed && b.Paths == nil && b.Approvals == nil
-		f.AnyMutation = b.GraphQL && b.Paths != nil
+		f.AnyMutation = b.GraphQL && b.Paths != nil && b.PushBranches == nil
 	} else if b.GraphQL {
 		at.field("graphql").reportf(`only GitHub's GraphQL can be checked: remove it, or set provider to "github" or "github-enterprise"`)
 	}

@@ -32,7 +32,12 @@ func TestForgeRequests(t *testing.T) {
 		enterprise: {
 			"POST /api/graphql", "PUT /api/v3/repos/a/b/contents/x", "GET /api/v3/search/code", "GET /api/v3/meta", "POST /a/b.git/git-receive-pack",
 			"DELETE /api/v3/repos/a/b widen", "POST /api/v3/repos/a/b/keys/repos/a/b/pulls widen", "POST /graphql is outside", "GET /settings is outside",
+			"GET /api/v3/repos/a/b/actions/runs", "GET /api/v3/repos/a/b/contents/hooks/x", "GET /api/v3/repos/a/hooks", "GET /hooks/hooks.git/info/refs",
+			"GET /api/v3/repos/a/b/hooks widen", "GET /api/v3/repos/a/b/hooks/ widen", "GET /api/v3/repos/a/b/%68ooks/1/config widen",
+			"GET /api/v3/orgs/a/actions/variables widen", "GET /api/v3/repos/a/b/actions/organization-variables widen",
+			"GET /api/v3/repos/a/b/environments/eu%2Flive/variables/A widen", "GET /api/v3/repos/a/b/secret-scanning/alerts widen",
 		},
+		enterprise + `paths = ["/**"]`: {"GET /api/v3/repos/a/b/hooks"},
 		enterprise + branches + `repos = ["acme/app"]`: {
 			"GET /acme/app/info/refs", "POST /api/v3/repos/acme/app/pulls", "GET /api/v3/repos/acme/app/labels/c%23",
 			"GET /acme/payroll/info/refs matching", "GET /repos/acme/app matching", "GET /api/v3/repositories/4 an ID", "POST /api/graphql cannot narrow GraphQL",

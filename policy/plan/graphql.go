@@ -35,17 +35,17 @@ func (c Credential) ChecksGraphQL(escapedPath string) bool {
 
 // Mutation judges one mutation of a request for which ChecksGraphQL holds.
 func (c Credential) Mutation(name string) Verdict {
-	movesBranch := slices.Contains(branchMutations, name)
-	if slices.Contains(nonBranchMutations, name) || movesBranch && c.Forge.PushBranches == nil {
+	if slices.Contains(nonBranchMutations, name) || slices.Contains(branchMutations, name) && !c.LimitsPushes() {
 		return Verdict{Allow: true}
 	}
 	why := "is for git, pull requests, issues and reads"
-	if movesBranch {
-		why = "has push_branches"
+	fix := fmt.Sprintf("the operator can permit every mutation with graphql = true and %q among the paths of that credential's block", c.Forge.graphQLPath())
+	if c.LimitsPushes() {
+		why, fix = "has push_branches", "use git or the REST API, or have the operator remove push_branches from that credential's block"
 	}
 	return Verdict{
 		Code:   DenyCredentialScope,
 		Reason: fmt.Sprintf("the GraphQL mutation %s is outside credential %q, which %s", message.Quote(name), c.Name, why),
-		Fix:    fmt.Sprintf("the operator can permit every mutation with graphql = true and %q among the paths of that credential's block", c.Forge.graphQLPath()),
+		Fix:    fix,
 	}
 }

@@ -137,6 +137,7 @@ func TestGitHubGraphQL(t *testing.T) {
 		{settings: "graphql = true\npaths = [\"/graphql\"]", body: archive},
 		{settings: "graphql = true\npush_branches = []", body: pull},
 		{settings: "graphql = true\npush_branches = []", body: merge, refusal: "has push_branches"},
+		{settings: "graphql = true\npush_branches = []\npaths = [\"/**\"]", body: merge, refusal: "has push_branches"},
 	} {
 		s := startWithGitHub(t, 1, c.settings)
 		got := s.send(s.client(1), must(http.NewRequest(http.MethodPost, githubAPI+cmp.Or(c.path, "/graphql"), strings.NewReader(c.body))))
