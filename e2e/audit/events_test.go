@@ -22,7 +22,7 @@ const (
 func TestEvents(t *testing.T) {
 	local.EachIsolation(t, func(t *testing.T, isolation plan.Isolation) {
 		run := sh(t, isolation, `probe tamper; echo; probe calls; probe files; probe deep; probe sockets; probe foreign; probe threads; probe nested
-			cd /etc; su agent -c 'exec ../bin/probe "two words" ""'; probe long $(seq 5000); true`,
+			cd /etc; su agent -c 'exec ../bin/probe "two words" ""'; probe long $(seq 5000); exec probe sibling`,
 			// The command is started with prctl and capset, which must not matter.
 			"--deny-syscall", "getpgid,prctl", "--deny-syscall", "capset")
 		run.Expect(record.Exited, 0)
@@ -30,6 +30,7 @@ func TestEvents(t *testing.T) {
 
 		t.Run("files", func(t *testing.T) { checkFiles(t, events) })
 		t.Run("processes", func(t *testing.T) { checkProcesses(t, isolation, events) })
+		t.Run("launch", func(t *testing.T) { checkLaunch(t, events) })
 		t.Run("sockets", func(t *testing.T) {
 			same(t, "events", deeds(t, events, "probe", "sockets"), []string{
 				"~connect 127.0.0.1:7001 -> ECONNREFUSED", "bind 127.0.0.1:7001", "listen 127.0.0.1:7001", "connect 127.0.0.1:7001",
@@ -47,6 +48,17 @@ func TestEvents(t *testing.T) {
 		t.Run("what only a VM permits", func(t *testing.T) { checkOwnKernel(t, isolation, events) })
 		t.Run("root cannot tamper", func(t *testing.T) { checkTampering(t, isolation, run, events) })
 	})
+}
+
+// checkLaunch is about the calls that prepare a command, which are left out. Those of a process
+// that the workload has made to look the same are not.
+func checkLaunch(t *testing.T, events []record.Event) {
+	if i := slices.IndexFunc(events, func(e record.Event) bool { return e.PID != 0 }); i < 0 || events[i].Type != record.TypeExec {
+		t.Errorf("the first event of a process, number %d, is not the command's start", i)
+	}
+	if !slices.ContainsFunc(events, func(e record.Event) bool { return e.Path == "/tmp/sibling" && e.PPID == 0 }) {
+		t.Error("what the command's sibling did is not recorded")
+	}
 }
 
 func checkOwnKernel(t *testing.T, isolation plan.Isolation, events []record.Event) {

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -145,7 +147,28 @@ func (w *workload) enter(namespaces int) error {
 // end kills all of the workload, and waits until it has gone.
 func (w *workload) end() {
 	_ = w.init.Kill() // it may have gone already
-	<-w.ended
+	// Init cannot end before the children that a command has given us, with CLONE_PARENT, have been
+	// waited for. A child that stays a zombie from one look to the next is one of those.
+	for earlier := 0; ; {
+		select {
+		case <-w.ended:
+			return
+		case <-time.After(250 * time.Millisecond):
+		}
+		zombie := firstZombie()
+		for isStray := zombie == earlier; isStray && zombie != 0 && zombie != w.init.Pid; zombie = firstZombie() {
+			_, _ = unix.Wait4(zombie, nil, unix.WNOHANG|unix.WALL, nil)
+		}
+		earlier = zombie
+	}
+}
+
+// firstZombie returns a child that has ended and not been waited for, or zero.
+func firstZombie() int {
+	var info unix.Siginfo
+	_ = unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil) // there may be no child
+	const pidOffset = 16                                                                         // on a 64-bit machine
+	return int(*(*int32)(unsafe.Add(unsafe.Pointer(&info), pidOffset)))
 }
 
 // shutdownError returns an error if the workload has ended by its own doing.

@@ -134,6 +134,17 @@ static void threads(void)
 	exit(7);
 }
 
+// sibling acts from a process that has the command's parent and has executed nothing.
+static void sibling(void)
+{
+	int done[2];
+	pipe(done);
+	if (syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0) == 0)
+		_exit(mkdir("/tmp/sibling", 0700));
+	close(done[1]);
+	read(done[0], &(char){ 0 }, 1);
+}
+
 // tamper goes after the sandbox's own audit.
 static void tamper(void)
 {
@@ -195,6 +206,7 @@ int main(int argc, char **argv)
 	} parts[] = {
 		{ "files", files },     { "deep", deep },       { "sockets", sockets }, { "calls", calls },
 		{ "foreign", foreign }, { "threads", threads }, { "tamper", tamper },   { "nested", nested },
+		{ "sibling", sibling },
 	};
 	for (size_t i = 0; i < sizeof(parts) / sizeof(parts[0]); i++)
 		if (strcmp(argv[1], parts[i].name) == 0)
