@@ -4,7 +4,7 @@ package plan
 // records, so a code never changes its spelling or its meaning.
 type DenialCode string
 
-// The denial codes. docs/records.md says what each means.
+// The denial codes. docs/audit.md says what each means.
 const (
 	DenyNotAllowed         DenialCode = "not_in_allow_list"
 	DenyListed             DenialCode = "deny_list"

@@ -7,13 +7,13 @@ import (
 )
 
 func TestManualListsEveryDenialCode(t *testing.T) {
-	page, err := os.ReadFile("../../docs/records.md")
+	page, err := os.ReadFile("../../docs/audit.md")
 	if err != nil {
 		t.Fatal(err)
 	}
 	for _, code := range DenialCodes() {
 		if !strings.Contains(string(page), "\n| `"+string(code)+"` |") {
-			t.Errorf("docs/records.md has no row for %s", code)
+			t.Errorf("docs/audit.md has no row for %s", code)
 		}
 	}
 }
