@@ -93,6 +93,7 @@ func newSandbox(t testing.TB, o options) (*testSandbox, handlerConfig) {
 	cfg := handlerConfig{
 		Plan:       o.plan(t),
 		Approvals:  &s.queue,
+		CancelKeys: t.TempDir(),
 		Grow:       func(plan.Size) error { return nil },
 		UpstreamCA: upstreamCert().pem,
 		Secret:     func(context.Context, string) (string, error) { return s.secret.Load().(string), nil },
