@@ -75,6 +75,8 @@ type Store struct {
 	config    Config
 	exporters []*exporter // the publisher's, then the sinks', then the caches'
 	load      func()
+	// suffixes save reading a directory for each record that is removed. A worker's has thousands.
+	suffixes []string
 
 	sweeping sync.Mutex // held while records are measured or removed
 
@@ -100,6 +102,7 @@ func (s *Store) loadEntries() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.removeDrafts()
+	s.suffixes = s.findSuffixes()
 	entries, errs := readEntries(s.config.Dir)
 	for _, err := range errs {
 		s.config.Log.Warn("leaving a record alone, as its entry cannot be read", "error", err)

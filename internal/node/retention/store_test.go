@@ -141,6 +141,22 @@ func TestDraftOfAKilledPluginIsRemoved(t *testing.T) {
 	}
 }
 
+func TestARecordTakesItsFilesAlongAndNoOthers(t *testing.T) {
+	config := testConfig(t)
+	k := startTask(t, New(config), "old")
+	k.end()
+	must(t, os.Remove(k.AllocDir))
+	parent := filepath.Dir(k.Dir)
+	for _, name := range []string{"old.index", "old.retired", ".old.index.123", "older.index"} {
+		must(t, os.WriteFile(filepath.Join(parent, name), nil, 0o600))
+	}
+
+	must(t, New(config).Sweep(time.Now().Add(time.Hour)))
+	if left, _ := os.ReadDir(parent); len(left) != 1 || left[0].Name() != "older.index" {
+		t.Errorf("%v are left", left)
+	}
+}
+
 func TestRecordThatMayGrowIsNotSwept(t *testing.T) {
 	config := testConfig(t)
 	exists := true

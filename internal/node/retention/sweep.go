@@ -122,9 +122,9 @@ func (s *Store) isExported(r keptRecord) bool {
 	})
 }
 
-// removeDrafts removes what a plugin left that was killed in Reserve, before it stored the entry.
+// removeDrafts removes what a plugin left that was killed as it wrote. The names start with a dot.
 func (s *Store) removeDrafts() {
-	drafts, _ := fs.Glob(os.DirFS(s.config.Dir), "*/.*.json.*") // the pattern is valid
+	drafts, _ := fs.Glob(os.DirFS(s.config.Dir), "*/.*") // the pattern is valid
 	for _, name := range drafts {
 		_ = os.Remove(filepath.Join(s.config.Dir, name))
 	}
@@ -132,6 +132,22 @@ func (s *Store) removeDrafts() {
 	for _, alloc := range allocs {
 		_ = syscall.Rmdir(filepath.Join(s.config.Dir, alloc.Name())) // fails while it has records
 	}
+}
+
+// findSuffixes returns what may follow a record's ID in the names of its files, but for its entry.
+// Some are of sinks that the node no longer has.
+func (s *Store) findSuffixes() []string {
+	suffixes := map[string]bool{"": true, ".index": true}
+	for _, x := range s.exporters {
+		suffixes["."+x.sink.Name()] = true
+	}
+	names, _ := fs.Glob(os.DirFS(s.config.Dir), "*/*.*") // the pattern is valid
+	for _, name := range names {
+		if _, kind, _ := strings.Cut(filepath.Base(name), "."); kind != "json" {
+			suffixes["."+kind] = true
+		}
+	}
+	return slices.Sorted(maps.Keys(suffixes))
 }
 
 // settle measures the records whose allocations have gone since its last call.
@@ -160,13 +176,9 @@ func (s *Store) remove(e keptRecord) error {
 		x.abandon(e.ID)
 	}
 	parent := filepath.Dir(e.Dir)
-	files, _ := os.ReadDir(parent) // the operator may have removed it
-	for _, file := range files {
-		// A plugin that is killed as it writes leaves a draft, whose name starts with a dot.
-		if id, kind, _ := strings.Cut(strings.TrimPrefix(file.Name(), "."), "."); id == e.ID && kind != "json" {
-			if err := os.RemoveAll(filepath.Join(parent, file.Name())); err != nil {
-				return err
-			}
+	for _, suffix := range s.suffixes {
+		if err := os.RemoveAll(e.Dir + suffix); err != nil {
+			return err
 		}
 	}
 	if err := os.RemoveAll(e.Dir + ".json"); err != nil {
