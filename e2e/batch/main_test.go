@@ -5,12 +5,15 @@
 package batch_test
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -56,9 +59,15 @@ func write(t *testing.T, name, content string) string {
 	return path
 }
 
+// longBatch is the further time that a batch of PADDOCK_BATCH_TRIALS may take.
+func longBatch() time.Duration {
+	trials, _ := strconv.Atoi(os.Getenv("PADDOCK_BATCH_TRIALS")) // the test that uses it checks it
+	return time.Duration(trials) * time.Second
+}
+
 func newCommand(t *testing.T, out string, env, args []string) *command {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(20*time.Minute))
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Scale(20*time.Minute+longBatch()))
 	t.Cleanup(cancel)
 	c := &command{t: t, out: out, Cmd: exec.CommandContext(ctx, testbed.Paddock(t), args...)}
 	c.Env, c.Stdout, c.Stderr = env, &c.Out, &c.Err
@@ -128,9 +137,16 @@ func (c *command) results() map[string]batch.Result {
 // awaitResults returns once the running batch has that many.
 func (c *command) awaitResults(count int) {
 	c.t.Helper()
-	must(c.t, testbed.Await(c.t.Context(), 10*time.Minute, func() error {
-		data, _ := os.ReadFile(filepath.Join(c.out, batch.ResultsFile))
-		if got := strings.Count(string(data), "\n"); got < count {
+	var offset, got int
+	must(c.t, testbed.Await(c.t.Context(), 10*time.Minute+longBatch(), func() error {
+		file, err := os.Open(filepath.Join(c.out, batch.ResultsFile))
+		if err != nil {
+			return fmt.Errorf("%w:\n%s", err, c.Err.String())
+		}
+		defer file.Close()
+		added, _ := io.ReadAll(io.NewSectionReader(file, int64(offset), 1<<40)) // the next try reads the rest
+		offset, got = offset+bytes.LastIndexByte(added, '\n')+1, got+bytes.Count(added, []byte("\n"))
+		if got < count {
 			return fmt.Errorf("%d results of %d:\n%s", got, count, c.Err.String())
 		}
 		return nil

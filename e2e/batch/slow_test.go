@@ -3,6 +3,8 @@
 package batch_test
 
 import (
+	"os"
+	"strconv"
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
@@ -12,12 +14,20 @@ import (
 
 func TestSlowBatchWithFaults(t *testing.T) {
 	testbed.EachIsolation(t, local.Probe, func(t *testing.T, isolation plan.Isolation) {
+		const repeat = 5
 		tasks := 10
 		if isolation == plan.Namespace {
 			tasks = 200
 		}
+		if text := os.Getenv("PADDOCK_BATCH_TRIALS"); text != "" {
+			trials, err := strconv.Atoi(text)
+			if err != nil || trials < 50 || trials%repeat != 0 {
+				t.Fatalf("PADDOCK_BATCH_TRIALS is %q, and takes a multiple of %d from 50 up", text, repeat)
+			}
+			tasks = trials / repeat
+		}
 		f := startFarm(t)
-		withFaults(t, f, isolation, tasks, 5)
+		withFaults(t, f, isolation, tasks, repeat)
 		f.wantClean(t)
 	})
 }
