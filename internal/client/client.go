@@ -167,12 +167,15 @@ func (c *Client) Start(ctx context.Context, spec Spec) (*Sandbox, error) {
 // is empty, in all. If some cannot be read, it returns the others with the error.
 func (c *Client) List(ctx context.Context, namespace string) ([]*Sandbox, error) {
 	infos, err := c.backend.List(ctx, namespace)
-	var boxes []*Sandbox
+	return c.oldestFirst(infos), err
+}
+
+func (c *Client) oldestFirst(infos []Info) (boxes []*Sandbox) {
 	for _, info := range infos {
 		boxes = append(boxes, c.Sandbox(info))
 	}
 	slices.SortStableFunc(boxes, func(a, b *Sandbox) int { return a.CreatedAt.Compare(b.CreatedAt) })
-	return boxes, err
+	return boxes
 }
 
 // Named returns the latest sandbox that a client started under a name, and whether it
@@ -194,8 +197,16 @@ func (c *Client) Named(ctx context.Context, namespace, name string) (box *Sandbo
 // Find returns the one sandbox, of those that List would, that has ref for its name
 // or else for the start of its ID. Ref may end in /TASK.
 func (c *Client) Find(ctx context.Context, namespace, ref string) (*Sandbox, error) {
-	boxes, err := c.List(ctx, namespace)
-	found := match(boxes, ref)
+	var (
+		infos []Info
+		err   error
+	)
+	if cluster, ok := c.backend.(*cluster); ok {
+		infos, err = cluster.candidates(ctx, namespace, ref)
+	} else {
+		infos, err = c.backend.List(ctx, namespace)
+	}
+	found := match(c.oldestFirst(infos), ref)
 	switch {
 	case len(found) == 1:
 		return found[0], nil

@@ -116,7 +116,7 @@ var _ DiskStore = (*cluster)(nil)
 
 func (c *cluster) KeptDisks(ctx context.Context, namespace string) (disks []KeptDisk, err error) {
 	var mu sync.Mutex
-	survey, err := askRecordServers(ctx, c.api, "", func(server RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServers(ctx, "", func(server RecordServer, conn *wire.Client) error {
 		found, err := records.ListDisks.Call(ctx, conn, namespace)
 		mu.Lock()
 		defer mu.Unlock()
@@ -134,7 +134,7 @@ func (c *cluster) KeptDisks(ctx context.Context, namespace string) (disks []Kept
 func (c *cluster) RemoveKeptDisk(ctx context.Context, disk KeptDisk) error {
 	removed := false // one node's servers are asked in turn
 	var refusals []error
-	survey, err := askRecordServers(ctx, c.api, disk.Node, func(_ RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServers(ctx, disk.Node, func(_ RecordServer, conn *wire.Client) error {
 		if !removed {
 			_, err := records.RemoveDisk.Call(ctx, conn, records.DiskRef{Namespace: disk.Namespace, Name: disk.Name})
 			removed, refusals = err == nil, append(refusals, err)

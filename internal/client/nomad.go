@@ -49,8 +49,9 @@ type cluster struct {
 	placement     Placement
 	coreMHz       func() int
 	starts, stops *semaphore.Weighted
+	watcher       *watcher // nil unless the client watches
 
-	// known maps the IDs of live allocations to their []Info, which never change.
+	// known maps the IDs of live allocations to their descriptions.
 	known sync.Map
 }
 
@@ -139,91 +140,6 @@ func sandboxesOf(alloc *nomad.Allocation) []Info {
 	return boxes
 }
 
-func (c *cluster) sandboxes(ctx context.Context, stub *nomad.AllocationListStub) ([]Info, error) {
-	if boxes, ok := c.known.Load(stub.ID); ok {
-		return boxes.([]Info), nil
-	}
-	alloc, _, err := readAllocation(c.api, stub.ID, query(ctx, stub.Namespace))
-	if isMissing(err) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, fmt.Errorf("read allocation %.8s: %w", stub.ID, err)
-	}
-	return sandboxesOf(alloc), nil
-}
-
-// liveAllocations lists the allocations that have not ended, and forgets what it knew of any other.
-func (c *cluster) liveAllocations(ctx context.Context, namespace string) ([]*nomad.AllocationListStub, error) {
-	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
-	q.Filter = `ClientStatus == "pending" or ClientStatus == "running"`
-	stubs, err := fromServers(c.api.Allocations().List(q))
-	if err != nil {
-		return nil, fmt.Errorf("list allocations: %w", err)
-	}
-	live := map[any]bool{}
-	for _, stub := range stubs {
-		live[stub.ID] = true
-	}
-	for id, known := range c.known.Range {
-		tasks := known.([]Info)
-		elsewhere := namespace != "" && len(tasks) > 0 && tasks[0].Namespace != namespace
-		if !live[id] && !elsewhere {
-			c.known.Delete(id)
-		}
-	}
-	return stubs, nil
-}
-
-func (c *cluster) List(ctx context.Context, namespace string) (boxes []Info, err error) {
-	stubs, err := c.liveAllocations(ctx, namespace)
-	if err != nil {
-		return nil, err
-	}
-	groups := groupTasks{}
-	for _, stub := range stubs {
-		tasks, err := groups.of(ctx, c, stub)
-		if err != nil {
-			return nil, err
-		}
-		for _, box := range tasks {
-			if !isDead(stub.TaskStates[box.Task]) {
-				boxes = append(boxes, box)
-			}
-		}
-	}
-	return boxes, nil
-}
-
-// groupTasks saves reading more than one allocation of a group.
-type groupTasks map[groupVersion][]Info
-
-type groupVersion struct {
-	namespace, job, group string
-	version               uint64
-}
-
-// of returns the Paddock tasks of an allocation.
-func (g groupTasks) of(ctx context.Context, c *cluster, stub *nomad.AllocationListStub) ([]Info, error) {
-	key := groupVersion{stub.Namespace, stub.JobID, stub.TaskGroup, stub.JobVersion}
-	tasks, isKnown := g[key]
-	if !isKnown {
-		read, err := c.sandboxes(ctx, stub)
-		if read == nil { // it has just been collected, which says nothing of the others
-			return nil, err
-		}
-		tasks, g[key] = read, read
-	}
-	tasks = slices.Clone(tasks)
-	for i := range tasks {
-		tasks[i].ID, tasks[i].Node, tasks[i].NodeName, tasks[i].CreatedAt = stub.ID, stub.NodeID, stub.NodeName, time.Unix(0, stub.CreateTime).UTC()
-	}
-	if isLive(stub.ClientStatus) {
-		c.known.Store(stub.ID, tasks)
-	}
-	return tasks, nil
-}
-
 func (c *cluster) Named(ctx context.Context, namespace, name string) (Info, bool, error) {
 	stubs, err := fromServers(c.api.Jobs().Allocations(name, false, query(ctx, namespace)))
 	if err != nil {
@@ -257,9 +173,12 @@ func (c *cluster) Stop(ctx context.Context, box Info, req control.StopRequest) e
 	if err := deregister(ctx, c.api, box.Namespace, box.Name, false); err != nil {
 		return fmt.Errorf("stop job %s: %w", box.Name, err)
 	}
-	_, err = c.await(ctx, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return !isLive(a.ClientStatus) })
+	ended, err := c.await(ctx, box.Namespace, box.ID, func(a *nomad.Allocation) bool { return !isLive(a.ClientStatus) })
 	if isMissing(err) {
 		return nil
+	}
+	if err == nil {
+		c.watcher.expect(ended.ModifyIndex)
 	}
 	return err
 }

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"sync"
 
-	nomad "github.com/hashicorp/nomad/api"
-
 	"github.com/paddock-sandbox/paddock/internal/proto/records"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 )
@@ -36,16 +34,16 @@ func FindKeptRecord(ctx context.Context, name string) (*KeptRecord, error) {
 	if err != nil {
 		return nil, err
 	}
-	return findKeptRecord(ctx, api, "", ref)
+	return (&cluster{api: api}).findKeptRecord(ctx, "", ref)
 }
 
 // findKeptRecord asks one node, or all if node is empty.
-func findKeptRecord(ctx context.Context, api *nomad.Client, node string, ref records.Query) (*KeptRecord, error) {
+func (c *cluster) findKeptRecord(ctx context.Context, node string, ref records.Query) (*KeptRecord, error) {
 	var (
 		mu    sync.Mutex
 		found []*KeptRecord
 	)
-	survey, err := askRecordServers(ctx, api, node, func(server RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServers(ctx, node, func(server RecordServer, conn *wire.Client) error {
 		ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 		defer cancel()
 		matches, err := records.Find.Call(ctx, conn, ref)

@@ -47,7 +47,7 @@ func (c *cluster) reach(ctx context.Context, box Info) (*wire.Client, error) {
 }
 
 func (c *cluster) dialOperatorsServer(ctx context.Context, node string) (*wire.Client, error) {
-	byNode, _ := recordServers(ctx, c.api, node) // the caller has another way, with errors of its own
+	byNode, _ := c.recordServers(ctx, node) // the caller has another way, with errors of its own
 	for _, server := range byNode[node] {
 		conn, err := server.Dial(ctx)
 		if err != nil {
@@ -76,7 +76,7 @@ func (*cluster) Deliver(ctx context.Context, conn *wire.Client, order control.Or
 }
 
 func (c *cluster) Spread(ctx context.Context, orders []control.SignedOrder) error {
-	survey, err := askRecordServers(ctx, c.api, "", func(_ RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServers(ctx, "", func(_ RecordServer, conn *wire.Client) error {
 		for _, order := range orders {
 			// A server of some other namespace has no such sandbox.
 			if _, err := records.Spread.Call(ctx, conn, order); err != nil && !errors.Is(err, wire.NotFound) {
@@ -96,7 +96,7 @@ func (c *cluster) Spread(ctx context.Context, orders []control.SignedOrder) erro
 
 func (c *cluster) Holds(ctx context.Context, namespace string) (holds []control.Hold, err error) {
 	var mu sync.Mutex
-	survey, err := askRecordServers(ctx, c.api, "", func(_ RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServers(ctx, "", func(_ RecordServer, conn *wire.Client) error {
 		var found []control.Hold
 		_, err := records.ListHolds.Call(ctx, conn, namespace, func(r io.Reader) error { return json.NewDecoder(r).Decode(&found) })
 		mu.Lock()

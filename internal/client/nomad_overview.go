@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/control"
 	"github.com/paddock-sandbox/paddock/internal/proto/records"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 )
 
 var _ Overseer = (*cluster)(nil)
@@ -32,19 +34,25 @@ func (c *cluster) Overview(ctx context.Context, namespace string) (view Overview
 	if err != nil {
 		return view, err
 	}
-	jobs, err := c.jobsByID(ctx, namespace)
+	jobs, err := c.jobsIfCheaper(ctx, namespace, stubs)
 	if err != nil {
 		return view, err
 	}
+	c.learnFromNodes(stubs, jobs, byTask)
 
 	groups := groupTasks{}
 	for _, stub := range stubs {
-		tasks, isWhole := tasksFromNode(stub, jobs[[2]string{stub.Namespace, stub.JobID}], byTask)
-		if !isWhole {
-			tasks, err = groups.of(ctx, c, stub)
-			if err != nil {
-				return Overview{}, err
-			}
+		isUntold := func(task Info) bool {
+			_, isKnown := byTask[task.Ref()]
+			return !isKnown && !isDead(stub.TaskStates[task.Task])
+		}
+		known, _ := c.described(stub.ID)
+		if known.fromNode && survey.nodes[stub.NodeID].covers(stub.Namespace) && slices.ContainsFunc(known.tasks, isUntold) {
+			c.known.Delete(stub.ID) // only the allocation can tell an idle worker from a task that has ended
+		}
+		tasks, err := groups.of(ctx, c, stub)
+		if err != nil {
+			return Overview{}, err
 		}
 		node := survey.nodes[stub.NodeID]
 		for _, task := range tasks {
@@ -54,6 +62,7 @@ func (c *cluster) Overview(ctx context.Context, namespace string) (view Overview
 			case isDead(state):
 				continue
 			case isKnown:
+				task.Image = cmp.Or(live.Image, task.Image)
 				status = StatusOf(task, live)
 			case node.covers(stub.Namespace) && (state == nil || state.State == "pending"):
 				status.Status = control.Starting
@@ -77,7 +86,7 @@ func (c *cluster) Overview(ctx context.Context, namespace string) (view Overview
 func (c *cluster) askLive(ctx context.Context, namespace string) (map[string]records.Live, Survey, error) {
 	var mu sync.Mutex
 	byTask := map[string]records.Live{}
-	survey, err := askRecordServersWithin(ctx, c.api, "", reachTimeout, func(_ RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServersWithin(ctx, "", reachTimeout, func(_ RecordServer, conn *wire.Client) error {
 		ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 		defer cancel()
 		_, err := records.ListLive.Call(ctx, conn, namespace, eachLine(func(live records.Live) {
@@ -99,9 +108,19 @@ func (c *cluster) askLive(ctx context.Context, namespace string) (map[string]rec
 	return byTask, survey, err
 }
 
-// jobsByID returns the jobs that have not ended, by namespace and ID. To a token that may not
-// list jobs there are none.
-func (c *cluster) jobsByID(ctx context.Context, namespace string) (map[[2]string]*jobStub, error) {
+// jobsIfCheaper returns the jobs that have not ended, by namespace and ID. It returns none if few
+// of the allocations would have to be read without them, or if the token may not list jobs.
+func (c *cluster) jobsIfCheaper(ctx context.Context, namespace string, allocs []*nomad.AllocationListStub) (map[[2]string]*jobStub, error) {
+	unread := map[groupVersion]bool{}
+	for _, alloc := range allocs {
+		if _, ok := c.described(alloc.ID); !ok {
+			unread[groupOf(alloc)] = true
+		}
+	}
+	// A listing of the jobs takes about a tenth of the bytes of reading an allocation of each.
+	if len(unread) <= max(maxReads, len(allocs)/10) {
+		return nil, nil
+	}
 	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
 	q.Filter, q.Params = `Status != "dead"`, map[string]string{"meta": "true"}
 	var stubs []*jobStub
@@ -121,24 +140,36 @@ type jobStub struct {
 	Meta                    map[string]string
 }
 
+// learnFromNodes describes the allocations that are not known yet, where their nodes and jobs say enough.
+func (c *cluster) learnFromNodes(stubs []*nomad.AllocationListStub, jobs map[[2]string]*jobStub, byTask map[string]records.Live) {
+	for _, stub := range stubs {
+		if tasks, isWhole := tasksFromNode(stub, jobs[[2]string{stub.Namespace, stub.JobID}], byTask); isWhole {
+			c.known.LoadOrStore(stub.ID, description{namespace: stub.Namespace, tasks: tasks, fromNode: true})
+		}
+	}
+}
+
 // tasksFromNode describes an allocation's tasks without reading it, if its node has told of them all.
 func tasksFromNode(stub *nomad.AllocationListStub, job *jobStub, byTask map[string]records.Live) (tasks []Info, isWhole bool) {
 	if job == nil {
 		return nil, false
 	}
 	labels, startedByClient := job.Meta[metaLabels]
-	for name, state := range stub.TaskStates {
-		task := Info{
-			ID: stub.ID, Name: stub.JobID, Namespace: stub.Namespace, Task: name, Node: stub.NodeID, NodeName: stub.NodeName, NodePool: job.NodePool,
-			Labels: decodeLabels(labels), CreatedAt: time.Unix(0, stub.CreateTime).UTC(), StartedByClient: startedByClient,
-		}
-		live, isKnown := byTask[task.Ref()]
-		if isKnown {
-			task.Image = live.Image
-			tasks = append(tasks, task)
-		} else if !isDead(state) {
+	for name := range stub.TaskStates {
+		live, isKnown := byTask[Info{ID: stub.ID, Task: name}.Ref()]
+		if !isKnown { // even one that is dead may be restarted
 			return nil, false
 		}
+		task := Info{
+			ID: stub.ID, Name: stub.JobID, Namespace: stub.Namespace, Image: live.Image, Task: name, Node: stub.NodeID, NodeName: stub.NodeName,
+			NodePool: job.NodePool, Labels: decodeLabels(labels), CreatedAt: time.Unix(0, stub.CreateTime).UTC(), StartedByClient: startedByClient,
+		}
+		for label, value := range live.Labels {
+			if strings.HasPrefix(label, record.MetaPrefix) {
+				task.Labels[label] = value
+			}
+		}
+		tasks = append(tasks, task)
 	}
 	return tasks, len(tasks) > 0
 }

@@ -39,7 +39,7 @@ func parseRecordRef(text string) (records.Query, bool) {
 }
 
 func (c *cluster) Record(ctx context.Context, box Info) (*Record, error) {
-	return openNomadRecord(ctx, c.api, box.Namespace, records.Query{Alloc: box.ID, Task: box.Task})
+	return c.openNomadRecord(ctx, box.Namespace, records.Query{Alloc: box.ID, Task: box.Task})
 }
 
 func (c *cluster) findRecord(ctx context.Context, name string) (*Record, error) {
@@ -47,9 +47,9 @@ func (c *cluster) findRecord(ctx context.Context, name string) (*Record, error) 
 	if !ok {
 		return nil, notFound(name)
 	}
-	found, err := openNomadRecord(ctx, c.api, nomad.AllNamespacesNamespace, ref)
+	found, err := c.openNomadRecord(ctx, nomad.AllNamespacesNamespace, ref)
 	if errors.Is(err, ErrNotYet) { // the trials of a worker have no copies in its allocation
-		if kept, err := findKeptRecord(ctx, c.api, "", ref); err == nil {
+		if kept, err := c.findKeptRecord(ctx, "", ref); err == nil {
 			return kept.origin().record(kept, kept.Attempts), nil
 		}
 	}
@@ -58,20 +58,20 @@ func (c *cluster) findRecord(ctx context.Context, name string) (*Record, error) 
 
 // openNomadRecord opens the copy of a record in its allocation. Where that is gone, or closed
 // to the caller, it opens the original through a record server.
-func openNomadRecord(ctx context.Context, api *nomad.Client, namespace string, ref records.Query) (*Record, error) {
+func (c *cluster) openNomadRecord(ctx context.Context, namespace string, ref records.Query) (*Record, error) {
 	var (
 		found *Record
 		node  string
 	)
-	alloc, err := findAllocation(ctx, api, namespace, ref.Alloc)
+	alloc, err := findAllocation(ctx, c.api, namespace, ref.Alloc)
 	if err == nil {
 		node, ref.Alloc = alloc.NodeID, alloc.ID
-		found, err = openAllocRecord(ctx, api, alloc, ref)
+		found, err = c.openAllocRecord(ctx, alloc, ref)
 	}
 	if !errors.Is(err, errNoAllocation) && !errors.Is(err, errCollected) && (alloc == nil || !errors.Is(err, errForbidden)) {
 		return found, err
 	}
-	kept, keptErr := findKeptRecord(ctx, api, node, ref)
+	kept, keptErr := c.findKeptRecord(ctx, node, ref)
 	if keptErr != nil {
 		return nil, fmt.Errorf("%w; %w", err, keptErr)
 	}
@@ -127,15 +127,15 @@ func evenDigits(prefix string) string {
 // API. So Nomad's addresses, TLS and ACLs apply.
 type allocFiles struct {
 	ctx     context.Context // for Open, whose interface has none
-	api     *nomad.Client
+	cluster *cluster
 	alloc   *nomad.AllocationListStub
 	task    string
 	attempt int
 	kept    atomic.Pointer[KeptRecord] // set once the allocation is gone
 }
 
-func openAllocRecord(ctx context.Context, api *nomad.Client, alloc *nomad.AllocationListStub, ref records.Query) (*Record, error) {
-	files := &allocFiles{ctx: ctx, api: api, alloc: alloc, task: ref.Task}
+func (c *cluster) openAllocRecord(ctx context.Context, alloc *nomad.AllocationListStub, ref records.Query) (*Record, error) {
+	files := &allocFiles{ctx: ctx, cluster: c, alloc: alloc, task: ref.Task}
 	attempts, err := files.choose(ref.Attempt)
 	if err != nil {
 		return nil, fmt.Errorf("allocation %.8s: %w", alloc.ID, err)
@@ -205,7 +205,7 @@ func (f *allocFiles) query(params map[string]string) *nomad.QueryOptions {
 // list returns the names in a directory of the allocation, or none if it does not exist.
 func (f *allocFiles) list(dir string) (names []string, err error) {
 	var files []nomad.AllocFileInfo
-	_, err = f.api.Raw().Query("/v1/client/fs/ls/"+f.alloc.ID, &files, f.query(map[string]string{"path": dir}))
+	_, err = f.cluster.api.Raw().Query("/v1/client/fs/ls/"+f.alloc.ID, &files, f.query(map[string]string{"path": dir}))
 	err = explain(err, "read-fs")
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -239,11 +239,11 @@ func (f *allocFiles) openCopy(name string, offset int64) (io.ReadCloser, error) 
 	// When a read fails, Nomad answers 200 with its complaint as the file's content.
 	// So first see that there is something to read.
 	var info nomad.AllocFileInfo
-	_, err := f.api.Raw().Query("/v1/client/fs/stat/"+f.alloc.ID, &info, f.query(params))
+	_, err := f.cluster.api.Raw().Query("/v1/client/fs/stat/"+f.alloc.ID, &info, f.query(params))
 	content := io.ReadCloser(http.NoBody)
 	if err == nil && info.Size > offset {
 		params["offset"] = strconv.FormatInt(offset, 10)
-		content, err = f.api.Raw().Response("/v1/client/fs/readat/"+f.alloc.ID, f.query(params))
+		content, err = f.cluster.api.Raw().Response("/v1/client/fs/readat/"+f.alloc.ID, f.query(params))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("fetch %s of %s: %w", name, f.origin(), explain(err, "read-fs"))
@@ -257,7 +257,7 @@ func (f *allocFiles) switchIfCollected() error {
 	if attempts, err := f.list(path.Join(record.PublicDir, f.task)); err != nil || len(attempts) > 0 {
 		return err
 	}
-	kept, err := findKeptRecord(f.ctx, f.api, f.alloc.NodeID, records.Query{Alloc: f.alloc.ID, Task: f.task, Attempt: f.attempt})
+	kept, err := f.cluster.findKeptRecord(f.ctx, f.alloc.NodeID, records.Query{Alloc: f.alloc.ID, Task: f.task, Attempt: f.attempt})
 	if err != nil {
 		return fmt.Errorf("allocation %.8s has just been collected; %w", f.alloc.ID, err)
 	}

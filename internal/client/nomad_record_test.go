@@ -31,7 +31,7 @@ func TestNodeIsAskedOnlyOnceATaskHasBeenTried(t *testing.T) {
 				faulty.Answer(w, 1, nil)
 			}))
 			alloc := &nomad.AllocationListStub{ID: "a", ClientStatus: nomad.AllocClientStatusPending, TaskStates: c.states}
-			_, err := openAllocRecord(t.Context(), client, alloc, records.Query{Task: c.task})
+			_, err := (&cluster{api: client}).openAllocRecord(t.Context(), alloc, records.Query{Task: c.task})
 			if !errors.Is(err, ErrNotYet) || asked.Load() != c.asked {
 				t.Errorf("got %v, and the node was asked: %t", err, asked.Load())
 			}

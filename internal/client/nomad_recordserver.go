@@ -32,23 +32,36 @@ type RecordServer struct {
 
 // recordServers returns the running servers that the caller can see, by node. Given a node's
 // ID, it returns only that one's.
-func recordServers(ctx context.Context, api *nomad.Client, node string) (map[string][]RecordServer, error) {
-	q := query(ctx, nomad.AllNamespacesNamespace)
-	q.Filter = fmt.Sprintf("JobID == %q and ClientStatus == %q", records.Job, nomad.AllocClientStatusRunning)
-	stubs, err := fromServers(api.Allocations().List(q))
-	if err != nil {
-		return nil, fmt.Errorf("look for the job %s: %w", records.Job, explain(err, "read-job"))
-	}
-	byNode := map[string][]RecordServer{}
-	for _, stub := range stubs {
-		if node == "" || stub.NodeID == node {
-			byNode[stub.NodeID] = append(byNode[stub.NodeID], RecordServer{stub.Namespace, stub.NodeID, stub.NodeName, api, stub.ID})
+func (c *cluster) recordServers(ctx context.Context, node string) (map[string][]RecordServer, error) {
+	var stubs []*nomad.AllocationListStub
+	if w, readable := c.watcher.current(ctx, ""); w != nil {
+		stubs = w.allocations(readable)
+	} else {
+		q := query(ctx, nomad.AllNamespacesNamespace)
+		q.Filter = fmt.Sprintf("JobID == %q and ClientStatus == %q", records.Job, nomad.AllocClientStatusRunning)
+		var err error
+		stubs, err = fromServers(c.api.Allocations().List(q))
+		if err != nil {
+			return nil, fmt.Errorf("look for the job %s: %w", records.Job, explain(err, "read-job"))
 		}
 	}
+	byNode := c.serversAmong(stubs)
+	maps.DeleteFunc(byNode, func(id string, _ []RecordServer) bool { return node != "" && id != node })
 	if len(byNode) == 0 {
 		return nil, ErrNoRecordServer
 	}
 	return byNode, nil
+}
+
+// serversAmong returns the allocations that are running record servers, by node.
+func (c *cluster) serversAmong(stubs []*nomad.AllocationListStub) map[string][]RecordServer {
+	byNode := map[string][]RecordServer{}
+	for _, stub := range stubs {
+		if stub.JobID == records.Job && stub.ClientStatus == nomad.AllocClientStatusRunning {
+			byNode[stub.NodeID] = append(byNode[stub.NodeID], RecordServer{stub.Namespace, stub.NodeID, stub.NodeName, c.api, stub.ID})
+		}
+	}
+	return byNode
 }
 
 // servesRecords reports whether a task is a record server, which is Paddock's own code.
@@ -100,6 +113,11 @@ func (a nodeAnswer) covers(namespace string) bool {
 	return a.all || slices.Contains(a.namespaces, namespace) || namespace == "" && len(a.namespaces) > 0
 }
 
+// hasFailed reports whether a server did not answer that the caller may ask.
+func (a nodeAnswer) hasFailed() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.failures)), func(err error) bool { return !errors.Is(err, errForbidden) })
+}
+
 func (s Survey) hasAllNamespaces() bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(s.nodes)), func(a nodeAnswer) bool { return a.all })
 }
@@ -133,19 +151,24 @@ func AskRecordServers(ctx context.Context, ask func(RecordServer, *wire.Client) 
 	if err != nil {
 		return Survey{}, err
 	}
-	return askRecordServers(ctx, api, "", ask)
+	return (&cluster{api: api}).askRecordServers(ctx, "", ask)
 }
 
-func askRecordServers(ctx context.Context, api *nomad.Client, node string, ask func(RecordServer, *wire.Client) error) (Survey, error) {
-	return askRecordServersWithin(ctx, api, node, dialTimeout, ask)
+func (c *cluster) askRecordServers(ctx context.Context, node string, ask func(RecordServer, *wire.Client) error) (Survey, error) {
+	return c.askRecordServersWithin(ctx, node, dialTimeout, ask)
 }
 
 // askRecordServersWithin gives up on a node whose servers it has not reached within patience.
-func askRecordServersWithin(ctx context.Context, api *nomad.Client, node string, patience time.Duration, ask func(RecordServer, *wire.Client) error) (Survey, error) {
-	byNode, err := recordServers(ctx, api, node)
+func (c *cluster) askRecordServersWithin(ctx context.Context, node string, patience time.Duration, ask func(RecordServer, *wire.Client) error) (Survey, error) {
+	byNode, err := c.recordServers(ctx, node)
 	if err != nil {
 		return Survey{}, err
 	}
+	return askNodes(ctx, byNode, patience, ask), nil
+}
+
+// askNodes asks the given servers, which are by node.
+func askNodes(ctx context.Context, byNode map[string][]RecordServer, patience time.Duration, ask func(RecordServer, *wire.Client) error) Survey {
 	s := &surveyor{ask: ask, patience: patience, described: map[string]records.Server{}, forbidden: map[string]error{}}
 	survey := Survey{nodes: map[string]nodeAnswer{}}
 	var nodes errgroup.Group
@@ -171,10 +194,10 @@ func askRecordServersWithin(ctx context.Context, api *nomad.Client, node string,
 	slices.Sort(survey.Namespaces)
 	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
 	survey.Namespaces, survey.Unanswered = slices.Compact(survey.Namespaces), errors.Join(failures...)
-	return survey, nil
+	return survey
 }
 
-// A surveyor is one run of askRecordServers. What it learns of a namespace on one node saves asking on others.
+// A surveyor is one run of askNodes. What it learns of a namespace on one node saves asking on others.
 type surveyor struct {
 	ask      func(RecordServer, *wire.Client) error
 	patience time.Duration

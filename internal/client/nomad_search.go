@@ -33,7 +33,7 @@ func (c *cluster) Search(ctx context.Context, q Query) (found Findings, err erro
 		q.Namespace = ""
 	}
 	var mu sync.Mutex
-	survey, err := askRecordServersWithin(ctx, c.api, "", reachTimeout, func(server RecordServer, conn *wire.Client) error {
+	survey, err := c.askRecordServersWithin(ctx, "", reachTimeout, func(server RecordServer, conn *wire.Client) error {
 		ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 		defer cancel()
 		searched, err := records.Search.Call(ctx, conn, q, eachLine(func(m records.Match) {

@@ -57,7 +57,7 @@ func OpenRecord(ctx context.Context, name string) (*Record, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s is not a directory, and %w", ref.Alloc, err)
 	}
-	found, err := openNomadRecord(ctx, api, cmp.Or(os.Getenv("NOMAD_NAMESPACE"), nomad.AllNamespacesNamespace), ref)
+	found, err := (&cluster{api: api}).openNomadRecord(ctx, cmp.Or(os.Getenv("NOMAD_NAMESPACE"), nomad.AllNamespacesNamespace), ref)
 	if err != nil {
 		return nil, fmt.Errorf("%s is not a directory, so Nomad was asked: %w", ref.Alloc, err)
 	}

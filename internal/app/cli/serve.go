@@ -64,6 +64,7 @@ func (o *serveOptions) run(cmd *cobra.Command, argv []string) error {
 	if err != nil {
 		return err
 	}
+	c.Watch(cmd.Context())
 	server, err := e2b.New(cmd.Context(), e2b.Config{Client: c, Keys: keys, Base: base, Templates: templates, PolicyPath: o.policyPath, Domain: o.domain, Log: newLog()})
 	if err != nil {
 		return err

@@ -59,6 +59,7 @@ func newViewers(config Config) *viewers {
 }
 
 func (vs *viewers) newViewer(name, secret string, c *client.Client) *viewer {
+	c.Watch(context.Background()) // a watch that is not read ends by itself
 	return &viewer{name: name, secret: secret, client: c, onNomad: vs.config.OnNomad, namespace: vs.config.Namespace, keys: vs.config.Keys}
 }
 

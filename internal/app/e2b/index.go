@@ -96,7 +96,7 @@ func (s *Server) reserve(ctx context.Context, key *apikey.Key, n int) error {
 	if _, err := s.dropEnded(ctx, key.Namespace); err != nil {
 		return err
 	}
-	s.loadSaved(ctx, key.Namespace)
+	s.loadSaved(ctx, key.Namespace, nodesOf(s.index.ended(key))...)
 	if s.index.reserve(key, n) {
 		return nil
 	}
@@ -152,7 +152,11 @@ func (s *Server) dropEnded(ctx context.Context, namespace string) (unknown []*cl
 	}
 	ended := slices.DeleteFunc(indexed, func(box *sandbox) bool { return live[box.ID] })
 	if len(ended) > 0 {
-		s.loadSaved(ctx, namespace) // first, so that a saved one never leaves its key's quota
+		var nodes []string
+		for _, box := range ended {
+			nodes = append(nodes, box.Node)
+		}
+		s.loadSaved(ctx, namespace, nodes...) // first, so that a saved one never leaves its key's quota
 	}
 	for _, box := range ended {
 		s.index.remove(box)
@@ -172,17 +176,20 @@ func (s *Server) reconcile(ctx context.Context, namespace string) error {
 		return starting || s.pools[handle.Labels[labelPool]].has(handle)
 	})
 	forEach(ctx, unknown, func(ctx context.Context, _ int, handle *client.Sandbox) {
-		d, err := handle.Describe(ctx)
+		scouted := s.scout.Sandbox(handle.Info)
+		d, err := scouted.Describe(ctx)
 		if err != nil || d.Status == control.Starting {
 			return // until the next time
 		}
 		if box := fromLabels(handle, d.Labels); box != nil {
 			s.index.add(box)
+			scouted.Disconnect()
 			return
 		}
-		pooled := s.pools[handle.Labels[labelPool]].add(handle, d)
-		if !pooled && d.ExpiresAt.Equal(d.Deadline) {
-			_, _ = renewWarm(ctx, handle) // its server died before it could give it an expiry
+		if pooled := s.pools[handle.Labels[labelPool]].add(handle, d); pooled {
+			scouted.Disconnect()
+		} else if d.ExpiresAt.Equal(d.Deadline) {
+			_, _ = renewWarm(ctx, scouted) // its server died before it could give it an expiry
 		}
 	})
 	return nil

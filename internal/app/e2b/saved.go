@@ -30,6 +30,14 @@ const (
 type savedSandbox struct {
 	*sandbox // whose handle has only its names
 	stored   client.Saved
+	nodes    []string // all that have a copy
+}
+
+func nodesOf(saved []*savedSandbox) (nodes []string) {
+	for _, box := range saved {
+		nodes = append(nodes, box.nodes...)
+	}
+	return nodes
 }
 
 // ended returns a key's saved sandboxes that are not known to have a supervisor.
@@ -45,15 +53,36 @@ func (x *index) endedLocked(key *apikey.Key) []*savedSandbox {
 	})
 }
 
+// allOf returns a key's sandboxes, whether they have a supervisor or are only saved.
+func (x *index) allOf(key *apikey.Key) (boxes []*sandbox) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for _, box := range x.byName {
+		if box.belongsTo(key) {
+			boxes = append(boxes, box)
+		}
+	}
+	for _, saved := range x.endedLocked(key) {
+		boxes = append(boxes, saved.sandbox)
+	}
+	return boxes
+}
+
 // known returns a key's sandbox, whether it has a supervisor or is only saved, or nil.
 func (x *index) known(key *apikey.Key, id string) *sandbox {
 	if box := x.get(key.Namespace, id); box != nil && box.belongsTo(key) {
 		return box
 	}
-	for _, saved := range x.ended(key) {
-		if saved.Name == id {
-			return saved.sandbox
-		}
+	if saved := named(x.ended(key), key, id); saved != nil {
+		return saved.sandbox
+	}
+	return nil
+}
+
+// named returns the one of saved that a key has under an ID, or nil.
+func named(saved []*savedSandbox, key *apikey.Key, id string) *savedSandbox {
+	if i := slices.IndexFunc(saved, func(box *savedSandbox) bool { return box.Name == id && box.belongsTo(key) }); i >= 0 {
+		return saved[i]
 	}
 	return nil
 }
@@ -71,35 +100,55 @@ func (x *index) removeSaved(box *sandbox) {
 }
 
 // listSaved returns a namespace's saved sandboxes, and puts them in the index. If some cannot
-// be read, it returns the others with the error.
-func (s *Server) listSaved(ctx context.Context, namespace string) (saved []*savedSandbox, err error) {
+// be read, it returns the others with the error. One that is not on a node of recheck may have
+// been removed since.
+func (s *Server) listSaved(ctx context.Context, namespace string, recheck ...string) (saved []*savedSandbox, err error) {
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
-	copies, err := s.Client.Saved(ctx, namespace)
+	copies, err := s.Client.RecentSaved(ctx, namespace, recheck...)
 	slices.SortFunc(copies, func(a, b client.Saved) int { return b.SavedAt.Compare(a.SavedAt) })
-	listed := map[string]bool{}
+	listed := map[string]*savedSandbox{}
 	for _, c := range copies {
 		box := fromLabels(nil, c.Labels)
-		if box != nil && !listed[box.SandboxID] {
-			box.Sandbox = s.Client.Sandbox(client.Info{Name: box.SandboxID, Namespace: namespace, Node: c.Node})
-			saved, listed[box.Name] = append(saved, &savedSandbox{box, c}), true
+		if box == nil {
+			continue
 		}
+		if listed[box.SandboxID] == nil {
+			box.Sandbox = s.Client.Sandbox(client.Info{Name: box.SandboxID, Namespace: namespace, Node: c.Node})
+			listed[box.Name] = &savedSandbox{sandbox: box, stored: c}
+			saved = append(saved, listed[box.Name])
+		}
+		latest := listed[box.SandboxID]
+		latest.nodes = append(latest.nodes, c.Node)
 	}
 	s.index.setSaved(namespace, saved)
 	return saved, err
 }
 
 // loadSaved is listSaved for a caller that can do without those of a node that does not answer.
-func (s *Server) loadSaved(ctx context.Context, namespace string) {
-	if _, err := s.listSaved(ctx, namespace); err != nil && ctx.Err() == nil {
+func (s *Server) loadSaved(ctx context.Context, namespace string, recheck ...string) []*savedSandbox {
+	saved, err := s.listSaved(ctx, namespace, recheck...)
+	if err != nil && ctx.Err() == nil {
 		s.Log.Warn("saved sandboxes cannot all be listed", "namespace", namespace, "error", err)
 	}
+	return saved
 }
 
+// findSaved asks the node where the sandbox last ran, and any that is known to have a copy.
 func (s *Server) findSaved(ctx context.Context, key *apikey.Key, id string) (*savedSandbox, error) {
-	saved, err := s.listSaved(ctx, key.Namespace)
-	if i := slices.IndexFunc(saved, func(box *savedSandbox) bool { return box.Name == id && box.belongsTo(key) }); i >= 0 {
-		return saved[i], nil
+	var asked []string
+	last, _, err := s.Client.Named(ctx, key.Namespace, id)
+	if err == nil {
+		asked = append(asked, last.Node)
+	}
+	saved, err := s.listSaved(ctx, key.Namespace, asked...)
+	box := named(saved, key, id)
+	if box != nil && slices.ContainsFunc(box.nodes, func(node string) bool { return node != "" && !slices.Contains(asked, node) }) {
+		saved, err = s.listSaved(ctx, key.Namespace, box.nodes...)
+		box = named(saved, key, id)
+	}
+	if box != nil {
+		return box, nil
 	}
 	if err != nil {
 		return nil, errorf(http.StatusNotFound, "%s; or it is saved on a node that does not answer", errNotFound.Message)

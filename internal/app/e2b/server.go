@@ -46,8 +46,10 @@ type Config struct {
 // A Server is an http.Handler.
 type Server struct {
 	Config
-	api      *http.ServeMux
-	index    index
+	api   *http.ServeMux
+	index index
+	// scout has connections of its own, for a first look at sandboxes that may never be asked for.
+	scout    *client.Client
 	pools    map[string]*pool    // by ID
 	accounts map[string]*account // by the name of their key
 
@@ -86,6 +88,7 @@ func New(ctx context.Context, config Config) (*Server, error) {
 	s := &Server{
 		Config:     config,
 		index:      index{byName: map[indexKey]*sandbox{}, saved: map[string][]*savedSandbox{}, reserved: map[string]int{}},
+		scout:      config.Client.Separate(),
 		pools:      map[string]*pool{},
 		accounts:   map[string]*account{},
 		signedURLs: rate.NewLimiter(100, 200),
@@ -109,6 +112,7 @@ func New(ctx context.Context, config Config) (*Server, error) {
 			}
 		}
 		if err := s.reconcile(ctx, namespace); err != nil {
+			s.scout.Close()
 			return nil, err
 		}
 		s.loadSaved(ctx, namespace)
@@ -128,6 +132,7 @@ func (s *Server) namespaces() (namespaces []string) {
 // warm sandboxes, ends the builds, and waits until each start in progress is complete or undone. Callers' sandboxes go on.
 func (s *Server) Run(ctx context.Context) {
 	defer s.shutdown.Lock()
+	defer s.scout.Close()
 	defer s.stopBuilding()
 	var pools sync.WaitGroup
 	defer pools.Wait()

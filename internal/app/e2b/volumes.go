@@ -209,7 +209,7 @@ func (s *Server) deleteVolume(c *call) error {
 	if err != nil {
 		return err
 	}
-	s.loadSaved(ctx, c.key.Namespace)
+	s.loadSaved(ctx, c.key.Namespace, v.stored.Node)
 	for _, saved := range s.index.ended(c.key) { // which would find an empty one in its place
 		if saved.volumePath(v) != "" {
 			return errorf(http.StatusConflict, "the volume is in use by the paused sandbox %s: kill that first", saved.Name)
