@@ -46,6 +46,8 @@ type Options struct {
 	// Nodes is how many clients to run, each in a network of its own, in place of the
 	// usual one. They reach the server and Vault, but cannot resolve names.
 	Nodes int
+	// NoClient leaves the server alone, for nodes that a test simulates.
+	NoClient bool
 	// MemoryMiB is what each client has to offer, if not plenty.
 	MemoryMiB int
 	// StateMiB gives the state directory a filesystem of its own, of that size.

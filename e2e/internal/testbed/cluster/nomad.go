@@ -27,6 +27,9 @@ const (
 	serverAddress = "http://127.0.0.1:4646"
 	clientAddress = "http://127.0.0.1:14646"
 
+	// ServerRPC is where clients reach the server.
+	ServerRPC = "127.0.0.1:4647"
+
 	// CoreMHz is what a job's resources must ask for to get one core.
 	CoreMHz = 10000
 
@@ -69,9 +72,11 @@ type Nomad struct {
 // startNomad returns once the client can run Paddock tasks.
 func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, err error) {
 	n := &Nomad{Paths: paths, options: options, certDir: paths.Dir, newCgroups: missingCgroups()}
-	address := clientAddress
-	if options.Nodes > 0 {
+	address, isServer := clientAddress, options.Nodes > 0 || options.NoClient
+	if isServer {
 		address = serverAddress
+	}
+	if options.Nodes > 0 {
 		if err := testbed.OpenHub(); err != nil {
 			return nil, err
 		}
@@ -95,7 +100,7 @@ func startNomad(ctx context.Context, paths Paths, options Options) (_ *Nomad, er
 	if err := n.bootstrapACLs(); err != nil {
 		return nil, errors.Join(err, n.close())
 	}
-	if options.Nodes > 0 {
+	if isServer {
 		return n, nil
 	}
 	if options.SetUp != nil {
@@ -126,6 +131,16 @@ func (n *Nomad) bootstrapACLs() error {
 
 // Server returns a client of the server, which answers while the client agent is down.
 func (n *Nomad) Server() (*nomad.Client, error) { return n.connect(serverAddress) }
+
+// RestartServer kills the server, and starts it again with its state.
+func (n *Nomad) RestartServer(ctx context.Context) (err error) {
+	n.server.stop(syscall.SIGKILL)
+	n.server, err = n.startAgent(ctx, "server", n.hasSigningKey)
+	return err
+}
+
+// ServerPID returns the process ID of the server.
+func (n *Nomad) ServerPID() int { return n.server.cmd.Process.Pid }
 
 func (n *Nomad) plugin() string { return filepath.Join(n.Dir, "plugins", "paddock") }
 
