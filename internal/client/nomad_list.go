@@ -24,7 +24,7 @@ func (c *cluster) List(ctx context.Context, namespace string) ([]Info, error) {
 	if err != nil {
 		return nil, err
 	}
-	jobs, err := c.jobsIfCheaper(ctx, namespace, stubs)
+	jobs, err := c.jobsIfCheaper(ctx, namespace, stubs, maxReads)
 	if err != nil {
 		return nil, err
 	}

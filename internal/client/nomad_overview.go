@@ -34,7 +34,7 @@ func (c *cluster) Overview(ctx context.Context, namespace string) (view Overview
 	if err != nil {
 		return view, err
 	}
-	jobs, err := c.jobsIfCheaper(ctx, namespace, stubs)
+	jobs, err := c.jobsIfCheaper(ctx, namespace, stubs, 0)
 	if err != nil {
 		return view, err
 	}
@@ -108,17 +108,16 @@ func (c *cluster) askLive(ctx context.Context, namespace string) (map[string]rec
 	return byTask, survey, err
 }
 
-// jobsIfCheaper returns the jobs that have not ended, by namespace and ID. It returns none if few
-// of the allocations would have to be read without them, or if the token may not list jobs.
-func (c *cluster) jobsIfCheaper(ctx context.Context, namespace string, allocs []*nomad.AllocationListStub) (map[[2]string]*jobStub, error) {
+// jobsIfCheaper returns the jobs that have not ended, by namespace and ID. It returns none if
+// at most few of the allocations, or a tenth, are yet to be read, or if the token may not list jobs.
+func (c *cluster) jobsIfCheaper(ctx context.Context, namespace string, allocs []*nomad.AllocationListStub, few int) (map[[2]string]*jobStub, error) {
 	unread := map[groupVersion]bool{}
 	for _, alloc := range allocs {
 		if _, ok := c.described(alloc.ID); !ok {
 			unread[groupOf(alloc)] = true
 		}
 	}
-	// A listing of the jobs takes about a tenth of the bytes of reading an allocation of each.
-	if len(unread) <= max(maxReads, len(allocs)/10) {
+	if len(unread) <= max(few, len(allocs)/10) {
 		return nil, nil
 	}
 	q := query(ctx, cmp.Or(namespace, nomad.AllNamespacesNamespace))
