@@ -15,7 +15,7 @@ import (
 )
 
 // refillTime is long enough, on an idle machine, for the last sandbox to go and the next to be prepared.
-const refillTime = 300 * time.Millisecond
+const refillTime = 400 * time.Millisecond
 
 // spares has this process be the node, as the plugin is for a worker. The next spare is
 // made between turns.

@@ -30,7 +30,7 @@ const (
 	// and keeps no removed image's layers open.
 	spareLifetime = 2 * time.Minute
 	// replaceDelay lets a short command end before the next spare competes with it.
-	replaceDelay = 30 * time.Millisecond
+	replaceDelay = 100 * time.Millisecond
 	// rememberedStarts is how far back a keeper looks for another start of the same image.
 	rememberedStarts = 16
 )

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
@@ -270,11 +271,28 @@ func (s *supervisor) collectQuarantined(guest *instance) {
 func (s *supervisor) removeProcesses() {
 	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 	defer cancel()
+	// A file's blocks are freed when its last descriptor is closed, which can wait for the device.
+	if disk, err := os.Open(filepath.Join(string(s.dir), sandbox.DiskFile)); err == nil {
+		defer s.closeDisk(disk)
+	}
 	if err := s.dir.CleanUp(ctx, s.config); err != nil {
 		s.result.Note(err.Error())
 		return // closing the machine would wait for a process that does not die
 	}
 	s.lifecycle.launcher.discard()
+}
+
+// closeDisk frees the disk's blocks while the record is sealed, unless the record or a verifier
+// needs the room. This process cannot end before they are free.
+func (s *supervisor) closeDisk(disk *os.File) {
+	const roomForRecord = 16 << 20
+	var fs syscall.Statfs_t
+	err := syscall.Fstatfs(int(disk.Fd()), &fs)
+	if err != nil || fs.Bavail*uint64(fs.Bsize) < roomForRecord || s.verifier.hasFinalRun() {
+		_ = disk.Close()
+		return
+	}
+	go func() { _ = disk.Close() }()
 }
 
 // fillResult fills in the result from the ending and what the guest last reported.
