@@ -52,18 +52,18 @@ func (b *bench) workspace(ctx context.Context) error {
 
 // makeRepository commits and packs files of 100 to 4,000 bytes, 50 to a directory.
 func makeRepository(ctx context.Context, dir string) error {
-	random := rand.New(rand.NewPCG(1, 2)) //nolint:gosec // the same files each time
+	random := rand.New(rand.NewPCG(1, 2))
 	for i := range workspaceFiles {
 		name := filepath.Join(dir, fmt.Sprintf("d%d/d%d/f%d.txt", i/2500, i/50%50, i%50))
 		if err := os.MkdirAll(filepath.Dir(name), 0o755); err != nil {
 			return err
 		}
-		if err := os.WriteFile(name, []byte(strings.Repeat(fmt.Sprintf("a line of f%08d\n", i), 5+random.IntN(196))), 0o644); err != nil { //nolint:gosec // as in a checkout
+		if err := os.WriteFile(name, []byte(strings.Repeat(fmt.Sprintf("a line of f%08d\n", i), 5+random.IntN(196))), 0o644); err != nil {
 			return err
 		}
 	}
-	// With that threshold git writes a pack at once, and no loose objects.
-	script := `cd "$0"; git init -q; git -c core.bigFileThreshold=1 add -A; git -c user.name=t -c user.email=t@t.test -c gc.auto=0 commit -qm first`
+	// With that threshold git packs the files at once, which leaves only the trees to repack.
+	script := `cd "$0"; git init -q; git -c core.bigFileThreshold=1 add -A; git -c user.name=t -c user.email=t@t.test -c gc.auto=0 commit -qm first; git repack -dq`
 	_, err := output(ctx, "sh", "-ec", script, dir)
 	return err
 }

@@ -110,7 +110,7 @@ type copyWriter interface {
 
 // A cancellable takes no more content once its context has ended.
 type cancellable struct {
-	ctx context.Context //nolint:containedctx // a Write takes none
+	ctx context.Context
 	tarfile.Writer
 }
 

@@ -183,7 +183,7 @@ func (c Cache) Prune(unusedFor time.Duration, inUse func() ([]string, error)) (p
 		if isWanted {
 			total += info.Size()
 		} else if lock, err := flock.TryOpen(filepath.Join(c.dir, info.Name()), flock.Exclusive); err == nil {
-			defer flock.Release(lock) //nolint:gocritic // each is held to the end
+			defer flock.Release(lock) // each is held to the end
 			unwanted = append(unwanted, info)
 		}
 	}
