@@ -161,7 +161,7 @@ func (w *world) grant(name, rules string) string {
 }
 
 // A meter is a proxy to the server, which counts requests and the bytes of their answers, uncompressed.
-// An exec stream is one request, and all that comes from it is counted.
+// An exec stream is one request, and all that comes from it is counted but its heartbeats.
 type meter struct {
 	net.Listener
 	url             string
@@ -207,7 +207,9 @@ type meteredConn struct {
 }
 
 func (c meteredConn) Write(p []byte) (int, error) {
-	c.meter.bytes.Add(int64(len(p)))
+	if len(p) > 4 {
+		c.meter.bytes.Add(int64(len(p)))
+	}
 	return c.Conn.Write(p)
 }
 

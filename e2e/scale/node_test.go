@@ -277,8 +277,13 @@ func (n *node) serveExec(stream net.Conn) {
 	go func() {
 		defer close(hungUp)
 		for {
-			var frame struct{ Stdin struct{ Data []byte } }
-			if in.Decode(&frame) != nil {
+			var frame struct {
+				Stdin struct {
+					Data  []byte
+					Close bool
+				}
+			}
+			if in.Decode(&frame) != nil || frame.Stdin.Close {
 				return
 			}
 			if len(frame.Stdin.Data) > 0 {
@@ -286,9 +291,17 @@ func (n *node) serveExec(stream net.Conn) {
 			}
 		}
 	}()
-	select {
-	case <-hungUp:
-	case <-t.ended:
+	// As the driver does, since Nomad notices that a caller has gone only when it has something to pass on.
+	heartbeat, _ := msgpack.Marshal(object{"Payload": []byte("{}")})
+	for beats := time.Tick(5 * time.Second); ; {
+		select {
+		case <-beats:
+			_, _ = stream.Write(heartbeat) // the reader notices its end
+		case <-hungUp:
+			return
+		case <-t.ended:
+			return
+		}
 	}
 }
 

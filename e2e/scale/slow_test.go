@@ -16,18 +16,26 @@ import (
 func TestSlowCostAt5000Allocations(t *testing.T) {
 	w := newWorld(t)
 	first := w.serve()
-	w.logUse("empty", first)
+	w.logUse("empty", first, 0)
 	compare(w, first, size{100, 1}, size{5000, 50})
-	w.logUse("with a stream to each sandbox", first)
+	w.logUse("with a stream to each sandbox", first, 5000)
 
 	first.kill()
 	second := w.serve()
 	t.Logf("the start of a server: %d requests, %d bytes", second.requests.Load(), second.bytes.Load())
-	w.logUse("with a server that has just started", second)
+	w.logUse("with a server that has just started", second, 0)
 }
 
-// logUse logs the memory and the descriptors of Nomad's server and of a `paddock serve`.
-func (w *world) logUse(when string, server *program) {
+// logUse logs the memory and the descriptors of Nomad's server and of a `paddock serve`, once
+// Nomad has closed all but so many streams.
+func (w *world) logUse(when string, server *program, streams int) {
+	eventually(w.t, func() error {
+		open, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", w.ServerPID()))
+		if len(open) > streams+200 {
+			return fmt.Errorf("the server has %d descriptors for %d streams", len(open), streams)
+		}
+		return err
+	})
 	number := func(text []byte, name string) int {
 		n, err := strconv.Atoi(string(regexp.MustCompile(name + `\s*(\d+)`).FindSubmatch(text)[1]))
 		must(w.t, err)
