@@ -21,6 +21,7 @@ type budgets struct {
 	byCredential map[string]*credentialBudget
 	accounts     []*account
 	onNode       []*account // those of them that are not in Vault
+	ofTask       []*account // those of them that are the task's alone
 	// calls has a unit taken for each request that is yet to be settled and recorded, and for each database session.
 	calls *semaphore.Weighted
 }
@@ -78,7 +79,7 @@ func newBudgets(p plan.Plan, payer plan.Payer, onNode, inVault ledger.Store) *bu
 			if !plan.ContinuesTask(p.Storage.Snapshot) {
 				task.alloc = payer.Alloc
 			}
-			b.accounts = append(b.accounts, task)
+			b.accounts, all.ofTask = append(b.accounts, task), append(all.ofTask, task)
 		}
 		if batch != nil && c.Metered {
 			b.accounts = append(b.accounts, batch)

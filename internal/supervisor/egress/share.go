@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/ledger"
 	"github.com/paddock-sandbox/paddock/policy/plan"
@@ -73,15 +74,21 @@ func (all *budgets) open(ctx context.Context, host sandbox.Host, c sandbox.Confi
 	for _, a := range all.accounts {
 		a.Arriving = c.Move != nil
 	}
-	if err := all.begin(ctx); err != nil {
-		return err
+	// A task that has moved may start from a snapshot, as a fork does, but its allocation is its own.
+	if c.Move != nil && c.Payer.Alloc == c.Labels[record.LabelAlloc] {
+		for _, a := range all.ofTask {
+			a.alloc = c.Payer.Alloc
+		}
 	}
 	if c.From != nil && c.SnapshotRef(c.From.Name).IsPaused() {
 		if err := all.reclaim(ctx, c.From.ID); err != nil {
 			return err
 		}
 	}
-	return ReceiveShares(ctx, host, c.Payer.Namespace, c.Used().Accounts)
+	if err := ReceiveShares(ctx, host, c.Payer.Namespace, c.Used().Accounts); err != nil {
+		return err
+	}
+	return all.begin(ctx)
 }
 
 // countSharers counts a sandbox, and the others of its node that draw on its accounts: running or saved, but not moving away.

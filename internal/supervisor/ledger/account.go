@@ -255,7 +255,7 @@ func (a *Account) Begin(ctx context.Context, alloc string) error {
 		if alloc == "" {
 			return true
 		}
-		if b.Alloc != alloc && !a.Arriving && !b.Ended.IsZero() && now.Sub(b.Ended) > NewRunAfter {
+		if b.Alloc != alloc && !a.Arriving && b.isOver(now) {
 			*b = balance{}
 		}
 		if b.Alloc != alloc {

@@ -42,6 +42,11 @@ type hold struct {
 	Lapses time.Time `json:"lapses"`
 }
 
+// isOver reports whether the account's last allocation ended too long ago to be replaced now.
+func (b *balance) isOver(now time.Time) bool {
+	return !b.Ended.IsZero() && now.Sub(b.Ended) > NewRunAfter
+}
+
 // age drops the charges that no longer count, and charges the holds that nobody will settle.
 func (b *balance) age(period time.Duration, now time.Time) {
 	var kept []hold

@@ -79,12 +79,16 @@ func (a *Account) Reclaim(ctx context.Context, holder string) error {
 }
 
 // Receive adds a share to the account, which needs no limits for that. It can be repeated.
+// It must precede [Account.Begin], after which an earlier run's use looks like this one's.
 func (a *Account) Receive(ctx context.Context, share plan.BudgetShare) error {
 	return a.update(ctx, func(b *balance, now time.Time) bool {
 		if slices.Contains(b.Received, share.ID) {
 			return false
 		}
 		if b.Lineage != share.Lineage { // so none of the budget is here yet
+			if b.isOver(now) { // what is here is an earlier run's
+				*b = balance{}
+			}
 			used, _ := b.tokens(a.Period, now)
 			b.charge(share.Tokens-used, a.Period, now)
 			b.Requests = max(b.Requests, share.Requests)

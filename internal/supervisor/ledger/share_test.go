@@ -131,3 +131,17 @@ func TestUseComesOnTopOfWhatIsKnown(t *testing.T) {
 	must(t, a.Begin(t.Context(), ""))
 	wantLeft(t, a, 100)
 }
+
+func TestAStoredDivision(t *testing.T) {
+	const page = `{"version": 1, "accounts": {"a": {"expires": "2000-02-01T00:00:00Z", "lineage": "l", "away": {"tokens": 880, "requests": 0},
+		"strict": true, "given": {"stays": {"id": "g", "holder": "stays", "lineage": "l", "size": {"tokens": 200, "requests": 0}}}, "received": ["r"]}}}`
+	inFakeTime(t, 0, func(t *testing.T, store *inMemory, open func() *Account) {
+		store.pages["ca"] = []byte(page)
+		a := open()
+		must(t, a.Receive(t.Context(), plan.BudgetShare{ID: "r", Lineage: "l", Size: plan.Amount{Tokens: 500}}))
+		wantLeft(t, a, 100)
+		must(t, a.Reclaim(t.Context(), "stays"))
+		must(t, a.Receive(t.Context(), plan.BudgetShare{ID: "new", Lineage: "l", Size: plan.Amount{Tokens: 50}}))
+		wantLeft(t, a, 250)
+	})
+}
