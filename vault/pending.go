@@ -102,7 +102,7 @@ func (d pendingDir) find(spent string) (*refresh, error) {
 }
 
 func (d pendingDir) remove(r *refresh) {
-	if d != "" {
+	if d != "" && r.Spent != "" { // or else the path is the directory's, in which another task may be about to write
 		_ = os.Remove(d.path(r.Spent)) // there may be none
 	}
 }

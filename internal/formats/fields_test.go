@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/proto/records"
 	"github.com/paddock-sandbox/paddock/internal/proto/wire"
 	"github.com/paddock-sandbox/paddock/internal/sandbox"
+	"github.com/paddock-sandbox/paddock/internal/store/cancelkey"
 	"github.com/paddock-sandbox/paddock/internal/store/keptdisk"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
@@ -34,6 +35,7 @@ func types() map[string]reflect.Type {
 		"volume.json":   reflect.TypeFor[volume.Info](),
 		"batch.json":    reflect.TypeFor[batch.Manifest](),
 		"results.jsonl": reflect.TypeFor[batch.Result](),
+		"cancel key":    reflect.TypeFor[cancelkey.Key](),
 		"list-saved":    reflect.TypeFor[[]control.SavedSandbox](),
 		"hold":          reflect.TypeFor[control.Hold](),
 		"search line":   reflect.TypeFor[records.Match](),
