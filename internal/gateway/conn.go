@@ -108,7 +108,7 @@ func pump(dst, src socket, first []byte, spend chargeBytes) error {
 	}
 	for {
 		err := rawio.Splice(dst, src, spend)
-		if errors.Is(err, rawio.ErrNoPipe) {
+		if errors.Is(err, rawio.ErrMustCopy) {
 			err = copyOnce(dst, src, spend)
 		}
 		if errors.Is(err, io.EOF) {
@@ -120,7 +120,7 @@ func pump(dst, src socket, first []byte, spend chargeBytes) error {
 	}
 }
 
-// copyOnce does the work of one splice, for a gateway that has run out of descriptors.
+// copyOnce does the work of a splice that the kernel cannot make.
 func copyOnce(dst, src socket, spend chargeBytes) error {
 	buf := copyBuffers.Get()
 	defer copyBuffers.Put(buf)

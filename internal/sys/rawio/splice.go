@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"sync"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,8 +15,9 @@ import (
 // maxSplice bounds what a pipe holds for a slow reader.
 const maxSplice = 256 << 10
 
-// ErrNoPipe is the error of a [Splice] that could not begin, as for lack of descriptors.
-var ErrNoPipe = errors.New("no pipe to splice through")
+// ErrMustCopy is the error of a [Splice] that leaves the next bytes to an ordinary read. Either
+// there is no descriptor for a pipe, or they follow urgent data.
+var ErrMustCopy = errors.New("the next bytes cannot be spliced")
 
 // Splice waits until src has bytes, and sends some to dst without copying them. It first calls
 // permit with their number, and they are dropped if that fails. It returns [io.EOF] at the end of src.
@@ -33,9 +35,6 @@ func Splice(dst, src syscall.Conn, permit func(n int) error) error {
 	}
 	if s.err != nil {
 		return s.err
-	}
-	if s.held == 0 {
-		return io.EOF
 	}
 	if err := permit(s.held); err != nil {
 		return err
@@ -59,11 +58,28 @@ func (s *splice) fill(socket uintptr) bool {
 		return true
 	}
 	s.held, s.err = move(s.pipe.in, socket, maxSplice)
+	if s.held == 0 && (s.err == nil || errors.Is(s.err, syscall.EAGAIN)) {
+		s.err = explainNoBytes(socket)
+	}
 	if errors.Is(s.err, syscall.EAGAIN) {
 		s.release()
 		return false
 	}
 	return true
+}
+
+// explainNoBytes says why a splice from a socket moved nothing. A splice stops at TCP's urgent
+// data as if no more had come, or as if the stream ended there. A read goes past it.
+func explainNoBytes(socket uintptr) error {
+	var next byte
+	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, socket, uintptr(unsafe.Pointer(&next)), 1, unix.MSG_PEEK, 0, 0)
+	switch {
+	case errno != 0:
+		return errno
+	case n == 0:
+		return io.EOF
+	}
+	return ErrMustCopy
 }
 
 func (s *splice) drain(socket uintptr) bool {
@@ -119,7 +135,7 @@ func takePipe() (*pipe, error) {
 	}
 	var fds [2]int
 	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrNoPipe, err)
+		return nil, fmt.Errorf("%w: %w", ErrMustCopy, err)
 	}
 	p := &pipe{pipeEnds: pipeEnds{uintptr(fds[0]), uintptr(fds[1])}}
 	// Its size counts pieces of up to a page, and packets are smaller. A pipe that stays small is only slower.
