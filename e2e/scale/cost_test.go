@@ -103,7 +103,7 @@ func costs(w *world, server *program, s size) (rows []row) {
 	defer console.kill()
 	page := func() {
 		answer, err := console.try(http.StatusOK, "GET /views/sandboxes", "", "Authorization", "Bearer "+token)
-		if err != nil || !strings.Contains(string(answer), fmt.Sprintf("<dt>Running</dt><dd>%d</dd>", s.sandboxes)) {
+		if err != nil || !strings.Contains(strings.ReplaceAll(string(answer), ",", ""), fmt.Sprintf("<dt>Running</dt><dd>%d</dd>", s.sandboxes)) {
 			t.Fatalf("the console does not count every sandbox (%v): %.2000s", err, answer)
 		}
 	}

@@ -120,6 +120,7 @@ func (w *world) runAllocations(ctx context.Context) {
 			}
 		}
 		q.WaitIndex = meta.LastIndex
+		time.Sleep(time.Duration(meta.LastIndex/100) * time.Millisecond) // each look has the server scan all that it has
 		if err := reports.Wait(); err != nil {
 			w.t.Log("a node cannot report:", err)
 			q.WaitIndex = 0
