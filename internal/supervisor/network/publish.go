@@ -135,7 +135,8 @@ func join(a, b conn, toA, toB func() error) {
 // copier returns a direction for join.
 func copier(to io.Writer, from io.Reader) func() error {
 	return func() error {
-		_, err := io.Copy(to, from)
+		// Two bare sockets would be spliced, which stops for good at TCP's urgent data.
+		_, err := io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from})
 		return err
 	}
 }
