@@ -5,6 +5,7 @@ package conformance
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"regexp"
 	"strings"
 	"syscall"
@@ -13,6 +14,8 @@ import (
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/local"
+	"github.com/paddock-sandbox/paddock/internal/sys/blockqueue"
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -36,9 +39,15 @@ func checkDiskQueue(t *testing.T, run *local.Run, isolation plan.Isolation) {
 		return
 	}
 	device, _ := scratchMount(t, run)
+	awaitRequests(t, device, "8")
+}
+
+// awaitRequests waits until a device of the host may have so many requests in flight.
+func awaitRequests(t *testing.T, device, want string) {
+	t.Helper()
 	must(t, testbed.Await(t.Context(), time.Minute, func() error {
 		requests, err := os.ReadFile("/sys/block/" + device + "/queue/nr_requests")
-		if err == nil && string(requests) != "8\n" {
+		if err == nil && string(requests) != want+"\n" {
 			err = fmt.Errorf("%s takes %q requests", device, requests)
 		}
 		return err
@@ -55,4 +64,16 @@ func TestFlushesReachTheHostOnlyFromADiskThatIsKept(t *testing.T) {
 		must(t, run.Sandbox().Stop(t.Context(), syscall.SIGKILL, 0))
 		run.Wait()
 	}
+}
+
+// The sweep after a crash skips a device that another sandbox has taken meanwhile.
+func TestGCLiftsABoundThatWasLeftOnALoopDevice(t *testing.T) {
+	needNamespace(t)
+	device := testenv.FreeLoop(t)
+	_, err := blockqueue.Bound(device)
+	must(t, err)
+	if output, err := exec.Command(testbed.Paddock(t), "gc", "--state-dir", t.TempDir()).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	awaitRequests(t, device, "128") // another process's sweep may have come first, and not have finished
 }

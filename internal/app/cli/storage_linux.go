@@ -19,6 +19,7 @@ import (
 	"github.com/paddock-sandbox/paddock/internal/store/snapshot"
 	"github.com/paddock-sandbox/paddock/internal/store/volume"
 	"github.com/paddock-sandbox/paddock/internal/supervisor/machine"
+	"github.com/paddock-sandbox/paddock/internal/sys/blockqueue"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
 
@@ -283,7 +284,7 @@ artifacts stay. Other records go after 30 days.`,
 				fmt.Fprintf(cmd.OutOrStdout(), "removed %d sandboxes and %d layers, %d cached snapshots, %d boot files and %d records (%s)\n",
 					swept, c.Layers, c.Snapshots, c.KernelFiles, c.Records, c.Size)
 			}
-			return errors.Join(sweepErr, pruneErr, ebpf.Unload(), err)
+			return errors.Join(sweepErr, pruneErr, ebpf.Unload(), blockqueue.Sweep(), err)
 		},
 	}
 	flags, defaults := cmd.Flags(), sandbox.Caches{}.OrDefaults()

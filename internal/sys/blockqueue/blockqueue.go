@@ -60,6 +60,9 @@ func Bound(device string) (undo func() error, err error) {
 
 // Sweep lifts the bounds that killed processes have left on loop devices which are now free.
 func Sweep() (err error) {
+	if os.Geteuid() != 0 {
+		return nil // the devices are root's, whichever state directory is being cleaned
+	}
 	dirs, _ := filepath.Glob(sysBlock + "/loop*") // the pattern is valid
 	for _, dir := range dirs {
 		if _, attachedErr := os.Stat(filepath.Join(dir, "loop")); attachedErr == nil || !isBound(dir) {

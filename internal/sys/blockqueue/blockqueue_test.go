@@ -1,44 +1,19 @@
 package blockqueue
 
 import (
-	"fmt"
-	"os"
+	"errors"
 	"path/filepath"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
 )
 
-// freeLoop makes a loop device whose number is too high for anything else to be given it.
-func freeLoop(t *testing.T) (name string) {
-	testenv.NeedRoot(t)
-	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
-	if err != nil {
-		t.Fatal(err)
-	}
-	number := 10_000 + os.Getpid()%20_000
-	if err := unix.IoctlSetInt(int(control.Fd()), unix.LOOP_CTL_ADD, number); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() {
-		_ = unix.IoctlSetInt(int(control.Fd()), unix.LOOP_CTL_REMOVE, number) // udev may have it open
-		_ = control.Close()
-	})
-	return fmt.Sprint("loop", number)
-}
-
 func TestASweepLiftsABoundThatWasLeftAndNoOtherSetting(t *testing.T) {
-	dir := filepath.Join(sysBlock, freeLoop(t))
+	dir := filepath.Join(sysBlock, testenv.FreeLoop(t))
 	expectAfterSweep := func(requests, kib int, want [2]int) {
-		for i, value := range []int{kib, requests} {
-			if err := write(dir, settings[i].file, value); err != nil {
-				t.Fatal(err)
-			}
-		}
-		if err := Sweep(); err != nil {
+		// In this order the device looks bound only after the last write, so no other sweep comes between them.
+		if err := errors.Join(write(dir, "queue/nr_requests", requests), write(dir, "queue/max_sectors_kb", kib), Sweep()); err != nil {
 			t.Fatal(err)
 		}
 		// Another process's sweep may have come first, and not have finished.
