@@ -193,9 +193,8 @@ func (n *node) supervise(t *task) {
 	now := time.Now().UTC()
 	deadline := now.Add(n.plan.Limits.Timeout)
 	t.state = control.Description{Status: control.Running, Plan: n.plan, CreatedAt: now, StartedAt: now, Deadline: deadline, ExpiresAt: deadline}
-	stop := func() wire.None {
+	stop := func() {
 		go func() { _ = n.stop(t.alloc) }() // the caller waits for Nomad to know
-		return wire.None{}
 	}
 	handle(n, t, control.Started, func(wire.None) wire.None { return wire.None{} })
 	handle(n, t, control.Resume, func(wire.None) wire.None { return wire.None{} })
@@ -207,7 +206,10 @@ func (n *node) supervise(t *task) {
 		return t.state
 	})
 	handle(n, t, interact.Processes, func(wire.None) []interact.ProcessInfo { return nil })
-	handle(n, t, control.Stop, func(control.StopRequest) wire.None { return stop() })
+	handle(n, t, control.Stop, func(control.StopRequest) wire.None {
+		stop()
+		return wire.None{}
+	})
 	handle(n, t, control.Amend, func(a control.Amendment) control.Description {
 		labels := maps.Collect(maps.All(t.state.Labels)) // a copy, since answers are encoded after the unlock
 		maps.Copy(labels, a.Labels)

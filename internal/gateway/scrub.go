@@ -77,12 +77,10 @@ func (s *httpSession) newScrubber() scrubber {
 	return scrubber{secrets: &s.secrets, found: sync.OnceFunc(func() { report(context.Background(), s.gateway, proto.OpMasked, s.target) })}
 }
 
-func (s scrubber) mask(data []byte) (masked bool) {
-	masked = s.secrets.current().Mask(data)
-	if masked {
+func (s scrubber) mask(data []byte) {
+	if s.secrets.current().Mask(data) {
 		s.found()
 	}
-	return masked
 }
 
 func (s scrubber) header(h http.Header) {

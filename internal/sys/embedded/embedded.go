@@ -94,7 +94,23 @@ func open(dir string) (*Build, error) {
 	if err != nil {
 		return nil, fmt.Errorf("keep Paddock's programs: %w", err)
 	}
+	if err := checkPrivate(lock); err != nil {
+		flock.Release(lock)
+		return nil, err
+	}
 	return &Build{lock}, nil
+}
+
+// checkPrivate refuses a directory in which another user could have put programs for root to run.
+func checkPrivate(dir *os.File) error {
+	info, err := dir.Stat()
+	if err != nil {
+		return err
+	}
+	if int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() || info.Mode()&0o022 != 0 {
+		return fmt.Errorf("another user can change Paddock's programs in %s: remove that directory, and keep others out of the state directory", dir.Name())
+	}
+	return nil
 }
 
 // Install returns this process's build, and writes to cacheDir whichever of its programs are not there.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 	"testing/fstest"
@@ -34,6 +35,18 @@ func install(t *testing.T, cacheDir string) *Build {
 		}
 	}
 	return b
+}
+
+func TestProgramsThatOthersCouldHaveChangedAreRefused(t *testing.T) {
+	cacheDir := provide(t, all...)
+	b := install(t, cacheDir)
+	defer b.Close()
+	if err := b.dir.Chmod(0o777); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := Install(cacheDir); err == nil || !strings.Contains(err.Error(), "another user can change") {
+		t.Errorf("got %v", err)
+	}
 }
 
 func TestStartersAtOnceShareOneFile(t *testing.T) {
