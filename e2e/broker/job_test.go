@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -219,16 +218,7 @@ func (k task) accessors() (accessors []string) {
 // pid finds the task's "supervisor", "gateway" or "machine".
 func (k task) pid(part string) int {
 	k.t.Helper()
-	id := k.sandbox().ID()
-	all, err := testbed.Processes()
+	pid, err := testbed.FindPart(shared.Nomad.StateDir, k.sandbox().ID(), part)
 	must(k.t, err)
-	for _, p := range all {
-		cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID))
-		isSupervisor := strings.Contains(p.Command, " supervise ") && strings.HasSuffix(p.Command, id)
-		if part == "supervisor" && isSupervisor || strings.Contains(string(cgroups), id+"/"+part+"\n") {
-			return p.PID
-		}
-	}
-	k.t.Fatalf("the task has no %s", part)
-	return 0
+	return pid
 }

@@ -105,11 +105,11 @@ var residentMapping = regexp.MustCompile(`(?m)^([0-9a-f]+)-([0-9a-f]+) rw-.*\n(?
 // machineMemory returns the memory of a VM, or of every process in the namespaces.
 func (k task) machineMemory() (all []byte) {
 	k.t.Helper()
-	inside := regexp.MustCompile(k.sandbox().ID() + "/(machine|workload)")
+	id, inside := k.sandbox().ID(), regexp.MustCompile("/(machine|workload)")
 	processes, err := testbed.Processes()
 	must(k.t, err)
 	for _, p := range processes {
-		if cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID)); inside.Match(cgroups) {
+		if cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID)); p.Sandbox == id && inside.Match(cgroups) {
 			all = append(all, memoryOf(k.t, p.PID)...)
 		}
 	}
