@@ -130,16 +130,20 @@ func testLargePush(t *testing.T, b *box, both []forge) {
 	}
 }
 
-// With the kernel's usual send buffer, Debian 12's git garbles one such push in three. The size is
-// far from any multiple of an HTTP/2 window: that git hangs if a window closes on a push's last 2 KiB.
+// With the kernel's usual send buffer, Debian 12's git garbles some such pushes. It also hangs if an
+// HTTP/2 window closes on a push's last 2 KiB. The forge's window never closes here, and the gateway's would.
 func TestPushesArriveIntact(t *testing.T) {
 	isolation := hostSide(t)
 	_, flags := forges(t)
-	start(t, isolation, toolsImage(t), append(flags, "--passthrough", "direct.test")...).ok(t, `cd /tmp; git init -q -b new; git config core.compression 0
+	start(t, isolation, toolsImage(t), append(flags, "--passthrough", "direct.test")...).ok(t, fmt.Sprintf(`cd /tmp; git init -q -b new; git config core.compression 0
 		for i in $(seq 8); do
-			head -c 2400000 /dev/urandom >$i; git add $i; git -c user.name=t -c user.email=t@t commit -qm $i
-			for host in direct brokered; do git push -q https://$host.test/git/repo.git new; done
-		done`)
+			head -c %d /dev/urandom >$i; git add $i; git -c user.name=t -c user.email=t@t commit -qm $i
+			for host in direct brokered; do
+				GIT_TRACE_CURL=/tmp/$host GIT_TRACE_CURL_NO_DATA=1 git push -q https://$host.test/git/repo.git new
+			done
+		done
+		for host in direct brokered; do echo $host in $(sed -n 's/.*Send header: POST .* //p' $host | tail -n 1).; done`, testbed.UploadWindow*3/4),
+		"direct in HTTP/2.", "brokered in HTTP/1.1.")
 }
 
 // withoutEnvironment runs what follows it with no variables but PATH.

@@ -2,13 +2,30 @@ package gateway
 
 import (
 	"bytes"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 
 	"github.com/paddock-sandbox/paddock/internal/gateway/gitpush"
 	"github.com/paddock-sandbox/paddock/policy/plan"
 )
+
+// movePushOffHTTP2 has git connect again after the request that begins a push, and so send its pack
+// in HTTP/1.1. Debian 12's git hangs for good if an HTTP/2 window closes on a pack's last 2 KiB.
+func (s *httpSession) movePushOffHTTP2(w http.ResponseWriter, r *http.Request) {
+	if r.ProtoMajor == 2 && r.URL.RawQuery == "service=git-receive-pack" {
+		s.targets.pushedTo.add(s.target)
+		w.Header().Set("Connection", "close") // which HTTP/2 sends as GOAWAY
+	}
+}
+
+// suitable returns a copy of protocols, without HTTP/2 if the client may be git in the middle of a push.
+func (s *session) suitable(hello *tls.ClientHelloInfo, protocols []string) []string {
+	mayPush := s.targets.pushedTo.has(s.target) && slices.Contains(hello.SupportedProtos, "http/1.1")
+	return slices.DeleteFunc(slices.Clone(protocols), func(name string) bool { return mayPush && name == "h2" })
+}
 
 func (x *exchange) readPush(r *http.Request) (*gitpush.Push, error) {
 	head, err := x.peek(r, gitpush.MaxHead)

@@ -58,6 +58,7 @@ func (s *httpSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer release()
+	s.movePushOffHTTP2(w, r)
 	s.forward(w, r)
 }
 

@@ -34,11 +34,13 @@ func (s *session) intercept(ctx context.Context) {
 	case protoHTTP:
 		err = conn.SetReadDeadline(time.Time{})
 	case protoTLS:
-		if _, err := s.checkHello(ctx, conn); err != nil {
+		var hello *tls.ClientHelloInfo
+		hello, err = s.checkHello(ctx, conn)
+		if err != nil {
 			s.reject(ctx, err)
 			return
 		}
-		secure := tls.Server(conn, s.serverConfig(httpProtocols...))
+		secure := tls.Server(conn, s.serverConfig(s.suitable(hello, httpProtocols)...))
 		conn = &peeker{Conn: secure}
 		err = s.acceptTLS(ctx, secure)
 		if err == nil {

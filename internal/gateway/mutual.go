@@ -40,7 +40,7 @@ func (s *session) brokerTLS(ctx context.Context, c plan.Credential) {
 	defer up.Close()
 	defer context.AfterFunc(ctx, func() { reset(up.socket) })()
 
-	server, onlyHTTP, err := s.handshakeWithCertificate(ctx, up, hello.SupportedProtos)
+	server, onlyHTTP, err := s.handshakeWithCertificate(ctx, up, s.suitable(hello, hello.SupportedProtos))
 	if err != nil {
 		_ = up.Close()
 		s.reject(ctx, err)

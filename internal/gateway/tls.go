@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"slices"
-	"sync"
 	"syscall"
 	"time"
 
@@ -21,8 +20,6 @@ const (
 	// promptHangUp is how soon a client hangs up that checks our certificate only after the
 	// handshake, as Node does. One that opened a connection for later keeps it longer.
 	promptHangUp = 5 * time.Second
-	// maxOpaque is how many opaque targets are remembered.
-	maxOpaque = 1024
 )
 
 // httpProtocols are HTTP's names in ALPN.
@@ -38,7 +35,7 @@ func (s *session) inspects() bool {
 // inspectTLS terminates the TLS that the workload has begun with hello. It shakes hands with
 // the upstream first, on up or else on a new connection, to offer the workload the same terms.
 func (s *session) inspectTLS(ctx context.Context, up *upstream, hello *tls.ClientHelloInfo) {
-	offer := slices.DeleteFunc(slices.Clone(hello.SupportedProtos), func(name string) bool { return !isHTTPProtocol(name) })
+	offer := slices.DeleteFunc(s.suitable(hello, hello.SupportedProtos), func(name string) bool { return !isHTTPProtocol(name) })
 	// The workload's offer proves nothing, so the upstream is asked whether it speaks HTTP.
 	mayBeOpaque := len(offer) == 0 && s.target.Port != httpsPort
 	if mayBeOpaque {
@@ -46,7 +43,7 @@ func (s *session) inspectTLS(ctx context.Context, up *upstream, hello *tls.Clien
 	} else if len(offer) == 0 {
 		offer = hello.SupportedProtos
 	}
-	if mayBeOpaque && s.targets.isOpaque(s.target) {
+	if mayBeOpaque && s.targets.opaque.has(s.target) {
 		s.passTLS(ctx, up)
 		return
 	}
@@ -61,7 +58,7 @@ func (s *session) inspectTLS(ctx context.Context, up *upstream, hello *tls.Clien
 	negotiated := server.ConnectionState().NegotiatedProtocol
 	switch {
 	case mayBeOpaque && negotiated == "" && (s.certificateAsked.Load() || isDisagreement(err)):
-		s.targets.markOpaque(s.target)
+		s.targets.opaque.add(s.target)
 		_ = up.Close()
 		s.passTLS(ctx, nil)
 		return
@@ -241,60 +238,4 @@ func (s *session) reportHangUp(ctx context.Context, began time.Time) {
 
 func (s *session) denyCertificate(ctx context.Context, what string) {
 	_ = s.deny(ctx, s.target, plan.DenyCertificate, "%s; have it trust /run/paddock/ca-bundle.pem; %s", what, s.plan.Egress.PassthroughFix(s.target))
-}
-
-// A targetTable holds what the sessions of one target know of each other.
-type targetTable struct {
-	mu       sync.Mutex
-	sessions map[proto.Target]int
-	used     map[proto.Target]bool
-	// opaque targets are not on port 443 and do not announce HTTP, and the gateway cannot be
-	// their client. A database with a private CA is one. Their TLS passes through.
-	opaque map[proto.Target]bool
-}
-
-func newTargetTable() *targetTable {
-	return &targetTable{sessions: map[proto.Target]int{}, used: map[proto.Target]bool{}, opaque: map[proto.Target]bool{}}
-}
-
-// join counts a session until it calls leave. That reports whether it was the last of a run
-// of overlapping sessions in which no client made a request.
-func (t *targetTable) join(target proto.Target) (leave func() bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.sessions[target]++
-	return sync.OnceValue(func() bool {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.sessions[target]--
-		if t.sessions[target] > 0 {
-			return false
-		}
-		used := t.used[target]
-		delete(t.sessions, target)
-		delete(t.used, target)
-		return !used
-	})
-}
-
-// markUsed says that one of the target's open sessions speaks HTTP.
-func (t *targetTable) markUsed(target proto.Target) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.used[target] = true
-}
-
-func (t *targetTable) isOpaque(target proto.Target) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.opaque[target]
-}
-
-func (t *targetTable) markOpaque(target proto.Target) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if len(t.opaque) == maxOpaque {
-		clear(t.opaque)
-	}
-	t.opaque[target] = true
 }

@@ -140,9 +140,13 @@ func (h *Host) ServeHTTPS(port uint16, handler http.Handler) error {
 	}
 	return h.serve(port, handler, func(s *http.Server, l net.Listener) error {
 		s.TLSConfig = &tls.Config{Certificates: []tls.Certificate{cert}}
+		s.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerConnection: UploadWindow, MaxReceiveBufferPerStream: UploadWindow}
 		return s.ServeTLS(l, "", "")
 	})
 }
+
+// UploadWindow is how much of an HTTP/2 request a host takes before its handler reads any.
+const UploadWindow = 2 << 20
 
 func (h *Host) serve(port uint16, handler http.Handler, run func(*http.Server, net.Listener) error) error {
 	l, err := h.Listen(port)

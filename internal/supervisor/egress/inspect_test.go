@@ -295,3 +295,16 @@ func TestGatewaysMemoryIsBounded(t *testing.T) {
 	_ = open[0].Close()
 	eventually(t, "room for a request", works)
 }
+
+func TestAPushMovesItsHostToHTTP1(t *testing.T) {
+	host, other := serveWeb(t, "https", 2, hello).as("a.test"), serveWeb(t, "https", 2, hello).as("a.test")
+	s := start(t, allow(host, other))
+	either := s.client(2)
+	either.Transport.(*http.Transport).Protocols.SetHTTP1(true)
+	s.do(either, http.MethodGet, "https://"+host+"/app/info/refs?service=git-upload-pack").want(200, "HTTP/2")
+	s.do(either, http.MethodGet, "https://"+host+"/app/info/refs?service=git-receive-pack").want(200, "HTTP/2")
+	either.CloseIdleConnections()
+	s.do(either, http.MethodPost, "https://"+host+"/app/git-receive-pack").want(200, "HTTP/1")
+	s.do(s.client(2), http.MethodGet, "https://"+host).want(200, "HTTP/2")
+	s.do(either, http.MethodGet, "https://"+other).want(200, "HTTP/2")
+}
