@@ -97,7 +97,16 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		cpus:   min(int(math.Ceil(c.Plan.Limits.MaxCPUs())), runtime.NumCPU()),
 		memory: (c.Plan.Limits.Memory - c.Plan.Isolation.MemoryOverhead(c.Plan.Limits.Memory)) &^ (2*plan.MiB - 1),
 	}
-	agentDigest, err := digestOfAgent(c.Host.KernelCacheDir())
+	build, err := embedded.Install(c.Host.KernelCacheDir()) // a node makes a factory too, to compare shapes
+	if err != nil {
+		return nil, err
+	}
+	defer build.Close()
+	readAgent := func() ([]byte, error) { return build.Bytes(embedded.Agent) }
+	agentDigest, err := remember(c.Host.KernelCacheDir(), "digest", build.Path(embedded.Agent), func() (string, error) {
+		program, err := readAgent()
+		return kernel.Digest(program), err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +114,7 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		modules = append(modules, "bridge", "br_netfilter", "veth", "tun", "nft_compat", "nft_chain_nat", "nf_conntrack_netlink",
 			"iptable_filter?", "iptable_nat?", "xt_addrtype", "xt_conntrack", "xt_MASQUERADE", "xt_nat", "xt_tcpudp")
 	}
-	boot, err := k.PrepareLazily(c.Host.KernelCacheDir(), agentDigest, embedded.Agent.Bytes, append(modules, "virtio_blk", "virtio_net", "virtio_balloon?", "ext4", "overlay"))
+	boot, err := k.PrepareLazily(c.Host.KernelCacheDir(), agentDigest, readAgent, append(modules, "virtio_blk", "virtio_net", "virtio_balloon?", "ext4", "overlay"))
 	if err != nil {
 		return nil, err
 	}
@@ -181,17 +190,6 @@ func newVMFactory(c Config, launch launchFunc, program, title string, modules ..
 		return types
 	})
 	return &Factory{Shape: v.shape, start: v.start}, nil
-}
-
-func digestOfAgent(cacheDir string) (string, error) {
-	path, err := embedded.Agent.Path()
-	if err != nil {
-		return "", err
-	}
-	return remember(cacheDir, "digest", path, func() (string, error) {
-		program, err := embedded.Agent.Bytes()
-		return kernel.Digest(program), err
-	})
 }
 
 func (v *vmFactory) start(ctx context.Context, saved string) (Machine, error) {

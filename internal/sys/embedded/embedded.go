@@ -63,26 +63,12 @@ func (p Program) Path() (string, error) {
 	return inherited.Path(p), nil
 }
 
-// Bytes returns the executable of a supervisor's helper. It is mapped for good, and must not be changed.
+// Bytes is [Build.Bytes] for a supervisor's own build.
 func (p Program) Bytes() ([]byte, error) {
-	path, err := p.Path()
-	if err != nil {
-		return nil, err
+	if inherited == nil {
+		return nil, errMissing
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	executable, err := syscall.Mmap(int(file.Fd()), 0, int(info.Size()), syscall.PROT_READ, syscall.MAP_SHARED)
-	if err != nil {
-		return nil, fmt.Errorf("map %s: %w", path, err)
-	}
-	return executable, nil
+	return inherited.Bytes(p)
 }
 
 // A Build is the installed programs of one paddock binary. Its directory is locked until it is
@@ -193,6 +179,25 @@ func (b *Build) write(p Program) error {
 
 // Path returns a program's executable, which is alone in its directory.
 func (b *Build) Path(p Program) string { return filepath.Join(b.dir.Name(), string(p), string(p)) }
+
+// Bytes returns a program's executable. It is mapped for good, and must not be changed.
+func (b *Build) Bytes(p Program) ([]byte, error) {
+	path := b.Path(p)
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	executable, err := syscall.Mmap(int(file.Fd()), 0, int(info.Size()), syscall.PROT_READ, syscall.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("map %s: %w", path, err)
+	}
+	return executable, nil
+}
 
 // Supervisor prepares a run of the supervisor. It goes by the name of the paddock that it came from.
 func (b *Build) Supervisor(args ...string) *exec.Cmd {
