@@ -78,14 +78,14 @@ func TestAWatchShowsOnlyWhatItsTokenMayReadNow(t *testing.T) {
 	}
 	want(viewer, "")
 	oldest := start("default", "a")
-	start("other", "b")
+	id := start("other", "b").ID
 	start("default", "c")
 	want(admin, "a b c")
 	want(viewer, "a c")
 	must(t, oldest.Stop(t.Context(), 0))
 	want(admin, "b c")
 
-	for ref, want := range map[string]string{"b": "b", "c/sandbox": "c", "a": "", "b/other": "", "../b": "", `"`: ""} {
+	for ref, want := range map[string]string{"b": "b", "c/sandbox": "c", "a": "", id[:4]: "b", id[:3]: "", "b/other": "", "../b": "", `"`: ""} {
 		box, err := admin.Find(t.Context(), "", ref)
 		if want == "" && err == nil || want != "" && (err != nil || box.Name != want) {
 			t.Errorf("find %q: got %v and %v, want %q", ref, box, err, want)

@@ -220,13 +220,19 @@ func (c *Client) Find(ctx context.Context, namespace, ref string) (*Sandbox, err
 
 func notFound(ref string) error { return fmt.Errorf("%.100s: %w", ref, ErrNotFound) }
 
+// abbreviates reports whether ref is the start of an ID. That takes four characters, or the name
+// of a sandbox that has ended, such as "db", would often stand for another.
+func abbreviates(ref, id string) bool {
+	return len(ref) >= 4 && strings.HasPrefix(id, strings.ToLower(ref))
+}
+
 func match(boxes []*Sandbox, ref string) []*Sandbox {
 	var byName, byID []*Sandbox
 	for _, box := range boxes {
 		name := strings.TrimSuffix(ref, "/"+box.Task) // a dispatched job's ID has a slash too
 		if box.Name == name || box.Name == ref {
 			byName = append(byName, box)
-		} else if name != "" && strings.HasPrefix(box.ID, strings.ToLower(name)) {
+		} else if abbreviates(name, box.ID) {
 			byID = append(byID, box)
 		}
 	}

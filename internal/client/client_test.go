@@ -63,7 +63,7 @@ func TestMatch(t *testing.T) {
 		boxes = append(boxes, &Sandbox{Info: info})
 	}
 	for ref, want := range map[string][]string{
-		"web": {"ab12/a", "ab12/b"}, "web/b": {"ab12/b"}, "AB1/a": {"ab12/a"}, "ab": {"cd34"}, "cd": {"cd34"},
+		"web": {"ab12/a", "ab12/b"}, "web/b": {"ab12/b"}, "AB12/a": {"ab12/a"}, "ab": {"cd34"}, "cd34": {"cd34"}, "cd3": nil,
 		"job/dispatch-1": {"ef56/a"}, "job/dispatch-1/a": {"ef56/a"}, "": nil, "/a": nil, "we": nil, "web/c": nil,
 	} {
 		var got []string

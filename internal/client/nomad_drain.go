@@ -96,7 +96,7 @@ func (c *cluster) findNode(ctx context.Context, ref string) (*nomad.Node, error)
 		return nil, fmt.Errorf("list the nodes, which takes the role in jobs/acl/drainer.hcl: %w", err)
 	}
 	stubs = slices.DeleteFunc(stubs, func(n *nomad.NodeListStub) bool {
-		return n.Status != nomad.NodeStatusReady || n.Name != ref && (len(ref) < 4 || !strings.HasPrefix(n.ID, ref))
+		return n.Status != nomad.NodeStatusReady || n.Name != ref && !abbreviates(ref, n.ID)
 	})
 	switch len(stubs) {
 	case 0:

@@ -193,9 +193,9 @@ func (c *Client) FindHolds(ctx context.Context, namespace, ref string) (holds []
 	}
 	named, _, _ := c.Named(ctx, namespace, ref) // nil unless a client started it
 	all, err := c.Holds(ctx, namespace)
-	id, _, _ := strings.Cut(strings.ToLower(ref), "/")
+	id, _, _ := strings.Cut(ref, "/")
 	for _, h := range all {
-		byID := len(id) >= 4 && (strings.HasPrefix(h.Alloc, id) || strings.HasPrefix(h.Sandbox, id))
+		byID := abbreviates(id, h.Alloc) || abbreviates(id, h.Sandbox)
 		if byID || h.Hold.Hold == ref || h.Job != "" && h.Job == ref || named != nil && named.ID == h.Sandbox {
 			holds = append(holds, h)
 		}
