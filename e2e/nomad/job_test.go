@@ -228,15 +228,7 @@ func findProcess(t *testing.T, match func(testbed.Process) bool) (pid int) {
 // killPlugin returns once Nomad has started another.
 func killPlugin(t *testing.T) {
 	t.Helper()
-	old, err := shared.Nomad.PluginPID()
-	must(t, err)
-	must(t, syscall.Kill(old, syscall.SIGKILL))
-	eventually(t, func() error {
-		if pid, err := shared.Nomad.PluginPID(); err != nil || pid == old {
-			return errors.New("no new plugin is running")
-		}
-		return nil
-	})
+	must(t, shared.Nomad.KillPlugin(t.Context()))
 }
 
 // whileNomadIsDown ends the client with a signal, calls f, and starts it again.

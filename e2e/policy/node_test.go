@@ -9,7 +9,6 @@ import (
 	"os"
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
@@ -68,9 +67,7 @@ func TestNodeFollowsEditsAndStartsNothingSoonAfterABrokenOne(t *testing.T) {
 		return regexp.MustCompile(`policy_in_force=\S+`).FindAllString(string(log), -1)
 	}
 	before := len(complaints())
-	plugin, err := nomad.PluginPID()
-	must(t, err)
-	must(t, syscall.Kill(plugin, syscall.SIGKILL))
+	must(t, nomad.KillPlugin(t.Context()))
 	eventually(t, func() error {
 		if len(complaints()) == before {
 			return errors.New("no new plugin has read the policy")
@@ -170,9 +167,7 @@ func TestSandboxesPerNode(t *testing.T) {
 	}
 
 	// A new plugin counts what its predecessor started, and a task that finds no room tries again.
-	pid, err := nomad.PluginPID()
-	must(t, err)
-	must(t, syscall.Kill(pid, syscall.SIGKILL))
+	must(t, nomad.KillPlugin(t.Context()))
 	late := tasksOf(t, job{id: "late", script: "true", group: "restart {\nattempts = 600\ndelay = \"1s\"\ninterval = \"1h\"\n}"}.submit(t), 1)[0]
 	await(t, late, func(s cluster.State) bool { return strings.Contains(s.String(), full) })
 	must(t, crowd.Stop())

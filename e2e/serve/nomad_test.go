@@ -106,9 +106,7 @@ func TestOnNomad(t *testing.T) {
 
 		var b sandbox
 		s.as(alice, "POST /v2/sandboxes/"+s.list(alice)[0]+"/connect", "").want(http.StatusOK).into(&b)
-		plugin, err := agent.PluginPID()
-		must(t, err)
-		must(t, syscall.Kill(plugin, syscall.SIGKILL))
+		must(t, agent.KillPlugin(t.Context()))
 		eventually(t, func() error {
 			if r := s.as(alice, "GET "+b.path(), ""); r.status != http.StatusOK {
 				return fmt.Errorf("status %d: %s", r.status, r.body)

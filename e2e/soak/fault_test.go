@@ -67,7 +67,7 @@ func (w *world) strike(ctx context.Context, k *task) error {
 		w.killPart(k)
 		return nil
 	case killPlugin:
-		turn, do = &w.agentTurn, func() error { return w.killPlugin(ctx) }
+		turn, do = &w.agentTurn, func() error { return w.Nomad.KillPlugin(ctx) }
 	case killAgent, killBoth, stopAgent:
 		turn, do = &w.agentTurn, func() error { return w.endAgent(ctx, k.fault) }
 	case fillDisk:
@@ -139,24 +139,6 @@ func (w *world) sandboxOf(k *task) *sandbox.Sandbox {
 		return boxes[i]
 	}
 	return nil
-}
-
-// killPlugin returns when Nomad has started another.
-func (w *world) killPlugin(ctx context.Context) error {
-	old, err := w.Nomad.PluginPID()
-	if err != nil {
-		return err
-	}
-	if err := syscall.Kill(old, syscall.SIGKILL); err != nil {
-		return err
-	}
-	return testbed.Await(ctx, time.Minute, func() error {
-		pid, err := w.Nomad.PluginPID()
-		if pid == old {
-			return errors.New("the plugin has not died")
-		}
-		return err
-	})
 }
 
 func (w *world) endAgent(ctx context.Context, how fault) error {

@@ -120,16 +120,7 @@ func (n *node) plugin(t *testing.T) int {
 	return pid
 }
 
-func (n *node) restartPlugin(t *testing.T) {
-	old := n.plugin(t)
-	must(t, syscall.Kill(old, syscall.SIGKILL))
-	eventually(t, func() error {
-		if pid, err := n.Nomad.PluginPID(); err != nil || pid == old {
-			return errors.New("no new plugin is running")
-		}
-		return nil
-	})
-}
+func (n *node) restartPlugin(t *testing.T) { must(t, n.Nomad.KillPlugin(t.Context())) }
 
 func (n *node) restartNomad(t *testing.T) {
 	n.Nomad.StopClient(syscall.SIGTERM)

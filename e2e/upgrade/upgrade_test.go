@@ -58,6 +58,7 @@ func TestReplacingTheBinaryKeepsRunningTasks(t *testing.T) {
 			agent.wantResumeAndReset(t, checked)
 
 			fresh := n.start(t, quickest, quickestMHz)
+			fresh.awaitRecovery(t) // Nomad may report it running before it takes commands for it
 			fresh.wantRelease(t, step.plugin)
 			fresh.wantNetwork(t)
 			fresh.end(t, "exit 0", record.Exited, 0)

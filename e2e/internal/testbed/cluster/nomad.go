@@ -263,6 +263,24 @@ func (n *Nomad) StopClient(sig syscall.Signal) { n.client.stop(sig) }
 // Log returns the end of the client's log.
 func (n *Nomad) Log() string { return n.client.tail() }
 
+// KillPlugin returns when Nomad has started another. Nomad fails an allocation that arrives before that.
+func (n *Nomad) KillPlugin(ctx context.Context) error {
+	old, err := n.PluginPID()
+	if err != nil {
+		return err
+	}
+	if err := syscall.Kill(old, syscall.SIGKILL); err != nil {
+		return err
+	}
+	return testbed.Await(ctx, patience, func() error {
+		pid, err := n.PluginPID()
+		if pid == old {
+			return errors.New("the plugin has not died")
+		}
+		return err
+	})
+}
+
 // PluginPID returns the process ID of the driver plugin.
 func (n *Nomad) PluginPID() (int, error) {
 	all, err := testbed.Processes()
