@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-sandbox/paddock/e2e/internal/target"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed"
 	"github.com/paddock-sandbox/paddock/e2e/internal/testbed/cluster"
+	"github.com/paddock-sandbox/paddock/internal/client"
 	"github.com/paddock-sandbox/paddock/internal/proto/summary"
 	"github.com/paddock-sandbox/paddock/internal/store/record"
 	"github.com/paddock-sandbox/paddock/internal/testutil/testimage"
@@ -107,6 +108,7 @@ func (k task) awaitRecovery(t *testing.T) {
 	t.Helper()
 	eventually(t, func() error {
 		reply, err := k.sh(t, "echo here")
+		client.RefreshStaleNode(t.Context(), k.node.Nomad.Client, k.Alloc, k.Name, err)
 		return errors.Join(err, lacking(reply, "here"))
 	})
 }

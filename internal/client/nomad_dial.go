@@ -74,7 +74,18 @@ func dialOnce(ctx context.Context, api *nomad.Client, box Info) (*wire.Client, e
 	if err := CheckStarted(alloc, box.Task); err != nil {
 		return nil, err
 	}
-	return DialTask(ctx, api, alloc, box.Task)
+	conn, err := DialTask(ctx, api, alloc, box.Task)
+	RefreshStaleNode(ctx, api, alloc, box.Task, err)
+	return conn, err
+}
+
+// RefreshStaleNode is given the error of a request about a task that has passed [CheckStarted]. If the
+// node says that the task has not started, it causes an event, so that the next request can succeed.
+// Nomad's own collection of metrics can bring that state about.
+func RefreshStaleNode(ctx context.Context, api *nomad.Client, alloc *nomad.Allocation, task string, err error) {
+	if err != nil && strings.Contains(err.Error(), "not started yet") {
+		_ = api.Allocations().Signal(alloc, query(ctx, alloc.Namespace), task, "SIGCONT") // the token may not permit it
+	}
 }
 
 // CheckStarted fails unless Nomad's servers know that a task has started. Until then, ask

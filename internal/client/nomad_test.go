@@ -41,6 +41,31 @@ func TestDialLeavesTheNodeAloneUntilTheTaskHasStarted(t *testing.T) {
 	}
 }
 
+func TestDialRefreshesANodeThatMissedTheStart(t *testing.T) {
+	var signals atomic.Int32
+	mux := http.NewServeMux()
+	mux.HandleFunc("/v1/allocation/a", func(w http.ResponseWriter, _ *http.Request) {
+		states := map[string]*nomad.TaskState{taskName: {State: "running", StartedAt: time.Now()}}
+		faulty.Answer(w, 1, nomad.Allocation{ID: "a", NodeID: "n", ClientStatus: nomad.AllocClientStatusRunning, TaskStates: states})
+	})
+	mux.HandleFunc("/v1/client/allocation/a/signal", func(w http.ResponseWriter, _ *http.Request) {
+		signals.Add(1)
+		faulty.Answer(w, 1, struct{}{})
+	})
+	mux.HandleFunc("/v1/client/allocation/a/exec", func(w http.ResponseWriter, _ *http.Request) {
+		if signals.Load() == 0 {
+			http.Error(w, `task "sandbox" not started yet.`, http.StatusNotFound)
+			return
+		}
+		http.Error(w, nomad.PermissionDeniedErrorContent, http.StatusForbidden) // which ends the dialling
+	})
+
+	_, err := (&cluster{api: faulty.Agent(t, mux)}).Dial(t.Context(), Info{ID: "a", Task: taskName})
+	if err == nil || !isForbidden(err) || signals.Load() != 1 {
+		t.Errorf("got %v after %d signals, want the node's next answer after one", err, signals.Load())
+	}
+}
+
 func TestStoppingAgentIsNotAnEmptyCluster(t *testing.T) {
 	for index, want := range []error{errNoAnswer, nil} {
 		mux := http.NewServeMux()

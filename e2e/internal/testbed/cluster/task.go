@@ -59,6 +59,7 @@ func (t *Task) Output(stream string) (string, error) {
 	path := fmt.Sprintf("/v1/client/fs/logs/%s?task=%s&type=%s&origin=start&plain=true", t.Alloc.ID, t.Name, stream)
 	body, err := t.Job.nomad.Raw().Response(path, t.Job.query())
 	if err != nil {
+		client.RefreshStaleNode(context.Background(), t.Job.nomad.Client, alloc, t.Name, err)
 		return "", err
 	}
 	defer body.Close()
