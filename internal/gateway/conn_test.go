@@ -8,26 +8,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-func connectedPair(t *testing.T) (near, far *net.TCPConn) {
-	t.Helper()
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer listener.Close()
-	near, err = net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
-	if err != nil {
-		t.Fatal(err)
-	}
-	far, err = listener.AcceptTCP()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _, _ = near.Close(), far.Close() })
-	return near, far
-}
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+)
 
 // sendAroundUrgentByte sends two texts with a byte of urgent data between them, as Telnet and FTP do.
 func sendAroundUrgentByte(conn *net.TCPConn, before, after string) error {
@@ -45,8 +28,8 @@ func TestWhatFollowsUrgentDataIsRelayedAndCounted(t *testing.T) {
 	const want = "before, after"
 	for name, closesFirst := range map[string]bool{"the sender waits": false, "the sender has closed": true} {
 		t.Run(name, func(t *testing.T) {
-			sender, src := connectedPair(t)
-			dst, receiver := connectedPair(t)
+			sender, src := testenv.TCPPair(t)
+			dst, receiver := testenv.TCPPair(t)
 			err := errors.Join(sendAroundUrgentByte(sender, "before, ", "after"), receiver.SetDeadline(time.Now().Add(time.Minute)))
 			if closesFirst {
 				err = errors.Join(err, sender.CloseWrite())

@@ -10,32 +10,15 @@ import (
 	"syscall"
 	"testing"
 	"time"
-)
 
-func connect(t *testing.T) (near, far *net.TCPConn) {
-	t.Helper()
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer listener.Close()
-	near, err = net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
-	if err != nil {
-		t.Fatal(err)
-	}
-	far, err = listener.AcceptTCP()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _, _ = near.Close(), far.Close() })
-	return near, far
-}
+	"github.com/paddock-sandbox/paddock/internal/testutil/testenv"
+)
 
 func TestMoreThanTheSocketsHoldArrivesWhole(t *testing.T) {
 	want := make([]byte, 16<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(want)
-	sender, src := connect(t)
-	dst, receiver := connect(t)
+	sender, src := testenv.TCPPair(t)
+	dst, receiver := testenv.TCPPair(t)
 	go func() {
 		defer sender.Close()
 		_, _ = New(sender).Write(want)
@@ -59,8 +42,8 @@ func TestMoreThanTheSocketsHoldArrivesWhole(t *testing.T) {
 }
 
 func TestRefusedBytesReachNobody(t *testing.T) {
-	sender, src := connect(t)
-	dst, receiver := connect(t)
+	sender, src := testenv.TCPPair(t)
+	dst, receiver := testenv.TCPPair(t)
 	for text, verdict := range map[string]error{"x": errors.ErrUnsupported, "y": io.ErrShortWrite} {
 		_, _ = io.WriteString(sender, text)
 		if err := Splice(dst, src, func(int) error { return verdict }); !errors.Is(err, verdict) {
@@ -80,7 +63,7 @@ func TestErrorsAreThoseOfPackageNet(t *testing.T) {
 		net.ErrClosed:          func(near, _ *net.TCPConn) { _ = near.Close() },
 		syscall.ECONNRESET:     func(_, far *net.TCPConn) { _, _ = far.SetLinger(0), far.Close() },
 	} {
-		near, far := connect(t)
+		near, far := testenv.TCPPair(t)
 		cause(near, far)
 		_, err := Read(near, make([]byte, 1))
 		if failed, ok := errors.AsType[*net.OpError](err); !ok || failed.Op != "read" || !errors.Is(err, want) {
